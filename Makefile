@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test lint format learning packaging bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[box2d,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/rllib-lite train cartpole-grpo
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# Each of the rest takes minutes. docs/architecture.md says when to run which.
+
+learning: install
+	$(BIN)/python benchmarks/learning.py
+
+packaging: install
+	$(BIN)/pytest -m slow tests/test_packaging.py
+
+.venv-peers/.installed: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -c constraints.txt -r benchmarks/peers.txt
+	touch $@
+
+bench: install .venv-peers/.installed
+	$(BIN)/python benchmarks/throughput.py --peer-python .venv-peers/bin/python

@@ -1,0 +1,6 @@
+"""Prefect flows: what runs in which order."""
+
+import rllib_lite.tasks  # noqa: F401  Turns Prefect's usage reports off before it is imported.
+from rllib_lite.flows.training import train
+
+__all__ = ["train"]

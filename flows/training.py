@@ -1,0 +1,88 @@
+"""The training flow.
+
+provision -> [ collect -> persist -> filter -> train ] each iteration -> evaluate -> release
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rllib_lite.config import Config, load_config
+from rllib_lite.flows.hosting import hosted_flow
+from rllib_lite.flows.server import prefect_server
+from rllib_lite.flows.supervision import supervised
+from rllib_lite.runtime.records import Collected, Summary
+from rllib_lite.runtime.run import Outcome, Run, open_run
+from rllib_lite.tasks import stages as tasks
+
+
+@contextlib.contextmanager
+def _prepared(config: Config | str, run_dir: Path | None, from_run: Path | None) -> Iterator[None]:
+    """Refuse bad input before anything slow starts, then start Prefect and Ray side by side."""
+    with (
+        open_run(load_config(config), run_dir, from_run) as run,
+        prefect_server(meanwhile=None if run.is_over else run.crew.connect),
+    ):
+        yield
+
+
+def _run_name(parameters: dict[str, Any]) -> str:
+    config = load_config(parameters["config"])
+    return f"{config.name}-seed-{config.seed}"
+
+
+@hosted_flow(_prepared, _run_name)
+def train(
+    config: Config | str, run_dir: Path | None = None, from_run: Path | None = None
+) -> Summary:
+    """Train `config` in `run_dir`, or continue the run that is there. Returns its summary.
+
+    `config` may also name a recipe or a file. A new run starts from the weights of `from_run`.
+    """
+    with open_run(load_config(config), run_dir, from_run) as run:
+        if not run.is_over:
+            with supervised(run):
+                _train(run, tasks.retried_as(run.config.faults))
+        return run.summary()
+
+
+def _train(run: Run, stages: Any) -> None:
+    evaluation = None
+    try:
+        stages.provision(run)
+        while evaluation is None:
+            with run.mending():
+                if run.store.progress is None:
+                    run.begin(stages.initialize(run))
+                elif run.has_iterations_left and run.quick:
+                    tasks.block(run, iterate)
+                elif run.has_iterations_left:
+                    iterate(run, stages)
+                else:
+                    last, episodes = run.progress.checkpoint, run.config.evaluation.final_episodes
+                    evaluation = stages.evaluate(run, last.iteration, last.state, episodes)
+        run.finish(evaluation)
+    finally:
+        tasks.release(run, gently=evaluation is not None)
+    tasks.report(run)
+
+
+def iterate(run: Run, stages: Any) -> None:
+    """One iteration. `stages` holds the stage tasks or, inside a block, the plain functions."""
+    run.start_clock()
+    checkpoint = run.progress.checkpoint
+    iteration = checkpoint.next_iteration
+    collected: list[Collected] = []
+    persisted, selection, evaluation = [], None, None
+    while selection is None or not selection.enough:
+        collected.append(stages.collect(run, checkpoint, round=len(collected)))
+        persisted.append(stages.persist(run, collected[-1]))
+        batches = [stored.batch for stored in persisted]
+        selection = stages.filter(run, iteration, batches)
+    trained = stages.train(run, checkpoint, batches, selection)
+    if run.evaluates_after(iteration):
+        with run.off_the_clock():
+            episodes = run.config.evaluation.episodes
+            evaluation = stages.evaluate(run, iteration, trained.state, episodes)
+    run.commit(Outcome(collected, persisted, selection, trained, evaluation))

@@ -1,0 +1,26 @@
+"""Reinforcement learning as a durable pipeline."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from rllib_lite.config import load_config
+
+if TYPE_CHECKING:
+    from rllib_lite.policies.policy import Policy
+
+__all__ = ["load_config", "load_policy"]
+
+
+def load_policy(run_dir: str | os.PathLike[str], *, best: bool = False) -> Policy:
+    """The policy of a run's last checkpoint, or of its best-evaluated one.
+
+    Needs neither Ray, Prefect nor the environment: `load_policy(run_dir).act(obs)`.
+    """
+    # Imported here so that `import rllib_lite` does not load torch.
+    from rllib_lite.runtime.checkpoints import read_policy
+    from rllib_lite.runtime.history import History
+
+    history = History.of(run_dir)
+    return read_policy(history.files, history.checkpoint(best=best).state)

@@ -1,0 +1,3 @@
+from rllib_lite.cli import main
+
+main()

@@ -1,0 +1,224 @@
+"""One iteration's updates. PPO and the group estimators differ only in their advantages."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
+from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, scheduled, step_weights
+from rllib_lite.algorithms.optimizer import FlatAdam
+from rllib_lite.algorithms.reward_scaling import RewardScaler
+from rllib_lite.config import Config
+from rllib_lite.data.batch import Batch
+from rllib_lite.errors import NonFiniteError
+from rllib_lite.policies.policy import Policy
+from rllib_lite.seeds import derive_seed
+
+_TERMS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
+
+
+@dataclass(frozen=True)
+class Peers:
+    """This learner's place among those that share an update. By default it is alone."""
+
+    rank: int = 0
+    size: int = 1
+    add_up: Callable[[Tensor], object] = lambda tensor: None
+    """Replaces a tensor, in place, by its sum over all learners."""
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """What the loss needs of each step, [steps, ...]."""
+
+    obs: list[Tensor]
+    actions: Tensor
+    log_probs: Tensor
+    advantages: Tensor
+    targets: Tensor | None
+    weights: Tensor
+
+
+class Learner:
+    """Every learner holds the whole batch and takes its share of each minibatch.
+
+    A step's weight is divided by the minibatch's total before any sharing, so the summed gradient
+    is the same however the steps fall on learners and micro-batches.
+    """
+
+    def __init__(
+        self, config: Config, policy: Policy, device: str = "cpu", peers: Peers | None = None
+    ) -> None:
+        self._config, self._algorithm = config, config.algorithm
+        self._device, self._peers = torch.device(device), peers or Peers()
+        self.policy = policy.to(self._device)
+        self._optimizer = FlatAdam(self.policy)
+        self._rewards = RewardScaler(config.algorithm.gamma, self._device)
+
+    def update(self, batch: Batch, iteration: int) -> dict[str, float]:
+        """Train on `batch`, and return the means of the loss's terms."""
+        algorithm, optimizer = self._algorithm, self._optimizer
+        rate, share, bonus = (
+            scheduled(value, schedule, iteration, self._config.iterations)
+            for value, schedule in (
+                (algorithm.learning_rate, algorithm.learning_rate_schedule),
+                (1.0, algorithm.clip_schedule),
+                (algorithm.entropy_coef, algorithm.entropy_schedule),
+            )
+        )
+        batch = batch.to(self._device)
+        raw_obs = [batch.steps[leaf.key("obs")] for leaf in self.policy.tree.leaves]
+        samples, metrics = self._prepare(batch, self.policy.normalize(raw_obs))
+
+        history: list[dict[str, float]] = []
+        for minibatch in self._minibatches(samples, iteration):
+            terms = self._backward(samples, minibatch, share, bonus)
+            terms["grad_norm"] = norm = float(optimizer.gradient.norm())
+            if not math.isfinite(terms["loss"] + norm):
+                self._refuse(batch, samples, minibatch, share, bonus)
+            if algorithm.target_kl and history and terms["approx_kl"] > 1.5 * algorithm.target_kl:
+                break
+            if algorithm.max_grad_norm and norm > algorithm.max_grad_norm:
+                optimizer.gradient.mul_(algorithm.max_grad_norm / norm)
+            optimizer.step(rate)
+            history.append(terms)
+
+        # Only now, so that the update saw observations as the collectors did.
+        self.policy.observe(raw_obs)
+        for name, tensor in self.state().items():
+            if not tensor.isfinite().all():
+                raise NonFiniteError(
+                    f"iteration {iteration} left NaN or infinity in {name}; lower "
+                    "algorithm.learning_rate, or scale the observations and rewards down"
+                )
+        for name in history[0] if history else ():
+            metrics[name] = sum(terms[name] for terms in history) / len(history)
+        return metrics | {"updates": len(history), "learning_rate": rate}
+
+    @torch.no_grad()
+    def _prepare(self, batch: Batch, obs: list[Tensor]) -> tuple[_Samples, dict[str, float]]:
+        algorithm, policy, steps = self._algorithm, self.policy, batch.steps
+        targets, metrics = None, {}
+        if algorithm.has_critic:
+            rewards = self._rewards.scale(batch) if algorithm.normalize_rewards else steps["reward"]
+            final_obs = [batch.rows[leaf.key("final_obs")] for leaf in policy.tree.leaves]
+            values, final_values = self._values(obs), self._values(policy.normalize(final_obs))
+            advantages, targets = gae(
+                batch, rewards, values, final_values, algorithm.gamma, algorithm.gae_lambda
+            )
+            if variance := float(targets.double().var(correction=0)):
+                unexplained = float(advantages.double().var(correction=0))
+                metrics["explained_variance"] = 1 - unexplained / variance
+            if algorithm.normalize_advantages and batch.num_steps > 1:
+                advantages = standardize(advantages)
+        else:
+            advantages = critic_free_advantages(batch, algorithm)
+        weights = step_weights(batch, algorithm.loss_average)
+        samples = _Samples(obs, steps["action"], steps["log_prob"], advantages, targets, weights)
+        return samples, metrics
+
+    def _values(self, obs: list[Tensor]) -> Tensor:
+        size = self._config.learner.micro_batch_size or max(self._algorithm.minibatch_size, 4096)
+        with self._autocast():
+            pieces = zip(*(leaf.split(size) for leaf in obs), strict=True)
+            return torch.cat([self.policy.value(piece) for piece in pieces])
+
+    def _minibatches(self, samples: _Samples, iteration: int) -> Iterator[Tensor]:
+        """Positions of steps. Sizes differ by 1 at most, so no stray step gets its own update."""
+        steps = samples.weights.nonzero()[:, 0]
+        count = math.ceil(len(steps) / self._algorithm.minibatch_size)
+        rng = torch.Generator().manual_seed(derive_seed(self._config.seed, "shuffle", iteration))
+        for _ in range(self._algorithm.epochs if count else 0):
+            order = torch.randperm(len(steps), generator=rng).to(self._device)
+            yield from steps[order].tensor_split(count)
+
+    def _backward(
+        self, samples: _Samples, minibatch: Tensor, share: float, bonus: float
+    ) -> dict[str, float]:
+        """Leave the minibatch's gradient with the optimiser, and return its mean terms."""
+        peers, gradient = self._peers, self._optimizer.gradient
+        total = samples.weights[minibatch].sum()
+        own = minibatch.tensor_split(peers.size)[peers.rank]
+        means = gradient.zero_().new_zeros(len(_TERMS))
+        for piece in (
+            own.split(self._config.learner.micro_batch_size or len(own)) if len(own) else ()
+        ):
+            weights = samples.weights[piece] / total
+            terms = self._terms(samples, piece, share, bonus)
+            (terms[0] @ weights).backward()
+            with torch.no_grad():
+                means += torch.stack(terms) @ weights
+        peers.add_up(gradient)
+        peers.add_up(means)
+        return dict(zip(_TERMS, means.tolist(), strict=True))
+
+    def _terms(self, samples: _Samples, at: Tensor, share: float, bonus: float) -> list[Tensor]:
+        """`_TERMS` for each of the steps `at`."""
+        algorithm, policy = self._algorithm, self.policy
+        low, high = algorithm.clip_low * share, algorithm.clip_high * share
+        obs = [leaf[at] for leaf in samples.obs]
+        with self._autocast():
+            outputs = policy(obs)
+            if samples.targets is None:
+                value_loss = outputs.new_zeros(len(at))
+            else:
+                value_loss = (policy.value(obs) - samples.targets[at]).square()
+        log_probs, entropy = policy.distribution.assess(outputs, samples.actions[at])
+        log_ratio = log_probs - samples.log_probs[at]
+        ratio = log_ratio.exp()
+        policy_loss = clipped_surrogate(ratio, samples.advantages[at], low, high)
+        loss = policy_loss + algorithm.value_coef * value_loss
+        if bonus:
+            loss = loss - bonus * entropy
+        clipped = ((ratio < 1 - low) | (ratio > 1 + high)).float()
+        return [loss, policy_loss, value_loss, entropy, approximate_kl(log_ratio.detach()), clipped]
+
+    @torch.no_grad()
+    def _refuse(
+        self, batch: Batch, samples: _Samples, minibatch: Tensor, share: float, bonus: float
+    ) -> NoReturn:
+        """Name what is not finite, and the episode of the step with the largest loss."""
+        terms = torch.stack(self._terms(samples, minibatch, share, bonus)[1:4]).abs()
+        term, step = divmod(int(terms.nan_to_num(math.inf, math.inf).argmax()), len(minibatch))
+        row = int(torch.searchsorted(batch.offsets, minibatch[step], right=True)) - 1
+        episode = f"episode {int(batch.rows['episode_id'][row])}"
+        if "seed" in batch.rows:
+            episode += f", with seed {int(batch.rows['seed'][row])}"
+        if terms[term, step].isfinite():
+            names = ", ".join(self._optimizer.spoiled()) or "the whole network"
+            found = f"the gradient of {names} is NaN or infinite; the largest loss is in {episode}"
+        else:
+            found = f"the {_TERMS[1 + term]} is NaN or infinite in {episode}"
+        raise NonFiniteError(
+            f"{found}. No checkpoint holds it. Lower algorithm.learning_rate, or set "
+            "algorithm.normalize_rewards and model.normalize_observations"
+        )
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, self._config.learner.bf16)
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything that the next update depends on."""
+        parts = {
+            "policy": self.policy.state_dict(),
+            "optimizer": self._optimizer.state(),
+            "rewards": self._rewards.state(),
+        }
+        return {
+            f"{part}.{name}": t for part, tensors in parts.items() for name, t in tensors.items()
+        }
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        self.policy.load_state_dict(section(state, "policy"))
+        self._optimizer.load(section(state, "optimizer"))
+        self._rewards.load(section(state, "rewards"))
+
+
+def section(state: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    """The tensors of one part of a learner's state, without the prefix."""
+    prefix = f"{part}."
+    return {name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)}

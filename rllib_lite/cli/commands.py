@@ -1,0 +1,130 @@
+"""The commands. Each imports what it needs late, so that help and config errors come at once."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rllib_lite.cli.printing import evaluation_text, plan_of, plan_text, summary_text
+from rllib_lite.cli.terminal import Terminal, terminal
+from rllib_lite.config import Config, load_config
+from rllib_lite.errors import Error, InputError, did_you_mean
+from rllib_lite.recipes import recipe_paths
+from rllib_lite.runtime.history import History
+from rllib_lite.runtime.identity import default_run_dir
+
+app = typer.Typer(
+    help="Reinforcement learning as a durable pipeline. Try: rllib-lite train cartpole-grpo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run directory.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+@app.command()
+def train(
+    source: Annotated[
+        str, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe's name or a YAML file.")
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1."),
+    ] = None,
+    run_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where the run lives. By default under runs/."),
+    ] = None,
+    from_run: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN_DIR", help="Start from this run's last weights."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the resolved config and the plan, and stop.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a policy. The same command again continues the run."""
+    with terminal(as_json) as out:
+        config = load_config(source, *overrides or ())
+        root = run_dir or default_run_dir(config, from_run)
+        if dry_run:
+            from rllib_lite.runtime.run import find_environment
+
+            find_environment(config)
+            out.result(plan_of(config, root), plan_text)
+        else:
+            _train(out, config, root, from_run)
+
+
+def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> None:
+    from rllib_lite.cli.progress import showing_progress
+    from rllib_lite.runtime.run import open_run
+
+    with open_run(config, root, from_run) as run:
+        if run.is_over:
+            out.say(f"{root} has nothing left to do. To train on, raise `iterations`.")
+        else:
+            out.on_failure = run.summary
+            out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
+            with showing_progress(out, run, root):
+                from rllib_lite.flows import train as train_flow
+
+                try:
+                    train_flow(config, root, from_run)
+                except Error:
+                    raise
+                except Exception as error:
+                    if run.summary()["status"] not in ("finished", "stopped"):
+                        raise
+                    out.say(f"warning: the run ended, but Prefect could not record it: {error}")
+        out.result(run.summary(), summary_text)
+
+
+@app.command()
+def show(run_dir: RunDir, as_json: Json = False) -> None:
+    """Print where a run stands. Safe while it goes on."""
+    with terminal(as_json) as out:
+        out.result(History.of(run_dir).summary(), summary_text)
+
+
+@app.command()
+def evaluate(
+    run_dir: RunDir,
+    episodes: Annotated[int, typer.Option(metavar="N", help="How many episodes to play.")] = 100,
+    best: Annotated[
+        bool, typer.Option("--best", help="Take the best-evaluated checkpoint, not the last.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Score a run's policy on episodes that training never saw."""
+    with terminal(as_json) as out:
+        if episodes < 1:
+            raise InputError(f"--episodes is {episodes}; give 1 or more")
+        from rllib_lite.runtime.standalone import evaluate_run
+
+        out.result(evaluate_run(run_dir, episodes, best=best), evaluation_text)
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A recipe to print.")] = None,
+) -> None:
+    """List the ready configs, or print one to copy and change."""
+    with terminal(as_json=False) as out:
+        paths = recipe_paths()
+        if name is None:
+            width = max(map(len, paths))
+            for known, path in paths.items():
+                out.print(f"{known:{width}}  {path.read_text().splitlines()[0].lstrip('# ')}")
+        elif name in paths:
+            out.print(paths[name].read_text().rstrip())
+        else:
+            raise InputError(
+                f"{name} is not a recipe.{did_you_mean(name, paths)} "
+                "`rllib-lite recipes` lists them."
+            )

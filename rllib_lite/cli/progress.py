@@ -1,0 +1,85 @@
+"""A live bar on a terminal, and plain lines anywhere else."""
+
+import collections
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Column
+
+from rllib_lite.cli.terminal import Terminal
+from rllib_lite.runtime.run import Run
+
+_LINE_SECONDS = 2.0
+
+
+class _Display(logging.Handler):
+    """Listens for the log record that ends each iteration."""
+
+    def __init__(self, out: Terminal, total: int, done: int) -> None:
+        super().__init__()
+        self._out, self._total = out, total
+        self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
+        self._return: float | None = None
+        self._last_line = -math.inf
+        self.bar = Progress(
+            SpinnerColumn(),
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            console=out.console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not out.console.is_terminal,
+        )
+        self._task = self.bar.add_task("starting Prefect and Ray", total=total, completed=done)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not (metrics := getattr(record, "metrics", None)):
+            return
+        iteration, text = metrics["iteration"], self._describe(metrics)
+        self.bar.update(self._task, completed=iteration, description=text)
+        if metrics["eval_return"] is not None:
+            text += f"  evaluation {metrics['eval_return']:.4g}"
+        due = time.monotonic() - self._last_line >= _LINE_SECONDS or iteration == self._total
+        if self.bar.disable and due:
+            self._out.say(f"iteration {text}")
+            self._last_line = time.monotonic()
+
+    def _describe(self, metrics: dict[str, Any]) -> str:
+        self._recent.append((metrics["seconds"], metrics["steps"]))
+        seconds, steps = map(sum, zip(*self._recent, strict=True))
+        left = (self._total - metrics["iteration"]) * seconds / len(self._recent)
+        if metrics["episode_return"] is not None:
+            self._return = metrics["episode_return"]
+        parts = [
+            f"{metrics['iteration']}/{self._total}",
+            "return " + ("-" if self._return is None else f"{self._return:.4g}"),
+            f"{steps / max(seconds, 1e-9):,.0f} steps/s",
+            f"kept {metrics['groups_kept']}/{metrics['groups']}" if "groups" in metrics else "",
+            f"{timedelta(seconds=round(left))} left",
+        ]
+        return "  ".join(part for part in parts if part)
+
+
+@contextlib.contextmanager
+def showing_progress(out: Terminal, run: Run, root: Path) -> Iterator[None]:
+    config, done = run.config, run.store.progress.iteration if run.store.progress else 0
+    doing = (
+        f"Continuing {config.name} after iteration {done}" if done else f"Training {config.name}"
+    )
+    out.say(f"{doing} in {root}")
+    display, logger = _Display(out, config.iterations, done), logging.getLogger("rllib_lite")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(display)
+    try:
+        with contextlib.nullcontext() if display.bar.disable else display.bar:
+            yield
+    finally:
+        logger.removeHandler(display)

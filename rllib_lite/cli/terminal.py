@@ -1,0 +1,109 @@
+"""What every command shares: clean output, signals, errors and the exit status."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TextIO, TypeVar
+
+import typer
+from rich.console import Console
+
+from rllib_lite.errors import Error, InputError
+
+Facts = TypeVar("Facts", bound=Mapping[str, Any])
+_STOP_SECONDS = 9
+
+
+class Terminal(logging.Handler):
+    """Results go to standard output; progress, warnings and errors to standard error."""
+
+    def __init__(self, stdout: TextIO, as_json: bool) -> None:
+        super().__init__(logging.WARNING)
+        self._stdout, self._as_json = stdout, as_json
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self.on_failure: Callable[[], Mapping[str, Any]] = dict
+        """More facts for the JSON object of a command that fails."""
+        self.on_interrupt = ""
+
+    def print(self, text: str) -> None:
+        print(text, file=self._stdout, flush=True)
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self.console.print(text, style=style, soft_wrap=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(f"warning: {record.getMessage()}", "yellow")
+
+    def result(self, facts: Facts, as_text: Callable[[Facts], str]) -> None:
+        self.print(json.dumps(facts) if self._as_json else as_text(facts))
+
+    def fail(self, message: str, code: int) -> typer.Exit:
+        self.say(message, "red")
+        if self._as_json:
+            self.print(json.dumps({**self.on_failure(), "error": message.removeprefix("error: ")}))
+        return typer.Exit(code)
+
+
+@contextlib.contextmanager
+def terminal(as_json: bool) -> Iterator[Terminal]:
+    # Prefect's console handler only; its logs still reach the server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "100")
+    os.environ.setdefault("PREFECT_INTERNAL_LOGGING_LEVEL", "CRITICAL")
+    logger = logging.getLogger("rllib_lite")
+    with _own_stdout() as stdout, _stopping_on_signals() as signals:
+        out = Terminal(stdout, as_json)
+        logger.addHandler(out)
+        logger.propagate = False
+        try:
+            yield out
+        except BaseException as error:
+            if signals or isinstance(error, KeyboardInterrupt):
+                code = 128 + signals[0] if signals else 1
+                raise out.fail(f"Interrupted. {out.on_interrupt}".strip(), code) from None
+            # Prefect may have failed in turn, while recording our error.
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, Error):
+                cause = cause.__context__
+            if cause is None:
+                raise
+            raise out.fail(f"error: {cause}", 2 if isinstance(cause, InputError) else 1) from None
+        finally:
+            logger.removeHandler(out)
+            logger.propagate = True
+
+
+@contextlib.contextmanager
+def _own_stdout() -> Iterator[TextIO]:
+    """Send whatever else is printed, by an environment or a C library, to standard error."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", errors="replace") as stdout:
+        os.dup2(2, 1)
+        try:
+            yield stdout
+        finally:
+            sys.stdout.flush()
+            # Not undone: what a library prints at exit does not belong in the result either.
+
+
+@contextlib.contextmanager
+def _stopping_on_signals() -> Iterator[list[int]]:
+    """SIGINT and SIGTERM unwind the command, and end it by force if that takes too long."""
+    received: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        if not received:
+            # Ray and the embedded server end by themselves once this process is gone.
+            timer = threading.Timer(_STOP_SECONDS, os._exit, [128 + number])
+            timer.daemon = True
+            timer.start()
+        received.append(number)
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    yield received

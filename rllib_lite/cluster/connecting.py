@@ -1,0 +1,53 @@
+"""`ray.init` without its side effects on the calling process and the network."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the working directory and start workers through uv.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+
+def is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+def init(address: str, *, loopback: bool, **options: Any) -> None:
+    """Connect to `address`, or start a cluster if it is "local"."""
+    import ray
+    from ray._private import ray_constants
+
+    # Despite its name, this switch keeps Ray on loopback on Linux too.
+    variables = _QUIET | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if loopback else {})
+    # Ray reads the switches on import, which the caller may have done long ago.
+    constants = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False, "ENABLE_RAY_CLUSTER": not loopback}
+    with contextlib.ExitStack() as undo:
+        for name, value in constants.items():
+            undo.callback(setattr, ray_constants, name, getattr(ray_constants, name))
+            setattr(ray_constants, name, value)
+        # Ray replaces the handler by which Prefect cancels a flow.
+        if threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        undo.enter_context(environment(variables))
+        ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)

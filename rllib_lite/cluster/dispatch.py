@@ -1,0 +1,106 @@
+"""How a call on a group reaches its workers, and how the results come back."""
+
+import enum
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Dispatch(enum.Enum):
+    BROADCAST = "broadcast"
+    """Every worker gets the same arguments. Returns a list in rank order."""
+    RANK_ZERO = "rank_zero"
+    """Only rank 0 is called. Returns its result."""
+    SCATTER = "scatter"
+    """Every worker gets a stretch of the rows, perhaps empty. Returns their results joined."""
+    ONE_TO_ALL = "broadcast"
+    """verl's name for BROADCAST."""
+    DP_COMPUTE_PROTO = "scatter"
+    """verl's name for SCATTER."""
+
+
+@dataclass(frozen=True)
+class Registration:
+    mode: Dispatch
+    signature: inspect.Signature
+    split: tuple[str, ...]
+
+
+def register(
+    dispatch_mode: Dispatch = Dispatch.BROADCAST, *, split: Sequence[str] = ()
+) -> Callable[[Method], Method]:
+    """Expose a worker's method as a method of its group.
+
+    `split` names the parameters that SCATTER cuts up; by default the first. The others reach
+    every worker whole, whatever their length.
+    """
+    if not isinstance(dispatch_mode, Dispatch):
+        raise TypeError("write @register(Dispatch.BROADCAST), or RANK_ZERO or SCATTER")
+
+    def decorate(method: Method) -> Method:
+        signature = inspect.signature(method)
+        parameters = list(signature.parameters)[1:]
+        names = (split,) if isinstance(split, str) else tuple(split or parameters[:1])
+        if dispatch_mode is Dispatch.SCATTER and not (names and set(names) <= set(parameters)):
+            raise ValueError(
+                f"{method.__name__} cannot scatter {list(names)}: it takes {parameters}"
+            )
+        vars(method)["_registration"] = Registration(dispatch_mode, signature, names)
+        return method
+
+    return decorate
+
+
+def registrations(cls: type) -> dict[str, Registration]:
+    methods = inspect.getmembers(cls, lambda member: hasattr(member, "_registration"))
+    return {name: method._registration for name, method in methods}
+
+
+def scatter(registration: Registration, call: Call, count: int) -> list[Call]:
+    """One call for each of `count` workers. Lower ranks take the rows that are left over."""
+    bound = registration.signature.bind(None, *call[0], **call[1])
+    bound.apply_defaults()
+    wholes = {name: bound.arguments[name] for name in registration.split}
+    lengths = {name: len(whole) for name, whole in wholes.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"scattered arguments must be equally long, but have lengths {lengths}")
+    size, extra = divmod(max(lengths.values()), count)
+    bounds = [rank * size + min(rank, extra) for rank in range(count + 1)]
+    calls = []
+    for start, stop in itertools.pairwise(bounds):
+        bound.arguments.update({name: _cut(whole, start, stop) for name, whole in wholes.items()})
+        calls.append((bound.args[1:], bound.kwargs))
+    return calls
+
+
+def _cut(whole: Any, start: int, stop: int) -> Any:
+    part = whole[start:stop]
+    # Pickling a view of a tensor would send the whole tensor.
+    return part.clone() if hasattr(part, "clone") else part
+
+
+def gather(parts: Sequence[Any]) -> Any:
+    """Join lists, arrays, tensors, TensorDicts and types with a `concat` class method.
+
+    Anything else, such as a number from each worker, stays a list in rank order.
+    """
+    first = parts[0]
+    if not hasattr(first, "__len__") or getattr(first, "shape", None) == ():
+        return list(parts)
+    # What a worker makes of no rows may have another dtype, or lack fields.
+    filled = [part for part in parts if part is not None and len(part)] or [first]
+    if isinstance(first, list | tuple):
+        return list(itertools.chain.from_iterable(filled))
+    if isinstance(first, np.ndarray):
+        return np.concatenate(filled)
+    if hasattr(first, "__torch_function__"):
+        return sys.modules["torch"].cat(filled)
+    return type(first).concat(filled) if hasattr(first, "concat") else list(parts)

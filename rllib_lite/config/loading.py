@@ -1,0 +1,85 @@
+"""From a recipe or a file, plus `key=value` overrides, to a checked `Config`."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rllib_lite.config.explaining import explain
+from rllib_lite.config.schema import CONFIG_VERSION, Config
+from rllib_lite.config.yaml_text import dump_yaml, parse_yaml, read_yaml
+from rllib_lite.errors import InputError, did_you_mean
+from rllib_lite.recipes import recipe_paths
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+def load_config(source: ConfigSource, *overrides: str) -> Config:
+    """Load a recipe, a YAML file, a mapping or a config, then apply the overrides in order.
+
+    `load_config("cartpole-ppo", "seed=1", "model.hidden=[32, 32]")`. Values are YAML.
+    """
+    if isinstance(source, Config):
+        settings = source.model_dump(mode="json")
+    elif isinstance(source, Mapping):
+        settings = dict(source)
+    else:
+        settings = _read(os.fspath(source))
+    for override in overrides:
+        settings = _overridden(settings, override)
+    if isinstance(version := settings.get("version"), int) and version > CONFIG_VERSION:
+        raise InputError(
+            f"the config has format version {version}, and this rllib-lite reads up to "
+            f"{CONFIG_VERSION}; upgrade rllib-lite"
+        )
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(explain(error, Config)) from None
+
+
+def config_text(config: Config) -> str:
+    """The config as YAML, with every default written out."""
+    return dump_yaml(config.model_dump(mode="json"))
+
+
+def _read(name: str) -> dict[str, Any]:
+    recipes, path = recipe_paths(), Path(name)
+    if not path.is_file() and name in recipes:
+        path = recipes[name]
+    elif path.is_dir():
+        raise InputError(
+            f"{name} is a folder; give a recipe or a YAML file. "
+            f"To continue a run, give its config.yaml and --run-dir {name}"
+        )
+    elif not path.exists():
+        raise InputError(
+            f"{name} is neither a recipe nor a file.{did_you_mean(name, recipes)} "
+            "`rllib-lite recipes` lists the recipes."
+        )
+    settings = read_yaml(path)
+    if not isinstance(settings, dict):
+        raise InputError(
+            f"{path} holds no `key: value` settings; `rllib-lite recipes cartpole-ppo` "
+            "prints an example"
+        )
+    return {"name": re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:80] or "run", **settings}
+
+
+def _overridden(settings: dict[str, Any], override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    path = key.strip().split(".")
+    if not equals or not all(path):
+        raise InputError(f"{override!r} is not an override; write KEY=VALUE, such as seed=1")
+    return _with_value(settings, path, parse_yaml(text, f"the value of {key}"))
+
+
+def _with_value(section: object, path: list[str], value: Any) -> dict[str, Any]:
+    """A copy of `section` with `value` at `path`."""
+    copy = dict(section) if isinstance(section, Mapping) else {}
+    first, *rest = path
+    copy[first] = _with_value(copy.get(first), rest, value) if rest else value
+    return copy

@@ -1,0 +1,235 @@
+"""Every setting of a run. docs/configuration.md lists them, and a test keeps the two in step."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
+
+from rllib_lite.config.filtering import FilterConfig
+from rllib_lite.config.section import Section, named_or_imported
+
+CONFIG_VERSION = 1
+ESTIMATORS = ("gae", "grpo", "dr_grpo", "rloo", "reinforce++", "reinforce++-baseline")
+_NEED_NO_SIBLINGS = ("gae", "reinforce++")
+
+Schedule = Literal["constant", "linear", "cosine"]
+
+
+class EnvConfig(Section):
+    id: str = Field(min_length=1)
+    """A Gymnasium id, or module:callable importable from the working directory."""
+    kwargs: dict[str, JsonValue] = Field({})
+    """Keyword arguments for the environment."""
+    max_episode_steps: int | None = Field(None, ge=1)
+    """Truncate episodes at this length. Needed if the environment never ends one itself."""
+    success_return: float | None = None
+    """The return that counts as success when `info` has no `success` or `is_success`.
+    By default the environment's registered reward threshold."""
+    native_vector: bool = True
+    """Step the environment's own vector form, if it has one that matches separate copies."""
+
+
+class RolloutConfig(Section):
+    mode: Literal["steps", "groups"] = "steps"
+    """Collect a fixed number of steps, or groups of whole episodes that share a reset seed."""
+    workers: int = Field(1, ge=0)
+    """Collector processes. 0 collects in the flow's own process, where a debugger reaches."""
+    envs: int = Field(8, ge=1)
+    """Environments stepped side by side, over all collectors together."""
+    steps: int = Field(128, ge=1)
+    """Steps per environment and iteration, in steps mode."""
+    groups: int = Field(8, ge=1)
+    """Groups per round, in groups mode."""
+    group_size: int = Field(8, ge=1)
+    """Episodes per group, in groups mode."""
+
+
+class ModelConfig(Section):
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    """Widths of the hidden layers. Actor and critic each have their own."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """The function between layers."""
+    initial_log_std: float = Field(0.0, ge=-20, le=5)
+    """Log of the starting standard deviation of Box actions."""
+    normalize_observations: bool = False
+    """Standardise floating-point observations by their running mean and variance."""
+
+
+class AlgorithmConfig(Section):
+    estimator: str = "gae"
+    """The advantage: gae (PPO with a critic), grpo, dr_grpo, rloo, reinforce++,
+    reinforce++-baseline or module:function."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """Discount, for gae and reinforce++. The group estimators compare undiscounted returns."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """GAE's trade between bias (0) and variance (1)."""
+    epochs: int = Field(4, ge=1)
+    """Passes over each batch."""
+    minibatch_size: int = Field(256, ge=1)
+    """Most steps in one update. A batch is cut into minibatches of equal size, give or take 1."""
+    learning_rate: float = Field(3e-4, gt=0)
+    """Adam's step size."""
+    learning_rate_schedule: Schedule = "constant"
+    """How the learning rate falls to zero over `iterations`."""
+    clip_low: float = Field(0.2, gt=0, le=1)
+    """The probability ratio is clipped below at 1 - clip_low."""
+    clip_high: float = Field(0.2, gt=0)
+    """The probability ratio is clipped above at 1 + clip_high."""
+    clip_schedule: Schedule = "constant"
+    """How both clip bounds fall to zero over `iterations`."""
+    value_coef: float = Field(0.5, ge=0)
+    """Weight of the critic's squared error."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """Weight of the entropy bonus."""
+    entropy_schedule: Schedule = "constant"
+    """How the entropy bonus falls to zero over `iterations`."""
+    max_grad_norm: float | None = Field(0.5, gt=0)
+    """Gradients are scaled down to this norm. null turns that off."""
+    target_kl: float | None = Field(None, gt=0)
+    """End an iteration's updates once a minibatch's approximate KL passes 1.5 times this."""
+    loss_average: Literal["step", "episode"] = "step"
+    """Whether every step, or every episode, weighs the same in the loss."""
+    normalize_advantages: bool = True
+    """Standardise gae's advantages over the batch."""
+    normalize_rewards: bool = False
+    """Divide rewards by the running standard deviation of the discounted return."""
+
+    @field_validator("estimator")
+    @classmethod
+    def _is_an_estimator(cls, value: str) -> str:
+        return named_or_imported(value, ESTIMATORS)
+
+    @property
+    def has_critic(self) -> bool:
+        return self.estimator == "gae"
+
+
+class LearnerConfig(Section):
+    workers: int = Field(1, ge=0)
+    """Learner processes, which share out each minibatch. 0 trains in the flow's own process."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU for each learner if the cluster has enough, else the CPU."""
+    bf16: bool = False
+    """Run the network under bfloat16 autocast while training."""
+    micro_batch_size: int | None = Field(None, ge=1)
+    """Most steps in one forward pass. Saves memory; the update stays the same."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads per learner. By default its share of the node's cores, at most 8."""
+
+
+class EvaluationConfig(Section):
+    every: int | None = Field(10, ge=1)
+    """Evaluate after every so many iterations. null evaluates at the end only."""
+    episodes: int = Field(10, ge=1)
+    """Episodes in a periodic evaluation."""
+    final_episodes: int = Field(100, ge=1)
+    """Episodes in the evaluation that ends the run."""
+    deterministic: bool = True
+    """Take the most likely action instead of sampling one."""
+
+
+class StorageConfig(Section):
+    keep_checkpoints: int = Field(3, ge=1)
+    """How many of the latest checkpoints to keep. The best-evaluated one is kept as well."""
+    keep_rollouts: int | None = Field(None, ge=1)
+    """Keep the batches of only this many latest iterations. null keeps all."""
+
+
+class FaultsConfig(Section):
+    retries: int = Field(4, ge=0, le=50)
+    """How often a failed stage is tried again."""
+    backoff_seconds: float = Field(0.5, ge=0)
+    """The wait before the first retry. It doubles each time, up to a minute."""
+    provision_seconds: float = Field(600, gt=0)
+    """Deadline for the cluster and its workers to start."""
+    collect_seconds: float = Field(1800, gt=0)
+    """Deadline for one collection. Past it the workers count as frozen and are replaced."""
+    train_seconds: float = Field(1800, gt=0)
+    """Deadline for one filtering or one iteration's updates."""
+    evaluate_seconds: float = Field(1800, gt=0)
+    """Deadline for one worker to play one chunk of an evaluation."""
+
+
+class ClusterConfig(Section):
+    address: str | None = Field(None, min_length=1)
+    """A running Ray to attach to: host:port, auto, or ray://host:port."""
+    cpus: int | None = Field(None, ge=1)
+    """CPUs of a cluster that the run starts itself. By default enough for its workers."""
+    gpus: int | None = Field(None, ge=0)
+    """GPUs of a cluster that the run starts itself. By default those that Ray finds."""
+
+
+class Config(Section):
+    """The settings of one run."""
+
+    version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
+    """The version of the config format."""
+    name: str = Field("run", pattern=r"^\w[\w.-]{0,79}$")
+    """Names the flow run and the default run directory. By default the recipe or file name."""
+    seed: int = Field(0, ge=0)
+    """Every random number of the run derives from this."""
+    iterations: int = Field(100, ge=1)
+    """How many times to collect and train. Raise it to extend a finished run."""
+    env: EnvConfig
+    """The environment."""
+    rollout: RolloutConfig = RolloutConfig()
+    """What one iteration collects."""
+    filter: FilterConfig | None = None
+    """Which groups to train on. null keeps all."""
+    model: ModelConfig = ModelConfig()
+    """The policy's network."""
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    """The update."""
+    learner: LearnerConfig = LearnerConfig()
+    """Where the update runs."""
+    evaluation: EvaluationConfig = EvaluationConfig()
+    """When and how the policy is scored."""
+    storage: StorageConfig = StorageConfig()
+    """What the run directory keeps."""
+    faults: FaultsConfig = FaultsConfig()
+    """Retries and deadlines."""
+    cluster: ClusterConfig = ClusterConfig()
+    """Which Ray to use."""
+
+    @model_validator(mode="after")
+    def _collection_suits_the_rest(self) -> Self:
+        rollout, estimator = self.rollout, self.algorithm.estimator
+        if rollout.mode == "steps" and self.filter:
+            raise ValueError(
+                "a filter compares whole episodes in groups, but rollout.mode is steps; "
+                "set rollout.mode=groups or filter=null"
+            )
+        if rollout.mode == "steps" and estimator != "gae":
+            raise ValueError(
+                f"algorithm.estimator {estimator} needs whole episodes, but rollout.mode is "
+                "steps; set rollout.mode=groups or algorithm.estimator=gae"
+            )
+        if rollout.group_size == 1 and estimator in set(ESTIMATORS) - set(_NEED_NO_SIBLINGS):
+            raise ValueError(
+                f"rollout.group_size is 1, where every {estimator} advantage is zero; "
+                "give 2 or more"
+            )
+        for key in ("envs", "groups") if rollout.mode == "groups" else ("envs",):
+            if rollout.workers > (count := getattr(rollout, key)):
+                raise ValueError(
+                    f"rollout.workers is {rollout.workers} but rollout.{key} is {count}, which "
+                    f"leaves a worker idle; lower rollout.workers or raise rollout.{key}"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _filter_suits_the_groups(self) -> Self:
+        if not self.filter:
+            return self
+        for key, other in (("num_groups", "groups"), ("group_size", "group_size")):
+            value, collected = getattr(self.filter, key), getattr(self.rollout, other)
+            if value not in (None, collected):
+                raise ValueError(
+                    f"filter.{key} is {value} but rollout.{other} is {collected}; "
+                    f"make them equal or leave filter.{key} out"
+                )
+        if self.filter.min_groups > (most := self.rollout.groups * self.filter.max_rounds):
+            raise ValueError(
+                f"filter.min_groups is {self.filter.min_groups} but at most {most} groups are "
+                "collected; raise filter.max_rounds or rollout.groups"
+            )
+        return self

@@ -1,0 +1,34 @@
+"""What all sections of a config share."""
+
+from collections.abc import Collection
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from rllib_lite.errors import did_you_mean
+from rllib_lite.import_strings import is_import_string
+
+
+class Section(BaseModel):
+    """Frozen, with unknown keys refused. A field's docstring is its description."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
+            raise ValueError("give a number")
+        return value
+
+
+def named_or_imported(value: str, names: Collection[str]) -> str:
+    """Accept one of the built-in `names`, or the user's own `module:function`."""
+    if value in names or is_import_string(value):
+        return value
+    raise ValueError(
+        f"give one of {', '.join(names)}, or module:function.{did_you_mean(value, names)}"
+    )

@@ -1,0 +1,1 @@
+"""Making environments and stepping many of them side by side."""

@@ -1,0 +1,112 @@
+"""From `env.id` to environments, in this process or on a worker."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from rllib_lite.config.schema import EnvConfig
+from rllib_lite.errors import EnvError, InputError, did_you_mean
+from rllib_lite.import_strings import import_callable, import_module, is_import_string
+from rllib_lite.spaces import SpaceTree, check_action_space
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """Makes the configured environment.
+
+    It carries the registration or the callable itself, so an environment that only the user's
+    script or test has registered reaches the workers too.
+    """
+
+    config: EnvConfig
+    source: EnvSpec | Callable[..., Any]
+
+    @classmethod
+    def find(cls, config: EnvConfig) -> "EnvFactory":
+        if is_import_string(config.id):
+            return cls(config, import_callable(config.id, "env.id"))
+        module, _, name = config.id.rpartition(":")
+        if module:  # Gymnasium's own form, `module:Name-v0`: importing registers the id.
+            import_module(module, "env.id")
+        if name not in gym.registry:
+            versions = [spec.id for spec in gym.registry.values() if name == spec.name]
+            raise InputError(
+                f"env.id is {config.id}, which Gymnasium does not know."
+                f"{did_you_mean(name, versions[-1:] or gym.registry)} "
+                "For an environment of your own, give module:callable."
+            )
+        return cls(config, gym.registry[name])
+
+    def make(self) -> gym.Env[Any, Any]:
+        try:
+            return self._make()
+        except InputError:
+            raise
+        except gym.error.DependencyNotInstalled as error:
+            raise InputError(f"{self.config.id} needs a package: {error}") from None
+        except Exception as error:
+            if isinstance(error, TypeError) and "argument" in str(error):
+                raise InputError(
+                    f"{self.config.id} cannot be made with env.kwargs {self.config.kwargs}: "
+                    f"{str(error).partition(' was raised from')[0]}"
+                ) from None
+            raise env_error(f"making {self.config.id}", error) from error
+
+    def _make(self) -> gym.Env[Any, Any]:
+        config, kwargs = self.config, copy.deepcopy(self.config.kwargs)
+        if isinstance(self.source, EnvSpec):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)
+                return gym.make(self.source, config.max_episode_steps, True, **kwargs)
+        env = self.source(**kwargs)
+        if not isinstance(env, gym.Env):
+            kind = "the class " + env.__name__ if inspect.isclass(env) else type(env).__name__
+            raise InputError(f"env.id {config.id} returned {kind}; return a gymnasium.Env")
+        limit = config.max_episode_steps
+        return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+    def make_native(self, count: int) -> gym.vector.VectorEnv[Any, Any, Any] | None:
+        """The environment's own vector form, if it has one and the config allows it."""
+        spec, config = self.source, self.config
+        if not (config.native_vector and isinstance(spec, EnvSpec) and spec.vector_entry_point):
+            return None
+        limit = config.max_episode_steps or spec.max_episode_steps
+        spec = dataclasses.replace(spec, max_episode_steps=limit, kwargs=dict(spec.kwargs))
+        kwargs: dict[str, Any] = copy.deepcopy(config.kwargs)
+        return gym.make_vec(spec, count, "vector_entry_point", **kwargs)
+
+    def spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
+        """The observation and action space, checked to be of kinds that the package handles."""
+        with contextlib.closing(self.make()) as env:
+            for name in ("observation_space", "action_space"):
+                if not hasattr(env, name):
+                    raise InputError(f"{self.config.id} has no {name}; set it in __init__")
+            SpaceTree(env.observation_space)
+            check_action_space(env.action_space)
+            return env.observation_space, env.action_space
+
+    @property
+    def success_return(self) -> float | None:
+        if self.config.success_return is None and isinstance(self.source, EnvSpec):
+            return self.source.reward_threshold
+        return self.config.success_return
+
+
+def env_error(doing: str, error: Exception) -> EnvError:
+    """An error that carries the user's own traceback as text, without the package's frames."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(
+        ("rllib_lite.", "gymnasium.core", "gymnasium.wrappers", "gymnasium.envs.registration")
+    ):
+        frames = frames.tb_next
+    own = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return EnvError(f"the environment raised while {doing}:\n{own}")

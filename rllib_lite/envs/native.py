@@ -1,0 +1,117 @@
+"""The fast path: an environment's own vector form, made to behave like separate copies.
+
+A vector form resets all lanes from one seed, and spends a step on each automatic reset. To reset
+one lane with its own seed, we reset a second instance that has a single lane and copy its arrays
+into place. That works where the state is NumPy arrays with an axis for the lanes. A trial against
+separate copies decides whether it did, and otherwise those are used.
+"""
+
+import logging
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from rllib_lite.envs.factory import EnvFactory, env_error
+from rllib_lite.envs.lanes import Lanes, Outcome, SeparateLanes
+from rllib_lite.spaces import SpaceTree
+
+_log = logging.getLogger(__name__)
+_TRIAL_LANES, _TRIAL_STEPS = 3, 100
+
+
+class NativeLanes:
+    def __init__(self, env: VectorEnv[Any, Any, Any], single: VectorEnv[Any, Any, Any]) -> None:
+        self._env, self._single = env, single
+        self._tree = SpaceTree(env.single_observation_space)
+        self._seeds = [0] * env.num_envs
+        self._infos: dict[str, Any] = {}
+        self.obs = [leaf.empty(env.num_envs) for leaf in self._tree.leaves]
+        env.reset(seed=0)
+        single.reset(seed=0)
+        self._state, self._fresh = vars(env.unwrapped), vars(single.unwrapped)
+        self._lane_axes = {
+            name: axis
+            for name, array in self._state.items()
+            if isinstance(array, np.ndarray)
+            for axis, size in enumerate(array.shape)
+            if size != self._fresh[name].shape[axis]
+        }
+
+    def reset(self, lane: int, seed: int) -> None:
+        self._seeds[lane] = seed
+        try:
+            obs, _ = self._single.reset(seed=seed)
+        except Exception as error:
+            raise env_error(f"resetting the episode with seed {seed}", error) from error
+        for name, axis in self._lane_axes.items():
+            self._state[name][(slice(None),) * axis + (slice(lane, lane + 1),)] = self._fresh[name]
+        for leaf, array in zip(self._tree.leaves, self.obs, strict=True):
+            array[lane] = leaf.pick(obs)[0]
+
+    def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
+        try:
+            obs, rewards, terminated, truncated, self._infos = self._env.step(actions)
+        except Exception as error:
+            raise env_error(f"stepping the episodes with seeds {self._seeds}", error) from error
+        for leaf, array in zip(self._tree.leaves, self.obs, strict=True):
+            array[:] = leaf.pick(obs)
+        return rewards * live, terminated & live, truncated & live
+
+    def info(self, lane: int) -> dict[str, Any]:
+        infos = self._infos
+        return {
+            name: values[lane]
+            for name, values in infos.items()
+            if isinstance(values, np.ndarray) and not name.startswith("_")
+            if f"_{name}" not in infos or infos[f"_{name}"][lane]
+        }
+
+    def close(self) -> None:
+        self._env.close()
+        self._single.close()
+
+
+def make_lanes(factory: EnvFactory, count: int) -> Lanes:
+    """The fastest lanes that play the episodes that separate environments would."""
+    try:
+        trial = _native(factory, _TRIAL_LANES) if count > 1 else None
+    except Exception as error:
+        _log.info("%s: its vector form cannot be used (%r)", factory.config.id, error)
+        trial = None
+    if trial and _agree(trial, SeparateLanes(factory, _TRIAL_LANES), factory):
+        return _native(factory, count) or SeparateLanes(factory, count)
+    return SeparateLanes(factory, count)
+
+
+def _native(factory: EnvFactory, count: int) -> NativeLanes | None:
+    env, single = factory.make_native(count), factory.make_native(1)
+    return NativeLanes(env, single) if env and single else None
+
+
+def _agree(native: Lanes, plain: Lanes, factory: EnvFactory) -> bool:
+    space = factory.spaces()[1]
+    space.seed(0)
+    live, seeds = np.ones(_TRIAL_LANES, bool), iter(range(2**30))
+    ended = live
+    try:
+        for step in range(_TRIAL_STEPS):
+            # Lane 0 is also reset in mid-episode, in case no episode ends within the trial.
+            for lane in {*np.flatnonzero(ended).tolist(), *([0] if step == 7 else [])}:
+                seed = next(seeds)
+                native.reset(lane, seed)
+                plain.reset(lane, seed)
+            actions = np.array([space.sample() for _ in live])
+            expected = plain.step(actions, live)
+            try:
+                found = native.step(actions, live)
+            except Exception:
+                return False
+            pairs = zip((*found, *native.obs), (*expected, *plain.obs), strict=True)
+            if not all(np.allclose(one, other, rtol=1e-5, atol=1e-6) for one, other in pairs):
+                return False
+            ended = expected[1] | expected[2]
+        return True
+    finally:
+        native.close()
+        plain.close()

@@ -1,0 +1,57 @@
+"""Errors whose message is meant for the user as it stands: no traceback is printed for them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of every error that the package raises on purpose."""
+
+    retryable = True
+
+
+class InputError(Error, ValueError):
+    """The config, an argument or a user's file is wrong. Exit status 2."""
+
+    retryable = False
+
+
+class RunError(Error, RuntimeError):
+    """The run could not go on. Exit status 1."""
+
+
+class EnvError(RunError):
+    """The user's environment raised, or returned NaN or infinity."""
+
+
+class ClusterError(RunError):
+    """A worker, a node or the cluster died, froze or did not start."""
+
+
+class CapacityError(ClusterError):
+    """The cluster has no room for what was asked."""
+
+
+class NonFiniteError(RunError):
+    """An update produced NaN or infinity, as it would again on a retry."""
+
+    retryable = False
+
+
+class DiskFullError(RunError):
+    """There is no room to write to the run directory."""
+
+    retryable = False
+
+
+class DamagedFileError(RunError):
+    """A file differs from its recorded digest. The flow remakes it instead of retrying."""
+
+    retryable = False
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the entry of `known` nearest to `word`, or nothing if none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""

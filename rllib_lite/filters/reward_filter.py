@@ -1,0 +1,75 @@
+"""The group filter: score, judge, select."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from rllib_lite.config.filtering import RolloutFilterConfig
+from rllib_lite.data.batch import Batch
+from rllib_lite.data.proto import DataProto
+from rllib_lite.errors import InputError
+from rllib_lite.filters.scores import Episodes, score_groups
+from rllib_lite.filters.selection import KEPT, ZERO_SCORE, judge
+
+Rows = TypeVar("Rows", Batch, DataProto)
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """The filter's decision on each group, in the order of their ids."""
+
+    episodes: Episodes
+    scores: np.ndarray
+    verdicts: np.ndarray
+
+    @property
+    def kept(self) -> np.ndarray:
+        return np.asarray(self.verdicts == KEPT)
+
+    def metrics(self) -> dict[str, float]:
+        kept, episodes = self.kept, self.episodes
+        spread = episodes.groups.std(episodes.returns, episodes.magnitudes)
+        return {
+            "groups": len(kept),
+            "groups_kept": int(kept.sum()),
+            "groups_zero": int((self.verdicts == ZERO_SCORE).sum()),
+            "kept_ratio": _mean(kept),
+            "score_mean": _mean(self.scores),
+            "kept_score_mean": _mean(self.scores[kept]),
+            "in_group_std": _mean(spread),
+            "kept_in_group_std": _mean(spread[kept]),
+        }
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.mean()) if len(values) else 0.0
+
+
+def judge_groups(batch: Batch | DataProto, config: RolloutFilterConfig) -> Verdicts:
+    episodes = Episodes(batch)
+    groups = episodes.groups
+    if config.num_groups not in (None, len(groups)):
+        raise InputError(
+            f"num_groups is {config.num_groups} but the batch holds {len(groups)} groups; "
+            "correct it or leave it out"
+        )
+    if config.group_size and (odd := np.flatnonzero(groups.sizes != config.group_size)).size:
+        raise InputError(
+            f"group_size is {config.group_size} but group {groups.ids[odd[0]]} holds "
+            f"{groups.sizes[odd[0]]} episodes; correct it or leave it out"
+        )
+    scores = score_groups(episodes, config.metric)
+    return Verdicts(episodes, scores, judge(scores, config))
+
+
+class RewardRolloutFilter:
+    """Keeps the groups of a batch that `config` asks for. docs/filters.md has the rules."""
+
+    def __init__(self, config: RolloutFilterConfig) -> None:
+        self.config = config
+
+    def filter(self, batch: Rows) -> tuple[Rows, dict[str, float]]:
+        """A new batch with the kept groups' rows in their order, and metrics on the choice."""
+        verdicts = judge_groups(batch, self.config)
+        return batch[verdicts.kept[verdicts.episodes.groups.group_of_row]], verdicts.metrics()

@@ -1,0 +1,44 @@
+"""`module:name` strings, by which a config names the user's own code."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rllib_lite.errors import InputError, did_you_mean
+
+
+def is_import_string(text: str) -> bool:
+    module, colon, name = text.partition(":")
+    return bool(colon) and all(part.isidentifier() for part in f"{module}.{name}".split("."))
+
+
+def import_module(name: str, key: str) -> Any:
+    """Import `name`, looking in the working directory too. `key` is the setting that named it."""
+    here = str(Path.cwd())
+    if here not in sys.path:
+        sys.path.insert(0, here)
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise InputError(
+            f"{key} names the module {name}, which cannot be imported from {here}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def import_callable(text: str, key: str) -> Callable[..., Any]:
+    """The function or class that `text` names."""
+    module, _, path = text.partition(":")
+    found = import_module(module, key)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            raise InputError(
+                f"{key} is {text}, but {module} has no {name}.{did_you_mean(name, dir(found))}"
+            )
+        found = getattr(found, name)
+    if not callable(found):
+        raise InputError(f"{key} is {text}, a {type(found).__name__}; name a function or a class")
+    return found

@@ -1,0 +1,123 @@
+"""From a network's outputs to actions, for each kind of action space.
+
+Randomness comes in as noise drawn beforehand, so sampling is one cheap, pure function.
+`torch.distributions` would cost more per step than a small network does; tests hold these equal
+to it. Outputs are [n, size] and actions [n, *space.shape].
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(nn.Module):
+    size: int
+    """How many outputs the network must give."""
+
+    def __init__(self, space: Any, size: int) -> None:
+        super().__init__()
+        self.space, self.size = space, size
+
+    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
+        """[*size, self.size]."""
+        raise NotImplementedError
+
+    def choose(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+        """A sample, or without noise the most likely action."""
+        raise NotImplementedError
+
+    def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability of each action and the entropy of each distribution, [n]."""
+        raise NotImplementedError
+
+    def for_env(self, actions: np.ndarray) -> np.ndarray:
+        """A copy of `actions` that the space contains."""
+        return actions.astype(self.space.dtype)
+
+
+class Categorical(Distribution):
+    """Discrete and MultiDiscrete, sampled by the Gumbel-max trick."""
+
+    start: Tensor
+
+    def __init__(self, space: Any) -> None:
+        self._counts = np.ravel(space.nvec if space.shape else space.n).tolist()
+        super().__init__(space, sum(self._counts))
+        start = torch.from_numpy(np.ravel(space.start).astype(np.int64))
+        self.register_buffer("start", start, persistent=False)
+
+    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
+        return rng.gumbel(size=(*size, self.size))
+
+    def choose(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+        scores = outputs if noise is None else outputs + noise
+        if not self.space.shape:
+            return scores.argmax(1) + self.start
+        picks = torch.stack([part.argmax(1) for part in scores.split(self._counts, 1)], 1)
+        return (picks + self.start).reshape(-1, *self.space.shape)
+
+    def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        picks = actions.reshape(len(actions), len(self._counts)) - self.start
+        # With the choices on the first axis, torch's CPU softmax is several times faster.
+        log_probs = [part.log_softmax(0) for part in outputs.T.split(self._counts)]
+        taken = sum(part.gather(0, picks[None, :, at])[0] for at, part in enumerate(log_probs))
+        entropy = sum(-(part.exp() * part).sum(0) for part in log_probs)
+        return torch.as_tensor(taken), torch.as_tensor(entropy)
+
+
+class Bernoulli(Distribution):
+    """MultiBinary."""
+
+    def __init__(self, space: spaces.MultiBinary) -> None:
+        super().__init__(space, math.prod(space.shape))
+
+    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
+        return rng.logistic(size=(*size, self.size))
+
+    def choose(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+        scores = outputs if noise is None else outputs + noise
+        return (scores > 0).to(torch.int8).reshape(-1, *self.space.shape)
+
+    def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        softplus = functional.softplus(outputs)
+        log_prob = actions.reshape(outputs.shape) * outputs - softplus
+        return log_prob.sum(1), (softplus - outputs.sigmoid() * outputs).sum(1)
+
+
+class Gaussian(Distribution):
+    """Box: independent normals with a learned spread. Only the environment sees them clipped."""
+
+    def __init__(self, space: spaces.Box, initial_log_std: float) -> None:
+        super().__init__(space, math.prod(space.shape))
+        self.log_std = nn.Parameter(torch.full((self.size,), float(initial_log_std)))
+
+    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
+        return rng.standard_normal((*size, self.size))
+
+    def choose(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+        actions = outputs if noise is None else outputs + noise * self.log_std.exp()
+        return actions.reshape(-1, *self.space.shape)
+
+    def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        distance = (actions.reshape(outputs.shape) - outputs) * (-self.log_std).exp()
+        normaliser = self.log_std.sum() + self.size * _HALF_LOG_2PI
+        log_prob = -0.5 * distance.square().sum(1) - normaliser
+        return log_prob, (normaliser + 0.5 * self.size).expand_as(log_prob)
+
+    def for_env(self, actions: np.ndarray) -> np.ndarray:
+        space = self.space
+        actions = actions if space.dtype.kind == "f" else np.rint(actions)
+        return super().for_env(np.minimum(np.maximum(actions, space.low), space.high))
+
+
+def distribution_for(space: Space[Any], initial_log_std: float) -> Distribution:
+    if isinstance(space, spaces.Box):
+        return Gaussian(space, initial_log_std)
+    return Bernoulli(space) if isinstance(space, spaces.MultiBinary) else Categorical(space)

@@ -1,0 +1,40 @@
+"""Running mean and variance, for normalising observations and rewards."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+_EPSILON = 1e-8
+LIMIT = 10.0
+"""Normalised values are clipped to plus or minus this."""
+
+
+class RunningMoments(nn.Module):
+    """The moments of all values seen so far. They are buffers, so they travel with the weights."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(tuple(shape), dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(tuple(shape), dtype=torch.float64))
+
+    def update(self, values: Tensor) -> None:
+        """Take in [n, *shape], by the pairwise formula of Chan, Golub and LeVeque (1979)."""
+        variance, mean = torch.var_mean(values.double(), 0, correction=0)
+        share = len(values) / (self.count + len(values))
+        shift = mean - self.mean
+        self.variance.lerp_(variance, share).add_(shift.square() * share * (1 - share))
+        self.mean += shift * share
+        self.count += len(values)
+
+    @property
+    def std(self) -> Tensor:
+        return (self.variance + _EPSILON).sqrt()
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) / self.std).clamp(-LIMIT, LIMIT).float()

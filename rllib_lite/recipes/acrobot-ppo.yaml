@@ -1,0 +1,19 @@
+# PPO on Acrobot, with normalised observations and rewards.
+iterations: 122
+env:
+  id: Acrobot-v1
+rollout:
+  workers: 2
+  envs: 32
+  steps: 128
+model:
+  normalize_observations: true
+algorithm:
+  gae_lambda: 0.94
+  epochs: 4
+  minibatch_size: 256
+  learning_rate: 1e-3
+  learning_rate_schedule: linear
+  normalize_rewards: true
+evaluation:
+  every: 20

@@ -1,0 +1,1 @@
+"""Playing episodes with a policy, for training and for evaluation."""

@@ -1,0 +1,111 @@
+"""The one loop that plays episodes: in fixed steps, in groups and for evaluation."""
+
+import numbers
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from rllib_lite.data.batch import Batch, End
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.native import make_lanes
+from rllib_lite.errors import EnvError
+from rllib_lite.policies.policy import Policy
+from rllib_lite.rollout.tape import Episode, Row, Tape
+
+NextEpisode = Callable[[Episode], Episode | None]
+"""Given the episode that just ended, the one to take its lane, if any."""
+
+_NOISE_STEPS = 64
+
+
+class Player:
+    """Steps `count` lanes with one forward pass per step. Open episodes last between calls."""
+
+    def __init__(self, policy: Policy, factory: EnvFactory, count: int) -> None:
+        self.policy = policy
+        self.lanes = make_lanes(factory, count)
+        self.episodes: list[Episode | None] = [None] * count
+        self._success_return = factory.success_return
+        self._tape = Tape(policy, count, capacity=_NOISE_STEPS)
+
+    def start(self, lane: int, episode: Episode | None) -> None:
+        self.episodes[lane] = episode
+        if episode:
+            self.lanes.reset(lane, episode.seed)
+
+    @torch.no_grad()
+    def play(
+        self,
+        next_episode: NextEpisode,
+        rng: np.random.Generator | None,
+        steps: int | None = None,
+        policy_version: int = 0,
+    ) -> Batch:
+        """Play `steps` steps, or until no lane has an episode. Without `rng`, act greedily."""
+        policy, lanes, tape = self.policy, self.lanes, self._tape
+        distribution, count = policy.distribution, len(self.episodes)
+        current = [torch.from_numpy(leaf) for leaf in lanes.obs]
+        live = np.array([episode is not None for episode in self.episodes])
+        starts, rows, time, noise = [0] * count, [], 0, None
+        self._check_finite(live)
+        while time != steps and live.any():
+            tape.make_room(time)
+            if rng and time % _NOISE_STEPS == 0:
+                noise = torch.from_numpy(distribution.noise(rng, _NOISE_STEPS, count)).float()
+            outputs = policy(policy.normalize(current))
+            sample = None if noise is None else noise[time % _NOISE_STEPS]
+            actions = distribution.choose(outputs, sample).numpy()
+            for stored, leaf in zip(tape.obs, lanes.obs, strict=True):
+                stored[time] = leaf
+            tape.outputs[time], tape.actions[time] = outputs.numpy(), actions
+
+            rewards, terminated, truncated = lanes.step(distribution.for_env(actions), live)
+            tape.rewards[time] = rewards
+            self._check_finite(live, tape.rewards[time])
+            time += 1
+            if (ended := terminated | truncated).any():
+                for lane in np.flatnonzero(ended).tolist():
+                    end = End.TERMINATED if terminated[lane] else End.TRUNCATED
+                    rows.append(self._close_row(lane, starts[lane], time, end))
+                    self.start(lane, next_episode(rows[-1].episode))
+                    starts[lane], live[lane] = time, self.episodes[lane] is not None
+                self._check_finite(live)
+        for lane in np.flatnonzero(live).tolist():
+            if starts[lane] < time:
+                rows.append(self._close_row(lane, starts[lane], time, End.CUT))
+        rows.sort(key=lambda row: row.episode.id)
+        return tape.cut(rows, policy_version)
+
+    def _close_row(self, lane: int, start: int, stop: int, end: End) -> Row:
+        episode, tape = self.episodes[lane], self._tape
+        assert episode is not None
+        episode.length += stop - start
+        episode.total += float(tape.rewards[start:stop, lane].sum(dtype=np.float64))
+        info = {
+            name: float(value)
+            for name, value in self.lanes.info(lane).items()
+            if isinstance(name, str) and isinstance(value, numbers.Real | np.bool_)
+        }
+        if end == End.CUT:
+            episode.actions.append(tape.actions[start:stop, lane].copy())
+        elif "is_success" in info:
+            info.setdefault("success", info["is_success"])
+        elif self._success_return is not None:
+            info.setdefault("success", float(episode.total >= self._success_return))
+        final_obs = [leaf[lane].copy() for leaf in self.lanes.obs]
+        return Row(episode, lane, start, stop, end, final_obs, info)
+
+    def _check_finite(self, live: np.ndarray, rewards: np.ndarray | None = None) -> None:
+        for at, values in enumerate((*self.lanes.obs, rewards)):
+            if values is None or values.dtype.kind != "f" or np.isfinite(values).all():
+                continue
+            spoiled = ~np.isfinite(values).reshape(len(live), -1).all(1) & live
+            for lane in np.flatnonzero(spoiled):
+                episode, leaves = self.episodes[lane], self.policy.tree.leaves
+                assert episode is not None
+                name = "reward" if values is rewards else ".".join(leaves[at].key("observation"))
+                raise EnvError(
+                    f"the environment's {name} holds NaN or infinity in episode {episode.id}, "
+                    f"with seed {episode.seed}: {np.array2string(values[lane], threshold=16)}"
+                )

@@ -1,0 +1,63 @@
+"""Saving the episodes that are open at the end of a batch, and bringing them back.
+
+Environments cannot be pickled in general: Box2D and MuJoCo ones unpickle as new. So an open
+episode is its reset seed and its actions, and the last observation proves that a replay worked.
+"""
+
+import numpy as np
+import torch
+
+from rllib_lite.data.batch import Batch, nest, offsets_of
+from rllib_lite.rollout.player import Player
+from rllib_lite.rollout.tape import Episode, episode_fields
+
+MAX_REPLAY_STEPS = 100_000
+"""Longer episodes are saved without actions, lest every checkpoint grow with an endless one."""
+
+
+def save_open_episodes(player: Player) -> Batch:
+    """A row for each lane."""
+    episodes = [episode for episode in player.episodes if episode]
+    nothing = player.policy.distribution.choose(torch.zeros(0, player.policy.distribution.size))
+    for episode in episodes:
+        pieces = episode.actions if episode.length <= MAX_REPLAY_STEPS else []
+        episode.actions = [np.concatenate([nothing.detach().numpy(), *pieces])]
+    rows = episode_fields(episodes)
+    for leaf, obs in zip(player.policy.tree.leaves, player.lanes.obs, strict=True):
+        rows[leaf.key("final_obs")] = obs.copy()
+    offsets = offsets_of(torch.tensor([len(episode.actions[0]) for episode in episodes]))
+    actions = np.concatenate([episode.actions[0] for episode in episodes])
+    return Batch(nest(rows, len(episodes)), nest({("action",): actions}, len(actions)), offsets)
+
+
+def restore_open_episodes(player: Player, saved: Batch) -> list[int]:
+    """Replay each lane's episode, and return the lanes that did not end up where they were."""
+    names = ("episode_id", "group_id", "seed", "episode_length", "episode_return")
+    columns = [saved.rows[name].tolist() for name in names]
+    actions = np.split(saved.steps["action"].numpy().copy(), saved.offsets[1:-1].tolist())
+    episodes = [Episode(*row, actions=[own]) for *row, own in zip(*columns, actions, strict=True)]  # type: ignore[misc]
+
+    # Lanes start at different times and arrive together, since a vector form cannot pause one.
+    lengths = saved.lengths.numpy()
+    longest = int(lengths.max())
+    script = np.zeros((longest, len(saved), *actions[0].shape[1:]), actions[0].dtype)
+    script[:] = saved.steps["action"].numpy()[:1] if longest else 0
+    for lane, own in enumerate(actions):
+        script[longest - len(own) :, lane] = own
+    failed = lengths != saved.rows["episode_length"].numpy()
+    totals = np.zeros(len(saved))
+    for time in range(longest + 1):
+        for lane in np.flatnonzero(lengths == longest - time).tolist():
+            player.start(lane, episodes[lane])
+        if time < longest:
+            live = (lengths >= longest - time) & ~failed
+            step = player.policy.distribution.for_env(script[time])
+            rewards, terminated, truncated = player.lanes.step(step, live)
+            totals += rewards.astype(np.float32)
+            failed |= terminated | truncated
+
+    failed |= ~np.isclose(totals, saved.rows["episode_return"].numpy(), rtol=1e-9, atol=1e-9)
+    for leaf, obs in zip(player.policy.tree.leaves, player.lanes.obs, strict=True):
+        differs = obs != saved.rows[leaf.key("final_obs")].numpy()
+        failed |= differs.reshape(len(saved), -1).any(1)
+    return np.flatnonzero(failed).tolist()

@@ -1,0 +1,72 @@
+"""A learner's state as one safetensors file. docs/formats.md describes the format."""
+
+import hashlib
+import json
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from rllib_lite.algorithms.learner import Learner, section
+from rllib_lite.errors import InputError
+from rllib_lite.policies.policy import Policy
+from rllib_lite.runtime.files import RunFiles, state_name
+from rllib_lite.runtime.records import File, Metrics, Trained
+
+CHECKPOINT_VERSION = 1
+_METADATA = "rllib_lite"
+
+
+def write_state(files: RunFiles, learner: Learner, iteration: int, metrics: Metrics) -> Trained:
+    # Copies, since safetensors refuses views that share storage.
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in learner.state().items()}
+    facts = {"format": "checkpoint", "version": CHECKPOINT_VERSION, "iteration": iteration}
+    # Under one key: safetensors orders several at random, and equal states must give equal files.
+    metadata = {_METADATA: json.dumps(facts | {"policy": learner.policy.blueprint()})}
+    file = files.write(state_name(iteration), safetensors.torch.save(state, metadata))
+    digest = weights_digest(section(state, "policy"))
+    return Trained(state=file, weights_digest=digest, metrics=metrics)
+
+
+def read_state(files: RunFiles, file: File) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and the blueprint of the policy."""
+    data = files.read(file)
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    facts = json.loads(header["__metadata__"][_METADATA])
+    if facts["version"] > CHECKPOINT_VERSION:
+        raise InputError(
+            f"{files.root / file.path} has checkpoint format version {facts['version']}, and this "
+            f"rllib-lite reads up to {CHECKPOINT_VERSION}; upgrade rllib-lite"
+        )
+    return safetensors.torch.load(data), facts["policy"]
+
+
+def read_policy(files: RunFiles, file: File) -> Policy:
+    state, blueprint = read_state(files, file)
+    policy = Policy.from_blueprint(blueprint)
+    policy.load_state_dict(section(state, "policy"))
+    return policy.eval()
+
+
+def take_weights(policy: Policy, files: RunFiles, file: File) -> None:
+    """Start `policy` from another run's weights. Only one of the two may have a critic."""
+    source = read_policy(files, file)
+    theirs, ours = source.state_dict(), policy.state_dict()
+    for name in sorted(theirs.keys() | ours.keys()):
+        shapes = [list(side[name].shape) if name in side else "absent" for side in (theirs, ours)]
+        if shapes[0] != shapes[1] and not ("absent" in shapes and name.startswith("model.critic")):
+            raise InputError(
+                f"the weights of --from do not fit this run: {name} is {shapes[0]} there and "
+                f"{shapes[1]} here. Keep that run's `model` settings and spaces"
+            )
+    policy.load_state_dict(theirs, strict=False)
+
+
+def weights_digest(weights: dict[str, Tensor]) -> str:
+    """SHA-256 of the names and bytes of a policy's tensors, normalisers included."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

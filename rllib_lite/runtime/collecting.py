@@ -1,0 +1,102 @@
+"""A collector process: collects, merges and evaluates."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rllib_lite.algorithms.learner import section
+from rllib_lite.data.batch import Batch
+from rllib_lite.policies.policy import Policy
+from rllib_lite.rollout.collectors import Collector, make_collector
+from rllib_lite.rollout.evaluation import finished_episodes, play_to_the_end
+from rllib_lite.rollout.player import Player
+from rllib_lite.rollout.tape import Episode
+from rllib_lite.runtime.checkpoints import read_state
+from rllib_lite.runtime.files import open_episodes_name, part_name
+from rllib_lite.runtime.records import Checkpoint, File, Tally
+from rllib_lite.runtime.roles import Assignment
+from rllib_lite.seeds import derive_seed, evaluation_seed
+
+
+class CollectorRole:
+    """Keeps weights and environments warm, each tagged with the file that it equals."""
+
+    threads = 1
+    """More only slow a forward pass of one step down."""
+
+    def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
+        self._config, self._files = assignment.config, assignment.files
+        self._factory, self._rank = assignment.factory, rank
+        self._policy: Policy | None = None
+        self._weights: File | None = None
+        self._collector: Collector | None = None
+        self._open_episodes: File | None = None
+        self._evaluator: Player | None = None
+
+    def collect(self, checkpoint: Checkpoint, round: int) -> tuple[File, File | None, Tally]:
+        """This rank's part of the next batch, and the episodes that it leaves open."""
+        files, rank, iteration = self._files, self._rank, checkpoint.next_iteration
+        policy = self._load(checkpoint.state)
+        saved = checkpoint.open_episodes[rank] if checkpoint.open_episodes else None
+        # Put back only on success: a failure leaves the environments in an unknown state.
+        collector, self._collector = self._collector, None
+        restarted = 0
+        if collector is None or saved != self._open_episodes:
+            if collector:
+                collector.player.lanes.close()
+            collector = make_collector(self._config, policy, self._factory, rank)
+            restarted = collector.restore(Batch.read(files.verified(saved)) if saved else None)
+
+        batch = collector.collect(iteration, round)
+        part = files.write(part_name(iteration, round, rank), batch.write, flush=False)
+        if (left_open := collector.save()) is not None:
+            self._open_episodes = files.write(open_episodes_name(iteration, rank), left_open.write)
+        self._collector = collector
+        return part, self._open_episodes, _tally(batch, restarted)
+
+    def merge(self, name: str, parts: Sequence[File]) -> File:
+        batch = Batch.concat([Batch.read(self._files.verified(part)) for part in parts])
+        return self._files.write(name, batch.write)
+
+    def evaluate(self, weights: File, numbers: range) -> dict[str, np.ndarray]:
+        """Play the evaluation episodes `numbers`. The outcome does not depend on the worker."""
+        config, policy = self._config, self._load(weights)
+        player, self._evaluator = self._evaluator, None
+        if player is None or len(player.episodes) != len(numbers):
+            if player:
+                player.lanes.close()
+            player = Player(policy, self._factory, len(numbers))
+        episodes = [Episode(n, n, evaluation_seed(config.seed, n)) for n in numbers]
+        rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers.start))
+        results = play_to_the_end(
+            player, episodes, None if config.evaluation.deterministic else rng
+        )
+        self._evaluator = player
+        return results
+
+    def close(self) -> None:
+        for player in (self._collector and self._collector.player, self._evaluator):
+            if player:
+                player.lanes.close()
+
+    def _load(self, weights: File) -> Policy:
+        if self._policy is None or weights != self._weights:
+            state, blueprint = read_state(self._files, weights)
+            self._policy = self._policy or Policy.from_blueprint(blueprint).eval()
+            self._policy.load_state_dict(section(state, "policy"))
+            self._weights = weights
+        return self._policy
+
+
+def _tally(batch: Batch, restarted: int) -> Tally:
+    episodes = finished_episodes(batch)
+    judged = episodes["success"][~np.isnan(episodes["success"])]
+    return Tally(
+        steps=batch.num_steps,
+        episodes=len(episodes["return"]),
+        return_sum=episodes["return"].sum(),
+        length_sum=int(episodes["length"].sum()),
+        judged=len(judged),
+        successes=judged.sum(),
+        restarted=restarted,
+    )

@@ -1,0 +1,50 @@
+"""Which configs describe the same run."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rllib_lite.config import Config
+from rllib_lite.errors import InputError
+
+# These say where a run goes on and for how long, not what it computes. A run whose cluster has
+# moved, or whose deadline proved too short, must be able to continue.
+_FREE = {"iterations", "name", "version", "cluster", "faults"}
+
+
+def fingerprint(*values: Any) -> str:
+    """A digest of JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def default_run_dir(config: Config, from_run: Path | None = None) -> Path:
+    """The same for the same command, so that running it again continues the run."""
+    # Without defaults, so that a setting added in a later release does not move the run.
+    settings = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
+    origin = str(from_run.resolve()) if from_run else None
+    return Path("runs") / f"{config.name}-{fingerprint(settings, origin)[:8]}"
+
+
+def refuse_changes(stored: Config, given: Config, root: Path) -> None:
+    before, after = (config.model_dump(mode="json", exclude=_FREE) for config in (stored, given))
+    changes = list(_differences(before, after, ""))
+    if given.iterations < stored.iterations:
+        changes.append(f"iterations was {stored.iterations}, now {given.iterations}")
+    if changes:
+        raise InputError(
+            f"{root} holds a run with other settings: {'; '.join(changes)}.\n"
+            "To continue it, give its settings; `iterations` may be raised. To start a new run "
+            f"from its weights, give another --run-dir and --from {root}"
+        )
+
+
+def _differences(before: Any, after: Any, key: str) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(after, dict):
+        for name in before | after:
+            inner = f"{key}.{name}".lstrip(".")
+            yield from _differences(before.get(name, ...), after.get(name, ...), inner)
+    elif before != after:
+        was, now = ("not set" if value is ... else json.dumps(value) for value in (before, after))
+        yield f"{key} was {was}, now {now}"

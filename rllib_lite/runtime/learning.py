@@ -1,0 +1,108 @@
+"""A learner process: makes the first weights, filters and trains."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from rllib_lite.algorithms.learner import Learner, Peers
+from rllib_lite.cluster.embedded import usable_cores
+from rllib_lite.errors import InputError
+from rllib_lite.policies.policy import Policy
+from rllib_lite.runtime.checkpoints import read_state, take_weights, write_state
+from rllib_lite.runtime.files import SCRATCH
+from rllib_lite.runtime.records import Checkpoint, File, Metrics, Selection, Trained
+from rllib_lite.runtime.roles import Assignment
+from rllib_lite.runtime.selecting import select, selected_rows
+from rllib_lite.seeds import derive_seed
+
+_MOST_THREADS = 8
+
+
+class LearnerRole:
+    """Keeps its state warm, tagged with the checkpoint that it equals.
+
+    On a mismatch it reloads, so a retry never applies an update twice.
+    """
+
+    def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
+        self._config, self._files = config, _ = assignment.config, assignment.files
+        self._factory, self._rank = assignment.factory, rank
+        self._device = _device(config.learner.device, assignment.may_use_gpu)
+        self._peers = _meet(assignment, self._device, rank, world_size)
+        self._learner: Learner | None = None
+        self._state: File | None = None
+        share = min(max(usable_cores() // world_size, 1), _MOST_THREADS)
+        self.threads = config.learner.threads or share
+
+    def initialize(self, start: File | None) -> Trained:
+        config = self._config
+        seed = derive_seed(config.seed, "weights")
+        policy = Policy(*self._factory.spaces(), config.model, config.algorithm.has_critic, seed)
+        if start:
+            take_weights(policy, self._files, start)
+        return write_state(self._files, Learner(config, policy), 0, {})
+
+    def select(self, iteration: int, batches: Sequence[File]) -> Selection:
+        assert self._config.filter is not None
+        return select(self._files, self._config.filter, iteration, batches)
+
+    def train(
+        self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
+    ) -> Trained | None:
+        """Rank 0 writes the new state and returns it; `adopt` then tells the others of it."""
+        iteration, learner = checkpoint.next_iteration, self._load(checkpoint.state)
+        batch = selected_rows(self._files, batches, selection)
+        self._state = None
+        metrics: Metrics = {**learner.update(batch, iteration)} if len(batch) else {"updates": 0}
+        if self._rank:
+            return None
+        trained = write_state(self._files, learner, iteration, metrics)
+        self._state = trained.state
+        return trained
+
+    def adopt(self, state: File) -> None:
+        self._state = state
+
+    def close(self) -> None:
+        pass
+
+    def _load(self, file: File) -> Learner:
+        if self._learner is None or file != self._state:
+            state, blueprint = read_state(self._files, file)
+            policy = Policy.from_blueprint(blueprint)
+            self._learner = Learner(self._config, policy, self._device, self._peers)
+            self._learner.load(state)
+            self._state = file
+        return self._learner
+
+
+def _device(wanted: str, may_use_gpu: bool) -> str:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise InputError(
+            f"learner.device is cuda, but torch {torch.__version__} sees no GPU; install a CUDA "
+            "build of torch, or set learner.device=cpu"
+        )
+    return "cuda" if may_use_gpu and torch.cuda.is_available() else "cpu"
+
+
+def _meet(assignment: Assignment, device: str, rank: int, size: int) -> Peers:
+    if size == 1:
+        return Peers()
+    if os.environ["MASTER_ADDR"] in ("127.0.0.1", "::1"):
+        # Both would otherwise listen on the address of the machine's name.
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo0" if os.uname().sysname == "Darwin" else "lo")
+    # Through a file, since torch's TCP store listens on every interface.
+    folder = assignment.files.root / SCRATCH
+    folder.mkdir(exist_ok=True)
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        store=dist.FileStore(str(folder / f"learners-{assignment.nonce}"), size),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=assignment.config.faults.train_seconds + 60),
+    )
+    return Peers(rank, size, dist.all_reduce)

@@ -1,0 +1,163 @@
+"""The small references that pass between stages and are kept in the journal."""
+
+from collections.abc import Sequence
+from typing import Literal, Self, TypedDict
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
+Metrics = dict[str, int | float | bool | None]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class File(Record):
+    path: str
+    """Relative to the run directory, which can therefore be moved."""
+    digest: str
+    """SHA-256."""
+    size: int
+
+
+class Checkpoint(Record):
+    """The state of a run after `iteration` iterations."""
+
+    iteration: int
+    state: File
+    """Weights, optimiser and normalisers."""
+    open_episodes: tuple[File, ...] = ()
+    """One for each collector, in steps mode."""
+    weights_digest: str
+
+    @property
+    def next_iteration(self) -> int:
+        return self.iteration + 1
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.state, *self.open_episodes)
+
+
+class Tally(Record):
+    """Sums over a batch. Episodes count where they end."""
+
+    steps: int = 0
+    episodes: int = 0
+    return_sum: float = 0
+    length_sum: int = 0
+    judged: int = 0
+    """Episodes of which it is known whether they succeeded."""
+    successes: float = 0
+    restarted: int = 0
+    """Open episodes that could not be restored and were replaced by fresh ones."""
+
+    @classmethod
+    def total(cls, tallies: Sequence[Self]) -> Self:
+        return cls(**{name: sum(getattr(t, name) for t in tallies) for name in cls.model_fields})
+
+
+class Result(Record):
+    """What a stage returns."""
+
+    key: str = ""
+    """The cache key that it was made under."""
+    cached: bool = Field(False, exclude=True)
+    seconds: float = 0
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """What must be intact for the result to be used again."""
+        raise NotImplementedError
+
+
+class Collected(Result):
+    iteration: int
+    round: int
+    parts: tuple[File, ...]
+    """Each collector's rows, in scratch files."""
+    open_episodes: tuple[File, ...]
+    tally: Tally
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.parts + self.open_episodes
+
+
+class Persisted(Result):
+    batch: File
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.batch,)
+
+
+class Selection(Result):
+    verdicts: File | None = None
+    """Every group's score and verdict. Without it, the whole batch is trained on."""
+    enough: bool = True
+    """False if another round should be collected."""
+    why_empty: str | None = None
+    """Set if no group was kept."""
+    metrics: Metrics = {}
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.verdicts,) if self.verdicts else ()
+
+
+class Trained(Result):
+    state: File
+    weights_digest: str
+    metrics: Metrics = {}
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.state,)
+
+
+class Evaluation(Result):
+    episodes: int
+    mean_return: float
+    success_rate: float | None
+    results: File
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.results,)
+
+
+class Progress(Record):
+    """All that a run needs to go on from the end of an iteration."""
+
+    checkpoint: Checkpoint
+    batches: tuple[File, ...] = ()
+    env_steps: int = 0
+    train_seconds: float = 0
+    skips: int = 0
+    """Iterations in a row, up to this one, in which no group was kept."""
+    stop_reason: str | None = None
+    eval_return: float | None = None
+    eval_success: float | None = None
+    best_iteration: int | None = None
+    best_return: float | None = None
+
+    @property
+    def iteration(self) -> int:
+        return self.checkpoint.iteration
+
+
+class Summary(TypedDict):
+    """What `train` returns and `show` prints."""
+
+    status: Status
+    reason: str | None
+    iteration: int
+    iterations: int
+    env_steps: int
+    train_seconds: float
+    eval_return: float | None
+    eval_success: float | None
+    weights_digest: str | None
+    run_dir: str

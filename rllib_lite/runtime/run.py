@@ -1,0 +1,249 @@
+"""A run in progress: its settings, its directory, its workers and its bookkeeping."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+from rllib_lite.config import Config
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.errors import DamagedFileError, EnvError, Error, RunError
+from rllib_lite.runtime.crew import Crew
+from rllib_lite.runtime.history import History
+from rllib_lite.runtime.identity import default_run_dir
+from rllib_lite.runtime.records import (
+    Checkpoint,
+    Collected,
+    Evaluation,
+    Metrics,
+    Persisted,
+    Progress,
+    Selection,
+    Summary,
+    Tally,
+    Trained,
+)
+from rllib_lite.runtime.store import RunStore
+
+_log = logging.getLogger(__name__)
+_open_run: ContextVar[Run | None] = ContextVar("open_run", default=None)
+PathLike = str | os.PathLike[str]
+
+QUICK_SECONDS = 1.0
+"""An iteration whose stages take less is not worth a Prefect task for each."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the stages of one iteration returned."""
+
+    collected: Sequence[Collected]
+    persisted: Sequence[Persisted]
+    selection: Selection
+    trained: Trained
+    evaluation: Evaluation | None
+
+
+class Run:
+    def __init__(self, config: Config, store: RunStore, factory: EnvFactory) -> None:
+        self.config, self.settings = config, config.model_dump(mode="json")
+        self.store, self.files = store, store.files
+        self.crew = Crew(config, store.files, factory)
+        self.quick = False
+        """Whether the next iteration can go into a block."""
+        self._clock: float | None = None
+        self._warned_of_restart = False
+        self._setbacks = (-1, 0)
+
+    @property
+    def progress(self) -> Progress:
+        assert self.store.progress is not None
+        return self.store.progress
+
+    @property
+    def has_iterations_left(self) -> bool:
+        progress = self.store.progress
+        return not progress or (
+            progress.iteration < self.config.iterations and not progress.stop_reason
+        )
+
+    @property
+    def is_over(self) -> bool:
+        """Whether an earlier process has left nothing to do."""
+        ended = self.store.last_status["status"] in ("finished", "stopped")
+        return ended and not self.has_iterations_left
+
+    def evaluates_after(self, iteration: int) -> bool:
+        every = self.config.evaluation.every
+        return every is not None and iteration % every == 0
+
+    def start_clock(self) -> None:
+        """`train_seconds` runs from the first collection on."""
+        self._clock = self._clock or time.perf_counter()
+
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            if self._clock:
+                self._clock += time.perf_counter() - started
+
+    def begin(self, trained: Trained) -> None:
+        first = Checkpoint(iteration=0, state=trained.state, weights_digest=trained.weights_digest)
+        self.store.commit(Progress(checkpoint=first))
+
+    def commit(self, outcome: Outcome) -> None:
+        """Make an iteration count."""
+        now = time.perf_counter()
+        tally = Tally.total([collected.tally for collected in outcome.collected])
+        seconds = now - (self._clock or now)
+        progress = _advance(self.progress, outcome, tally, seconds, self.config)
+        metrics = _metrics(progress, outcome, tally, seconds)
+        self.store.commit(progress, metrics)
+        self._clock = now
+        stages = (*outcome.collected, *outcome.persisted, outcome.selection, outcome.trained)
+        self.quick = sum(stage.seconds for stage in stages) < QUICK_SECONDS
+        if tally.restarted and not self._warned_of_restart:
+            self._warned_of_restart = True
+            _log.warning(
+                "%s cannot be restored: replaying an open episode from its seed and actions led "
+                "elsewhere. Fresh episodes were started, so this run will not end on the weights "
+                "of an undisturbed one. metrics.jsonl counts them as restarted_episodes.",
+                self.config.env.id,
+            )
+        _log.info("iteration %d done", progress.iteration, extra={"metrics": metrics})
+
+    @contextlib.contextmanager
+    def mending(self) -> Iterator[None]:
+        """On a damaged file, go back to the last sound checkpoint instead of failing."""
+        try:
+            yield
+        except DamagedFileError as error:
+            at = self.store.progress.iteration if self.store.progress else -1
+            furthest, count = self._setbacks
+            self._setbacks = (at, 1) if at > furthest else (furthest, count + 1)
+            if self._setbacks[1] > self.config.faults.retries + 1:
+                raise RunError(f"{error}, and remaking it did not help. Check the disk") from None
+            _log.warning("%s.", error)
+            self.store.recover()
+            self.quick = False
+
+    def finish(self, evaluation: Evaluation) -> None:
+        reason = self.progress.stop_reason
+        self.store.set_status(
+            "stopped" if reason else "finished", reason=reason, evaluation=evaluation.model_dump()
+        )
+
+    @contextlib.contextmanager
+    def attempt(self, flow_run_id: str | None) -> Iterator[None]:
+        """Record that the run is going on, and how it ends if it does not finish."""
+        self.store.set_status("running", flow_run_id=flow_run_id)
+        self.quick, self._clock = False, None
+        try:
+            yield
+        except BaseException as error:
+            with contextlib.suppress(Error):  # The disk may be what failed.
+                if isinstance(error, Exception):
+                    self.store.set_status("failed", reason=str(error) or repr(error))
+                else:
+                    self.store.set_status("interrupted")
+            raise
+
+    def summary(self) -> Summary:
+        return History(self.files.root).summary()
+
+
+def find_environment(config: Config) -> EnvFactory:
+    """The run's environment, made once to catch a wrong id, argument or space early."""
+    factory = EnvFactory.find(config.env)
+    # Any other failure may be passing, or peculiar to this machine: the workers will tell.
+    with contextlib.suppress(EnvError):
+        factory.spaces()
+    return factory
+
+
+@contextlib.contextmanager
+def open_run(
+    config: Config, run_dir: PathLike | None = None, from_run: PathLike | None = None
+) -> Iterator[Run]:
+    """Own the run directory, and release the cluster at the end whatever happens.
+
+    Inside another `open_run` of the same directory it gives the same run. A caller can thus be
+    refused, and hold the lock, before anything slow is started for the flow.
+    """
+    origin = Path(from_run) if from_run else None
+    root = Path(run_dir or default_run_dir(config, origin)).absolute()
+    if (run := _open_run.get()) and (run.files.root, run.config) == (root, config):
+        yield run
+        return
+    factory = find_environment(config)
+    with RunStore.open(root, config, origin) as store:
+        run = Run(config, store, factory)
+        token = _open_run.set(run)
+        try:
+            yield run
+        finally:
+            _open_run.reset(token)
+            run.crew.release()
+
+
+def _advance(
+    before: Progress, outcome: Outcome, tally: Tally, seconds: float, config: Config
+) -> Progress:
+    checkpoint = Checkpoint(
+        iteration=before.iteration + 1,
+        state=outcome.trained.state,
+        open_episodes=outcome.collected[-1].open_episodes,
+        weights_digest=outcome.trained.weights_digest,
+    )
+    why_empty = outcome.selection.why_empty
+    skips = before.skips + 1 if why_empty else 0
+    changes = {
+        "checkpoint": checkpoint,
+        "batches": tuple(persisted.batch for persisted in outcome.persisted),
+        "env_steps": before.env_steps + tally.steps,
+        "train_seconds": before.train_seconds + seconds,
+        "skips": skips,
+    }
+    if config.filter and skips >= config.filter.max_skips:
+        changes["stop_reason"] = f"no group passed the filter {skips} times in a row: {why_empty}"
+    if evaluation := outcome.evaluation:
+        mean = evaluation.mean_return
+        changes |= {"eval_return": mean, "eval_success": evaluation.success_rate}
+        if before.best_return is None or mean >= before.best_return:
+            changes |= {"best_iteration": checkpoint.iteration, "best_return": mean}
+    return before.model_copy(update=changes)
+
+
+def _metrics(progress: Progress, outcome: Outcome, tally: Tally, seconds: float) -> Metrics:
+    """The iteration's line of metrics.jsonl."""
+    episodes, evaluation = tally.episodes, outcome.evaluation
+    return {
+        "iteration": progress.iteration,
+        "env_steps": progress.env_steps,
+        "steps": tally.steps,
+        "episodes": episodes,
+        "episode_return": tally.return_sum / episodes if episodes else None,
+        "episode_length": tally.length_sum / episodes if episodes else None,
+        "success_rate": tally.successes / episodes if tally.judged else None,
+        "eval_return": evaluation.mean_return if evaluation else None,
+        "eval_success": evaluation.success_rate if evaluation else None,
+        "restarted_episodes": tally.restarted,
+        "rounds": len(outcome.collected),
+        "skipped": outcome.selection.why_empty is not None,
+        **outcome.selection.metrics,
+        **outcome.trained.metrics,
+        "seconds": round(seconds, 5),
+        "collect_seconds": round(sum(stage.seconds for stage in outcome.collected), 5),
+        "persist_seconds": round(sum(stage.seconds for stage in outcome.persisted), 5),
+        "filter_seconds": round(outcome.selection.seconds, 5),
+        "update_seconds": round(outcome.trained.seconds, 5),
+    }

@@ -1,0 +1,181 @@
+"""The owner of a run directory: the only writer of its journal, and the only one to delete."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rllib_lite.config import Config
+from rllib_lite.config.loading import config_text
+from rllib_lite.errors import DamagedFileError, InputError
+from rllib_lite.runtime import files as layout
+from rllib_lite.runtime.files import RunFiles
+from rllib_lite.runtime.history import RUN_VERSION, Entry, History, read_entries
+from rllib_lite.runtime.identity import refuse_changes
+from rllib_lite.runtime.lock import LOCK, hold_lock
+from rllib_lite.runtime.records import File, Metrics, Progress, Result, Status
+from rllib_lite.runtime.recovery import last_sound_iteration
+
+R = TypeVar("R", bound=Result)
+
+
+class RunStore:
+    """Holds only the present in memory, so a long run costs no more than a short one."""
+
+    def __init__(self, root: Path, config: Config) -> None:
+        self.files, self._config = RunFiles(root), config
+        self.start: File | None = None
+        self.progress: Progress | None = None
+        self.last_status: Entry = {}
+        """The status entry that the previous owner left."""
+        self.remade_until = -1
+        """The end of the stretch being redone after a fall-back, where files may well be gone."""
+        self._stages: dict[str, Entry] = {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, root: Path, config: Config, from_run: Path | None = None) -> Iterator[RunStore]:
+        """Lock `root`, and start a run there or go back to its last sound checkpoint."""
+        is_run = (root / layout.JOURNAL).is_file()
+        source = History.of(from_run) if from_run and not is_run else None
+        if source:
+            source.checkpoint()
+        with contextlib.ExitStack() as stack:
+            try:
+                root.mkdir(parents=True, exist_ok=True)
+                if not is_run and {path.name for path in root.iterdir()} - {LOCK, "lost+found"}:
+                    raise InputError(
+                        f"{root} holds other files and no {layout.JOURNAL}, so it is not a run "
+                        "directory; give a new or empty folder"
+                    )
+                stack.enter_context(hold_lock(root))
+                (root / layout.JOURNAL).touch()
+            except OSError as error:
+                raise InputError(
+                    f"cannot use {root} as a run directory: {error.strerror}"
+                ) from None
+            store = cls(root, config)
+            store._adopt(History(root), from_run)
+            yield store
+
+    def _adopt(self, history: History, from_run: Path | None) -> None:
+        root, config = self.files.root, self._config
+        origin = str(from_run.resolve()) if from_run else None
+        self.last_status = history.status
+        # A run that stored no batch may take other settings: the old ones may be why it did not.
+        begun = any(entry["stage"] == "persist" for entry in read_entries(root, "stage"))
+        if begun:
+            refuse_changes(history.config, config, root)
+            if origin not in (None, history.settings["from"]):
+                raise InputError(
+                    f"{root} holds a run that did not start from {from_run}; leave --from out "
+                    "to continue it, or give another --run-dir"
+                )
+            origin, self.start = history.settings["from"], history.start
+        elif from_run:
+            source = History.of(from_run)
+            self.start = self.files.write(
+                layout.START, source.files.read(source.checkpoint().state)
+            )
+
+        start = self.start and self.start.model_dump()
+        settings = {"config": config.model_dump(mode="json"), "from": origin, "start": start}
+        if any(history.settings.get(name, ...) != value for name, value in settings.items()):
+            if history.iterations and not begun:
+                self._append("rewind", iteration=0)
+                history.iterations.clear()
+            self._append("run", version=RUN_VERSION, **settings)
+            self.last_status = self.last_status | {"status": "running"}
+        self.files.write(layout.CONFIG, config_text(config).encode())
+        for name in self.files.names(layout.SCRATCH):
+            if not name.endswith(".arrow"):
+                self.files.remove(f"{layout.SCRATCH}/{name}")
+        self.recover(history)
+
+    def recover(self, history: History | None = None) -> None:
+        """Stand at the last iteration from which the run can go on."""
+        history = history or History(self.files.root)
+        iteration = last_sound_iteration(history, self._config.storage)
+        if history.iterations and iteration != max(history.iterations):
+            self._append("rewind", iteration=iteration + 1)
+            self.remade_until = max(history.iterations)
+            self.last_status = self.last_status | {"status": "running"}
+        self.progress = history.progress(iteration)
+        self._stages = {
+            entry["key"]: entry
+            for entry in read_entries(self.files.root, "stage")
+            if entry["iteration"] >= iteration
+        }
+        kept = [entry for number, entry in history.iterations.items() if 0 < number <= iteration]
+        self.files.write(layout.METRICS, b"".join(_line(entry["metrics"]) for entry in kept))
+        if self.progress:
+            self._prune(self.progress, self.files.names(layout.ROLLOUTS))
+
+    def recorded(self, kind: type[R], key: str) -> R | None:
+        """The result of the stage that finished under `key`, whatever became of its files."""
+        entry = self._stages.get(key)
+        return kind(**entry["result"], cached=True) if entry else None
+
+    def record(self, stage: str, iteration: int, result: Result) -> None:
+        entry = {"stage": stage, "iteration": iteration, "key": result.key}
+        self._stages[result.key] = self._append("stage", **entry, result=result.model_dump())
+
+    def commit(self, progress: Progress, metrics: Metrics | None = None) -> None:
+        """Finish an iteration. What it makes needless is deleted only after that is durable."""
+        number = progress.iteration
+        for file in progress.checkpoint.files:
+            if not self.files.intact(file):
+                raise DamagedFileError(self.files.damage(file))
+        self._append("iteration", iteration=number, progress=progress.model_dump(), metrics=metrics)
+        self.progress = progress
+        self._stages = {
+            k: entry for k, entry in self._stages.items() if entry["iteration"] >= number
+        }
+        if metrics:  # A copy for people and their tools, which `recover` rebuilds.
+            self._append_line(layout.METRICS, _line(metrics), flush=False)
+        limited = self._config.storage.keep_rollouts
+        self._prune(progress, self.files.names(layout.ROLLOUTS) if limited else [])
+
+    def set_status(self, status: Status, **facts: Any) -> None:
+        self._append("status", status=status, **facts)
+
+    def _prune(self, progress: Progress, rollouts: list[str]) -> None:
+        storage, files = self._config.storage, self.files
+        for folder, names, keep in (
+            (layout.CHECKPOINTS, files.names(layout.CHECKPOINTS), storage.keep_checkpoints),
+            (layout.ROLLOUTS, rollouts, storage.keep_rollouts),
+            (layout.SCRATCH, files.names(layout.SCRATCH), 0),
+        ):
+            for name in names if keep is not None else ():
+                number = layout.iteration_of(name)
+                best = folder == layout.CHECKPOINTS and number == progress.best_iteration
+                if number is not None and number <= progress.iteration - (keep or 0) and not best:
+                    files.remove(f"{folder}/{name}")
+
+    def _append(self, kind: str, **facts: Any) -> Entry:
+        entry = {"kind": kind, "time": time.time(), **facts}
+        self._append_line(layout.JOURNAL, _line(entry), flush=True)
+        return entry
+
+    def _append_line(self, name: str, line: bytes, *, flush: bool) -> None:
+        with self.files.writing(name), (self.files.root / name).open("a+b", buffering=0) as file:
+            size = file.tell()
+            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                line = b"\0\n" + line  # Spoil a torn line for good: readers have passed it over.
+            try:
+                while line:
+                    line = line[file.write(line) :]
+                if flush:
+                    os.fsync(file.fileno())
+            except OSError:
+                file.truncate(size)
+                raise
+
+
+def _line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"

@@ -1,0 +1,162 @@
+import copy
+
+import pytest
+import torch
+from builders import collector_for, config_for
+from toy_envs import ACTIONS
+
+from rllib_lite.algorithms.learner import Learner
+from rllib_lite.algorithms.optimizer import FlatAdam
+from rllib_lite.errors import NonFiniteError
+
+ONE_UPDATE = ("algorithm.epochs=1", "algorithm.minibatch_size=100000")
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+)
+
+
+def prepared(config, device="cpu"):
+    collector = collector_for(config)
+    learner = Learner(config, copy.deepcopy(collector.player.policy), device)
+    return learner, collector.collect(1, 0)
+
+
+def weights(learner):
+    return torch.cat([p.detach().flatten().cpu() for p in learner.policy.parameters()])
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("actions", ACTIONS)
+def test_the_first_update_sees_the_policy_that_collected(actions, device):
+    overrides = ("rollout.steps=8", "model.normalize_observations=true", *ONE_UPDATE)
+    learner, batch = prepared(config_for("toy_envs:Anything", *overrides, actions=actions), device)
+    before = weights(learner)
+    metrics = learner.update(batch, 1)
+    assert metrics["approx_kl"] == pytest.approx(0, abs=1e-6)
+    assert metrics["entropy"] == pytest.approx(batch.steps["entropy"].mean().item(), rel=1e-4)
+    assert not torch.equal(weights(learner), before)
+    assert {tensor.device.type for tensor in learner.policy.state_dict().values()} == {device}
+
+
+@pytest.mark.parametrize(
+    ("actions", "estimator"),
+    [
+        ("discrete", "gae"),
+        ("multi-discrete", "grpo"),
+        ("multi-binary", "rloo"),
+        ("box", "dr_grpo"),
+        ("discrete", "reinforce++"),
+    ],
+)
+def test_learns_to_match_its_observation(actions, estimator):
+    overrides = ("rollout.mode=groups", "rollout.envs=64", "algorithm.learning_rate=3e-3")
+    more = (f"algorithm.estimator={estimator}", "model.initial_log_std=-1.5")
+    config = config_for("toy_envs:Match", *overrides, *more, actions=actions)
+    collector = collector_for(config)
+    learner = Learner(config, policy := collector.player.policy)
+
+    def error():
+        right = collector.player.lanes._envs[0].right
+        return sum(abs(torch.tensor(policy.act(n)) - torch.tensor(right[n])).sum() for n in (0, 1))
+
+    assert error() > 1
+    for iteration in range(1, 26):
+        learner.update(collector.collect(iteration, 0), iteration)
+    assert error() < 0.3
+
+
+@pytest.mark.parametrize("steps", [1, 65])
+def test_an_odd_batch_leaves_finite_weights(steps):
+    overrides = ("rollout.envs=1", f"rollout.steps={steps}", "algorithm.minibatch_size=64")
+    learner, batch = prepared(config_for("CartPole-v1", *overrides))
+    assert learner.update(batch, 1)["updates"] == (4 if steps == 1 else 8)
+    assert weights(learner).isfinite().all()
+
+
+def test_micro_batches_change_nothing():
+    results = []
+    for size in ("null", 7):
+        learner, batch = prepared(
+            config_for("Pendulum-v1", f"learner.micro_batch_size={size}", "rollout.steps=8")
+        )
+        learner.update(batch, 1)
+        results.append(weights(learner))
+    torch.testing.assert_close(*results)
+
+
+def test_target_kl_ends_the_updates_early():
+    overrides = ("algorithm.epochs=20", "algorithm.learning_rate=0.01")
+    counts = [
+        Learner.update(*prepared(config_for("CartPole-v1", *overrides, limit)), 1)["updates"]
+        for limit in ("algorithm.target_kl=null", "algorithm.target_kl=1e-4")
+    ]
+    assert counts[0] == 80
+    assert 1 <= counts[1] < 10
+
+
+def test_the_gradient_is_clipped_to_its_norm():
+    learner, batch = prepared(
+        config_for("CartPole-v1", "algorithm.max_grad_norm=0.01", *ONE_UPDATE)
+    )
+    assert learner.update(batch, 1)["grad_norm"] > 1
+    gradient = torch.cat([p.grad.flatten() for p in learner.policy.parameters()])
+    assert gradient.norm().item() == pytest.approx(0.01)
+
+
+def test_the_loss_adds_its_terms_by_their_weights():
+    overrides = ("algorithm.value_coef=0.25", "algorithm.entropy_coef=0.5", *ONE_UPDATE)
+    found = Learner.update(*prepared(config_for("CartPole-v1", *overrides)), 1)
+    expected = found["policy_loss"] + 0.25 * found["value_loss"] - 0.5 * found["entropy"]
+    assert found["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_bf16_is_close_to_float32_and_keeps_float32_weights(device):
+    losses = []
+    for bf16 in ("false", "true"):
+        learner, batch = prepared(config_for("CartPole-v1", f"learner.bf16={bf16}"), device)
+        losses.append(learner.update(batch, 1)["loss"])
+    assert losses[0] != losses[1]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+    assert weights(learner).dtype == torch.float32
+
+
+def test_a_learner_restored_from_its_state_goes_on_identically():
+    overrides = ("model.normalize_observations=true", "algorithm.normalize_rewards=true")
+    first, batch = prepared(config := config_for("CartPole-v1", *overrides))
+    first.update(batch, 1)
+    second, _ = prepared(config)
+    second.load({name: tensor.clone() for name, tensor in first.state().items()})
+    assert first.update(batch, 2) == second.update(batch, 2)
+    assert torch.equal(weights(first), weights(second))
+
+
+def test_an_overflowing_loss_names_its_term_and_episode():
+    learner, batch = prepared(config_for("CartPole-v1"))
+    batch.steps["reward"][batch.offsets[3]] = 1e30
+    episode, seed = batch.rows["episode_id"][3], batch.rows["seed"][3]
+    with pytest.raises(NonFiniteError, match=f"value_loss .* episode {episode}, with seed {seed}"):
+        learner.update(batch, 1)
+
+
+def test_a_spoiled_gradient_names_its_parameter_and_reaches_no_weight():
+    learner, batch = prepared(config_for("CartPole-v1"))
+    before = weights(learner)
+    learner.policy.model.actor[0].bias.register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.raises(NonFiniteError, match=r"gradient of model\.actor\.0\.bias .* episode \d+"):
+        learner.update(batch, 1)
+    assert torch.equal(weights(learner), before)
+
+
+def test_flat_adam_equals_torchs():
+    ours = torch.nn.Linear(3, 2)
+    theirs = copy.deepcopy(ours)
+    flat, plain = FlatAdam(ours), torch.optim.Adam(theirs.parameters(), 0.1, eps=1e-5)
+    for inputs in torch.randn(5, 4, 3):
+        flat.gradient.zero_()
+        plain.zero_grad()
+        for module in (ours, theirs):
+            module(inputs).square().sum().backward()
+        flat.step(0.1)
+        plain.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -1,0 +1,46 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Before Prefect is imported: the tests touch neither the user's profile nor their server.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "RAY_ADDRESS"))]:
+    del os.environ[name]
+PREFECT_HOME = os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="prefect-")
+os.environ["DO_NOT_TRACK"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "support")
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(PREFECT_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def prefect():
+    """One real Prefect server for all tests. Gives the variables that point a command at it."""
+    from prefect.settings import get_current_settings
+
+    from rllib_lite.flows.server import prefect_server
+
+    with prefect_server():
+        api = get_current_settings().api
+        yield {
+            "PREFECT_API_URL": api.url,
+            "PREFECT_API_AUTH_STRING": api.auth_string.get_secret_value(),
+        }
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """A real Ray that counts 8 CPUs and 2 GPUs, whatever the machine has."""
+    from rllib_lite.cluster.embedded import EMBEDDED
+
+    EMBEDDED.start(cpus=8, gpus=2)
+    yield
+    EMBEDDED.stop()

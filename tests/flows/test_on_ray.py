@@ -1,0 +1,41 @@
+"""The whole flow with its workers on a Ray that the caller started."""
+
+import gymnasium as gym
+import pytest
+import ray
+from runs import eventually, small
+
+from rllib_lite.data import Batch
+from rllib_lite.errors import CapacityError
+from rllib_lite.flows import train
+
+pytestmark = pytest.mark.usefixtures("prefect", "ray_cluster")
+ON_RAY = ("rollout.workers=1", "learner.workers=1", "learner.device=cpu")
+
+
+def test_ray_workers_reach_the_same_weights_and_the_callers_ray_is_left_as_it_was(tmp_path):
+    # Registered in this process only, as in a user's script.
+    gym.register("Local-v0", "toy_envs:CartPoleEnv", max_episode_steps=30)
+    here = train(small("env.id=Local-v0"), tmp_path / "here")
+    there = train(small("env.id=Local-v0", *ON_RAY), tmp_path / "there")
+    assert (there["weights_digest"], there["eval_return"]) == (
+        here["weights_digest"],
+        here["eval_return"],
+    )
+    assert ray.is_initialized()
+    eventually(lambda: ray.available_resources().get("CPU") == 8)
+
+
+def test_uneven_collectors_make_one_batch(tmp_path):
+    config = small(*ON_RAY, "rollout.workers=2", "rollout.envs=5", "env.id=toy_envs:Anything")
+    assert train(config, tmp_path)["env_steps"] == 6 * 5 * 24
+    batch = Batch.read(tmp_path / "rollouts/000006.arrow")
+    assert set((batch.rows["episode_id"] % 5).tolist()) == {0, 1, 2, 3, 4}
+    assert len(batch.rows["seed"].unique()) == len(batch)
+
+
+def test_more_workers_than_the_cluster_holds(tmp_path):
+    with pytest.raises(
+        CapacityError, match=r"asked for 9 CPUs.*have 8 CPUs. Lower rollout.workers"
+    ):
+        train(small("rollout.workers=9", "rollout.envs=9", "faults.retries=0"), tmp_path)

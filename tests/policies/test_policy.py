@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import distributions
+from toy_envs import ACTIONS, NESTED
+
+from rllib_lite.config.schema import ModelConfig
+from rllib_lite.errors import InputError
+from rllib_lite.policies.distributions import distribution_for
+from rllib_lite.policies.moments import RunningMoments
+from rllib_lite.policies.networks import FlatEncoder
+from rllib_lite.policies.policy import Policy
+from rllib_lite.spaces import SpaceTree
+
+
+def reference(name, outputs, actions):
+    """torch's own distributions, and the actions as they take them."""
+    flat = actions.reshape(len(actions), -1)
+    if name == "discrete":
+        return [(distributions.Categorical(logits=outputs), flat[:, 0] - 5)]
+    if name == "multi-discrete":
+        first, second = (
+            distributions.Categorical(logits=part) for part in outputs.split([2, 3], 1)
+        )
+        return [(first, flat[:, 0] + 1), (second, flat[:, 1] - 2)]
+    if name == "multi-binary":
+        each = distributions.Bernoulli(logits=outputs)
+    else:
+        each = distributions.Normal(outputs, np.exp(-0.5))
+    return [(distributions.Independent(each, 1), flat.float())]
+
+
+@pytest.mark.parametrize("name", ACTIONS)
+def test_distributions_equal_torchs_and_sample_what_they_claim(name):
+    rng, ours = np.random.default_rng(0), distribution_for(ACTIONS[name], -0.5)
+    outputs = torch.tensor(rng.normal(size=ours.size)).float().expand(20_000, -1)
+    actions = ours.choose(outputs, torch.tensor(ours.noise(rng, 20_000)).float()).detach()
+    log_prob, entropy = ours.assess(outputs, actions)
+    theirs = reference(name, outputs, actions)
+    torch.testing.assert_close(log_prob, sum(part.log_prob(value) for part, value in theirs))
+    torch.testing.assert_close(entropy, sum(part.entropy() for part, _ in theirs))
+    assert -log_prob.mean().item() == pytest.approx(entropy[0].item(), abs=0.03)
+    assert ours.assess(outputs[:1], ours.choose(outputs[:1]))[0] >= log_prob.max() - 1e-6
+
+
+def test_the_encoder_by_hand():
+    space = spaces.Tuple(
+        [
+            spaces.Discrete(3, start=-1),
+            spaces.MultiDiscrete([2, 2], start=[1, 0]),
+            spaces.Box(0, 255, (1, 1), np.uint8),
+            spaces.Box(-9, 9, ()),
+        ]
+    )
+    obs = [torch.tensor([0]), torch.tensor([[2, 0]]), torch.tensor([[[51]]]).byte(), torch.ones(1)]
+    assert FlatEncoder(space)(obs)[0].tolist() == pytest.approx([0, 1, 0, 0, 1, 1, 0, 0.2, 1])
+
+
+def test_running_moments_equal_those_of_all_values():
+    values, moments = torch.randn(50, 2).double() * 3 + 1000, RunningMoments((2,))
+    for part in values.split([1, 30, 19]):
+        moments.update(part)
+    torch.testing.assert_close(moments.mean, values.mean(0))
+    torch.testing.assert_close(moments.variance, values.var(0, correction=0))
+
+
+@pytest.mark.parametrize("name", ACTIONS)
+def test_a_policy_rebuilt_from_json_has_the_same_spaces_and_acts_within_them(name):
+    blueprint = Policy(NESTED, ACTIONS[name], ModelConfig(initial_log_std=3), True).blueprint()
+    policy = Policy.from_blueprint(json.loads(json.dumps(blueprint, allow_nan=False)))
+    assert (policy.observation_space, policy.action_space) == (NESTED, ACTIONS[name])
+    for deterministic in (True, False):
+        action = policy.act(NESTED.sample(), deterministic=deterministic)
+        assert ACTIONS[name].contains(np.asarray(action))
+
+
+def test_building_a_policy_leaves_the_callers_random_stream_alone():
+    before = torch.get_rng_state()
+    Policy(NESTED, ACTIONS["box"], ModelConfig(), True)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_act_refuses_a_batch_of_observations():
+    policy = Policy(spaces.Box(0, 1, (4,)), spaces.Discrete(2), ModelConfig(), True)
+    with pytest.raises(InputError, match=r"obs has shape \(2, 4\); act takes one observation"):
+        policy.act(np.zeros((2, 4)))
+
+
+def test_an_unsupported_leaf_is_named():
+    with pytest.raises(InputError, match=r"observation_space\['a'\]\[0\] is Text"):
+        SpaceTree(spaces.Dict(a=spaces.Tuple([spaces.Text(3)])))

@@ -1,0 +1,186 @@
+"""Small environments whose right answers are known."""
+
+import os
+import random
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
+
+
+class Counter(gym.Env):
+    """Counts 0, 1, ... `length`, paying `reward` a step."""
+
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Box(0, 1000, (1,), np.float32)
+
+    def __init__(self, length=3, reward=1.0, truncates=False, success=None):
+        self.length, self.reward, self.truncates = length, reward, truncates
+        self.info = {} if success is None else {"success": success, "note": "not a number"}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.count += 1
+        over = self.count == self.length
+        obs = np.array([self.count], np.float32)
+        return obs, self.reward, over and not self.truncates, over and self.truncates, self.info
+
+
+class Uneven(Counter):
+    """Lasts 1 step or 50, by the seed."""
+
+    def reset(self, *, seed=None, options=None):
+        self.length = 50 if seed % 2 else 1
+        return super().reset(seed=seed)
+
+
+class Lottery(Counter):
+    """One step, whose reward depends on the action for a quarter of the seeds."""
+
+    def reset(self, *, seed=None, options=None):
+        self.length, self.matters = 1, seed % 4 == 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.reward = float(action) if self.matters else 0.0
+        return super().step(action)
+
+
+NESTED = spaces.Dict(
+    sensors=spaces.Dict(
+        front=spaces.Dict(
+            cameras=spaces.Tuple([spaces.Box(0, 255, (10, 10, 3), np.uint8) for _ in range(2)]),
+            speed=spaces.Box(-1, 1, (), np.float32),
+        ),
+        gear=spaces.Discrete(3, start=-1),
+    ),
+    dials=spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[1, 1], [0, -1]]),
+    lamps=spaces.MultiBinary(4),
+    place=spaces.Box(-np.inf, np.inf, (2,), np.float64),
+)
+ACTIONS = {
+    "discrete": spaces.Discrete(3, start=5),
+    "multi-discrete": spaces.MultiDiscrete([2, 3], start=[-1, 2]),
+    "multi-binary": spaces.MultiBinary([2, 2]),
+    "box": spaces.Box(-0.5, 0.5, (2, 1), np.float32),
+    "scalar-box": spaces.Box(0, 1, (), np.float64),
+    "integer-box": spaces.Box(-2, 2, (2,), np.int32),
+}
+
+
+class Anything(gym.Env):
+    """Random observations from any space. Refuses an action outside its space."""
+
+    def __init__(self, actions="discrete", observation_space=NESTED):
+        import copy
+
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space = ACTIONS[actions]
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        self.left = 3 + seed % 3
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(np.asarray(action)), action
+        self.left -= 1
+        return self.observation_space.sample(), float(np.sum(action)), not self.left, False, {}
+
+
+class Match(gym.Env):
+    """Shows 0 or 1, and pays for the action that goes with it."""
+
+    observation_space = spaces.Discrete(2)
+
+    def __init__(self, actions="discrete"):
+        self.action_space = ACTIONS[actions]
+        self.right = {
+            "discrete": (5, 7),
+            "multi-discrete": ([-1, 4], [0, 2]),
+            "multi-binary": ([[0, 1], [1, 1]], [[1, 0], [0, 1]]),
+            "box": ([[0.3], [-0.3]], [[-0.3], [0.3]]),
+        }[actions]
+
+    def reset(self, *, seed=None, options=None):
+        self.shown = seed % 2
+        return self.shown, {}
+
+    def step(self, action):
+        error = np.abs(np.subtract(action, self.right[self.shown])).sum()
+        return self.shown, -float(error), True, False, {}
+
+
+class Broken(Counter):
+    """Misbehaves in the way that `how` names, on its second step."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        if self.how == "old-api":
+            return obs, reward, rest[0], {}
+        if self.how == "shape":
+            return 1.0, reward, *rest
+        if self.count == 2:
+            if self.how == "raises":
+                raise ZeroDivisionError("the market is closed")
+            obs = obs * np.nan if self.how == "nan-obs" else obs
+            reward = np.inf if self.how == "inf-reward" else reward
+        return obs, reward, *rest
+
+
+class Unseeded(Counter):
+    """Ignores its seed, so a replay leads elsewhere."""
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return np.array([random.random()], np.float32), *rest
+
+
+class Trapped(CartPoleEnv):
+    """CartPole until the file that $TRAP names appears. One step then does what the file says."""
+
+    def step(self, action):
+        trap = Path(os.environ.get("TRAP", "trap"))
+        if trap.exists():
+            claimed = trap.with_suffix(f".{os.getpid()}")
+            try:
+                trap.rename(claimed)
+            except FileNotFoundError:
+                return super().step(action)
+            if (what := claimed.read_text()) == "raise":
+                raise ConnectionError("the simulator hiccuped")
+            os.kill(os.getpid(), int(what))
+        return super().step(action)
+
+
+class NoisyVector(CartPoleVectorEnv):
+    """A vector form that draws from one generator for all lanes."""
+
+    def step(self, action):
+        self.state += self.np_random.normal(0, 0.01, self.state.shape)
+        return super().step(action)
+
+
+class Chatty(Counter):
+    def reset(self, *, seed=None, options=None):
+        print("hello from Python")
+        os.write(1, b"hello from C\n")
+        return super().reset(seed=seed)
+
+
+def widest_return(group):
+    return group.returns.max() - group.returns.min()
+
+
+def all_ones(batch, config):
+    return batch.steps["reward"] * 0 + 1
