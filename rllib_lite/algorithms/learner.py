@@ -42,6 +42,14 @@ class _Samples:
     targets: Tensor | None
     weights: Tensor
 
+    def take(self, steps: Tensor) -> "_Samples":
+        def of(values: Tensor) -> Tensor:
+            return values.index_select(0, steps)  # Several times faster than values[steps].
+
+        targets = None if self.targets is None else of(self.targets)
+        per_step = of(self.actions), of(self.log_probs), of(self.advantages)
+        return _Samples([of(leaf) for leaf in self.obs], *per_step, targets, of(self.weights))
+
 
 class Learner:
     """Every learner holds the whole batch and takes its share of each minibatch.
@@ -90,7 +98,7 @@ class Learner:
         # Only now, so that the update saw observations as the collectors did.
         self.policy.observe(raw_obs)
         for name, tensor in self.state().items():
-            if not tensor.isfinite().all():
+            if not math.isfinite(tensor.sum(dtype=torch.float64)):
                 raise NonFiniteError(
                     f"iteration {iteration} left NaN or infinity in {name}; lower "
                     "algorithm.learning_rate, or scale the observations and rewards down"
@@ -147,8 +155,8 @@ class Learner:
         for piece in (
             own.split(self._config.learner.micro_batch_size or len(own)) if len(own) else ()
         ):
-            weights = samples.weights[piece] / total
-            terms = self._terms(samples, piece, share, bonus)
+            taken = samples.take(piece)
+            terms, weights = self._terms(taken, share, bonus), taken.weights / total
             (terms[0] @ weights).backward()
             with torch.no_grad():
                 means += torch.stack(terms) @ weights
@@ -156,21 +164,21 @@ class Learner:
         peers.add_up(means)
         return dict(zip(_TERMS, means.tolist(), strict=True))
 
-    def _terms(self, samples: _Samples, at: Tensor, share: float, bonus: float) -> list[Tensor]:
-        """`_TERMS` for each of the steps `at`."""
+    def _terms(self, samples: _Samples, share: float, bonus: float) -> list[Tensor]:
+        """`_TERMS` for each step."""
         algorithm, policy = self._algorithm, self.policy
         low, high = algorithm.clip_low * share, algorithm.clip_high * share
-        obs = [leaf[at] for leaf in samples.obs]
+        obs = samples.obs
         with self._autocast():
             outputs = policy(obs)
             if samples.targets is None:
-                value_loss = outputs.new_zeros(len(at))
+                value_loss = outputs.new_zeros(len(outputs))
             else:
-                value_loss = (policy.value(obs) - samples.targets[at]).square()
-        log_probs, entropy = policy.distribution.assess(outputs, samples.actions[at])
-        log_ratio = log_probs - samples.log_probs[at]
+                value_loss = (policy.value(obs) - samples.targets).square()
+        log_probs, entropy = policy.distribution.assess(outputs, samples.actions)
+        log_ratio = log_probs - samples.log_probs
         ratio = log_ratio.exp()
-        policy_loss = clipped_surrogate(ratio, samples.advantages[at], low, high)
+        policy_loss = clipped_surrogate(ratio, samples.advantages, low, high)
         loss = policy_loss + algorithm.value_coef * value_loss
         if bonus:
             loss = loss - bonus * entropy
@@ -182,7 +190,7 @@ class Learner:
         self, batch: Batch, samples: _Samples, minibatch: Tensor, share: float, bonus: float
     ) -> NoReturn:
         """Name what is not finite, and the episode of the step with the largest loss."""
-        terms = torch.stack(self._terms(samples, minibatch, share, bonus)[1:4]).abs()
+        terms = torch.stack(self._terms(samples.take(minibatch), share, bonus)[1:4]).abs()
         term, step = divmod(int(terms.nan_to_num(math.inf, math.inf).argmax()), len(minibatch))
         row = int(torch.searchsorted(batch.offsets, minibatch[step], right=True)) - 1
         episode = f"episode {int(batch.rows['episode_id'][row])}"

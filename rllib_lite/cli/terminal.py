@@ -52,7 +52,7 @@ class Terminal(logging.Handler):
 @contextlib.contextmanager
 def terminal(as_json: bool) -> Iterator[Terminal]:
     # Prefect's console handler only; its logs still reach the server.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "100")
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_INTERNAL_LOGGING_LEVEL", "CRITICAL")
     logger = logging.getLogger("rllib_lite")
     with _own_stdout() as stdout, _stopping_on_signals() as signals:

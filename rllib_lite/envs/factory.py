@@ -38,7 +38,9 @@ class EnvFactory:
         if module:  # Gymnasium's own form, `module:Name-v0`: importing registers the id.
             import_module(module, "env.id")
         if name not in gym.registry:
-            versions = [spec.id for spec in gym.registry.values() if name == spec.name]
+            versions = [
+                spec.id for spec in gym.registry.values() if name == spec.id.rpartition("-v")[0]
+            ]
             raise InputError(
                 f"env.id is {config.id}, which Gymnasium does not know."
                 f"{did_you_mean(name, versions[-1:] or gym.registry)} "

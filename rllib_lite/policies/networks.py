@@ -10,6 +10,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from rllib_lite.policies.tanh_mlp import TanhMlp
 from rllib_lite.spaces import SpaceTree
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
@@ -29,7 +30,8 @@ class FlatEncoder(nn.Module):
 
 
 def _encode(values: Tensor, space: Any) -> Tensor:
-    values = values.reshape(len(values), math.prod(space.shape))
+    if values.ndim != 2:
+        values = values.reshape(len(values), math.prod(space.shape))
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return values / 255 if values.dtype == torch.uint8 else values.float()
     counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
@@ -70,7 +72,8 @@ def _layers(widths: list[int], outputs: int, activation: str, last_gain: float) 
     layers: list[nn.Module] = []
     for before, after in pairwise(widths):
         layers += [_linear(before, after, math.sqrt(2)), _ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers, _linear(widths[-1], outputs, last_gain))
+    stack = TanhMlp if activation == "tanh" else nn.Sequential
+    return stack(*layers, _linear(widths[-1], outputs, last_gain))
 
 
 def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:

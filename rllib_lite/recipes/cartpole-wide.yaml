@@ -8,6 +8,6 @@ rollout:
 algorithm:
   epochs: 4
   minibatch_size: 2048
-  learning_rate: 1e-3
+  learning_rate: 2e-3
 evaluation:
   every: null

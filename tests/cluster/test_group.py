@@ -24,7 +24,8 @@ def free(resource="CPU"):
 
 class TestFourWorkers:
     @pytest.fixture(scope="class")
-    def group(self, ray_cluster):
+    @classmethod
+    def group(cls, ray_cluster):
         with RayWorkerGroup(
             resource_pool=RayResourcePool([4], use_gpu=False),
             ray_cls_with_init=RayClassWithInitArgs(cls=Plain, base=100),

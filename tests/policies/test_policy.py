@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from rllib_lite.policies.distributions import distribution_for
 from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.networks import FlatEncoder
 from rllib_lite.policies.policy import Policy
+from rllib_lite.policies.tanh_mlp import TanhMlp
 from rllib_lite.spaces import SpaceTree
 
 
@@ -92,3 +94,18 @@ def test_act_refuses_a_batch_of_observations():
 def test_an_unsupported_leaf_is_named():
     with pytest.raises(InputError, match=r"observation_space\['a'\]\[0\] is Text"):
         SpaceTree(spaces.Dict(a=spaces.Tuple([spaces.Text(3)])))
+
+
+@pytest.mark.parametrize("widths", [(3, 2), (4, 64, 64, 1), (9, 5, 7, 3, 6)])
+def test_the_fast_tanh_network_equals_autograd(widths):
+    layers = [
+        part for a, b in pairwise(widths) for part in (torch.nn.Linear(a, b), torch.nn.Tanh())
+    ]
+    inputs = torch.randn(33, widths[0], requires_grad=True)
+    results = []
+    for network in (TanhMlp(*layers[:-1]), torch.nn.Sequential(*layers[:-1])):
+        outputs = network(inputs)
+        gradients = torch.autograd.grad(outputs.sin().sum(), [inputs, *network.parameters()])
+        with torch.no_grad():
+            results.append((outputs, gradients, network(inputs)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
