@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format learning packaging bench
+.PHONY: install demo test lint format learning packaging chaos kuberay endurance bench
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[box2d,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[box2d,kubernetes,dev]'
 	touch $@
 
 demo: install
@@ -35,6 +35,18 @@ learning: install
 
 packaging: install
 	$(BIN)/pytest -m slow tests/test_packaging.py
+
+chaos: install
+	$(BIN)/pytest -m slow -s tests/chaos tests/cluster/test_many_nodes.py
+
+# Needs kube-apiserver and etcd. If they are not on the PATH, micromamba fetches them.
+kuberay: install
+	command -v kube-apiserver || test -d .tools/kube || \
+		micromamba create -q -y -p $(CURDIR)/.tools/kube -c conda-forge kubernetes-server etcd
+	PATH="$$PATH:$(CURDIR)/.tools/kube/bin" $(BIN)/pytest -m slow tests/cluster/test_kuberay.py
+
+endurance: install
+	$(BIN)/python benchmarks/endurance.py
 
 .venv-peers/.installed: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers

@@ -1,22 +1,76 @@
 """Keeping a run's status and its Prefect flow run in step."""
 
 import contextlib
+import contextvars
 import logging
+import signal
+import threading
 from collections.abc import Iterator
+from uuid import UUID
 
+from prefect import get_client
 from prefect.logging.handlers import APILogHandler
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
+from prefect.states import Crashed
 
 from rllib_lite.runtime.run import Run
+
+_POLL_SECONDS = 2
+
+
+class Cancellation(KeyboardInterrupt):
+    """The flow run was cancelled in Prefect. It unwinds the run as Ctrl-C does."""
 
 
 @contextlib.contextmanager
 def supervised(run: Run) -> Iterator[None]:
-    """Record how the run ends, and show its warnings in Prefect's logs."""
+    """Record how the run ends, obey Cancel, and show the run's warnings in Prefect's logs."""
+    _close_dead_flow_run(run)
     logger, handler = logging.getLogger("rllib_lite"), APILogHandler(logging.WARNING)
     logger.addHandler(handler)
     try:
-        with run.attempt(flow_run.id):
+        with run.attempt(flow_run.id), _obeying_cancel():
             yield
     finally:
         logger.removeHandler(handler)
+
+
+def _close_dead_flow_run(run: Run) -> None:
+    """After kill -9 a flow run stays Running for ever. We hold its lock, so it is dead."""
+    dead = run.store.last_status.get("flow_run_id")
+    if dead and dead != flow_run.id:
+        # It may have been on another server, or in a database that is gone.
+        with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+            state = client.read_flow_run(UUID(dead)).state
+            if state and not state.is_final():
+                message = f"Its process died. The flow run {flow_run.name} continues the run."
+                client.set_flow_run_state(UUID(dead), Crashed(message=message), force=True)
+
+
+@contextlib.contextmanager
+def _obeying_cancel() -> Iterator[None]:
+    """Cancel only sets a state. A deployment's runner acts on it; a direct call has no runner."""
+    if deployment.id or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ours, over = UUID(flow_run.id), threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_POLL_SECONDS):
+            with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+                state = client.read_flow_run(ours).state
+                if state and (state.is_cancelling() or state.is_cancelled()) and not over.is_set():
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+                    return
+
+    def interrupt(number: int, frame: object) -> None:
+        if not over.is_set():
+            raise Cancellation
+
+    before = signal.signal(signal.SIGUSR2, interrupt)
+    threading.Thread(target=contextvars.copy_context().run, args=[watch], daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        signal.signal(signal.SIGUSR2, before)

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from prefect.states import Cancelled
+
 from rllib_lite.config import Config, load_config
 from rllib_lite.flows.hosting import hosted_flow
 from rllib_lite.flows.server import prefect_server
-from rllib_lite.flows.supervision import supervised
+from rllib_lite.flows.supervision import Cancellation, supervised
 from rllib_lite.runtime.records import Collected, Summary
 from rllib_lite.runtime.run import Outcome, Run, open_run
 from rllib_lite.tasks import stages as tasks
@@ -41,9 +43,12 @@ def train(
     `config` may also name a recipe or a file. A new run starts from the weights of `from_run`.
     """
     with open_run(load_config(config), run_dir, from_run) as run:
-        if not run.is_over:
-            with supervised(run):
-                _train(run, tasks.retried_as(run.config.faults))
+        try:
+            if not run.is_over:
+                with supervised(run):
+                    _train(run, tasks.retried_as(run.config.faults))
+        except Cancellation:
+            return Cancelled(message="Start it again to continue the run.")  # type: ignore[return-value]
         return run.summary()
 
 

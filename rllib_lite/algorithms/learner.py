@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
-from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, scheduled, step_weights
+from rllib_lite.algorithms.fused import objective_for
+from rllib_lite.algorithms.losses import scheduled, step_weights
+from rllib_lite.algorithms.objective import TERMS, Coefficients, Samples
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardScaler
 from rllib_lite.config import Config
@@ -17,8 +19,6 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.errors import NonFiniteError
 from rllib_lite.policies.policy import Policy
 from rllib_lite.seeds import derive_seed
-
-_TERMS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 
 
 @dataclass(frozen=True)
@@ -29,26 +29,6 @@ class Peers:
     size: int = 1
     add_up: Callable[[Tensor], object] = lambda tensor: None
     """Replaces a tensor, in place, by its sum over all learners."""
-
-
-@dataclass(frozen=True)
-class _Samples:
-    """What the loss needs of each step, [steps, ...]."""
-
-    obs: list[Tensor]
-    actions: Tensor
-    log_probs: Tensor
-    advantages: Tensor
-    targets: Tensor | None
-    weights: Tensor
-
-    def take(self, steps: Tensor) -> "_Samples":
-        def of(values: Tensor) -> Tensor:
-            return values.index_select(0, steps)  # Several times faster than values[steps].
-
-        targets = None if self.targets is None else of(self.targets)
-        per_step = of(self.actions), of(self.log_probs), of(self.advantages)
-        return _Samples([of(leaf) for leaf in self.obs], *per_step, targets, of(self.weights))
 
 
 class Learner:
@@ -65,29 +45,23 @@ class Learner:
         self._device, self._peers = torch.device(device), peers or Peers()
         self.policy = policy.to(self._device)
         self._optimizer = FlatAdam(self.policy)
+        self._objective = objective_for(self.policy, self._device, config.learner.bf16)
         self._rewards = RewardScaler(config.algorithm.gamma, self._device)
 
     def update(self, batch: Batch, iteration: int) -> dict[str, float]:
         """Train on `batch`, and return the means of the loss's terms."""
         algorithm, optimizer = self._algorithm, self._optimizer
-        rate, share, bonus = (
-            scheduled(value, schedule, iteration, self._config.iterations)
-            for value, schedule in (
-                (algorithm.learning_rate, algorithm.learning_rate_schedule),
-                (1.0, algorithm.clip_schedule),
-                (algorithm.entropy_coef, algorithm.entropy_schedule),
-            )
-        )
+        rate, coefficients = self._scheduled(iteration)
         batch = batch.to(self._device)
         raw_obs = [batch.steps[leaf.key("obs")] for leaf in self.policy.tree.leaves]
         samples, metrics = self._prepare(batch, self.policy.normalize(raw_obs))
 
         history: list[dict[str, float]] = []
         for minibatch in self._minibatches(samples, iteration):
-            terms = self._backward(samples, minibatch, share, bonus)
-            terms["grad_norm"] = norm = float(optimizer.gradient.norm())
+            terms = self._backward(samples, minibatch, coefficients)
+            terms["grad_norm"] = norm = float(torch.linalg.vector_norm(optimizer.gradient))
             if not math.isfinite(terms["loss"] + norm):
-                self._refuse(batch, samples, minibatch, share, bonus)
+                self._refuse(batch, samples, minibatch, coefficients)
             if algorithm.target_kl and history and terms["approx_kl"] > 1.5 * algorithm.target_kl:
                 break
             if algorithm.max_grad_norm and norm > algorithm.max_grad_norm:
@@ -107,8 +81,19 @@ class Learner:
             metrics[name] = sum(terms[name] for terms in history) / len(history)
         return metrics | {"updates": len(history), "learning_rate": rate}
 
+    def _scheduled(self, iteration: int) -> tuple[float, Coefficients]:
+        algorithm, when = self._algorithm, (iteration, self._config.iterations)
+        return scheduled(
+            algorithm.learning_rate, algorithm.learning_rate_schedule, *when
+        ), Coefficients(
+            scheduled(algorithm.clip_low, algorithm.clip_schedule, *when),
+            scheduled(algorithm.clip_high, algorithm.clip_schedule, *when),
+            algorithm.value_coef,
+            scheduled(algorithm.entropy_coef, algorithm.entropy_schedule, *when),
+        )
+
     @torch.no_grad()
-    def _prepare(self, batch: Batch, obs: list[Tensor]) -> tuple[_Samples, dict[str, float]]:
+    def _prepare(self, batch: Batch, obs: list[Tensor]) -> tuple[Samples, dict[str, float]]:
         algorithm, policy, steps = self._algorithm, self.policy, batch.steps
         targets, metrics = None, {}
         if algorithm.has_critic:
@@ -126,71 +111,45 @@ class Learner:
         else:
             advantages = critic_free_advantages(batch, algorithm)
         weights = step_weights(batch, algorithm.loss_average)
-        samples = _Samples(obs, steps["action"], steps["log_prob"], advantages, targets, weights)
+        samples = Samples(obs, steps["action"], steps["log_prob"], advantages, targets, weights)
         return samples, metrics
 
     def _values(self, obs: list[Tensor]) -> Tensor:
         size = self._config.learner.micro_batch_size or max(self._algorithm.minibatch_size, 4096)
-        with self._autocast():
+        with self._objective.autocast():
             pieces = zip(*(leaf.split(size) for leaf in obs), strict=True)
             return torch.cat([self.policy.value(piece) for piece in pieces])
 
-    def _minibatches(self, samples: _Samples, iteration: int) -> Iterator[Tensor]:
+    def _minibatches(self, samples: Samples, iteration: int) -> Iterator[Tensor]:
         """Positions of steps. Sizes differ by 1 at most, so no stray step gets its own update."""
         steps = samples.weights.nonzero()[:, 0]
         count = math.ceil(len(steps) / self._algorithm.minibatch_size)
         rng = torch.Generator().manual_seed(derive_seed(self._config.seed, "shuffle", iteration))
         for _ in range(self._algorithm.epochs if count else 0):
             order = torch.randperm(len(steps), generator=rng).to(self._device)
-            yield from steps[order].tensor_split(count)
+            yield from steps.index_select(0, order).tensor_split(count)
 
     def _backward(
-        self, samples: _Samples, minibatch: Tensor, share: float, bonus: float
+        self, samples: Samples, minibatch: Tensor, coefficients: Coefficients
     ) -> dict[str, float]:
         """Leave the minibatch's gradient with the optimiser, and return its mean terms."""
         peers, gradient = self._peers, self._optimizer.gradient
-        total = samples.weights[minibatch].sum()
-        own = minibatch.tensor_split(peers.size)[peers.rank]
-        means = gradient.zero_().new_zeros(len(_TERMS))
-        for piece in (
-            own.split(self._config.learner.micro_batch_size or len(own)) if len(own) else ()
-        ):
-            taken = samples.take(piece)
-            terms, weights = self._terms(taken, share, bonus), taken.weights / total
-            (terms[0] @ weights).backward()
-            with torch.no_grad():
-                means += torch.stack(terms) @ weights
+        total = float(samples.weights.index_select(0, minibatch).sum())
+        own, size = minibatch[peers.rank :: peers.size], self._config.learner.micro_batch_size
+        means = gradient.zero_().new_zeros(len(TERMS))
+        for piece in own.split(size) if size else [own]:
+            if len(piece):
+                means += self._objective.backward(samples.take(piece), total, coefficients)
         peers.add_up(gradient)
         peers.add_up(means)
-        return dict(zip(_TERMS, means.tolist(), strict=True))
-
-    def _terms(self, samples: _Samples, share: float, bonus: float) -> list[Tensor]:
-        """`_TERMS` for each step."""
-        algorithm, policy = self._algorithm, self.policy
-        low, high = algorithm.clip_low * share, algorithm.clip_high * share
-        obs = samples.obs
-        with self._autocast():
-            outputs = policy(obs)
-            if samples.targets is None:
-                value_loss = outputs.new_zeros(len(outputs))
-            else:
-                value_loss = (policy.value(obs) - samples.targets).square()
-        log_probs, entropy = policy.distribution.assess(outputs, samples.actions)
-        log_ratio = log_probs - samples.log_probs
-        ratio = log_ratio.exp()
-        policy_loss = clipped_surrogate(ratio, samples.advantages, low, high)
-        loss = policy_loss + algorithm.value_coef * value_loss
-        if bonus:
-            loss = loss - bonus * entropy
-        clipped = ((ratio < 1 - low) | (ratio > 1 + high)).float()
-        return [loss, policy_loss, value_loss, entropy, approximate_kl(log_ratio.detach()), clipped]
+        return dict(zip(TERMS, means.tolist(), strict=True))
 
     @torch.no_grad()
     def _refuse(
-        self, batch: Batch, samples: _Samples, minibatch: Tensor, share: float, bonus: float
+        self, batch: Batch, samples: Samples, minibatch: Tensor, coefficients: Coefficients
     ) -> NoReturn:
         """Name what is not finite, and the episode of the step with the largest loss."""
-        terms = torch.stack(self._terms(samples.take(minibatch), share, bonus)[1:4]).abs()
+        terms = torch.stack(self._objective.terms(samples.take(minibatch), coefficients)[1:4]).abs()
         term, step = divmod(int(terms.nan_to_num(math.inf, math.inf).argmax()), len(minibatch))
         row = int(torch.searchsorted(batch.offsets, minibatch[step], right=True)) - 1
         episode = f"episode {int(batch.rows['episode_id'][row])}"
@@ -200,14 +159,11 @@ class Learner:
             names = ", ".join(self._optimizer.spoiled()) or "the whole network"
             found = f"the gradient of {names} is NaN or infinite; the largest loss is in {episode}"
         else:
-            found = f"the {_TERMS[1 + term]} is NaN or infinite in {episode}"
+            found = f"the {TERMS[1 + term]} is NaN or infinite in {episode}"
         raise NonFiniteError(
             f"{found}. No checkpoint holds it. Lower algorithm.learning_rate, or set "
             "algorithm.normalize_rewards and model.normalize_observations"
         )
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, torch.bfloat16, self._config.learner.bf16)
 
     def state(self) -> dict[str, Tensor]:
         """Everything that the next update depends on."""

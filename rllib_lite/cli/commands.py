@@ -72,10 +72,13 @@ def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> 
             out.on_failure = run.summary
             out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
             with showing_progress(out, run, root):
-                from rllib_lite.flows import train as train_flow
+                from rllib_lite.flows import train as train_flow  # isort: skip
+                from prefect.exceptions import CancelledRun
 
                 try:
                     train_flow(config, root, from_run)
+                except CancelledRun:
+                    raise KeyboardInterrupt from None
                 except Error:
                     raise
                 except Exception as error:

@@ -1,6 +1,7 @@
 """What every command shares: clean output, signals, errors and the exit status."""
 
 import contextlib
+import io
 import json
 import logging
 import os
@@ -82,12 +83,19 @@ def _own_stdout() -> Iterator[TextIO]:
     """Send whatever else is printed, by an environment or a C library, to standard error."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w", errors="replace") as stdout:
+        # Not undone: what a library prints at exit does not belong in the result either.
         os.dup2(2, 1)
-        try:
-            yield stdout
-        finally:
-            sys.stdout.flush()
-            # Not undone: what a library prints at exit does not belong in the result either.
+        sys.stdout = _WithoutRay(open(1, "wb", closefd=False), line_buffering=True)  # noqa: SIM115
+        yield stdout
+
+
+class _WithoutRay(io.TextIOWrapper):
+    """Ray prints a page on each lost worker, and has no switch for it. The run reports those."""
+
+    def write(self, text: str) -> int:
+        if threading.current_thread().name == "ray_listen_error_messages":
+            return len(text)
+        return super().write(text)
 
 
 @contextlib.contextmanager

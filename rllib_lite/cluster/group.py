@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -79,7 +80,8 @@ class RayWorkerGroup:
 
         slots = self._pool._join()[: self.world_size]
         self._open = True
-        actor: Any = ray.remote(Host)
+        # Ray titles an actor's process by its class, so `ps` shows the group's name.
+        actor: Any = ray.remote(type(re.sub(r"\W", "_", self.name_prefix), (Host,), {}))
         runtime_env = {"runtime_env": {"env_vars": variables}} if variables else {}
         for slot in slots:
             self._hosts.append(actor.options(**slot, **runtime_env).remote())

@@ -1,10 +1,14 @@
 """Where a run's Ray comes from."""
 
+from pathlib import Path
 from typing import Protocol
 
+from rllib_lite.cluster.attached import AttachedRay
 from rllib_lite.cluster.connecting import is_connected
 from rllib_lite.cluster.embedded import EMBEDDED, usable_cores
-from rllib_lite.config.schema import ClusterConfig
+from rllib_lite.cluster.kuberay import KubeRay, manifest
+from rllib_lite.config import Config
+from rllib_lite.errors import InputError
 
 
 class Provider(Protocol):
@@ -36,15 +40,27 @@ class OwnRay:
         EMBEDDED.stop()
 
 
-def choose_provider(config: ClusterConfig, slots: int) -> Provider:
+def choose_provider(config: Config, run_dir: Path, slots: int) -> Provider:
     """`slots` is how many processes will each reserve a CPU."""
+    cluster = config.cluster
     if is_connected():
+        if cluster.kuberay or cluster.address not in (None, "auto", _connected_address()):
+            raise InputError(
+                "the config names a cluster, but this process is connected to another Ray "
+                "already; call ray.shutdown() first, or leave the cluster out of the config"
+            )
         return CallersRay()
+    if cluster.address:
+        return AttachedRay(cluster.address)
+    if cluster.kuberay:
+        gpus = cluster.gpus or config.learner.workers * (config.learner.device == "cuda")
+        body = manifest(cluster.kuberay, run_dir, cluster.cpus or slots, gpus)
+        return KubeRay(cluster.kuberay, body, config.faults.provision_seconds)
     # Ray's CPUs are only a count: more workers than cores suit environments that mostly wait.
-    return OwnRay(config.cpus or max(slots, usable_cores()), config.gpus)
+    return OwnRay(cluster.cpus or max(slots, usable_cores()), cluster.gpus)
 
 
-def gpu_count() -> int:
+def _connected_address() -> str:
     import ray
 
-    return int(ray.cluster_resources().get("GPU", 0))
+    return ray.get_runtime_context().gcs_address

@@ -149,13 +149,39 @@ class FaultsConfig(Section):
     """Deadline for one worker to play one chunk of an evaluation."""
 
 
+class KubeRayConfig(Section):
+    image: str = Field(min_length=1)
+    """An image with this Python, Ray and rllib-lite, and with the environment."""
+    volume_claim: str = Field(min_length=1)
+    """A ReadWriteMany PersistentVolumeClaim that holds the run directory."""
+    mount_path: str = "/runs"
+    """Where the flow's own machine, and so every node, mounts that volume."""
+    nodes: int = Field(1, ge=1)
+    """Worker pods. `cluster.cpus` and `cluster.gpus` are shared out over them."""
+    namespace: str = "default"
+    """Where the RayCluster is created."""
+    context: str | None = None
+    """A context of the kubeconfig. By default the current one, or the pod's service account."""
+    template: str | None = None
+    """A RayCluster manifest to use instead of infra/raycluster.yaml."""
+
+
 class ClusterConfig(Section):
     address: str | None = Field(None, min_length=1)
     """A running Ray to attach to: host:port, auto, or ray://host:port."""
     cpus: int | None = Field(None, ge=1)
     """CPUs of a cluster that the run starts itself. By default enough for its workers."""
     gpus: int | None = Field(None, ge=0)
-    """GPUs of a cluster that the run starts itself. By default those that Ray finds."""
+    """GPUs of a cluster that the run starts itself. By default those that an embedded Ray
+    finds; on KubeRay, one for each learner if `learner.device` is cuda."""
+    kuberay: KubeRayConfig | None = None
+    """Create the cluster on Kubernetes."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.address and self.kuberay:
+            raise ValueError("cluster.address and cluster.kuberay are both set; leave one out")
+        return self
 
 
 class Config(Section):

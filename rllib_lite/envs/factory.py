@@ -48,6 +48,11 @@ class EnvFactory:
             )
         return cls(config, gym.registry[name])
 
+    def import_source(self) -> None:
+        """Import the environment's code, which a registration only names."""
+        if isinstance(self.source, EnvSpec) and isinstance(self.source.entry_point, str):
+            gym.envs.registration.load_env_creator(self.source.entry_point)
+
     def make(self) -> gym.Env[Any, Any]:
         try:
             return self._make()

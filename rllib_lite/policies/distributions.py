@@ -1,6 +1,6 @@
 """From a network's outputs to actions, for each kind of action space.
 
-Randomness comes in as noise drawn beforehand, so sampling is one cheap, pure function.
+Randomness comes in as noise drawn beforehand, so sampling is one cheap NumPy function.
 `torch.distributions` would cost more per step than a small network does; tests hold these equal
 to it. Outputs are [n, size] and actions [n, *space.shape].
 """
@@ -29,9 +29,14 @@ class Distribution(nn.Module):
         """[*size, self.size]."""
         raise NotImplementedError
 
-    def choose(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+    def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         """A sample, or without noise the most likely action."""
         raise NotImplementedError
+
+    def blank(self, *size: int) -> np.ndarray:
+        """Valid actions in the dtype that `choose` gives, [*size, *space.shape]."""
+        action = self.choose(np.zeros((1, self.size), np.float32))[0]
+        return np.broadcast_to(action, (*size, *action.shape)).copy()
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of each action and the entropy of each distribution, [n]."""
@@ -50,18 +55,19 @@ class Categorical(Distribution):
     def __init__(self, space: Any) -> None:
         self._counts = np.ravel(space.nvec if space.shape else space.n).tolist()
         super().__init__(space, sum(self._counts))
-        start = torch.from_numpy(np.ravel(space.start).astype(np.int64))
-        self.register_buffer("start", start, persistent=False)
+        self._start = np.ravel(space.start).astype(np.int64)
+        self.register_buffer("start", torch.tensor(self._start), persistent=False)
 
     def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
         return rng.gumbel(size=(*size, self.size))
 
-    def choose(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+    def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         scores = outputs if noise is None else outputs + noise
         if not self.space.shape:
-            return scores.argmax(1) + self.start
-        picks = torch.stack([part.argmax(1) for part in scores.split(self._counts, 1)], 1)
-        return (picks + self.start).reshape(-1, *self.space.shape)
+            return scores.argmax(1) + self._start
+        parts = np.split(scores, np.cumsum(self._counts)[:-1], 1)
+        picks = np.stack([part.argmax(1) for part in parts], 1)
+        return (picks + self._start).reshape(-1, *self.space.shape)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         picks = actions.reshape(len(actions), len(self._counts)) - self.start
@@ -81,9 +87,9 @@ class Bernoulli(Distribution):
     def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
         return rng.logistic(size=(*size, self.size))
 
-    def choose(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+    def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         scores = outputs if noise is None else outputs + noise
-        return (scores > 0).to(torch.int8).reshape(-1, *self.space.shape)
+        return (scores > 0).astype(np.int8).reshape(-1, *self.space.shape)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         softplus = functional.softplus(outputs)
@@ -101,9 +107,10 @@ class Gaussian(Distribution):
     def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
         return rng.standard_normal((*size, self.size))
 
-    def choose(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
-        actions = outputs if noise is None else outputs + noise * self.log_std.exp()
-        return actions.reshape(-1, *self.space.shape)
+    def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        if noise is not None:
+            outputs = outputs + noise * np.exp(self.log_std.numpy(force=True))
+        return outputs.astype(np.float32, copy=False).reshape(-1, *self.space.shape)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         distance = (actions.reshape(outputs.shape) - outputs) * (-self.log_std).exp()

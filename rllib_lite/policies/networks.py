@@ -10,7 +10,6 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from rllib_lite.policies.tanh_mlp import TanhMlp
 from rllib_lite.spaces import SpaceTree
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
@@ -72,8 +71,7 @@ def _layers(widths: list[int], outputs: int, activation: str, last_gain: float) 
     layers: list[nn.Module] = []
     for before, after in pairwise(widths):
         layers += [_linear(before, after, math.sqrt(2)), _ACTIVATIONS[activation]()]
-    stack = TanhMlp if activation == "tanh" else nn.Sequential
-    return stack(*layers, _linear(widths[-1], outputs, last_gain))
+    return nn.Sequential(*layers, _linear(widths[-1], outputs, last_gain))
 
 
 def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:

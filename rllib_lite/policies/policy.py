@@ -59,13 +59,9 @@ class Policy(nn.Module):
                 )
             leaves.append(torch.from_numpy(value[None]).to(next(self.parameters()).device))
         with torch.inference_mode():
-            outputs = self(self.normalize(leaves))
-            noise = None
-            if not deterministic:
-                drawn = self.distribution.noise(np.random.default_rng(), 1)
-                noise = torch.from_numpy(drawn).to(outputs)
-            action = self.distribution.choose(outputs, noise).cpu().numpy()
-        action = self.distribution.for_env(action)[0]
+            outputs = self(self.normalize(leaves)).cpu().numpy()
+        noise = None if deterministic else self.distribution.noise(np.random.default_rng(), 1)
+        action = self.distribution.for_env(self.distribution.choose(outputs, noise))[0]
         return int(action) if isinstance(self.action_space, spaces.Discrete) else action
 
     def normalize(self, obs: Sequence[Tensor]) -> list[Tensor]:

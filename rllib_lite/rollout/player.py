@@ -11,6 +11,7 @@ from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.native import make_lanes
 from rllib_lite.errors import EnvError
 from rllib_lite.policies.policy import Policy
+from rllib_lite.rollout.acting import forward_for
 from rllib_lite.rollout.tape import Episode, Row, Tape
 
 NextEpisode = Callable[[Episode], Episode | None]
@@ -45,20 +46,21 @@ class Player:
         """Play `steps` steps, or until no lane has an episode. Without `rng`, act greedily."""
         policy, lanes, tape = self.policy, self.lanes, self._tape
         distribution, count = policy.distribution, len(self.episodes)
-        current = [torch.from_numpy(leaf) for leaf in lanes.obs]
+        forward = forward_for(policy)
         live = np.array([episode is not None for episode in self.episodes])
         starts, rows, time, noise = [0] * count, [], 0, None
         self._check_finite(live)
-        while time != steps and live.any():
+        playing = live.any()
+        while playing and time != steps:
             tape.make_room(time)
             if rng and time % _NOISE_STEPS == 0:
-                noise = torch.from_numpy(distribution.noise(rng, _NOISE_STEPS, count)).float()
-            outputs = policy(policy.normalize(current))
+                noise = distribution.noise(rng, _NOISE_STEPS, count)
+            outputs = forward(lanes.obs)
             sample = None if noise is None else noise[time % _NOISE_STEPS]
-            actions = distribution.choose(outputs, sample).numpy()
+            actions = distribution.choose(outputs, sample)
             for stored, leaf in zip(tape.obs, lanes.obs, strict=True):
                 stored[time] = leaf
-            tape.outputs[time], tape.actions[time] = outputs.numpy(), actions
+            tape.outputs[time], tape.actions[time] = outputs, actions
 
             rewards, terminated, truncated = lanes.step(distribution.for_env(actions), live)
             tape.rewards[time] = rewards
@@ -71,6 +73,7 @@ class Player:
                     self.start(lane, next_episode(rows[-1].episode))
                     starts[lane], live[lane] = time, self.episodes[lane] is not None
                 self._check_finite(live)
+                playing = live.any()
         for lane in np.flatnonzero(live).tolist():
             if starts[lane] < time:
                 rows.append(self._close_row(lane, starts[lane], time, End.CUT))

@@ -18,10 +18,10 @@ MAX_REPLAY_STEPS = 100_000
 def save_open_episodes(player: Player) -> Batch:
     """A row for each lane."""
     episodes = [episode for episode in player.episodes if episode]
-    nothing = player.policy.distribution.choose(torch.zeros(0, player.policy.distribution.size))
+    nothing = player.policy.distribution.blank(0)
     for episode in episodes:
         pieces = episode.actions if episode.length <= MAX_REPLAY_STEPS else []
-        episode.actions = [np.concatenate([nothing.detach().numpy(), *pieces])]
+        episode.actions = [np.concatenate([nothing, *pieces])]
     rows = episode_fields(episodes)
     for leaf, obs in zip(player.policy.tree.leaves, player.lanes.obs, strict=True):
         rows[leaf.key("final_obs")] = obs.copy()
@@ -40,8 +40,7 @@ def restore_open_episodes(player: Player, saved: Batch) -> list[int]:
     # Lanes start at different times and arrive together, since a vector form cannot pause one.
     lengths = saved.lengths.numpy()
     longest = int(lengths.max())
-    script = np.zeros((longest, len(saved), *actions[0].shape[1:]), actions[0].dtype)
-    script[:] = saved.steps["action"].numpy()[:1] if longest else 0
+    script = player.policy.distribution.blank(longest, len(saved))
     for lane, own in enumerate(actions):
         script[longest - len(own) :, lane] = own
     failed = lengths != saved.rows["episode_length"].numpy()

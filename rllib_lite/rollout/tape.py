@@ -40,10 +40,9 @@ class Tape:
     def __init__(self, policy: Policy, lanes: int, capacity: int) -> None:
         self._policy = policy
         size = policy.distribution.size
-        action = policy.distribution.choose(torch.zeros(1, size)).detach().numpy()
         self.obs = [leaf.empty(capacity, lanes) for leaf in policy.tree.leaves]
         self.outputs = np.zeros((capacity, lanes, size), np.float32)
-        self.actions = np.zeros((capacity, lanes, *action.shape[1:]), action.dtype)
+        self.actions = policy.distribution.blank(capacity, lanes)
         self.rewards = np.zeros((capacity, lanes), np.float32)
 
     def make_room(self, time: int) -> None:

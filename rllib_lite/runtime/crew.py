@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
-from rllib_lite.cluster.providers import Provider, choose_provider, gpu_count
+from rllib_lite.cluster.nodes import gpu_count
+from rllib_lite.cluster.providers import Provider, choose_provider
 from rllib_lite.cluster.waiting import DeadlineError, wait_for
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import CapacityError, ClusterError, Error, InputError
 from rllib_lite.runtime.files import RunFiles
+from rllib_lite.runtime.preflight import check_nodes
 from rllib_lite.runtime.roles import Assignment, LocalGroup, RoleWorker
 
 COLLECTOR, LEARNER = "collector", "learner"
@@ -37,7 +39,9 @@ class Crew:
         """Bring the cluster up, unless every role runs in this process."""
         if any(self._sizes.values()):
             slots = max(self._sizes.values())
-            self._provider = self._provider or choose_provider(self._config.cluster, slots)
+            self._provider = self._provider or choose_provider(
+                self._config, self._files.root, slots
+            )
             self._provider.connect()
 
     def provision(self) -> None:
@@ -45,6 +49,8 @@ class Crew:
             return
         with self._guard("provision_seconds", rebuild=True):
             self.connect()
+            if self._provider:
+                check_nodes(self._files, self._factory, self._config.faults.provision_seconds)
             self._build()
 
     def _build(self) -> None:

@@ -5,7 +5,9 @@ import torch
 from builders import collector_for, config_for
 from toy_envs import ACTIONS
 
+from rllib_lite.algorithms.fused import FusedObjective
 from rllib_lite.algorithms.learner import Learner
+from rllib_lite.algorithms.objective import Coefficients, Objective, Samples
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.errors import NonFiniteError
 
@@ -140,7 +142,7 @@ def test_an_overflowing_loss_names_its_term_and_episode():
 
 
 def test_a_spoiled_gradient_names_its_parameter_and_reaches_no_weight():
-    learner, batch = prepared(config_for("CartPole-v1"))
+    learner, batch = prepared(config_for("CartPole-v1", "model.activation=relu"))
     before = weights(learner)
     learner.policy.model.actor[0].bias.register_hook(lambda gradient: gradient * torch.nan)
     with pytest.raises(NonFiniteError, match=r"gradient of model\.actor\.0\.bias .* episode \d+"):
@@ -160,3 +162,34 @@ def test_flat_adam_equals_torchs():
         flat.step(0.1)
         plain.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("hidden", ["[]", "[9, 5, 7]"])
+@pytest.mark.parametrize("estimator", ["gae", "grpo"])
+@pytest.mark.parametrize("actions", ["discrete", "box", "scalar-box"])
+def test_the_fused_objective_equals_autograd(actions, estimator, hidden):
+    overrides = (
+        f"model.hidden={hidden}",
+        f"algorithm.estimator={estimator}",
+        "rollout.mode=groups",
+    )
+    learner, batch = prepared(config_for("toy_envs:Anything", *overrides, actions=actions))
+    policy, count = learner.policy, batch.num_steps
+    torch.manual_seed(0)
+    for parameter in policy.parameters():  # Away from the collecting policy, so that it clips.
+        parameter.data += 0.03 * torch.randn_like(parameter)
+    obs = [batch.steps[leaf.key("obs")] for leaf in policy.tree.leaves]
+    old = batch.steps["action"], batch.steps["log_prob"] + 0.2 * torch.randn(count)
+    targets = torch.randn(count) if estimator == "gae" else None
+    samples = Samples(obs, *old, torch.randn(count), targets, torch.rand(count))
+    results = []
+    for kind in (FusedObjective, Objective):
+        policy.zero_grad(set_to_none=False)
+        objective = kind(policy, torch.device("cpu"), bf16=False)
+        terms = sum(
+            objective.backward(samples.take(steps), 100.0, Coefficients(0.1, 0.3, 0.7, 0.2))
+            for steps in torch.arange(count).split([40, count - 41, 1])
+        )
+        results.append((terms, {name: p.grad.clone() for name, p in policy.named_parameters()}))
+    assert terms[-1] > 0.1
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)

@@ -1,5 +1,4 @@
 import json
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from rllib_lite.policies.distributions import distribution_for
 from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.networks import FlatEncoder
 from rllib_lite.policies.policy import Policy
-from rllib_lite.policies.tanh_mlp import TanhMlp
 from rllib_lite.spaces import SpaceTree
 
 
@@ -39,13 +37,16 @@ def reference(name, outputs, actions):
 def test_distributions_equal_torchs_and_sample_what_they_claim(name):
     rng, ours = np.random.default_rng(0), distribution_for(ACTIONS[name], -0.5)
     outputs = torch.tensor(rng.normal(size=ours.size)).float().expand(20_000, -1)
-    actions = ours.choose(outputs, torch.tensor(ours.noise(rng, 20_000)).float()).detach()
+    actions = torch.tensor(ours.choose(outputs.numpy(), ours.noise(rng, 20_000)))
     log_prob, entropy = ours.assess(outputs, actions)
     theirs = reference(name, outputs, actions)
     torch.testing.assert_close(log_prob, sum(part.log_prob(value) for part, value in theirs))
     torch.testing.assert_close(entropy, sum(part.entropy() for part, _ in theirs))
     assert -log_prob.mean().item() == pytest.approx(entropy[0].item(), abs=0.03)
-    assert ours.assess(outputs[:1], ours.choose(outputs[:1]))[0] >= log_prob.max() - 1e-6
+    assert (
+        ours.assess(outputs[:1], torch.tensor(ours.choose(outputs[:1].numpy())))[0]
+        >= log_prob.max() - 1e-6
+    )
 
 
 def test_the_encoder_by_hand():
@@ -94,18 +95,3 @@ def test_act_refuses_a_batch_of_observations():
 def test_an_unsupported_leaf_is_named():
     with pytest.raises(InputError, match=r"observation_space\['a'\]\[0\] is Text"):
         SpaceTree(spaces.Dict(a=spaces.Tuple([spaces.Text(3)])))
-
-
-@pytest.mark.parametrize("widths", [(3, 2), (4, 64, 64, 1), (9, 5, 7, 3, 6)])
-def test_the_fast_tanh_network_equals_autograd(widths):
-    layers = [
-        part for a, b in pairwise(widths) for part in (torch.nn.Linear(a, b), torch.nn.Tanh())
-    ]
-    inputs = torch.randn(33, widths[0], requires_grad=True)
-    results = []
-    for network in (TanhMlp(*layers[:-1]), torch.nn.Sequential(*layers[:-1])):
-        outputs = network(inputs)
-        gradients = torch.autograd.grad(outputs.sin().sum(), [inputs, *network.parameters()])
-        with torch.no_grad():
-            results.append((outputs, gradients, network(inputs)))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)

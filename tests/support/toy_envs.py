@@ -1,5 +1,7 @@
 """Small environments whose right answers are known."""
 
+import contextlib
+import copy
 import os
 import random
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
+from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv  # noqa: F401
 
 
 class Counter(gym.Env):
@@ -78,8 +80,6 @@ class Anything(gym.Env):
     """Random observations from any space. Refuses an action outside its space."""
 
     def __init__(self, actions="discrete", observation_space=NESTED):
-        import copy
-
         self.observation_space = copy.deepcopy(observation_space)
         self.action_space = ACTIONS[actions]
 
@@ -146,21 +146,22 @@ class Unseeded(Counter):
         return np.array([random.random()], np.float32), *rest
 
 
-class Trapped(CartPoleEnv):
-    """CartPole until the file that $TRAP names appears. One step then does what the file says."""
+class Trapped(gym.Wrapper):
+    """The environment `id`, until the file that $TRAP names appears. One step then obeys it."""
+
+    def __init__(self, id="CartPole-v1"):
+        super().__init__(gym.make(id, disable_env_checker=True))
+        self.trap = Path(os.environ["TRAP"])
 
     def step(self, action):
-        trap = Path(os.environ.get("TRAP", "trap"))
-        if trap.exists():
-            claimed = trap.with_suffix(f".{os.getpid()}")
-            try:
-                trap.rename(claimed)
-            except FileNotFoundError:
-                return super().step(action)
-            if (what := claimed.read_text()) == "raise":
-                raise ConnectionError("the simulator hiccuped")
-            os.kill(os.getpid(), int(what))
-        return super().step(action)
+        obs, reward, *rest = super().step(action)
+        if os.access(self.trap, os.F_OK):
+            with contextlib.suppress(FileNotFoundError):
+                what = self.trap.replace(self.trap.with_suffix(".sprung")).read_text()
+                if what == "raise":
+                    raise ConnectionError("the simulator hiccuped")
+                reward = np.nan
+        return obs, reward, *rest
 
 
 class NoisyVector(CartPoleVectorEnv):

@@ -1,0 +1,75 @@
+"""The loss of a minibatch and its gradient: the plain path, for any model on any device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate
+from rllib_lite.policies.policy import Policy
+
+TERMS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """The loss's settings at one iteration."""
+
+    clip_low: float
+    clip_high: float
+    value: float
+    entropy: float
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What the loss needs of each step, [steps, ...]."""
+
+    obs: list[Tensor]
+    actions: Tensor
+    log_probs: Tensor
+    advantages: Tensor
+    targets: Tensor | None
+    weights: Tensor
+
+    def take(self, steps: Tensor) -> Samples:
+        def of(values: Tensor) -> Tensor:
+            return values.index_select(0, steps)  # Several times faster than values[steps].
+
+        targets = None if self.targets is None else of(self.targets)
+        per_step = of(self.actions), of(self.log_probs), of(self.advantages)
+        return Samples([of(leaf) for leaf in self.obs], *per_step, targets, of(self.weights))
+
+
+class Objective:
+    def __init__(self, policy: Policy, device: torch.device, bf16: bool) -> None:
+        self._policy, self._device, self._bf16 = policy, device, bf16
+
+    def backward(self, samples: Samples, total: float, coefficients: Coefficients) -> Tensor:
+        """Add to the gradients, and return the sums of `TERMS`. A step counts weight / total."""
+        terms, weights = self.terms(samples, coefficients), samples.weights / total
+        (terms[0] @ weights).backward()
+        with torch.no_grad():
+            return torch.stack(terms) @ weights
+
+    def terms(self, samples: Samples, coefficients: Coefficients) -> list[Tensor]:
+        """`TERMS` for each step."""
+        policy, low, high = self._policy, coefficients.clip_low, coefficients.clip_high
+        with self.autocast():
+            outputs = policy(samples.obs)
+            if samples.targets is None:
+                value_loss = outputs.new_zeros(len(outputs))
+            else:
+                value_loss = (policy.value(samples.obs) - samples.targets).square()
+        log_probs, entropy = policy.distribution.assess(outputs, samples.actions)
+        log_ratio = log_probs - samples.log_probs
+        ratio = log_ratio.exp()
+        policy_loss = clipped_surrogate(ratio, samples.advantages, low, high)
+        loss = policy_loss + coefficients.value * value_loss - coefficients.entropy * entropy
+        clipped = ((ratio < 1 - low) | (ratio > 1 + high)).float()
+        return [loss, policy_loss, value_loss, entropy, approximate_kl(log_ratio.detach()), clipped]
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, self._bf16)

@@ -1,0 +1,45 @@
+"""A Ray cluster that someone else runs."""
+
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from rllib_lite.cluster.connecting import init, is_connected
+from rllib_lite.errors import ClusterError, InputError
+
+_KNOCK_SECONDS = 5
+
+
+class AttachedRay:
+    """Only ever disconnects: the cluster goes on."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._was_connected = False
+
+    def connect(self) -> None:
+        if is_connected():
+            return
+        try:
+            init(self._address, loopback=self._address != "auto" and self._knock())
+        except Exception as error:
+            self.release()
+            # At first the address is the likely fault. Later it is the cluster, which may return.
+            kind = ClusterError if self._was_connected else InputError
+            raise kind(
+                f"cannot attach to Ray at {self._address}: {str(error).strip()}. Check "
+                "cluster.address, that the cluster is up, and its RAY_AUTH_TOKEN if it has one"
+            ) from None
+        self._was_connected = True
+
+    def _knock(self) -> bool:
+        """Whether the head is on loopback. Raises if nothing listens; Ray would try for minutes."""
+        parts = urlsplit(self._address if "://" in self._address else f"//{self._address}")
+        port = parts.port or (10001 if parts.scheme else 6379)
+        with socket.create_connection((parts.hostname, port), _KNOCK_SECONDS) as probe:
+            return ipaddress.ip_address(probe.getpeername()[0]).is_loopback
+
+    def release(self) -> None:
+        import ray
+
+        ray.shutdown()

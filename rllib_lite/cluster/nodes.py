@@ -1,0 +1,51 @@
+"""Looking at a cluster's nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rllib_lite.cluster.waiting import wait_for
+
+
+def gpu_count() -> int:
+    import ray
+
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
+def try_on_nodes(
+    steps: Sequence[Callable[[], object]], timeout: float
+) -> dict[str, tuple[int, str]]:
+    """Call `steps` in order on each node that can hold a worker, unless the only one is here.
+
+    For each node where one fails, by its name, returns that step's position and its error. Being
+    unpickled is part of a step, so an earlier one can prepare the import path for a later one.
+    """
+    import ray
+    from ray.util.client import ray as client
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # Nested, so that it is sent by value and runs on a node that lacks this package too.
+    def attempt(pickles: list[bytes]) -> tuple[int, str] | None:
+        import pickle
+
+        for position, step in enumerate(pickles):
+            try:
+                pickle.loads(step)()
+            except Exception as error:
+                return position, f"{type(error).__name__}: {error}"
+        return None
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    addresses = [node["NodeManagerAddress"] for node in nodes]
+    if not client.is_connected() and addresses == [ray.util.get_node_ip_address()]:
+        return {}
+    pickles = [ray.cloudpickle.dumps(step) for step in steps]
+    remote: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(attempt)
+    refs = {}
+    for node in nodes:
+        if {"CPU", "GPU"} & node["Resources"].keys():
+            name = "node {NodeManagerHostname} ({NodeManagerAddress}, {NodeID:.8})".format(**node)
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            refs[name] = remote.options(scheduling_strategy=there).remote(pickles)
+    outcomes = zip(refs, wait_for(refs, timeout), strict=True)
+    return {name: failure for name, failure in outcomes if failure}
