@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,13 @@ class LearnerRole:
         self._config, self._files = config, _ = assignment.config, assignment.files
         self._factory, self._rank = assignment.factory, rank
         self._device = _device(config.learner.device, assignment.may_use_gpu)
-        self._peers = _meet(assignment, self._device, rank, world_size)
+        self._peers = meet_peers(
+            self._files.root / SCRATCH / f"learners-{assignment.nonce}",
+            self._device,
+            rank,
+            world_size,
+            config.faults.train_seconds + 60,
+        )
         self._learner: Learner | None = None
         self._state: File | None = None
         share = min(max(usable_cores() // world_size, 1), _MOST_THREADS)
@@ -88,21 +95,20 @@ def _device(wanted: str, may_use_gpu: bool) -> str:
     return "cuda" if may_use_gpu and torch.cuda.is_available() else "cpu"
 
 
-def _meet(assignment: Assignment, device: str, rank: int, size: int) -> Peers:
+def meet_peers(path: Path, device: str, rank: int, size: int, timeout: float) -> Peers:
+    """Learners find each other through a file, since torch's TCP store listens everywhere."""
     if size == 1:
         return Peers()
     if os.environ["MASTER_ADDR"] in ("127.0.0.1", "::1"):
         # Both would otherwise listen on the address of the machine's name.
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if os.uname().sysname == "Darwin" else "lo")
-    # Through a file, since torch's TCP store listens on every interface.
-    folder = assignment.files.root / SCRATCH
-    folder.mkdir(exist_ok=True)
+    path.parent.mkdir(exist_ok=True)
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
-        store=dist.FileStore(str(folder / f"learners-{assignment.nonce}"), size),
+        store=dist.FileStore(str(path), size),
         rank=rank,
         world_size=size,
-        timeout=timedelta(seconds=assignment.config.faults.train_seconds + 60),
+        timeout=timedelta(seconds=timeout),
     )
     return Peers(rank, size, dist.all_reduce)

@@ -13,6 +13,17 @@ import psutil
 from runs import eventually
 
 RAY = str(Path(sys.executable).with_name("ray"))
+# `ray start` will not join a cluster that is kept on loopback, so do as ray.cluster_utils does.
+WORKER_NODE = """
+import sys, time
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+sizes = dict(num_cpus=int(sys.argv[2]), object_store_memory=10**8)
+node = Node(RayParams(gcs_address=sys.argv[1], **ports, **sizes), head=False)
+print("Ray runtime started")
+time.sleep(3600)
+"""
 
 
 def free_port():
@@ -53,22 +64,21 @@ class RayNodes(contextlib.ExitStack):
         self.started = 0
 
     def head(self, cpus):
-        ports = f"--port={self.port}", f"--ray-client-server-port={self.client_port}"
-        node = self._start(
-            cpus, "--head", *ports, "--include-dashboard=false", f"--temp-dir={self.home}"
+        options = (
+            f"--head --block --num-cpus={cpus} --port={self.port} --temp-dir={self.home} "
+            f"--ray-client-server-port={self.client_port} --include-dashboard=false "
+            "--object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0"
         )
+        node = self._start([RAY, "start", *options.split()])
         eventually(lambda: listens(self.client_port))
         return node
 
     def worker(self, cpus, hiding=None):
         """`hiding` is a folder that this node sees as empty."""
-        return self._start(cpus, f"--address={self.address}", hiding=hiding)
+        return self._start([sys.executable, "-uc", WORKER_NODE, self.address, str(cpus)], hiding)
 
-    def _start(self, cpus, *options, hiding=None):
+    def _start(self, command, hiding=None):
         self.started += 1
-        command = [RAY, "start", "--block", f"--num-cpus={cpus}", *options]
-        command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
-        command += ["--dashboard-agent-listen-port=0"]
         if hiding:
             script = f"mount -t tmpfs none {shlex.quote(str(hiding))} && exec {shlex.join(command)}"
             command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script]
@@ -79,3 +89,8 @@ class RayNodes(contextlib.ExitStack):
         eventually(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
         return node
+
+    @staticmethod
+    def runs(node, title):
+        children = psutil.Process(node.pid).children(recursive=True)
+        return any(title in " ".join(child.cmdline()) for child in children)

@@ -1,3 +1,4 @@
+import copy
 import os
 import time
 
@@ -50,3 +51,21 @@ class Decorated(Worker):
     @register(Dispatch.BROADCAST)
     def say(self):
         return f"{self.word} {self.rank}"
+
+
+def update_alone(config, policy, batch, peers=None):
+    """The metrics and the weights after one iteration's updates."""
+    from rllib_lite.algorithms.learner import Learner
+
+    learner = Learner(config, copy.deepcopy(policy), peers=peers)
+    return learner.update(batch, 1), dict(learner.policy.state_dict())
+
+
+class SharedUpdate(Worker):
+    def __init__(self, folder):
+        from rllib_lite.runtime.learning import meet_peers
+
+        self.peers = meet_peers(folder / "meeting", "cpu", self.rank, self.world_size, 60)
+
+    def update(self, *case):
+        return update_alone(*case, self.peers)

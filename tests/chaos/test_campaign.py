@@ -1,0 +1,152 @@
+"""Real runs, real faults, and the weights of an undisturbed run at the end.
+
+`make chaos` runs the seeded campaign; CHAOS_SEED picks another. docs/faults.md has the table.
+"""
+
+import contextlib
+import functools
+import os
+import random
+import subprocess
+import sys
+import time
+
+import httpx
+import pytest
+from faults import FAULTS, flow_run_id, rides_out, small_disk
+from ray_nodes import free_port, listens
+from runs import eventually
+from victims import Victim
+
+SEED = int(os.environ.get("CHAOS_SEED", 0))
+COMMON = (
+    "faults.collect_seconds=8",
+    "faults.train_seconds=8",
+    "evaluation.every=2",
+    "evaluation.episodes=2",
+)
+RECIPES = {
+    "cartpole-ppo": ("CartPole-v1", "iterations=400"),
+    "cartpole-grpo": ("CartPole-v1", "iterations=150", "rollout.groups=8", "filter.max_skips=150"),
+    "lunarlander-ppo": ("LunarLander-v3", "iterations=120", "rollout.envs=8", "learner.workers=2"),
+}
+# As a share of the run, which must not end before a slow fault lands.
+LAST_MOMENT = 0.6
+
+
+def suits(fault, recipe):
+    unsuited = "open episodes" if recipe == "cartpole-grpo" else "the verdicts"
+    return unsuited not in fault and (fault != "disk full" or os.geteuid() == 0)
+
+
+def plan():
+    """Every fault once and those at random moments twice, dealt out over the recipes."""
+    rng, hands = random.Random(SEED), {recipe: [] for recipe in RECIPES}
+    deck = [*FAULTS, *(name for name in FAULTS if "writing" not in name and "disk" not in name)]
+    rng.shuffle(deck)
+    for fault in deck:
+        able = [recipe for recipe in RECIPES if suits(fault, recipe)]
+        if able:
+            hands[min(able, key=lambda r: (hands[r].count(fault), len(hands[r])))].append(fault)
+    return hands
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, prefect):
+    @functools.cache
+    def digest(*arguments):
+        with Victim(tmp_path_factory.mktemp("undisturbed"), arguments, prefect) as victim:
+            return victim.finish()["weights_digest"]
+
+    return digest
+
+
+def arguments_of(recipe):
+    env, *overrides = RECIPES[recipe]
+    return recipe, *COMMON, *overrides, "env.id=toy_envs:Trapped", f"env.kwargs.id={env}"
+
+
+def inflict(faults, victim, iterations):
+    rng = random.Random(SEED)
+    moments = sorted(rng.randrange(1, int(iterations * LAST_MOMENT)) for _ in faults)
+    for fault, moment in zip(faults, moments, strict=True):
+        victim.reach(moment)
+        time.sleep(rng.random() * 0.1)
+        at, started = victim.iteration, time.monotonic()
+        FAULTS[fault](victim)
+        print(f"\n  {fault}, after iteration {at}: {time.monotonic() - started:.0f} s", end="")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "faults"), plan().items(), ids=list(RECIPES))
+def test_campaign(tmp_path, prefect, undisturbed, recipe, faults):
+    assert sum(map(len, plan().values())) >= 50
+    arguments, disk = arguments_of(recipe), tmp_path / "disk"
+    with (
+        small_disk(disk) if "disk full" in faults else contextlib.nullcontext(),
+        Victim(tmp_path, arguments, prefect, disk / "run") as victim,
+    ):
+        inflict(faults, victim, int(RECIPES[recipe][1].partition("=")[2]))
+        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+        assert "Traceback" not in victim.said
+        assert "(raylet)" not in victim.said
+
+
+def test_a_few_faults(tmp_path, prefect, undisturbed):
+    faults = ["learner killed", "environment raises", "kill -9", "GCS killed", "Ctrl-C"]
+    arguments = (*arguments_of("cartpole-ppo"), "iterations=100", "evaluation.final_episodes=2")
+    with Victim(tmp_path, arguments, prefect) as victim:
+        inflict(faults, victim, 50)
+        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+
+
+@pytest.mark.slow
+def test_the_prefect_server_is_away_for_a_minute(tmp_path, undisturbed):
+    port = free_port()
+    api = f"http://127.0.0.1:{port}/api"
+    env = os.environ | {"PREFECT_HOME": str(tmp_path), "PREFECT_SERVER_UI_ENABLED": "false"}
+    app = [
+        "--factory",
+        "prefect.server.api.server:create_app",
+        "--log-level=error",
+        f"--port={port}",
+    ]
+
+    with contextlib.ExitStack() as stack:
+
+        def serve():
+            server = stack.enter_context(
+                subprocess.Popen([sys.executable, "-m", "uvicorn", *app], env=env)
+            )
+            stack.callback(server.kill)
+            eventually(lambda: listens(port), 120)
+            return server
+
+        server, arguments = serve(), arguments_of("cartpole-ppo")
+        victim = stack.enter_context(
+            Victim(tmp_path / "victim", arguments, {"PREFECT_API_URL": api})
+        )
+        victim.reach(20)
+        flow_run = flow_run_id(victim)
+        server.kill()
+        time.sleep(60)
+        assert victim.iteration > 100
+        serve()
+        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+        assert httpx.get(f"{api}/flow_runs/{flow_run}").json()["state_name"] == "Completed"
+        assert "Traceback" not in victim.said
+
+
+@pytest.mark.slow
+def test_the_embedded_prefect_server_is_killed(tmp_path, undisturbed):
+    arguments = arguments_of("cartpole-ppo")
+    with Victim(tmp_path, arguments, {}) as victim:
+        victim.reach(20)
+        (server,) = (
+            p for p in victim.descendants() if "server_process.py" in " ".join(p.cmdline())
+        )
+        server.kill()
+        rides_out(victim, victim.child("ray::collector").kill, "was lost")
+        FAULTS["SIGTERM"](victim)
+        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+        assert "could not record" not in victim.said

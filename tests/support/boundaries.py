@@ -1,0 +1,80 @@
+"""Kills a run before each of its writes in turn, resumes it, and prints what came of each.
+
+A process of its own, since it forks: that spares each victim the imports. Usage: FOLDER RECIPE.
+"""
+
+import json
+import os
+import signal
+import sys
+import traceback
+from collections import Counter
+from itertools import count
+from pathlib import Path
+
+from runs import small
+
+from rllib_lite.flows.training import iterate
+from rllib_lite.runtime import stages
+from rllib_lite.runtime.history import read_entries
+from rllib_lite.runtime.run import open_run
+
+CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link")
+
+
+def carry_on(config, root):
+    with open_run(config, root) as run:
+        if run.store.progress is None:
+            run.begin(stages.initialize(run))
+        while run.has_iterations_left:
+            iterate(run, stages)
+
+
+def train(config, root, die_at=None):
+    """Whether the run finished. It dies before its `die_at`th change to the disk."""
+    if pid := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert status in (0, -signal.SIGKILL), f"{root} ended with {status}"
+        return status == 0
+    changes = count()
+
+    def audit(event, arguments):
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if (writes or event in CHANGES) and next(changes) == die_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        sys.addaudithook(audit)
+        carry_on(config, root)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def outcome(root):
+    made = Counter(entry["key"] for entry in read_entries(root, "stage"))
+    lines = [json.loads(line) for line in (root / "metrics.jsonl").read_text().splitlines()]
+    return {
+        "state": list(read_entries(root, "iteration"))[-1]["progress"]["checkpoint"],
+        "metrics": [{k: v for k, v in line.items() if "seconds" not in k} for line in lines],
+        "files": sorted(str(path.relative_to(root)) for path in root.rglob("*")),
+        "most runs of a stage": max(made.values()),
+    }
+
+
+def main(folder, recipe):
+    config = small("iterations=2", "storage.keep_checkpoints=1", "learner.threads=1", recipe=recipe)
+    carry_on(config, folder / "warm-up")
+    outcomes = []
+    for boundary in count():
+        root = folder / str(boundary)
+        finished = train(config, root, die_at=boundary)
+        assert train(config, root)
+        outcomes.append(outcome(root))
+        if finished:
+            return print(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

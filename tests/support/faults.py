@@ -1,0 +1,162 @@
+"""Each fault that the campaign can inflict. A fault returns once the run has met it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+
+from prefect import get_client
+from prefect.states import Cancelling
+from runs import cli, eventually
+from victims import is_alive
+
+from rllib_lite.runtime.history import History
+
+
+def flow_run_id(victim):
+    return History.of(victim.run_dir).status["flow_run_id"]
+
+
+def flow_run_state(flow_run):
+    with get_client(sync_client=True) as client:
+        return client.read_flow_run(flow_run).state_name
+
+
+def rides_out(victim, action, warning):
+    """The same process warns, and goes on."""
+    process, before = victim.process, victim.said.count(warning)
+    action()
+    eventually(lambda: victim.said.count(warning) > before or process.poll() is not None, 120)
+    assert victim.said.count(warning) > before, victim.said
+    victim.reach(victim.iteration + 1)
+    assert victim.process is process
+
+
+def kill_9(victim):
+    dead, family = flow_run_id(victim), victim.descendants()
+    victim.kill()
+    assert victim.summary()["status"] == "interrupted"
+    victim.reach(0)
+    assert flow_run_state(dead) == "Crashed"
+    eventually(lambda: not any(map(is_alive, family)), 90)
+
+
+def ctrl_c(victim):
+    victim.stop_with(lambda: os.killpg(victim.process.pid, signal.SIGINT))
+
+
+def sigterm(victim):
+    victim.stop_with(victim.process.terminate)
+
+
+def cancel(victim):
+    flow_run = flow_run_id(victim)
+    with get_client(sync_client=True) as client:
+        victim.stop_with(lambda: client.set_flow_run_state(flow_run, Cancelling()))
+    assert flow_run_state(flow_run) == "Cancelled"
+
+
+def second_process(victim):
+    refused = cli(*victim.arguments, env=victim.env)
+    assert (refused.returncode, "is in use by process" in refused.stderr) == (2, True)
+
+
+def killing(title):
+    return lambda victim: rides_out(victim, victim.child(title).kill, "was lost")
+
+
+def freezing(title):
+    return lambda victim: rides_out(victim, victim.child(title).suspend, "gave no answer")
+
+
+def springing(what, warning):
+    return lambda victim: rides_out(victim, lambda: victim.order("trap", what), warning)
+
+
+def at_write(pattern, when):
+    def fault(victim):
+        victim.descendants()
+        victim.order("boundary", json.dumps([pattern, when, victim.process.pid]))
+        assert victim.process.wait(60) == -signal.SIGKILL, victim.said
+        (victim.folder / "boundary").unlink()
+
+    return fault
+
+
+def damaging(folder, how):
+    def fault(victim):
+        victim.kill()
+        progress = History.of(victim.run_dir).progress()
+        file = progress.batches[-1] if folder == "batch" else progress.checkpoint.state
+        path = victim.run_dir / file.path
+        data = path.read_bytes()
+        path.unlink()
+        if how != "deleted":
+            path.write_bytes(data[:-9] if how == "truncated" else data[:-9] + b"123456789")
+        victim.reach(0)
+        assert file.path in victim.said
+
+    return fault
+
+
+def full_disk(victim):
+    """Needs the run directory on a small file system of its own."""
+    filler = victim.run_dir.parent / "filler"
+    deadline = time.monotonic() + 60
+    while victim.process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), filler.open("ab", buffering=0) as file:
+            while True:
+                file.write(bytes(2**20))
+    assert victim.process.wait(1) == 1
+    assert "error: the disk is full" in victim.said
+    filler.unlink()
+
+
+@contextlib.contextmanager
+def small_disk(folder):
+    folder.mkdir(parents=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "none", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+FAULTS = {
+    "kill -9": kill_9,
+    "Ctrl-C": ctrl_c,
+    "SIGTERM": sigterm,
+    "Cancel": cancel,
+    "second process": second_process,
+    "collector killed": killing("ray::collector"),
+    "learner killed": killing("ray::learner"),
+    "collector frozen": freezing("ray::collector"),
+    "learner frozen": freezing("ray::learner"),
+    "raylet killed": killing("raylet/raylet"),
+    "GCS killed": killing("gcs_server"),
+    "environment raises": springing("raise", "the simulator hiccuped"),
+    "environment gives NaN": springing("nan", "reward holds NaN"),
+    "disk full": full_disk,
+    **{
+        f"{what} {how}": damaging(what, how)
+        for what in ("batch", "checkpoint")
+        for how in ("truncated", "altered", "deleted")
+    },
+    **{
+        f"kill -9 {when} writing {what}": at_write(pattern, when)
+        for when in ("before", "after")
+        for what, pattern in {
+            "a collector's part": "*/.scratch/*.arrow",
+            "open episodes": "*/episodes-*.arrow",
+            "the batch": "*/rollouts/*",
+            "the verdicts": "*/groups/*",
+            "the checkpoint": "*/state.safetensors",
+            "an evaluation": "*/evaluations/*",
+            "the journal": "*/journal.jsonl",
+            "the metrics": "*/metrics.jsonl",
+        }.items()
+    },
+    "kill -9 while pruning": at_write("*/checkpoints/??????", "after"),
+}
