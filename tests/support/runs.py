@@ -63,7 +63,7 @@ def task_states(state):
     def recorded():
         with get_client(sync_client=True) as client:
             runs = client.read_task_runs(flow_run_filter=only)
-        done = all(run.state.is_final() for run in runs)
+        done = all(run.start_time and run.state and run.state.is_final() for run in runs)
         ordered = sorted(runs, key=lambda run: run.start_time) if done else []
         states = {run.name: run.state_name for run in ordered}
         return "release" in states and states
