@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format learning packaging chaos kuberay endurance bench
+.PHONY: install demo test lint format learning packaging chaos kuberay endurance scaling bench
 
 install: $(INSTALLED)
 
@@ -47,6 +47,9 @@ kuberay: install
 
 endurance: install
 	$(BIN)/python benchmarks/endurance.py
+
+scaling: install
+	$(BIN)/python benchmarks/problems.py
 
 .venv-peers/.installed: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers

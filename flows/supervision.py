@@ -29,7 +29,7 @@ def supervised(run: Run) -> Iterator[None]:
     logger, handler = logging.getLogger("rllib_lite"), APILogHandler(logging.WARNING)
     logger.addHandler(handler)
     try:
-        with run.attempt(flow_run.id), _obeying_cancel():
+        with run.attempt(flow_run.id), obeying_cancel():
             yield
     finally:
         logger.removeHandler(handler)
@@ -48,7 +48,7 @@ def _close_dead_flow_run(run: Run) -> None:
 
 
 @contextlib.contextmanager
-def _obeying_cancel() -> Iterator[None]:
+def obeying_cancel() -> Iterator[None]:
     """Cancel only sets a state. A deployment's runner acts on it; a direct call has no runner."""
     if deployment.id or threading.current_thread() is not threading.main_thread():
         yield

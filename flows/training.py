@@ -65,7 +65,7 @@ def _train(run: Run, stages: Any) -> None:
                 elif run.has_iterations_left:
                     iterate(run, stages)
                 else:
-                    last, episodes = run.progress.checkpoint, run.config.evaluation.final_episodes
+                    last, episodes = run.progress.checkpoint, run.final_episodes
                     evaluation = stages.evaluate(run, last.iteration, last.state, episodes)
         run.finish(evaluation)
     finally:

@@ -26,3 +26,30 @@ def training_seed(seed: int, number: int) -> int:
 def evaluation_seed(seed: int, number: int) -> int:
     """The reset seed of evaluation episode `number`."""
     return _HALF + (derive_seed(seed, "evaluation") + number * _STRIDE) % _HALF
+
+
+def problem_seed(seed: int, problem_id: str) -> int:
+    """The reset seed with which a problem is evaluated, wherever it stands in its file."""
+    return evaluation_seed(seed, derive_seed(0, "problem", problem_id))
+
+
+def is_held_out(problem_id: str, share: float) -> bool:
+    """By the id alone, so a problem keeps its side under any seed and as its data set grows."""
+    return derive_seed(0, "holdout", problem_id) < share * 2**63
+
+
+def shuffled_row(seed: int, number: int, count: int) -> int:
+    """The row that group `number` plays. Every `count` groups play each row once.
+
+    A Feistel network permutes the numbers of some even bit length, and is applied until the result
+    is a row (Black and Rogaway, 2002). So no order has to be held or saved.
+    """
+    epoch, row = divmod(number, count)
+    half = max((count.bit_length() + 1) // 2, 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = row >> half, row & mask
+        for round in range(4):
+            left, right = right, left ^ derive_seed(seed, "order", epoch, round, right) & mask
+        if (row := left << half | right) < count:
+            return row

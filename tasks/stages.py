@@ -24,6 +24,7 @@ from rllib_lite.runtime.records import (
     Trained,
 )
 from rllib_lite.runtime.run import Run
+from rllib_lite.runtime.standalone import Assessment, EvaluationSummary
 from rllib_lite.tasks.policy import in_brief, reported, retry_options
 
 _log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ _RETRIED = _PLAIN | retry_options(FaultsConfig())
 
 
 @task(task_run_name="provision", **_RETRIED)
-def provision(run: Run) -> None:
+def provision(run: Run | Assessment) -> None:
     run.crew.provision()
 
 
@@ -69,6 +70,11 @@ def train(
 @task(task_run_name="evaluate {iteration}", **_RETRIED)
 def evaluate(run: Run, iteration: int, weights: File, episodes: int) -> Evaluation:
     return reported(stages.evaluate(run, iteration, weights, episodes))
+
+
+@task(task_run_name="score {assessment.iteration}", **_RETRIED)
+def score(assessment: Assessment) -> EvaluationSummary:
+    return assessment.score()
 
 
 @task(task_run_name="iterations from {run.progress.checkpoint.next_iteration}", **_PLAIN)
@@ -106,5 +112,5 @@ def release(run: Run, gently: bool) -> None:
 def retried_as(faults: FaultsConfig) -> SimpleNamespace:
     """The stage tasks, by name, with a run's own retries."""
     options = retry_options(faults)
-    retried = (provision, initialize, collect, persist, filter, train, evaluate)
+    retried = (provision, initialize, collect, persist, filter, train, evaluate, score)
     return SimpleNamespace(**{stage.name: stage.with_options(**options) for stage in retried})

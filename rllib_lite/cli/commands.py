@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs late, so that help and config errors come at once."""
 
+import contextlib
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -53,10 +55,11 @@ def train(
         config = load_config(source, *overrides or ())
         root = run_dir or default_run_dir(config, from_run)
         if dry_run:
+            from rllib_lite.runtime.datasets import count_problems
             from rllib_lite.runtime.run import find_environment
 
             find_environment(config)
-            out.result(plan_of(config, root), plan_text)
+            out.result(plan_of(config, root, count_problems(config)), plan_text)
         else:
             _train(out, config, root, from_run)
 
@@ -72,13 +75,11 @@ def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> 
             out.on_failure = run.summary
             out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
             with showing_progress(out, run, root):
-                from rllib_lite.flows import train as train_flow  # isort: skip
-                from prefect.exceptions import CancelledRun
+                from rllib_lite.flows import train as train_flow
 
                 try:
-                    train_flow(config, root, from_run)
-                except CancelledRun:
-                    raise KeyboardInterrupt from None
+                    with _cancel_as_interrupt():
+                        train_flow(config, root, from_run)
                 except Error:
                     raise
                 except Exception as error:
@@ -86,6 +87,17 @@ def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> 
                         raise
                     out.say(f"warning: the run ended, but Prefect could not record it: {error}")
         out.result(run.summary(), summary_text)
+
+
+@contextlib.contextmanager
+def _cancel_as_interrupt() -> Iterator[None]:
+    import rllib_lite.tasks  # noqa: F401  # isort: skip
+    from prefect.exceptions import CancelledRun
+
+    try:
+        yield
+    except CancelledRun:
+        raise KeyboardInterrupt from None
 
 
 @app.command()
@@ -98,7 +110,20 @@ def show(run_dir: RunDir, as_json: Json = False) -> None:
 @app.command()
 def evaluate(
     run_dir: RunDir,
-    episodes: Annotated[int, typer.Option(metavar="N", help="How many episodes to play.")] = 100,
+    episodes: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Episodes to play. By default 100, or all held-out problems."
+        ),
+    ] = None,
+    problems: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A data set, or a folder. Each problem plays once."),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Ray workers, by default as in training. 0 needs no Ray."),
+    ] = None,
     best: Annotated[
         bool, typer.Option("--best", help="Take the best-evaluated checkpoint, not the last.")
     ] = False,
@@ -106,11 +131,12 @@ def evaluate(
 ) -> None:
     """Score a run's policy on episodes that training never saw."""
     with terminal(as_json) as out:
-        if episodes < 1:
-            raise InputError(f"--episodes is {episodes}; give 1 or more")
-        from rllib_lite.runtime.standalone import evaluate_run
+        History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
+        with out.waiting("evaluating"), _cancel_as_interrupt():
+            from rllib_lite.flows import evaluate as evaluate_flow
 
-        out.result(evaluate_run(run_dir, episodes, best=best), evaluation_text)
+            evaluation = evaluate_flow(run_dir, episodes, problems, best, workers)
+        out.result(evaluation, evaluation_text)
 
 
 @app.command()

@@ -21,10 +21,13 @@ def _table(rows: Mapping[str, str | None]) -> str:
     return "\n".join(f"{name:12}{value}" for name, value in rows.items() if value)
 
 
-def _score(mean: float | None, success: float | None) -> str | None:
+def _score(mean: float | None, interval: list[float] | None, success: float | None) -> str | None:
     if mean is None:
         return None
-    return f"return {mean:.5g}" + ("" if success is None else f", {success:.0%} success")
+    text = f"return {mean:.5g}"
+    if interval:
+        text += f" (95% interval {interval[0]:.5g} to {interval[1]:.5g})"
+    return text + ("" if success is None else f", {success:.0%} success")
 
 
 def summary_text(summary: Summary) -> str:
@@ -41,12 +44,14 @@ def summary_text(summary: Summary) -> str:
             "reason": summary["reason"],
             "iteration": f"{summary['iteration']} of {summary['iterations']}",
             "steps": f"{summary['env_steps']:,}{speed}",
-            "evaluation": _score(summary["eval_return"], summary["eval_success"]),
+            "evaluation": _score(
+                summary["eval_return"], summary["eval_interval"], summary["eval_success"]
+            ),
             "weights": (summary["weights_digest"] or "")[:16],
             "files": str(root),
             "curve": str(root / CURVE) if ended and (root / CURVE).exists() else None,
             "next": {"running": None, "interrupted": resume, "failed": resume}.get(
-                summary["status"], f"rllib-lite evaluate {run_dir} --episodes 200"
+                summary["status"], f"rllib-lite evaluate {run_dir}"
             ),
         }
     )
@@ -57,19 +62,22 @@ def evaluation_text(evaluation: Mapping[str, Any]) -> str:
         {
             "checkpoint": f"iteration {evaluation['iteration']}",
             "episodes": f"{evaluation['episodes']:,}",
-            "mean": _score(evaluation["mean_return"], evaluation["success_rate"]),
+            "mean": _score(
+                evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
+            ),
             "results": _short(evaluation["results"]),
         }
     )
 
 
-def plan_of(config: Config, run_dir: Path) -> dict[str, Any]:
+def plan_of(config: Config, run_dir: Path, problems: Mapping[str, int]) -> dict[str, Any]:
     """A count is None where it depends on how long the episodes turn out."""
     rollout, algorithm = config.rollout, config.algorithm
     steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
     return {
         "config": config.model_dump(mode="json"),
         "run_dir": str(run_dir.absolute()),
+        "problems": problems,
         "steps_per_iteration": steps,
         "episodes_per_iteration": None if steps else rollout.groups * rollout.group_size,
         "updates_per_iteration": steps
@@ -95,5 +103,6 @@ def plan_text(plan: Mapping[str, Any]) -> str:
             f"{algorithm['epochs']} updates for every {algorithm['minibatch_size']:,} steps kept",
         ]
     notes = [f"Each of {config['iterations']} iterations has", *(f"  {line}" for line in lines)]
+    notes += [f"{key} holds {count:,} problems" for key, count in plan["problems"].items()]
     notes.append(f"The run directory is {_short(plan['run_dir'])!r}")
     return dump_yaml(config) + "\n" + "\n".join(f"# {note}" for note in notes)

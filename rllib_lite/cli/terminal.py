@@ -37,6 +37,10 @@ class Terminal(logging.Handler):
     def say(self, text: str, style: str | None = None) -> None:
         self.console.print(text, style=style, soft_wrap=True)
 
+    def waiting(self, text: str) -> contextlib.AbstractContextManager[object]:
+        """A spinner, on a terminal."""
+        return self.console.status(text) if self.console.is_terminal else contextlib.nullcontext()
+
     def emit(self, record: logging.LogRecord) -> None:
         self.say(f"warning: {record.getMessage()}", "yellow")
 

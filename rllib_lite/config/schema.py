@@ -19,6 +19,9 @@ class EnvConfig(Section):
     """A Gymnasium id, or module:callable importable from the working directory."""
     kwargs: dict[str, JsonValue] = Field({})
     """Keyword arguments for the environment."""
+    problems: str | None = Field(None, min_length=1)
+    """A data set with a row for each problem: a CSV, TSV, JSON Lines, Parquet or Arrow file, a
+    folder of them, or module:function."""
     max_episode_steps: int | None = Field(None, ge=1)
     """Truncate episodes at this length. Needed if the environment never ends one itself."""
     success_return: float | None = None
@@ -120,9 +123,13 @@ class EvaluationConfig(Section):
     every: int | None = Field(10, ge=1)
     """Evaluate after every so many iterations. null evaluates at the end only."""
     episodes: int = Field(10, ge=1)
-    """Episodes in a periodic evaluation."""
+    """Episodes in a periodic evaluation. With a data set, at most so many of its problems."""
     final_episodes: int = Field(100, ge=1)
-    """Episodes in the evaluation that ends the run."""
+    """Episodes in the evaluation that ends the run. With a data set, each problem plays once."""
+    problems: str | None = Field(None, min_length=1)
+    """A held-out data set to evaluate on, in any form that `env.problems` takes."""
+    holdout: float | None = Field(None, gt=0, lt=1)
+    """Instead, the share of `env.problems` that is kept from training and evaluated on."""
     deterministic: bool = True
     """Take the most likely action instead of sampling one."""
 
@@ -240,6 +247,19 @@ class Config(Section):
                     f"rollout.workers is {rollout.workers} but rollout.{key} is {count}, which "
                     f"leaves a worker idle; lower rollout.workers or raise rollout.{key}"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _one_held_out_set(self) -> Self:
+        if self.evaluation.holdout and self.evaluation.problems:
+            raise ValueError(
+                "evaluation.holdout and evaluation.problems are both set; set one to null"
+            )
+        if self.evaluation.holdout and not self.env.problems:
+            raise ValueError(
+                "evaluation.holdout is a share of env.problems, which is not set; set that, or "
+                "evaluation.holdout=null"
+            )
         return self
 
     @model_validator(mode="after")

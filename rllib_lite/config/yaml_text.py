@@ -4,7 +4,6 @@ PyYAML follows YAML 1.1, where `3e-4` is text, `010` is 8, `no` is false and a r
 silently wins. Scalars here follow YAML 1.2, and a repeated key is an error.
 """
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ from typing import Any, ClassVar
 import yaml
 
 from rllib_lite.errors import InputError
+from rllib_lite.text_files import encoding_of
 
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000
@@ -90,14 +90,10 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a config; is it the right file?")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(encoding_of(path))
     except UnicodeDecodeError:
-        try:
-            text = data.decode("cp1252")
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not text; save it as UTF-8") from None
+        raise InputError(f"{path} is not text in one encoding; save it as UTF-8") from None
     return parse_yaml(text, str(path))
 
 

@@ -84,7 +84,8 @@ class EnvFactory:
     def make_native(self, count: int) -> gym.vector.VectorEnv[Any, Any, Any] | None:
         """The environment's own vector form, if it has one and the config allows it."""
         spec, config = self.source, self.config
-        if not (config.native_vector and isinstance(spec, EnvSpec) and spec.vector_entry_point):
+        allowed = config.native_vector and not config.problems
+        if not (allowed and isinstance(spec, EnvSpec) and spec.vector_entry_point):
             return None
         limit = config.max_episode_steps or spec.max_episode_steps
         spec = dataclasses.replace(spec, max_episode_steps=limit, kwargs=dict(spec.kwargs))
@@ -108,7 +109,7 @@ class EnvFactory:
         return self.config.success_return
 
 
-def env_error(doing: str, error: Exception) -> EnvError:
+def env_error(doing: str, error: Exception, who: str = "the environment") -> EnvError:
     """An error that carries the user's own traceback as text, without the package's frames."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(
@@ -116,4 +117,4 @@ def env_error(doing: str, error: Exception) -> EnvError:
     ):
         frames = frames.tb_next
     own = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return EnvError(f"the environment raised while {doing}:\n{own}")
+    return EnvError(f"{who} raised while {doing}:\n{own}")

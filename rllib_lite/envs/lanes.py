@@ -10,17 +10,23 @@ import numpy as np
 
 from rllib_lite.envs.factory import EnvFactory, env_error
 from rllib_lite.errors import InputError
+from rllib_lite.problems.table import Problem
 from rllib_lite.spaces import SpaceTree
 
 Outcome = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Reward, terminated and truncated, each [lanes]."""
 
 
+def episode_name(seed: int, problem: Problem | None) -> str:
+    """What it takes to play an episode again, for messages."""
+    return f"seed {seed}" + (f" and problem {problem.id}" if problem else "")
+
+
 class Lanes(Protocol):
     obs: list[np.ndarray]
     """The current observations: for each leaf, [lanes, ...]."""
 
-    def reset(self, lane: int, seed: int) -> None: ...
+    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None: ...
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
         """Step the lanes where `live` is set. What the others hold or return means nothing."""
@@ -37,17 +43,20 @@ class SeparateLanes:
     def __init__(self, factory: EnvFactory, count: int) -> None:
         self._envs = [factory.make() for _ in range(count)]
         self._tree = SpaceTree(self._envs[0].observation_space)
-        self._seeds = [0] * count
+        self._names = [""] * count
         self._infos: list[dict[str, Any]] = [{}] * count
         self._stepped = False
         self.obs = [leaf.empty(count) for leaf in self._tree.leaves]
 
-    def reset(self, lane: int, seed: int) -> None:
-        self._seeds[lane] = seed
+    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
+        self._names[lane] = name = episode_name(seed, problem)
+        options = {"options": {"problem": problem.row}} if problem else {}
         try:
-            result = self._envs[lane].reset(seed=seed)
+            result = self._envs[lane].reset(seed=seed, **options)
+        except InputError as error:
+            raise InputError(f"the episode with {name} cannot be played: {error}") from None
         except Exception as error:
-            raise env_error(f"resetting the episode with seed {seed}", error) from error
+            raise env_error(f"resetting the episode with {name}", error) from error
         self._check("reset", result, ("obs", "info"))
         for leaf, array in zip(self._tree.leaves, self.obs, strict=True):
             array[lane] = leaf.pick(result[0])
@@ -63,7 +72,7 @@ class SeparateLanes:
             try:
                 result = self._envs[lane].step(given[lane])
             except Exception as error:
-                doing = f"stepping the episode with seed {self._seeds[lane]}"
+                doing = f"stepping the episode with {self._names[lane]}"
                 raise env_error(doing, error) from error
             if not self._stepped:
                 self._check_step(result)

@@ -14,6 +14,7 @@ from gymnasium.vector import VectorEnv
 
 from rllib_lite.envs.factory import EnvFactory, env_error
 from rllib_lite.envs.lanes import Lanes, Outcome, SeparateLanes
+from rllib_lite.problems.table import Problem
 from rllib_lite.spaces import SpaceTree
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class NativeLanes:
             if size != self._fresh[name].shape[axis]
         }
 
-    def reset(self, lane: int, seed: int) -> None:
+    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
         self._seeds[lane] = seed
         try:
             obs, _ = self._single.reset(seed=seed)

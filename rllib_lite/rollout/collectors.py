@@ -1,6 +1,6 @@
 """What each collector plays in an iteration, in the two modes of collection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -9,10 +9,11 @@ from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.policies.policy import Policy
+from rllib_lite.problems.table import ProblemTable
 from rllib_lite.rollout.player import Player
 from rllib_lite.rollout.replay import restore_open_episodes, save_open_episodes
 from rllib_lite.rollout.tape import Episode
-from rllib_lite.seeds import derive_seed, training_seed
+from rllib_lite.seeds import derive_seed, shuffled_row, training_seed
 
 
 class Collector(Protocol):
@@ -21,15 +22,27 @@ class Collector(Protocol):
     def restore(self, open_episodes: Batch | None) -> int:
         """Go back to what `save` returned, or to the start. Returns how many had to restart."""
 
-    def collect(self, iteration: int, round: int) -> Batch: ...
+    def collect(self, iteration: int, round: int) -> Batch:
+        """`round` counts all of the run's rounds of collection, from 0."""
 
     def save(self) -> Batch | None:
         """The episodes that are still open."""
 
 
-def make_collector(config: Config, policy: Policy, factory: EnvFactory, rank: int) -> Collector:
+def make_collector(
+    config: Config,
+    policy: Policy,
+    factory: EnvFactory,
+    rank: int,
+    problems: ProblemTable | None = None,
+) -> Collector:
     kind = StepCollector if config.rollout.mode == "steps" else GroupCollector
-    return kind(config, policy, factory, rank)
+    return kind(config, policy, factory, rank, problems)
+
+
+def _episode(config: Config, problems: ProblemTable | None, number: int, group: int) -> Episode:
+    problem = problems[shuffled_row(config.seed, group, len(problems))] if problems else None
+    return Episode(number, group, training_seed(config.seed, group), problem)
 
 
 def _share(total: int, config: Config, rank: int) -> range:
@@ -38,15 +51,22 @@ def _share(total: int, config: Config, rank: int) -> range:
     return range(total * rank // workers, total * (rank + 1) // workers)
 
 
-def _sampling(config: Config, iteration: int, round: int, rank: int) -> np.random.Generator:
-    return np.random.default_rng(derive_seed(config.seed, "sampling", iteration, round, rank))
+def _sampling(config: Config, round: int, rank: int) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(config.seed, "sampling", round, rank))
 
 
 class StepCollector:
     """A fixed number of steps in each lane. Lane i plays episodes i, i + envs, i + 2 envs..."""
 
-    def __init__(self, config: Config, policy: Policy, factory: EnvFactory, rank: int) -> None:
-        self._config, self._rank = config, rank
+    def __init__(
+        self,
+        config: Config,
+        policy: Policy,
+        factory: EnvFactory,
+        rank: int,
+        problems: ProblemTable | None,
+    ) -> None:
+        self._config, self._rank, self._problems = config, rank, problems
         self._first_ids = _share(config.rollout.envs, config, rank)
         self.player = Player(policy, factory, len(self._first_ids))
 
@@ -55,7 +75,7 @@ class StepCollector:
             for lane, number in enumerate(self._first_ids):
                 self.player.start(lane, self._episode(number))
             return 0
-        lost = restore_open_episodes(self.player, open_episodes)
+        lost = restore_open_episodes(self.player, open_episodes, self._episode)
         for lane in lost:
             number = int(open_episodes.rows["episode_id"][lane]) + self._config.rollout.envs
             self.player.start(lane, self._episode(number))
@@ -65,7 +85,7 @@ class StepCollector:
         rollout = self._config.rollout
         return self.player.play(
             lambda ended: self._episode(ended.id + rollout.envs),
-            _sampling(self._config, iteration, round, self._rank),
+            _sampling(self._config, round, self._rank),
             rollout.steps,
             policy_version=iteration - 1,
         )
@@ -74,15 +94,22 @@ class StepCollector:
         return save_open_episodes(self.player)
 
     def _episode(self, number: int) -> Episode:
-        return Episode(number, group=number, seed=training_seed(self._config.seed, number))
+        return _episode(self._config, self._problems, number, group=number)
 
 
 class GroupCollector:
     """Whole episodes, in groups that share a reset seed and differ in what the policy samples."""
 
-    def __init__(self, config: Config, policy: Policy, factory: EnvFactory, rank: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        policy: Policy,
+        factory: EnvFactory,
+        rank: int,
+        problems: ProblemTable | None,
+    ) -> None:
         rollout = config.rollout
-        self._config, self._rank = config, rank
+        self._config, self._rank, self._problems = config, rank, problems
         self._groups = _share(rollout.groups, config, rank)
         lanes = len(_share(rollout.envs, config, rank))
         self.player = Player(policy, factory, min(lanes, len(self._groups) * rollout.group_size))
@@ -92,22 +119,20 @@ class GroupCollector:
 
     def collect(self, iteration: int, round: int) -> Batch:
         config, size = self._config, self._config.rollout.group_size
-        rounds = config.filter.max_rounds if config.filter else 1
-        first = ((iteration - 1) * rounds + round) * config.rollout.groups
-        episodes = [
-            Episode(group * size + member, group, training_seed(config.seed, group))
-            for group in (first + own for own in self._groups)
+        episodes = (
+            _episode(config, self._problems, group * size + member, group)
+            for group in (round * config.rollout.groups + own for own in self._groups)
             for member in range(size)
-        ]
+        )
         waiting = fill_lanes(self.player, episodes)
-        rng = _sampling(config, iteration, round, self._rank)
+        rng = _sampling(config, round, self._rank)
         return self.player.play(lambda _: next(waiting, None), rng, policy_version=iteration - 1)
 
     def save(self) -> None:
         return None
 
 
-def fill_lanes(player: Player, episodes: Sequence[Episode]) -> Iterator[Episode]:
+def fill_lanes(player: Player, episodes: Iterable[Episode]) -> Iterator[Episode]:
     """Start as many of `episodes` as there are lanes, and return those left waiting."""
     waiting = iter(episodes)
     for lane in range(len(player.episodes)):

@@ -4,7 +4,7 @@ Each episode is chosen beforehand and played to its end. Taking the first N to f
 parallel environments would favour the short ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -18,12 +18,13 @@ _WINDOW = 256
 
 
 def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
-    """The id, seed, return, length and success (NaN if unknown) of episodes that end in `batch`."""
+    """Facts of the episodes that end in `batch`. Success is NaN where it is unknown."""
     rows = batch.rows
     ended = rows["end"].numpy() != End.CUT
     success = rows.get(("info", "success"), None)
     return {
         "episode_id": rows["episode_id"].numpy()[ended],
+        "problem_id": batch.text["problem_id"][ended],
         "seed": rows["seed"].numpy()[ended],
         "return": rows["episode_return"].numpy()[ended],
         "length": rows["episode_length"].numpy()[ended],
@@ -32,7 +33,7 @@ def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
 
 
 def play_to_the_end(
-    player: Player, episodes: Sequence[Episode], rng: np.random.Generator | None
+    player: Player, episodes: Iterable[Episode], rng: np.random.Generator | None
 ) -> dict[str, np.ndarray]:
     """`finished_episodes` for all of `episodes`, in the order of their ids."""
     waiting, windows = fill_lanes(player, episodes), []

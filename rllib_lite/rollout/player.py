@@ -8,6 +8,7 @@ import torch
 
 from rllib_lite.data.batch import Batch, End
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.lanes import episode_name
 from rllib_lite.envs.native import make_lanes
 from rllib_lite.errors import EnvError
 from rllib_lite.policies.policy import Policy
@@ -33,7 +34,7 @@ class Player:
     def start(self, lane: int, episode: Episode | None) -> None:
         self.episodes[lane] = episode
         if episode:
-            self.lanes.reset(lane, episode.seed)
+            self.lanes.reset(lane, episode.seed, episode.problem)
 
     @torch.no_grad()
     def play(
@@ -110,5 +111,6 @@ class Player:
                 name = "reward" if values is rewards else ".".join(leaves[at].key("observation"))
                 raise EnvError(
                     f"the environment's {name} holds NaN or infinity in episode {episode.id}, "
-                    f"with seed {episode.seed}: {np.array2string(values[lane], threshold=16)}"
+                    f"with {episode_name(episode.seed, episode.problem)}: "
+                    + np.array2string(values[lane], threshold=16)
                 )

@@ -4,6 +4,9 @@ Environments cannot be pickled in general: Box2D and MuJoCo ones unpickle as new
 episode is its reset seed and its actions, and the last observation proves that a replay worked.
 """
 
+import dataclasses
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -30,12 +33,17 @@ def save_open_episodes(player: Player) -> Batch:
     return Batch(nest(rows, len(episodes)), nest({("action",): actions}, len(actions)), offsets)
 
 
-def restore_open_episodes(player: Player, saved: Batch) -> list[int]:
+def restore_open_episodes(
+    player: Player, saved: Batch, numbered: Callable[[int], Episode]
+) -> list[int]:
     """Replay each lane's episode, and return the lanes that did not end up where they were."""
-    names = ("episode_id", "group_id", "seed", "episode_length", "episode_return")
+    names = ("episode_id", "episode_length", "episode_return")
     columns = [saved.rows[name].tolist() for name in names]
     actions = np.split(saved.steps["action"].numpy().copy(), saved.offsets[1:-1].tolist())
-    episodes = [Episode(*row, actions=[own]) for *row, own in zip(*columns, actions, strict=True)]  # type: ignore[misc]
+    episodes = [
+        dataclasses.replace(numbered(number), length=length, total=total, actions=[own])
+        for number, length, total, own in zip(*columns, actions, strict=True)
+    ]
 
     # Lanes start at different times and arrive together, since a vector form cannot pause one.
     lengths = saved.lengths.numpy()

@@ -8,6 +8,7 @@ import torch
 
 from rllib_lite.data.batch import Batch, End, Key, nest, offsets_of
 from rllib_lite.policies.policy import Policy
+from rllib_lite.problems.table import Problem
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Episode:
     id: int
     group: int
     seed: int
+    problem: Problem | None = None
     length: int = 0
     total: float = 0.0
     actions: list[np.ndarray] = field(default_factory=list)
@@ -84,7 +86,8 @@ class Tape:
             fields[leaf.key("final_obs")] = np.stack([row.final_obs[at] for row in rows])
         for name in sorted({name for row in rows for name in row.info}):
             fields["info", name] = np.array([row.info.get(name, np.nan) for row in rows])
-        text = {"problem_id": np.full(len(rows), None)}
+        problems = [row.episode.problem for row in rows]
+        text = {"problem_id": np.array([problem and problem.id for problem in problems], object)}
         return Batch(nest(fields, len(rows)), nest(steps, len(cells)), offsets, text)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from rllib_lite.algorithms.learner import section
 from rllib_lite.data.batch import Batch
 from rllib_lite.policies.policy import Policy
+from rllib_lite.problems.table import ProblemTable
 from rllib_lite.rollout.collectors import Collector, make_collector
 from rllib_lite.rollout.evaluation import finished_episodes, play_to_the_end
 from rllib_lite.rollout.player import Player
@@ -15,7 +16,7 @@ from rllib_lite.runtime.checkpoints import read_state
 from rllib_lite.runtime.files import open_episodes_name, part_name
 from rllib_lite.runtime.records import Checkpoint, File, Tally
 from rllib_lite.runtime.roles import Assignment
-from rllib_lite.seeds import derive_seed, evaluation_seed
+from rllib_lite.seeds import derive_seed, evaluation_seed, problem_seed
 
 
 class CollectorRole:
@@ -32,8 +33,11 @@ class CollectorRole:
         self._collector: Collector | None = None
         self._open_episodes: File | None = None
         self._evaluator: Player | None = None
+        self._tables: dict[File, ProblemTable] = {}
 
-    def collect(self, checkpoint: Checkpoint, round: int) -> tuple[File, File | None, Tally]:
+    def collect(
+        self, checkpoint: Checkpoint, round: int, problems: File | None
+    ) -> tuple[File, File | None, Tally]:
         """This rank's part of the next batch, and the episodes that it leaves open."""
         files, rank, iteration = self._files, self._rank, checkpoint.next_iteration
         policy = self._load(checkpoint.state)
@@ -44,10 +48,12 @@ class CollectorRole:
         if collector is None or saved != self._open_episodes:
             if collector:
                 collector.player.lanes.close()
-            collector = make_collector(self._config, policy, self._factory, rank)
+            collector = make_collector(
+                self._config, policy, self._factory, rank, self._table(problems)
+            )
             restarted = collector.restore(Batch.read(files.verified(saved)) if saved else None)
 
-        batch = collector.collect(iteration, round)
+        batch = collector.collect(iteration, checkpoint.rounds + round)
         part = files.write(part_name(iteration, round, rank), batch.write, flush=False)
         if (left_open := collector.save()) is not None:
             self._open_episodes = files.write(open_episodes_name(iteration, rank), left_open.write)
@@ -58,15 +64,18 @@ class CollectorRole:
         batch = Batch.concat([Batch.read(self._files.verified(part)) for part in parts])
         return self._files.write(name, batch.write)
 
-    def evaluate(self, weights: File, numbers: range) -> dict[str, np.ndarray]:
-        """Play the evaluation episodes `numbers`. The outcome does not depend on the worker."""
-        config, policy = self._config, self._load(weights)
+    def evaluate(
+        self, weights: File, numbers: range, problems: File | None
+    ) -> dict[str, np.ndarray]:
+        """Play the episodes or problems `numbers`. The outcome does not depend on the worker."""
+        config, policy, table = self._config, self._load(weights), self._table(problems)
+        lanes = min(len(numbers), config.rollout.envs)
         player, self._evaluator = self._evaluator, None
-        if player is None or len(player.episodes) != len(numbers):
+        if player is None or len(player.episodes) != lanes:
             if player:
                 player.lanes.close()
-            player = Player(policy, self._factory, len(numbers))
-        episodes = [Episode(n, n, evaluation_seed(config.seed, n)) for n in numbers]
+            player = Player(policy, self._factory, lanes)
+        episodes = (_evaluation_episode(config.seed, table, number) for number in numbers)
         rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers.start))
         results = play_to_the_end(
             player, episodes, None if config.evaluation.deterministic else rng
@@ -79,6 +88,13 @@ class CollectorRole:
             if player:
                 player.lanes.close()
 
+    def _table(self, problems: File | None) -> ProblemTable | None:
+        if problems is None:
+            return None
+        if problems not in self._tables:
+            self._tables[problems] = ProblemTable(self._files.verified(problems))
+        return self._tables[problems]
+
     def _load(self, weights: File) -> Policy:
         if self._policy is None or weights != self._weights:
             state, blueprint = read_state(self._files, weights)
@@ -86,6 +102,13 @@ class CollectorRole:
             self._policy.load_state_dict(section(state, "policy"))
             self._weights = weights
         return self._policy
+
+
+def _evaluation_episode(seed: int, problems: ProblemTable | None, number: int) -> Episode:
+    if problems is None:
+        return Episode(number, number, evaluation_seed(seed, number))
+    problem = problems[number]
+    return Episode(number, number, problem_seed(seed, problem.id), problem)
 
 
 def _tally(batch: Batch, restarted: int) -> Tally:

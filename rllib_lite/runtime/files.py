@@ -25,6 +25,7 @@ START = "start.safetensors"
 CHECKPOINTS = "checkpoints"
 ROLLOUTS = "rollouts"
 EVALUATIONS = "evaluations"
+PROBLEMS = "problems"
 SCRATCH = ".scratch"
 
 
@@ -70,22 +71,29 @@ class RunFiles:
         `content` may be a function that writes to the path it is given. Without `flush` the file
         survives a killed process but perhaps not a power cut.
         """
-        target, temporary = self.root / name, self.root / SCRATCH / f"{secrets.token_hex(8)}.tmp"
+        target = self.root / name
+        with self.draft(name) as temporary:
+            self._make_folder(target.parent)
+            if isinstance(content, bytes):
+                temporary.write_bytes(content)
+            else:
+                content(temporary)
+            file = File(path=name, digest=_digest(temporary), size=temporary.stat().st_size)
+            if flush:
+                _flush(temporary)
+            temporary.replace(target)
+            if flush:
+                _flush(target.parent)
+            return file
+
+    @contextlib.contextmanager
+    def draft(self, name: str) -> Iterator[Path]:
+        """A scratch path at which to prepare `name`."""
+        temporary = self.root / SCRATCH / f"{secrets.token_hex(8)}.tmp"
         with self.writing(name):
             try:
                 self._make_folder(temporary.parent)
-                self._make_folder(target.parent)
-                if isinstance(content, bytes):
-                    temporary.write_bytes(content)
-                else:
-                    content(temporary)
-                file = File(path=name, digest=_digest(temporary), size=temporary.stat().st_size)
-                if flush:
-                    _flush(temporary)
-                temporary.replace(target)
-                if flush:
-                    _flush(target.parent)
-                return file
+                yield temporary
             finally:
                 temporary.unlink(missing_ok=True)
 

@@ -12,7 +12,7 @@ from rllib_lite.config import Config, load_config
 from rllib_lite.errors import InputError
 from rllib_lite.runtime.files import JOURNAL, RunFiles
 from rllib_lite.runtime.lock import is_locked
-from rllib_lite.runtime.records import Checkpoint, File, Metrics, Progress, Summary
+from rllib_lite.runtime.records import Checkpoint, File, Metrics, Progress, RunData, Summary
 
 RUN_VERSION = 1
 Entry = dict[str, Any]
@@ -82,6 +82,10 @@ class History:
         """The weights that the run was started from with `--from`."""
         return File(**start) if (start := self.settings.get("start")) else None
 
+    @property
+    def data(self) -> RunData:
+        return RunData(**self.settings.get("data", {}))
+
     def progress(self, iteration: int | None = None) -> Progress | None:
         """Where the run stood after `iteration`, by default its last."""
         if iteration is None:
@@ -119,6 +123,7 @@ class History:
             env_steps=progress.env_steps if progress else 0,
             train_seconds=round(progress.train_seconds, 3) if progress else 0.0,
             eval_return=final["mean_return"] if final else latest[0],
+            eval_interval=final["return_interval"] if final else None,
             eval_success=final["success_rate"] if final else latest[1],
             weights_digest=progress.checkpoint.weights_digest if progress else None,
             run_dir=str(self.files.root),

@@ -8,6 +8,7 @@ from typing import Any
 
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError
+from rllib_lite.problems.source import Source
 
 # These say where a run goes on and for how long, not what it computes. A run whose cluster has
 # moved, or whose deadline proved too short, must be able to continue.
@@ -19,16 +20,33 @@ def fingerprint(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
+def problem_sources(config: Config) -> dict[str, Source]:
+    names = {"env.problems": config.env.problems, "evaluation.problems": config.evaluation.problems}
+    return {key: Source.find(name, key) for key, name in names.items() if name}
+
+
+def settings_of(config: Config, data: dict[str, str], **options: Any) -> dict[str, Any]:
+    """The config as JSON, with what `data` says in place of where a data set lies."""
+    settings = config.model_dump(mode="json", **options)
+    for key, value in data.items():
+        if (section := settings.get(key.removesuffix(".problems"), {})).get("problems"):
+            section["problems"] = value
+    return settings
+
+
 def default_run_dir(config: Config, from_run: Path | None = None) -> Path:
-    """The same for the same command, so that running it again continues the run."""
+    """The same for the same command and data, so that running it again continues the run."""
+    digests = {key: source.digest() for key, source in problem_sources(config).items()}
     # Without defaults, so that a setting added in a later release does not move the run.
-    settings = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
+    settings = settings_of(config, digests, exclude=_FREE, exclude_defaults=True)
     origin = str(from_run.resolve()) if from_run else None
     return Path("runs") / f"{config.name}-{fingerprint(settings, origin)[:8]}"
 
 
 def refuse_changes(stored: Config, given: Config, root: Path) -> None:
-    before, after = (config.model_dump(mode="json", exclude=_FREE) for config in (stored, given))
+    """A data set may move. `prepare_data` compares what it holds."""
+    anywhere = dict.fromkeys(("env.problems", "evaluation.problems"), "a data set")
+    before, after = (settings_of(config, anywhere, exclude=_FREE) for config in (stored, given))
     changes = list(_differences(before, after, ""))
     if given.iterations < stored.iterations:
         changes.append(f"iterations was {stored.iterations}, now {given.iterations}")

@@ -21,6 +21,27 @@ class File(Record):
     size: int
 
 
+class ProblemSet(Record):
+    """A data set, or one side of its split, as the run directory keeps it."""
+
+    file: File
+    count: int
+    integer_ids: bool
+
+
+class RunData(Record):
+    """The problems of a run."""
+
+    digests: dict[str, str] = {}
+    """Of the user's own files, by the setting that names them."""
+    training: ProblemSet | None = None
+    evaluation: ProblemSet | None = None
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return tuple({own.file: None for own in (self.training, self.evaluation) if own})
+
+
 class Checkpoint(Record):
     """The state of a run after `iteration` iterations."""
 
@@ -30,6 +51,8 @@ class Checkpoint(Record):
     open_episodes: tuple[File, ...] = ()
     """One for each collector, in steps mode."""
     weights_digest: str
+    rounds: int = 0
+    """Rounds collected so far, and so in groups mode the position in the data."""
 
     @property
     def next_iteration(self) -> int:
@@ -120,6 +143,8 @@ class Trained(Result):
 class Evaluation(Result):
     episodes: int
     mean_return: float
+    return_interval: tuple[float, float] | None
+    """Student's 95% interval for the mean."""
     success_rate: float | None
     results: File
 
@@ -158,6 +183,7 @@ class Summary(TypedDict):
     env_steps: int
     train_seconds: float
     eval_return: float | None
+    eval_interval: list[float] | None
     eval_success: float | None
     weights_digest: str | None
     run_dir: str

@@ -15,8 +15,9 @@ from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import DamagedFileError, EnvError, Error, RunError
 from rllib_lite.runtime.crew import Crew
+from rllib_lite.runtime.evaluating import Played
 from rllib_lite.runtime.history import History
-from rllib_lite.runtime.identity import default_run_dir
+from rllib_lite.runtime.identity import default_run_dir, settings_of
 from rllib_lite.runtime.records import (
     Checkpoint,
     Collected,
@@ -52,11 +53,13 @@ class Outcome:
 
 class Run:
     def __init__(self, config: Config, store: RunStore, factory: EnvFactory) -> None:
-        self.config, self.settings = config, config.model_dump(mode="json")
+        self.config, self.settings = config, settings_of(config, store.data.digests)
         self.store, self.files = store, store.files
         self.crew = Crew(config, store.files, factory)
         self.quick = False
         """Whether the next iteration can go into a block."""
+        self.played: dict[str, Played] = {}
+        """What an unfinished evaluation has played so far, by its cache key."""
         self._clock: float | None = None
         self._warned_of_restart = False
         self._setbacks = (-1, 0)
@@ -82,6 +85,11 @@ class Run:
     def evaluates_after(self, iteration: int) -> bool:
         every = self.config.evaluation.every
         return every is not None and iteration % every == 0
+
+    @property
+    def final_episodes(self) -> int:
+        problems = self.store.data.evaluation
+        return problems.count if problems else self.config.evaluation.final_episodes
 
     def start_clock(self) -> None:
         """`train_seconds` runs from the first collection on."""
@@ -180,10 +188,15 @@ def open_run(
     refused, and hold the lock, before anything slow is started for the flow.
     """
     origin = Path(from_run) if from_run else None
-    root = Path(run_dir or default_run_dir(config, origin)).absolute()
-    if (run := _open_run.get()) and (run.files.root, run.config) == (root, config):
+    run = _open_run.get()
+    if (
+        run
+        and run.config == config
+        and run.files.root == Path(run_dir or run.files.root).absolute()
+    ):
         yield run
         return
+    root = Path(run_dir or default_run_dir(config, origin)).absolute()
     factory = find_environment(config)
     with RunStore.open(root, config, origin) as store:
         run = Run(config, store, factory)
@@ -203,6 +216,7 @@ def _advance(
         state=outcome.trained.state,
         open_episodes=outcome.collected[-1].open_episodes,
         weights_digest=outcome.trained.weights_digest,
+        rounds=before.checkpoint.rounds + len(outcome.collected),
     )
     why_empty = outcome.selection.why_empty
     skips = before.skips + 1 if why_empty else 0

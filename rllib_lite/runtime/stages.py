@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from rllib_lite.runtime.crew import COLLECTOR, LEARNER
-from rllib_lite.runtime.evaluating import score
-from rllib_lite.runtime.files import batch_name, results_name
+from rllib_lite.runtime.evaluating import Plan, score
+from rllib_lite.runtime.files import batch_name
 from rllib_lite.runtime.identity import fingerprint
 from rllib_lite.runtime.records import (
     Checkpoint,
@@ -44,7 +44,10 @@ def initialize(run: Run) -> Trained:
 def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
     """Play the policy of `checkpoint`. Each collector leaves its rows in a scratch file."""
     iteration = checkpoint.next_iteration
-    key = _key(run, "collect", ("seed", "env", "rollout", "filter"), checkpoint.files, round)
+    problems = run.store.data.training and run.store.data.training.file
+    inputs = (*checkpoint.files, *([problems] if problems else []))
+    settings = ("seed", "env", "rollout", "filter")
+    key = _key(run, "collect", settings, inputs, checkpoint.rounds, round)
 
     # Scratch files go once an iteration is over, but a stored batch stands in for them.
     if before := run.store.recorded(Collected, key):
@@ -53,7 +56,7 @@ def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
             return before
 
     def make() -> Collected:
-        answers = run.crew.all(COLLECTOR, "collect_seconds", "collect", checkpoint, round)
+        answers = run.crew.all(COLLECTOR, "collect_seconds", "collect", checkpoint, round, problems)
         parts, open_episodes, tallies = zip(*answers, strict=True)
         return Collected(
             iteration=iteration,
@@ -108,12 +111,15 @@ def train(
 
 
 def evaluate(run: Run, iteration: int, weights: File, episodes: int) -> Evaluation:
-    """Score `weights` on episodes whose seeds training never uses."""
+    """Score `weights` on the held-out problems, or on episodes whose seeds training never uses."""
+    problems = run.store.data.evaluation
     key = _key(run, "evaluate", ("seed", "env", "evaluation"), [weights], episodes)
-    name = results_name(iteration, f"{episodes}-episodes")
+    plan = Plan.of(iteration, weights, episodes, problems)
 
     def make() -> Evaluation:
-        return score(run.crew, run.files, weights, episodes, name)
+        evaluation = score(run.crew, run.files, plan, run.played.setdefault(key, {}))
+        run.played.clear()
+        return evaluation
 
     return _once(run, Evaluation, key, iteration, make)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +15,12 @@ from rllib_lite.config import Config
 from rllib_lite.config.loading import config_text
 from rllib_lite.errors import DamagedFileError, InputError
 from rllib_lite.runtime import files as layout
+from rllib_lite.runtime.datasets import prepare_data
 from rllib_lite.runtime.files import RunFiles
 from rllib_lite.runtime.history import RUN_VERSION, Entry, History, read_entries
 from rllib_lite.runtime.identity import refuse_changes
 from rllib_lite.runtime.lock import LOCK, hold_lock
-from rllib_lite.runtime.records import File, Metrics, Progress, Result, Status
+from rllib_lite.runtime.records import File, Metrics, Progress, Result, RunData, Status
 from rllib_lite.runtime.recovery import last_sound_iteration
 
 R = TypeVar("R", bound=Result)
@@ -30,6 +32,7 @@ class RunStore:
     def __init__(self, root: Path, config: Config) -> None:
         self.files, self._config = RunFiles(root), config
         self.start: File | None = None
+        self.data = RunData()
         self.progress: Progress | None = None
         self.last_status: Entry = {}
         """The status entry that the previous owner left."""
@@ -41,7 +44,7 @@ class RunStore:
     @contextlib.contextmanager
     def open(cls, root: Path, config: Config, from_run: Path | None = None) -> Iterator[RunStore]:
         """Lock `root`, and start a run there or go back to its last sound checkpoint."""
-        is_run = (root / layout.JOURNAL).is_file()
+        is_new, is_run = not root.exists(), (root / layout.JOURNAL).is_file()
         source = History.of(from_run) if from_run and not is_run else None
         if source:
             source.checkpoint()
@@ -60,7 +63,12 @@ class RunStore:
                     f"cannot use {root} as a run directory: {error.strerror}"
                 ) from None
             store = cls(root, config)
-            store._adopt(History(root), from_run)
+            try:
+                store._adopt(History(root), from_run)
+            except InputError:
+                if is_new:
+                    shutil.rmtree(root, ignore_errors=True)
+                raise
             yield store
 
     def _adopt(self, history: History, from_run: Path | None) -> None:
@@ -83,8 +91,13 @@ class RunStore:
                 layout.START, source.files.read(source.checkpoint().state)
             )
 
-        start = self.start and self.start.model_dump()
-        settings = {"config": config.model_dump(mode="json"), "from": origin, "start": start}
+        self.data = prepare_data(self.files, config, history.data if begun else None)
+        settings = {
+            "config": config.model_dump(mode="json"),
+            "from": origin,
+            "start": self.start and self.start.model_dump(),
+            "data": self.data.model_dump(),
+        }
         if any(history.settings.get(name, ...) != value for name, value in settings.items()):
             if history.iterations and not begun:
                 self._append("rewind", iteration=0)
@@ -99,7 +112,10 @@ class RunStore:
 
     def recover(self, history: History | None = None) -> None:
         """Stand at the last iteration from which the run can go on."""
-        history = history or History(self.files.root)
+        if history is None:
+            history = History(self.files.root)
+            if not all(map(self.files.intact, self.data.files)):
+                self.data = prepare_data(self.files, self._config, self.data)
         iteration = last_sound_iteration(history, self._config.storage)
         if history.iterations and iteration != max(history.iterations):
             self._append("rewind", iteration=iteration + 1)

@@ -90,6 +90,7 @@ def test_campaign(tmp_path, prefect, undisturbed, recipe, faults):
         assert victim.finish()["weights_digest"] == undisturbed(*arguments)
         assert "Traceback" not in victim.said
         assert "(raylet)" not in victim.said
+        victim.leaves_nothing()
 
 
 def test_a_few_faults(tmp_path, prefect, undisturbed):

@@ -99,7 +99,7 @@ def test_a_terminal_gets_a_live_bar(tmp_path, prefect):
         ("train cartpole-ppo --from nowhere", "error: nowhere is not a run directory"),
         ("train cartpole-ppo --run-dir /dev/null/run", "error: cannot use /dev/null/run"),
         ("show nowhere", "error: nowhere is not a run directory: it does not exist"),
-        ("evaluate . --episodes 0", "error: --episodes is 0"),
+        ("evaluate nowhere", "error: nowhere is not a run directory"),
         ("recipes cartpole", "error: cartpole is not a recipe. Did you mean cartpole-"),
     ],
 )

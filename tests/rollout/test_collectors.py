@@ -63,7 +63,7 @@ def test_a_vector_form_that_differs_from_separate_copies_is_not_used(monkeypatch
 
 def test_a_group_shares_its_reset_and_not_its_sampling():
     config = config_for("CartPole-v1", *GROUPS, "rollout.envs=5", "rollout.workers=2")
-    batch = Batch.concat([collector_for(config, rank).collect(2, 0) for rank in (0, 1)])
+    batch = Batch.concat([collector_for(config, rank).collect(2, 1) for rank in (0, 1)])
     assert batch.rows["group_id"].tolist() == [3] * 4 + [4] * 4 + [5] * 4
     assert End.CUT not in batch.rows["end"].tolist()
     starts = batch.steps["obs"][batch.offsets[:-1]].reshape(3, 4, 4)

@@ -10,7 +10,6 @@ import time
 from prefect import get_client
 from prefect.states import Cancelling
 from runs import cli, eventually
-from victims import is_alive
 
 from rllib_lite.runtime.history import History
 
@@ -35,12 +34,11 @@ def rides_out(victim, action, warning):
 
 
 def kill_9(victim):
-    dead, family = flow_run_id(victim), victim.descendants()
+    dead = flow_run_id(victim)
     victim.kill()
     assert victim.summary()["status"] == "interrupted"
     victim.reach(0)
     assert flow_run_state(dead) == "Crashed"
-    eventually(lambda: not any(map(is_alive, family)), 90)
 
 
 def ctrl_c(victim):

@@ -185,3 +185,30 @@ def widest_return(group):
 
 def all_ones(batch, config):
     return batch.steps["reward"] * 0 + 1
+
+
+class Quiz(gym.Env):
+    """Lasts as long as its problem says. The return depends on the problem, seed and actions.
+
+    The first process to meet a problem whose `fatal` names a file removes that file and dies.
+    """
+
+    observation_space = spaces.Box(0, np.inf, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        problem = options["problem"]
+        self.left, self.stake = problem.pop("length"), problem["stake"]
+        if "log" in problem:
+            with Path(problem["log"]).open("a") as log:
+                log.write(f"{problem['id']} {os.getpid()}\n")
+        with contextlib.suppress(KeyError, FileNotFoundError):
+            Path(problem["fatal"]).unlink()
+            os.kill(os.getpid(), 9)
+        return np.array([self.left, self.stake], np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        reward = action * self.stake + self.np_random.random() * bool(self.stake)
+        return np.array([self.left, self.stake], np.float32), reward, not self.left, False, {}

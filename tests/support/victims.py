@@ -107,6 +107,10 @@ class Victim(contextlib.AbstractContextManager):
         assert [json.loads(line)["iteration"] for line in lines] == expected
         return summary
 
+    def leaves_nothing(self):
+        """After kill -9 of a driver, Ray's agents take a minute to go."""
+        eventually(lambda: not any(map(is_alive, self.family)), 90)
+
     def __exit__(self, *_):
         if self.process and self.process.poll() is None:
             self.kill()

@@ -1,0 +1,39 @@
+"""The observation by which an environment written for qlib says that it has no more data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rllib_lite.spaces import LEAF_SPACES
+
+
+def generate_nan_observation(space: Space[Any]) -> Any:
+    """NaN for floats and the dtype's maximum for integers. Other leaves, such as text, are None."""
+    if isinstance(space, spaces.Dict):
+        return {key: generate_nan_observation(child) for key, child in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(generate_nan_observation(child) for child in space.spaces)
+    if not isinstance(space, LEAF_SPACES) or (dtype := np.dtype(space.dtype)).kind not in "fiu":
+        return None
+    value = np.full(space.shape or (), np.nan if dtype.kind == "f" else _largest(dtype), dtype)
+    return value[()] if isinstance(space, spaces.Discrete) else value
+
+
+def check_nan_observation(obs: Any) -> bool:
+    """Whether every leaf of `obs` is a sentinel. A string never is."""
+    if obs is None:
+        return True
+    if isinstance(obs, Mapping | list | tuple):
+        children = obs.values() if isinstance(obs, Mapping) else obs
+        return bool(children) and all(map(check_nan_observation, children))
+    values = np.asarray(obs)
+    if not values.size or values.dtype.kind not in "fiu":
+        return False
+    marked = np.isnan(values) if values.dtype.kind == "f" else values == _largest(values.dtype)
+    return bool(marked.all())
+
+
+def _largest(dtype: np.dtype[Any]) -> int:
+    return np.iinfo(dtype).max

@@ -1,0 +1,132 @@
+"""From the text of a table's cells to values. A column has one type, which all its cells decide."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rllib_lite.problems.lines import fault, is_id
+
+_log = logging.getLogger(__name__)
+_MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"))
+_TRUTH = {"true": True, "false": False}
+_SPACERS = "\u00a0\u202f'"
+# Digits with a leading zero, or more than an int64 holds, are a code and not a quantity.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+\u2212]?(?=[{mark}]?[0-9])"
+        rf"(0|[1-9][0-9]{{0,17}}|[1-9][0-9]{{0,2}}([{other}{_SPACERS}][0-9]{{3}}){{1,5}})?"
+        rf"([{mark}][0-9]*)?([eE][-+]?[0-9]{{1,3}})?"
+    )
+    for mark, other in (".,", ",.")
+}
+"""By decimal mark. The other mark may set off thousands."""
+_PLAIN = {
+    mark: str.maketrans({mark: ".", "\u2212": "-"} | dict.fromkeys(other + _SPACERS))
+    for mark, other in (".,", ",.")
+}
+Example = tuple[int, str]
+
+
+def is_number(cell: str) -> bool:
+    return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
+
+
+@dataclass
+class Column:
+    """What the cells seen so far allow the column to be."""
+
+    name: str
+    filled: int = 0
+    numbers: int = 0
+    truths: int = 0
+    integers: int = 0
+    text: Example | None = None
+    needs: dict[str, Example] = field(default_factory=dict)
+    """For a decimal mark, a number that reads with no other."""
+    either: Example | None = None
+    """A number such as 1,234, whose value depends on the decimal mark."""
+    fractional: set[str] = field(default_factory=set)
+    """The decimal marks by which some number has a fraction or an exponent."""
+
+    def see(self, line: int, cell: str) -> None:
+        if cell.lower() in _MISSING:
+            return
+        self.filled += 1
+        if _INTEGER.fullmatch(cell):
+            self.integers += 1
+            self.numbers += 1
+        elif marks := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]:
+            self.numbers += 1
+            self.fractional.update(mark for mark in marks if mark in cell or "e" in cell.lower())
+            if len(marks) == 1:
+                self.needs.setdefault(marks[0], (line, cell))
+            elif "." in cell or "," in cell:
+                self.either = self.either or (line, cell)
+        else:
+            self.truths += cell.lower() in _TRUTH
+            self.text = self.text or (line, cell)
+
+    @property
+    def is_numeric(self) -> bool:
+        return 0 < self.numbers == self.filled and not is_id(self.name)
+
+
+def converters(path: Path, delimiter: str, columns: Sequence[Column]) -> list[Callable[[str], Any]]:
+    """For each column, the function from a cell to its value."""
+    marks = {mark for column in columns if column.is_numeric for mark in column.needs}
+    return [
+        _number(_decimal_mark(path, delimiter, column, marks), column)
+        if column.is_numeric
+        else _other(path, column)
+        for column in columns
+    ]
+
+
+def _decimal_mark(path: Path, delimiter: str, column: Column, in_file: set[str]) -> str:
+    if len(column.needs) == 2:
+        (first, one), (line, other) = sorted(column.needs.values())
+        raise fault(
+            path,
+            line,
+            f"{column.name} is {other} here but {one} on line {first}; use one decimal mark",
+        )
+    if column.needs or not column.either:
+        return next(iter(column.needs), ".")
+    if len(in_file) == 1:
+        return next(iter(in_file))
+    line, cell = column.either
+    if (usual := "," if delimiter == ";" else ".") in cell and not in_file:
+        return usual
+    whole, fraction = re.sub("[.,]", "", cell), cell.replace(",", ".")
+    raise fault(
+        path,
+        line,
+        f"{column.name} is {cell}, which could be {whole} or {fraction}; "
+        f"write {whole} or {fraction}0",
+    )
+
+
+def _number(mark: str, column: Column) -> Callable[[str], Any]:
+    kind, plain = float if mark in column.fractional else int, _PLAIN[mark]
+    return lambda cell: None if cell.lower() in _MISSING else kind(cell.translate(plain))
+
+
+def _other(path: Path, column: Column) -> Callable[[str], Any]:
+    if is_id(column.name):
+        whole = column.integers == column.filled
+        return lambda cell: int(cell) if whole and _INTEGER.fullmatch(cell) else cell
+    if 0 < column.truths == column.filled:
+        return lambda cell: _TRUTH.get(cell.lower())
+    if column.text and column.numbers > column.filled / 2 and not column.text[1].isdecimal():
+        _log.warning(
+            "%s, line %d: %s is %.40r, so that whole column is read as text, not as numbers.",
+            path,
+            column.text[0],
+            column.name,
+            column.text[1],
+        )
+    return str

@@ -1,0 +1,101 @@
+"""Bringing a config's problems into the run directory, where every node can read any of them."""
+
+import contextlib
+import logging
+
+import numpy as np
+
+from rllib_lite.config import Config
+from rllib_lite.errors import InputError
+from rllib_lite.problems.reading import Reading
+from rllib_lite.problems.source import MissingSourceError, Source
+from rllib_lite.problems.table import TableWriter
+from rllib_lite.runtime.files import PROBLEMS, RunFiles
+from rllib_lite.runtime.identity import problem_sources
+from rllib_lite.runtime.records import ProblemSet, RunData
+from rllib_lite.seeds import is_held_out
+
+_log = logging.getLogger(__name__)
+
+
+def prepare_data(files: RunFiles, config: Config, kept: RunData | None) -> RunData:
+    """The run's problems. `kept` is what a run that has begun was given: it must stay the same."""
+    damaged = [file for file in kept.files if not files.intact(file)] if kept else []
+    try:
+        sources = problem_sources(config)
+    except MissingSourceError as error:
+        if kept is None or damaged:
+            raise
+        _log.warning("%s The run goes on with its own copy.", error)
+        return kept
+    digests = {key: source.digest() for key, source in sources.items()}
+    if kept is None:
+        return _import_all(files, config, sources, digests)
+    if changed := [key for key in digests if digests[key] != kept.digests.get(key)]:
+        raise InputError(
+            f"{files.root} holds a run with other data: {changed[0]}, {sources[changed[0]].name}, "
+            "has changed. To continue it, give the data that it began with. To train on the new "
+            f"data from its weights, give another --run-dir and --from {files.root}"
+        )
+    if not damaged:
+        return kept
+    _log.warning("%s. Reading the problems again.", files.damage(damaged[0]))
+    return _import_all(files, config, sources, digests)
+
+
+def _import_all(
+    files: RunFiles, config: Config, sources: dict[str, Source], digests: dict[str, str]
+) -> RunData:
+    training = evaluation = None
+    names = f"{PROBLEMS}/training.arrow", f"{PROBLEMS}/evaluation.arrow"
+    if share := config.evaluation.holdout:
+        training, evaluation = import_problems(files, sources["env.problems"], *names, share=share)
+    elif "env.problems" in sources:
+        (training,) = import_problems(files, sources["env.problems"], names[0])
+    if "evaluation.problems" in sources:
+        (evaluation,) = import_problems(files, sources["evaluation.problems"], names[1])
+    if training and not evaluation:
+        _log.warning(
+            "Evaluation plays the problems that are trained on. For an honest score, set "
+            "evaluation.holdout or evaluation.problems."
+        )
+    return RunData(digests=digests, training=training, evaluation=evaluation or training)
+
+
+def import_problems(
+    files: RunFiles, source: Source, *names: str, share: float = 0
+) -> list[ProblemSet]:
+    """Copy `source` to the first of `names`, and the held-out `share` of it to the second."""
+    reading = Reading(source)
+    with contextlib.ExitStack() as drafts:
+        writers = [TableWriter(drafts.enter_context(files.draft(name))) for name in names]
+        with contextlib.ExitStack() as writing:
+            for writer in writers:
+                writing.callback(writer.close)
+            for piece in reading:
+                if share:
+                    ids = piece["problem_id"].to_pylist()
+                    held_out = np.array([is_held_out(one, share) for one in ids])
+                    writers[1].add(piece.filter(held_out))
+                    piece = piece.filter(~held_out)
+                writers[0].add(piece)
+        if not all(counts := [writer.count for writer in writers]):
+            raise InputError(
+                f"evaluation.holdout is {share:g}, which leaves {counts[0]} problems of "
+                f"{source.name} for training and {counts[1]} for evaluation; give another share, "
+                "more problems, or evaluation.problems"
+            )
+        return [
+            ProblemSet(
+                file=files.write(name, writer.path.replace),
+                count=writer.count,
+                integer_ids=reading.integer_ids,
+            )
+            for name, writer in zip(names, writers, strict=True)
+        ]
+
+
+def count_problems(config: Config) -> dict[str, int]:
+    """Read and check every row, and store none."""
+    sources = problem_sources(config)
+    return {key: sum(map(len, Reading(source))) for key, source in sources.items()}

@@ -1,0 +1,18 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rllib_lite.seeds import shuffled_row
+
+
+def epoch(seed, number, count):
+    return [shuffled_row(seed, number * count + place, count) for place in range(count)]
+
+
+@given(st.integers(0, 99), st.integers(0, 99), st.integers(1, 300))
+def test_an_epoch_plays_each_row_once(seed, number, count):
+    assert sorted(epoch(seed, number, count)) == list(range(count))
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch():
+    orders = [epoch(0, 0, 50), epoch(0, 1, 50), epoch(1, 0, 50), list(range(50))]
+    assert len(set(map(tuple, orders))) == 4
