@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format learning packaging chaos kuberay endurance scaling bench
+.PHONY: install demo test lint format learning packaging chaos kuberay endurance scaling bench bench-recurrent
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[box2d,kubernetes,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[box2d,kubernetes,onnx,dev]'
 	touch $@
 
 demo: install
@@ -58,3 +58,7 @@ scaling: install
 
 bench: install .venv-peers/.installed
 	$(BIN)/python benchmarks/throughput.py --peer-python .venv-peers/bin/python
+
+bench-recurrent: install .venv-peers/.installed
+	$(BIN)/python benchmarks/throughput.py --peer-python .venv-peers/bin/python \
+		--recipe cartpole-novel-lstm --runs 1

@@ -2,32 +2,74 @@
 
 import statistics
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+import gymnasium as gym
+import numpy as np
 from product import train
 
+from rllib_lite import load_policy
+
 SEEDS = (0, 1, 2)
-TARGETS = {  # The return to reach, and the most steps to reach it in.
-    "cartpole-ppo": (475, 100_000),
-    "acrobot-ppo": (-90, 500_000),
-    "pendulum-ppo": (-200, 100_000),
-    "lunarlander-ppo": (220, 1_000_000),
+
+
+def prediction_error(run: dict[str, Any]) -> float:
+    """On fresh CartPole steps, in its worst dimension, as a percentage of predicting no change."""
+    env, steps = gym.make("CartPole-v1"), []
+    env.action_space.seed(0)
+    obs, _ = env.reset(seed=2**31 - 1)
+    while len(steps) < 5000:
+        following, _, *ends, _ = env.step(action := env.action_space.sample())
+        steps.append((obs, action, following))
+        obs = env.reset()[0] if any(ends) else following
+    before, actions, after = map(np.array, zip(*steps, strict=True))
+    predicted = load_policy(run["run_dir"]).dynamics_model.predict_next(before, actions)
+    return 100 * max(abs(predicted - after).mean(0) / abs(before - after).mean(0))
+
+
+@dataclass(frozen=True)
+class Target:
+    """For the median over the seeds."""
+
+    bound: float
+    steps: float
+    what: str = "return"
+    measure: Callable[[dict[str, Any]], float] = lambda run: run["eval_return"]
+    below: bool = False
+
+
+TARGETS = {
+    "cartpole-ppo": Target(475, 100_000),
+    "acrobot-ppo": Target(-90, 500_000),
+    "pendulum-ppo": Target(-200, 100_000),
+    "lunarlander-ppo": Target(220, 1_000_000),
+    "order-execution-ppo": Target(
+        0, np.inf, "low end of the 95% interval", lambda run: run["eval_interval"][0]
+    ),
+    "cartpole-novel-lstm": Target(475, 100_000),
+    "cartpole-novel-lstm model.memory=null": Target(100, 100_000, below=True),
+    "cartpole-dyna": Target(5, 30_000, "error in %", prediction_error, below=True),
+    "pendulum-dyna": Target(-200, 10_000),
 }
 
 
-def main(recipes: list[str]) -> bool:
-    print("| recipe | steps | seeds 0, 1, 2 | median | target | training time |")
-    print("|---|---|---|---|---|---|")
+def main(names: list[str]) -> bool:
+    print("| recipe | steps | figure | seeds 0, 1, 2 | median | target | whole command |")
+    print("|---|---|---|---|---|---|---|")
     all_met = True
-    for recipe in recipes:
-        target, budget = TARGETS[recipe]
-        runs = [train(recipe, f"seed={seed}", "evaluation.final_episodes=100") for seed in SEEDS]
-        returns, steps = [run["eval_return"] for run in runs], max(run["env_steps"] for run in runs)
-        median = statistics.median(returns)
-        seconds = statistics.median(run["train_seconds"] for run in runs)
-        all_met &= (met := median >= target and steps <= budget)
+    for name in names:
+        target = TARGETS[name]
+        runs = [train(*name.split(), f"seed={seed}", measure=target.measure) for seed in SEEDS]
+        figures, steps = [run["figure"] for run in runs], max(run["env_steps"] for run in runs)
+        median = statistics.median(figures)
+        seconds = statistics.median(run["command_seconds"] for run in runs)
+        all_met &= (met := (median < target.bound) == target.below and steps <= target.steps)
         print(
-            f"| `{recipe}` | {steps:,} | {', '.join(f'{value:.1f}' for value in returns)} "
-            f"| {median:.1f} | {target}{'' if met else ', MISSED'} | {seconds:.0f} s |",
+            f"| `{name}` | {steps:,} | {target.what} | {', '.join(f'{x:.1f}' for x in figures)} "
+            f"| {median:.1f} | {'<' if target.below else '≥'} {target.bound}"
+            f"{'' if met else ', MISSED'} | {seconds:.0f} s |",
             flush=True,
         )
     return all_met

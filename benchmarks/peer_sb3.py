@@ -1,39 +1,70 @@
-"""Stable-Baselines3's PPO on one of our configs. Runs in the peers' environment.
+"""Stable-Baselines3's PPO, or sb3-contrib's RecurrentPPO, on one of our configs.
 
-Usage: peer_sb3.py CONFIG_JSON THREADS. Prints one JSON object.
+Runs in the peers' environment. Usage: peer_sb3.py CONFIG_JSON THREADS. Prints one JSON object.
 """
 
 import json
+import runpy
 import sys
 import time
+from pathlib import Path
+from typing import Any
 
 import torch
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
+
+
+def make_envs(config: dict[str, Any], count: int, seed: int, training: bool) -> Any:
+    source = config["env"]["id"]
+    if ":" in source:  # One of ours, from a file that imports only Gymnasium.
+        module, name = source.split(":")
+        path = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
+        source = runpy.run_path(str(path))[name]
+    envs, algorithm = make_vec_env(source, count, seed), config["algorithm"]
+    which = config["model"]["normalize_observations"], algorithm["normalize_rewards"]
+    return VecNormalize(envs, training, *which, gamma=algorithm["gamma"]) if any(which) else envs
+
+
+def scheduled(value: float, schedule: str) -> Any:
+    return {"constant": value, "linear": lambda left: value * left}[schedule]
 
 
 def main() -> None:
     config = json.loads(sys.argv[1])
     torch.set_num_threads(int(sys.argv[2]))
-    rollout, algorithm, hidden = config["rollout"], config["algorithm"], config["model"]["hidden"]
-    model = PPO(
-        "MlpPolicy",
-        make_vec_env(config["env"]["id"], rollout["envs"], config["seed"]),
+    rollout, algorithm, network = config["rollout"], config["algorithm"], config["model"]
+    policy = {
+        "net_arch": {"pi": network["hidden"], "vf": network["hidden"]},
+        "activation_fn": {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[network["activation"]],
+    }
+    kind, name = PPO, "MlpPolicy"
+    if network["memory"]:
+        kind, name = RecurrentPPO, "MlpLstmPolicy"
+        policy["lstm_hidden_size"] = network["memory_size"]
+    model = kind(
+        name,
+        make_envs(config, rollout["envs"], config["seed"], training=True),
         n_steps=rollout["steps"],
         batch_size=algorithm["minibatch_size"],
         n_epochs=algorithm["epochs"],
-        learning_rate=algorithm["learning_rate"],
+        learning_rate=scheduled(algorithm["learning_rate"], algorithm["learning_rate_schedule"]),
+        clip_range=scheduled(algorithm["clip_low"], algorithm["clip_schedule"]),
         gamma=algorithm["gamma"],
         gae_lambda=algorithm["gae_lambda"],
-        policy_kwargs={"net_arch": {"pi": hidden, "vf": hidden}, "activation_fn": torch.nn.Tanh},
+        ent_coef=algorithm["entropy_coef"],
+        policy_kwargs=policy,
         seed=config["seed"],
         device="cpu",
     )
     started = time.perf_counter()
     model.learn(config["iterations"] * rollout["envs"] * rollout["steps"])
     seconds = time.perf_counter() - started
-    mean, _ = evaluate_policy(model, make_vec_env(config["env"]["id"], 25, 2**30), 100)
+    sync_envs_normalization(model.env, envs := make_envs(config, 25, 2**30, training=False))
+    mean, _ = evaluate_policy(model, envs, 100)
     result = {"env_steps": model.num_timesteps, "train_seconds": seconds, "eval_return": mean}
     print(json.dumps({name: float(value) for name, value in result.items()}))
 

@@ -34,15 +34,16 @@ def evaluate(
     problems: Path | None = None,
     best: bool = False,
     workers: int | None = None,
+    video: bool = False,
 ) -> EvaluationSummary:
     """Score a run's last checkpoint, or its best, playing each problem exactly once.
 
     Without `problems` it plays the run's held-out ones or, if it has none, 100 `episodes`.
-    `workers` is by default the run's `rollout.workers`.
+    `workers` is by default the run's `rollout.workers`. `video` adds a GIF of the first episode.
     """
     with contextlib.ExitStack() as stack:
         assessment = _ready.get() or stack.enter_context(
-            open_assessment(run_dir, episodes, problems, best, workers)
+            open_assessment(run_dir, episodes, problems, best, workers, video)
         )
         stages = tasks.retried_as(assessment.config.faults)
         try:

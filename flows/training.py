@@ -1,6 +1,8 @@
 """The training flow.
 
 provision -> [ collect -> persist -> filter -> train ] each iteration -> evaluate -> release
+
+With `dynamics`, fit and imagine come before train.
 """
 
 import contextlib
@@ -85,9 +87,18 @@ def iterate(run: Run, stages: Any) -> None:
         persisted.append(stages.persist(run, collected[-1]))
         batches = [stored.batch for stored in persisted]
         selection = stages.filter(run, iteration, batches)
+    fitted = imagined = None
+    if dynamics := run.config.dynamics:
+        fitted = stages.fit(run, checkpoint, batches)
+        checkpoint = checkpoint.model_copy(update={"state": fitted.state})
+        if dynamics.train_policy_on == "imagined":
+            imagined = stages.imagine(run, checkpoint, batches)
+            batches = [imagined.batch]
+        elif dynamics.train_policy_on == "nothing":
+            batches = []
     trained = stages.train(run, checkpoint, batches, selection)
     if run.evaluates_after(iteration):
         with run.off_the_clock():
             episodes = run.config.evaluation.episodes
             evaluation = stages.evaluate(run, iteration, trained.state, episodes)
-    run.commit(Outcome(collected, persisted, selection, trained, evaluation))
+    run.commit(Outcome(collected, persisted, selection, trained, evaluation, fitted, imagined))

@@ -1,7 +1,16 @@
 """Errors whose message is meant for the user as it stands: no traceback is printed for them."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+
+_CALLERS = (
+    "rllib_lite.",
+    "gymnasium.core",
+    "gymnasium.wrappers",
+    "gymnasium.envs.registration",
+    "torch.nn.modules.module",
+)
 
 
 class Error(Exception):
@@ -55,3 +64,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""
+
+
+def own_traceback(error: BaseException) -> str:
+    """The traceback of an error in the user's code, without the frames that led into it."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_CALLERS):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -19,6 +19,7 @@ from rllib_lite.runtime.records import (
     Collected,
     Evaluation,
     File,
+    Imagined,
     Persisted,
     Selection,
     Trained,
@@ -58,6 +59,16 @@ def persist(run: Run, collected: Collected) -> Persisted:
 @task(task_run_name="filter {iteration}", **_RETRIED)
 def filter(run: Run, iteration: int, batches: Sequence[File]) -> Selection:
     return reported(stages.filter(run, iteration, batches))
+
+
+@task(task_run_name="fit {checkpoint.next_iteration}", **_RETRIED)
+def fit(run: Run, checkpoint: Checkpoint, batches: Sequence[File]) -> Trained:
+    return reported(stages.fit(run, checkpoint, batches))
+
+
+@task(task_run_name="imagine {checkpoint.next_iteration}", **_RETRIED)
+def imagine(run: Run, checkpoint: Checkpoint, batches: Sequence[File]) -> Imagined:
+    return reported(stages.imagine(run, checkpoint, batches))
 
 
 @task(task_run_name="train {checkpoint.next_iteration}", **_RETRIED)
@@ -112,5 +123,16 @@ def release(run: Run, gently: bool) -> None:
 def retried_as(faults: FaultsConfig) -> SimpleNamespace:
     """The stage tasks, by name, with a run's own retries."""
     options = retry_options(faults)
-    retried = (provision, initialize, collect, persist, filter, train, evaluate, score)
+    retried = (
+        provision,
+        initialize,
+        collect,
+        persist,
+        filter,
+        fit,
+        imagine,
+        train,
+        evaluate,
+        score,
+    )
     return SimpleNamespace(**{stage.name: stage.with_options(**options) for stage in retried})

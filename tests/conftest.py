@@ -11,7 +11,8 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "RAY_AD
     del os.environ[name]
 PREFECT_HOME = os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="prefect-")
 os.environ["DO_NOT_TRACK"] = "1"
-os.environ["PYTHONPATH"] = str(Path(__file__).parent / "support")
+HERE = Path(__file__).parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE / "support"), str(HERE.parent / "examples")])
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -29,7 +29,8 @@ def run_examples(page, folder):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (path := page.parent / (target or page.name)).exists(), target
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
@@ -48,3 +49,16 @@ def test_real_bars_become_orders(tmp_path):
     order = pq.read_table(tmp_path / "orders.parquet").to_pylist()[0]
     assert (order["prices"], order["volumes"], order["quantity"]) == ([10, 11], [8, 4], 3)
     OrderExecution().reset(options={"problem": order})
+
+
+@pytest.mark.parametrize(
+    ("page", "sample", "name"),
+    [
+        ("filters.md", "groups", "demo"),
+        ("recurrent.md", "recurrent", "mine"),
+        ("dyna.md", "dyna", "model"),
+    ],
+)
+def test_examples_on_a_stored_run(tmp_path, page, sample, name):
+    shutil.copytree(ROOT / "tests/samples/v1" / sample, tmp_path / "runs" / name)
+    run_examples(page, tmp_path)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rllib_lite.algorithms.objective import Coefficients, Objective, Samples
 from rllib_lite.policies.distributions import Gaussian
-from rllib_lite.policies.networks import FullyConnectedNet
+from rllib_lite.policies.networks import is_plain
 from rllib_lite.policies.policy import Policy
 
 _ONE, _TWO = torch.tensor(1.0), torch.tensor(2.0)  # A Python number is converted on every call.
@@ -23,7 +23,7 @@ _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 def objective_for(policy: Policy, device: torch.device, bf16: bool) -> Objective:
     model = policy.model
     fusable = (
-        type(model) is FullyConnectedNet
+        is_plain(model)
         and all(isinstance(layer, nn.Tanh) for layer in list(model.actor)[1::2])
         and isinstance(policy.action_space, spaces.Discrete | spaces.Box)
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
 from rllib_lite.algorithms.fused import objective_for
@@ -14,6 +14,7 @@ from rllib_lite.algorithms.losses import scheduled, step_weights
 from rllib_lite.algorithms.objective import TERMS, Coefficients, Samples
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardScaler
+from rllib_lite.algorithms.windows import cut_into_windows
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import NonFiniteError
@@ -44,6 +45,10 @@ class Learner:
         self._config, self._algorithm = config, config.algorithm
         self._device, self._peers = torch.device(device), peers or Peers()
         self.policy = policy.to(self._device)
+        for module in self.policy.modules() if self._device.type == "cuda" else ():
+            if isinstance(module, nn.RNNBase):
+                module.train().dropout = 0  # cuDNN has a backward pass only in training mode.
+                module.flatten_parameters = lambda: None  # type: ignore[method-assign]  # FlatAdam owns them.
         self._optimizer = FlatAdam(self.policy)
         self._objective = objective_for(self.policy, self._device, config.learner.bf16)
         self._rewards = RewardScaler(config.algorithm.gamma, self._device)
@@ -95,11 +100,19 @@ class Learner:
     @torch.no_grad()
     def _prepare(self, batch: Batch, obs: list[Tensor]) -> tuple[Samples, dict[str, float]]:
         algorithm, policy, steps = self._algorithm, self.policy, batch.steps
-        targets, metrics = None, {}
+        targets, windows, metrics = None, None, {}
+        final_obs = policy.normalize(
+            [batch.rows[leaf.key("final_obs")] for leaf in policy.tree.leaves]
+        )
+        with self._objective.autocast():
+            if policy.initial_state():
+                windows, values, final_values = cut_into_windows(
+                    policy, batch, obs, final_obs, algorithm.window, algorithm.has_critic
+                )
+            elif algorithm.has_critic:
+                values, final_values = self._values(obs), self._values(final_obs)
         if algorithm.has_critic:
             rewards = self._rewards.scale(batch) if algorithm.normalize_rewards else steps["reward"]
-            final_obs = [batch.rows[leaf.key("final_obs")] for leaf in policy.tree.leaves]
-            values, final_values = self._values(obs), self._values(policy.normalize(final_obs))
             advantages, targets = gae(
                 batch, rewards, values, final_values, algorithm.gamma, algorithm.gae_lambda
             )
@@ -111,31 +124,32 @@ class Learner:
         else:
             advantages = critic_free_advantages(batch, algorithm)
         weights = step_weights(batch, algorithm.loss_average)
-        samples = Samples(obs, steps["action"], steps["log_prob"], advantages, targets, weights)
-        return samples, metrics
+        per_step = steps["action"], steps["log_prob"], advantages, targets, weights
+        return Samples(obs, *per_step, windows), metrics
 
     def _values(self, obs: list[Tensor]) -> Tensor:
         size = self._config.learner.micro_batch_size or max(self._algorithm.minibatch_size, 4096)
-        with self._objective.autocast():
-            pieces = zip(*(leaf.split(size) for leaf in obs), strict=True)
-            return torch.cat([self.policy.value(piece) for piece in pieces])
+        pieces = zip(*(leaf.split(size) for leaf in obs), strict=True)
+        return torch.cat([self.policy.values(piece) for piece in pieces])
 
     def _minibatches(self, samples: Samples, iteration: int) -> Iterator[Tensor]:
-        """Positions of steps. Sizes differ by 1 at most, so no stray step gets its own update."""
-        steps = samples.weights.nonzero()[:, 0]
-        count = math.ceil(len(steps) / self._algorithm.minibatch_size)
+        """Positions of units. Sizes differ by 1 at most, so no stray step gets its own update."""
+        units, steps = samples.units(), int(samples.weights.count_nonzero())
+        count = min(math.ceil(steps / self._algorithm.minibatch_size), len(units))
         rng = torch.Generator().manual_seed(derive_seed(self._config.seed, "shuffle", iteration))
         for _ in range(self._algorithm.epochs if count else 0):
-            order = torch.randperm(len(steps), generator=rng).to(self._device)
-            yield from steps.index_select(0, order).tensor_split(count)
+            order = torch.randperm(len(units), generator=rng).to(self._device)
+            yield from units.index_select(0, order).tensor_split(count)
 
     def _backward(
         self, samples: Samples, minibatch: Tensor, coefficients: Coefficients
     ) -> dict[str, float]:
         """Leave the minibatch's gradient with the optimiser, and return its mean terms."""
         peers, gradient = self._peers, self._optimizer.gradient
-        total = float(samples.weights.index_select(0, minibatch).sum())
+        total = float(samples.weights.index_select(0, samples.steps_of(minibatch)).sum())
         own, size = minibatch[peers.rank :: peers.size], self._config.learner.micro_batch_size
+        if size and samples.windows:
+            size = max(size // self._algorithm.window, 1)
         means = gradient.zero_().new_zeros(len(TERMS))
         for piece in own.split(size) if size else [own]:
             if len(piece):
@@ -150,8 +164,9 @@ class Learner:
     ) -> NoReturn:
         """Name what is not finite, and the episode of the step with the largest loss."""
         terms = torch.stack(self._objective.terms(samples.take(minibatch), coefficients)[1:4]).abs()
-        term, step = divmod(int(terms.nan_to_num(math.inf, math.inf).argmax()), len(minibatch))
-        row = int(torch.searchsorted(batch.offsets, minibatch[step], right=True)) - 1
+        steps = samples.steps_of(minibatch)
+        term, step = divmod(int(terms.nan_to_num(math.inf, math.inf).argmax()), len(steps))
+        row = int(torch.searchsorted(batch.offsets, steps[step], right=True)) - 1
         episode = f"episode {int(batch.rows['episode_id'][row])}"
         if "seed" in batch.rows:
             episode += f", with seed {int(batch.rows['seed'][row])}"

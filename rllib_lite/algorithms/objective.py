@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate
+from rllib_lite.algorithms.windows import Windows
 from rllib_lite.policies.policy import Policy
 
 TERMS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
@@ -25,7 +26,11 @@ class Coefficients:
 
 @dataclass(frozen=True)
 class Samples:
-    """What the loss needs of each step, [steps, ...]."""
+    """What the loss needs of each step, [steps, ...].
+
+    Minibatches are made of units: steps or, for a recurrent policy, windows. Once windows have
+    been taken, `obs` alone is padded, [windows, time, ...].
+    """
 
     obs: list[Tensor]
     actions: Tensor
@@ -33,14 +38,30 @@ class Samples:
     advantages: Tensor
     targets: Tensor | None
     weights: Tensor
+    windows: Windows | None = None
 
-    def take(self, steps: Tensor) -> Samples:
+    def units(self) -> Tensor:
+        if self.windows is None:
+            return self.weights.nonzero()[:, 0]
+        return torch.arange(len(self.windows), device=self.weights.device)
+
+    def steps_of(self, units: Tensor) -> Tensor:
+        if self.windows is None:
+            return units
+        windows = self.windows.take(units)
+        return windows.cells[windows.real]
+
+    def take(self, units: Tensor) -> Samples:
+        windows = self.windows and self.windows.take(units)
+        steps = windows.cells[windows.real] if windows else units
+
         def of(values: Tensor) -> Tensor:
             return values.index_select(0, steps)  # Several times faster than values[steps].
 
         targets = None if self.targets is None else of(self.targets)
         per_step = of(self.actions), of(self.log_probs), of(self.advantages)
-        return Samples([of(leaf) for leaf in self.obs], *per_step, targets, of(self.weights))
+        obs = [leaf[windows.cells] if windows else of(leaf) for leaf in self.obs]
+        return Samples(obs, *per_step, targets, of(self.weights), windows)
 
 
 class Objective:
@@ -58,11 +79,15 @@ class Objective:
         """`TERMS` for each step."""
         policy, low, high = self._policy, coefficients.clip_low, coefficients.clip_high
         with self.autocast():
-            outputs = policy(samples.obs)
+            windows = samples.windows
+            real = windows.real if windows else ...
+            outputs = (windows.run(policy, samples.obs) if windows else policy(samples.obs))[0][
+                real
+            ]
             if samples.targets is None:
                 value_loss = outputs.new_zeros(len(outputs))
             else:
-                value_loss = (policy.value(samples.obs) - samples.targets).square()
+                value_loss = (policy.last_values()[real] - samples.targets).square()
         log_probs, entropy = policy.distribution.assess(outputs, samples.actions)
         log_ratio = log_probs - samples.log_probs
         ratio = log_ratio.exp()

@@ -8,11 +8,12 @@ from typing import Annotated
 
 import typer
 
-from rllib_lite.cli.printing import evaluation_text, plan_of, plan_text, summary_text
+from rllib_lite.cli.printing import evaluation_text, export_text, plan_of, plan_text, summary_text
 from rllib_lite.cli.terminal import Terminal, terminal
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import Error, InputError, did_you_mean
 from rllib_lite.recipes import recipe_paths
+from rllib_lite.runtime.exports import export_run
 from rllib_lite.runtime.history import History
 from rllib_lite.runtime.identity import default_run_dir
 
@@ -25,6 +26,9 @@ app = typer.Typer(
 )
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run directory.")]
+Best = Annotated[
+    bool, typer.Option("--best", help="Take the best-evaluated checkpoint, not the last.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
@@ -56,9 +60,11 @@ def train(
         root = run_dir or default_run_dir(config, from_run)
         if dry_run:
             from rllib_lite.runtime.datasets import count_problems
-            from rllib_lite.runtime.run import find_environment
+            from rllib_lite.runtime.trial import find_environment, try_episode, try_model
 
-            find_environment(config)
+            try_model(config, factory := find_environment(config))
+            if not config.env.problems:
+                try_episode(factory, None)
             out.result(plan_of(config, root, count_problems(config)), plan_text)
         else:
             _train(out, config, root, from_run)
@@ -124,8 +130,9 @@ def evaluate(
         int | None,
         typer.Option(metavar="N", help="Ray workers, by default as in training. 0 needs no Ray."),
     ] = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="Take the best-evaluated checkpoint, not the last.")
+    best: Best = False,
+    video: Annotated[
+        bool, typer.Option("--video", help="Save a GIF of the first episode.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -135,8 +142,25 @@ def evaluate(
         with out.waiting("evaluating"), _cancel_as_interrupt():
             from rllib_lite.flows import evaluate as evaluate_flow
 
-            evaluation = evaluate_flow(run_dir, episodes, problems, best, workers)
+            evaluation = evaluate_flow(run_dir, episodes, problems, best, workers, video)
         out.result(evaluation, evaluation_text)
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="OUT", help="A file ending in .onnx, or .pt2 for torch.export."),
+    ],
+    best: Best = False,
+    as_json: Json = False,
+) -> None:
+    """Write a run's policy as a program that needs no rllib-lite."""
+    with terminal(as_json) as out:
+        with out.waiting("exporting"):
+            exported = export_run(run_dir, path, best)
+        out.result(exported, export_text)
 
 
 @app.command()

@@ -66,6 +66,24 @@ def evaluation_text(evaluation: Mapping[str, Any]) -> str:
                 evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
             ),
             "results": _short(evaluation["results"]),
+            "video": evaluation["video"] and _short(evaluation["video"]),
+        }
+    )
+
+
+def export_text(exported: Mapping[str, Any]) -> str:
+    def tensors(side: str) -> str:
+        return ("\n" + " " * 12).join(
+            f"{one['name']}: {one['dtype']} [{', '.join(map(str, ['batch', *one['shape']]))}]"
+            for one in exported[side]
+        )
+
+    return _table(
+        {
+            "checkpoint": f"iteration {exported['iteration']}",
+            "file": _short(exported["path"]),
+            "inputs": tensors("inputs"),
+            "outputs": tensors("outputs"),
         }
     )
 
@@ -74,14 +92,17 @@ def plan_of(config: Config, run_dir: Path, problems: Mapping[str, int]) -> dict[
     """A count is None where it depends on how long the episodes turn out."""
     rollout, algorithm = config.rollout, config.algorithm
     steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
+    lessons = steps
+    if (dynamics := config.dynamics) and dynamics.train_policy_on != "real":
+        lessons = dynamics.rollouts * dynamics.horizon * (dynamics.train_policy_on == "imagined")
     return {
         "config": config.model_dump(mode="json"),
         "run_dir": str(run_dir.absolute()),
         "problems": problems,
         "steps_per_iteration": steps,
         "episodes_per_iteration": None if steps else rollout.groups * rollout.group_size,
-        "updates_per_iteration": steps
-        and algorithm.epochs * math.ceil(steps / algorithm.minibatch_size),
+        "updates_per_iteration": lessons
+        and algorithm.epochs * math.ceil(lessons / algorithm.minibatch_size),
     }
 
 

@@ -1,7 +1,6 @@
 """What every command shares: clean output, signals, errors and the exit status."""
 
 import contextlib
-import io
 import json
 import logging
 import os
@@ -89,17 +88,7 @@ def _own_stdout() -> Iterator[TextIO]:
     with os.fdopen(os.dup(1), "w", errors="replace") as stdout:
         # Not undone: what a library prints at exit does not belong in the result either.
         os.dup2(2, 1)
-        sys.stdout = _WithoutRay(open(1, "wb", closefd=False), line_buffering=True)  # noqa: SIM115
         yield stdout
-
-
-class _WithoutRay(io.TextIOWrapper):
-    """Ray prints a page on each lost worker, and has no switch for it. The run reports those."""
-
-    def write(self, text: str) -> int:
-        if threading.current_thread().name == "ray_listen_error_messages":
-            return len(text)
-        return super().write(text)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from urllib.parse import urlsplit
 
-from rllib_lite.cluster.connecting import init, is_connected
+from rllib_lite.cluster.connecting import init, is_connected, shutdown
 from rllib_lite.errors import ClusterError, InputError
 
 _KNOCK_SECONDS = 5
@@ -40,6 +40,4 @@ class AttachedRay:
             return ipaddress.ip_address(probe.getpeername()[0]).is_loopback
 
     def release(self) -> None:
-        import ray
-
-        ray.shutdown()
+        shutdown()

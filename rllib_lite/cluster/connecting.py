@@ -36,7 +36,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 def init(address: str, *, loopback: bool, **options: Any) -> None:
     """Connect to `address`, or start a cluster if it is "local"."""
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, worker
 
     # Despite its name, this switch keeps Ray on loopback on Linux too.
     variables = _QUIET | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if loopback else {})
@@ -51,3 +51,13 @@ def init(address: str, *, loopback: bool, **options: Any) -> None:
             undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         undo.enter_context(environment(variables))
         ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
+    # Ray would print a page on each lost worker, which the run reports in a line.
+    worker._worker_logs_enabled = False
+
+
+def shutdown() -> None:
+    import ray
+    from ray._private import worker
+
+    ray.shutdown()
+    worker._worker_logs_enabled = True

@@ -9,7 +9,7 @@ import site
 import tempfile
 from pathlib import Path
 
-from rllib_lite.cluster.connecting import environment, init, is_connected
+from rllib_lite.cluster.connecting import environment, init, is_connected, shutdown
 from rllib_lite.errors import ClusterError
 
 # Only references pass through the object store; its default is 30% of the machine's memory.
@@ -56,9 +56,9 @@ class EmbeddedRay:
     def _init(
         self, folder: Path, cpus: int | None, gpus: int | None, undo: contextlib.ExitStack
     ) -> None:
-        import ray
+        import ray  # noqa: F401
 
-        undo.callback(ray.shutdown)
+        undo.callback(shutdown)
         # After importing Ray, so that this runs before Ray's own exit handler.
         atexit.register(self.stop)
         undo.callback(atexit.unregister, self.stop)

@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, PositiveInt, field_validator, model_valid
 
 from rllib_lite.config.filtering import FilterConfig
 from rllib_lite.config.section import Section, named_or_imported
+from rllib_lite.import_strings import is_import_string
 
 CONFIG_VERSION = 1
 ESTIMATORS = ("gae", "grpo", "dr_grpo", "rloo", "reinforce++", "reinforce++-baseline")
@@ -47,14 +48,38 @@ class RolloutConfig(Section):
 
 
 class ModelConfig(Section):
+    id: str | None = None
+    """Your own nn.Module as module:Class, in place of the built-in network."""
+    kwargs: dict[str, JsonValue] = Field({})
+    """Keyword arguments for that module."""
     hidden: tuple[PositiveInt, ...] = (64, 64)
     """Widths of the hidden layers. Actor and critic each have their own."""
     activation: Literal["tanh", "relu"] = "tanh"
     """The function between layers."""
+    channels: tuple[PositiveInt, ...] = (16, 32, 32)
+    """Filters in each layer of the CNN that images go through. [] flattens images instead."""
+    memory: Literal["lstm", "gru"] | None = None
+    """lstm or gru puts a recurrent core before the hidden layers."""
+    memory_size: int = Field(64, ge=1)
+    """Cells in that core."""
     initial_log_std: float = Field(0.0, ge=-20, le=5)
     """Log of the starting standard deviation of Box actions."""
     normalize_observations: bool = False
     """Standardise floating-point observations by their running mean and variance."""
+
+    @model_validator(mode="after")
+    def _one_network(self) -> Self:
+        if self.id is None and self.kwargs:
+            raise ValueError("model.kwargs go to a model of your own; set model.id too")
+        if self.id is not None and not is_import_string(self.id):
+            raise ValueError(f"model.id is {self.id!r}; give module:Class, such as my_models:Net")
+        for name in ("hidden", "activation", "channels", "memory", "memory_size"):
+            if self.id and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(
+                    f"model.{name} shapes the built-in network, which model.id replaces; leave "
+                    "it out, and give your model its arguments in model.kwargs"
+                )
+        return self
 
 
 class AlgorithmConfig(Section):
@@ -69,6 +94,8 @@ class AlgorithmConfig(Section):
     """Passes over each batch."""
     minibatch_size: int = Field(256, ge=1)
     """Most steps in one update. A batch is cut into minibatches of equal size, give or take 1."""
+    window: int = Field(32, ge=1)
+    """Most steps that a recurrent model's gradient goes back through."""
     learning_rate: float = Field(3e-4, gt=0)
     """Adam's step size."""
     learning_rate_schedule: Schedule = "constant"
@@ -104,6 +131,31 @@ class AlgorithmConfig(Section):
     @property
     def has_critic(self) -> bool:
         return self.estimator == "gae"
+
+
+class DynamicsConfig(Section):
+    train_policy_on: Literal["imagined", "real", "nothing"] = "imagined"
+    """Which rollouts the policy learns from. With nothing, only the dynamics are learned."""
+    members: int = Field(5, ge=1)
+    """Networks in the ensemble."""
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    """Widths of each member's hidden layers."""
+    history: int = Field(200, ge=1)
+    """The ensemble is fitted to the batches of this many latest iterations."""
+    validation_share: float = Field(0.2, gt=0, lt=1)
+    """The share of episodes that fitting is judged on and never trained on."""
+    max_epochs: int = Field(20, ge=1)
+    """Most passes over those batches in one iteration."""
+    patience: int = Field(3, ge=1)
+    """Fitting stops after this many passes in a row that do not lower the validation loss."""
+    minibatch_size: int = Field(256, ge=1)
+    """Most steps in one update of the ensemble."""
+    learning_rate: float = Field(2e-3, gt=0)
+    """Adam's step size at the start of each fit. It halves after a pass that did not help."""
+    rollouts: int = Field(400, ge=1)
+    """Imagined rollouts in each iteration. Each branches from a real observation."""
+    horizon: int = Field(10, ge=1)
+    """Most steps in an imagined rollout."""
 
 
 class LearnerConfig(Section):
@@ -212,6 +264,8 @@ class Config(Section):
     """The policy's network."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     """The update."""
+    dynamics: DynamicsConfig | None = None
+    """A learned model of the environment (DYNA). null learns none."""
     learner: LearnerConfig = LearnerConfig()
     """Where the update runs."""
     evaluation: EvaluationConfig = EvaluationConfig()
@@ -247,6 +301,24 @@ class Config(Section):
                     f"rollout.workers is {rollout.workers} but rollout.{key} is {count}, which "
                     f"leaves a worker idle; lower rollout.workers or raise rollout.{key}"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _dynamics_suit_the_rest(self) -> Self:
+        if not self.dynamics:
+            return self
+        if (keep := self.storage.keep_rollouts) and keep < self.dynamics.history:
+            raise ValueError(
+                f"dynamics.history is {self.dynamics.history} but storage.keep_rollouts is "
+                f"{keep}; keep at least as many batches as the ensemble is fitted to"
+            )
+        plain_ppo = self.algorithm.has_critic and not self.filter and not self.model.memory
+        if self.dynamics.train_policy_on == "imagined" and not plain_ppo:
+            raise ValueError(
+                "imagined rollouts start and stop in mid-episode, so they need "
+                "algorithm.estimator=gae, no filter and no model.memory; change those, or set "
+                "dynamics.train_policy_on=real"
+            )
         return self
 
     @model_validator(mode="after")

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import inspect
-import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from rllib_lite.config.schema import EnvConfig
-from rllib_lite.errors import EnvError, InputError, did_you_mean
+from rllib_lite.errors import EnvError, InputError, did_you_mean, own_traceback
 from rllib_lite.import_strings import import_callable, import_module, is_import_string
 from rllib_lite.spaces import SpaceTree, check_action_space
 
@@ -111,10 +110,4 @@ class EnvFactory:
 
 def env_error(doing: str, error: Exception, who: str = "the environment") -> EnvError:
     """An error that carries the user's own traceback as text, without the package's frames."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(
-        ("rllib_lite.", "gymnasium.core", "gymnasium.wrappers", "gymnasium.envs.registration")
-    ):
-        frames = frames.tb_next
-    own = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return EnvError(f"{who} raised while {doing}:\n{own}")
+    return EnvError(f"{who} raised while {doing}:\n{own_traceback(error)}")

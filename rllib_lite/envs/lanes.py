@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from gymnasium import spaces
 
 from rllib_lite.envs.factory import EnvFactory, env_error
 from rllib_lite.errors import InputError
@@ -43,6 +44,7 @@ class SeparateLanes:
     def __init__(self, factory: EnvFactory, count: int) -> None:
         self._envs = [factory.make() for _ in range(count)]
         self._tree = SpaceTree(self._envs[0].observation_space)
+        self.action_space = self._envs[0].action_space
         self._names = [""] * count
         self._infos: list[dict[str, Any]] = [{}] * count
         self._stepped = False
@@ -111,12 +113,23 @@ class SeparateLanes:
         for leaf in self._tree.leaves:
             try:
                 value = np.asarray(leaf.pick(result[0]))
-                if value.shape == leaf.space.shape and value.dtype.kind in "biuf":
-                    continue
                 found = f"of shape {value.shape} and dtype {value.dtype}"
+                if value.shape == leaf.space.shape and value.dtype.kind in "biuf":
+                    if _keeps_its_meaning(value, leaf.space):
+                        continue
+                    found = f"{np.array2string(value, threshold=8)}, of dtype {value.dtype}"
             except (TypeError, ValueError, LookupError):
                 found = "missing"
             raise InputError(
                 f"in what the environment's {method} returned, {'.'.join(leaf.key('obs'))} is "
                 f"{found}, but observation_space says {leaf.space}"
             )
+
+
+def _keeps_its_meaning(value: np.ndarray, space: Any) -> bool:
+    """Whether `value` survives the cast to the space's dtype and, if a choice, is one of them."""
+    if space.dtype.kind == "f":
+        return True
+    with np.errstate(invalid="ignore"):
+        stored = value.astype(space.dtype)
+    return np.array_equal(stored, value) and (isinstance(space, spaces.Box) or stored in space)

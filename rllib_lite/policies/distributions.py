@@ -42,6 +42,10 @@ class Distribution(nn.Module):
         """The log-probability of each action and the entropy of each distribution, [n]."""
         raise NotImplementedError
 
+    def greedy(self, outputs: Tensor) -> Tensor:
+        """`for_env(choose(outputs))` in torch, for export, [n, entries] and in any dtype."""
+        raise NotImplementedError
+
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         """A copy of `actions` that the space contains."""
         return actions.astype(self.space.dtype)
@@ -77,6 +81,10 @@ class Categorical(Distribution):
         entropy = sum(-(part.exp() * part).sum(0) for part in log_probs)
         return torch.as_tensor(taken), torch.as_tensor(entropy)
 
+    def greedy(self, outputs: Tensor) -> Tensor:
+        picks = [part.argmax(1) for part in outputs.split(self._counts, 1)]
+        return torch.stack(picks, 1) + self.start
+
 
 class Bernoulli(Distribution):
     """MultiBinary."""
@@ -95,6 +103,9 @@ class Bernoulli(Distribution):
         softplus = functional.softplus(outputs)
         log_prob = actions.reshape(outputs.shape) * outputs - softplus
         return log_prob.sum(1), (softplus - outputs.sigmoid() * outputs).sum(1)
+
+    def greedy(self, outputs: Tensor) -> Tensor:
+        return outputs > 0
 
 
 class Gaussian(Distribution):
@@ -117,6 +128,13 @@ class Gaussian(Distribution):
         normaliser = self.log_std.sum() + self.size * _HALF_LOG_2PI
         log_prob = -0.5 * distance.square().sum(1) - normaliser
         return log_prob, (normaliser + 0.5 * self.size).expand_as(log_prob)
+
+    def greedy(self, outputs: Tensor) -> Tensor:
+        space = self.space
+        low, high = (
+            torch.tensor(b.ravel().tolist(), dtype=torch.float64) for b in (space.low, space.high)
+        )
+        return (outputs if space.dtype.kind == "f" else outputs.round()).double().clamp(low, high)
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         space = self.space

@@ -1,81 +1,115 @@
-"""The built-in network."""
+"""The built-in models, and building the one that a config names."""
 
+import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
 
-from rllib_lite.spaces import SpaceTree
+from rllib_lite.config.schema import ModelConfig
+from rllib_lite.errors import InputError, own_traceback
+from rllib_lite.import_strings import import_callable
+from rllib_lite.policies.cores import GRUCore, LSTMCore
+from rllib_lite.policies.encoders import Encoder, initialize
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
-
-
-class FlatEncoder(nn.Module):
-    """Any observation as float32 [n, size]: choices one-hot, bytes scaled to [0, 1]."""
-
-    def __init__(self, observation_space: Space[Any]) -> None:
-        super().__init__()
-        self._tree = SpaceTree(observation_space)
-        self.size = sum(spaces.flatdim(leaf.space) for leaf in self._tree.leaves)
-
-    def forward(self, obs: Any) -> Tensor:
-        parts = [_encode(leaf.pick(obs), leaf.space) for leaf in self._tree.leaves]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
-def _encode(values: Tensor, space: Any) -> Tensor:
-    if values.ndim != 2:
-        values = values.reshape(len(values), math.prod(space.shape))
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return values / 255 if values.dtype == torch.uint8 else values.float()
-    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
-    shift = np.cumsum(counts) - counts - np.ravel(space.start).astype(int)
-    hot = values.long() + torch.as_tensor(shift, device=values.device)
-    return torch.zeros(len(values), int(counts.sum()), device=values.device).scatter_(1, hot, 1.0)
+_CORES = {"lstm": LSTMCore, "gru": GRUCore}
+# A small last layer starts the policy near uniform (Andrychowicz et al., 2021).
+_ACTOR_GAIN = 0.01
 
 
 class FullyConnectedNet(nn.Module):
-    """An actor and, if asked for, a critic, which share no weights."""
+    """An actor and, if asked for, a critic. They share only the `Encoder`."""
 
     def __init__(
         self,
         observation_space: Space[Any],
+        action_space: Space[Any],
         output_size: int,
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
+        channels: Sequence[int] = (16, 32, 32),
         critic: bool = True,
     ) -> None:
         super().__init__()
-        self.encoder = FlatEncoder(observation_space)
+        self.encoder = Encoder(observation_space, channels)
         widths = [self.encoder.size, *hidden]
-        # A small last layer starts the policy near uniform (Andrychowicz et al., 2021).
-        self.actor = _layers(widths, output_size, activation, last_gain=0.01)
-        self.critic = _layers(widths, 1, activation, last_gain=1.0) if critic else None
+        self.actor = _layers(widths, output_size, activation, _ACTOR_GAIN)
+        self.critic = _layers(widths, 1, activation, 1.0) if critic else None
 
-    def forward(self, obs: Any) -> Tensor:
-        """[n, output_size]."""
-        return self.actor(self.encoder(obs))
+    def forward(self, obs: Any, state: Sequence[Tensor] = ()) -> tuple[Tensor, list[Tensor]]:
+        self._features = self.encoder(obs)
+        return self.actor(self._features), []
 
-    def value(self, obs: Any) -> Tensor:
-        """[n]."""
+    def value_function(self) -> Tensor:
+        """The values of the observations of the last `forward`."""
         assert self.critic is not None
-        return self.critic(self.encoder(obs)).squeeze(1)
+        return self.critic(self._features).squeeze(-1)
+
+
+class RecurrentNet(nn.Module):
+    """Actor and critic each have a core of their own, so that neither loss disturbs the other."""
+
+    def __init__(
+        self, observation_space: Space[Any], output_size: int, config: ModelConfig, critic: bool
+    ) -> None:
+        super().__init__()
+        self.encoder = Encoder(observation_space, config.channels)
+        core, widths = _CORES[str(config.memory)], [config.memory_size, *config.hidden]
+        self.actor_core = core(self.encoder.size, config.memory_size)
+        self.actor = _layers(widths, output_size, config.activation, _ACTOR_GAIN)
+        self.critic_core = core(self.encoder.size, config.memory_size) if critic else None
+        self.critic = _layers(widths, 1, config.activation, 1.0) if critic else None
+
+    def initial_state(self) -> list[Tensor]:
+        cores: tuple[Any, ...] = (self.actor_core, self.critic_core)
+        return [part for core in cores if core for part in core.initial_state()]
+
+    def forward(self, obs: Any, state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        features, split = self.encoder(obs), len(state) // (2 if self.critic_core else 1)
+        remembered, after = self.actor_core(features, state[:split])
+        if self.critic_core:
+            self._features, rest = self.critic_core(features, state[split:])
+            after += rest
+        return self.actor(remembered), after
+
+    def value_function(self) -> Tensor:
+        assert self.critic is not None
+        return self.critic(self._features).squeeze(-1)
+
+
+def build_model(
+    config: ModelConfig, spaces: tuple[Space[Any], Space[Any]], output_size: int, critic: bool
+) -> Any:
+    if config.memory:
+        return RecurrentNet(spaces[0], output_size, config, critic)
+    if not config.id:
+        return FullyConnectedNet(
+            *spaces, output_size, config.hidden, config.activation, config.channels, critic
+        )
+    build = import_callable(config.id, "model.id")
+    try:
+        model = build(*spaces, output_size, **copy.deepcopy(config.kwargs))
+    except Exception as error:
+        raise InputError(
+            f"{config.id} cannot be built from (observation_space, action_space, output_size) "
+            f"and model.kwargs {config.kwargs}:\n{own_traceback(error)}"
+        ) from None
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model.id {config.id} gave a {type(model).__name__}; give an nn.Module")
+    return model
+
+
+def is_plain(model: nn.Module) -> bool:
+    """Whether `model` is the built-in one with no CNN, which has fast paths."""
+    return type(model) is FullyConnectedNet and next(model.encoder.parameters(), None) is None
 
 
 def _layers(widths: list[int], outputs: int, activation: str, last_gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in pairwise(widths):
-        layers += [_linear(before, after, math.sqrt(2)), _ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers, _linear(widths[-1], outputs, last_gain))
-
-
-def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
+        layers += [initialize(nn.Linear(before, after), math.sqrt(2)), _ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers, initialize(nn.Linear(widths[-1], outputs), last_gain))

@@ -1,6 +1,6 @@
 """The forward pass of one step, from NumPy observations to NumPy outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,25 +9,31 @@ from gymnasium import spaces
 from torch import nn
 
 from rllib_lite.policies.moments import LIMIT
-from rllib_lite.policies.networks import FullyConnectedNet
+from rllib_lite.policies.networks import is_plain
 from rllib_lite.policies.policy import Policy
 
 Forward = Callable[[list[np.ndarray]], np.ndarray]
 
 
-def forward_for(policy: Policy) -> Forward:
-    """Good until the policy's weights change."""
+def forward_for(policy: Policy, state: Sequence[np.ndarray] = ()) -> Forward:
+    """Good until the policy's weights change. Each call advances `state` in place."""
     space = policy.observation_space
     floats = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
-    return (
-        numpy_forward(policy)
-        if floats and type(policy.model) is FullyConnectedNet
-        else torch_forward(policy)
-    )
+    fast = floats and is_plain(policy.model)
+    return numpy_forward(policy) if fast else torch_forward(policy, state)
 
 
-def torch_forward(policy: Policy) -> Forward:
-    return lambda obs: policy(policy.normalize([torch.from_numpy(leaf) for leaf in obs])).numpy()
+def torch_forward(policy: Policy, state: Sequence[np.ndarray] = ()) -> Forward:
+    def forward(obs: list[np.ndarray]) -> np.ndarray:
+        # Copies, since a model may change its inputs, or hand them back as its next state.
+        outputs, after = policy.step(
+            *([torch.tensor(one) for one in part] for part in (obs, state))
+        )
+        for kept, part in zip(state, after, strict=True):
+            kept[:] = part.numpy()
+        return outputs.numpy()
+
+    return forward
 
 
 def numpy_forward(policy: Policy) -> Forward:

@@ -68,7 +68,7 @@ class StepCollector:
     ) -> None:
         self._config, self._rank, self._problems = config, rank, problems
         self._first_ids = _share(config.rollout.envs, config, rank)
-        self.player = Player(policy, factory, len(self._first_ids))
+        self.player = Player.of(policy, factory, len(self._first_ids))
 
     def restore(self, open_episodes: Batch | None) -> int:
         if open_episodes is None:
@@ -112,7 +112,7 @@ class GroupCollector:
         self._config, self._rank, self._problems = config, rank, problems
         self._groups = _share(rollout.groups, config, rank)
         lanes = len(_share(rollout.envs, config, rank))
-        self.player = Player(policy, factory, min(lanes, len(self._groups) * rollout.group_size))
+        self.player = Player.of(policy, factory, min(lanes, len(self._groups) * rollout.group_size))
 
     def restore(self, open_episodes: Batch | None) -> int:
         return 0

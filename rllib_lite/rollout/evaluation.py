@@ -9,12 +9,21 @@ from collections.abc import Iterable
 import numpy as np
 
 from rllib_lite.data.batch import Batch, End
+from rllib_lite.problems.table import ProblemTable
 from rllib_lite.rollout.collectors import fill_lanes
 from rllib_lite.rollout.player import Player
 from rllib_lite.rollout.tape import Episode
+from rllib_lite.seeds import evaluation_seed, problem_seed
 
 _WINDOW = 256
 """Steps held at a time, so that memory does not grow with the length of an episode."""
+
+
+def evaluation_episode(seed: int, problems: ProblemTable | None, number: int) -> Episode:
+    if problems is None:
+        return Episode(number, number, evaluation_seed(seed, number))
+    problem = problems[number]
+    return Episode(number, number, problem_seed(seed, problem.id), problem)
 
 
 def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:

@@ -2,13 +2,14 @@
 
 import numbers
 from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 import torch
 
 from rllib_lite.data.batch import Batch, End
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.lanes import episode_name
+from rllib_lite.envs.lanes import Lanes, episode_name
 from rllib_lite.envs.native import make_lanes
 from rllib_lite.errors import EnvError
 from rllib_lite.policies.policy import Policy
@@ -22,14 +23,20 @@ _NOISE_STEPS = 64
 
 
 class Player:
-    """Steps `count` lanes with one forward pass per step. Open episodes last between calls."""
+    """Steps its lanes with one forward pass per step. Open episodes last between calls."""
 
-    def __init__(self, policy: Policy, factory: EnvFactory, count: int) -> None:
-        self.policy = policy
-        self.lanes = make_lanes(factory, count)
+    def __init__(self, policy: Policy, lanes: Lanes, success_return: float | None = None) -> None:
+        self.policy, self.lanes, count = policy, lanes, len(lanes.obs[0])
         self.episodes: list[Episode | None] = [None] * count
-        self._success_return = factory.success_return
+        self.state = [np.stack([part] * count) for part in self._initial_state()]
+        """A recurrent policy's state: for each of its tensors, [lanes, ...]."""
+        self._success_return = success_return
         self._tape = Tape(policy, count, capacity=_NOISE_STEPS)
+        self._state_in: list[list[np.ndarray]] = [[]] * count
+
+    @classmethod
+    def of(cls, policy: Policy, factory: EnvFactory, count: int) -> Self:
+        return cls(policy, make_lanes(factory, count), factory.success_return)
 
     def start(self, lane: int, episode: Episode | None) -> None:
         self.episodes[lane] = episode
@@ -47,8 +54,10 @@ class Player:
         """Play `steps` steps, or until no lane has an episode. Without `rng`, act greedily."""
         policy, lanes, tape = self.policy, self.lanes, self._tape
         distribution, count = policy.distribution, len(self.episodes)
-        forward = forward_for(policy)
+        forward, initial = forward_for(policy, self.state), self._initial_state()
         live = np.array([episode is not None for episode in self.episodes])
+        for lane in range(count) if initial else ():
+            self._open_row(lane, initial)
         starts, rows, time, noise = [0] * count, [], 0, None
         self._check_finite(live)
         playing = live.any()
@@ -73,6 +82,8 @@ class Player:
                     rows.append(self._close_row(lane, starts[lane], time, end))
                     self.start(lane, next_episode(rows[-1].episode))
                     starts[lane], live[lane] = time, self.episodes[lane] is not None
+                    if initial:
+                        self._open_row(lane, initial)
                 self._check_finite(live)
                 playing = live.any()
         for lane in np.flatnonzero(live).tolist():
@@ -80,6 +91,16 @@ class Player:
                 rows.append(self._close_row(lane, starts[lane], time, End.CUT))
         rows.sort(key=lambda row: row.episode.id)
         return tape.cut(rows, policy_version)
+
+    def _initial_state(self) -> list[np.ndarray]:
+        return [part.numpy(force=True) for part in self.policy.initial_state()]
+
+    def _open_row(self, lane: int, initial: list[np.ndarray]) -> None:
+        """Here and not in `start`, since the initial state may be learned and so change."""
+        if not (episode := self.episodes[lane]) or not episode.length:
+            for kept, part in zip(self.state, initial, strict=True):
+                kept[lane] = part
+        self._state_in[lane] = [kept[lane].copy() for kept in self.state]
 
     def _close_row(self, lane: int, start: int, stop: int, end: End) -> Row:
         episode, tape = self.episodes[lane], self._tape
@@ -98,7 +119,7 @@ class Player:
         elif self._success_return is not None:
             info.setdefault("success", float(episode.total >= self._success_return))
         final_obs = [leaf[lane].copy() for leaf in self.lanes.obs]
-        return Row(episode, lane, start, stop, end, final_obs, info)
+        return Row(episode, lane, start, stop, end, final_obs, info, self._state_in[lane])
 
     def _check_finite(self, live: np.ndarray, rewards: np.ndarray | None = None) -> None:
         for at, values in enumerate((*self.lanes.obs, rewards)):

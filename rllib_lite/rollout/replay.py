@@ -28,6 +28,8 @@ def save_open_episodes(player: Player) -> Batch:
     rows = episode_fields(episodes)
     for leaf, obs in zip(player.policy.tree.leaves, player.lanes.obs, strict=True):
         rows[leaf.key("final_obs")] = obs.copy()
+    for at, part in enumerate(player.state):  # Older weights made it, so no replay would.
+        rows["state", str(at)] = part.copy()
     offsets = offsets_of(torch.tensor([len(episode.actions[0]) for episode in episodes]))
     actions = np.concatenate([episode.actions[0] for episode in episodes])
     return Batch(nest(rows, len(episodes)), nest({("action",): actions}, len(actions)), offsets)
@@ -63,6 +65,8 @@ def restore_open_episodes(
             totals += rewards.astype(np.float32)
             failed |= terminated | truncated
 
+    for at, part in enumerate(player.state):
+        part[:] = saved.rows["state", str(at)].numpy()
     failed |= ~np.isclose(totals, saved.rows["episode_return"].numpy(), rtol=1e-9, atol=1e-9)
     for leaf, obs in zip(player.policy.tree.leaves, player.lanes.obs, strict=True):
         differs = obs != saved.rows[leaf.key("final_obs")].numpy()

@@ -34,6 +34,7 @@ class Row:
     end: End
     final_obs: list[np.ndarray]
     info: dict[str, float]
+    state_in: list[np.ndarray]
 
 
 class Tape:
@@ -84,6 +85,8 @@ class Tape:
         }
         for at, leaf in enumerate(leaves):
             fields[leaf.key("final_obs")] = np.stack([row.final_obs[at] for row in rows])
+        for at, parts in enumerate(zip(*(row.state_in for row in rows), strict=True)):
+            fields["state_in", str(at)] = np.stack(parts)
         for name in sorted({name for row in rows for name in row.info}):
             fields["info", name] = np.array([row.info.get(name, np.nan) for row in rows])
         problems = [row.episode.problem for row in rows]

@@ -16,15 +16,20 @@ from rllib_lite.runtime.records import File, Metrics, Trained
 
 CHECKPOINT_VERSION = 1
 _METADATA = "rllib_lite"
+_OPTIONAL = ("model.critic", "dynamics_model")
 
 
-def write_state(files: RunFiles, learner: Learner, iteration: int, metrics: Metrics) -> Trained:
+def write_state(
+    files: RunFiles, learner: Learner, iteration: int, metrics: Metrics, name: str | None = None
+) -> Trained:
     # Copies, since safetensors refuses views that share storage.
-    state = {name: tensor.to("cpu", copy=True) for name, tensor in learner.state().items()}
+    state = {
+        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in learner.state().items()
+    }
     facts = {"format": "checkpoint", "version": CHECKPOINT_VERSION, "iteration": iteration}
     # Under one key: safetensors orders several at random, and equal states must give equal files.
     metadata = {_METADATA: json.dumps(facts | {"policy": learner.policy.blueprint()})}
-    file = files.write(state_name(iteration), safetensors.torch.save(state, metadata))
+    file = files.write(name or state_name(iteration), safetensors.torch.save(state, metadata))
     digest = weights_digest(section(state, "policy"))
     return Trained(state=file, weights_digest=digest, metrics=metrics)
 
@@ -46,16 +51,16 @@ def read_policy(files: RunFiles, file: File) -> Policy:
     state, blueprint = read_state(files, file)
     policy = Policy.from_blueprint(blueprint)
     policy.load_state_dict(section(state, "policy"))
-    return policy.eval()
+    return policy
 
 
 def take_weights(policy: Policy, files: RunFiles, file: File) -> None:
-    """Start `policy` from another run's weights. Only one of the two may have a critic."""
+    """Start `policy` from another run's weights. Either may lack a critic or dynamics."""
     source = read_policy(files, file)
     theirs, ours = source.state_dict(), policy.state_dict()
     for name in sorted(theirs.keys() | ours.keys()):
         shapes = [list(side[name].shape) if name in side else "absent" for side in (theirs, ours)]
-        if shapes[0] != shapes[1] and not ("absent" in shapes and name.startswith("model.critic")):
+        if shapes[0] != shapes[1] and not ("absent" in shapes and name.startswith(_OPTIONAL)):
             raise InputError(
                 f"the weights of --from do not fit this run: {name} is {shapes[0]} there and "
                 f"{shapes[1]} here. Keep that run's `model` settings and spaces"

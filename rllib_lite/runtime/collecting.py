@@ -6,17 +6,16 @@ import numpy as np
 
 from rllib_lite.algorithms.learner import section
 from rllib_lite.data.batch import Batch
-from rllib_lite.policies.policy import Policy
+from rllib_lite.policies.policy import Policy, seeded
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.rollout.collectors import Collector, make_collector
-from rllib_lite.rollout.evaluation import finished_episodes, play_to_the_end
+from rllib_lite.rollout.evaluation import evaluation_episode, finished_episodes, play_to_the_end
 from rllib_lite.rollout.player import Player
-from rllib_lite.rollout.tape import Episode
 from rllib_lite.runtime.checkpoints import read_state
 from rllib_lite.runtime.files import open_episodes_name, part_name
 from rllib_lite.runtime.records import Checkpoint, File, Tally
 from rllib_lite.runtime.roles import Assignment
-from rllib_lite.seeds import derive_seed, evaluation_seed, problem_seed
+from rllib_lite.seeds import derive_seed
 
 
 class CollectorRole:
@@ -53,7 +52,8 @@ class CollectorRole:
             )
             restarted = collector.restore(Batch.read(files.verified(saved)) if saved else None)
 
-        batch = collector.collect(iteration, checkpoint.rounds + round)
+        with seeded(derive_seed(self._config.seed, "model", iteration, round, rank)):
+            batch = collector.collect(iteration, checkpoint.rounds + round)
         part = files.write(part_name(iteration, round, rank), batch.write, flush=False)
         if (left_open := collector.save()) is not None:
             self._open_episodes = files.write(open_episodes_name(iteration, rank), left_open.write)
@@ -74,12 +74,12 @@ class CollectorRole:
         if player is None or len(player.episodes) != lanes:
             if player:
                 player.lanes.close()
-            player = Player(policy, self._factory, lanes)
-        episodes = (_evaluation_episode(config.seed, table, number) for number in numbers)
+            player = Player.of(policy, self._factory, lanes)
+        episodes = (evaluation_episode(config.seed, table, number) for number in numbers)
         rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers.start))
-        results = play_to_the_end(
-            player, episodes, None if config.evaluation.deterministic else rng
-        )
+        with seeded(derive_seed(config.seed, "model in evaluation", numbers.start)):
+            greedy = config.evaluation.deterministic
+            results = play_to_the_end(player, episodes, None if greedy else rng)
         self._evaluator = player
         return results
 
@@ -98,17 +98,10 @@ class CollectorRole:
     def _load(self, weights: File) -> Policy:
         if self._policy is None or weights != self._weights:
             state, blueprint = read_state(self._files, weights)
-            self._policy = self._policy or Policy.from_blueprint(blueprint).eval()
+            self._policy = self._policy or Policy.from_blueprint(blueprint)
             self._policy.load_state_dict(section(state, "policy"))
             self._weights = weights
         return self._policy
-
-
-def _evaluation_episode(seed: int, problems: ProblemTable | None, number: int) -> Episode:
-    if problems is None:
-        return Episode(number, number, evaluation_seed(seed, number))
-    problem = problems[number]
-    return Episode(number, number, problem_seed(seed, problem.id), problem)
 
 
 def _tally(batch: Batch, restarted: int) -> Tally:

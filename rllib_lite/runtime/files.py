@@ -25,6 +25,7 @@ START = "start.safetensors"
 CHECKPOINTS = "checkpoints"
 ROLLOUTS = "rollouts"
 EVALUATIONS = "evaluations"
+IMAGINED = "imagined"
 PROBLEMS = "problems"
 SCRATCH = ".scratch"
 
@@ -45,6 +46,14 @@ def state_name(iteration: int) -> str:
     return f"{CHECKPOINTS}/{iteration:06}/state.safetensors"
 
 
+def fitted_name(iteration: int) -> str:
+    return f"{SCRATCH}/{iteration:06}.safetensors"
+
+
+def imagined_name(iteration: int) -> str:
+    return f"{IMAGINED}/{iteration:06}.arrow"
+
+
 def open_episodes_name(iteration: int, rank: int) -> str:
     return f"{CHECKPOINTS}/{iteration:06}/episodes-{rank}.arrow"
 
@@ -55,7 +64,7 @@ def results_name(iteration: int, label: str) -> str:
 
 def iteration_of(name: str) -> int | None:
     """The iteration that a file or folder of ours belongs to, by its last name."""
-    match = re.fullmatch(r"(\d{6,})((-\d+)*\.arrow)?", name)
+    match = re.fullmatch(r"(\d{6,})((-\d+)*\.arrow|\.safetensors)?", name)
     return int(match[1]) if match else None
 
 

@@ -1,4 +1,4 @@
-"""A learner process: makes the first weights, filters and trains."""
+"""A learner process: makes the first weights, filters, fits and imagines, and trains."""
 
 import os
 from collections.abc import Sequence
@@ -8,13 +8,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from rllib_lite.algorithms.dynamics import Transitions, fit
 from rllib_lite.algorithms.learner import Learner, Peers
 from rllib_lite.cluster.embedded import usable_cores
+from rllib_lite.data.batch import Batch
 from rllib_lite.errors import InputError
-from rllib_lite.policies.policy import Policy
-from rllib_lite.runtime.checkpoints import read_state, take_weights, write_state
-from rllib_lite.runtime.files import SCRATCH
-from rllib_lite.runtime.records import Checkpoint, File, Metrics, Selection, Trained
+from rllib_lite.policies.policy import Policy, seeded
+from rllib_lite.rollout.imagination import imagine
+from rllib_lite.runtime.checkpoints import read_policy, read_state, take_weights, write_state
+from rllib_lite.runtime.files import SCRATCH, fitted_name, imagined_name
+from rllib_lite.runtime.records import Checkpoint, File, Imagined, Metrics, Selection, Trained
 from rllib_lite.runtime.roles import Assignment
 from rllib_lite.runtime.selecting import select, selected_rows
 from rllib_lite.seeds import derive_seed
@@ -41,13 +44,14 @@ class LearnerRole:
         )
         self._learner: Learner | None = None
         self._state: File | None = None
+        self._transitions: dict[File, Transitions] = {}
         share = min(max(usable_cores() // world_size, 1), _MOST_THREADS)
         self.threads = config.learner.threads or share
 
     def initialize(self, start: File | None) -> Trained:
         config = self._config
         seed = derive_seed(config.seed, "weights")
-        policy = Policy(*self._factory.spaces(), config.model, config.algorithm.has_critic, seed)
+        policy = Policy.for_run(config, self._factory.spaces(), seed)
         if start:
             take_weights(policy, self._files, start)
         return write_state(self._files, Learner(config, policy), 0, {})
@@ -56,14 +60,39 @@ class LearnerRole:
         assert self._config.filter is not None
         return select(self._files, self._config.filter, iteration, batches)
 
+    def fit(self, checkpoint: Checkpoint, batches: Sequence[File]) -> Trained:
+        """The state of `checkpoint`, with its dynamics fitted to `batches`."""
+        config, iteration = self._config, checkpoint.next_iteration
+        learner = self._load(checkpoint.state)
+        assert config.dynamics and learner.policy.dynamics_model
+        data, seed = self._real(batches, learner.policy), derive_seed(config.seed, "fit", iteration)
+        self._state = None
+        metrics: Metrics = {**fit(learner.policy.dynamics_model, data, config.dynamics, seed)}
+        fitted = write_state(self._files, learner, iteration, metrics, fitted_name(iteration))
+        self._state = fitted.state
+        return fitted
+
+    def imagine(self, checkpoint: Checkpoint, batches: Sequence[File]) -> Imagined:
+        policy, iteration = read_policy(self._files, checkpoint.state), checkpoint.next_iteration
+        with seeded(derive_seed(self._config.seed, "model in imagination", iteration)):
+            batch = imagine(
+                self._config, policy, self._real(batches, policy).obs.numpy(), iteration
+            )
+        reward = float(batch.steps["reward"].mean())
+        return Imagined(
+            batch=self._files.write(imagined_name(iteration), batch.write),
+            metrics={"imagined_steps": batch.num_steps, "imagined_reward": reward},
+        )
+
     def train(
         self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
     ) -> Trained | None:
         """Rank 0 writes the new state and returns it; `adopt` then tells the others of it."""
         iteration, learner = checkpoint.next_iteration, self._load(checkpoint.state)
-        batch = selected_rows(self._files, batches, selection)
+        batch = selected_rows(self._files, batches, selection) if batches else None
         self._state = None
-        metrics: Metrics = {**learner.update(batch, iteration)} if len(batch) else {"updates": 0}
+        with seeded(derive_seed(self._config.seed, "model in training", iteration, self._rank)):
+            metrics: Metrics = {**learner.update(batch, iteration)} if batch else {"updates": 0}
         if self._rank:
             return None
         trained = write_state(self._files, learner, iteration, metrics)
@@ -75,6 +104,15 @@ class LearnerRole:
 
     def close(self) -> None:
         pass
+
+    def _real(self, batches: Sequence[File], policy: Policy) -> Transitions:
+        """Reads only the batches that the last call did not have."""
+        self._transitions = {
+            file: self._transitions.get(file)
+            or Transitions.of(Batch.read(self._files.verified(file)), policy)
+            for file in batches
+        }
+        return Transitions.join([self._transitions[file] for file in batches])
 
     def _load(self, file: File) -> Learner:
         if self._learner is None or file != self._state:

@@ -140,6 +140,15 @@ class Trained(Result):
         return (self.state,)
 
 
+class Imagined(Result):
+    batch: File
+    metrics: Metrics
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.batch,)
+
+
 class Evaluation(Result):
     episodes: int
     mean_return: float

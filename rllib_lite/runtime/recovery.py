@@ -9,17 +9,18 @@ from rllib_lite.runtime.records import File
 _log = logging.getLogger(__name__)
 
 
-def last_sound_iteration(history: History, storage: StorageConfig) -> int:
+def last_sound_iteration(history: History, storage: StorageConfig, needed: int) -> int:
     """The iteration to go on from, or -1 to start over. Warns of all damage that it finds.
 
     A damaged batch is remade by going back before it, if one of the latest checkpoints is that
-    old. An older batch is only reported: training needs it no more.
+    old or it is of the last `needed` iterations, which training reads again. An older batch is
+    only reported.
     """
     if not history.iterations:
         return -1
     files, last = history.files, max(history.iterations)
     damaged = _damaged_batches(history, last - (storage.keep_rollouts or last))
-    oldest_remade = last - storage.keep_checkpoints + 2
+    oldest_remade = last + 1 - max(storage.keep_checkpoints - 1, needed)
     if lost := [file for number, file in damaged if number < oldest_remade]:
         _log.warning(
             "%s%s. No kept checkpoint is old enough to remake that; training does not need it.",

@@ -9,11 +9,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import DamagedFileError, EnvError, Error, RunError
+from rllib_lite.errors import DamagedFileError, Error, RunError
 from rllib_lite.runtime.crew import Crew
 from rllib_lite.runtime.evaluating import Played
 from rllib_lite.runtime.history import History
@@ -22,15 +23,18 @@ from rllib_lite.runtime.records import (
     Checkpoint,
     Collected,
     Evaluation,
+    Imagined,
     Metrics,
     Persisted,
     Progress,
+    Result,
     Selection,
     Summary,
     Tally,
     Trained,
 )
 from rllib_lite.runtime.store import RunStore
+from rllib_lite.runtime.trial import find_environment, try_episode, try_model
 
 _log = logging.getLogger(__name__)
 _open_run: ContextVar[Run | None] = ContextVar("open_run", default=None)
@@ -49,6 +53,25 @@ class Outcome:
     selection: Selection
     trained: Trained
     evaluation: Evaluation | None
+    fitted: Trained | None = None
+    imagined: Imagined | None = None
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """Of each stage that ran, evaluation aside."""
+        stages: dict[str, Sequence[Result | None]] = {
+            "collect": self.collected,
+            "persist": self.persisted,
+            "filter": [self.selection],
+            "fit": [self.fitted],
+            "imagine": [self.imagined],
+            "update": [self.trained],
+        }
+        return {
+            name: sum(result.seconds for result in results if result)
+            for name, results in stages.items()
+            if any(results)
+        }
 
 
 class Run:
@@ -117,8 +140,7 @@ class Run:
         metrics = _metrics(progress, outcome, tally, seconds)
         self.store.commit(progress, metrics)
         self._clock = now
-        stages = (*outcome.collected, *outcome.persisted, outcome.selection, outcome.trained)
-        self.quick = sum(stage.seconds for stage in stages) < QUICK_SECONDS
+        self.quick = sum(outcome.seconds.values()) < QUICK_SECONDS
         if tally.restarted and not self._warned_of_restart:
             self._warned_of_restart = True
             _log.warning(
@@ -169,15 +191,6 @@ class Run:
         return History(self.files.root).summary()
 
 
-def find_environment(config: Config) -> EnvFactory:
-    """The run's environment, made once to catch a wrong id, argument or space early."""
-    factory = EnvFactory.find(config.env)
-    # Any other failure may be passing, or peculiar to this machine: the workers will tell.
-    with contextlib.suppress(EnvError):
-        factory.spaces()
-    return factory
-
-
 @contextlib.contextmanager
 def open_run(
     config: Config, run_dir: PathLike | None = None, from_run: PathLike | None = None
@@ -198,7 +211,8 @@ def open_run(
         return
     root = Path(run_dir or default_run_dir(config, origin)).absolute()
     factory = find_environment(config)
-    with RunStore.open(root, config, origin) as store:
+    try_model(config, factory)
+    with RunStore.open(root, config, origin, partial(try_episode, factory)) as store:
         run = Run(config, store, factory)
         token = _open_run.set(run)
         try:
@@ -254,10 +268,9 @@ def _metrics(progress: Progress, outcome: Outcome, tally: Tally, seconds: float)
         "rounds": len(outcome.collected),
         "skipped": outcome.selection.why_empty is not None,
         **outcome.selection.metrics,
+        **(outcome.fitted.metrics if outcome.fitted else {}),
+        **(outcome.imagined.metrics if outcome.imagined else {}),
         **outcome.trained.metrics,
         "seconds": round(seconds, 5),
-        "collect_seconds": round(sum(stage.seconds for stage in outcome.collected), 5),
-        "persist_seconds": round(sum(stage.seconds for stage in outcome.persisted), 5),
-        "filter_seconds": round(outcome.selection.seconds, 5),
-        "update_seconds": round(outcome.trained.seconds, 5),
+        **{f"{stage}_seconds": round(own, 5) for stage, own in outcome.seconds.items()},
     }

@@ -18,6 +18,7 @@ from rllib_lite.runtime.records import (
     Collected,
     Evaluation,
     File,
+    Imagined,
     Persisted,
     Result,
     Selection,
@@ -33,7 +34,12 @@ R = TypeVar("R", bound=Result)
 def initialize(run: Run) -> Trained:
     """The first weights: random, or those of the run that this one starts from."""
     start = run.store.start
-    key = _key(run, "initialize", ("seed", "env", "model", "algorithm"), [start] if start else [])
+    key = _key(
+        run,
+        "initialize",
+        ("seed", "env", "model", "algorithm", "dynamics"),
+        [start] if start else [],
+    )
 
     def make() -> Trained:
         return run.crew.first(LEARNER, "train_seconds", "initialize", start)
@@ -90,6 +96,28 @@ def filter(run: Run, iteration: int, batches: Sequence[File]) -> Selection:
         return run.crew.first(LEARNER, "train_seconds", "select", iteration, batches)
 
     return _once(run, Selection, _key(run, "filter", ("filter",), batches), iteration, make)
+
+
+def fit(run: Run, checkpoint: Checkpoint, batches: Sequence[File]) -> Trained:
+    """Fit the dynamics of `checkpoint` to this iteration's `batches` and to earlier ones."""
+    return _on_real_steps(run, "fit", Trained, checkpoint, batches)
+
+
+def imagine(run: Run, checkpoint: Checkpoint, batches: Sequence[File]) -> Imagined:
+    """Play the policy of `checkpoint` in its own dynamics."""
+    return _on_real_steps(run, "imagine", Imagined, checkpoint, batches)
+
+
+def _on_real_steps(
+    run: Run, stage: str, kind: type[R], checkpoint: Checkpoint, batches: Sequence[File]
+) -> R:
+    real = [file for own in (*run.store.earlier_batches, batches) for file in own]
+    key = _key(run, stage, ("seed", "dynamics"), (checkpoint.state, *real))
+
+    def make() -> R:
+        return run.crew.first(LEARNER, "train_seconds", stage, checkpoint, real)
+
+    return _once(run, kind, key, checkpoint.next_iteration, make)
 
 
 def train(

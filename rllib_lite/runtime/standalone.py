@@ -3,17 +3,21 @@
 import contextlib
 import secrets
 from collections.abc import Iterator
+from functools import partial
 from typing import TypedDict
 
 from rllib_lite.config import Config, load_config
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
 from rllib_lite.problems.source import Source
+from rllib_lite.problems.table import ProblemTable
 from rllib_lite.runtime.crew import Crew
 from rllib_lite.runtime.datasets import import_problems
 from rllib_lite.runtime.evaluating import Plan, Played, score
 from rllib_lite.runtime.files import EVALUATIONS, RunFiles
 from rllib_lite.runtime.history import History
-from rllib_lite.runtime.run import PathLike, find_environment
+from rllib_lite.runtime.run import PathLike
+from rllib_lite.runtime.trial import find_environment
 
 _EPISODES = 100
 
@@ -25,6 +29,7 @@ class EvaluationSummary(TypedDict):
     return_interval: list[float] | None
     success_rate: float | None
     results: str
+    video: str | None
 
 
 class Assessment:
@@ -36,6 +41,7 @@ class Assessment:
         self.config, self.files, self.crew = config, files, crew
         self.iteration, self.plan = iteration, plan
         self.played: Played = {}
+        self.video: str | None = None
 
     def score(self) -> EvaluationSummary:
         evaluation = score(self.crew, self.files, self.plan, self.played)
@@ -47,7 +53,22 @@ class Assessment:
             return_interval=list(interval) if interval else None,
             success_rate=evaluation.success_rate,
             results=str(self.files.root / evaluation.results.path),
+            video=self.video,
         )
+
+    def film(self, factory: EnvFactory) -> None:
+        """The plan's first episode, in this process."""
+        # Imported here, since the flow's process otherwise does without torch.
+        from rllib_lite.rollout.evaluation import evaluation_episode
+        from rllib_lite.rollout.video import film
+        from rllib_lite.runtime.checkpoints import read_policy
+
+        files, plan = self.files, self.plan
+        table = ProblemTable(files.verified(plan.problems.file)) if plan.problems else None
+        episode = evaluation_episode(self.config.seed, table, plan.numbers[0])
+        draw = partial(film, factory, read_policy(files, plan.weights), episode)
+        gif = files.write(plan.results.removesuffix(".parquet") + ".gif", draw)
+        self.video = str(files.root / gif.path)
 
 
 @contextlib.contextmanager
@@ -57,6 +78,7 @@ def open_assessment(
     problems: PathLike | None = None,
     best: bool = False,
     workers: int | None = None,
+    video: bool = False,
 ) -> Iterator[Assessment]:
     """Check the request and read its problems, before anything slow starts."""
     if episodes is not None and problems is not None:
@@ -69,7 +91,8 @@ def open_assessment(
     history = History.of(run_dir)
     files, checkpoint = history.files, history.checkpoint(best=best)
     config = _config(history, problems, workers)
-    crew = Crew(config, files, find_environment(config), learns=False)
+    factory = find_environment(config)
+    crew = Crew(config, files, factory, learns=False)
     own = f"{EVALUATIONS}/.{secrets.token_hex(8)}"
     with contextlib.ExitStack() as stack:
         stack.callback(files.remove, own)
@@ -82,7 +105,10 @@ def open_assessment(
         count = episodes or (chosen.count if chosen else _EPISODES)
         stack.callback(crew.release)
         plan = Plan.of(checkpoint.iteration, weights, count, chosen)
-        yield Assessment(config, files, crew, checkpoint.iteration, plan)
+        assessment = Assessment(config, files, crew, checkpoint.iteration, plan)
+        if video:
+            assessment.film(factory)
+        yield assessment
         crew.release(gently=True)
 
 

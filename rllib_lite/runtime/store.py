@@ -7,13 +7,15 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rllib_lite.config import Config
 from rllib_lite.config.loading import config_text
 from rllib_lite.errors import DamagedFileError, InputError
+from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.runtime import files as layout
 from rllib_lite.runtime.datasets import prepare_data
 from rllib_lite.runtime.files import RunFiles
@@ -38,12 +40,25 @@ class RunStore:
         """The status entry that the previous owner left."""
         self.remade_until = -1
         """The end of the stretch being redone after a fall-back, where files may well be gone."""
+        self.earlier_batches: deque[tuple[File, ...]] = deque(
+            maxlen=config.dynamics.history - 1 if config.dynamics else 0
+        )
+        """Of the latest iterations, as far back as the next one reads."""
         self._stages: dict[str, Entry] = {}
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, root: Path, config: Config, from_run: Path | None = None) -> Iterator[RunStore]:
-        """Lock `root`, and start a run there or go back to its last sound checkpoint."""
+    def open(
+        cls,
+        root: Path,
+        config: Config,
+        from_run: Path | None,
+        vet: Callable[[Problem | None], None],
+    ) -> Iterator[RunStore]:
+        """Lock `root`, and start a run there or go back to its last sound checkpoint.
+
+        `vet` gets the run's first problem. If it refuses, a new directory is removed again.
+        """
         is_new, is_run = not root.exists(), (root / layout.JOURNAL).is_file()
         source = History.of(from_run) if from_run and not is_run else None
         if source:
@@ -65,6 +80,8 @@ class RunStore:
             store = cls(root, config)
             try:
                 store._adopt(History(root), from_run)
+                problems = store.data.training
+                vet(ProblemTable(root / problems.file.path)[0] if problems else None)
             except InputError:
                 if is_new:
                     shutil.rmtree(root, ignore_errors=True)
@@ -106,7 +123,7 @@ class RunStore:
             self.last_status = self.last_status | {"status": "running"}
         self.files.write(layout.CONFIG, config_text(config).encode())
         for name in self.files.names(layout.SCRATCH):
-            if not name.endswith(".arrow"):
+            if layout.iteration_of(name) is None:
                 self.files.remove(f"{layout.SCRATCH}/{name}")
         self.recover(history)
 
@@ -116,7 +133,8 @@ class RunStore:
             history = History(self.files.root)
             if not all(map(self.files.intact, self.data.files)):
                 self.data = prepare_data(self.files, self._config, self.data)
-        iteration = last_sound_iteration(history, self._config.storage)
+        needed = self.earlier_batches.maxlen or 0
+        iteration = last_sound_iteration(history, self._config.storage, needed)
         if history.iterations and iteration != max(history.iterations):
             self._append("rewind", iteration=iteration + 1)
             self.remade_until = max(history.iterations)
@@ -128,6 +146,9 @@ class RunStore:
             if entry["iteration"] >= iteration
         }
         kept = [entry for number, entry in history.iterations.items() if 0 < number <= iteration]
+        self.earlier_batches.clear()
+        for entry in kept[max(len(kept) - needed, 0) :]:
+            self.earlier_batches.append(Progress(**entry["progress"]).batches)
         self.files.write(layout.METRICS, b"".join(_line(entry["metrics"]) for entry in kept))
         if self.progress:
             self._prune(self.progress, self.files.names(layout.ROLLOUTS))
@@ -149,6 +170,7 @@ class RunStore:
                 raise DamagedFileError(self.files.damage(file))
         self._append("iteration", iteration=number, progress=progress.model_dump(), metrics=metrics)
         self.progress = progress
+        self.earlier_batches.append(progress.batches)
         self._stages = {
             k: entry for k, entry in self._stages.items() if entry["iteration"] >= number
         }
@@ -164,6 +186,7 @@ class RunStore:
         storage, files = self._config.storage, self.files
         for folder, names, keep in (
             (layout.CHECKPOINTS, files.names(layout.CHECKPOINTS), storage.keep_checkpoints),
+            (layout.IMAGINED, files.names(layout.IMAGINED), storage.keep_checkpoints),
             (layout.ROLLOUTS, rollouts, storage.keep_rollouts),
             (layout.SCRATCH, files.names(layout.SCRATCH), 0),
         ):

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from builders import collector_for, config_for
+from builders import CUDA, collector_for, config_for
 from toy_envs import ACTIONS
 
 from rllib_lite.algorithms.fused import FusedObjective
@@ -12,9 +12,6 @@ from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.errors import NonFiniteError
 
 ONE_UPDATE = ("algorithm.epochs=1", "algorithm.minibatch_size=100000")
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-)
 
 
 def prepared(config, device="cpu"):
@@ -63,7 +60,7 @@ def test_learns_to_match_its_observation(actions, estimator):
 
     assert error() > 1
     for iteration in range(1, 26):
-        learner.update(collector.collect(iteration, 0), iteration)
+        learner.update(collector.collect(iteration, iteration), iteration)
     assert error() < 0.3
 
 
@@ -173,7 +170,8 @@ def test_the_fused_objective_equals_autograd(actions, estimator, hidden):
         f"algorithm.estimator={estimator}",
         "rollout.mode=groups",
     )
-    learner, batch = prepared(config_for("toy_envs:Anything", *overrides, actions=actions))
+    config = config_for("toy_envs:Anything", *overrides, "model.channels=[]", actions=actions)
+    learner, batch = prepared(config)
     policy, count = learner.policy, batch.num_steps
     torch.manual_seed(0)
     for parameter in policy.parameters():  # Away from the collecting policy, so that it clips.

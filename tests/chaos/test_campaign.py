@@ -93,6 +93,15 @@ def test_campaign(tmp_path, prefect, undisturbed, recipe, faults):
         victim.leaves_nothing()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["cartpole-novel-lstm", "cartpole-dyna", "pendulum-dyna"])
+def test_other_recipes_are_killed_and_resumed(tmp_path, prefect, undisturbed, recipe):
+    arguments = (recipe, "iterations=30", "evaluation.final_episodes=2")
+    with Victim(tmp_path, arguments, prefect) as victim:
+        inflict(["kill -9", "learner killed", "kill -9"], victim, 30)
+        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+
+
 def test_a_few_faults(tmp_path, prefect, undisturbed):
     faults = ["learner killed", "environment raises", "kill -9", "GCS killed", "Ctrl-C"]
     arguments = (*arguments_of("cartpole-ppo"), "iterations=100", "evaluation.final_episodes=2")

@@ -68,9 +68,18 @@ def damage(path, how):
         path.write_bytes(data[:middle] if how == "truncated" else altered)
 
 
-@pytest.mark.parametrize("recipe", ["cartpole-ppo", "cartpole-grpo"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "cartpole-novel-lstm",
+        "cartpole-grpo",
+        "pendulum-dyna dynamics.rollouts=4 dynamics.max_epochs=1",
+    ],
+)
 def test_kill_9_before_any_write_changes_nothing_and_repeats_no_finished_stage(tmp_path, recipe):
-    output = subprocess.check_output([sys.executable, "-m", "boundaries", tmp_path, recipe])
+    output = subprocess.check_output(
+        [sys.executable, "-m", "boundaries", tmp_path, *recipe.split()]
+    )
     *killed, undisturbed = json.loads(output)
     assert len(killed) > 50
     assert undisturbed["most runs of a stage"] == 1

@@ -9,9 +9,9 @@ from toy_envs import ACTIONS, NESTED
 
 from rllib_lite.config.schema import ModelConfig
 from rllib_lite.errors import InputError
+from rllib_lite.policies import Encoder
 from rllib_lite.policies.distributions import distribution_for
 from rllib_lite.policies.moments import RunningMoments
-from rllib_lite.policies.networks import FlatEncoder
 from rllib_lite.policies.policy import Policy
 from rllib_lite.spaces import SpaceTree
 
@@ -59,7 +59,7 @@ def test_the_encoder_by_hand():
         ]
     )
     obs = [torch.tensor([0]), torch.tensor([[2, 0]]), torch.tensor([[[51]]]).byte(), torch.ones(1)]
-    assert FlatEncoder(space)(obs)[0].tolist() == pytest.approx([0, 1, 0, 0, 1, 1, 0, 0.2, 1])
+    assert Encoder(space)(obs)[0].tolist() == pytest.approx([0, 1, 0, 0, 1, 1, 0, 0.2, 1])
 
 
 def test_running_moments_equal_those_of_all_values():

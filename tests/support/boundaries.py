@@ -1,6 +1,7 @@
 """Kills a run before each of its writes in turn, resumes it, and prints what came of each.
 
-A process of its own, since it forks: that spares each victim the imports. Usage: FOLDER RECIPE.
+A process of its own, since it forks: that spares each victim the imports.
+Usage: FOLDER RECIPE [KEY=VALUE ...].
 """
 
 import json
@@ -63,8 +64,9 @@ def outcome(root):
     }
 
 
-def main(folder, recipe):
-    config = small("iterations=2", "storage.keep_checkpoints=1", "learner.threads=1", recipe=recipe)
+def main(folder, recipe, *overrides):
+    settings = ("iterations=2", "storage.keep_checkpoints=1", "learner.threads=1", *overrides)
+    config = small(*settings, recipe=recipe)
     carry_on(config, folder / "warm-up")
     outcomes = []
     for boundary in count():
@@ -77,4 +79,4 @@ def main(folder, recipe):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,6 +1,7 @@
 """Batches, configs and collectors for tests."""
 
 import numpy as np
+import pytest
 import torch
 
 from rllib_lite import load_config
@@ -9,6 +10,10 @@ from rllib_lite.data.batch import leaves, nest, offsets_of
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.policies.policy import Policy
 from rllib_lite.rollout.collectors import make_collector
+
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+)
 
 
 def batch_of(rewards, groups=None, ends=None, episodes=None, **step_fields):
@@ -61,7 +66,7 @@ def config_for(env, *overrides, **kwargs):
 def collector_for(config, rank=0, factory=None):
     """A collector at the start of a run. Its policy is `collector.player.policy`."""
     factory = factory or EnvFactory.find(config.env)
-    policy = Policy(*factory.spaces(), config.model, config.algorithm.has_critic)
+    policy = Policy.for_run(config, factory.spaces())
     collector = make_collector(config, policy, factory, rank)
     collector.restore(None)
     return collector

@@ -212,3 +212,35 @@ class Quiz(gym.Env):
         self.left -= 1
         reward = action * self.stake + self.np_random.random() * bool(self.stake)
         return np.array([self.left, self.stake], np.float32), reward, not self.left, False, {}
+
+
+class Spot(gym.Env):
+    """Pays for naming the quarter of a noisy image that holds a bright square."""
+
+    observation_space = spaces.Box(0, 255, (12, 12, 3), np.uint8)
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.image = self.np_random.integers(0, 80, (12, 12, 3), np.uint8)
+        halves, inside = self.np_random.integers(2, size=2), self.np_random.integers(4, size=2)
+        (row, column), self.quarter = 6 * halves + inside, 2 * halves[0] + halves[1]
+        self.image[row : row + 3, column : column + 3] = 255
+        return self.image, {}
+
+    def step(self, action):
+        return self.image, float(action == self.quarter), True, False, {}
+
+
+class Shows(Counter):
+    """Declares the space `space` of SHOWN, and shows `obs`."""
+
+    def __init__(self, space, obs):
+        super().__init__()
+        self.observation_space, self.obs = SHOWN[space], obs
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+
+SHOWN = {"bytes": spaces.Box(0, 255, (2,), np.uint8), "choice": spaces.Discrete(3)}

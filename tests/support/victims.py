@@ -73,7 +73,7 @@ class Victim(contextlib.AbstractContextManager):
 
     def child(self, title):
         for process in self.descendants():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, IndexError):
                 if is_alive(process) and title in process.cmdline()[0]:
                     return process
         raise LookupError(title)

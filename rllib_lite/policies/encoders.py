@@ -1,0 +1,120 @@
+"""From observations to features. Any axes before a space's own shape are kept."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from rllib_lite.errors import InputError
+from rllib_lite.spaces import SpaceTree
+
+_SMALLEST_SIDE, _LARGE_SIDE = 8, 48
+
+
+class Encoder(nn.Module):
+    """Any observation, however nested, as float32 [..., size].
+
+    Choices become one-hot, bytes are scaled to [0, 1], and each image goes through a `ConvNet`,
+    unless `channels` is empty. An image is a Box of rank 3 whose sides are 8 or more.
+    """
+
+    def __init__(
+        self, observation_space: Space[Any], channels: Sequence[int] = (16, 32, 32)
+    ) -> None:
+        super().__init__()
+        self._leaves = SpaceTree(observation_space).leaves
+        parts = [_part_for(leaf.space, channels) for leaf in self._leaves]
+        self.parts = nn.ModuleList(parts)
+        self.size: int = sum(part.size for part in parts)
+
+    def forward(self, obs: Any) -> Tensor:
+        parts = [part(leaf.pick(obs)) for leaf, part in zip(self._leaves, self.parts, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+class ConvNet(nn.Module):
+    """An image as [..., size]. Its shorter outer axis holds the channels; on a tie, the last."""
+
+    def __init__(
+        self, observation_space: Any, channels: Sequence[int] = (16, 32, 32), size: int = 128
+    ) -> None:
+        super().__init__()
+        if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 3:
+            raise InputError(f"ConvNet takes a Box of rank 3, not {observation_space}")
+        self.size, self._shape = size, observation_space.shape
+        self._channels_last = self._shape[2] <= self._shape[0]
+        depth, *sides = np.roll(self._shape, int(self._channels_last)).tolist()
+        layers: list[nn.Module] = []
+        for filters in channels:
+            stride = 4 if min(sides) >= _LARGE_SIDE else 2
+            layers += [nn.Conv2d(depth, filters, 2 * stride - 1, stride, stride - 1), nn.ReLU()]
+            depth, sides = filters, [math.ceil(side / stride) for side in sides]
+        features = nn.Linear(depth * math.prod(sides), size)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), features, nn.ReLU())
+        for layer in (*layers[::2], features):
+            initialize(layer, math.sqrt(2))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        images = _as_floats(obs).reshape(-1, *self._shape)
+        features = self.layers(images.permute(0, 3, 1, 2) if self._channels_last else images)
+        return features.reshape(*obs.shape[:-3], self.size)
+
+
+class _Flat(nn.Module):
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.size, self._rank = math.prod(space.shape), len(space.shape)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return _as_floats(_last_axes_as_one(values, self._rank))
+
+
+class _OneHot(nn.Module):
+    entry: Tensor
+    choice: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        counts, starts = np.ravel(space.nvec if space.shape else space.n), np.ravel(space.start)
+        choices = [
+            int(start) + n
+            for start, count in zip(starts, counts, strict=True)
+            for n in range(count)
+        ]
+        self.size, self._rank = len(choices), len(space.shape)
+        entry = np.repeat(np.arange(len(counts)), counts.astype(int))
+        self.register_buffer("entry", torch.from_numpy(entry), persistent=False)
+        self.register_buffer("choice", torch.tensor(choices), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = _last_axes_as_one(values, self._rank).long()
+        return (values.index_select(-1, self.entry) == self.choice).float()
+
+
+def _part_for(space: Any, channels: Sequence[int]) -> ConvNet | _Flat | _OneHot:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return _OneHot(space)
+    if channels and isinstance(space, spaces.Box) and len(shape := space.shape) == 3:
+        sides = shape[1], max(shape[0], shape[2])
+        if min(sides) >= _SMALLEST_SIDE:
+            return ConvNet(space, channels)
+    return _Flat(space)
+
+
+def _last_axes_as_one(values: Tensor, rank: int) -> Tensor:
+    return values.flatten(-rank) if rank else values[..., None]
+
+
+def _as_floats(values: Tensor) -> Tensor:
+    return values.float() / 255 if values.dtype == torch.uint8 else values.float()
+
+
+def initialize(layer: Any, gain: float) -> Any:
+    """Orthogonal weights and no bias, as is usual for PPO."""
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer

@@ -1,0 +1,94 @@
+version: 1
+name: cartpole-grpo
+seed: 0
+iterations: 2
+env:
+  id: CartPole-v1
+  kwargs: {}
+  problems: null
+  max_episode_steps: null
+  success_return: null
+  native_vector: true
+rollout:
+  mode: groups
+  workers: 0
+  envs: 2
+  steps: 6
+  groups: 3
+  group_size: 2
+filter:
+  filter_type: largest
+  strategy: ratio
+  ratio: 0.75
+  k: null
+  include_zero: false
+  lower_ratio: null
+  num_groups: null
+  group_size: null
+  metric: reward_variance
+  min_groups: 1
+  max_rounds: 1
+  max_skips: 5
+model:
+  id: null
+  kwargs: {}
+  hidden:
+  - 4
+  activation: tanh
+  channels:
+  - 16
+  - 32
+  - 32
+  memory: null
+  memory_size: 64
+  initial_log_std: 0.0
+  normalize_observations: false
+algorithm:
+  estimator: grpo
+  gamma: 0.99
+  gae_lambda: 0.95
+  epochs: 2
+  minibatch_size: 2048
+  window: 32
+  learning_rate: 0.001
+  learning_rate_schedule: constant
+  clip_low: 0.2
+  clip_high: 0.2
+  clip_schedule: constant
+  value_coef: 0.5
+  entropy_coef: 0.0
+  entropy_schedule: constant
+  max_grad_norm: 0.5
+  target_kl: null
+  loss_average: episode
+  normalize_advantages: true
+  normalize_rewards: false
+dynamics: null
+learner:
+  workers: 0
+  device: auto
+  bf16: false
+  micro_batch_size: null
+  threads: null
+evaluation:
+  every: 1
+  episodes: 2
+  final_episodes: 2
+  problems: null
+  holdout: null
+  deterministic: true
+storage:
+  keep_checkpoints: 1
+  keep_rollouts: null
+faults:
+  retries: 4
+  backoff_seconds: 0.5
+  provision_seconds: 600.0
+  collect_seconds: 1800.0
+  train_seconds: 1800.0
+  evaluate_seconds: 1800.0
+cluster:
+  address: null
+  cpus: null
+  gpus: null
+  kuberay: null

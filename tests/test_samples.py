@@ -1,0 +1,42 @@
+"""What a release stored opens in every later one. Never regenerate a sample: add one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from rllib_lite import load_config, load_policy
+from rllib_lite.data import Batch
+from rllib_lite.flows import evaluate, train
+from rllib_lite.runtime.history import History
+
+SAMPLES = Path(__file__).parent / "samples"
+EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
+
+
+@pytest.fixture(params=EXPECTED)
+def sample(request, tmp_path):
+    return shutil.copytree(SAMPLES / request.param, tmp_path / "run"), EXPECTED[request.param]
+
+
+def test_every_file_opens(sample):
+    run_dir, expected = sample
+    summary = History.of(run_dir).summary()
+    assert (summary["status"], summary["weights_digest"]) == ("finished", expected["digest"])
+    batches = [Batch.read(path) for path in run_dir.glob("rollouts/*")]
+    assert sum(batch.num_steps for batch in batches) == summary["env_steps"] == expected["steps"]
+    assert all(len(pq.read_table(path)) for path in run_dir.rglob("*.parquet"))
+    policy = load_policy(run_dir)
+    obs = policy.tree.unflatten([leaf.empty() + 0.5 for leaf in policy.tree.leaves])
+    np.testing.assert_allclose(policy.act(obs), expected["action"], atol=1e-5)
+
+
+def test_a_stored_run_is_evaluated_and_goes_on(sample, prefect):
+    run_dir, expected = sample
+    assert evaluate(run_dir, episodes=2)["mean_return"] == pytest.approx(expected["return"], 1e-4)
+    first = (run_dir / "metrics.jsonl").read_text()
+    assert train(load_config(run_dir / "config.yaml", "iterations=3"), run_dir)["iteration"] == 3
+    assert (run_dir / "metrics.jsonl").read_text().startswith(first)
