@@ -1,6 +1,7 @@
 """Telling which encoding a person's editor or spreadsheet saved a file in."""
 
 import codecs
+import re
 from pathlib import Path
 
 from rllib_lite.errors import InputError
@@ -30,6 +31,9 @@ def encoding_of(path: Path) -> str:
             )
         while block and block.isascii():
             block = file.read(_BLOCK)
-        text = (block + file.read(3)).decode(errors="replace")
-    # Windows-1252 text is almost never valid UTF-8 by chance.
-    return "cp1252" if not text.isascii() and text.replace("\ufffd", "").isascii() else "utf-8"
+        rest = file.readline(_BLOCK)
+    # Windows-1252 text is seldom valid UTF-8 by chance. A tie is a UTF-8 file with a bad line.
+    text = (block + rest).decode(errors="surrogateescape")
+    beyond_ascii = re.findall("[^\0-\x7f]", text)
+    invalid = sum("\udc80" <= letter <= "\udcff" for letter in beyond_ascii)
+    return "cp1252" if 2 * invalid > len(beyond_ascii) else "utf-8"

@@ -67,9 +67,8 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
             )
         self.num_envs = count = len(env_fns)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self._loggers = (
-            list(loggers) if isinstance(loggers, Sequence) else [loggers] * bool(loggers)
-        )
+        many = isinstance(loggers, list | tuple) or loggers is None
+        self._loggers: list[Any] = list(loggers or ()) if many else [loggers]  # type: ignore[arg-type]
         self._live, self._in_pass = np.zeros(count, bool), False
         processes = multiprocessing.get_context(context)
         self._shared: Any = _share(env_fns, processes) if backend == "shared_memory" else None
@@ -153,6 +152,16 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
         if not self._live.any():
             self._end_pass()
         return obs, rewards, terminated, truncated, infos | {"live": self.live, "stepped": stepped}
+
+    def _add_info(
+        self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
+    ) -> Any:
+        """Gymnasium lets the first value fix an entry's dtype, so 0 would turn 0.75 into 0."""
+        for key, value in env_info.items():
+            held = vector_infos.get(key)
+            if isinstance(held, np.ndarray) and isinstance(value, int | float | np.number):
+                vector_infos[key] = held.astype(np.result_type(held, np.asarray(value)))
+        return super()._add_info(vector_infos, env_info, env_num)
 
     def _observations(self) -> Any:
         space, count = self.single_observation_space, self.num_envs

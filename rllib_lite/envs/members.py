@@ -74,7 +74,7 @@ class Member:
         step = Transition(float(reward), bool(terminated), bool(truncated), info)
         if step.done:
             # Copies, since a reset may write into the same objects.
-            step.final_obs, step.info = copy.deepcopy(obs), dict(info)
+            step.final_obs, step.info = copy.deepcopy((obs, info))
         reply = self.reset() if step.done else self._showing(obs)
         reply.step = step if step.done or reply.live else None
         return reply

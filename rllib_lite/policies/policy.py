@@ -77,7 +77,13 @@ class Policy(nn.Module):
         """The action for one observation, as the environment takes it."""
         leaves = []
         for leaf in self.tree.leaves:
-            value = np.array(leaf.pick(obs), leaf.space.dtype)
+            try:
+                value = np.array(leaf.pick(obs), leaf.space.dtype)
+            except (TypeError, ValueError, LookupError):
+                raise InputError(
+                    f"act takes one observation, where {'.'.join(leaf.key('obs'))} is in "
+                    f"{leaf.space}, and got {obs!r:.200}"
+                ) from None
             if value.shape != leaf.space.shape:
                 raise InputError(
                     f"{'.'.join(leaf.key('obs'))} has shape {value.shape}; "
@@ -127,7 +133,7 @@ class Policy(nn.Module):
         """[n], of a policy that is not recurrent."""
         if is_plain(model := self.model):
             return model.critic(model.encoder(self.tree.unflatten(normalized)))[:, 0].float()
-        self(normalized)
+        self([leaf.clone() for leaf in normalized])  # A model may change its inputs.
         return self.last_values()
 
     def blueprint(self) -> dict[str, Any]:

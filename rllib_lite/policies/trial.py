@@ -32,6 +32,8 @@ class ModelTrial:
             self._refuse(f"initial_state() gave {_describe(initial)}; give a list of tensors")
         for leading in ((1, 1), (_BATCH, _TIME)) if initial else ((1,), (_BATCH,)):
             total = self._forward(leading, initial)
+        if initial:
+            self._compare_with_single_steps(initial)
         if not total.requires_grad:
             self._refuse("its outputs depend on no parameter that can be trained")
         self._call("the backward pass", total.backward)
@@ -71,6 +73,26 @@ class ModelTrial:
         values = self._call("value_function()", self._model.value_function)
         self._expect("value_function() gave", values, leading)
         return outputs.sum() + values.sum()
+
+    @torch.no_grad()
+    def _compare_with_single_steps(self, initial: Sequence[Tensor]) -> None:
+        """Collection goes step by step, and training in windows. A noisy model cannot be told."""
+        policy, obs = self._policy, sample_observations(self._policy, 1, _TIME)
+
+        def outputs(size: int) -> Tensor:
+            state, found = [part[None].clone() for part in initial], []
+            for window in zip(*(leaf.clone().split(size, 1) for leaf in obs), strict=True):
+                own, state = policy(policy.normalize(window), state)
+                found.append(own)
+            return torch.cat(found, 1)
+
+        whole = outputs(_TIME)
+        gap = (outputs(1) - whole).abs().max()
+        if torch.equal(whole, outputs(_TIME)) and gap > 1e-3 * whole.abs().max():
+            self._refuse(
+                f"{_TIME} steps at once and one by one give outputs that differ by {gap:.2g}; "
+                "return the state after the last step, and let no step see a later one"
+            )
 
     def _expect(self, what: str, found: Any, shape: tuple[int, ...]) -> None:
         if _describe(found) != (wanted := _describe(torch.empty(shape))):

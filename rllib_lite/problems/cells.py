@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ _log = logging.getLogger(__name__)
 _MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"))
 _TRUTH = {"true": True, "false": False}
 _SPACERS = "\u00a0\u202f'"
-# Digits with a leading zero, or more than an int64 holds, are a code and not a quantity.
+# Codes, not quantities: 007, more digits than an int64 holds, 12E345 and +15551234567.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _NUMBER = {
     mark: re.compile(
-        rf"[-+\u2212]?(?=[{mark}]?[0-9])"
+        rf"(?!\+[0-9]{{7,}}$)[-+\u2212]?(?=[{mark}]?[0-9])"
         rf"(0|[1-9][0-9]{{0,17}}|[1-9][0-9]{{0,2}}([{other}{_SPACERS}][0-9]{{3}}){{1,5}})?"
-        rf"([{mark}][0-9]*)?([eE][-+]?[0-9]{{1,3}})?"
+        rf"([{mark}][0-9]*)?([eE][-+]?[0-9]{{1,2}})?"
     )
     for mark, other in (".,", ",.")
 }
@@ -74,14 +74,21 @@ class Column:
     def is_numeric(self) -> bool:
         return 0 < self.numbers == self.filled and not is_id(self.name)
 
+    @property
+    def is_text(self) -> bool:
+        typed = self.integers if is_id(self.name) else max(self.numbers, self.truths)
+        return typed < self.filled
 
-def converters(path: Path, delimiter: str, columns: Sequence[Column]) -> list[Callable[[str], Any]]:
-    """For each column, the function from a cell to its value."""
+
+def converters(
+    path: Path, delimiter: str, columns: Sequence[Column], text: Collection[str]
+) -> list[Callable[[str], Any]]:
+    """For each column, the function from a cell to its value. Those named in `text` stay text."""
     marks = {mark for column in columns if column.is_numeric for mark in column.needs}
     return [
         _number(_decimal_mark(path, delimiter, column, marks), column)
-        if column.is_numeric
-        else _other(path, column)
+        if column.is_numeric and column.name not in text
+        else _other(path, column, column.name in text)
         for column in columns
     ]
 
@@ -96,10 +103,9 @@ def _decimal_mark(path: Path, delimiter: str, column: Column, in_file: set[str])
         )
     if column.needs or not column.either:
         return next(iter(column.needs), ".")
-    if len(in_file) == 1:
-        return next(iter(in_file))
-    line, cell = column.either
-    if (usual := "," if delimiter == ";" else ".") in cell and not in_file:
+    # Another column can confirm the usual mark, but not overrule it: 3,4 may be no number at all.
+    (line, cell), usual = column.either, "," if delimiter == ";" else "."
+    if in_file == {usual} or (usual in cell and not in_file):
         return usual
     whole, fraction = re.sub("[.,]", "", cell), cell.replace(",", ".")
     raise fault(
@@ -115,11 +121,10 @@ def _number(mark: str, column: Column) -> Callable[[str], Any]:
     return lambda cell: None if cell.lower() in _MISSING else kind(cell.translate(plain))
 
 
-def _other(path: Path, column: Column) -> Callable[[str], Any]:
+def _other(path: Path, column: Column, is_text: bool) -> Callable[[str], Any]:
     if is_id(column.name):
-        whole = column.integers == column.filled
-        return lambda cell: int(cell) if whole and _INTEGER.fullmatch(cell) else cell
-    if 0 < column.truths == column.filled:
+        return lambda cell: int(cell) if not is_text and _INTEGER.fullmatch(cell) else cell
+    if column.truths and not is_text:
         return lambda cell: _TRUTH.get(cell.lower())
     if column.text and column.numbers > column.filled / 2 and not column.text[1].isdecimal():
         _log.warning(

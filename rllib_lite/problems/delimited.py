@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rllib_lite.errors import InputError
 from rllib_lite.problems.cells import Column, converters, is_number
-from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, Record, fault, read_lines
+from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, Record, fault, is_id, read_lines
 
 _log = logging.getLogger(__name__)
 _DELIMITERS = "\t,;|"
@@ -34,27 +34,68 @@ class _Layout:
     """The lines above the header."""
     rank: tuple[float, ...]
     """Higher for a likelier reading."""
+    doubtful: bool
+    """Whether the header could as well be a title."""
 
 
-def read_delimited(path: Path) -> Iterator[Record]:
-    """Reads the file twice: first for the columns' types, then for the values."""
-    if not (layout := _find_layout(path)):
-        return
+class Tables:
+    """Files of the same columns. Each is read twice: here for the types, then for the values."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._files = {
+            path: (layout, _survey(path, layout))
+            for path in paths
+            if (layout := _find_layout(path))
+        }
+        first: tuple[Path, set[str]] | None = None
+        self._text: set[str] = set()
+        for path, (layout, columns) in self._files.items():
+            names = {columns[at].name for at in _kept(layout, columns)}
+            first = first or (path, names)
+            if odd := names ^ first[1]:
+                raise fault(
+                    path,
+                    layout.line,
+                    f"this file and {first[0]} differ in the column {min(odd)}; give all files "
+                    "the same columns",
+                )
+            self._text |= {column.name for column in columns if column.is_text}
+
+    def read(self, path: Path) -> Iterator[Record]:
+        if path not in self._files:
+            return
+        layout, columns = self._files[path]
+        convert, kept = (
+            converters(path, layout.delimiter, columns, self._text),
+            _kept(layout, columns),
+        )
+        for line, cells in _body(path, layout):
+            yield line, {columns[at].name: convert[at](cells[at]) for at in kept}
+
+
+def _kept(layout: _Layout, columns: list[Column]) -> list[int]:
+    return [at for at, column in enumerate(columns) if layout.header[at] or column.filled]
+
+
+def _survey(path: Path, layout: _Layout) -> list[Column]:
     columns = [Column(name) for name in _names(path, layout)]
     line, cells = 0, [""]
     for line, cells in _body(path, layout):
         for column, cell in zip(columns, cells, strict=True):
             column.see(line, cell)
+            if "\n" in cell and layout.delimiter == "\t" and cell.count("\t") >= len(cells) - 1 > 0:
+                raise fault(
+                    path,
+                    line,
+                    'a quoted cell seems to run on into other rows; write a quote in it as ""',
+                )
     if cells[0].lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
         _log.warning("%s, line %d: this looks like a total, and is read as a problem.", path, line)
     # pandas leaves the first column, its index, without a name.
     for at, column in enumerate(columns[1:], 1):
         if column.filled and not layout.header[at]:
             raise fault(path, layout.line, f"column {at + 1} has no name; name all in this one row")
-    convert = converters(path, layout.delimiter, columns)
-    kept = [at for at, column in enumerate(columns) if layout.header[at] or column.filled]
-    for line, cells in _body(path, layout):
-        yield line, {columns[at].name: convert[at](cells[at]) for at in kept}
+    return columns
 
 
 def _rows(path: Path, delimiter: str) -> Iterator[Row]:
@@ -106,6 +147,13 @@ def _find_layout(path: Path) -> _Layout | None:
             f"both {best.delimiter!r} and {others[0].delimiter!r} could separate the columns; "
             f"say which with a first line such as sep={best.delimiter}",
         )
+    if best.doubtful:
+        raise fault(
+            path,
+            best.line,
+            "a blank row follows this one, so it could be a title or the header; remove the "
+            "title or the blank row",
+        )
     return best
 
 
@@ -117,12 +165,24 @@ def _read_as(delimiter: str, sample: list[Row]) -> _Layout:
     at = max(set_off, default=0)
     while at < first_full and sum(map(bool, sample[at][1])) == 1:
         at += 1
+    doubtful = _may_be_title(sample[at : at + 3])
+    if doubtful and any(map(is_id, sample[at + 1][1])):
+        at, doubtful = at + 1, False
     line, header = sample[at]
     fitting = [_fits(cells, header) for _, cells in sample[at + 1 :]] or [True]
     is_table = _span(header) > 1
     sound = fitting[0] and statistics.mean(fitting) > 0.5
     rank = (is_table and sound, is_table, -at, statistics.mean(fitting))
-    return _Layout(delimiter, line, header, [line for line, _ in sample[:at]], rank)
+    return _Layout(delimiter, line, header, [line for line, _ in sample[:at]], rank, doubtful)
+
+
+def _may_be_title(rows: list[Row]) -> bool:
+    """Whether the first row alone is set off, has no id, and the second could be a header."""
+    if len(rows) < 3:
+        return False
+    (first, top), (second, below), (third, _) = rows
+    set_off = second > first + 1 and third == second + 1
+    return set_off and not any(map(is_id, top)) and not any(map(is_number, below))
 
 
 def _span(cells: list[str]) -> int:

@@ -9,13 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rllib_lite.errors import InputError
-from rllib_lite.problems.delimited import read_delimited
+from rllib_lite.problems.delimited import Tables
 from rllib_lite.problems.json_lines import read_json_lines
 from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, Record, is_id
 from rllib_lite.problems.source import Source, as_json, format_of
 
 _PIECE_ROWS = 256
-_TEXT_READERS = {"delimited": read_delimited, "json": read_json_lines}
 _ABSENT = object()
 
 
@@ -31,20 +30,22 @@ class Reading:
     def __iter__(self) -> Iterator[pa.Table]:
         source = self._source
         source.warn_of_ignored()
-        is_text = {format_of(path) in _TEXT_READERS for path in source.files}
+        is_text = {format_of(path) in ("delimited", "json") for path in source.files}
         if len(is_text) > 1:
             raise InputError(
                 f"{source.name} mixes text files with Parquet or Arrow files; keep one kind there"
             )
         schema = _common_schema(source.files) if is_text == {False} else None
+        with _explaining(Path(source.name)):
+            tables = Tables(path for path in source.files if format_of(path) == "delimited")
         for path in source.files or (None,):
             before = len(self._places)
             if path is None:
                 yield from self._from_records(f"{source.name}, problem", source.generated())
             elif schema is None:
                 with _explaining(path):
-                    records = _TEXT_READERS[format_of(path)](path)
-                    yield from self._from_records(f"{path}, line", records)
+                    read = read_json_lines if format_of(path) == "json" else tables.read
+                    yield from self._from_records(f"{path}, line", read(path))
             else:
                 with _explaining(path):
                     yield from self._from_columns(path, schema)
@@ -70,7 +71,7 @@ class Reading:
     def _from_columns(self, path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
         where, key, done = f"{path}, row", _id_key(schema.names, str(path)), 0
         for batch in _batches(path):
-            batch = batch.select(schema.names).cast(schema)
+            batch = batch.select(schema.names).cast(schema, safe=False)
             for at in range(len(batch)) if batch.nbytes > RECORD_LIMIT else ():
                 if batch.slice(at, 1).nbytes > RECORD_LIMIT:
                     raise InputError(f"{where} {done + at + 1}: {TOO_LARGE}")
@@ -158,7 +159,7 @@ def _common_schema(paths: Iterable[Path]) -> pa.Schema:
             )
             if not found.names or len(set(found.names)) < len(found.names):
                 raise InputError(f"{path} has the columns {found.names}; give each its own name")
-            schema = pa.schema((field.name, _without_dictionaries(field.type)) for field in found)
+            schema = pa.schema((field.name, _storable(field.type)) for field in found)
             if common and (odd := set(common.names) ^ set(schema.names)):
                 raise InputError(
                     f"{path} and the files before it differ in the column {min(odd)}; "
@@ -168,12 +169,31 @@ def _common_schema(paths: Iterable[Path]) -> pa.Schema:
     return common
 
 
-def _without_dictionaries(kind: pa.DataType) -> pa.DataType:
-    """Each piece has a dictionary of its own, and an Arrow file can hold only one."""
-    if pa.types.is_dictionary(kind):
-        return kind.value_type
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return pa.large_list(_without_dictionaries(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _without_dictionaries(field.type)) for field in kind])
-    return kind
+def _storable(kind: pa.DataType) -> pa.DataType:
+    """`kind` without what a copy in small pieces, or Python, cannot hold.
+
+    Each piece would carry a whole dictionary or view buffer, and `datetime` has no nanoseconds.
+    """
+    types = pa.types
+    if types.is_dictionary(kind):
+        return _storable(kind.value_type)
+    if types.is_list(kind) or types.is_large_list(kind):
+        return pa.large_list(_storable(kind.value_type))
+    if types.is_fixed_size_list(kind):
+        return pa.list_(_storable(kind.value_type), kind.list_size)
+    if types.is_map(kind):
+        return pa.map_(_storable(kind.key_type), _storable(kind.item_type))
+    if types.is_struct(kind):
+        return pa.struct([(field.name, _storable(field.type)) for field in kind])
+    if types.is_timestamp(kind) and kind.unit == "ns":
+        return pa.timestamp("us", kind.tz)
+    return (
+        {
+            pa.string_view(): pa.large_string(),
+            pa.binary_view(): pa.large_binary(),
+            pa.duration("ns"): pa.duration("us"),
+            pa.time64("ns"): pa.time64("us"),
+        }.get(kind, kind)
+        if not isinstance(kind, pa.BaseExtensionType)
+        else kind
+    )

@@ -48,7 +48,7 @@ class Source:
                 if not any(
                     part.startswith((".", "_", "~$")) for part in file.relative_to(path).parts
                 )
-                if not file.is_dir()
+                if file.is_symlink() or not file.is_dir()
             )
             files = tuple(file for file in inside if file.suffix.lower() in FORMATS)
             if not files:
@@ -94,7 +94,7 @@ class Source:
     def warn_of_ignored(self) -> None:
         if self.ignored:
             more = f" and {len(self.ignored) - 1} more" if self.ignored[1:] else ""
-            _log.warning("Not read, since not %s: %s%s.", _KNOWN, self.ignored[0], more)
+            _log.warning("Not read, since not a %s file: %s%s.", _KNOWN, self.ignored[0], more)
 
 
 def format_of(path: Path) -> str:

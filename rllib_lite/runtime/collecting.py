@@ -65,7 +65,7 @@ class CollectorRole:
         return self._files.write(name, batch.write)
 
     def evaluate(
-        self, weights: File, numbers: range, problems: File | None
+        self, weights: File, numbers: Sequence[int], problems: File | None
     ) -> dict[str, np.ndarray]:
         """Play the episodes or problems `numbers`. The outcome does not depend on the worker."""
         config, policy, table = self._config, self._load(weights), self._table(problems)
@@ -76,8 +76,8 @@ class CollectorRole:
                 player.lanes.close()
             player = Player.of(policy, self._factory, lanes)
         episodes = (evaluation_episode(config.seed, table, number) for number in numbers)
-        rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers.start))
-        with seeded(derive_seed(config.seed, "model in evaluation", numbers.start)):
+        rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers[0]))
+        with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
             greedy = config.evaluation.deterministic
             results = play_to_the_end(player, episodes, None if greedy else rng)
         self._evaluator = player

@@ -1,6 +1,7 @@
 """Sharing an evaluation out over the collectors, and storing its results."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,7 +28,7 @@ class Plan:
     """What an evaluation plays, fixed before it begins."""
 
     weights: File
-    numbers: range
+    numbers: Sequence[int]
     """Rows of `problems`, or without them the numbers of evaluation episodes."""
     problems: ProblemSet | None
     results: str
@@ -35,10 +36,12 @@ class Plan:
     @classmethod
     def of(cls, iteration: int, weights: File, episodes: int, problems: ProblemSet | None) -> Self:
         """With more problems than `episodes`, those played are spread evenly over the file."""
+        numbers: Sequence[int]
         if problems is None:
             numbers, label = range(episodes), f"{episodes}-episodes"
         else:
-            numbers = range(0, problems.count, max(problems.count // episodes, 1))[:episodes]
+            episodes = min(episodes, problems.count)
+            numbers = [at * problems.count // episodes for at in range(episodes)]
             label = f"{len(numbers)}-problems-{problems.file.digest[:8]}"
         return cls(weights, numbers, problems, results_name(iteration, label))
 

@@ -101,8 +101,9 @@ class RunStore:
                     f"{root} holds a run that did not start from {from_run}; leave --from out "
                     "to continue it, or give another --run-dir"
                 )
-            origin, self.start = history.settings["from"], history.start
-        elif from_run:
+        if begun or not from_run:
+            origin, self.start = history.settings.get("from"), history.start
+        else:
             source = History.of(from_run)
             self.start = self.files.write(
                 layout.START, source.files.read(source.checkpoint().state)

@@ -241,3 +241,24 @@ def test_bad_arguments(backend):
         with pytest.raises(InputError, match="got 1 actions; give 2"):
             env.step([0])
     assert not multiprocessing.active_children()
+
+
+def test_infos_of_mixed_types_and_a_logger_that_is_empty():
+    class Pays(Shard):
+        def step(self, action):
+            return *super().step(action)[:4], {"pnl": 0.75 if self.problem == 2 else 0}
+
+    class Rewards(LogWriter):
+        seen = ()
+
+        def __len__(self):
+            return len(self.seen)
+
+        def on_env_step(self, env_id, obs, rew, done, info):
+            self.seen += (info["pnl"],)
+
+    with FiniteVectorEnv(
+        [partial(Pays, [1]), partial(Pays, [2])], loggers=(log := Rewards())
+    ) as env:
+        env.reset()
+        assert env.step([0, 0])[4]["pnl"].tolist() == list(log.seen) == [0, 0.75]

@@ -72,6 +72,17 @@ def test_a_cnn_learns_where_the_square_is():
     assert accuracy() > 0.95
 
 
+def test_a_model_may_change_its_inputs():
+    one_update = ("algorithm.epochs=1", "algorithm.minibatch_size=9999")
+    config = config_for("CartPole-v1", "model.id=toy_models:InPlace", *one_update)
+    collector = collector_for(config)
+    metrics = Learner(config, collector.player.policy).update(collector.collect(1, 0), 1)
+    assert metrics["approx_kl"] < 1e-10
+
+
+CRITIC_FREE = ("rollout.mode=groups", "algorithm.estimator=grpo")
+
+
 def wrong(how):
     return "CartPole-v1", "model.id=toy_models:Wrong", f"model.kwargs.how={how}"
 
@@ -98,6 +109,10 @@ def showing(space, obs):
         (wrong("x")[:2], "missing 1 required keyword-only argument: 'how'"),
         (("CartPole-v1", "model.id=toy_models:Valueless"), "it has no value_function()"),
         (("CartPole-v1", "model.id=toy_models:LayersFirst"), "[float32 (1, 1, 2)]; by its"),
+        (
+            ("CartPole-v1", "model.id=toy_models:Forgetful", *CRITIC_FREE),
+            "7 steps at once and one by one give outputs that differ",
+        ),
         (("CartPole-v1", "model.id=toy_models:Wrog"), "Did you mean Wrong?"),
         (("CartPole-v1", "model.id=a:B", "model.memory=gru"), "model.memory shapes the built-in"),
         (("toy_envs:Broken", "env.kwargs.how=old-api"), "return (obs, reward, terminated"),

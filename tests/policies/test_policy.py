@@ -90,6 +90,8 @@ def test_act_refuses_a_batch_of_observations():
     policy = Policy(spaces.Box(0, 1, (4,)), spaces.Discrete(2), ModelConfig(), True)
     with pytest.raises(InputError, match=r"obs has shape \(2, 4\); act takes one observation"):
         policy.act(np.zeros((2, 4)))
+    with pytest.raises(InputError, match=r"act takes one observation, where obs is in Box"):
+        policy.act((np.zeros(4), {}))
 
 
 def test_an_unsupported_leaf_is_named():

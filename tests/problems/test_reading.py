@@ -57,6 +57,8 @@ SAVED = {
     "title": "Orders\n" + CLEAN,
     "padded title": "Orders;;;\n;;;\n" + SEMICOLONS,
     "title with a comma": "Orders, May 2026\n" + SEMICOLONS,
+    "title as wide as the table": "Orders,of,this,May\n\n" + CLEAN,
+    "blank row below the header": CLEAN.replace("\n", "\n\n", 1),
     "title block": "Orders\nSaved by,me\n\n" + CLEAN,
     "headers": CLEAN.replace("id,unit_price,size,note", " ID , Unit  Price,SIZE ,Note"),
     "spaces": CLEAN.replace(",", ", ").replace("a,  b", "a, b"),
@@ -77,6 +79,9 @@ def test_a_table_reads_the_same_however_it_was_saved(read, how):
         (["1.234", "2"], [1.234, 2.0]),
         (['"1,234"', '"1,234,567"'], [1234, 1234567]),
         (["TRUE", "false", ""], [True, False, None]),
+        (["12E345", "2"], ["12E345", "2"]),
+        (["+15551234567", "2"], ["+15551234567", "2"]),
+        (["caf\ufffd"], ["caf\ufffd"]),
         (["01", "2"], ["01", "2"]),
         (["12345678901234567890", "2"], ["12345678901234567890", "2"]),
         (["NA", "None", ""], ["NA", "None", ""]),
@@ -114,6 +119,10 @@ def test_what_is_guessed_is_said(read, caplog):
         ("a.csv", "id;x\na;1.234\n", "line 2: x is 1.234, which could be 1234 or 1.234"),
         ("a.csv", 'id,x\na,"1,234"\n', "line 2: x is 1,234, which could be 1234 or 1.234"),
         ("a.csv", "id;x\na;1.5\nb;2,5\n", "line 3: x is 2,5 here but 1.5 on line 2"),
+        ("a.csv", 'start,x\n"3,4",1.250\n', "line 2: x is 1.250, which could be 1250"),
+        ("a.csv", "day;x\n24.12;1,250\n", "line 2: x is 1,250, which could be 1250"),
+        ("a.csv", "My prompts\n\nprompt\nfoo\n", "line 1: a blank row follows this one"),
+        ("a.tsv", 'id\tq\n1\t"Go\n2\t5"\n3\tk\n', "line 2: a quoted cell seems to run on"),
         ("a.csv", "a,b;c\nd,e;f\n", "line 1: both ',' and ';' could separate"),
         ("a.csv", "id,x\n1,é\n".encode() + b"2,\xe9\n", "a.csv, line 3: this is not UTF-8"),
         ("a.csv", b"PK\x03\x04\x14\x00\x00\x00", "a.csv is not text"),
@@ -199,3 +208,29 @@ def test_json_lines_arrive_unchanged(tmp_path_factory, rows):
     text = "\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
     (folder / "a.jsonl").write_text(text, "utf-8-sig")
     assert [problem.row for problem in problems(folder / "a.jsonl", folder)] == rows
+
+
+def test_windows_1252_that_is_partly_valid_utf_8(read):
+    assert read("größe\n„Fuß“\n".encode("cp1252")) == [{"größe": "„Fuß“"}]
+
+
+def test_the_tables_of_a_folder_agree_in_columns_and_types(tmp_path, caplog):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "a.csv").write_text("zip\n02134\n")
+    (folder / "b.csv").write_text("ZIP\n90210\n")
+    (folder / "linked").symlink_to(tmp_path)
+    assert [one.row["zip"] for one in problems(folder, tmp_path)] == ["02134", "90210"]
+    assert "linked" in caplog.text
+    (folder / "c.csv").write_text("code\n1\n")
+    with pytest.raises(InputError, match=r"c.csv, line 1: this file and .* differ in the column"):
+        problems(folder, tmp_path)
+
+
+def test_views_and_nanoseconds(tmp_path):
+    texts = pa.array([f"{n:0200}" for n in range(30_000)], pa.string_view())
+    times = pa.array([1_000_123_456] * len(texts), pa.timestamp("ns"))
+    write_stream(pa.table({"text": texts, "time": times}), path := tmp_path / "a.arrow")
+    source = Source.find(str(path), "problems")
+    sides = import_problems(RunFiles(tmp_path), source, "one", "other", share=0.2)
+    assert sum(side.file.size for side in sides) < 1.5 * path.stat().st_size
+    assert ProblemTable(tmp_path / "one")[0].row["time"].microsecond == 123

@@ -27,6 +27,11 @@ class Noisy(FullyConnectedNet):
         return outputs + torch.randn_like(outputs), state
 
 
+class InPlace(FullyConnectedNet):
+    def forward(self, obs, state):
+        return super().forward(obs.mul_(10), state)
+
+
 class Wrong(FullyConnectedNet):
     """Breaks the contract in the way that `how` names."""
 
@@ -71,3 +76,8 @@ class LayersFirst(nn.Module):
     def forward(self, obs, state):
         outputs, (after,) = self.core(obs, state)
         return outputs, [after[None]]
+
+
+class Forgetful(LayersFirst):
+    def forward(self, obs, state):
+        return self.core(obs, state)[0], state
