@@ -3,20 +3,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint format learning packaging chaos kuberay endurance scaling bench bench-recurrent
+.PHONY: install demo test lint format learning learning-llm packaging chaos kuberay endurance scaling bench bench-recurrent bench-llm
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[box2d,kubernetes,onnx,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[box2d,kubernetes,llm,onnx,dev]'
 	touch $@
 
 demo: install
 	$(BIN)/rllib-lite train cartpole-grpo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -33,11 +33,14 @@ format: install
 learning: install
 	$(BIN)/python benchmarks/learning.py
 
+learning-llm: install
+	$(BIN)/python benchmarks/language_learning.py
+
 packaging: install
 	$(BIN)/pytest -m slow tests/test_packaging.py
 
 chaos: install
-	$(BIN)/pytest -m slow -s tests/chaos tests/cluster/test_many_nodes.py
+	$(BIN)/pytest -m slow -s tests/chaos tests/flows tests/cluster/test_many_nodes.py
 
 # Needs kube-apiserver and etcd. If they are not on the PATH, micromamba fetches them.
 kuberay: install
@@ -62,3 +65,6 @@ bench: install .venv-peers/.installed
 bench-recurrent: install .venv-peers/.installed
 	$(BIN)/python benchmarks/throughput.py --peer-python .venv-peers/bin/python \
 		--recipe cartpole-novel-lstm --runs 1
+
+bench-llm: install .venv-peers/.installed
+	$(BIN)/python benchmarks/language.py --peer-python .venv-peers/bin/python

@@ -16,8 +16,9 @@ from rllib_lite.config import Config, load_config
 from rllib_lite.flows.hosting import hosted_flow
 from rllib_lite.flows.server import prefect_server
 from rllib_lite.flows.supervision import Cancellation, supervised
+from rllib_lite.runtime.outcome import Outcome
 from rllib_lite.runtime.records import Collected, Summary
-from rllib_lite.runtime.run import Outcome, Run, open_run
+from rllib_lite.runtime.run import Run, open_run
 from rllib_lite.tasks import stages as tasks
 
 

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 from rllib_lite.config import load_config
 
 if TYPE_CHECKING:
+    from rllib_lite.policies.language.policy import LanguagePolicy
     from rllib_lite.policies.policy import Policy
 
 __all__ = ["load_config", "load_policy"]
 
 
-def load_policy(run_dir: str | os.PathLike[str], *, best: bool = False) -> Policy:
+def load_policy(run_dir: str | os.PathLike[str], *, best: bool = False) -> Policy | LanguagePolicy:
     """The policy of a run's last checkpoint, or of its best-evaluated one.
 
     Needs neither Ray, Prefect nor the environment: `load_policy(run_dir).act(obs)`.

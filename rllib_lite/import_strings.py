@@ -1,6 +1,7 @@
 """`module:name` strings, by which a config names the user's own code."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -42,3 +43,11 @@ def import_callable(text: str, key: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{key} is {text}, a {type(found).__name__}; name a function or a class")
     return found
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
+        raise InputError(
+            f"this needs {' and '.join(missing)}, of the extra {extra}; in a clone of rllib-lite, "
+            f"run pip install '.[{extra}]'"
+        )

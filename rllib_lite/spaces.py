@@ -62,6 +62,8 @@ def _walk(space: Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
         raise InputError(
             f"observation_space{where} is {space}; use Box, Discrete, MultiDiscrete or "
             "MultiBinary with at least one element, alone or inside Dict and Tuple"
+            + ". For text, set language.model"
+            * isinstance(space, spaces.Text)
         )
 
 

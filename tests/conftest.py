@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tempfile
@@ -11,6 +12,8 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "RAY_AD
     del os.environ[name]
 PREFECT_HOME = os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="prefect-")
 os.environ["DO_NOT_TRACK"] = "1"
+# Tests run side by side, and threads that spin while they wait would starve each other.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 HERE = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE / "support"), str(HERE.parent / "examples")])
 
@@ -45,3 +48,11 @@ def ray_cluster():
     EMBEDDED.start(cpus=8, gpus=2)
     yield
     EMBEDDED.stop()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random language model of some kind."""
+    from tiny_models import save_model
+
+    return functools.cache(lambda kind="llama": save_model(kind, tmp_path_factory.mktemp(kind)))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
 from rllib_lite.algorithms.fused import objective_for
 from rllib_lite.algorithms.losses import scheduled, step_weights
-from rllib_lite.algorithms.objective import TERMS, Coefficients, Samples
+from rllib_lite.algorithms.objective import TERMS, Coefficients, Objective, Samples
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardScaler
 from rllib_lite.algorithms.windows import cut_into_windows
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import NonFiniteError
-from rllib_lite.policies.policy import Policy
 from rllib_lite.seeds import derive_seed
+
+PerStep = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
+"""The fields of `Samples` from `actions` to `weights`."""
 
 
 @dataclass(frozen=True)
@@ -40,26 +42,28 @@ class Learner:
     """
 
     def __init__(
-        self, config: Config, policy: Policy, device: str = "cpu", peers: Peers | None = None
+        self, config: Config, policy: Any, device: str = "cpu", peers: Peers | None = None
     ) -> None:
         self._config, self._algorithm = config, config.algorithm
         self._device, self._peers = torch.device(device), peers or Peers()
         self.policy = policy.to(self._device)
+        self._optimizer = FlatAdam(self.policy)
+        self._micro_batch_size = config.learner.micro_batch_size
+        self._objective = self._make_objective()
+        self._rewards = RewardScaler(config.algorithm.gamma, self._device)
+
+    def _make_objective(self) -> Objective:
         for module in self.policy.modules() if self._device.type == "cuda" else ():
             if isinstance(module, nn.RNNBase):
                 module.train().dropout = 0  # cuDNN has a backward pass only in training mode.
-                module.flatten_parameters = lambda: None  # type: ignore[method-assign]  # FlatAdam owns them.
-        self._optimizer = FlatAdam(self.policy)
-        self._objective = objective_for(self.policy, self._device, config.learner.bf16)
-        self._rewards = RewardScaler(config.algorithm.gamma, self._device)
+                vars(module)["flatten_parameters"] = lambda: None  # FlatAdam owns their memory.
+        return objective_for(self.policy, self._device, self._config.learner.bf16)
 
     def update(self, batch: Batch, iteration: int) -> dict[str, float]:
         """Train on `batch`, and return the means of the loss's terms."""
         algorithm, optimizer = self._algorithm, self._optimizer
         rate, coefficients = self._scheduled(iteration)
-        batch = batch.to(self._device)
-        raw_obs = [batch.steps[leaf.key("obs")] for leaf in self.policy.tree.leaves]
-        samples, metrics = self._prepare(batch, self.policy.normalize(raw_obs))
+        batch, samples, metrics = self._prepare(batch)
 
         history: list[dict[str, float]] = []
         for minibatch in self._minibatches(samples, iteration):
@@ -74,17 +78,19 @@ class Learner:
             optimizer.step(rate)
             history.append(terms)
 
-        # Only now, so that the update saw observations as the collectors did.
-        self.policy.observe(raw_obs)
+        metrics |= self._conclude(batch, history)
         for name, tensor in self.state().items():
             if not math.isfinite(tensor.sum(dtype=torch.float64)):
                 raise NonFiniteError(
                     f"iteration {iteration} left NaN or infinity in {name}; lower "
                     "algorithm.learning_rate, or scale the observations and rewards down"
                 )
-        for name in history[0] if history else ():
-            metrics[name] = sum(terms[name] for terms in history) / len(history)
         return metrics | {"updates": len(history), "learning_rate": rate}
+
+    def _conclude(self, batch: Batch, history: list[dict[str, float]]) -> dict[str, float]:
+        # Only now, so that the update saw observations as the collectors did.
+        self.policy.observe([batch.steps[leaf.key("obs")] for leaf in self.policy.tree.leaves])
+        return means_of(history)
 
     def _scheduled(self, iteration: int) -> tuple[float, Coefficients]:
         algorithm, when = self._algorithm, (iteration, self._config.iterations)
@@ -98,23 +104,31 @@ class Learner:
         )
 
     @torch.no_grad()
-    def _prepare(self, batch: Batch, obs: list[Tensor]) -> tuple[Samples, dict[str, float]]:
-        algorithm, policy, steps = self._algorithm, self.policy, batch.steps
-        targets, windows, metrics = None, None, {}
-        final_obs = policy.normalize(
-            [batch.rows[leaf.key("final_obs")] for leaf in policy.tree.leaves]
+    def _prepare(self, batch: Batch) -> tuple[Batch, Samples, dict[str, float]]:
+        """The batch whose steps the samples stand for, the samples, and metrics."""
+        algorithm, policy, batch = self._algorithm, self.policy, batch.to(self._device)
+        obs, final_obs = (
+            policy.normalize([fields[leaf.key(name)] for leaf in policy.tree.leaves])
+            for fields, name in ((batch.steps, "obs"), (batch.rows, "final_obs"))
         )
+        windows, values = None, list[Tensor]()
         with self._objective.autocast():
             if policy.initial_state():
-                windows, values, final_values = cut_into_windows(
+                windows, *values = cut_into_windows(
                     policy, batch, obs, final_obs, algorithm.window, algorithm.has_critic
                 )
             elif algorithm.has_critic:
-                values, final_values = self._values(obs), self._values(final_obs)
+                values = [self._values(obs), self._values(final_obs)]
+        per_step, metrics = self._estimate(batch, *values)
+        return batch, Samples(obs, *per_step, windows), metrics
+
+    def _estimate(self, batch: Batch, *values: Tensor) -> tuple[PerStep, dict[str, float]]:
+        """With a critic, `values` are those of the steps and of each row's end."""
+        algorithm, steps, targets, metrics = self._algorithm, batch.steps, None, {}
         if algorithm.has_critic:
             rewards = self._rewards.scale(batch) if algorithm.normalize_rewards else steps["reward"]
             advantages, targets = gae(
-                batch, rewards, values, final_values, algorithm.gamma, algorithm.gae_lambda
+                batch, rewards, values[0], values[1], algorithm.gamma, algorithm.gae_lambda
             )
             if variance := float(targets.double().var(correction=0)):
                 unexplained = float(advantages.double().var(correction=0))
@@ -124,11 +138,10 @@ class Learner:
         else:
             advantages = critic_free_advantages(batch, algorithm)
         weights = step_weights(batch, algorithm.loss_average)
-        per_step = steps["action"], steps["log_prob"], advantages, targets, weights
-        return Samples(obs, *per_step, windows), metrics
+        return (steps["action"], steps["log_prob"], advantages, targets, weights), metrics
 
     def _values(self, obs: list[Tensor]) -> Tensor:
-        size = self._config.learner.micro_batch_size or max(self._algorithm.minibatch_size, 4096)
+        size = self._micro_batch_size or max(self._algorithm.minibatch_size, 4096)
         pieces = zip(*(leaf.split(size) for leaf in obs), strict=True)
         return torch.cat([self.policy.values(piece) for piece in pieces])
 
@@ -147,16 +160,12 @@ class Learner:
         """Leave the minibatch's gradient with the optimiser, and return its mean terms."""
         peers, gradient = self._peers, self._optimizer.gradient
         total = float(samples.weights.index_select(0, samples.steps_of(minibatch)).sum())
-        own, size = minibatch[peers.rank :: peers.size], self._config.learner.micro_batch_size
-        if size and samples.windows:
-            size = max(size // self._algorithm.window, 1)
-        means = gradient.zero_().new_zeros(len(TERMS))
-        for piece in own.split(size) if size else [own]:
-            if len(piece):
-                means += self._objective.backward(samples.take(piece), total, coefficients)
+        means = gradient.zero_().new_zeros(len(self._objective.names))
+        for piece in samples.pieces(minibatch, peers.rank, peers.size, self._micro_batch_size):
+            means += self._objective.backward(piece, total, coefficients)
         peers.add_up(gradient)
         peers.add_up(means)
-        return dict(zip(TERMS, means.tolist(), strict=True))
+        return dict(zip(self._objective.names, means.tolist(), strict=True))
 
     @torch.no_grad()
     def _refuse(
@@ -195,6 +204,11 @@ class Learner:
         self.policy.load_state_dict(section(state, "policy"))
         self._optimizer.load(section(state, "optimizer"))
         self._rewards.load(section(state, "rewards"))
+
+
+def means_of(history: list[dict[str, float]]) -> dict[str, float]:
+    names = history[0] if history else ()
+    return {name: sum(terms[name] for terms in history) / len(history) for name in names}
 
 
 def section(state: dict[str, Tensor], part: str) -> dict[str, Tensor]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate
 from rllib_lite.algorithms.windows import Windows
-from rllib_lite.policies.policy import Policy
 
 TERMS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 
@@ -51,6 +52,15 @@ class Samples:
         windows = self.windows.take(units)
         return windows.cells[windows.real]
 
+    def pieces(
+        self, units: Tensor, rank: int, learners: int, size: int | None
+    ) -> Iterator[Samples]:
+        """One learner's share of a minibatch, in micro-batches of at most `size` steps."""
+        own = units[rank::learners]
+        if size and self.windows:
+            size = max(size // int(self.windows.lengths.max()), 1)
+        return (self.take(piece) for piece in (own.split(size) if size else [own]) if len(piece))
+
     def take(self, units: Tensor) -> Samples:
         windows = self.windows and self.windows.take(units)
         steps = windows.cells[windows.real] if windows else units
@@ -65,7 +75,9 @@ class Samples:
 
 
 class Objective:
-    def __init__(self, policy: Policy, device: torch.device, bf16: bool) -> None:
+    names: tuple[str, ...] = TERMS
+
+    def __init__(self, policy: Any, device: torch.device, bf16: bool) -> None:
         self._policy, self._device, self._bf16 = policy, device, bf16
 
     def backward(self, samples: Samples, total: float, coefficients: Coefficients) -> Tensor:
@@ -77,18 +89,32 @@ class Objective:
 
     def terms(self, samples: Samples, coefficients: Coefficients) -> list[Tensor]:
         """`TERMS` for each step."""
-        policy, low, high = self._policy, coefficients.clip_low, coefficients.clip_high
         with self.autocast():
-            windows = samples.windows
-            real = windows.real if windows else ...
-            outputs = (windows.run(policy, samples.obs) if windows else policy(samples.obs))[0][
-                real
-            ]
-            if samples.targets is None:
-                value_loss = outputs.new_zeros(len(outputs))
-            else:
-                value_loss = (policy.last_values()[real] - samples.targets).square()
-        log_probs, entropy = policy.distribution.assess(outputs, samples.actions)
+            predicted = self._predict(samples, coefficients)
+        return self._terms(samples, coefficients, *predicted)
+
+    def _predict(
+        self, samples: Any, coefficients: Coefficients
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each step's log-probability, entropy and, with a critic, value."""
+        policy, windows = self._policy, samples.windows
+        real = windows.real if windows else ...
+        outputs, _ = windows.run(policy, samples.obs) if windows else policy(samples.obs)
+        log_probs, entropy = policy.distribution.assess(outputs[real], samples.actions)
+        return log_probs, entropy, None if samples.targets is None else policy.last_values()[real]
+
+    def _terms(
+        self,
+        samples: Any,
+        coefficients: Coefficients,
+        log_probs: Tensor,
+        entropy: Tensor,
+        values: Tensor | None,
+    ) -> list[Tensor]:
+        low, high = coefficients.clip_low, coefficients.clip_high
+        value_loss = (
+            torch.zeros_like(entropy) if values is None else (values - samples.targets).square()
+        )
         log_ratio = log_probs - samples.log_probs
         ratio = log_ratio.exp()
         policy_loss = clipped_surrogate(ratio, samples.advantages, low, high)

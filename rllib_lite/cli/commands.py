@@ -8,7 +8,14 @@ from typing import Annotated
 
 import typer
 
-from rllib_lite.cli.printing import evaluation_text, export_text, plan_of, plan_text, summary_text
+from rllib_lite.cli.printing import (
+    evaluation_text,
+    export_text,
+    plan_of,
+    plan_text,
+    summary_text,
+    transcripts_text,
+)
 from rllib_lite.cli.terminal import Terminal, terminal
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import Error, InputError, did_you_mean
@@ -64,7 +71,7 @@ def train(
 
             try_model(config, factory := find_environment(config))
             if not config.env.problems:
-                try_episode(factory, None)
+                try_episode(config, factory, None)
             out.result(plan_of(config, root, count_problems(config)), plan_text)
         else:
             _train(out, config, root, from_run)
@@ -110,7 +117,12 @@ def _cancel_as_interrupt() -> Iterator[None]:
 def show(run_dir: RunDir, as_json: Json = False) -> None:
     """Print where a run stands. Safe while it goes on."""
     with terminal(as_json) as out:
-        out.result(History.of(run_dir).summary(), summary_text)
+        history = History.of(run_dir)
+        out.result(history.summary(), summary_text)
+        if not as_json and history.settings["config"].get("language"):
+            from rllib_lite.reports.transcripts import best_and_worst
+
+            out.print(transcripts_text(best_and_worst(history)))
 
 
 @app.command()
@@ -151,7 +163,7 @@ def export(
     run_dir: RunDir,
     path: Annotated[
         Path,
-        typer.Argument(metavar="OUT", help="A file ending in .onnx, or .pt2 for torch.export."),
+        typer.Argument(metavar="OUT", help="A .onnx or .pt2 file; for a language model, a folder."),
     ],
     best: Best = False,
     as_json: Json = False,

@@ -71,11 +71,29 @@ def evaluation_text(evaluation: Mapping[str, Any]) -> str:
     )
 
 
+def transcripts_text(episodes: Mapping[str, Mapping[str, Any]]) -> str:
+    lines = []
+    for name, episode in episodes.items():
+        group = episode["group_id"]
+        problem = f", problem {episode['problem_id']}" if episode["problem_id"] else ""
+        lines += [
+            "",
+            f"{name} of group {group}{problem}: return {episode['episode_return']:.4g}",
+        ]
+        for message in episode["transcript"]:
+            first, *rest = message["content"].split("\n")
+            lines += [f"  {message['role']:10}{first}", *(" " * 12 + line for line in rest)]
+    # What a model or an environment wrote must not steer the terminal.
+    return "\n".join(
+        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
+    )
+
+
 def export_text(exported: Mapping[str, Any]) -> str:
     def tensors(side: str) -> str:
         return ("\n" + " " * 12).join(
             f"{one['name']}: {one['dtype']} [{', '.join(map(str, ['batch', *one['shape']]))}]"
-            for one in exported[side]
+            for one in exported.get(side, ())
         )
 
     return _table(
@@ -117,11 +135,12 @@ def plan_text(plan: Mapping[str, Any]) -> str:
             f"{plan['updates_per_iteration']:,} updates, in {algorithm['epochs']} epochs",
         ]
     else:
+        unit = "sampled tokens" if config["language"] else "steps"
         rounds = (config["filter"] or {}).get("max_rounds", 1)
         lines = [
             f"{plan['episodes_per_iteration']:,} episodes: {rollout['groups']} groups of "
             f"{rollout['group_size']}" + (f", in each of up to {rounds} rounds" * (rounds > 1)),
-            f"{algorithm['epochs']} updates for every {algorithm['minibatch_size']:,} steps kept",
+            f"{algorithm['epochs']} updates for every {algorithm['minibatch_size']:,} {unit} kept",
         ]
     notes = [f"Each of {config['iterations']} iterations has", *(f"  {line}" for line in lines)]
     notes += [f"{key} holds {count:,} problems" for key, count in plan["problems"].items()]

@@ -53,7 +53,9 @@ def choose_provider(config: Config, run_dir: Path, slots: int) -> Provider:
     if cluster.address:
         return AttachedRay(cluster.address)
     if cluster.kuberay:
-        gpus = cluster.gpus or config.learner.workers * (config.learner.device == "cuda")
+        gpus = cluster.gpus or (slots if config.language else config.learner.workers) * (
+            config.learner.device == "cuda"
+        )
         body = manifest(cluster.kuberay, run_dir, cluster.cpus or slots, gpus)
         return KubeRay(cluster.kuberay, body, config.faults.provision_seconds)
     # Ray's CPUs are only a count: more workers than cores suit environments that mostly wait.

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from rllib_lite.config.filtering import FilterConfig
+from rllib_lite.config.language import LanguageConfig
 from rllib_lite.config.section import Section, named_or_imported
 from rllib_lite.import_strings import is_import_string
 
@@ -262,6 +263,8 @@ class Config(Section):
     """Which groups to train on. null keeps all."""
     model: ModelConfig = ModelConfig()
     """The policy's network."""
+    language: LanguageConfig | None = None
+    """A language model in place of that network."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     """The update."""
     dynamics: DynamicsConfig | None = None
@@ -301,6 +304,22 @@ class Config(Section):
                     f"rollout.workers is {rollout.workers} but rollout.{key} is {count}, which "
                     f"leaves a worker idle; lower rollout.workers or raise rollout.{key}"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _language_suits_the_rest(self) -> Self:
+        if not self.language:
+            return self
+        if self.rollout.mode != "groups":
+            raise ValueError("a language model plays whole episodes; set rollout.mode=groups")
+        unused = {
+            "model": self.model != ModelConfig(),
+            "dynamics": self.dynamics,
+            "algorithm.normalize_rewards": self.algorithm.normalize_rewards,
+            "learner.micro_batch_size": self.learner.micro_batch_size,
+        }
+        for key in (key for key, is_set in unused.items() if is_set):
+            raise ValueError(f"{key} does not apply to a language model; see the language settings")
         return self
 
     @model_validator(mode="after")

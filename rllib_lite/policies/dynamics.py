@@ -35,6 +35,7 @@ class DynamicsModel(nn.Module):
             for before, after in pairwise(widths)
         )
         self.biases = nn.ParameterList(torch.zeros(members, 1, width) for width in widths[1:])
+        self.biases[-1].data[..., -1] = -4  # Few steps end an episode.
         for name, width in (("input", widths[0]), ("target", size + 1)):
             self.register_buffer(f"{name}_mean", torch.zeros(width))
             self.register_buffer(f"{name}_std", torch.ones(width))

@@ -1,7 +1,6 @@
 """A policy as a program that runs without this package. docs/export.md describes it."""
 
 import contextlib
-import importlib.util
 import io
 import json
 import logging
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_lite.errors import InputError
+from rllib_lite.import_strings import require_extra
 from rllib_lite.policies.policy import Policy
 from rllib_lite.policies.trial import sample_observations
 
@@ -36,8 +36,8 @@ class _Greedy(nn.Module):
 
 def export_policy(policy: Policy, ending: str) -> tuple[bytes, dict[str, Any]]:
     """The file's contents, and the description of its inputs and outputs that it holds."""
-    if ending == ".onnx" and not importlib.util.find_spec("onnxscript"):
-        raise InputError("ONNX needs an extra: pip install 'rllib-lite[onnx]', or export to .pt2")
+    if ending == ".onnx":
+        require_extra("onnx", "onnx", "onnxscript")
     policy.dynamics_model = None
     program, initial = _Greedy(policy.requires_grad_(False)).eval(), policy.initial_state()
     # Three rows, since torch takes an axis of one for a constant.

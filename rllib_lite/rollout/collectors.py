@@ -1,7 +1,7 @@
 """What each collector plays in an iteration, in the two modes of collection."""
 
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -38,6 +38,14 @@ def make_collector(
 ) -> Collector:
     kind = StepCollector if config.rollout.mode == "steps" else GroupCollector
     return kind(config, policy, factory, rank, problems)
+
+
+def make_player(config: Config, policy: Any, factory: EnvFactory, count: int) -> Any:
+    if not config.language:
+        return Player.of(policy, factory, count)
+    from rllib_lite.rollout.text import TextPlayer  # Imports transformers.
+
+    return TextPlayer(policy, factory, count, config.learner.bf16)
 
 
 def _episode(config: Config, problems: ProblemTable | None, number: int, group: int) -> Episode:
@@ -112,7 +120,9 @@ class GroupCollector:
         self._config, self._rank, self._problems = config, rank, problems
         self._groups = _share(rollout.groups, config, rank)
         lanes = len(_share(rollout.envs, config, rank))
-        self.player = Player.of(policy, factory, min(lanes, len(self._groups) * rollout.group_size))
+        self.player = make_player(
+            config, policy, factory, min(lanes, len(self._groups) * rollout.group_size)
+        )
 
     def restore(self, open_episodes: Batch | None) -> int:
         return 0

@@ -1,6 +1,5 @@
 """The one loop that plays episodes: in fixed steps, in groups and for evaluation."""
 
-import numbers
 from collections.abc import Callable
 from typing import Self
 
@@ -14,7 +13,7 @@ from rllib_lite.envs.native import make_lanes
 from rllib_lite.errors import EnvError
 from rllib_lite.policies.policy import Policy
 from rllib_lite.rollout.acting import forward_for
-from rllib_lite.rollout.tape import Episode, Row, Tape
+from rllib_lite.rollout.tape import Episode, Row, Tape, row_info
 
 NextEpisode = Callable[[Episode], Episode | None]
 """Given the episode that just ended, the one to take its lane, if any."""
@@ -92,6 +91,9 @@ class Player:
         rows.sort(key=lambda row: row.episode.id)
         return tape.cut(rows, policy_version)
 
+    def close(self) -> None:
+        self.lanes.close()
+
     def _initial_state(self) -> list[np.ndarray]:
         return [part.numpy(force=True) for part in self.policy.initial_state()]
 
@@ -107,17 +109,9 @@ class Player:
         assert episode is not None
         episode.length += stop - start
         episode.total += float(tape.rewards[start:stop, lane].sum(dtype=np.float64))
-        info = {
-            name: float(value)
-            for name, value in self.lanes.info(lane).items()
-            if isinstance(name, str) and isinstance(value, numbers.Real | np.bool_)
-        }
+        info = row_info(self.lanes.info(lane), episode, end, self._success_return)
         if end == End.CUT:
             episode.actions.append(tape.actions[start:stop, lane].copy())
-        elif "is_success" in info:
-            info.setdefault("success", info["is_success"])
-        elif self._success_return is not None:
-            info.setdefault("success", float(episode.total >= self._success_return))
         final_obs = [leaf[lane].copy() for leaf in self.lanes.obs]
         return Row(episode, lane, start, stop, end, final_obs, info, self._state_in[lane])
 

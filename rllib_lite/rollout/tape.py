@@ -1,5 +1,6 @@
 """Preallocated buffers that steps are written into, and their cutting into a `Batch`."""
 
+import numbers
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,8 +88,7 @@ class Tape:
             fields[leaf.key("final_obs")] = np.stack([row.final_obs[at] for row in rows])
         for at, parts in enumerate(zip(*(row.state_in for row in rows), strict=True)):
             fields["state_in", str(at)] = np.stack(parts)
-        for name in sorted({name for row in rows for name in row.info}):
-            fields["info", name] = np.array([row.info.get(name, np.nan) for row in rows])
+        fields |= info_fields([row.info for row in rows])
         problems = [row.episode.problem for row in rows]
         text = {"problem_id": np.array([problem and problem.id for problem in problems], object)}
         return Batch(nest(fields, len(rows)), nest(steps, len(cells)), offsets, text)
@@ -102,3 +102,24 @@ def episode_fields(episodes: list[Episode]) -> dict[Key, np.ndarray]:
         ("episode_return",): np.array([episode.total for episode in episodes]),
         ("episode_length",): np.array([episode.length for episode in episodes]),
     }
+
+
+def info_fields(infos: list[dict[str, float]]) -> dict[Key, np.ndarray]:
+    names = sorted({name for info in infos for name in info})
+    return {("info", name): np.array([info.get(name, np.nan) for info in infos]) for name in names}
+
+
+def row_info(
+    info: dict[str, Any], episode: Episode, end: End, success_return: float | None
+) -> dict[str, float]:
+    """The scalars of a step's `info`, with `success` if the episode ends and that can be told."""
+    scalars = {
+        name: float(value)
+        for name, value in info.items()
+        if isinstance(name, str) and isinstance(value, numbers.Real | np.bool_)
+    }
+    if end != End.CUT and "is_success" in scalars:
+        scalars.setdefault("success", scalars["is_success"])
+    elif end != End.CUT and success_return is not None:
+        scalars.setdefault("success", float(episode.total >= success_return))
+    return scalars

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rllib_lite.algorithms.learner import Learner, section
 from rllib_lite.errors import InputError
-from rllib_lite.policies.policy import Policy
+from rllib_lite.policies.building import policy_from
 from rllib_lite.runtime.files import RunFiles, state_name
 from rllib_lite.runtime.records import File, Metrics, Trained
 
 CHECKPOINT_VERSION = 1
 _METADATA = "rllib_lite"
-_OPTIONAL = ("model.critic", "dynamics_model")
+_OPTIONAL = ("model.critic", "dynamics_model", "value_head")
 
 
 def write_state(
@@ -47,17 +47,19 @@ def read_state(files: RunFiles, file: File) -> tuple[dict[str, Tensor], dict[str
     return safetensors.torch.load(data), facts["policy"]
 
 
-def read_policy(files: RunFiles, file: File) -> Policy:
+def read_policy(files: RunFiles, file: File) -> Any:
     state, blueprint = read_state(files, file)
-    policy = Policy.from_blueprint(blueprint)
+    policy = policy_from(blueprint)
     policy.load_state_dict(section(state, "policy"))
     return policy
 
 
-def take_weights(policy: Policy, files: RunFiles, file: File) -> None:
+def take_weights(policy: Any, files: RunFiles, file: File) -> None:
     """Start `policy` from another run's weights. Either may lack a critic or dynamics."""
-    source = read_policy(files, file)
-    theirs, ours = source.state_dict(), policy.state_dict()
+    state, blueprint = read_state(files, file)
+    theirs, ours = section(state, "policy"), policy.state_dict()
+    if blueprint.get("base") != policy.blueprint().get("base"):
+        raise InputError("the run of --from has another base model; keep its `language.model`")
     for name in sorted(theirs.keys() | ours.keys()):
         shapes = [list(side[name].shape) if name in side else "absent" for side in (theirs, ours)]
         if shapes[0] != shapes[1] and not ("absent" in shapes and name.startswith(_OPTIONAL)):

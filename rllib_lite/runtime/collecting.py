@@ -1,18 +1,23 @@
 """A collector process: collects, merges and evaluates."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rllib_lite.algorithms.learner import section
 from rllib_lite.data.batch import Batch
-from rllib_lite.policies.policy import Policy, seeded
+from rllib_lite.data.groups import Groups
+from rllib_lite.errors import EnvError
+from rllib_lite.policies.building import policy_from
+from rllib_lite.policies.policy import seeded
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.rollout.collectors import Collector, make_collector
+from rllib_lite.rollout.collectors import Collector, make_collector, make_player
 from rllib_lite.rollout.evaluation import evaluation_episode, finished_episodes, play_to_the_end
 from rllib_lite.rollout.player import Player
 from rllib_lite.runtime.checkpoints import read_state
 from rllib_lite.runtime.files import open_episodes_name, part_name
+from rllib_lite.runtime.hardware import device_of, threads_of
 from rllib_lite.runtime.records import Checkpoint, File, Tally
 from rllib_lite.runtime.roles import Assignment
 from rllib_lite.seeds import derive_seed
@@ -21,13 +26,14 @@ from rllib_lite.seeds import derive_seed
 class CollectorRole:
     """Keeps weights and environments warm, each tagged with the file that it equals."""
 
-    threads = 1
-    """More only slow a forward pass of one step down."""
-
     def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
         self._config, self._files = assignment.config, assignment.files
         self._factory, self._rank = assignment.factory, rank
-        self._policy: Policy | None = None
+        # A small network steps fastest on one thread of a CPU.
+        large = self._config.language
+        self.threads = threads_of(assignment, world_size) if large else 1
+        self._device = device_of(assignment) if large else "cpu"
+        self._policy: Any = None
         self._weights: File | None = None
         self._collector: Collector | None = None
         self._open_episodes: File | None = None
@@ -46,7 +52,7 @@ class CollectorRole:
         restarted = 0
         if collector is None or saved != self._open_episodes:
             if collector:
-                collector.player.lanes.close()
+                collector.player.close()
             collector = make_collector(
                 self._config, policy, self._factory, rank, self._table(problems)
             )
@@ -54,11 +60,12 @@ class CollectorRole:
 
         with seeded(derive_seed(self._config.seed, "model", iteration, round, rank)):
             batch = collector.collect(iteration, checkpoint.rounds + round)
+        batch, excluded = _without_excluded(batch)
         part = files.write(part_name(iteration, round, rank), batch.write, flush=False)
         if (left_open := collector.save()) is not None:
             self._open_episodes = files.write(open_episodes_name(iteration, rank), left_open.write)
         self._collector = collector
-        return part, self._open_episodes, _tally(batch, restarted)
+        return part, self._open_episodes, _tally(batch, restarted, excluded)
 
     def merge(self, name: str, parts: Sequence[File]) -> File:
         batch = Batch.concat([Batch.read(self._files.verified(part)) for part in parts])
@@ -73,8 +80,8 @@ class CollectorRole:
         player, self._evaluator = self._evaluator, None
         if player is None or len(player.episodes) != lanes:
             if player:
-                player.lanes.close()
-            player = Player.of(policy, self._factory, lanes)
+                player.close()
+            player = make_player(config, policy, self._factory, lanes)
         episodes = (evaluation_episode(config.seed, table, number) for number in numbers)
         rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers[0]))
         with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
@@ -86,7 +93,7 @@ class CollectorRole:
     def close(self) -> None:
         for player in (self._collector and self._collector.player, self._evaluator):
             if player:
-                player.lanes.close()
+                player.close()
 
     def _table(self, problems: File | None) -> ProblemTable | None:
         if problems is None:
@@ -95,16 +102,39 @@ class CollectorRole:
             self._tables[problems] = ProblemTable(self._files.verified(problems))
         return self._tables[problems]
 
-    def _load(self, weights: File) -> Policy:
+    def _load(self, weights: File) -> Any:
         if self._policy is None or weights != self._weights:
             state, blueprint = read_state(self._files, weights)
-            self._policy = self._policy or Policy.from_blueprint(blueprint)
+            self._policy = self._policy or policy_from(blueprint).to(self._device)
             self._policy.load_state_dict(section(state, "policy"))
             self._weights = weights
         return self._policy
 
 
-def _tally(batch: Batch, restarted: int) -> Tally:
+def _without_excluded(batch: Batch) -> tuple[Batch, int]:
+    """An episode that is excluded for its reward has the return NaN."""
+    excluded = batch.rows["episode_return"].isnan()
+    if excluded.all():
+        raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
+    count = len(batch.rows["episode_id"][excluded].unique())
+    return batch[~excluded] if count else batch, count
+
+
+def _text_tally(batch: Batch) -> dict[str, Any]:
+    if "transcript" not in batch.text:
+        return {}
+    groups, rewards = Groups.of(batch), batch.steps["reward"]
+    returns, sizes = (groups.per_episode(batch.sum_per_row(r)) for r in (rewards, rewards.abs()))
+    return {
+        "groups": len(groups),
+        "spread_sum": groups.std(returns, sizes).sum(),
+        **{
+            name: int(batch.rows["info", name].nansum()) for name in ("unreadable", "answer_tokens")
+        },
+    }
+
+
+def _tally(batch: Batch, restarted: int, excluded: int) -> Tally:
     episodes = finished_episodes(batch)
     judged = episodes["success"][~np.isnan(episodes["success"])]
     return Tally(
@@ -115,4 +145,6 @@ def _tally(batch: Batch, restarted: int) -> Tally:
         judged=len(judged),
         successes=judged.sum(),
         restarted=restarted,
+        excluded=excluded,
+        **_text_tally(batch),
     )

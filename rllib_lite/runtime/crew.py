@@ -32,6 +32,8 @@ class Crew:
         self._sizes = {COLLECTOR: config.rollout.workers}
         if learns:
             self._sizes[LEARNER] = config.learner.workers
+        self._on_gpus = (LEARNER, COLLECTOR) if config.language else (LEARNER,)
+        self._gpu_slots = max(self._sizes.get(role, 0) for role in self._on_gpus)
         self._provider: Provider | None = None
         self._groups: dict[str, RayWorkerGroup | LocalGroup] = {}
 
@@ -57,15 +59,16 @@ class Crew:
         config, sizes = self._config, self._sizes
         timeout = config.faults.provision_seconds
         use_gpu = self._wants_gpus()
-        # The two roles take turns, so they share slots. A learner on a GPU reserves that alone.
+        # The two roles take turns, so they share slots. One on a GPU reserves that alone.
         slots = max(sizes.values())
         pool = RayResourcePool([1] * max(slots, 1), timeout=_PLACEMENT_SECONDS)
         pools = dict.fromkeys(sizes, pool)
         if use_gpu:
-            pools[LEARNER] = RayResourcePool(
-                [1] * sizes[LEARNER], True, cpus_per_process=0, timeout=_PLACEMENT_SECONDS
+            gpus = RayResourcePool(
+                [1] * self._gpu_slots, True, cpus_per_process=0, timeout=_PLACEMENT_SECONDS
             )
-        may_use_gpu = use_gpu or (not sizes.get(LEARNER) and config.learner.device != "cpu")
+            pools |= dict.fromkeys(self._on_gpus, gpus)
+        may_use_gpu = use_gpu or (not self._gpu_slots and config.learner.device != "cpu")
         assignment = Assignment(
             config, self._files, self._factory, may_use_gpu, secrets.token_hex(8)
         )
@@ -86,12 +89,12 @@ class Crew:
             wait_for(starting, timeout)
 
     def _wants_gpus(self) -> bool:
-        device, needed = self._config.learner.device, self._sizes.get(LEARNER)
+        device, needed = self._config.learner.device, self._gpu_slots
         if not needed or device == "cpu":
             return False
         if (found := gpu_count()) < needed and device == "cuda":
             raise InputError(
-                f"learner.device is cuda, which needs a GPU for each of {needed} learners, but "
+                f"learner.device is cuda, which needs a GPU for each of {needed} workers, but "
                 f"the cluster has {found}; set learner.device=cpu or use a cluster with GPUs"
             )
         return found >= needed

@@ -1,6 +1,7 @@
 """Sharing an evaluation out over the collectors, and storing its results."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rllib_lite.errors import EnvError
 from rllib_lite.intervals import mean_interval
 from rllib_lite.runtime.crew import COLLECTOR, Crew
 from rllib_lite.runtime.files import RunFiles, results_name
 from rllib_lite.runtime.records import Evaluation, File, ProblemSet
 
+_log = logging.getLogger(__name__)
 # Fixed, because a forward pass can round differently in a batch of another size, and results
 # must not depend on the number of workers.
 _CHUNK = 25
@@ -57,12 +60,18 @@ def score(crew: Crew, files: RunFiles, plan: Plan, played: Played) -> Evaluation
 
     columns = {key: np.concatenate([played[at][key] for at in starts]) for key in played[0]}
     ids = pa.array(columns["problem_id" if plan.problems else "episode_id"])
-    success = columns["success"]
-    unknown = np.isnan(success)
+    success, excluded = columns["success"], np.isnan(columns["return"])
+    unknown, returns = np.isnan(success) | excluded, columns["return"][~excluded]
+    if excluded.all():
+        raise EnvError("every evaluation episode's reward is None, NaN or infinite; return numbers")
+    if excluded.any():
+        _log.warning(
+            "%d evaluation episodes had an invalid reward and do not count.", excluded.sum()
+        )
     table = pa.table(
         {
             "problem_id": ids.cast("int64") if plan.problems and plan.problems.integer_ids else ids,
-            "return": columns["return"],
+            "return": pa.array(columns["return"], mask=excluded),
             "length": columns["length"],
             "success": pa.array(success, mask=unknown),
             "seed": columns["seed"],
@@ -70,9 +79,9 @@ def score(crew: Crew, files: RunFiles, plan: Plan, played: Played) -> Evaluation
         metadata=_METADATA,
     )
     return Evaluation(
-        episodes=len(table),
-        mean_return=columns["return"].mean(),
-        return_interval=mean_interval(columns["return"]),
-        success_rate=None if unknown.all() else np.nan_to_num(success).mean(),
+        episodes=len(returns),
+        mean_return=returns.mean(),
+        return_interval=mean_interval(returns),
+        success_rate=None if unknown.all() else np.nan_to_num(success[~excluded]).mean(),
         results=files.write(plan.results, lambda path: pq.write_table(table, path)),
     )

@@ -4,25 +4,23 @@ import os
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from rllib_lite.algorithms.dynamics import Transitions, fit
 from rllib_lite.algorithms.learner import Learner, Peers
-from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.data.batch import Batch
-from rllib_lite.errors import InputError
+from rllib_lite.policies.building import language_policy, policy_from
 from rllib_lite.policies.policy import Policy, seeded
 from rllib_lite.rollout.imagination import imagine
 from rllib_lite.runtime.checkpoints import read_policy, read_state, take_weights, write_state
 from rllib_lite.runtime.files import SCRATCH, fitted_name, imagined_name
+from rllib_lite.runtime.hardware import device_of, threads_of
 from rllib_lite.runtime.records import Checkpoint, File, Imagined, Metrics, Selection, Trained
 from rllib_lite.runtime.roles import Assignment
 from rllib_lite.runtime.selecting import select, selected_rows
 from rllib_lite.seeds import derive_seed
-
-_MOST_THREADS = 8
 
 
 class LearnerRole:
@@ -34,7 +32,7 @@ class LearnerRole:
     def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
         self._config, self._files = config, _ = assignment.config, assignment.files
         self._factory, self._rank = assignment.factory, rank
-        self._device = _device(config.learner.device, assignment.may_use_gpu)
+        self._device = device_of(assignment)
         self._peers = meet_peers(
             self._files.root / SCRATCH / f"learners-{assignment.nonce}",
             self._device,
@@ -45,16 +43,19 @@ class LearnerRole:
         self._learner: Learner | None = None
         self._state: File | None = None
         self._transitions: dict[File, Transitions] = {}
-        share = min(max(usable_cores() // world_size, 1), _MOST_THREADS)
-        self.threads = config.learner.threads or share
+        self.threads = threads_of(assignment, world_size)
 
     def initialize(self, start: File | None) -> Trained:
         config = self._config
         seed = derive_seed(config.seed, "weights")
-        policy = Policy.for_run(config, self._factory.spaces(), seed)
+        if config.language:
+            policy = language_policy()(config.language, config.algorithm.has_critic, seed)
+        else:
+            policy = Policy.for_run(config, self._factory.spaces(), seed)
         if start:
             take_weights(policy, self._files, start)
-        return write_state(self._files, Learner(config, policy), 0, {})
+        self._learner, self._state = self._learner_of(policy), None
+        return write_state(self._files, self._learner, 0, {})
 
     def select(self, iteration: int, batches: Sequence[File]) -> Selection:
         assert self._config.filter is not None
@@ -117,20 +118,17 @@ class LearnerRole:
     def _load(self, file: File) -> Learner:
         if self._learner is None or file != self._state:
             state, blueprint = read_state(self._files, file)
-            policy = Policy.from_blueprint(blueprint)
-            self._learner = Learner(self._config, policy, self._device, self._peers)
+            self._learner = self._learner or self._learner_of(policy_from(blueprint))
             self._learner.load(state)
             self._state = file
         return self._learner
 
+    def _learner_of(self, policy: Any) -> Learner:
+        if not self._config.language:
+            return Learner(self._config, policy, self._device, self._peers)
+        from rllib_lite.algorithms.tokens import TokenLearner  # Imports transformers.
 
-def _device(wanted: str, may_use_gpu: bool) -> str:
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise InputError(
-            f"learner.device is cuda, but torch {torch.__version__} sees no GPU; install a CUDA "
-            "build of torch, or set learner.device=cpu"
-        )
-    return "cuda" if may_use_gpu and torch.cuda.is_available() else "cpu"
+        return TokenLearner(self._config, policy, self._device, self._peers)
 
 
 def meet_peers(path: Path, device: str, rank: int, size: int, timeout: float) -> Peers:

@@ -75,6 +75,12 @@ class Tally(Record):
     successes: float = 0
     restarted: int = 0
     """Open episodes that could not be restored and were replaced by fresh ones."""
+    excluded: int = 0
+    """Episodes left out for an invalid reward. This and the rest are of language models."""
+    unreadable: int = 0
+    answer_tokens: int = 0
+    groups: int = 0
+    spread_sum: float = 0
 
     @classmethod
     def total(cls, tallies: Sequence[Self]) -> Self:
@@ -172,6 +178,8 @@ class Progress(Record):
     skips: int = 0
     """Iterations in a row, up to this one, in which no group was kept."""
     stop_reason: str | None = None
+    spreads: tuple[float, ...] = ()
+    """A language model's highest in-group spread of returns so far, and then the latest few."""
     eval_return: float | None = None
     eval_success: float | None = None
     best_iteration: int | None = None

@@ -6,9 +6,8 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -19,16 +18,11 @@ from rllib_lite.runtime.crew import Crew
 from rllib_lite.runtime.evaluating import Played
 from rllib_lite.runtime.history import History
 from rllib_lite.runtime.identity import default_run_dir, settings_of
+from rllib_lite.runtime.outcome import RECENT_SPREADS, Outcome, advance, has_collapsed, metrics_of
 from rllib_lite.runtime.records import (
     Checkpoint,
-    Collected,
     Evaluation,
-    Imagined,
-    Metrics,
-    Persisted,
     Progress,
-    Result,
-    Selection,
     Summary,
     Tally,
     Trained,
@@ -42,36 +36,6 @@ PathLike = str | os.PathLike[str]
 
 QUICK_SECONDS = 1.0
 """An iteration whose stages take less is not worth a Prefect task for each."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What the stages of one iteration returned."""
-
-    collected: Sequence[Collected]
-    persisted: Sequence[Persisted]
-    selection: Selection
-    trained: Trained
-    evaluation: Evaluation | None
-    fitted: Trained | None = None
-    imagined: Imagined | None = None
-
-    @property
-    def seconds(self) -> dict[str, float]:
-        """Of each stage that ran, evaluation aside."""
-        stages: dict[str, Sequence[Result | None]] = {
-            "collect": self.collected,
-            "persist": self.persisted,
-            "filter": [self.selection],
-            "fit": [self.fitted],
-            "imagine": [self.imagined],
-            "update": [self.trained],
-        }
-        return {
-            name: sum(result.seconds for result in results if result)
-            for name, results in stages.items()
-            if any(results)
-        }
 
 
 class Run:
@@ -136,9 +100,19 @@ class Run:
         now = time.perf_counter()
         tally = Tally.total([collected.tally for collected in outcome.collected])
         seconds = now - (self._clock or now)
-        progress = _advance(self.progress, outcome, tally, seconds, self.config)
-        metrics = _metrics(progress, outcome, tally, seconds)
+        progress = advance(self.progress, outcome, tally, seconds, self.config)
+        metrics = metrics_of(progress, outcome, tally, seconds)
+        collapses = has_collapsed(progress) and not has_collapsed(self.progress)
         self.store.commit(progress, metrics)
+        if collapses and self.config.rollout.group_size > 1:
+            _log.warning(
+                "The spread of returns within groups has collapsed: for %d iterations it has been "
+                "at most a tenth of its highest, %.3g. Groups that tie teach nothing. Unless the "
+                "task is solved, raise language.temperature or language.kl_coef, or change the "
+                "problems' difficulty.",
+                RECENT_SPREADS,
+                progress.spreads[0],
+            )
         self._clock = now
         self.quick = sum(outcome.seconds.values()) < QUICK_SECONDS
         if tally.restarted and not self._warned_of_restart:
@@ -212,7 +186,7 @@ def open_run(
     root = Path(run_dir or default_run_dir(config, origin)).absolute()
     factory = find_environment(config)
     try_model(config, factory)
-    with RunStore.open(root, config, origin, partial(try_episode, factory)) as store:
+    with RunStore.open(root, config, origin, partial(try_episode, config, factory)) as store:
         run = Run(config, store, factory)
         token = _open_run.set(run)
         try:
@@ -220,57 +194,3 @@ def open_run(
         finally:
             _open_run.reset(token)
             run.crew.release()
-
-
-def _advance(
-    before: Progress, outcome: Outcome, tally: Tally, seconds: float, config: Config
-) -> Progress:
-    checkpoint = Checkpoint(
-        iteration=before.iteration + 1,
-        state=outcome.trained.state,
-        open_episodes=outcome.collected[-1].open_episodes,
-        weights_digest=outcome.trained.weights_digest,
-        rounds=before.checkpoint.rounds + len(outcome.collected),
-    )
-    why_empty = outcome.selection.why_empty
-    skips = before.skips + 1 if why_empty else 0
-    changes = {
-        "checkpoint": checkpoint,
-        "batches": tuple(persisted.batch for persisted in outcome.persisted),
-        "env_steps": before.env_steps + tally.steps,
-        "train_seconds": before.train_seconds + seconds,
-        "skips": skips,
-    }
-    if config.filter and skips >= config.filter.max_skips:
-        changes["stop_reason"] = f"no group passed the filter {skips} times in a row: {why_empty}"
-    if evaluation := outcome.evaluation:
-        mean = evaluation.mean_return
-        changes |= {"eval_return": mean, "eval_success": evaluation.success_rate}
-        if before.best_return is None or mean >= before.best_return:
-            changes |= {"best_iteration": checkpoint.iteration, "best_return": mean}
-    return before.model_copy(update=changes)
-
-
-def _metrics(progress: Progress, outcome: Outcome, tally: Tally, seconds: float) -> Metrics:
-    """The iteration's line of metrics.jsonl."""
-    episodes, evaluation = tally.episodes, outcome.evaluation
-    return {
-        "iteration": progress.iteration,
-        "env_steps": progress.env_steps,
-        "steps": tally.steps,
-        "episodes": episodes,
-        "episode_return": tally.return_sum / episodes if episodes else None,
-        "episode_length": tally.length_sum / episodes if episodes else None,
-        "success_rate": tally.successes / episodes if tally.judged else None,
-        "eval_return": evaluation.mean_return if evaluation else None,
-        "eval_success": evaluation.success_rate if evaluation else None,
-        "restarted_episodes": tally.restarted,
-        "rounds": len(outcome.collected),
-        "skipped": outcome.selection.why_empty is not None,
-        **outcome.selection.metrics,
-        **(outcome.fitted.metrics if outcome.fitted else {}),
-        **(outcome.imagined.metrics if outcome.imagined else {}),
-        **outcome.trained.metrics,
-        "seconds": round(seconds, 5),
-        **{f"{stage}_seconds": round(own, 5) for stage, own in outcome.seconds.items()},
-    }

@@ -91,6 +91,8 @@ def open_assessment(
     history = History.of(run_dir)
     files, checkpoint = history.files, history.checkpoint(best=best)
     config = _config(history, problems, workers)
+    if video and config.language:
+        raise InputError("a text environment has no video; `rllib-lite show` prints transcripts")
     factory = find_environment(config)
     crew = Crew(config, files, factory, learns=False)
     own = f"{EVALUATIONS}/.{secrets.token_hex(8)}"

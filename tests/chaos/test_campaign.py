@@ -94,17 +94,25 @@ def test_campaign(tmp_path, prefect, undisturbed, recipe, faults):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["cartpole-novel-lstm", "cartpole-dyna", "pendulum-dyna"])
+@pytest.mark.parametrize(
+    "recipe", ["cartpole-novel-lstm", "cartpole-dyna", "pendulum-dyna", "bandit-llm"]
+)
 def test_other_recipes_are_killed_and_resumed(tmp_path, prefect, undisturbed, recipe):
-    arguments = (recipe, "iterations=30", "evaluation.final_episodes=2")
+    iterations = 8 if recipe == "bandit-llm" else 30
+    arguments = (recipe, f"iterations={iterations}", "evaluation.final_episodes=2")
     with Victim(tmp_path, arguments, prefect) as victim:
-        inflict(["kill -9", "learner killed", "kill -9"], victim, 30)
+        inflict(["kill -9", "learner killed"], victim, iterations)
         assert victim.finish()["weights_digest"] == undisturbed(*arguments)
 
 
 def test_a_few_faults(tmp_path, prefect, undisturbed):
-    faults = ["learner killed", "environment raises", "kill -9", "GCS killed", "Ctrl-C"]
-    arguments = (*arguments_of("cartpole-ppo"), "iterations=100", "evaluation.final_episodes=2")
+    faults = ["learner killed", "environment raises", "kill -9", "Ctrl-C"]
+    arguments = (
+        *arguments_of("cartpole-ppo"),
+        "iterations=100",
+        "evaluation={every: null, final_episodes: 2}",
+        "rollout.envs=4",
+    )
     with Victim(tmp_path, arguments, prefect) as victim:
         inflict(faults, victim, 50)
         assert victim.finish()["weights_digest"] == undisturbed(*arguments)

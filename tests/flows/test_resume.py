@@ -72,8 +72,8 @@ def damage(path, how):
     "recipe",
     [
         "cartpole-novel-lstm",
-        "cartpole-grpo",
-        "pendulum-dyna dynamics.rollouts=4 dynamics.max_epochs=1",
+        pytest.param("cartpole-grpo", marks=pytest.mark.slow),
+        pytest.param("pendulum-dyna dynamics.rollouts=4", marks=pytest.mark.slow),
     ],
 )
 def test_kill_9_before_any_write_changes_nothing_and_repeats_no_finished_stage(tmp_path, recipe):

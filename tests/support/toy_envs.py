@@ -134,6 +134,7 @@ class Broken(Counter):
             if self.how == "raises":
                 raise ZeroDivisionError("the market is closed")
             obs = obs * np.nan if self.how == "nan-obs" else obs
+            obs = np.zeros(2) if self.how == "late-shape" else obs
             reward = np.inf if self.how == "inf-reward" else reward
         return obs, reward, *rest
 

@@ -1,0 +1,1 @@
+"""Environments with text in and out. docs/language.md has the contract."""

@@ -1,0 +1,1 @@
+"""Language models as policies. Needs the extra `llm`."""
