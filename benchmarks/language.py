@@ -1,4 +1,4 @@
-"""The whole flow beside TRL's GRPOTrainer, per iteration. Each one's first iteration is left out."""
+"""The whole flow beside TRL's GRPOTrainer, per iteration. First iterations are left out."""
 
 import argparse
 import contextlib

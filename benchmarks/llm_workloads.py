@@ -15,9 +15,11 @@ PROMPTS = [
     "storm. Describe the weather, the island, the people of the village and what was inside it, "
     "step by step.",
     "Write a detailed guide for a beginner who wants to bake bread at home for the first time. "
-    "Cover the flour, the water, the yeast, the oven and all the most common mistakes, step by step.",
+    "Cover the flour, the water, the yeast, the oven and all the most common mistakes, "
+    "step by step.",
     "Explain at length how a river shapes the land on its way from the mountains to the sea. "
-    "Cover the rocks, the valleys, the floods and the old towns that grow along its banks, step by step.",
+    "Cover the rocks, the valleys, the floods and the old towns that grow along its banks, "
+    "step by step.",
     "Describe in full a day in the life of a farmer in the hills at the end of the summer. Cover "
     "the animals, the fields, the market and the evening meal with the family, step by step.",
 ]
