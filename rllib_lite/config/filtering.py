@@ -72,8 +72,7 @@ class FilterConfig(_Selection):
     max_skips: int = Field(5, ge=1)
     """The run stops after this many iterations in a row in which no group passes."""
 
-    def for_rounds(self, rounds: int) -> RolloutFilterConfig:
-        """The filter for the groups of `rounds` rounds taken together."""
-        settings = self.model_dump(include=set(RolloutFilterConfig.model_fields))
-        settings["num_groups"] = self.num_groups and self.num_groups * rounds
-        return RolloutFilterConfig(**settings)
+    def for_any_counts(self) -> RolloutFilterConfig:
+        """A run's config has checked the counts. Further rounds and exclusions change them."""
+        names = set(RolloutFilterConfig.model_fields) - {"num_groups", "group_size"}
+        return RolloutFilterConfig(**self.model_dump(include=names))

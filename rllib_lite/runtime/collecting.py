@@ -8,7 +8,6 @@ import numpy as np
 from rllib_lite.algorithms.learner import section
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.groups import Groups
-from rllib_lite.errors import EnvError
 from rllib_lite.policies.building import policy_from
 from rllib_lite.policies.policy import seeded
 from rllib_lite.problems.table import ProblemTable
@@ -114,19 +113,18 @@ class CollectorRole:
 def _without_excluded(batch: Batch) -> tuple[Batch, int]:
     """An episode that is excluded for its reward has the return NaN."""
     excluded = batch.rows["episode_return"].isnan()
-    if excluded.all():
-        raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
     count = len(batch.rows["episode_id"][excluded].unique())
     return batch[~excluded] if count else batch, count
 
 
 def _text_tally(batch: Batch) -> dict[str, Any]:
-    if "transcript" not in batch.text:
+    if "transcript" not in batch.text or not batch:
         return {}
     groups, rewards = Groups.of(batch), batch.steps["reward"]
     returns, sizes = (groups.per_episode(batch.sum_per_row(r)) for r in (rewards, rewards.abs()))
     return {
         "groups": len(groups),
+        "overflows": int((batch.text["stop_reason"] == "context").sum()),
         "spread_sum": groups.std(returns, sizes).sum(),
         **{
             name: int(batch.rows["info", name].nansum()) for name in ("unreadable", "answer_tokens")

@@ -114,6 +114,7 @@ def _text_metrics(tally: Tally) -> Metrics:
         "unreadable_rate": tally.unreadable / max(tally.length_sum, 1),
         "answer_tokens": tally.answer_tokens / tally.episodes,
         "in_group_std": tally.spread_sum / tally.groups,
+        "overflowed_episodes": tally.overflows,
         "excluded_episodes": tally.excluded,
     }
 

@@ -79,6 +79,7 @@ class Tally(Record):
     """Episodes left out for an invalid reward. This and the rest are of language models."""
     unreadable: int = 0
     answer_tokens: int = 0
+    overflows: int = 0
     groups: int = 0
     spread_sum: float = 0
 

@@ -23,7 +23,7 @@ def select(
 ) -> Selection:
     """Judge the groups of all rounds so far together. Only the last round's verdicts are stored."""
     batch = _read(files, batches)
-    verdicts = judge_groups(batch, config.for_rounds(len(batches)))
+    verdicts = judge_groups(batch, config.for_any_counts())
     if verdicts.kept.sum() < config.min_groups and len(batches) < config.max_rounds:
         return Selection(enough=False)
     episodes, groups = verdicts.episodes, verdicts.episodes.groups

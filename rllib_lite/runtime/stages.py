@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from rllib_lite.errors import EnvError, InputError
 from rllib_lite.runtime.crew import COLLECTOR, LEARNER
 from rllib_lite.runtime.evaluating import Plan, score
 from rllib_lite.runtime.files import batch_name
@@ -64,12 +65,19 @@ def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
     def make() -> Collected:
         answers = run.crew.all(COLLECTOR, "collect_seconds", "collect", checkpoint, round, problems)
         parts, open_episodes, tallies = zip(*answers, strict=True)
+        if (tally := Tally.total(tallies)).excluded and not tally.episodes:
+            raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
+        if tally.overflows and not tally.length_sum:
+            raise InputError(
+                "no episode could take a single turn within the context; shorten the prompts, "
+                "or raise language.max_context"
+            )
         return Collected(
             iteration=iteration,
             round=round,
             parts=parts,
             open_episodes=tuple(file for file in open_episodes if file),
-            tally=Tally.total(tallies),
+            tally=tally,
         )
 
     return _once(run, Collected, key, iteration, make)

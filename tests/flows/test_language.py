@@ -100,7 +100,7 @@ def test_a_run_in_parts_ends_on_the_same_weights_and_counts_exclusions(tiny, tmp
 
     weights = safetensors.torch.load_file(model / "model.safetensors")
     safetensors.torch.save_file({k: v + 1 for k, v in weights.items()}, model / "model.safetensors")
-    with pytest.raises(InputError, match="no longer has the weights that this run began with"):
+    with pytest.raises(InputError, match="no longer has the weights or template"):
         load_policy(tmp_path / "whole")
 
 
@@ -130,6 +130,7 @@ def test_the_recipes_run(tiny, tmp_path, name):
         ("env.id=CartPole-v1", "where obs is a string"),
         ("language=null", "For text, set language.model"),
         ("language.lora_modules=[nothing]", "language.lora_modules do not suit"),
+        ("language.max_context=9", "no episode could take a single turn"),
         ("model.memory=gru", "model does not apply to a language model"),
     ],
 )

@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from tiny_models import text_collector, text_config
 
 from rllib_lite.config.language import LanguageConfig
-from rllib_lite.data.batch import End
+from rllib_lite.data.batch import Batch, End
 from rllib_lite.errors import EnvError, InputError
+from rllib_lite.policies.language.chat import Chat
 from rllib_lite.policies.language.dialogue import parse_answer
 from rllib_lite.policies.language.packing import as_tree, packs
 
@@ -48,6 +50,7 @@ def test_packs_keep_to_the_budget():
     ("text", "settings", "actions"),
     [
         (" Left.", {}, ["left"]),
+        ("[left],", {}, ["left"]),
         ("left, I think", {}, []),
         ("", {}, []),
         ("up || LEFT || up", {"actions_per_turn": 2}, ["up", "left"]),
@@ -144,3 +147,33 @@ def test_log_probabilities_follow_the_temperature(tiny):
     expected = (2 * logits).log_softmax(1).gather(1, steps["action"][1:, None].long())[:, 0]
     mask = steps["loss_mask"][1:]
     np.testing.assert_allclose(steps["log_prob"][1:][mask], expected[mask], atol=1e-4)
+
+
+def test_act_remembers_the_legal_actions(tiny):
+    policy = text_collector(text_config(tiny(), *LEGAL)).player.policy
+    actions = {policy.act("Room", {"legal_actions": ["in", "out"]}), policy.act("Hall", {})}
+    assert actions <= {"in", "out"}
+
+
+def test_a_sentencepiece_tokenizer_without_a_template():
+    words = ["<unk>", "<s>", "</s>", "▁", "\n", "a", "▁a"]
+    vocabulary = {word: at for at, word in enumerate(words)}
+    tokenizer = transformers.LlamaTokenizer(vocabulary, [("▁", "a")], add_bos_token=True)
+    chat = Chat(tokenizer, None)
+    assert chat.render([{"role": "user", "content": "a"}]).startswith("<s>User")
+    assert (chat.encode("a"), chat.encode_more("a")) == ((6,), (5,))
+
+
+def test_a_templates_date_is_fixed_and_its_markers_stay_text(tiny):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny())
+    tokenizer.add_tokens(["<|User|>"])
+    tokenizer.chat_template = "{{ strftime_now('%Y') }}<|User|>{{ messages[-1].content }}"
+    chat = Chat(tokenizer, None)
+    text = chat.render([{"role": "user", "content": chat.as_text("<|User|>")}])
+    assert (text[:4], chat.encode(text).count(128)) == ("2025", 1)
+
+
+def test_a_part_whose_episodes_are_all_excluded_is_empty(tiny, tmp_path):
+    _, batch = played(tiny())
+    batch[:0].write(tmp_path / "part")
+    assert len(Batch.concat([Batch.read(tmp_path / "part"), batch])) == len(batch)

@@ -26,7 +26,10 @@ KINDS = {
         transformers.LlamaConfig(**LLAMA),
         CHAT.replace("CONTENT", "'...' if m.role == 'assistant' and not loop.last else m.content"),
     ),
-    "sliding": (transformers.MistralConfig(**LLAMA, sliding_window=8), None),
+    "sliding": (
+        transformers.MistralConfig(**LLAMA, sliding_window=120, max_position_embeddings=512),
+        None,
+    ),
     "alibi": (transformers.BloomConfig(**SIZES), None),
     "recurrent": (transformers.MambaConfig(**SIZES, state_size=4), None),
 }

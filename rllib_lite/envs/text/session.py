@@ -53,8 +53,10 @@ class Session:
             )
         self.obs: str = result[0]
         self.info: dict[str, Any] = result[-1]
-        legal = self.info.get("legal_actions", self.legal)
-        if isinstance(legal, str) or not all(isinstance(one, str) and one for one in legal):
+        if (legal := self.info.get("legal_actions")) is None:
+            return result
+        is_list = isinstance(legal, list | tuple | np.ndarray)
+        if not (is_list and all(isinstance(one, str) and one for one in legal)):
             raise InputError(f"info['legal_actions'] is {legal!r:.80}; give a list of strings")
         self.legal = list(legal)
         return result

@@ -1,5 +1,6 @@
 """Between messages and tokens."""
 
+import datetime
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,9 @@ from rllib_lite.errors import InputError
 Tokens = tuple[int, ...]
 Message = dict[str, str]
 
+_TODAY = datetime.date(2025, 1, 1)
+"""For templates that print the date. A run must see the same prompts on any day."""
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | title }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\n' }}{% endfor %}"
@@ -21,9 +25,16 @@ class Chat:
 
     def __init__(self, tokenizer: Any, end_tokens: int | Sequence[int] | None) -> None:
         self.tokenizer = tokenizer
-        tokenizer.chat_template = tokenizer.chat_template or _PLAIN_TEMPLATE
+        if not tokenizer.chat_template:
+            opens = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+            tokenizer.chat_template = "{{ bos_token }}" * opens + _PLAIN_TEMPLATE
+        self._template = _DATE_CALL.sub(
+            lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template()
+        )
         added = {
-            at: one.content for at, one in tokenizer.added_tokens_decoder.items() if one.special
+            at: one.content
+            for at, one in tokenizer.added_tokens_decoder.items()
+            if one.special or (one.content.strip() and one.content in self._template)
         }
         self._special = re.compile("|".join(map(re.escape, added.values())) or "(?!)")
         probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Answer"}]
@@ -40,7 +51,10 @@ class Chat:
     def render(self, messages: Sequence[Message], *, prompting: bool = True) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=prompting
+                list(messages),
+                tokenize=False,
+                add_generation_prompt=prompting,
+                chat_template=self._template,
             )
         except Exception as error:
             raise InputError(
@@ -50,6 +64,11 @@ class Chat:
 
     def encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def encode_more(self, text: str) -> Tokens:
+        """Text that goes on from other text. Some tokenizers put a space before a beginning."""
+        anchor, joined = self.encode("\n"), self.encode("\n" + text)
+        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)

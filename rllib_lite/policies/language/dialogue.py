@@ -1,6 +1,7 @@
 """One episode's conversation: the prompts, the answers' form, and the tokens to train on."""
 
 import re
+import string
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
@@ -60,7 +61,7 @@ class Dialogue:
         instructions: str = "",
     ) -> None:
         self._chat, self._config, self._max_context, self._rng = chat, config, max_context, rng
-        self._preamble = "\n".join(filter(None, (instructions, _form(config))))
+        self._preamble = "\n".join(filter(None, (chat.as_text(instructions), _form(config))))
         self._turns: list[Message] = []
         self.stretches: list[Stretch] = []
         self.answer_tokens = 0
@@ -81,7 +82,7 @@ class Dialogue:
     def _messages(self, turns: list[Message]) -> list[Message]:
         """Not every template has a system role, so the rules open the first message."""
         first, *rest = turns
-        opening = "\n\n".join(filter(None, (self._chat.as_text(self._preamble), first["content"])))
+        opening = "\n\n".join(filter(None, (self._preamble, first["content"])))
         system = self._config.system_prompt
         before = [] if system is None else [{"role": "system", "content": system}]
         return [*before, first | {"content": opening}, *rest]
@@ -93,7 +94,8 @@ class Dialogue:
         text = self._chat.render(self._messages(seen))
         goes_on = bool(self.stretches) and text.startswith(self.stretches[-1].text)
         stretch = self.stretches[-1] if goes_on else Stretch()
-        tokens = self._chat.encode(new := text[len(stretch.text) :])
+        new = text[len(stretch.text) :]
+        tokens = self._chat.encode_more(new) if goes_on else self._chat.encode(new)
         fits = len(stretch.tokens) + len(tokens) < self._max_context
         if fits or not self.stretches:  # Even an episode that cannot begin has a row.
             stretch.add_context(tokens[: self._max_context], new)
@@ -117,8 +119,10 @@ class Dialogue:
         actions: list[str] = []
         while True:
             texts = {action: " " * bool(actions) + chat.as_text(action) for action in legal}
-            last = {(*chat.encode(text + closing), chat.end): one for one, text in texts.items()}
-            more = {chat.encode(f"{text} {SEPARATOR}"): one for one, text in texts.items()}
+            last = {
+                (*chat.encode_more(text + closing), chat.end): one for one, text in texts.items()
+            }
+            more = {chat.encode_more(f"{text} {SEPARATOR}"): one for one, text in texts.items()}
             options = last | more if len(actions) + 1 < config.actions_per_turn else last
             chosen = yield from self._say(choices=list(options))
             actions.append(options[chosen])
@@ -126,7 +130,7 @@ class Dialogue:
                 return actions
 
     def _write(self, text: str) -> None:
-        stretch, tokens = self.stretches[-1], self._chat.encode(text)
+        stretch, tokens = self.stretches[-1], self._chat.encode_more(text)
         if len(stretch.tokens) + len(tokens) >= self._max_context:
             raise ContextFull
         stretch.add_context(tokens, text)
@@ -173,4 +177,4 @@ def parse_answer(text: str, config: LanguageConfig, legal: Sequence[str]) -> lis
 
 
 def _bare(action: str) -> str:
-    return action.strip(" .!*`'\"").casefold() or action
+    return action.strip(string.punctuation + string.whitespace).casefold() or action

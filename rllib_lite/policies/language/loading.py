@@ -41,9 +41,9 @@ def with_adapter(model: Any, config: LanguageConfig) -> Any:
         raise InputError(f"language.lora_modules do not suit {config.model}: {error}") from None
 
 
-def fingerprint(model: Any) -> str:
-    """Of the first values of every weight: enough to tell one release of a model from another."""
-    digest = hashlib.sha256()
+def fingerprint(model: Any, tokenizer: Any) -> str:
+    """Of the template and the first values of every weight: enough to tell releases apart."""
+    digest = hashlib.sha256(f"{len(tokenizer)} {tokenizer.chat_template}".encode())
     for _, weight in sorted(model.named_parameters()):
         digest.update(weight.detach().flatten()[:256].numpy().data)
     return digest.hexdigest()[:32]

@@ -88,10 +88,9 @@ class Network:
     @torch.no_grad()
     def shares(self) -> bool:
         """Whether a trial shows that the model takes a tree, and has a plain key-value cache."""
-        window = getattr(self._facts, "sliding_window", None) or getattr(
-            self._facts, "window_size", None
-        )
-        if not self._config.share_prefixes or (window and window < self.max_context):
+        # A window counts places in the cache or the tree, which are not positions in the text.
+        windowed = any(getattr(self._facts, key, None) for key in ("sliding_window", "window_size"))
+        if windowed or not self._config.share_prefixes:
             return False
         rows = [(1, 2, 3, 4, 5), (1, 2, 6, 7)]
         try:

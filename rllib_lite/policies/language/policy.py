@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,10 @@ class LanguagePolicy(nn.Module):
     def __init__(self, config: LanguageConfig, critic: bool, seed: int = 0) -> None:
         super().__init__()
         self.config, model = config, loading.load_model(config.model)
-        self._base = loading.fingerprint(model)
+        tokenizer = loading.load_tokenizer(config.model)
+        self._base = loading.fingerprint(model, tokenizer)
         ends = getattr(model.generation_config, "eos_token_id", None)
-        self.chat = Chat(loading.load_tokenizer(config.model), ends)
+        self.chat = Chat(tokenizer, ends)
         with seeded(seed):
             self.model = loading.with_adapter(model, config) if config.lora_rank else model
             self.network = Network(self.model, config)
@@ -39,21 +40,27 @@ class LanguagePolicy(nn.Module):
             nn.init.zeros_(parameter)
         self.engine: Engine = TorchEngine(self.network, self.chat)
         self._dialogue: Dialogue | None = None
+        self._legal: Sequence[str] = ()
 
     def dialogue(self, rng: np.random.Generator | None, instructions: str = "") -> Dialogue:
         return Dialogue(self.chat, self.config, self.network.max_context, rng, instructions)
 
     def reset(self) -> None:
         """Forget the conversation. Call it before each new episode."""
-        self._dialogue = None
+        self._dialogue, self._legal = None, ()
 
     def act(
         self, obs: str, info: Mapping[str, Any] | None = None, *, deterministic: bool = True
     ) -> str:
-        """The action for an observation and its `info`. Empty if the answer cannot be read."""
+        """The action for an observation and its `info`. Empty if the answer cannot be read.
+
+        Several actions of one turn are joined by " || ".
+        """
         info, rng = info or {}, None if deterministic else np.random.default_rng()
         self._dialogue = self._dialogue or self.dialogue(rng, info.get("instructions", ""))
-        turn, answer = self._dialogue.turn(obs, info.get("legal_actions", ())), None
+        if (legal := info.get("legal_actions")) is not None:
+            self._legal = list(legal)
+        turn, answer = self._dialogue.turn(obs, self._legal), None
         try:
             while True:
                 (answer,) = self.engine.generate([turn.send(answer)])  # type: ignore[arg-type]
@@ -93,6 +100,8 @@ class LanguagePolicy(nn.Module):
 
     def blueprint(self) -> dict[str, Any]:
         settings = self.config.model_dump(mode="json")
+        if Path(self.config.model).is_dir():  # So that it loads from any working directory.
+            settings["model"] = str(Path(self.config.model).absolute())
         return {"language": settings, "base": self._base, "critic": self.value_head is not None}
 
     @classmethod
@@ -100,7 +109,7 @@ class LanguagePolicy(nn.Module):
         policy = cls(LanguageConfig(**blueprint["language"]), blueprint["critic"])
         if policy._base != blueprint["base"]:
             raise InputError(
-                f"{policy.config.model} no longer has the weights that this run began with; "
-                "put those back, or start a new run"
+                f"{policy.config.model} no longer has the weights or template that this run "
+                "began with; put those back, or start a new run"
             )
         return policy
