@@ -64,7 +64,7 @@ bench: install .venv-peers/.installed
 
 bench-recurrent: install .venv-peers/.installed
 	$(BIN)/python benchmarks/throughput.py --peer-python .venv-peers/bin/python \
-		--recipe cartpole-novel-lstm --runs 1
+		--recipe cartpole-novel-lstm --runs 1 --peer-threads 1
 
 bench-llm: install .venv-peers/.installed
 	$(BIN)/python benchmarks/language.py --peer-python .venv-peers/bin/python

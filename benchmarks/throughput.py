@@ -33,10 +33,11 @@ def main() -> None:
     parser.add_argument("--peer-python", required=True, help="a Python that has peers.txt")
     parser.add_argument("--recipe", default="cartpole-wide")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--peer-threads", type=int, nargs="+", default={1, usable_cores()})
     options = parser.parse_args()
 
     ours: list[dict[str, Any]] = []
-    theirs: dict[int, list[dict[str, Any]]] = {threads: [] for threads in {1, usable_cores()}}
+    theirs: dict[int, list[dict[str, Any]]] = {threads: [] for threads in options.peer_threads}
     for seed in range(options.runs):
         ours.append(train(options.recipe, f"seed={seed}", "learner.device=cpu"))
         for threads, runs in theirs.items():
