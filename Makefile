@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/rllib-lite train cartpole-grpo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

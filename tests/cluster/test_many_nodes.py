@@ -29,6 +29,7 @@ def nodes():
         yield nodes
 
 
+@pytest.mark.slow
 def test_local_ranks_go_by_node_and_a_run_leaves_the_cluster_up(nodes, tmp_path, prefect):
     head, _ = nodes.head(cpus=2), nodes.worker(cpus=1)
     done = cli(
