@@ -1,5 +1,5 @@
 # GRPO on CartPole: no critic, groups of whole episodes, and a filter between them.
-iterations: 30
+iterations: 38
 env:
   id: CartPole-v1
 rollout:
