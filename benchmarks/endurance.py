@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -9,9 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
-ITERATIONS, WINDOW, RESUMES = 5000, 500, 3
+from rllib_lite.intervals import mean_interval
+
+ITERATIONS, WINDOW, STRETCH, RESUMES = 5000, 500, 25, 3
 # Episodes of one length, so that the last iterations have the same work to do as the first.
 WORKLOAD = (
     "pendulum-ppo",
@@ -57,29 +61,61 @@ def seconds_to_resume(run_dir: Path, done: int) -> float:
         return time.perf_counter() - started
 
 
+def take_turns(runs: dict[Path, tuple[subprocess.Popen[bytes], int]]) -> None:
+    """Each stopped run goes on alone for a stretch, from the iteration given with it."""
+    for turn in range(1, WINDOW // STRETCH + 1):
+        for run_dir, (process, begin) in runs.items():
+            process.send_signal(signal.SIGCONT)
+            wait_for(run_dir, begin + turn * STRETCH, process)
+            process.send_signal(signal.SIGSTOP)
+
+
+def stretches(run_dir: Path, begin: int) -> np.ndarray:
+    """The seconds of each stretch, without the iterations at its ends, which a pause may be in."""
+    seconds = [json.loads(line)["seconds"] for line in (run_dir / "metrics.jsonl").open()]
+    return np.reshape(seconds[begin : begin + WINDOW], (-1, STRETCH))[:, 3:-1].sum(1)
+
+
 def main(folder: Path) -> bool:
-    long, short = folder / "long", folder / "short"
-    with start(long, ITERATIONS) as process:
+    long, fresh, short = folder / "long", folder / "fresh", folder / "short"
+    # A machine's speed drifts over minutes. So the long run's last iterations take turns with the
+    # first ones of the same run begun again, which are the very same work as its own first.
+    total, begin = ITERATIONS + STRETCH, ITERATIONS - WINDOW
+    with start(long, total) as process:
         wait_for(long, WINDOW, process)
         early = memory(process)
-        wait_for(long, ITERATIONS - 5, process)
-        late = memory(process)
+        wait_for(long, begin, process)
+        process.send_signal(signal.SIGSTOP)
+        with start(fresh, total) as control:
+            try:
+                wait_for(fresh, 1, control)
+                control.send_signal(signal.SIGSTOP)
+                take_turns({long: (process, begin), fresh: (control, 0)})
+                late = memory(process)
+            finally:
+                control.terminate()
+                for one in (control, process):
+                    one.send_signal(signal.SIGCONT)
     growth = {name: late[name] / early[name] - 1 for name in early}
     for name, share in growth.items():
         print(f"memory of the {name}: {early[name] / 2**20:.0f} MiB at {WINDOW}, then {share:+.1%}")
 
-    seconds = [json.loads(line)["seconds"] for line in (long / "metrics.jsonl").open()]
-    first, last = sum(seconds[:WINDOW]), sum(seconds[-WINDOW:])
-    print(f"the first {WINDOW} iterations: {first:.1f} s; the last: {last:.1f} s")
+    first, last = stretches(fresh, 0), stretches(long, begin)
+    low, high = mean_interval(last / first) or (0, 0)
+    print(
+        f"the last {WINDOW} iterations take {np.mean(last / first):.3f} times as long as the first "
+        f"(95% interval {low:.3f} to {high:.3f}); its own first, minutes earlier: "
+        f"{last.sum() / stretches(long, 0).sum():.3f}"
+    )
 
     start(short, 10).wait()
     pairs = [
-        (seconds_to_resume(short, 10 + extra), seconds_to_resume(long, ITERATIONS + extra))
+        (seconds_to_resume(short, 10 + extra), seconds_to_resume(long, total + extra))
         for extra in range(RESUMES)
     ]
     quick, slow = (statistics.median(times) for times in zip(*pairs, strict=True))
     print(f"resuming after 10 iterations: {quick:.1f} s; after {ITERATIONS}: {slow:.1f} s")
-    return max(growth.values()) < 0.1 and last <= first and slow - quick <= 2
+    return max(growth.values()) < 0.1 and low <= 1 and slow - quick <= 2
 
 
 if __name__ == "__main__":

@@ -11,28 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import llm_workloads as work
-import psutil
-from product import train
+from product import peak_memory, train
 
 HERE = Path(__file__).parent
-
-
-@contextlib.contextmanager
-def peak_memory() -> Iterator[list[int]]:
-    """The largest sum of the proportional set sizes of all that this process starts."""
-    peak, over = [0], threading.Event()
-
-    def watch() -> None:
-        while not over.wait(1):
-            with contextlib.suppress(psutil.Error):
-                family = psutil.Process().children(recursive=True)
-                peak[0] = max(peak[0], sum(one.memory_full_info().pss for one in family))
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield peak
-    finally:
-        over.set()
 
 
 def ours(workload: str, iterations: int) -> dict[str, list[float]]:
@@ -64,7 +45,7 @@ def main() -> None:
     parser.add_argument("--peer-python", required=True, help="a Python that has peers.txt")
     parser.add_argument("--iterations", type=int, default=3)
     options = parser.parse_args()
-    os.environ |= {"PYTHONPATH": str(HERE.absolute()), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
     print("| answers | trainer | seconds an iteration | tokens an answer | peak memory | ratio |")
     print("|---|---|---|---|---|---|")
     for workload in work.WORKLOADS:

@@ -1,13 +1,24 @@
 """Running the product's own command, for the benchmarks."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
+
+from rllib_lite.runtime.history import History
+
+STAGES = ("collect", "persist", "filter", "update")
+# So that a config can name the modules of this folder.
+_PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
 
 
 def train(
@@ -19,13 +30,37 @@ def train(
     """
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as folder:
         command = [sys.executable, "-m", "rllib_lite", "train", recipe, *overrides]
-        started = time.perf_counter()
-        done = subprocess.run([*command, "--run-dir", folder, "--json"], capture_output=True)
-        seconds = time.perf_counter() - started
+        started = time.time()
+        done = subprocess.run(
+            [*command, "--run-dir", folder, "--json"],
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": _PATH},
+        )
+        seconds = time.time() - started
         if done.returncode:
             sys.exit(done.stderr.decode())
-        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-        summary = json.loads(done.stdout)
-        figure = measure and measure(summary)
-    metrics = [json.loads(line) for line in lines]
-    return {**summary, "figure": figure, "command_seconds": seconds, "metrics": metrics}
+        summary, history = json.loads(done.stdout), History.of(folder)
+        return summary | {
+            "figure": measure and measure(summary),
+            "command_seconds": seconds,
+            "first_iteration_seconds": history.iterations[1]["time"] - started,
+            "metrics": history.metrics(),
+        }
+
+
+@contextlib.contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """The largest sum of the proportional set sizes of all that this process starts."""
+    peak, over = [0], threading.Event()
+
+    def watch() -> None:
+        while not over.wait(1):
+            with contextlib.suppress(psutil.Error):
+                family = psutil.Process().children(recursive=True)
+                peak[0] = max(peak[0], sum(one.memory_full_info().pss for one in family))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        over.set()

@@ -1,68 +1,120 @@
-"""The whole flow beside Stable-Baselines3, on the same networks, steps, epochs and minibatches.
+"""The whole flow beside its peers, on the same networks, steps, epochs and minibatches.
 
-The two alternate, and the peer runs at each thread count so that it is met at its best.
+A short trial picks each peer's thread and worker count. Then all contenders alternate.
 """
 
 import argparse
+import importlib.util
 import json
 import statistics
 import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from product import train
+from product import STAGES, peak_memory, train
 
 from rllib_lite import load_config
 from rllib_lite.cluster.embedded import usable_cores
 
-STAGES = ("collect", "persist", "filter", "update")
+OURS, SB3, RLLIB, CORES = "rllib-lite", "Stable-Baselines3", "RLlib", usable_cores()
+ACROBOT = ("cartpole-wide", "env.id=Acrobot-v1", f"rollout.workers={min(CORES, 8)}")
+WORKLOADS = {  # The config, and the ratio wanted to each peer.
+    "wide": (("cartpole-wide",), {SB3: 4, RLLIB: 6}),
+    "narrow": (("cartpole-narrow",), {SB3: 2.5}),
+    "acrobot": (ACROBOT, {SB3: 2}),
+    "recurrent": (("cartpole-novel-lstm",), {SB3: 1}),
+}
+# Reported on lines of their own, and not held to the targets.
+VARIANTS = {"acrobot": {"with overlap": "rollout.overlap=true"}}
+if importlib.util.find_spec("envpool"):
+    VARIANTS["acrobot"]["on EnvPool"] = "env.backend=envpool"
+PEERS = {  # The script, and the choices of threads and of worker processes.
+    SB3: ("peer_sb3.py", sorted({(1,), (CORES,)})),
+    RLLIB: ("peer_rllib.py", sorted({(1, 0), (CORES, 0), (1, CORES), (CORES, CORES)})),
+}
+Run = dict[str, Any]
 
 
-def peer(python: str, recipe: str, seed: int, threads: int) -> dict[str, Any]:
-    config = load_config(recipe, f"seed={seed}").model_dump_json()
-    script = Path(__file__).with_name("peer_sb3.py")
-    return json.loads(subprocess.check_output([python, script, config, str(threads)]))
+def peer(python: str, name: str, choice: Sequence[int], *config: str) -> Run:
+    script = Path(__file__).with_name(PEERS[name][0])
+    command = [python, script, load_config(*config).model_dump_json(), *map(str, choice)]
+    started = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    facts = json.loads(done.stdout.splitlines()[-1])
+    return facts | {"command_seconds": time.perf_counter() - started}
 
 
-def speed(run: dict[str, Any]) -> float:
+def speed(run: Run) -> float:
     return run["env_steps"] / run["train_seconds"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python", required=True, help="a Python that has peers.txt")
-    parser.add_argument("--recipe", default="cartpole-wide")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--peer-threads", type=int, nargs="+", default={1, usable_cores()})
-    options = parser.parse_args()
+def spread(values: Sequence[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
-    ours: list[dict[str, Any]] = []
-    theirs: dict[int, list[dict[str, Any]]] = {threads: [] for threads in options.peer_threads}
-    for seed in range(options.runs):
-        ours.append(train(options.recipe, f"seed={seed}", "learner.device=cpu"))
-        for threads, runs in theirs.items():
-            runs.append(peer(options.peer_python, options.recipe, seed, threads))
 
-    print("| | steps/s, median (range) | final returns |\n|---|---|---|")
-    named = {f"Stable-Baselines3, threads={threads}": runs for threads, runs in theirs.items()}
-    for name, runs in {"rllib-lite": ours, **named}.items():
-        low, *_, high = sorted([speed(run) for run in runs] * 2)
-        returns = ", ".join(f"{run['eval_return']:.0f}" for run in runs)
-        median = statistics.median(map(speed, runs))
-        print(f"| {name} | {median:,.0f} ({low:,.0f} to {high:,.0f}) | {returns} |")
-    best = max(theirs.values(), key=lambda runs: statistics.median(map(speed, runs)))
-    ratios = [speed(one) / speed(other) for one, other in zip(ours, best, strict=True)]
-    print(
-        f"\nRatio to the peer's best: {statistics.median(ratios):.2f} "
-        f"({min(ratios):.2f} to {max(ratios):.2f})"
-    )
-    lines = [line for run in ours for line in run["metrics"]]
+def measure(python: str, workload: str, count: int) -> dict[str, list[Run]]:
+    config, targets = WORKLOADS[workload]
+    contenders: dict[str, Callable[..., Run]] = {OURS: train}
+    for name, change in VARIANTS.get(workload, {}).items():
+        contenders[f"{OURS} {name}"] = lambda *given, change=change: train(*given, change)
+    short = f"iterations={max(load_config(*config).iterations // 8, 1)}"
+    for name in targets:
+        trials = {c: speed(peer(python, name, c, *config, short)) for c in PEERS[name][1]}
+        print(f"{workload}, {name}: steps/s by (threads, workers):", trials, file=sys.stderr)
+        contenders[name] = partial(peer, python, name, max(trials, key=trials.__getitem__))
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    for seed in range(count):
+        for name, contender in contenders.items():
+            with peak_memory() as peak:
+                run = contender(*config, f"seed={seed}", "learner.device=cpu")
+            runs[name].append(run | {"peak_bytes": peak[0]})
+    return runs
+
+
+def report(workload: str, runs: dict[str, list[Run]]) -> bool:
+    print(f"\n| {workload} | steps/s | ratio of ours | final returns | peak memory | command |")
+    print("|---|---|---|---|---|---|")
+    met, targets = True, WORKLOADS[workload][1]
+    for name, own in runs.items():
+        ratios = [speed(one) / speed(other) for one, other in zip(runs[OURS], own, strict=True)]
+        met &= statistics.median(ratios) >= targets.get(name, 0)
+        cells = (
+            spread([speed(run) for run in own], ",.0f"),
+            spread(ratios, ".1f") if name in targets else "",
+            ", ".join(f"{run['eval_return']:.0f}" for run in own),
+            f"{max(run['peak_bytes'] for run in own) / 2**20:,.0f} MiB",
+            f"{statistics.median(run['command_seconds'] for run in own):.0f} s",
+        )
+        print("|", " | ".join((name, *cells)), "|")
+    lines = [line for run in runs[OURS] for line in run["metrics"]]
     total = sum(line["seconds"] for line in lines)
     shares = {stage: sum(line[f"{stage}_seconds"] for line in lines) / total for stage in STAGES}
     shares["Prefect and the journal"] = 1 - sum(shares.values())
-    print("Our time:", ", ".join(f"{stage} {share:.0%}" for stage, share in shares.items()))
-    print(f"Our whole command: {statistics.median(run['command_seconds'] for run in ours):.0f} s")
+    print("\nOur time:", ", ".join(f"{s} {share:.0%}" for s, share in shares.items()), flush=True)
+    peaks = {name: max(run["peak_bytes"] for run in own) for name, own in runs.items()}
+    return met and peaks[OURS] < peaks.get(RLLIB, float("inf"))
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer-python", required=True, help="a Python that has peers.txt")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS][:3])
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="a file for every run's figures")
+    options, results, met = parser.parse_args(), {}, True
+    for workload in options.workloads:
+        results[workload] = measure(options.peer_python, workload, options.runs)
+        met &= report(workload, results[workload])
+        if options.json:
+            options.json.write_text(json.dumps(results))
+    return met
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())

@@ -11,15 +11,17 @@ from prefect.states import Cancelled
 from rllib_lite.flows.hosting import hosted_flow
 from rllib_lite.flows.server import prefect_server
 from rllib_lite.flows.supervision import Cancellation, obeying_cancel
+from rllib_lite.reports.artifacts import evaluation_summary
 from rllib_lite.runtime.standalone import Assessment, EvaluationSummary, open_assessment
 from rllib_lite.tasks import stages as tasks
+from rllib_lite.tasks.page import publish
 
 _ready: ContextVar[Assessment | None] = ContextVar("assessment", default=None)
 
 
 @contextlib.contextmanager
 def _prepared(**request: Any) -> Iterator[None]:
-    with open_assessment(**request) as assessment, prefect_server(assessment.crew.connect):
+    with open_assessment(**request) as assessment, prefect_server(assessment.crew.provision):
         token = _ready.set(assessment)
         try:
             yield
@@ -45,10 +47,16 @@ def evaluate(
         assessment = _ready.get() or stack.enter_context(
             open_assessment(run_dir, episodes, problems, best, workers, video)
         )
-        stages = tasks.retried_as(assessment.config.faults)
         try:
             with obeying_cancel():
-                stages.provision(assessment)
-                return stages.score(assessment)
+                return run_assessment(assessment)
         except Cancellation:
             return Cancelled()  # type: ignore[return-value]
+
+
+def run_assessment(assessment: Assessment) -> EvaluationSummary:
+    stages = tasks.retried_as(assessment.config.faults)
+    stages.provision(assessment)
+    summary = stages.score(assessment)
+    publish("evaluation", evaluation_summary(summary))
+    return summary

@@ -1,21 +1,14 @@
 """Which Prefect server a flow uses: the one the profile names, else an embedded one."""
 
 import contextlib
-import fcntl
 import os
-import secrets
 import socket
-import subprocess
-import sys
-import tempfile
-import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import httpx
 from prefect import get_client
+from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import (
@@ -26,47 +19,79 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from rllib_lite.errors import InputError, RunError
+from rllib_lite.errors import InputError
+from rllib_lite.flows.embedded_server import HEADLESS, EmbeddedServer, early_server, new_password
 
-_START_SECONDS = 180
 _DRAIN_SECONDS = 3
-_SERVER_SETTINGS = {
-    "PREFECT__SERVER_EPHEMERAL": "1",
-    "PREFECT__SERVER_FINAL": "1",
-    "PREFECT_SERVER_UI_ENABLED": "false",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "",
-    # Recording task runs in batches takes a third of the CPU.
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
-    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
-}
+_USUAL_PORT = 4200
 
 
 @contextlib.contextmanager
 def prefect_server(meanwhile: Callable[[], object] | None = None) -> Iterator[None]:
     """Have a server for the flows called inside. `meanwhile` runs while an embedded one starts."""
     settings = get_current_settings()
-    # The waits double from 2 s, so six retries outlast a server that is away for two minutes.
-    patience: dict[Any, Any] = {PREFECT_CLIENT_MAX_RETRIES: max(settings.client.max_retries, 6)}
-    if settings.api.url:
+    if settings.api.url and not FlowRunContext.get():
         _check_reachable(settings.api.url)
-        with temporary_settings(patience):
-            yield
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patience())
+        if not settings.api.url:
+            server = early_server.get() or stack.enter_context(
+                EmbeddedServer(_variables() | HEADLESS)
+            )
+            if meanwhile:
+                with contextlib.suppress(Exception):  # The task that repeats it has the retries.
+                    meanwhile()
+            stack.enter_context(using(server))
+        yield
+
+
+def patience() -> contextlib.AbstractContextManager[Any]:
+    """The waits double from 2 s, so six retries outlast a server that is away for two minutes."""
+    retries = max(get_current_settings().client.max_retries, 6)
+    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries})
+
+
+@contextlib.contextmanager
+def server_with_ui(port: int | None) -> Iterator[tuple[str, Path | None]]:
+    """Have a server with a UI. Gives its address and, if it is our own, its password's file."""
+    settings = get_current_settings()
+    if settings.api.url:
+        if port is not None:
+            raise InputError(
+                f"--port is for a server of our own, but PREFECT_API_URL or your profile names "
+                f"{settings.api.url}; leave one of them out"
+            )
+        _check_reachable(settings.api.url)
+        yield settings.ui_url or settings.api.url, None
         return
-    with _EmbeddedServer() as server:
-        if meanwhile:
-            with contextlib.suppress(Exception):  # The task that repeats it has the retries.
-                meanwhile()
-        server.wait_until_ready()
-        access = {PREFECT_API_URL: server.url, PREFECT_API_AUTH_STRING: server.password}
-        with temporary_settings(patience | access):
-            try:
-                yield
-            finally:
-                # Task runs and logs are sent in the background, and would be lost with the server.
-                APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
-                EventsWorker.drain_all(timeout=_DRAIN_SECONDS)
+    ui = {
+        "PREFECT_SERVER_UI_ENABLED": "true",
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        # Prefect would copy its pages into site-packages.
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(settings.home / "rllib-lite-ui"),
+    }
+    path = settings.home / "rllib-lite-password"
+    password = _kept_password(path)
+    with EmbeddedServer(_variables() | ui, _listen(port), password) as server, using(server):
+        yield server.url.removesuffix("/api"), path
+
+
+def _variables() -> dict[str, str]:
+    return get_current_settings().to_environment_variables(exclude_unset=True)
+
+
+@contextlib.contextmanager
+def using(server: EmbeddedServer) -> Iterator[None]:
+    server.wait_until_ready()
+    access: dict[Any, Any] = {PREFECT_API_URL: server.url, PREFECT_API_AUTH_STRING: server.password}
+    with temporary_settings(access):
+        try:
+            yield
+        finally:
+            # Task runs and logs are sent in the background, and would be lost with the server.
+            APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
+            EventsWorker.drain_all(timeout=_DRAIN_SECONDS)
 
 
 def _check_reachable(url: str) -> None:
@@ -76,72 +101,39 @@ def _check_reachable(url: str) -> None:
                 f"the Prefect server at {url}, which PREFECT_API_URL or your profile names, does "
                 f"not answer ({error}). Start it, or unset that to use an embedded server"
             )
+        try:
+            client.hello()  # The health check needs no password.
+        except Exception as error:
+            if getattr(getattr(error, "response", None), "status_code", None) == 401:
+                raise InputError(
+                    f"the Prefect server at {url} wants a password; put it in "
+                    "PREFECT_API_AUTH_STRING"
+                ) from None
 
 
-class _EmbeddedServer(contextlib.ExitStack):
-    """A server on loopback, behind a password, on the profile's database. Restarts if it dies."""
+def _listen(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", _USUAL_PORT if port is None else port))
+    except (OSError, OverflowError) as error:
+        if port is None:
+            return _listen(0)
+        raise InputError(f"cannot listen on port {port} ({error}); give another --port") from None
 
-    def __enter__(self) -> "_EmbeddedServer":
-        settings = get_current_settings()
-        settings.home.mkdir(parents=True, exist_ok=True)
-        # Held until the server is up: two that migrate a new database at once both fail.
-        self._starting = self.enter_context((settings.home / "rllib-lite.lock").open("w"))
-        fcntl.flock(self._starting, fcntl.LOCK_EX)
-        # The socket is ours, so the port cannot be taken and stays the same after a restart.
-        self._socket = self.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self._log = self.enter_context(tempfile.TemporaryFile())
-        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/api"
-        self.password = f"rllib-lite:{secrets.token_urlsafe(24)}"
-        self._environment = {
-            **os.environ,
-            **settings.to_environment_variables(exclude_unset=True),
-            **_SERVER_SETTINGS,
-            "PREFECT_SERVER_API_AUTH_STRING": self.password,
-        }
-        self._closing, self._replacing = threading.Event(), threading.Lock()
-        self._process = self._launch()
-        self.callback(self._stop)
-        return self
 
-    def _launch(self) -> subprocess.Popen[bytes]:
-        script, descriptor = Path(__file__).with_name("server_process.py"), self._socket.fileno()
-        return subprocess.Popen(
-            # -P keeps the script's folder, and so our module names, off its import path.
-            [sys.executable, "-P", str(script), str(descriptor)],
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            env=self._environment,
-            # With the lock, so that the next client waits for a migration that outlives this one.
-            pass_fds=[descriptor, self._starting.fileno()],
-            start_new_session=True,  # Ctrl-C must leave it up to record the interruption.
-        )
-
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.HTTPError):
-                httpx.get(f"{self.url}/health", timeout=1, trust_env=False).raise_for_status()
-                fcntl.flock(self._starting, fcntl.LOCK_UN)
-                threading.Thread(target=self._keep_alive, daemon=True).start()
-                return
-            time.sleep(0.05)
-        self._process.kill()
-        self._log.seek(0)
-        said = "\n".join(self._log.read().decode(errors="replace").strip().splitlines()[-5:])
-        raise RunError(
-            f"the embedded Prefect server did not start:\n{said}\nIf its database is at fault, "
-            "point PREFECT_HOME at another folder: runs do not depend on it"
-        )
-
-    def _keep_alive(self) -> None:
-        while not self._closing.wait(1):
-            with self._replacing:
-                if self._process.poll() is not None and not self._closing.is_set():
-                    self._process = self._launch()
-
-    def _stop(self) -> None:
-        self._closing.set()
-        # One that is still starting ends by itself as soon as it safely can.
-        with self._replacing, contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=5)
+def _kept_password(path: Path) -> str:
+    """The same at each start, unless others could have read it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            if (kept := path.read_text().strip()) and not path.stat().st_mode & 0o077:
+                return kept
+            path.unlink()
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with os.fdopen(descriptor, "w") as file:
+            print(password := new_password(), file=file)
+    except OSError as error:
+        raise InputError(
+            f"cannot keep the password in {path}: {error.strerror}; set PREFECT_HOME to a folder "
+            "of your own"
+        ) from None
+    return password

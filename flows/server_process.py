@@ -3,35 +3,52 @@
 It ends when its standard input closes, so it does not outlive a client that was killed.
 """
 
+import fcntl
+import gc
 import os
 import socket
 import sys
 import threading
 import time
 
-import uvicorn
-
 _GRACE_SECONDS = 3
 
 
 def main() -> None:
-    config = uvicorn.Config(
-        "prefect.server.api.server:create_app", factory=True, log_level="error", lifespan="on"
-    )
-    server = uvicorn.Server(config)
+    gc.disable()  # Loading makes millions of objects and next to no garbage.
+    migrating, stop = threading.Lock(), [lambda: os._exit(0)]
 
     def follow_client() -> None:
         os.read(0, 1)
-        while not server.started:  # Cut short, a migration would leave a broken database.
-            time.sleep(0.1)
-        server.should_exit = True
+        with migrating:  # Cut short, a migration would leave a broken database.
+            stop[-1]()
         time.sleep(_GRACE_SECONDS)
         os._exit(0)
 
     threading.Thread(target=follow_client, daemon=True).start()
-    server.run([socket.socket(fileno=int(sys.argv[1]))])
-    os._exit(0)  # Tearing the interpreter down takes a second more.
+    from prefect.settings import get_current_settings
+
+    settings = get_current_settings()
+    if settings.api.url and "RLLIB_LITE_UNLESS_PROFILE_HAS_SERVER" in os.environ:
+        return
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            settings.home.mkdir(parents=True, exist_ok=True)
+            with (settings.home / "rllib-lite.lock").open("w") as turn:
+                fcntl.flock(turn, fcntl.LOCK_EX)  # Two that migrate a database at once both fail.
+                with migrating:
+                    await super().startup(sockets)
+                    stop.append(lambda: setattr(self, "should_exit", True))  # type: ignore[arg-type,return-value]
+            gc.freeze()
+            gc.enable()
+
+    config = uvicorn.Config(create_app(), log_level="error", lifespan="on")
+    Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # Tearing the interpreter down takes a second more.

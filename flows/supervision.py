@@ -25,7 +25,7 @@ class Cancellation(KeyboardInterrupt):
 @contextlib.contextmanager
 def supervised(run: Run) -> Iterator[None]:
     """Record how the run ends, obey Cancel, and show the run's warnings in Prefect's logs."""
-    _close_dead_flow_run(run)
+    close_dead_flow_run(run.store.last_status.get("flow_run_id"))
     logger, handler = logging.getLogger("rllib_lite"), APILogHandler(logging.WARNING)
     logger.addHandler(handler)
     try:
@@ -35,9 +35,8 @@ def supervised(run: Run) -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def _close_dead_flow_run(run: Run) -> None:
-    """After kill -9 a flow run stays Running for ever. We hold its lock, so it is dead."""
-    dead = run.store.last_status.get("flow_run_id")
+def close_dead_flow_run(dead: str | None) -> None:
+    """After kill -9 a flow run stays Running for ever. Call this while holding its lock."""
     if dead and dead != flow_run.id:
         # It may have been on another server, or in a database that is gone.
         with contextlib.suppress(Exception), get_client(sync_client=True) as client:

@@ -25,6 +25,10 @@ class InputError(Error, ValueError):
     retryable = False
 
 
+class BusyError(InputError):
+    """Another process owns the folder."""
+
+
 class RunError(Error, RuntimeError):
     """The run could not go on. Exit status 1."""
 

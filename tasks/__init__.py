@@ -1,7 +1,11 @@
-"""Prefect tasks: a few lines of retry and cache policy round each stage function."""
+"""Prefect tasks: a few lines of retry and cache policy round each stage function.
 
-import os
+Those named here are for an iteration of your own. docs/testing.md has an example.
+"""
 
-# Prefect reads these on import. Without them its client and server send usage reports.
-os.environ.setdefault("DO_NOT_TRACK", "1")
-os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+import rllib_lite.telemetry  # noqa: F401
+from rllib_lite.runtime.outcome import Outcome
+from rllib_lite.runtime.run import Run
+from rllib_lite.tasks.stages import collect, filter, persist, train
+
+__all__ = ["Outcome", "Run", "collect", "filter", "persist", "train"]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import site
 import subprocess
 import sys
@@ -52,3 +53,14 @@ def test_an_installed_copy_trains_beside_the_users_own_flows_and_tasks(tmp_path,
     command = [tmp_path / "venv/bin/python", "-m", "rllib_lite", "train", "cartpole-grpo"]
     output = subprocess.check_output([*command, "iterations=3", "--json"], cwd=project)
     assert json.loads(output)["status"] == "finished"
+    if source == "wheel":
+        run_the_example_project(tmp_path / "venv/bin/python", tmp_path)
+
+
+def run_the_example_project(python, folder):
+    """With an empty home, which must stay so, and a server in the environment that is not there."""
+    project = shutil.copytree(ROOT / "examples/thermostat", folder / "thermostat")
+    (home := folder / "home").mkdir()
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), "PREFECT_API_URL": "http://127.0.0.1:9"}
+    subprocess.run([python, "-m", "pytest", "-q"], cwd=project, env=env, check=True)
+    assert not list(home.rglob("*"))

@@ -20,15 +20,12 @@ _ONE, _TWO = torch.tensor(1.0), torch.tensor(2.0)  # A Python number is converte
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 
 
-def objective_for(policy: Policy, device: torch.device, bf16: bool) -> Objective:
-    model = policy.model
-    fusable = (
-        is_plain(model)
+def is_fusable(policy: Policy) -> bool:
+    return (
+        is_plain(model := policy.model)
         and all(isinstance(layer, nn.Tanh) for layer in list(model.actor)[1::2])
         and isinstance(policy.action_space, spaces.Discrete | spaces.Box)
     )
-    kind = FusedObjective if fusable and device.type == "cpu" and not bf16 else Objective
-    return kind(policy, device, bf16)
 
 
 class FusedObjective(Objective):

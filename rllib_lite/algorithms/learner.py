@@ -1,16 +1,18 @@
 """One iteration's updates. PPO and the group estimators differ only in their advantages."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
-from rllib_lite.algorithms.fused import objective_for
-from rllib_lite.algorithms.losses import scheduled, step_weights
+from rllib_lite.algorithms.fused import FusedObjective, is_fusable
+from rllib_lite.algorithms.graphed import GraphedObjective
+from rllib_lite.algorithms.losses import approximate_kl, scheduled, step_weights
 from rllib_lite.algorithms.objective import TERMS, Coefficients, Objective, Samples
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardScaler
@@ -18,10 +20,12 @@ from rllib_lite.algorithms.windows import cut_into_windows
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import NonFiniteError
+from rllib_lite.policies.networks import is_plain
 from rllib_lite.seeds import derive_seed
 
 PerStep = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
 """The fields of `Samples` from `actions` to `weights`."""
+_MOST_IMPORTANCE = 2.0
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,21 @@ class Learner:
             if isinstance(module, nn.RNNBase):
                 module.train().dropout = 0  # cuDNN has a backward pass only in training mode.
                 vars(module)["flatten_parameters"] = lambda: None  # FlatAdam owns their memory.
-        return objective_for(self.policy, self._device, self._config.learner.bf16)
+                warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+        kind, bf16 = Objective, self._config.learner.bf16
+        if self._device.type == "cuda" and is_plain(self.policy.model) and not bf16:
+            kind = GraphedObjective
+        elif is_fusable(self.policy) and not bf16:
+            kind = FusedObjective
+        return kind(self.policy, self._device, bf16)
 
     def update(self, batch: Batch, iteration: int) -> dict[str, float]:
         """Train on `batch`, and return the means of the loss's terms."""
         algorithm, optimizer = self._algorithm, self._optimizer
         rate, coefficients = self._scheduled(iteration)
         batch, samples, metrics = self._prepare(batch)
+        if self._config.rollout.overlap and len(samples.units()):
+            samples, metrics["staleness"] = self._brought_up_to_date(samples, coefficients)
 
         history: list[dict[str, float]] = []
         for minibatch in self._minibatches(samples, iteration):
@@ -121,6 +133,25 @@ class Learner:
                 values = [self._values(obs), self._values(final_obs)]
         per_step, metrics = self._estimate(batch, *values)
         return batch, Samples(obs, *per_step, windows), metrics
+
+    @torch.no_grad()
+    def _brought_up_to_date(
+        self, samples: Samples, coefficients: Coefficients
+    ) -> tuple[Samples, float]:
+        """The decoupled loss, for a batch that older weights collected (Hilton et al., 2022).
+
+        The ratio is clipped round the present policy, and each step counts as much more as that
+        policy is likelier to take it. Also returns the KL divergence between the two.
+        """
+        present = samples.log_probs.clone()
+        numbered = replace(samples, log_probs=torch.arange(len(present), device=self._device))
+        size = self._micro_batch_size or max(self._algorithm.minibatch_size, 4096)
+        for piece in numbered.pieces(samples.units(), 0, 1, size):
+            present[piece.log_probs] = self._objective.predict(piece, coefficients)[0]
+        log_ratio = present - samples.log_probs
+        advantages = samples.advantages * log_ratio.exp().clamp(max=_MOST_IMPORTANCE)
+        staleness = float(approximate_kl(log_ratio).mean())
+        return replace(samples, log_probs=present, advantages=advantages), staleness
 
     def _estimate(self, batch: Batch, *values: Tensor) -> tuple[PerStep, dict[str, float]]:
         """With a critic, `values` are those of the steps and of each row's end."""

@@ -89,14 +89,18 @@ class Objective:
 
     def terms(self, samples: Samples, coefficients: Coefficients) -> list[Tensor]:
         """`TERMS` for each step."""
+        return self._terms(samples, coefficients, *self.predict(samples, coefficients))
+
+    def predict(
+        self, samples: Samples, coefficients: Coefficients
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each step's log-probability, entropy and, with a critic, value."""
         with self.autocast():
-            predicted = self._predict(samples, coefficients)
-        return self._terms(samples, coefficients, *predicted)
+            return self._predict(samples, coefficients)
 
     def _predict(
         self, samples: Any, coefficients: Coefficients
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Each step's log-probability, entropy and, with a critic, value."""
         policy, windows = self._policy, samples.windows
         real = windows.real if windows else ...
         outputs, _ = windows.run(policy, samples.obs) if windows else policy(samples.obs)

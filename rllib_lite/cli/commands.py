@@ -8,7 +8,9 @@ from typing import Annotated
 
 import typer
 
+from rllib_lite.cli.arguments import Best, Json, Overrides, RunDir, Source
 from rllib_lite.cli.printing import (
+    history_text,
     evaluation_text,
     export_text,
     plan_of,
@@ -16,9 +18,10 @@ from rllib_lite.cli.printing import (
     summary_text,
     transcripts_text,
 )
-from rllib_lite.cli.terminal import Terminal, terminal
+from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import Error, InputError, did_you_mean
+from rllib_lite.flows.embedded_server import head_start
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.runtime.exports import export_run
 from rllib_lite.runtime.history import History
@@ -32,22 +35,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run directory.")]
-Best = Annotated[
-    bool, typer.Option("--best", help="Take the best-evaluated checkpoint, not the last.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
-
 
 @app.command()
 def train(
-    source: Annotated[
-        str, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe's name or a YAML file.")
-    ],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1."),
-    ] = None,
+    source: Source,
+    overrides: Overrides = None,
     run_dir: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Where the run lives. By default under runs/."),
@@ -78,45 +70,37 @@ def train(
 
 
 def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> None:
-    from rllib_lite.cli.progress import showing_progress
-    from rllib_lite.runtime.run import open_run
+    with head_start():
+        from rllib_lite.cli.progress import showing_progress
+        from rllib_lite.runtime.run import open_run
 
-    with open_run(config, root, from_run) as run:
-        if run.is_over:
-            out.say(f"{root} has nothing left to do. To train on, raise `iterations`.")
-        else:
-            out.on_failure = run.summary
-            out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
-            with showing_progress(out, run, root):
-                from rllib_lite.flows import train as train_flow
-
+        with open_run(config, root, from_run) as run:
+            if run.is_over:
+                out.say(f"{root} has nothing left to do. To train on, raise `iterations`.")
+            else:
+                out.on_failure = run.summary
+                out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
                 try:
-                    with _cancel_as_interrupt():
-                        train_flow(config, root, from_run)
+                    with showing_progress(out, run, root), running_flow() as flows:
+                        flows.train(config, root, from_run)
                 except Error:
                     raise
                 except Exception as error:
                     if run.summary()["status"] not in ("finished", "stopped"):
                         raise
                     out.say(f"warning: the run ended, but Prefect could not record it: {error}")
-        out.result(run.summary(), summary_text)
-
-
-@contextlib.contextmanager
-def _cancel_as_interrupt() -> Iterator[None]:
-    import rllib_lite.tasks  # noqa: F401  # isort: skip
-    from prefect.exceptions import CancelledRun
-
-    try:
-        yield
-    except CancelledRun:
-        raise KeyboardInterrupt from None
+            out.result(run.summary(), summary_text)
 
 
 @app.command()
 def show(run_dir: RunDir, as_json: Json = False) -> None:
-    """Print where a run stands. Safe while it goes on."""
+    """Print where a run stands, or a retraining job's history. Safe while either goes on."""
     with terminal(as_json) as out:
+        from rllib_lite.runtime.champions import HISTORY, Job
+
+        if (run_dir / HISTORY).is_file():
+            out.result(Job.of(run_dir).summary(), history_text)
+            return
         history = History.of(run_dir)
         out.result(history.summary(), summary_text)
         if not as_json and history.settings["config"].get("language"):
@@ -151,10 +135,8 @@ def evaluate(
     """Score a run's policy on episodes that training never saw."""
     with terminal(as_json) as out:
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
-        with out.waiting("evaluating"), _cancel_as_interrupt():
-            from rllib_lite.flows import evaluate as evaluate_flow
-
-            evaluation = evaluate_flow(run_dir, episodes, problems, best, workers, video)
+        with out.waiting("evaluating"), head_start(), running_flow() as flows:
+            evaluation = flows.evaluate(run_dir, episodes, problems, best, workers, video)
         out.result(evaluation, evaluation_text)
 
 
@@ -173,6 +155,28 @@ def export(
         with out.waiting("exporting"):
             exported = export_run(run_dir, path, best)
         out.result(exported, export_text)
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN_DIR ...", help="Runs, or folders of runs such as a sweep's."),
+    ],
+    path: Annotated[
+        Path, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")
+    ] = Path("report.html"),
+    as_json: Json = False,
+) -> None:
+    """Compare runs on one self-contained HTML page."""
+    with terminal(as_json) as out:
+        if path.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"--out is {path}; give a name that ends in .html")
+        with out.waiting("drawing"):
+            from rllib_lite.reports.html_report import write_report
+
+            written = write_report(run_dirs, path)
+        out.result(written, lambda _: f"Wrote {path}")
 
 
 @app.command()

@@ -2,12 +2,15 @@
 
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rllib_lite.config import Config
+from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
+from rllib_lite.reports import wording
 from rllib_lite.runtime.files import CONFIG, CURVE
 from rllib_lite.runtime.records import Summary
 
@@ -21,33 +24,21 @@ def _table(rows: Mapping[str, str | None]) -> str:
     return "\n".join(f"{name:12}{value}" for name, value in rows.items() if value)
 
 
-def _score(mean: float | None, interval: list[float] | None, success: float | None) -> str | None:
-    if mean is None:
-        return None
-    text = f"return {mean:.5g}"
-    if interval:
-        text += f" (95% interval {interval[0]:.5g} to {interval[1]:.5g})"
-    return text + ("" if success is None else f", {success:.0%} success")
+def _harmless(lines: Iterable[str]) -> str:
+    """What a model or an environment wrote must not steer the terminal."""
+    return "\n".join(
+        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
+    )
 
 
 def summary_text(summary: Summary) -> str:
-    root, seconds = Path(_short(summary["run_dir"])), summary["train_seconds"]
+    root = Path(_short(summary["run_dir"]))
     run_dir = shlex.quote(str(root))
     resume = f"rllib-lite train {shlex.quote(str(root / CONFIG))} --run-dir {run_dir}"
-    speed = (
-        f" in {seconds:.1f} s, {summary['env_steps'] / seconds:,.0f} a second" if seconds else ""
-    )
     ended = summary["status"] in ("finished", "stopped")
     return _table(
         {
-            "status": summary["status"],
-            "reason": summary["reason"],
-            "iteration": f"{summary['iteration']} of {summary['iterations']}",
-            "steps": f"{summary['env_steps']:,}{speed}",
-            "evaluation": _score(
-                summary["eval_return"], summary["eval_interval"], summary["eval_success"]
-            ),
-            "weights": (summary["weights_digest"] or "")[:16],
+            **wording.run_lines(summary),
             "files": str(root),
             "curve": str(root / CURVE) if ended and (root / CURVE).exists() else None,
             "next": {"running": None, "interrupted": resume, "failed": resume}.get(
@@ -58,35 +49,52 @@ def summary_text(summary: Summary) -> str:
 
 
 def evaluation_text(evaluation: Mapping[str, Any]) -> str:
-    return _table(
-        {
-            "checkpoint": f"iteration {evaluation['iteration']}",
-            "episodes": f"{evaluation['episodes']:,}",
-            "mean": _score(
-                evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
-            ),
-            "results": _short(evaluation["results"]),
-            "video": evaluation["video"] and _short(evaluation["video"]),
-        }
-    )
+    paths = {name: _short(evaluation[name]) for name in ("results", "video") if evaluation[name]}
+    return _table(wording.evaluation_lines(evaluation) | paths)
 
 
 def transcripts_text(episodes: Mapping[str, Mapping[str, Any]]) -> str:
     lines = []
     for name, episode in episodes.items():
-        group = episode["group_id"]
-        problem = f", problem {episode['problem_id']}" if episode["problem_id"] else ""
-        lines += [
-            "",
-            f"{name} of group {group}{problem}: return {episode['episode_return']:.4g}",
-        ]
-        for message in episode["transcript"]:
-            first, *rest = message["content"].split("\n")
-            lines += [f"  {message['role']:10}{first}", *(" " * 12 + line for line in rest)]
-    # What a model or an environment wrote must not steer the terminal.
-    return "\n".join(
-        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
+        lines += ["", wording.episode_title(name, episode)]
+        lines += [f"  {line}" for line in wording.conversation(episode)]
+    return _harmless(lines)
+
+
+def tick_text(tick: Mapping[str, Any]) -> str:
+    paths = {"candidate": tick["run"], "champion": tick["champion_path"]}
+    return _table(
+        {"outcome": tick["event"], "why": wording.comparison(tick)}
+        | {name: path and _short(path) for name, path in paths.items()}
     )
+
+
+def history_text(job: Mapping[str, Any]) -> str:
+    lines = [f"{'when':18}{'tick':>4}  {'event':13}{'data':10}why"]
+    for entry in job["history"]:
+        when = f"{datetime.fromisoformat(entry['time']).astimezone():%Y-%m-%d %H:%M}"
+        data = next(iter(entry["data"].values()), "")[:8]
+        why = wording.comparison(entry)
+        lines.append(f"{when:18}{entry['tick']:4}  {entry['event']:13}{data:10}{why}")
+    champion = job["champion"] and f"tick {job['champion']}, at {_short(job['champion_path'])}"
+    return f"{_harmless(lines)}\n\n{_table({'champion': champion or 'none yet'})}"
+
+
+def schedule_text(schedule: Schedule) -> str:
+    clock = f"{schedule.cron} in {schedule.timezone}" if schedule.cron else f"every {schedule.interval}"
+    return f"{schedule.name}: {_short(schedule.config)}, {clock}"
+
+
+def sweep_text(sweep: Mapping[str, Any]) -> str:
+    width = max(len(member["label"]) for member in sweep["members"])
+    lines = [
+        f"{member['label']:{width}}  seed {member['seed']}  {member['status']:9}"
+        + (member["reason"] or wording.score(member["eval_return"], None, None) or "")
+        for member in sweep["members"]
+    ]
+    report = sweep["report"] and _short(sweep["report"])
+    where = _table({"files": _short(sweep["sweep_dir"]), "report": report})
+    return f"{_harmless(lines)}\n\n{where}"
 
 
 def export_text(exported: Mapping[str, Any]) -> str:

@@ -8,13 +8,15 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
 from rllib_lite.cli.terminal import Terminal
-from rllib_lite.runtime.run import Run
+
+if TYPE_CHECKING:
+    from rllib_lite.runtime.run import Run
 
 _LINE_SECONDS = 2.0
 
@@ -69,17 +71,45 @@ class _Display(logging.Handler):
 
 
 @contextlib.contextmanager
-def showing_progress(out: Terminal, run: Run, root: Path) -> Iterator[None]:
+def showing_progress(out: Terminal, run: "Run", root: Path) -> Iterator[None]:
     config, done = run.config, run.store.progress.iteration if run.store.progress else 0
     doing = (
         f"Continuing {config.name} after iteration {done}" if done else f"Training {config.name}"
     )
     out.say(f"{doing} in {root}")
-    display, logger = _Display(out, config.iterations, done), logging.getLogger("rllib_lite")
+    display = _Display(out, config.iterations, done)
+    with _listening(display), contextlib.nullcontext() if display.bar.disable else display.bar:
+        yield
+
+
+class _Lines(logging.Handler):
+    """For many runs in a row: what begins or ends, and now and then where a run stands."""
+
+    def __init__(self, out: Terminal) -> None:
+        super().__init__()
+        self._out, self._last_line = out, time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        metrics = getattr(record, "metrics", {})
+        if getattr(record, "news", False):
+            self._out.say(f"{time.strftime('%H:%M:%S')}  {record.getMessage()}")
+        elif metrics.get("episodes") and time.monotonic() - self._last_line >= 5 * _LINE_SECONDS:
+            self._out.say("  iteration {iteration}  return {episode_return:.4g}".format(**metrics))
+        else:
+            return
+        self._last_line = time.monotonic()
+
+
+def showing_runs(out: Terminal) -> contextlib.AbstractContextManager[None]:
+    return _listening(_Lines(out))
+
+
+@contextlib.contextmanager
+def _listening(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("rllib_lite")
     logger.setLevel(logging.INFO)
-    logger.addHandler(display)
+    logger.addHandler(handler)
     try:
-        with contextlib.nullcontext() if display.bar.disable else display.bar:
-            yield
+        yield
     finally:
-        logger.removeHandler(display)
+        logger.removeHandler(handler)

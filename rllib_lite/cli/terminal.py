@@ -82,6 +82,21 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
 
 
 @contextlib.contextmanager
+def running_flow() -> Iterator[Any]:
+    """Gives the flows. One that is cancelled in Prefect ends the command as Ctrl-C does."""
+    from rllib_lite import flows
+
+    try:
+        yield flows
+    except Exception as error:
+        from prefect.exceptions import CancelledRun
+
+        if isinstance(error, CancelledRun):
+            raise KeyboardInterrupt from None
+        raise
+
+
+@contextlib.contextmanager
 def _own_stdout() -> Iterator[TextIO]:
     """Send whatever else is printed, by an environment or a C library, to standard error."""
     sys.stdout.flush()

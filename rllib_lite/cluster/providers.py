@@ -1,5 +1,8 @@
 """Where a run's Ray comes from."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
 
@@ -40,8 +43,35 @@ class OwnRay:
         EMBEDDED.stop()
 
 
+class _Lent(CallersRay):
+    """Another's cluster, which a run may bring up or replace but does not release."""
+
+    def __init__(self, owner: Provider) -> None:
+        self._owner = owner
+
+    def connect(self) -> None:
+        self._owner.connect()
+
+
+_lent: ContextVar[Provider | None] = ContextVar("lent", default=None)
+
+
+@contextlib.contextmanager
+def shared_cluster(config: Config, folder: Path, slots: int) -> Iterator[None]:
+    """Give the runs inside one cluster, which starts when the first of them needs it."""
+    provider = choose_provider(config, folder, max(slots, 1))
+    token = _lent.set(_Lent(provider))
+    try:
+        yield
+    finally:
+        _lent.reset(token)
+        provider.release()
+
+
 def choose_provider(config: Config, run_dir: Path, slots: int) -> Provider:
     """`slots` is how many processes will each reserve a CPU."""
+    if lent := _lent.get():
+        return lent
     cluster = config.cluster
     if is_connected():
         if cluster.kuberay or cluster.address not in (None, "auto", _connected_address()):

@@ -13,6 +13,7 @@ from rllib_lite.errors import did_you_mean
 _WAYS_OUT = {
     "greater_than": "give more than {gt:g}",
     "greater_than_equal": "give {ge:g} or more",
+    "less_than": "give less than {lt:g}",
     "less_than_equal": "give {le:g} or less",
     "literal_error": "give {expected}",
     "int_parsing": "give a whole number",
@@ -26,7 +27,7 @@ _WAYS_OUT = {
     "string_type": "give text, in quotes if it looks like a number",
     "string_too_short": "give some text",
     "string_pattern_mismatch": "use up to 80 letters, digits, dots, dashes and underscores",
-    "tuple_type": "give a list, such as [64, 64]",
+    "tuple_type": "give a list in brackets, with commas between its entries",
     "dict_type": "give keys with values",
     "model_type": "it is a section, so set the keys inside it",
 }
@@ -41,17 +42,17 @@ def walk_fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str,
                 yield from walk_fields(kind, f"{prefix}{name}.")
 
 
-def explain(error: ValidationError, model: type[BaseModel]) -> str:
+def explain(error: ValidationError, model: type[BaseModel], whole: str = "A config") -> str:
     """One line for each thing that is wrong."""
     fields = dict(walk_fields(model))
-    return "\n".join(_line(details, fields) for details in error.errors())
+    return "\n".join(_line(details, fields, whole) for details in error.errors())
 
 
-def _line(details: ErrorDetails, fields: dict[str, FieldInfo]) -> str:
+def _line(details: ErrorDetails, fields: dict[str, FieldInfo], whole: str) -> str:
     key = ".".join(map(str, details["loc"]))
     kind, value, context = details["type"], details["input"], details.get("ctx", {})
     if kind in ("extra_forbidden", "invalid_key"):
-        return f"{key} is not a setting.{_nearest_key(key, value, fields)}"
+        return f"{key} is not a setting.{_nearest_key(key, value, fields, whole)}"
     if kind == "missing":
         key = "env.id" if key == "env" else key
         return f"{key} is missing. {fields[key].description}"
@@ -66,7 +67,7 @@ def _line(details: ErrorDetails, fields: dict[str, FieldInfo]) -> str:
     return f"{key} is {json.dumps(value, default=str, ensure_ascii=False)[:80]}; {way_out}"
 
 
-def _nearest_key(key: str, value: object, fields: dict[str, FieldInfo]) -> str:
+def _nearest_key(key: str, value: object, fields: dict[str, FieldInfo], whole: str) -> str:
     section, _, last = key.rpartition(".")
     if elsewhere := [known for known in fields if known.endswith(f".{last}") or known == last]:
         return f" Did you mean {' or '.join(elsewhere)}?"
@@ -74,4 +75,4 @@ def _nearest_key(key: str, value: object, fields: dict[str, FieldInfo]) -> str:
     if hint := did_you_mean(last, siblings):
         return hint.replace("mean ", f"mean {section}.") if section else hint
     inner = f"{key}.{next(iter(value))}" if isinstance(value, dict) and value else key
-    return did_you_mean(inner, fields) or f" {section or 'A config'} takes {', '.join(siblings)}."
+    return did_you_mean(inner, fields) or f" {section or whole} takes {', '.join(siblings)}."

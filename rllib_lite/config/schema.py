@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, PositiveInt, field_validator, model_valid
 
 from rllib_lite.config.filtering import FilterConfig
 from rllib_lite.config.language import LanguageConfig
-from rllib_lite.config.section import Section, named_or_imported
+from rllib_lite.config.section import NAME_PATTERN, Section, named_or_imported
 from rllib_lite.import_strings import is_import_string
 
 CONFIG_VERSION = 1
@@ -31,6 +31,8 @@ class EnvConfig(Section):
     By default the environment's registered reward threshold."""
     native_vector: bool = True
     """Step the environment's own vector form, if it has one that matches separate copies."""
+    backend: Literal["gymnasium", "envpool"] = "gymnasium"
+    """envpool collects on EnvPool's version of `env.id`, and gives up exact resuming."""
 
 
 class RolloutConfig(Section):
@@ -46,6 +48,12 @@ class RolloutConfig(Section):
     """Groups per round, in groups mode."""
     group_size: int = Field(8, ge=1)
     """Episodes per group, in groups mode."""
+    overlap: bool = False
+    """Collect the next batch while this one is trained on, with weights one version behind."""
+
+    def policy_version(self, iteration: int) -> int:
+        """The checkpoint whose weights collect the batch of `iteration`."""
+        return max(iteration - 1 - self.overlap, 0)
 
 
 class ModelConfig(Section):
@@ -249,7 +257,7 @@ class Config(Section):
 
     version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
     """The version of the config format."""
-    name: str = Field("run", pattern=r"^\w[\w.-]{0,79}$")
+    name: str = Field("run", pattern=NAME_PATTERN)
     """Names the flow run and the default run directory. By default the recipe or file name."""
     seed: int = Field(0, ge=0)
     """Every random number of the run derives from this."""
@@ -279,6 +287,16 @@ class Config(Section):
     """Retries and deadlines."""
     cluster: ClusterConfig = ClusterConfig()
     """Which Ray to use."""
+    loggers: tuple[str, ...] = ()
+    """Where else each iteration's metrics go: tensorboard, or module:callable of your own."""
+
+    @field_validator("loggers", mode="before")
+    @classmethod
+    def _are_loggers(cls, value: object) -> object:
+        names = [value] if isinstance(value, str) else value
+        for name in names if isinstance(names, list | tuple) else ():
+            named_or_imported(str(name), ["tensorboard"])
+        return names
 
     @model_validator(mode="after")
     def _collection_suits_the_rest(self) -> Self:
@@ -297,6 +315,11 @@ class Config(Section):
             raise ValueError(
                 f"rollout.group_size is 1, where every {estimator} advantage is zero; "
                 "give 2 or more"
+            )
+        if self.env.backend == "envpool" and (rollout.mode != "steps" or self.env.problems):
+            raise ValueError(
+                "EnvPool cannot reset to a given seed or problem, which groups and env.problems "
+                "need; set env.backend=gymnasium"
             )
         for key in ("envs", "groups") if rollout.mode == "groups" else ("envs",):
             if rollout.workers > (count := getattr(rollout, key)):

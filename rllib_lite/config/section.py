@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 from rllib_lite.errors import did_you_mean
 from rllib_lite.import_strings import is_import_string
 
+NAME_PATTERN = r"^\w[\w.-]{0,79}$"
+"""What can name a folder."""
+
 
 class Section(BaseModel):
     """Frozen, with unknown keys refused. A field's docstring is its description."""

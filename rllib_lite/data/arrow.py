@@ -39,6 +39,10 @@ def write_batch(batch: Batch, path: str | os.PathLike[str]) -> None:
     for key, values in leaves(batch.steps).items():
         array = pa.LargeListArray.from_arrays(offsets, _to_arrow(values))
         add(key, array, level="step", **_describe(values))
+        if values.dtype == torch.bool:  # Arrow packs them into bits, which no tensor can view.
+            name, raw = next(reversed(columns)), _to_arrow(values.view(torch.uint8))
+            arrays[f"_{name}"] = pa.LargeListArray.from_arrays(offsets, raw)
+            columns[name]["bytes"] = f"_{name}"
 
     metadata = json.dumps({"format": "batch", "version": BATCH_VERSION, "columns": columns})
     record = pa.record_batch(arrays, metadata={_METADATA: metadata})
@@ -66,7 +70,7 @@ def read_batch(path: str | os.PathLike[str]) -> Batch:
     rows, steps, text = {}, {}, {}
     lengths = np.zeros(len(table), np.int64)
     for name, column in metadata["columns"].items():
-        chunks, key = table[name], tuple(column["path"])
+        chunks, key = table[column.get("bytes", name)], tuple(column["path"])
         array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
         if column["level"] == "text":
             text[key[0]] = array.to_numpy(zero_copy_only=False)
@@ -105,4 +109,4 @@ def _to_tensor(array: pa.Array, column: dict[str, Any], file: np.ndarray) -> tor
     else:
         values = values.copy()
     tensor = torch.from_numpy(values).reshape(count, *column["shape"])
-    return tensor.to(getattr(torch, column["dtype"]))
+    return tensor.view(torch.bool) if "bytes" in column else tensor.to(getattr(torch, column["dtype"]))

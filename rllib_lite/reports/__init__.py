@@ -1,1 +1,1 @@
-"""Pictures of a run."""
+"""Runs as text, pictures and pages."""

@@ -8,6 +8,8 @@ import numpy as np
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.native import make_lanes
+from rllib_lite.envs.pool import PoolLanes
 from rllib_lite.policies.policy import Policy
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.rollout.player import Player
@@ -76,14 +78,19 @@ class StepCollector:
     ) -> None:
         self._config, self._rank, self._problems = config, rank, problems
         self._first_ids = _share(config.rollout.envs, config, rank)
-        self.player = Player.of(policy, factory, len(self._first_ids))
+        count = len(self._first_ids)
+        self._pool = PoolLanes(factory, count) if config.env.backend == "envpool" else None
+        self.player = Player(policy, self._pool or make_lanes(factory, count), factory.success_return)
 
     def restore(self, open_episodes: Batch | None) -> int:
         if open_episodes is None:
             for lane, number in enumerate(self._first_ids):
                 self.player.start(lane, self._episode(number))
             return 0
-        lost = restore_open_episodes(self.player, open_episodes, self._episode)
+        if self._pool:
+            lost = list(range(len(open_episodes)))
+        else:
+            lost = restore_open_episodes(self.player, open_episodes, self._episode)
         for lane in lost:
             number = int(open_episodes.rows["episode_id"][lane]) + self._config.rollout.envs
             self.player.start(lane, self._episode(number))
@@ -95,7 +102,7 @@ class StepCollector:
             lambda ended: self._episode(ended.id + rollout.envs),
             _sampling(self._config, round, self._rank),
             rollout.steps,
-            policy_version=iteration - 1,
+            rollout.policy_version(iteration),
         )
 
     def save(self) -> Batch:
@@ -136,7 +143,8 @@ class GroupCollector:
         )
         waiting = fill_lanes(self.player, episodes)
         rng = _sampling(config, round, self._rank)
-        return self.player.play(lambda _: next(waiting, None), rng, policy_version=iteration - 1)
+        version = config.rollout.policy_version(iteration)
+        return self.player.play(lambda _: next(waiting, None), rng, policy_version=version)
 
     def save(self) -> None:
         return None

@@ -1,5 +1,6 @@
 """A collector process: collects, merges and evaluates."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,8 +42,8 @@ class CollectorRole:
 
     def collect(
         self, checkpoint: Checkpoint, round: int, problems: File | None
-    ) -> tuple[File, File | None, Tally]:
-        """This rank's part of the next batch, and the episodes that it leaves open."""
+    ) -> tuple[File, File | None, Tally, float]:
+        """This rank's part of the next batch, the episodes left open, and the time it played."""
         files, rank, iteration = self._files, self._rank, checkpoint.next_iteration
         policy = self._load(checkpoint.state)
         saved = checkpoint.open_episodes[rank] if checkpoint.open_episodes else None
@@ -57,14 +58,16 @@ class CollectorRole:
             )
             restarted = collector.restore(Batch.read(files.verified(saved)) if saved else None)
 
+        started = time.perf_counter()
         with seeded(derive_seed(self._config.seed, "model", iteration, round, rank)):
             batch = collector.collect(iteration, checkpoint.rounds + round)
+        seconds = time.perf_counter() - started
         batch, excluded = _without_excluded(batch)
         part = files.write(part_name(iteration, round, rank), batch.write, flush=False)
         if (left_open := collector.save()) is not None:
             self._open_episodes = files.write(open_episodes_name(iteration, rank), left_open.write)
         self._collector = collector
-        return part, self._open_episodes, _tally(batch, restarted, excluded)
+        return part, self._open_episodes, _tally(batch, restarted, excluded), seconds
 
     def merge(self, name: str, parts: Sequence[File]) -> File:
         batch = Batch.concat([Batch.read(self._files.verified(part)) for part in parts])

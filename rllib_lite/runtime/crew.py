@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.nodes import gpu_count
 from rllib_lite.cluster.providers import Provider, choose_provider
 from rllib_lite.cluster.waiting import DeadlineError, wait_for
@@ -20,6 +21,11 @@ from rllib_lite.runtime.roles import Assignment, LocalGroup, RoleWorker
 
 COLLECTOR, LEARNER = "collector", "learner"
 _PLACEMENT_SECONDS = 10
+
+
+def slots_for(*configs: Config) -> int:
+    """The CPUs that the largest of these runs reserves. Its two roles share them."""
+    return max(max(config.rollout.workers, config.learner.workers) for config in configs)
 
 
 class Crew:
@@ -36,6 +42,8 @@ class Crew:
         self._gpu_slots = max(self._sizes.get(role, 0) for role in self._on_gpus)
         self._provider: Provider | None = None
         self._groups: dict[str, RayWorkerGroup | LocalGroup] = {}
+        self._ahead: dict[tuple[str, str], tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        """By role and method: the arguments of a call that was sent early, and its references."""
 
     def connect(self) -> None:
         """Bring the cluster up, unless every role runs in this process."""
@@ -72,7 +80,7 @@ class Crew:
         assignment = Assignment(
             config, self._files, self._factory, may_use_gpu, secrets.token_hex(8)
         )
-        starting = {}
+        starting: dict[str, Any] = {}
         for role, size in sizes.items():
             if not size:
                 continue
@@ -80,8 +88,7 @@ class Crew:
             group = RayWorkerGroup(pools[role], worker, role, world_size=size, timeout=timeout)
             self._groups[role] = group
             # Not waited for yet, so that all workers import torch at the same time.
-            for rank, ref in enumerate(group.execute_all_async("begin", assignment)):
-                starting[f"{role} rank {rank}"] = ref
+            starting |= _named(role, group, "begin", assignment)
         for role in sizes.keys() - self._groups.keys():
             self._groups[role] = LocalGroup(role)
             self._groups[role].execute_all_sync("begin", assignment)
@@ -101,7 +108,22 @@ class Crew:
 
     def all(self, role: str, deadline: str, method: str, *args: Any) -> list[Any]:
         with self._calling(role, deadline) as group:
+            sent, refs = self._ahead.pop((role, method), (None, {}))
+            if sent == args:
+                return wait_for(refs, group.timeout)
             return group.execute_all_sync("run", method, *args)
+
+    def ahead(self, role: str, method: str, *args: Any) -> None:
+        """Send a call that `all` is going to make, if the role has processes of its own."""
+        group, (sent, _) = self._groups.get(role), self._ahead.get((role, method), (None, {}))
+        if isinstance(group, RayWorkerGroup) and sent != args and EMBEDDED.reachable():
+            self._ahead[role, method] = args, _named(role, group, "run", method, *args)
+
+    def catch_up(self, seconds: float) -> None:
+        """Wait for the calls that were sent early. Whoever takes their results gets the errors."""
+        for _, refs in self._ahead.values():
+            with contextlib.suppress(Exception):
+                wait_for(refs, seconds)
 
     def first(self, role: str, deadline: str, method: str, *args: Any) -> Any:
         with self._calling(role, deadline) as group:
@@ -160,6 +182,11 @@ class Crew:
             raise error from None
 
     def _dismiss(self) -> None:
-        groups, self._groups = self._groups, {}
+        groups, self._groups, self._ahead = self._groups, {}, {}
         for group in groups.values():
             group.close()
+
+
+def _named(role: str, group: RayWorkerGroup, *call: Any) -> dict[str, Any]:
+    """Send `call` to every worker, for `wait_for`."""
+    return {f"{role} rank {rank}": ref for rank, ref in enumerate(group.execute_all_async(*call))}

@@ -29,7 +29,7 @@ def export_run(run_dir: Path, out: Path, best: bool) -> dict[str, Any]:
     from rllib_lite.runtime.checkpoints import read_policy
 
     policy, interface = read_policy(history.files, checkpoint.state), {}
-    with _replacing(out.absolute()) as draft:
+    with replacing(out.absolute()) as draft:
         if is_language:
             policy.export(draft)
         else:
@@ -44,7 +44,7 @@ def _is_empty_folder(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _replacing(out: Path) -> Iterator[Path]:
+def replacing(out: Path) -> Iterator[Path]:
     folder = out.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         folder.mkdir()

@@ -46,6 +46,10 @@ def state_name(iteration: int) -> str:
     return f"{CHECKPOINTS}/{iteration:06}/state.safetensors"
 
 
+def behind_name(iteration: int) -> str:
+    return f"{CHECKPOINTS}/{iteration:06}/behind.safetensors"
+
+
 def fitted_name(iteration: int) -> str:
     return f"{SCRATCH}/{iteration:06}.safetensors"
 
@@ -119,6 +123,13 @@ class RunFiles:
         if kept.digest != file.digest:
             raise self._damaged(file)
         return kept
+
+    def point(self, name: str, target: str) -> None:
+        """Make `name` a link to `target`, with no moment at which it leads nowhere."""
+        with self.draft(name) as link:
+            link.symlink_to(target)
+            link.replace(self.root / name)
+            _flush(self.root)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[None]:

@@ -19,5 +19,7 @@ def device_of(assignment: Assignment) -> str:
 
 
 def threads_of(assignment: Assignment, world_size: int) -> int:
-    share = min(max(usable_cores() // world_size, 1), _MOST_THREADS)
+    # Learners and collectors take turns with the cores, unless they work at the same time.
+    sharers = world_size * (2 if assignment.config.rollout.overlap else 1)
+    share = min(max(usable_cores() // sharers, 1), _MOST_THREADS)
     return assignment.config.learner.threads or share

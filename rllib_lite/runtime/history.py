@@ -57,6 +57,8 @@ class History:
     @classmethod
     def of(cls, run_dir: str | os.PathLike[str]) -> History:
         root = Path(run_dir).absolute()
+        if root.is_symlink():  # Once, since a champion may be switched between two reads.
+            root = root.resolve()
         if not (root / JOURNAL).is_file() or not (history := cls(root)).settings:
             inside = sorted(path.parent.name for path in root.glob(f"*/{JOURNAL}"))
             raise InputError(

@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rllib_lite.config import Config
+from rllib_lite.config.section import NAME_PATTERN
 from rllib_lite.errors import InputError
 from rllib_lite.problems.source import Source
 
+RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
 # These say where a run goes on and for how long, not what it computes. A run whose cluster has
 # moved, or whose deadline proved too short, must be able to continue.
-_FREE = {"iterations", "name", "version", "cluster", "faults"}
+_FREE = {"iterations", "name", "version", "cluster", "faults", "loggers"}
 
 
 def fingerprint(*values: Any) -> str:
@@ -34,13 +38,37 @@ def settings_of(config: Config, data: dict[str, str], **options: Any) -> dict[st
     return settings
 
 
+def data_digests(config: Config) -> dict[str, str]:
+    return {key: source.digest() for key, source in problem_sources(config).items()}
+
+
+def identity_of(config: Config, digests: dict[str, str], *more: Any) -> str:
+    """A digest of what a run computes."""
+    # Without defaults, so that a setting added in a later release does not move the run.
+    return fingerprint(settings_of(config, digests, exclude=_FREE, exclude_defaults=True), *more)
+
+
+def runs_folder() -> Path:
+    return Path(os.environ.get(RUNS_VARIABLE) or "runs")
+
+
+def inside_runs_folder(name: str, key: str) -> Path:
+    """The folder that a form's field `key` names. It cannot lead out of the runs folder."""
+    path = runs_folder() / name
+    if not all(re.fullmatch(NAME_PATTERN, part) for part in name.split("/")):
+        raise InputError(
+            f"{key} is {name!r}; name a folder inside {runs_folder()} with up to 80 letters, "
+            "digits, dots, dashes and underscores, a letter or digit first"
+        )
+    if not path.resolve().is_relative_to(runs_folder().resolve()):
+        raise InputError(f"{key} is {name!r}, a link that leaves {runs_folder()}; give another")
+    return path
+
+
 def default_run_dir(config: Config, from_run: Path | None = None) -> Path:
     """The same for the same command and data, so that running it again continues the run."""
-    digests = {key: source.digest() for key, source in problem_sources(config).items()}
-    # Without defaults, so that a setting added in a later release does not move the run.
-    settings = settings_of(config, digests, exclude=_FREE, exclude_defaults=True)
     origin = str(from_run.resolve()) if from_run else None
-    return Path("runs") / f"{config.name}-{fingerprint(settings, origin)[:8]}"
+    return runs_folder() / f"{config.name}-{identity_of(config, data_digests(config), origin)[:8]}"
 
 
 def refuse_changes(stored: Config, given: Config, root: Path) -> None:

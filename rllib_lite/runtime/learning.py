@@ -1,6 +1,7 @@
 """A learner process: makes the first weights, filters, fits and imagines, and trains."""
 
 import os
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -91,12 +92,13 @@ class LearnerRole:
         """Rank 0 writes the new state and returns it; `adopt` then tells the others of it."""
         iteration, learner = checkpoint.next_iteration, self._load(checkpoint.state)
         batch = selected_rows(self._files, batches, selection) if batches else None
-        self._state = None
+        self._state, started = None, time.perf_counter()
         with seeded(derive_seed(self._config.seed, "model in training", iteration, self._rank)):
             metrics: Metrics = {**learner.update(batch, iteration)} if batch else {"updates": 0}
         if self._rank:
             return None
-        trained = write_state(self._files, learner, iteration, metrics)
+        work = {"work_seconds": time.perf_counter() - started}
+        trained = write_state(self._files, learner, iteration, metrics).model_copy(update=work)
         self._state = trained.state
         return trained
 

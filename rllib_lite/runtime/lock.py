@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rllib_lite.errors import InputError
+from rllib_lite.errors import BusyError
 
 LOCK = ".lock"
 # `is_locked` holds the lock for an instant, and must not turn an owner away.
@@ -25,8 +25,8 @@ def hold_lock(root: Path) -> Iterator[None]:
             time.sleep(_PAUSE_SECONDS)
         else:
             owner = (root / LOCK).read_text(errors="replace").strip() or "another process"
-            raise InputError(
-                f"{root} is in use by {owner}. Wait for it, stop it, or give another --run-dir"
+            raise BusyError(
+                f"{root} is in use by {owner}. Wait for it, stop it, or use another folder"
             )
         with contextlib.suppress(OSError):  # The owner's name is a courtesy; the disk may be full.
             file.truncate(0)
@@ -40,6 +40,6 @@ def is_locked(root: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
     return False

@@ -29,13 +29,12 @@ class Outcome:
     persisted: Sequence[Persisted]
     selection: Selection
     trained: Trained
-    evaluation: Evaluation | None
     fitted: Trained | None = None
     imagined: Imagined | None = None
 
     @property
     def seconds(self) -> dict[str, float]:
-        """Of each stage that ran, evaluation aside."""
+        """Of each stage that ran."""
         stages: dict[str, Sequence[Result | None]] = {
             "collect": self.collected,
             "persist": self.persisted,
@@ -52,15 +51,14 @@ class Outcome:
 
 
 def advance(
-    before: Progress, outcome: Outcome, tally: Tally, seconds: float, config: Config
+    before: Progress,
+    checkpoint: Checkpoint,
+    outcome: Outcome,
+    evaluation: Evaluation | None,
+    tally: Tally,
+    seconds: float,
+    config: Config,
 ) -> Progress:
-    checkpoint = Checkpoint(
-        iteration=before.iteration + 1,
-        state=outcome.trained.state,
-        open_episodes=outcome.collected[-1].open_episodes,
-        weights_digest=outcome.trained.weights_digest,
-        rounds=before.checkpoint.rounds + len(outcome.collected),
-    )
     why_empty = outcome.selection.why_empty
     skips = before.skips + 1 if why_empty else 0
     changes = {
@@ -75,7 +73,7 @@ def advance(
     if tally.groups:
         (highest, *recent), spread = before.spreads or (0.0,), tally.spread_sum / tally.groups
         changes["spreads"] = (max(highest, spread), *[*recent, spread][-RECENT_SPREADS:])
-    if evaluation := outcome.evaluation:
+    if evaluation:
         mean = evaluation.mean_return
         changes |= {"eval_return": mean, "eval_success": evaluation.success_rate}
         if before.best_return is None or mean >= before.best_return:
@@ -83,9 +81,9 @@ def advance(
     return before.model_copy(update=changes)
 
 
-def metrics_of(progress: Progress, outcome: Outcome, tally: Tally, seconds: float) -> Metrics:
+def metrics_of(progress: Progress, outcome: Outcome, evaluation: Evaluation | None, tally: Tally, seconds: float) -> Metrics:
     """The iteration's line of metrics.jsonl."""
-    episodes, evaluation = tally.episodes, outcome.evaluation
+    episodes = tally.episodes
     return {
         "iteration": progress.iteration,
         "env_steps": progress.env_steps,
@@ -105,6 +103,7 @@ def metrics_of(progress: Progress, outcome: Outcome, tally: Tally, seconds: floa
         **(outcome.imagined.metrics if outcome.imagined else {}),
         **outcome.trained.metrics,
         "seconds": round(seconds, 5),
+        "work_seconds": round(sum(r.work_seconds for r in (*outcome.collected, outcome.trained)), 5),
         **{f"{stage}_seconds": round(own, 5) for stage, own in outcome.seconds.items()},
     }
 

@@ -53,6 +53,8 @@ class Checkpoint(Record):
     weights_digest: str
     rounds: int = 0
     """Rounds collected so far, and so in groups mode the position in the data."""
+    behind: File | None = None
+    """With `rollout.overlap`, the state before this one, which collects the next batch."""
 
     @property
     def next_iteration(self) -> int:
@@ -60,7 +62,21 @@ class Checkpoint(Record):
 
     @property
     def files(self) -> tuple[File, ...]:
-        return (self.state, *self.open_episodes)
+        return (self.state, *self.open_episodes, *([self.behind] if self.behind else []))
+
+    def for_collectors(self) -> "Checkpoint":
+        """What the next batch depends on, and nothing else."""
+        only = {"state": self.behind or self.state, "behind": None, "weights_digest": ""}
+        return self.model_copy(update=only)
+
+    def after(self, collected: Sequence["Collected"], **changes: object) -> "Checkpoint":
+        """One iteration on, as far as its collections decide that."""
+        own = {
+            "iteration": self.next_iteration,
+            "open_episodes": collected[-1].open_episodes,
+            "rounds": self.rounds + len(collected),
+        }
+        return self.model_copy(update=own | changes)
 
 
 class Tally(Record):
@@ -95,6 +111,8 @@ class Result(Record):
     """The cache key that it was made under."""
     cached: bool = Field(False, exclude=True)
     seconds: float = 0
+    work_seconds: float = 0
+    """The part of it in which a worker played or computed, and did not read, write or wait."""
 
     @property
     def files(self) -> tuple[File, ...]:

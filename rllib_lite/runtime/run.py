@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,18 @@ from pathlib import Path
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import DamagedFileError, Error, RunError
-from rllib_lite.runtime.crew import Crew
+from rllib_lite.loggers import Loggers
+from rllib_lite.runtime.crew import COLLECTOR, Crew
 from rllib_lite.runtime.evaluating import Played
+from rllib_lite.runtime.files import behind_name
 from rllib_lite.runtime.history import History
 from rllib_lite.runtime.identity import default_run_dir, settings_of
 from rllib_lite.runtime.outcome import RECENT_SPREADS, Outcome, advance, has_collapsed, metrics_of
 from rllib_lite.runtime.records import (
     Checkpoint,
+    Collected,
     Evaluation,
+    File,
     Progress,
     Summary,
     Tally,
@@ -39,7 +43,12 @@ QUICK_SECONDS = 1.0
 
 
 class Run:
-    def __init__(self, config: Config, store: RunStore, factory: EnvFactory) -> None:
+    """A user's own iteration reads `config` and `checkpoint`, and calls `path`."""
+
+    def __init__(
+        self, config: Config, store: RunStore, factory: EnvFactory, loggers: Loggers
+    ) -> None:
+        self._loggers = loggers
         self.config, self.settings = config, settings_of(config, store.data.digests)
         self.store, self.files = store, store.files
         self.crew = Crew(config, store.files, factory)
@@ -55,6 +64,15 @@ class Run:
     def progress(self) -> Progress:
         assert self.store.progress is not None
         return self.store.progress
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The last one, from which the next iteration goes on."""
+        return self.progress.checkpoint
+
+    def path(self, file: File) -> Path:
+        """Where a stage's file lies."""
+        return self.files.root / file.path
 
     @property
     def has_iterations_left(self) -> bool:
@@ -74,6 +92,10 @@ class Run:
         return every is not None and iteration % every == 0
 
     @property
+    def training_problems(self) -> File | None:
+        return problems.file if (problems := self.store.data.training) else None
+
+    @property
     def final_episodes(self) -> int:
         problems = self.store.data.evaluation
         return problems.count if problems else self.config.evaluation.final_episodes
@@ -84,6 +106,7 @@ class Run:
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
+        self.crew.catch_up(self.config.faults.collect_seconds)  # That is training's time.
         started = time.perf_counter()
         try:
             yield
@@ -95,15 +118,37 @@ class Run:
         first = Checkpoint(iteration=0, state=trained.state, weights_digest=trained.weights_digest)
         self.store.commit(Progress(checkpoint=first))
 
-    def commit(self, outcome: Outcome) -> None:
+    def collect_ahead(self, collected: Sequence[Collected]) -> None:
+        """With `rollout.overlap`, have the collectors begin on the next iteration's batch.
+
+        Nothing is recorded. The next collect stage makes the same call, and finds it under way.
+        """
+        if self.config.rollout.overlap and collected[-1].iteration < self.config.iterations:
+            checkpoint = self._next_checkpoint(collected).for_collectors()
+            self.crew.ahead(COLLECTOR, "collect", checkpoint, 0, self.training_problems)
+
+    def _next_checkpoint(self, collected: Sequence[Collected], **changes: object) -> Checkpoint:
+        last, behind = self.checkpoint, None
+        if self.config.rollout.overlap:  # A link, so that it outlasts the pruning of `last`.
+            behind = last.state.model_copy(update={"path": behind_name(last.next_iteration)})
+            if not self.files.intact(behind):
+                self.files.keep(behind.path, last.state)
+        return last.after(collected, behind=behind, **changes)
+
+    def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
         """Make an iteration count."""
+        trained = outcome.trained
+        checkpoint = self._next_checkpoint(
+            outcome.collected, state=trained.state, weights_digest=trained.weights_digest
+        )
         now = time.perf_counter()
         tally = Tally.total([collected.tally for collected in outcome.collected])
         seconds = now - (self._clock or now)
-        progress = advance(self.progress, outcome, tally, seconds, self.config)
-        metrics = metrics_of(progress, outcome, tally, seconds)
+        progress = advance(self.progress, checkpoint, outcome, evaluation, tally, seconds, self.config)
+        metrics = metrics_of(progress, outcome, evaluation, tally, seconds)
         collapses = has_collapsed(progress) and not has_collapsed(self.progress)
         self.store.commit(progress, metrics)
+        self._loggers.log(metrics, progress.env_steps)
         if collapses and self.config.rollout.group_size > 1:
             _log.warning(
                 "The spread of returns within groups has collapsed: for %d iterations it has been "
@@ -152,7 +197,8 @@ class Run:
         self.store.set_status("running", flow_run_id=flow_run_id)
         self.quick, self._clock = False, None
         try:
-            yield
+            with self._loggers.opened(self.files.root):
+                yield
         except BaseException as error:
             with contextlib.suppress(Error):  # The disk may be what failed.
                 if isinstance(error, Exception):
@@ -167,7 +213,11 @@ class Run:
 
 @contextlib.contextmanager
 def open_run(
-    config: Config, run_dir: PathLike | None = None, from_run: PathLike | None = None
+    config: Config,
+    run_dir: PathLike | None = None,
+    from_run: PathLike | None = None,
+    *,
+    own_data: bool = False,
 ) -> Iterator[Run]:
     """Own the run directory, and release the cluster at the end whatever happens.
 
@@ -184,10 +234,11 @@ def open_run(
         yield run
         return
     root = Path(run_dir or default_run_dir(config, origin)).absolute()
-    factory = find_environment(config)
+    factory, loggers = find_environment(config), Loggers(config.loggers)
     try_model(config, factory)
-    with RunStore.open(root, config, origin, partial(try_episode, config, factory)) as store:
-        run = Run(config, store, factory)
+    vet = partial(try_episode, config, factory)
+    with RunStore.open(root, config, origin, vet, own_data) as store:
+        run = Run(config, store, factory, loggers)
         token = _open_run.set(run)
         try:
             yield run

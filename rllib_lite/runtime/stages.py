@@ -50,8 +50,8 @@ def initialize(run: Run) -> Trained:
 
 def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
     """Play the policy of `checkpoint`. Each collector leaves its rows in a scratch file."""
-    iteration = checkpoint.next_iteration
-    problems = run.store.data.training and run.store.data.training.file
+    iteration, problems = checkpoint.next_iteration, run.training_problems
+    checkpoint = checkpoint.for_collectors()
     inputs = (*checkpoint.files, *([problems] if problems else []))
     settings = ("seed", "env", "rollout", "filter")
     key = _key(run, "collect", settings, inputs, checkpoint.rounds, round)
@@ -64,7 +64,7 @@ def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
 
     def make() -> Collected:
         answers = run.crew.all(COLLECTOR, "collect_seconds", "collect", checkpoint, round, problems)
-        parts, open_episodes, tallies = zip(*answers, strict=True)
+        parts, open_episodes, tallies, seconds = zip(*answers, strict=True)
         if (tally := Tally.total(tallies)).excluded and not tally.episodes:
             raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
         if tally.overflows and not tally.length_sum:
@@ -78,6 +78,7 @@ def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
             parts=parts,
             open_episodes=tuple(file for file in open_episodes if file),
             tally=tally,
+            work_seconds=max(seconds),
         )
 
     return _once(run, Collected, key, iteration, make)

@@ -1,9 +1,11 @@
 """Evaluating a stored run, which may still be training in another process."""
 
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import TypedDict
 
 from rllib_lite.config import Config, load_config
@@ -79,8 +81,12 @@ def open_assessment(
     best: bool = False,
     workers: int | None = None,
     video: bool = False,
+    rival: Path | None = None,
 ) -> Iterator[Assessment]:
-    """Check the request and read its problems, before anything slow starts."""
+    """Check the request and read its problems, before anything slow starts.
+
+    With `rival`, that run's last weights play this run's episodes.
+    """
     if episodes is not None and problems is not None:
         raise InputError(
             "both episodes and problems are given; each problem plays once, so give one"
@@ -89,7 +95,8 @@ def open_assessment(
         if value is not None and value < least:
             raise InputError(f"{name} is {value}; give {least} or more")
     history = History.of(run_dir)
-    files, checkpoint = history.files, history.checkpoint(best=best)
+    files, player = history.files, History.of(rival) if rival else history
+    checkpoint = player.checkpoint(best=best)
     config = _config(history, problems, workers)
     if video and config.language:
         raise InputError("a text environment has no video; `rllib-lite show` prints transcripts")
@@ -99,7 +106,7 @@ def open_assessment(
     with contextlib.ExitStack() as stack:
         stack.callback(files.remove, own)
         # A copy, because a live run deletes its older checkpoints.
-        weights = files.write(f"{own}/weights", files.read(checkpoint.state), flush=False)
+        weights = files.write(f"{own}/weights", player.files.read(checkpoint.state), flush=False)
         chosen = history.data.evaluation
         if problems is not None:
             source = Source.find(str(problems), "problems")
@@ -107,6 +114,8 @@ def open_assessment(
         count = episodes or (chosen.count if chosen else _EPISODES)
         stack.callback(crew.release)
         plan = Plan.of(checkpoint.iteration, weights, count, chosen)
+        if rival:
+            plan = dataclasses.replace(plan, results=f"{EVALUATIONS}/champion-{rival.name}.parquet")
         assessment = Assessment(config, files, crew, checkpoint.iteration, plan)
         if video:
             assessment.film(factory)

@@ -54,10 +54,12 @@ class RunStore:
         config: Config,
         from_run: Path | None,
         vet: Callable[[Problem | None], None],
+        own_data: bool = False,
     ) -> Iterator[RunStore]:
         """Lock `root`, and start a run there or go back to its last sound checkpoint.
 
         `vet` gets the run's first problem. If it refuses, a new directory is removed again.
+        With `own_data`, a run goes on with its copy of a data set that has since changed.
         """
         is_new, is_run = not root.exists(), (root / layout.JOURNAL).is_file()
         source = History.of(from_run) if from_run and not is_run else None
@@ -79,7 +81,7 @@ class RunStore:
                 ) from None
             store = cls(root, config)
             try:
-                store._adopt(History(root), from_run)
+                store._adopt(History(root), from_run, own_data)
                 problems = store.data.training
                 vet(ProblemTable(root / problems.file.path)[0] if problems else None)
             except InputError:
@@ -88,8 +90,13 @@ class RunStore:
                 raise
             yield store
 
-    def _adopt(self, history: History, from_run: Path | None) -> None:
+    def _adopt(self, history: History, from_run: Path | None, own_data: bool) -> None:
         root, config = self.files.root, self._config
+        if history.settings.get("champion"):
+            raise InputError(
+                f"{root} is a champion, which never changes; to train on from its weights, give "
+                f"another --run-dir and --from {root}"
+            )
         origin = str(from_run.resolve()) if from_run else None
         self.last_status = history.status
         # A run that stored no batch may take other settings: the old ones may be why it did not.
@@ -109,7 +116,10 @@ class RunStore:
                 layout.START, source.files.read(source.checkpoint().state)
             )
 
-        self.data = prepare_data(self.files, config, history.data if begun else None)
+        if begun and own_data and all(map(self.files.intact, history.data.files)):
+            self.data = history.data
+        else:
+            self.data = prepare_data(self.files, config, history.data if begun else None)
         settings = {
             "config": config.model_dump(mode="json"),
             "from": origin,

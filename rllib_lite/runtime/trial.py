@@ -13,6 +13,7 @@ from gymnasium import spaces
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.lanes import SeparateLanes
+from rllib_lite.envs.pool import PoolLanes
 from rllib_lite.envs.text.session import Session
 from rllib_lite.errors import EnvError, InputError
 from rllib_lite.import_strings import require_extra
@@ -27,6 +28,8 @@ def find_environment(config: Config) -> EnvFactory:
             factory.make().close()
             return factory
         space, _ = factory.spaces()
+        if config.env.backend == "envpool":
+            PoolLanes(factory, 1)
         if config.dynamics and not (
             isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
         ):

@@ -6,6 +6,7 @@ from builders import CUDA, collector_for, config_for
 from toy_envs import ACTIONS
 
 from rllib_lite.algorithms.fused import FusedObjective
+from rllib_lite.algorithms.graphed import GraphedObjective
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.objective import Coefficients, Objective, Samples
 from rllib_lite.algorithms.optimizer import FlatAdam
@@ -120,11 +121,12 @@ def test_bf16_is_close_to_float32_and_keeps_float32_weights(device):
     assert weights(learner).dtype == torch.float32
 
 
-def test_a_learner_restored_from_its_state_goes_on_identically():
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_a_learner_restored_from_its_state_goes_on_identically(device):
     overrides = ("model.normalize_observations=true", "algorithm.normalize_rewards=true")
-    first, batch = prepared(config := config_for("CartPole-v1", *overrides))
+    first, batch = prepared(config := config_for("CartPole-v1", *overrides), device)
     first.update(batch, 1)
-    second, _ = prepared(config)
+    second, _ = prepared(config, device)
     second.load({name: tensor.clone() for name, tensor in first.state().items()})
     assert first.update(batch, 2) == second.update(batch, 2)
     assert torch.equal(weights(first), weights(second))
@@ -191,3 +193,34 @@ def test_the_fused_objective_equals_autograd(actions, estimator, hidden):
         results.append((terms, {name: p.grad.clone() for name, p in policy.named_parameters()}))
     assert terms[-1] > 0.1
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", [CUDA])
+@pytest.mark.parametrize("actions", ACTIONS)
+def test_a_cuda_graph_makes_the_updates_of_the_plain_path(actions, device):
+    overrides = ("rollout.steps=25", "algorithm.minibatch_size=64", "algorithm.entropy_coef=0.1")
+    more = ("algorithm.clip_schedule=linear", "iterations=2", "algorithm.learning_rate=1e-2")
+    config = config_for("toy_envs:Anything", *overrides, *more, "model.channels=[]", actions=actions)
+    (graphed, batch), (plain, _) = prepared(config, device), prepared(config, device)
+    assert isinstance(graphed._objective, GraphedObjective)
+    plain._objective = Objective(plain.policy, torch.device(device), False)
+    for iteration, own in enumerate((batch, batch[::2]), 1):
+        expected = pytest.approx(plain.update(own, iteration), rel=1e-3, abs=1e-5)
+        assert graphed.update(own, iteration) == expected
+    torch.testing.assert_close(weights(graphed), weights(plain), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("memory", ["null", "gru"])
+def test_a_batch_of_older_weights_is_weighed_by_importance(memory, device):
+    overrides = ("rollout.overlap=true", f"model.memory={memory}", *ONE_UPDATE)
+    learner, batch = prepared(config_for("CartPole-v1", *overrides), device)
+    _, samples, _ = learner._prepare(batch)
+    # As if the old policy had been twice as likely to take even steps, and a fifth for odd ones.
+    ratios = torch.tensor([0.5, 5.0]).repeat(batch.num_steps // 2)
+    batch.steps["log_prob"] -= ratios.log()
+    metrics = learner.update(batch, 1)
+    expected = -(samples.advantages.cpu() * ratios.clamp(max=2)).mean()
+    assert metrics["policy_loss"] == pytest.approx(float(expected), abs=1e-3)
+    assert metrics["clip_fraction"] == 0
+    assert metrics["staleness"] == pytest.approx((0.1931 + 2.3906) / 2, abs=1e-3)

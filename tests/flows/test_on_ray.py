@@ -3,11 +3,13 @@
 import gymnasium as gym
 import pytest
 import ray
-from runs import eventually, small
+from runs import eventually, metrics, small
 
+from rllib_lite import load_config
 from rllib_lite.data import Batch
 from rllib_lite.errors import CapacityError
 from rllib_lite.flows import train
+from rllib_lite.runtime.run import Run
 
 pytestmark = pytest.mark.usefixtures("prefect", "ray_cluster")
 ON_RAY = ("rollout.workers=1", "learner.workers=1", "learner.device=cpu")
@@ -39,3 +41,27 @@ def test_more_workers_than_the_cluster_holds(tmp_path):
         CapacityError, match=r"asked for 9 CPUs.*have 8 CPUs. Lower rollout.workers"
     ):
         train(small("rollout.workers=9", "rollout.envs=9", "faults.retries=0"), tmp_path)
+
+
+@pytest.mark.parametrize("recipe", ["cartpole-ppo", "cartpole-grpo"])
+def test_overlap_is_one_version_behind_and_does_not_depend_on_timing(tmp_path, monkeypatch, recipe):
+    overlap = ("rollout.overlap=true", "learner.threads=1", "storage.keep_checkpoints=1")
+    in_turn = train(small(*overlap, recipe=recipe), tmp_path / "in turn")
+    config, commit, ahead = small(*overlap, *ON_RAY, recipe=recipe), Run.commit, []
+
+    def commit_or_die(run, outcome, evaluation):
+        if (iteration := outcome.collected[0].iteration) < 6:
+            ahead.append(iteration)
+            eventually((tmp_path / f"run/.scratch/{iteration + 1:06}-0-0.arrow").exists)
+        if ahead == [1, 2, 3]:
+            raise RuntimeError("the flow dies with a batch under way")
+        commit(run, outcome, evaluation)
+
+    monkeypatch.setattr(Run, "commit", commit_or_die)
+    with pytest.raises(RuntimeError, match="the flow dies"):
+        train(load_config(config, "faults.retries=0"), tmp_path / "run")
+    assert train(config, tmp_path / "run")["weights_digest"] == in_turn["weights_digest"]
+    batches = map(Batch.read, sorted(tmp_path.glob("run/rollouts/*")))
+    assert [b.rows["policy_version"].unique().item() for b in batches] == [0, 0, 1, 2, 3, 4]
+    stale = [line["staleness"] > 1e-9 for line in metrics(tmp_path / "run")]
+    assert stale == [False, *[True] * 5]

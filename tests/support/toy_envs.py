@@ -245,3 +245,21 @@ class Shows(Counter):
 
 
 SHOWN = {"bytes": spaces.Box(0, 255, (2,), np.uint8), "choice": spaces.Discrete(3)}
+
+
+class Dial(gym.Env):
+    """One step. Action 1 pays more, unless the file `flipped` exists: then, in training, 0 does."""
+
+    action_space = observation_space = spaces.Discrete(2)
+
+    def __init__(self, flipped="flipped"):
+        self.flipped = Path(flipped)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.misleads = seed < 2**30 and self.flipped.exists()
+        return 0, {}
+
+    def step(self, action):
+        reward = float(action != self.misleads) + 0.1 * self.np_random.random()
+        return 0, reward, True, False, {}

@@ -1,0 +1,156 @@
+"""The flows behind the four deployments: a flat form each, round the flow of the same name.
+
+Prefect's form ignores unions and nested defaults, so fields are plain values and choices. What
+the form cannot check fails the flow run with our own message.
+"""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from prefect import Flow, flow, get_client, get_run_logger
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Failed
+from pydantic import Field
+
+from rllib_lite.config import Config, load_config
+from rllib_lite.config.schedules import promotion
+from rllib_lite.errors import BusyError, Error
+from rllib_lite.flows.evaluation import run_assessment
+from rllib_lite.flows.retraining import announcing_failure, run_tick
+from rllib_lite.flows.server import patience
+from rllib_lite.flows.sweeping import default_sweep_dir, run_sweep
+from rllib_lite.flows.training import run_name, run_training
+from rllib_lite.recipes import recipe_paths
+from rllib_lite.runtime.champions import Job
+from rllib_lite.runtime.grids import parse_grid
+from rllib_lite.runtime.identity import inside_runs_folder
+from rllib_lite.runtime.standalone import open_assessment
+
+
+def _about(title: str, description: str) -> Any:
+    return Field(title=title, description=description)
+
+
+_AS_IS = "as in the config"
+if TYPE_CHECKING:
+    RecipeName = str
+else:
+    RecipeName = Literal[tuple(recipe_paths())]
+Recipe = Annotated[RecipeName, _about("Recipe", "A ready config. Unused if a config file is given.")]
+ConfigPath = Annotated[str, _about("Config file", "A YAML file on the machine that runs the flow.")]
+Overrides = Annotated[
+    list[str], _about("Overrides", "Any other settings, each as key=value: algorithm.epochs=8.")
+]
+
+
+def _deployed(function: Callable[..., Any]) -> Flow[..., Any]:
+    @functools.wraps(function)
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with patience():
+                return function(*args, **kwargs)
+        except Error as error:
+            get_run_logger().error("%s", error)
+            return Failed(message=str(error))
+
+    return flow(explained, persist_result=False)
+
+
+def _rename(name: str) -> None:
+    with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+        client.set_flow_run_name(flow_run.id, name)
+
+
+def _config(recipe: str, config_path: str, *overrides: str) -> Config:
+    config = load_config(config_path.strip() or recipe, *filter(str.strip, overrides))
+    address = os.environ.get("RLLIB_LITE_RAY_ADDRESS")  # Of the worker's own cluster.
+    if address and not (config.cluster.address or config.cluster.kuberay):
+        return load_config(config, f"cluster.address={json.dumps(address)}")
+    return config
+
+
+@_deployed
+def train(
+    recipe: Recipe = "cartpole-ppo",
+    config_path: ConfigPath = "",
+    name: Annotated[str, _about("Run name",
+        "Its folder inside the runs folder. By default one made from the settings. The same "
+        "name and settings continue a run.",
+    )] = "",
+    iterations: Annotated[int, _about("Iterations", "How often to collect and train. 0 keeps the config's.")] = 0,
+    seed: Annotated[int, _about("Seed", "Every random number derives from it. 0 keeps the config's.")] = 0,
+    device: Annotated[Literal["as in the config", "auto", "cpu", "cuda"], _about("Device", "Where the update runs."
+    )] = "as in the config",
+    overrides: Overrides = [],
+) -> Any:
+    """Train a policy. Retry continues the run from its last checkpoint."""
+    common = {"iterations": iterations, "seed": seed, "learner.device": device}
+    given = [f"{key}={value}" for key, value in common.items() if value not in (0, _AS_IS)]
+    run_dir = inside_runs_folder(name, "the run name") if (name := name.strip()) else None
+    config = _config(recipe, config_path, *given, *overrides)
+    _rename(name.replace("/", "-") or run_name(config))
+    return run_training(config, run_dir)
+
+
+@_deployed
+def evaluate(
+    name: Annotated[str, _about("Run name", "A folder inside the runs folder, or nightly/champion.")],
+    episodes: Annotated[int, _about("Episodes", "0 plays every held-out problem, or else 100 episodes.")] = 0,
+    problems: Annotated[str, _about("Problems", "A data set to play instead, each problem once.")] = "",
+    best: Annotated[bool, _about("Best checkpoint", "Take the best-evaluated one, not the last.")] = False,
+) -> Any:
+    """Score a run's policy on episodes that training never saw."""
+    run_dir = inside_runs_folder(name.strip(), "the run name")
+    _rename(f"evaluate-{name.strip().replace('/', '-')}")
+    with open_assessment(run_dir, episodes or None, problems.strip() or None, best) as assessment:
+        return run_assessment(assessment)
+
+
+@_deployed
+def retrain(
+    name: Annotated[str, _about("Job name", "Its folder inside the runs folder holds the champion.")] = "nightly",
+    recipe: Recipe = "order-execution-ppo",
+    config_path: ConfigPath = "",
+    overrides: Overrides = [],
+    confidence: Annotated[float, _about("Confidence", "How sure it must be that the candidate is better.")] = 0.95,
+    skip_unchanged: Annotated[bool, _about("Skip if unchanged", "Do nothing if config and data are as last time.")] = False,
+    from_champion: Annotated[bool, _about("Start from the champion", "Otherwise from new weights.")] = True,
+    keep_runs: Annotated[int, _about("Runs to keep", "Of the latest candidates. 0 keeps all. Champions stay.")] = 0,
+) -> Any:
+    """Train a candidate from the champion, and promote it if it is better on held-out episodes."""
+    job_dir = inside_runs_folder(name.strip(), "the job name")
+    _rename(f"retrain-{job_dir.name}")
+    try:
+        with announcing_failure(job_dir):
+            rules = promotion(
+                confidence=confidence,
+                skip_unchanged=skip_unchanged,
+                from_champion=from_champion,
+                keep_runs=keep_runs or None,
+            )
+            return run_tick(_config(recipe, config_path, *overrides), Job(job_dir), rules)
+    except BusyError as error:
+        return Cancelled(name="Skipped", message=f"Another tick is running: {error}")
+
+
+@_deployed
+def sweep(
+    recipe: Recipe = "cartpole-ppo",
+    config_path: ConfigPath = "",
+    grid: Annotated[list[str], _about("Grid", "Each a key and its values: algorithm.epochs=[4, 10].")] = [],
+    seeds: Annotated[list[int], _about("Seeds", "Every combination runs with each of them.")] = [0, 1, 2],
+    name: Annotated[str, _about("Sweep name", "Its folder inside the runs folder.")] = "",
+    overrides: Overrides = [],
+) -> Any:
+    """Train a grid of settings with several seeds, and write a report. Retry redoes only failures."""
+    config = _config(recipe, config_path, *overrides)
+    folder = inside_runs_folder(name, "the sweep name") if (name := name.strip()) else default_sweep_dir(config)
+    _rename(folder.name)
+    result = run_sweep(config, parse_grid(list(filter(str.strip, grid))), tuple(seeds), folder)
+    if isinstance(result, dict) and result["failed"]:
+        return Failed(message=f"{result['failed']} of {len(result['members'])} members failed.")
+    return result

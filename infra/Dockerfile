@@ -1,0 +1,26 @@
+# One image for the Prefect server, its worker and the Ray nodes. From the repository's root:
+#
+#   docker build -f infra/Dockerfile -t rllib-lite .
+FROM python:3.11-slim-bookworm
+
+ARG EXTRAS=box2d,llm,tensorboard
+WORKDIR /opt/rllib-lite
+COPY pyproject.toml constraints.txt README.md ./
+COPY flows flows
+COPY tasks tasks
+COPY infra infra
+COPY rllib_lite rllib_lite
+# PyPI's torch runs on CUDA too. Ray's head asks cloud metadata addresses who it is unless that
+# file is in its home.
+RUN pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]" \
+    && useradd --create-home --uid 1000 runner \
+    && echo '{}' > /home/runner/ray_bootstrap_config.yaml \
+    && install -d -o runner /project
+
+ENV DO_NOT_TRACK=1 \
+    PREFECT_SERVER_ANALYTICS_ENABLED=false \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
+USER 1000
+WORKDIR /project
+CMD ["rllib-lite", "--help"]

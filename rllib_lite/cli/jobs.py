@@ -1,0 +1,135 @@
+"""The commands that look after many runs: serving, retraining and sweeping."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rllib_lite.cli.arguments import Json, Overrides, Source
+from rllib_lite.cli.printing import history_text, schedule_text, sweep_text, tick_text
+from rllib_lite.cli.progress import showing_runs
+from rllib_lite.cli.terminal import running_flow, terminal
+from rllib_lite.config import load_config
+from rllib_lite.config.schedules import check_comparable, load_schedules, promotion
+from rllib_lite.errors import InputError
+from rllib_lite.flows.embedded_server import head_start
+from rllib_lite.runtime.identity import RUNS_VARIABLE, runs_folder
+
+
+def serve(
+    schedules_file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[SCHEDULES_FILE]", help="Retraining jobs, and when each runs."),
+    ] = None,
+    runs_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The runs folder. By default runs/.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", help="By default 4200, or any if that is taken.")
+    ] = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, help="Flow runs at a time.")] = 1,
+) -> None:
+    """Start the Prefect UI, and run what is started there or is on a schedule."""
+    with terminal(as_json=False) as out:
+        schedules = load_schedules(schedules_file) if schedules_file else []
+        if (folder := (runs_dir or runs_folder()).absolute()).is_file():
+            raise InputError(f"{folder} is a file; give a folder as --runs-dir")
+        os.environ[RUNS_VARIABLE] = str(folder)
+        with contextlib.ExitStack() as stack:
+            with out.waiting("starting Prefect"):
+                from rllib_lite.flows import serving
+                from rllib_lite.flows.server import server_with_ui
+
+                clocks = [serving.prefect_schedule(schedule) for schedule in schedules]
+                address, password = stack.enter_context(server_with_ui(port))
+
+            def ready() -> None:
+                out.print(f"Prefect UI   {address}")
+                if password:
+                    out.print(f"password     the line in {password}")
+                out.print(f"runs folder  {folder}")
+                out.print("deployments  train, evaluate, retrain, sweep")
+                for schedule in schedules:
+                    out.print(f"schedule     {schedule_text(schedule)}")
+                out.say("Ctrl-C stops it all. An unfinished run continues on Retry.")
+
+            stack.enter_context(showing_runs(out))
+            serving.serve(clocks, limit, ready)
+        out.say("Stopped.")
+
+
+def retrain(
+    source: Source,
+    overrides: Overrides = None,
+    job_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Holds the champion. By default runs/NAME-job."),
+    ] = None,
+    confidence: Annotated[
+        float, typer.Option(help="How sure it must be that the candidate is better.")
+    ] = 0.95,
+    skip_unchanged: Annotated[
+        bool, typer.Option("--skip-unchanged", help="Do nothing if config and data are as before.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a candidate from the champion, and promote it if it is better. One tick, now."""
+    with terminal(as_json) as out:
+        check_comparable(config := load_config(source, *overrides or ()))
+        promotion(confidence=confidence)
+        folder = job_dir or runs_folder() / f"{config.name}-job"
+        out.on_interrupt = "The same command continues the candidate."
+        with head_start(), showing_runs(out), running_flow() as flows:
+            tick = flows.retrain(config, folder, confidence, skip_unchanged)
+        out.result(tick, tick_text)
+
+
+def rollback(
+    job_dir: Annotated[Path, typer.Argument(metavar="JOB_DIR", help="A retraining job's folder.")],
+    to: Annotated[
+        int | None,
+        typer.Option(metavar="TICK", help="By default the champion before the present one."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Make an earlier champion the champion again."""
+    with terminal(as_json) as out:
+        from rllib_lite.runtime.champions import Job
+
+        (job := Job.of(job_dir)).roll_back(to)
+        out.result(job.summary(), history_text)
+
+
+def sweep(
+    source: Source,
+    overrides: Overrides = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=[A,B]", help="A setting and its values. May be repeated."),
+    ] = None,
+    seeds: Annotated[
+        str, typer.Option(metavar="A,B", help="Every combination runs with each.")
+    ] = "0,1,2",
+    sweep_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Holds the runs. By default runs/NAME-sweep."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a grid of settings with several seeds. The same command again continues it."""
+    with terminal(as_json) as out:
+        from rllib_lite.runtime.grids import members_of, parse_grid
+
+        config, values = load_config(source, *overrides or ()), parse_grid(grid or ())
+        try:
+            numbers = [int(seed) for seed in seeds.strip("[]").split(",")]
+        except ValueError:
+            raise InputError(f"--seeds is {seeds}; give whole numbers, such as 0,1,2") from None
+        members_of(config, values, numbers, Path())
+        out.on_interrupt = "The same command continues the sweep."
+        with head_start(), showing_runs(out), running_flow() as flows:
+            result = flows.sweep(config, values, numbers, sweep_dir)
+        out.result(result, sweep_text)
+    raise typer.Exit(bool(result["failed"]))

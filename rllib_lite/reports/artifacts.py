@@ -1,0 +1,86 @@
+"""What a flow run's page shows. As a program, prints that for a run directory as JSON."""
+
+import base64
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from rllib_lite.reports import markdown, wording
+from rllib_lite.reports.curve import draw_curve
+from rllib_lite.reports.transcripts import best_and_worst
+from rllib_lite.runtime import files
+from rllib_lite.runtime.history import History
+
+_MOST_ROWS = 200
+
+
+def of_run(history: History, *, brief: bool = False) -> dict[str, Any]:
+    """By key: Markdown, or the rows of a table. `brief` leaves out what takes time."""
+    found: dict[str, Any] = {"summary": _summary(history)}
+    if brief or not history.metrics():
+        return found
+    drawn = history.files.root / files.CURVE
+    is_final = history.status.get("evaluation") and drawn.exists()
+    picture = base64.b64encode(drawn.read_bytes() if is_final else draw_curve(history)).decode()
+    # An image artifact would print its data URL as well.
+    found["learning-curve"] = f"![Return against steps](data:image/png;base64,{picture})"
+    if history.config.filter:
+        found["groups"] = [_groups(line) for line in history.metrics()[-_MOST_ROWS:]]
+    if history.config.language:
+        found["transcripts"] = "\n\n".join(
+            f"**{markdown.plain(wording.episode_title(name, episode))}**\n\n"
+            + markdown.block("\n".join(wording.conversation(episode)))
+            for name, episode in best_and_worst(history).items()
+        )
+    return found
+
+
+def evaluation_summary(evaluation: Mapping[str, Any]) -> str:
+    return _facts("Evaluation", wording.evaluation_lines(evaluation))
+
+
+def tick_summary(tick: Mapping[str, Any]) -> str:
+    lines = {"outcome": tick["event"], "why": wording.comparison(tick), "candidate": tick["run"]}
+    return _facts("Retraining", lines | {"champion": tick["champion_path"]})
+
+
+def sweep_summary(sweep: Mapping[str, Any]) -> str:
+    rows = [
+        (
+            member["label"],
+            member["seed"],
+            member["status"],
+            member["reason"] or wording.score(member["eval_return"], None, None),
+        )
+        for member in sweep["members"]
+    ]
+    where = _facts("Sweep", {"files": sweep["sweep_dir"], "report": sweep["report"]})
+    return f"{where}\n\n{markdown.table(('settings', 'seed', 'status', 'result'), rows)}"
+
+
+def _summary(history: History) -> str:
+    where = {
+        "run directory": str(history.files.root),
+        "inside it": f"{files.CONFIG}, {files.METRICS}, {files.ROLLOUTS}/, {files.CHECKPOINTS}/",
+    }
+    return _facts(history.config.name, wording.run_lines(history.summary()) | where)
+
+
+def _facts(title: str, lines: wording.Lines) -> str:
+    return markdown.table((title, ""), ((name, value) for name, value in lines.items() if value))
+
+
+def _groups(line: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "iteration": line["iteration"],
+        "collected": line["groups"],
+        "kept": line["groups_kept"],
+        "dropped": line["groups"] - line["groups_kept"],
+        "dropped for a zero score": line["groups_zero"],
+        "mean score of the kept": float(f"{line['kept_score_mean']:.4g}"),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(of_run(History.of(sys.argv[1]))))

@@ -1,0 +1,133 @@
+"""One self-contained HTML page that compares runs. It has no script and loads nothing."""
+
+import base64
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from pathlib import Path
+
+from rllib_lite.reports import charts, wording
+from rllib_lite.reports.comparing import Setting, bootstrap_interval, find_runs, gather
+from rllib_lite.reports.transcripts import best_and_worst
+from rllib_lite.runtime.exports import replacing
+
+_CURVES = {
+    "episode_return": "Return in training",
+    "eval_return": "Return in evaluation",
+    "success_rate": "Success in training",
+    "entropy": "Entropy",
+}
+_STAGES = ("collect", "persist", "filter", "fit", "imagine", "update")
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>rllib-lite report</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem;
+       color: #1c1c1c; background: white }
+h2 { margin-top: 2.2rem } p { color: #555 } img { width: 100% } div { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #ddd }
+pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere }
+</style>
+"""
+
+
+def write_report(folders: Sequence[Path], out: Path) -> dict[str, object]:
+    runs = find_runs(folders)
+    settings, differing = gather(runs)
+    parts = [_tag("h1", f"{_count(len(runs), 'run')}, {_count(len(settings), 'setting')}")]
+    for task in dict.fromkeys(setting.task for setting in settings):
+        parts += _results(task, [setting for setting in settings if setting.task == task])
+    for section in (_differences(settings, differing), _time(settings), _rest(settings)):
+        parts += section
+    with replacing(out.absolute()) as draft:
+        draft.write_text(_HEAD + "\n".join(parts) + "\n", "utf-8", "replace")
+    return {"report": str(out.absolute()), "runs": len(runs), "settings": len(settings)}
+
+
+def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
+    yield _tag("h2", task)
+    scored = sorted((one for one in settings if one.returns), key=lambda one: -(one.score or 0))
+    rows: list[Sequence[object]] = [
+        (
+            rank,
+            setting.label,
+            f"{setting.score:.5g}",
+            "{:.5g} to {:.5g}".format(*bootstrap_interval(setting.returns)),
+            ", ".join(f"{own.mean():.4g}" for own in setting.returns),
+        )
+        for rank, setting in enumerate(scored, 1)
+    ]
+    rows += [("", one.label, "not finished", "", "") for one in settings if not one.returns]
+    yield _table(("rank", "setting", "final return", "95% interval", "each seed"), rows)
+    yield _tag(
+        "p",
+        "The interval is a bootstrap over seeds and their evaluation episodes. With one seed it "
+        "says nothing about other seeds, and with few it is too narrow. Below, a line is the mean "
+        "of the seeds and its band their range.",
+    )
+    yield _picture(charts.curves(settings, _CURVES), "Learning curves")
+
+
+def _differences(settings: Sequence[Setting], keys: Sequence[str]) -> Iterator[str]:
+    yield _tag("h2", "What differs")
+    rows = [(key, *(setting.values.get(key, "null") for setting in settings)) for key in keys]
+    if rows:
+        yield _table(("setting", *range(1, len(settings) + 1)), rows)
+    else:
+        yield _tag("p", "Nothing that affects training, seeds aside.")
+
+
+def _time(settings: Sequence[Setting]) -> Iterator[str]:
+    yield _tag("h2", "Time per stage")
+    ran = [stage for stage in _STAGES if any(s.seconds(f"{stage}_seconds") for s in settings)]
+    rows = []
+    for setting in settings:
+        total, own = setting.seconds("seconds"), [setting.seconds(f"{s}_seconds") for s in ran]
+        parts = [*own, max(total - sum(own), 0)]
+        shares = (f"{part:.2f} ({part / (sum(parts) or 1):.0%})" for part in parts)
+        rows.append((setting.label, *shares, f"{total:.2f}"))
+    yield _table(("seconds in a run", *ran, "between stages", "all"), rows)
+
+
+def _rest(settings: Sequence[Setting]) -> Iterator[str]:
+    if filtered := [setting for setting in settings if setting.curve("groups_kept")]:
+        yield _tag("h2", "The filter's decisions")
+        yield _picture(charts.filter_decisions(filtered), "Groups kept and dropped")
+    for setting in settings:
+        if setting.runs[0].config.language:
+            yield _tag("h2", f"Transcripts of {setting.label}")
+            for name, episode in best_and_worst(setting.runs[0]).items():
+                yield _tag("p", wording.episode_title(name, episode))
+                yield _tag("pre", "\n".join(wording.conversation(episode)))
+    yield _tag("h2", "Runs")
+    yield _table(
+        ("setting", "seed", "status", "iterations", "run directory"),
+        (
+            (one.label, run.config.seed, run.summary()["status"], len(run.metrics()), run.files.root)
+            for one in settings
+            for run in one.runs
+        ),
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _tag(name: str, text: object) -> str:
+    return f"<{name}>{escape(str(text))}</{name}>"
+
+
+def _table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["".join(_tag("th", cell) for cell in header)]
+    lines += ["".join(_tag("td", cell) for cell in row) for row in rows]
+    return "<div><table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table></div>"
+
+
+def _picture(svg: bytes, description: str) -> str:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return f'<img alt="{description}" src="{source}">'

@@ -1,0 +1,49 @@
+"""Whether a candidate beats the champion: a paired, one-sided t-test."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from rllib_lite.errors import RunError
+from rllib_lite.intervals import mean_interval
+from rllib_lite.runtime.records import Record
+
+
+class Verdict(Record):
+    episodes: int
+    confidence: float
+    candidate_return: float
+    champion_return: float | None = None
+    lower_bound: float | None = None
+    """Of the candidate's mean gain over the champion."""
+
+    @property
+    def promotes(self) -> bool:
+        return self.lower_bound is None or self.lower_bound > 0
+
+
+def read_returns(results: Path) -> np.ndarray:
+    """Of an evaluation's episodes, with NaN for one that was excluded."""
+    return pq.ParquetFile(results).read(["return"])["return"].to_numpy().astype(float)
+
+
+def judge(candidate: np.ndarray, champion: np.ndarray | None, confidence: float) -> Verdict:
+    """The returns are of the same episodes, in the same order."""
+    if champion is None:
+        mean, count = np.nanmean(candidate), int(np.isfinite(candidate).sum())
+        return Verdict(episodes=count, confidence=confidence, candidate_return=mean)
+    both = np.isfinite(candidate - champion)
+    interval = mean_interval((candidate - champion)[both], 2 * confidence - 1)
+    if interval is None:
+        raise RunError(
+            f"candidate and champion have only {both.sum()} scored episodes in common; "
+            "hold out more problems"
+        )
+    return Verdict(
+        episodes=int(both.sum()),
+        confidence=confidence,
+        candidate_return=candidate[both].mean(),
+        champion_return=champion[both].mean(),
+        lower_bound=interval[0],
+    )

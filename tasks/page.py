@@ -1,0 +1,110 @@
+"""The artifacts on a flow run's page. Nothing here can fail a run, or hold up an iteration."""
+
+import contextlib
+import contextvars
+import json
+import logging
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
+from prefect.runtime import flow_run
+
+from rllib_lite.reports import artifacts
+from rllib_lite.runtime.history import History
+from rllib_lite.runtime.run import Run
+
+_log = logging.getLogger(__name__)
+_PROGRESS_SECONDS = 5
+_FIRST_REDRAW_SECONDS, _LONGEST_REDRAW_SECONDS = 60, 600
+_PATIENCE_SECONDS = 5
+"""How long the end of a flow run waits for a server that is away."""
+
+
+class _Page:
+    """Keeps one artifact for each key, also over the retries of a flow run."""
+
+    def __init__(self, client: SyncPrefectClient) -> None:
+        self._client, self._flow_run = client, UUID(flow_run.id)
+        ours = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run]))
+        self._ids = {found.key: found.id for found in client.read_artifacts(artifact_filter=ours)}
+
+    def show(self, contents: Mapping[str, Any]) -> None:
+        """A number is a progress bar, a list a table, and text is Markdown."""
+        for key, data in contents.items():
+            kind = {str: "markdown", list: "table"}.get(type(data), "progress")
+            data = json.dumps(data) if kind == "table" else data
+            if key in self._ids:
+                self._client.update_artifact(self._ids[key], ArtifactUpdate(data=data))
+            else:
+                new = ArtifactCreate(key=key, type=kind, data=data, flow_run_id=self._flow_run)
+                self._ids[key] = self._client.create_artifact(new).id
+
+
+def _in_background(work: Callable[[_Page], None]) -> threading.Thread:
+    def guarded() -> None:
+        try:
+            with get_client(sync_client=True) as client:
+                work(_Page(client))
+        except Exception as error:
+            _log.warning("The flow run's artifacts could not be updated: %s", error)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[guarded], daemon=True)
+    thread.start()
+    return thread
+
+
+def publish(key: str, data: Any) -> None:
+    _in_background(lambda page: page.show({key: data})).join(_PATIENCE_SECONDS)
+
+
+@contextlib.contextmanager
+def run_page(run: Run) -> Iterator[None]:
+    """Keep the page up with `run`, and complete it however the run ends."""
+    over, last = threading.Event(), dict[str, Any]()
+
+    def progress() -> dict[str, float]:
+        done = run.store.progress.iteration if run.store.progress else 0
+        return {"progress": 100 * done / run.config.iterations}
+
+    def follow(page: _Page) -> None:
+        pause = _FIRST_REDRAW_SECONDS
+        redraw_at = time.monotonic() + pause
+        page.show(shown := progress())
+        while not over.wait(_PROGRESS_SECONDS):
+            with contextlib.suppress(Exception):  # The server may well be back for the end.
+                if (now := progress()) != shown:
+                    page.show(shown := now)
+                    if time.monotonic() > redraw_at:
+                        pause = min(2 * pause, _LONGEST_REDRAW_SECONDS)
+                        redraw_at = time.monotonic() + pause
+                        page.show(_drawn_apart(run))
+        page.show(progress() | last)
+
+    thread, interrupted = _in_background(follow), False
+    try:
+        yield
+    except BaseException as error:
+        interrupted = not isinstance(error, Exception)
+        raise
+    finally:
+        try:
+            last |= artifacts.of_run(History(run.files.root), brief=interrupted)
+        except Exception as error:
+            _log.warning("The flow run's artifacts could not be made: %s", error)
+        over.set()
+        thread.join(1 if interrupted else _PATIENCE_SECONDS)
+
+
+def _drawn_apart(run: Run) -> dict[str, Any]:
+    """In a process of its own, so that ours does not grow with Matplotlib and the whole journal."""
+    command = [sys.executable, "-m", artifacts.__name__, str(run.files.root)]
+    return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=120))

@@ -1,0 +1,116 @@
+"""The deployments' flows and the page of a flow run, without a browser."""
+
+import json
+
+import pytest
+from prefect import get_client
+from runs import GROUPS, IN_PROCESS, SMALL, metrics, small
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny_models import text_config
+
+from rllib_lite.errors import InputError
+from rllib_lite.flows import deployments, train
+from rllib_lite.reports import markdown
+from rllib_lite.reports.html_report import write_report
+from rllib_lite.tasks import page
+
+pytestmark = pytest.mark.usefixtures("prefect")
+HOSTILE = "```</pre><img src=x onerror=alert(1)>[a](b)"
+
+
+@pytest.fixture(autouse=True)
+def runs_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLLIB_LITE_RUNS_DIR", str(tmp_path / "runs"))
+    return tmp_path / "runs"
+
+
+def artifacts_of(state):
+    with get_client(sync_client=True) as client:
+        found = client.read_artifacts()
+    return {one.key: one.data for one in found if one.flow_run_id == state.state_details.flow_run_id}
+
+
+def test_a_form_trains_and_its_page_is_filled(runs_folder):
+    overrides = [*SMALL[1:], *GROUPS, *IN_PROCESS, " "]
+    state = deployments.train("cartpole-grpo", "", "mine", 3, 7, "cpu", overrides, return_state=True)
+    assert state.result()["run_dir"] == str(runs_folder / "mine")
+    assert "seed: 7" in (runs_folder / "mine/config.yaml").read_text()
+    found = artifacts_of(state)
+    assert found["progress"] == 100
+    assert found["learning-curve"].startswith("![Return against steps](data:image/png;base64,iVBOR")
+    assert [row["kept"] for row in json.loads(found["groups"])] == [
+        line["groups_kept"] for line in metrics(runs_folder / "mine")
+    ]
+    assert markdown.plain(runs_folder / "mine") in found["summary"]
+    scored = deployments.evaluate("mine", 2, return_state=True)
+    assert "| episodes | 2 |" in artifacts_of(scored)["evaluation"]
+
+
+@pytest.mark.parametrize(
+    ("flow", "fields", "message"),
+    [
+        ("train", {"iterations": -1}, "iterations is -1; give 1 or more"),
+        ("train", {"overrides": ["sed=1"]}, "Did you mean seed?"),
+        ("train", {"overrides": ["name=../up"]}, "use up to 80 letters"),
+        ("train", {"config_path": "lost.yaml"}, "neither a recipe nor a file"),
+        ("train", {"name": "../up"}, "name a folder inside"),
+        ("train", {"name": "/tmp/up"}, "name a folder inside"),
+        ("train", {"name": "link/up"}, "a link that leaves"),
+        ("evaluate", {"name": "a/../.."}, "name a folder inside"),
+        ("retrain", {"name": ".."}, "name a folder inside"),
+        ("sweep", {"name": "~"}, "name a folder inside"),
+    ],
+)
+def test_a_bad_value_fails_the_flow_run_with_our_message(runs_folder, flow, fields, message):
+    runs_folder.mkdir()
+    (runs_folder / "link").symlink_to(runs_folder.parent)
+    state = getattr(deployments, flow)(**fields, return_state=True)
+    assert state.is_failed()
+    assert message in state.message
+    assert [path.name for path in runs_folder.parent.iterdir()] == ["runs"]
+
+
+def test_every_field_is_described_and_shows_its_default():
+    for flow in (deployments.train, deployments.retrain, deployments.sweep):
+        for field in flow.parameters.properties.values():
+            assert {"title", "description", "default", "type"} <= field.keys()
+    assert "cartpole-grpo" in deployments.train.parameters.properties["recipe"]["enum"]
+
+
+def test_a_models_text_stays_text_on_the_page_and_in_the_report(tmp_path, tiny):
+    changes = (*IN_PROCESS, "iterations=1", "evaluation.final_episodes=1")
+    config = text_config(tiny(), *changes, f"env.kwargs.obs={json.dumps(HOSTILE)}")
+    transcripts = artifacts_of(train(config, tmp_path / "run", return_state=True))["transcripts"]
+    outside = transcripts.split("````")[::2]
+    assert (HOSTILE in transcripts, "<" in "".join(outside)) == (True, False)
+    write_report([tmp_path / "run"], tmp_path / "report.html")
+    html = (tmp_path / "report.html").read_text()
+    assert ("&lt;img src=x" in html, "<img src=x" in html) == (True, False)
+    assert markdown.table(["a"], [["x|*y*\n<z>"]]).endswith(r"| x\|\*y\* \<z\> |")
+
+
+def test_a_page_that_cannot_be_written_costs_no_run(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(page._Page, "show", lambda *_: 1 / 0)
+    assert train(small("iterations=1"), tmp_path)["status"] == "finished"
+    assert "artifacts could not be updated" in caplog.text
+
+
+class Broken:
+    def __init__(self, run_dir):
+        pass
+
+    def log(self, metrics, step):
+        raise OSError("no network")
+
+
+def test_loggers_get_every_iteration_and_cannot_fail_a_run(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("toy_envs.Broken", Broken, raising=False)
+    train(small("iterations=2", "loggers=tensorboard"), tmp_path)
+    train(small("iterations=4", "loggers=['toy_envs:Broken', tensorboard]"), tmp_path)
+    found = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("entropy")
+    assert [(event.step, event.value) for event in found] == [
+        (line["env_steps"], pytest.approx(line["entropy"])) for line in metrics(tmp_path)
+    ]
+    assert caplog.text.count("goes on without it") == 1
+    with pytest.raises(InputError, match="Did you mean tensorboard"):
+        small("loggers=[tensorbord]")

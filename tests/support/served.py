@@ -1,0 +1,81 @@
+"""A real `rllib-lite serve`, with a Prefect home of its own."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+
+import httpx
+import psutil
+from ray_nodes import kill_tree
+from runs import COMMAND, eventually
+from victims import is_alive
+
+
+class Api:
+    """A Prefect server's REST API."""
+
+    def __init__(self, address, password):
+        self.address, self.password = address, password
+        self.http = httpx.Client(base_url=f"{address}/api", auth=tuple(password.split(":")), timeout=30)
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body).raise_for_status().json()
+
+    def start(self, deployment, **parameters):
+        found = self.http.get(f"/deployments/name/{deployment}/{deployment}").json()["id"]
+        return self.post(f"/deployments/{found}/create_flow_run", parameters=parameters)["id"]
+
+    def ended(self, flow_run, seconds=180):
+        def state():
+            found = self.http.get(f"/flow_runs/{flow_run}").json()["state"]
+            return found["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and found
+
+        return eventually(state, seconds, pause=0.5)
+
+
+class Served(contextlib.AbstractContextManager):
+    def __init__(self, folder, *arguments):
+        self.folder, self.log = folder, folder / "serve.log"
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
+        self.env["PREFECT_HOME"] = str(folder / "prefect")
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*COMMAND, "serve", *arguments],
+                cwd=folder,
+                env=self.env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        try:
+            eventually(lambda: "Ctrl-C" in self.said or self.process.poll() is not None, 120)
+            assert self.process.poll() is None, self.said
+        except BaseException:
+            self.__exit__()
+            raise
+        self.password_file = self.folder / "prefect/rllib-lite-password"
+        address = re.search(r"http://\S+", self.said)[0]
+        self.api = Api(address, self.password_file.read_text().strip())
+        return self
+
+    @property
+    def said(self):
+        return self.log.read_text()
+
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def press_ctrl_c(self):
+        family = self.family()
+        os.killpg(self.process.pid, signal.SIGINT)
+        assert self.process.wait(40) == 0, self.said
+        eventually(lambda: not any(map(is_alive, family)), 10)
+        assert "Traceback" not in self.said, self.said
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            kill_tree(self.process)
