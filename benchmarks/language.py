@@ -1,13 +1,10 @@
 """The whole flow beside TRL's GRPOTrainer, per iteration. First iterations are left out."""
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
 import subprocess
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 import llm_workloads as work

@@ -65,7 +65,7 @@ def collectors() -> bool:
     ):
         config = (*SLOW, f"env.kwargs.{setting}", f"rollout.steps={steps}", "iterations=4")
         one, many = (
-            typical(run, "collect_seconds") + typical(run, "persist_seconds")
+            typical(run, "seconds") - typical(run, "update_seconds")
             for run in (train(*config, f"rollout.workers={count}") for count in (1, workers))
         )
         met &= check(what, f"{one / many:.2f} times", f"at least {least}", one / many >= least)
@@ -92,7 +92,9 @@ def batches() -> bool:
         found.append((typical(run, "seconds"), peak[0]))
     longer, larger = (big / small for small, big in zip(*found, strict=True))
     figure = f"{longer:.1f} times the time, {larger:.1f} times the memory"
-    met = check("819,200 steps a batch against 81,920", figure, "at most 10", max(longer, larger) <= 10)
+    met = check(
+        "819,200 steps a batch against 81,920", figure, "at most 10", max(longer, larger) <= 10
+    )
 
     batch, seconds = synthetic(10_000, 100), []
     chooser = RewardRolloutFilter(RolloutFilterConfig(ratio=0.5))
@@ -123,6 +125,10 @@ def batches() -> bool:
 
 if __name__ == "__main__":
     print("| | figure | target |\n|---|---|---|")
-    parts = [part for part in (startup, share, collectors, batches) if part.__name__ in (sys.argv[1:] or [part.__name__])]
+    parts = [
+        part
+        for part in (startup, share, collectors, batches)
+        if part.__name__ in (sys.argv[1:] or [part.__name__])
+    ]
     outcomes = [part() for part in parts]
     sys.exit(not all(outcomes))

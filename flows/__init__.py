@@ -13,7 +13,12 @@ if TYPE_CHECKING:
     from rllib_lite.flows.training import run_training, train
 
 __all__ = ["evaluate", "prefect_server", "retrain", "run_training", "sweep", "train"]
-_MODULES = {"evaluate": "evaluation", "prefect_server": "server", "retrain": "retraining", "sweep": "sweeping"}
+_MODULES = {
+    "evaluate": "evaluation",
+    "prefect_server": "server",
+    "retrain": "retraining",
+    "sweep": "sweeping",
+}
 
 
 def __getattr__(name: str) -> Any:

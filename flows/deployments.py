@@ -40,7 +40,9 @@ if TYPE_CHECKING:
     RecipeName = str
 else:
     RecipeName = Literal[tuple(recipe_paths())]
-Recipe = Annotated[RecipeName, _about("Recipe", "A ready config. Unused if a config file is given.")]
+Recipe = Annotated[
+    RecipeName, _about("Recipe", "A ready config. Unused if a config file is given.")
+]
 ConfigPath = Annotated[str, _about("Config file", "A YAML file on the machine that runs the flow.")]
 Overrides = Annotated[
     list[str], _about("Overrides", "Any other settings, each as key=value: algorithm.epochs=8.")
@@ -57,7 +59,7 @@ def _deployed(function: Callable[..., Any]) -> Flow[..., Any]:
             get_run_logger().error("%s", error)
             return Failed(message=str(error))
 
-    return flow(explained, persist_result=False)
+    return flow(persist_result=False)(explained)
 
 
 def _rename(name: str) -> None:
@@ -77,14 +79,24 @@ def _config(recipe: str, config_path: str, *overrides: str) -> Config:
 def train(
     recipe: Recipe = "cartpole-ppo",
     config_path: ConfigPath = "",
-    name: Annotated[str, _about("Run name",
-        "Its folder inside the runs folder. By default one made from the settings. The same "
-        "name and settings continue a run.",
-    )] = "",
-    iterations: Annotated[int, _about("Iterations", "How often to collect and train. 0 keeps the config's.")] = 0,
-    seed: Annotated[int, _about("Seed", "Every random number derives from it. 0 keeps the config's.")] = 0,
-    device: Annotated[Literal["as in the config", "auto", "cpu", "cuda"], _about("Device", "Where the update runs."
-    )] = "as in the config",
+    name: Annotated[
+        str,
+        _about(
+            "Run name",
+            "Its folder inside the runs folder. By default one made from the settings. The same "
+            "name and settings continue a run.",
+        ),
+    ] = "",
+    iterations: Annotated[
+        int, _about("Iterations", "How often to collect and train. 0 keeps the config's.")
+    ] = 0,
+    seed: Annotated[
+        int, _about("Seed", "Every random number derives from it. 0 keeps the config's.")
+    ] = 0,
+    device: Annotated[
+        Literal["as in the config", "auto", "cpu", "cuda"],
+        _about("Device", "Where the update runs."),
+    ] = "as in the config",
     overrides: Overrides = [],
 ) -> Any:
     """Train a policy. Retry continues the run from its last checkpoint."""
@@ -98,10 +110,18 @@ def train(
 
 @_deployed
 def evaluate(
-    name: Annotated[str, _about("Run name", "A folder inside the runs folder, or nightly/champion.")],
-    episodes: Annotated[int, _about("Episodes", "0 plays every held-out problem, or else 100 episodes.")] = 0,
-    problems: Annotated[str, _about("Problems", "A data set to play instead, each problem once.")] = "",
-    best: Annotated[bool, _about("Best checkpoint", "Take the best-evaluated one, not the last.")] = False,
+    name: Annotated[
+        str, _about("Run name", "A folder inside the runs folder, or nightly/champion.")
+    ],
+    episodes: Annotated[
+        int, _about("Episodes", "0 plays every held-out problem, or else 100 episodes.")
+    ] = 0,
+    problems: Annotated[
+        str, _about("Problems", "A data set to play instead, each problem once.")
+    ] = "",
+    best: Annotated[
+        bool, _about("Best checkpoint", "Take the best-evaluated one, not the last.")
+    ] = False,
 ) -> Any:
     """Score a run's policy on episodes that training never saw."""
     run_dir = inside_runs_folder(name.strip(), "the run name")
@@ -112,14 +132,24 @@ def evaluate(
 
 @_deployed
 def retrain(
-    name: Annotated[str, _about("Job name", "Its folder inside the runs folder holds the champion.")] = "nightly",
+    name: Annotated[
+        str, _about("Job name", "Its folder inside the runs folder holds the champion.")
+    ] = "nightly",
     recipe: Recipe = "order-execution-ppo",
     config_path: ConfigPath = "",
     overrides: Overrides = [],
-    confidence: Annotated[float, _about("Confidence", "How sure it must be that the candidate is better.")] = 0.95,
-    skip_unchanged: Annotated[bool, _about("Skip if unchanged", "Do nothing if config and data are as last time.")] = False,
-    from_champion: Annotated[bool, _about("Start from the champion", "Otherwise from new weights.")] = True,
-    keep_runs: Annotated[int, _about("Runs to keep", "Of the latest candidates. 0 keeps all. Champions stay.")] = 0,
+    confidence: Annotated[
+        float, _about("Confidence", "How sure it must be that the candidate is better.")
+    ] = 0.95,
+    skip_unchanged: Annotated[
+        bool, _about("Skip if unchanged", "Do nothing if config and data are as last time.")
+    ] = False,
+    from_champion: Annotated[
+        bool, _about("Start from the champion", "Otherwise from new weights.")
+    ] = True,
+    keep_runs: Annotated[
+        int, _about("Runs to keep", "Of the latest candidates. 0 keeps all. Champions stay.")
+    ] = 0,
 ) -> Any:
     """Train a candidate from the champion, and promote it if it is better on held-out episodes."""
     job_dir = inside_runs_folder(name.strip(), "the job name")
@@ -141,14 +171,24 @@ def retrain(
 def sweep(
     recipe: Recipe = "cartpole-ppo",
     config_path: ConfigPath = "",
-    grid: Annotated[list[str], _about("Grid", "Each a key and its values: algorithm.epochs=[4, 10].")] = [],
-    seeds: Annotated[list[int], _about("Seeds", "Every combination runs with each of them.")] = [0, 1, 2],
+    grid: Annotated[
+        list[str], _about("Grid", "Each a key and its values: algorithm.epochs=[4, 10].")
+    ] = [],
+    seeds: Annotated[list[int], _about("Seeds", "Every combination runs with each of them.")] = [
+        0,
+        1,
+        2,
+    ],
     name: Annotated[str, _about("Sweep name", "Its folder inside the runs folder.")] = "",
     overrides: Overrides = [],
 ) -> Any:
-    """Train a grid of settings with several seeds, and write a report. Retry redoes only failures."""
+    """Train a grid of settings with several seeds, and write a report. Retry continues it."""
     config = _config(recipe, config_path, *overrides)
-    folder = inside_runs_folder(name, "the sweep name") if (name := name.strip()) else default_sweep_dir(config)
+    folder = (
+        inside_runs_folder(name, "the sweep name")
+        if (name := name.strip())
+        else default_sweep_dir(config)
+    )
     _rename(folder.name)
     result = run_sweep(config, parse_grid(list(filter(str.strip, grid))), tuple(seeds), folder)
     if isinstance(result, dict) and result["failed"]:

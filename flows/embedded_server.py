@@ -69,7 +69,7 @@ class EmbeddedServer(contextlib.ExitStack):
             stderr=self._log,
             env=self._environment,
             pass_fds=[descriptor],
-            start_new_session=True,  # Ctrl-C must leave it up to record the interruption.
+            process_group=0,  # Ctrl-C must leave it up to record the interruption.
         )
 
     def wait_until_ready(self) -> None:

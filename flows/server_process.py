@@ -44,6 +44,8 @@ def main() -> None:
                     stop.append(lambda: setattr(self, "should_exit", True))  # type: ignore[arg-type,return-value]
             gc.freeze()
             gc.enable()
+            if "PREFECT__SERVER_EPHEMERAL" in os.environ:
+                os.nice(10)  # Recording can wait for a free core; training cannot.
 
     config = uvicorn.Config(create_app(), log_level="error", lifespan="on")
     Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

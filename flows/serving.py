@@ -13,8 +13,8 @@ from prefect import get_client
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.sorting import FlowRunSort
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import EntrypointType, RunnerDeployment
 from prefect.runner import Runner
 from prefect.states import Cancelled
@@ -46,12 +46,16 @@ def prefect_schedule(schedule: Schedule) -> DeploymentScheduleCreate:
                 f"the schedule {schedule.name} has the cron {schedule.cron!r}; give minute, hour, "
                 'day, month and weekday, such as "0 2 * * *"'
             ) from None
-    parameters = schedule.model_dump(mode="json", include={"name", "overrides", *Promotion.model_fields})
+    parameters = schedule.model_dump(
+        mode="json", include={"name", "overrides", *Promotion.model_fields}
+    )
     parameters |= {"config_path": schedule.config, "keep_runs": schedule.keep_runs or 0}
     return DeploymentScheduleCreate(schedule=clock, parameters=parameters, slug=schedule.name)
 
 
-def serve(schedules: Sequence[DeploymentScheduleCreate], limit: int, ready: Callable[[], None]) -> None:
+def serve(
+    schedules: Sequence[DeploymentScheduleCreate], limit: int, ready: Callable[[], None]
+) -> None:
     """Until SIGINT or SIGTERM, which cancel the flow runs that are going on."""
     asyncio.run(_serve(schedules, limit, ready))
 
@@ -101,7 +105,7 @@ async def _thin_ticks(client: PrefectClient, deployment: UUID) -> None:
                 if tick.auto_scheduled and not tick.run_count:
                     name = tick.parameters.get("name", "")
                     if name in seen or is_locked(runs_folder() / name):
-                        state = Cancelled(name="Skipped", message="Ticks never overlap.")
+                        state: Any = Cancelled(name="Skipped", message="Ticks never overlap.")
                         await client.set_flow_run_state(tick.id, state)
                     seen.add(name)
 

@@ -40,8 +40,9 @@ class _Page:
     def show(self, contents: Mapping[str, Any]) -> None:
         """A number is a progress bar, a list a table, and text is Markdown."""
         for key, data in contents.items():
-            kind = {str: "markdown", list: "table"}.get(type(data), "progress")
-            data = json.dumps(data) if kind == "table" else data
+            kind = "markdown" if isinstance(data, str) else "progress"
+            if isinstance(data, list):
+                kind, data = "table", json.dumps(data)
             if key in self._ids:
                 self._client.update_artifact(self._ids[key], ArtifactUpdate(data=data))
             else:

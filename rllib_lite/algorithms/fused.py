@@ -1,9 +1,12 @@
 """The fast path of `Objective.backward`: the built-in tanh network on a CPU, without autograd.
 
 Actor and critic run as one batch of two, so that each of two threads keeps to one network's
-memory. Arrays are [network, features, steps]. A test holds the result equal to the plain path.
+memory. Hidden layers are [network, steps, features], the layout in which MKL shares the work out
+so; the few outputs are [network, outputs, steps], which suits NumPy. A test holds the result
+equal to the plain path.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,16 +19,24 @@ from rllib_lite.policies.distributions import Gaussian
 from rllib_lite.policies.networks import is_plain
 from rllib_lite.policies.policy import Policy
 
-_ONE, _TWO = torch.tensor(1.0), torch.tensor(2.0)  # A Python number is converted on every call.
+_MOST_SIZES = 8
+_MINUS_ONE = torch.tensor(-1.0)  # A Python number is converted on every call.
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 
 
 def is_fusable(policy: Policy) -> bool:
     return (
         is_plain(model := policy.model)
+        and len(model.actor) > 1
         and all(isinstance(layer, nn.Tanh) for layer in list(model.actor)[1::2])
         and isinstance(policy.action_space, spaces.Discrete | spaces.Box)
     )
+
+
+def _hidden(bias: Tensor, inputs: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """tanh(x) = 2 sigmoid(2x) - 1, and torch's CPU sigmoid takes a third of the time."""
+    torch.baddbmm(bias, inputs, weight, beta=2, alpha=2, out=out)
+    return torch.add(_MINUS_ONE, out.sigmoid_(), alpha=2, out=out)
 
 
 class FusedObjective(Objective):
@@ -34,62 +45,88 @@ class FusedObjective(Objective):
         model = policy.model
         networks: list[Any] = [list(n)[::2] for n in (model.actor, model.critic) if n is not None]
         # Each layer's weight and bias, stacked. The critic's one output is padded with zeros.
-        self._stacked = [
-            torch.zeros(len(networks), layer.out_features, width)
+        stacked = [
+            torch.zeros(len(networks), *shape)
             for layer in networks[0]
-            for width in (layer.in_features, 1)
+            for shape in (layer.weight.shape, (1, layer.out_features))
         ]
-        self._gradients = [torch.zeros_like(stacked) for stacked in self._stacked]
+        gradients = [torch.zeros_like(stack) for stack in stacked]
+        self._weights, self._biases = stacked[::2], stacked[1::2]
+        self._transposed = [weight.mT for weight in self._weights]
+        self._critic_twice = [
+            [part[-1:].expand(2, -1, -1) for part in layer]
+            for layer in zip(self._biases, self._transposed, strict=True)
+        ]
+        self._by_weight, self._by_bias = gradients[::2], gradients[1::2]
         self._parameters = [p for layers in networks for one in layers for p in one.parameters()]
         self._stacked_views, self._gradient_views = (
             [
-                stack[at, : len(parameter)].view_as(parameter)
+                (stack[at] if parameter.ndim == 2 else stack[at, 0])[: len(parameter)]
                 for at, layers in enumerate(networks)
                 for stack, parameter in zip(
                     stacks, nn.Sequential(*layers).parameters(), strict=True
                 )
             ]
-            for stacks in (self._stacked, self._gradients)
+            for stacks in (stacked, gradients)
         )
         self._memory = torch.empty(0)
-        self._buffers: list[Tensor] = []
+        self._buffers: dict[int, list[Tensor]] = {}
+
+    @torch.no_grad()
+    def values(self, obs: list[Tensor]) -> Tensor:
+        torch._foreach_copy_(self._stacked_views, self._parameters)
+        features = self._features(obs)
+        # Two halves in place of the two networks.
+        half = (len(features) + 1) // 2
+        layer = torch.stack([features[:half], features[-half:]])
+        *hidden, (bias, weight) = self._critic_twice
+        for (own_bias, own), out in zip(hidden, self._buffers_for(half)[::2], strict=False):
+            layer = _hidden(own_bias, layer, own, out)
+        first, second = torch.baddbmm(bias.mT, weight.mT, layer.mT)[:, 0]
+        return torch.cat([first, second[2 * half - len(features) :]])
 
     @torch.no_grad()
     def backward(self, samples: Samples, total: float, coefficients: Coefficients) -> Tensor:
-        policy, weights, biases = self._policy, self._stacked[::2], self._stacked[1::2]
         torch._foreach_copy_(self._stacked_views, self._parameters)
-        features = policy.model.encoder(policy.tree.unflatten(samples.obs)).t().contiguous()
-        buffers = self._buffers_for(features.shape[1])
-        layers, errors = [features.expand(len(weights[0]), -1, -1), *buffers[::2]], buffers[1::2]
+        weights, biases, features = self._weights, self._biases, self._features(samples.obs)
+        *buffers, outputs, by_output = self._buffers_for(len(features))
+        layers, errors = [features.expand(len(outputs), -1, -1)], [*buffers[1::2], by_output.mT]
 
-        for at in range(len(weights) - 1):
-            # tanh(x) = 2 sigmoid(2x) - 1, and torch's CPU sigmoid takes a third of the time.
-            torch.baddbmm(biases[at], weights[at], layers[at], beta=2, alpha=2, out=layers[at + 1])
-            layers[at + 1].sigmoid_().mul_(_TWO).sub_(_ONE)
-        torch.baddbmm(biases[-1], weights[-1], layers[-2], out=layers[-1])
+        for at, out in enumerate(buffers[::2]):
+            layers.append(_hidden(biases[at], layers[at], self._transposed[at], out))
+        torch.baddbmm(biases[-1].mT, weights[-1], layers[-1].mT, out=outputs)
 
         with np.errstate(all="ignore"):  # The learner reports what is not finite.
-            sums = self._head(layers[-1].numpy(), errors[-1].numpy(), samples, total, coefficients)
+            sums = self._head(outputs.numpy(), by_output.numpy(), samples, total, coefficients)
 
         for at in reversed(range(len(weights))):
-            torch.bmm(errors[at], layers[at].mT, out=self._gradients[2 * at])
-            torch.sum(errors[at], 2, keepdim=True, out=self._gradients[2 * at + 1])
             if at:
-                torch.bmm(weights[at].mT, errors[at], out=errors[at - 1])
+                torch.bmm(errors[at].mT, layers[at], out=self._by_weight[at])
+                torch.bmm(errors[at], weights[at], out=errors[at - 1])
                 _tanh_backward(errors[at - 1], layers[at], grad_input=errors[at - 1])
+            else:  # With few inputs, three times as fast this way round.
+                self._by_weight[0].copy_(torch.bmm(layers[0].mT, errors[0]).mT)
+            torch.sum(errors[at], 1, keepdim=True, out=self._by_bias[at])
         torch._foreach_add_([p.grad for p in self._parameters], self._gradient_views)
-        return torch.tensor(sums)
+        return torch.from_numpy(np.array(sums, np.float32))
+
+    def _features(self, obs: list[Tensor]) -> Tensor:
+        if len(obs) == 1 and obs[0].dtype == torch.float32 and obs[0].ndim == 2:
+            return obs[0]  # What the encoder would give, without the cost of its calls.
+        return self._policy.model.encoder(self._policy.tree.unflatten(obs))
 
     def _buffers_for(self, steps: int) -> list[Tensor]:
         """For each layer, room for its outputs and for the loss's derivative by them."""
-        if not self._buffers or self._buffers[0].shape[2] != steps:
-            shapes = [(*stacked.shape[:2], steps) for stacked in self._stacked]
-            sizes = [int(np.prod(shape)) for shape in shapes]
-            if sum(sizes) > len(self._memory):
-                self._memory = torch.empty(sum(sizes))
+        if steps not in self._buffers:
+            *hidden, last = [weight.shape[:2] for weight in self._weights]
+            once = [*((count, steps, width) for count, width in hidden), (*last, steps)]
+            shapes = [shape for shape in once for _ in range(2)]
+            sizes = [math.prod(shape) for shape in shapes]
+            if sum(sizes) > len(self._memory) or len(self._buffers) > _MOST_SIZES:
+                self._memory, self._buffers = torch.empty(sum(sizes)), {}
             parts = self._memory[: sum(sizes)].split(sizes)
-            self._buffers = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        return self._buffers
+            self._buffers[steps] = [part.view(own) for part, own in zip(parts, shapes, strict=True)]
+        return self._buffers[steps]
 
     def _head(
         self,
@@ -138,9 +175,9 @@ class FusedObjective(Objective):
             miss = outputs[1, 0] - samples.targets.numpy()
             errors[1, 0], errors[1, 1:] = 2 * c.value * weights * miss, 0
             value_loss = float((np.square(miss) * weights).sum())
-        per_step = np.stack(
-            [-surrogate, entropy, np.expm1(log_ratio) - log_ratio, bounded != ratio]
-        )
-        policy_loss, mean_entropy, kl, clipped = (per_step * weights).sum(1).tolist()
+        per_step = np.empty((4, len(weights)), np.float32)
+        per_step[0], per_step[1], per_step[3] = -surrogate, entropy, bounded != ratio
+        np.subtract(np.expm1(log_ratio), log_ratio, out=per_step[2])
+        policy_loss, mean_entropy, kl, clipped = np.einsum("ij,j", per_step, weights).tolist()
         loss = policy_loss + c.value * value_loss - c.entropy * mean_entropy
         return [loss, policy_loss, value_loss, mean_entropy, kl, clipped]

@@ -13,7 +13,7 @@ from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standa
 from rllib_lite.algorithms.fused import FusedObjective, is_fusable
 from rllib_lite.algorithms.graphed import GraphedObjective
 from rllib_lite.algorithms.losses import approximate_kl, scheduled, step_weights
-from rllib_lite.algorithms.objective import TERMS, Coefficients, Objective, Samples
+from rllib_lite.algorithms.objective import TERMS, Coefficients, Objective, Samples, picked
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardScaler
 from rllib_lite.algorithms.windows import cut_into_windows
@@ -26,6 +26,7 @@ from rllib_lite.seeds import derive_seed
 PerStep = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
 """The fields of `Samples` from `actions` to `weights`."""
 _MOST_IMPORTANCE = 2.0
+_SMALL_WORK = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,12 @@ class Learner:
         elif is_fusable(self.policy) and not bf16:
             kind = FusedObjective
         return kind(self.policy, self._device, bf16)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether an update is so little work that a second thread only slows it down."""
+        work = self._algorithm.minibatch_size * len(self._optimizer.weights)
+        return isinstance(self._objective, FusedObjective) and work < _SMALL_WORK
 
     def update(self, batch: Batch, iteration: int) -> dict[str, float]:
         """Train on `batch`, and return the means of the loss's terms."""
@@ -174,7 +181,7 @@ class Learner:
     def _values(self, obs: list[Tensor]) -> Tensor:
         size = self._micro_batch_size or max(self._algorithm.minibatch_size, 4096)
         pieces = zip(*(leaf.split(size) for leaf in obs), strict=True)
-        return torch.cat([self.policy.values(piece) for piece in pieces])
+        return torch.cat([self._objective.values(list(piece)) for piece in pieces])
 
     def _minibatches(self, samples: Samples, iteration: int) -> Iterator[Tensor]:
         """Positions of units. Sizes differ by 1 at most, so no stray step gets its own update."""
@@ -182,15 +189,18 @@ class Learner:
         count = min(math.ceil(steps / self._algorithm.minibatch_size), len(units))
         rng = torch.Generator().manual_seed(derive_seed(self._config.seed, "shuffle", iteration))
         for _ in range(self._algorithm.epochs if count else 0):
+            if count == 1:
+                yield units
+                continue
             order = torch.randperm(len(units), generator=rng).to(self._device)
-            yield from units.index_select(0, order).tensor_split(count)
+            yield from picked(units, order).tensor_split(count)
 
     def _backward(
         self, samples: Samples, minibatch: Tensor, coefficients: Coefficients
     ) -> dict[str, float]:
         """Leave the minibatch's gradient with the optimiser, and return its mean terms."""
         peers, gradient = self._peers, self._optimizer.gradient
-        total = float(samples.weights.index_select(0, samples.steps_of(minibatch)).sum())
+        total = float(picked(samples.weights, samples.steps_of(minibatch)).sum())
         means = gradient.zero_().new_zeros(len(self._objective.names))
         for piece in samples.pieces(minibatch, peers.rank, peers.size, self._micro_batch_size):
             means += self._objective.backward(piece, total, coefficients)

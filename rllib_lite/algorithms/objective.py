@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate
 from rllib_lite.algorithms.windows import Windows
 
 TERMS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
+
+
+def picked(values: Tensor, positions: Tensor) -> Tensor:
+    """`values[positions]`, several times faster."""
+    if values.is_cpu:
+        return torch.from_numpy(values.numpy().take(positions.numpy(), 0))
+    return values.index_select(0, positions)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,8 @@ class Samples:
         self, units: Tensor, rank: int, learners: int, size: int | None
     ) -> Iterator[Samples]:
         """One learner's share of a minibatch, in micro-batches of at most `size` steps."""
+        if learners == 1 and not (size or self.windows) and len(units) == len(self.weights):
+            return iter([self])
         own = units[rank::learners]
         if size and self.windows:
             size = max(size // int(self.windows.lengths.max()), 1)
@@ -65,9 +75,7 @@ class Samples:
         windows = self.windows and self.windows.take(units)
         steps = windows.cells[windows.real] if windows else units
 
-        def of(values: Tensor) -> Tensor:
-            return values.index_select(0, steps)  # Several times faster than values[steps].
-
+        of = partial(picked, positions=steps)
         targets = None if self.targets is None else of(self.targets)
         per_step = of(self.actions), of(self.log_probs), of(self.advantages)
         obs = [leaf[windows.cells] if windows else of(leaf) for leaf in self.obs]
@@ -86,6 +94,10 @@ class Objective:
         (terms[0] @ weights).backward()
         with torch.no_grad():
             return torch.stack(terms) @ weights
+
+    def values(self, obs: list[Tensor]) -> Tensor:
+        """The critic's, of a policy that is not recurrent."""
+        return self._policy.values(obs)
 
     def terms(self, samples: Samples, coefficients: Coefficients) -> list[Tensor]:
         """`TERMS` for each step."""

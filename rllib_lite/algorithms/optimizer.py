@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 
 class FlatAdam:
@@ -21,22 +20,27 @@ class FlatAdam:
         weights, gradients = self._by_name(self.weights), self._by_name(self.gradient)
         for name, parameter in self._parameters.items():
             parameter.data, parameter.grad = weights[name], gradients[name]
+        self._state = {
+            "steps": self._steps,
+            **{f"mean.{name}": view for name, view in self._by_name(self._mean).items()},
+            **{f"square.{name}": view for name, view in self._by_name(self._square).items()},
+        }
 
     def step(self, learning_rate: float) -> None:
-        adam(
+        # The kernel behind torch.optim.Adam(fused=True), whose checks cost ten times as much.
+        torch._fused_adam_(
             [self.weights],
             [self.gradient],
             [self._mean],
             [self._square],
             [],
-            [self._steps],
-            fused=True,
-            amsgrad=False,
+            [self._steps.add_(1)],
+            lr=learning_rate,
             beta1=0.9,
             beta2=0.999,
-            lr=learning_rate,
             weight_decay=0.0,
             eps=1e-5,
+            amsgrad=False,
             maximize=False,
         )
 
@@ -46,11 +50,7 @@ class FlatAdam:
 
     def state(self) -> dict[str, Tensor]:
         """Views of the moments by parameter name, so that the format outlives the flat layout."""
-        return {
-            "steps": self._steps,
-            **{f"mean.{name}": view for name, view in self._by_name(self._mean).items()},
-            **{f"square.{name}": view for name, view in self._by_name(self._square).items()},
-        }
+        return self._state
 
     def load(self, state: dict[str, Tensor]) -> None:
         for name, view in self.state().items():

@@ -1,8 +1,6 @@
 """The commands. Each imports what it needs late, so that help and config errors come at once."""
 
-import contextlib
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,9 +8,9 @@ import typer
 
 from rllib_lite.cli.arguments import Best, Json, Overrides, RunDir, Source
 from rllib_lite.cli.printing import (
-    history_text,
     evaluation_text,
     export_text,
+    history_text,
     plan_of,
     plan_text,
     summary_text,
@@ -79,7 +77,9 @@ def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> 
                 out.say(f"{root} has nothing left to do. To train on, raise `iterations`.")
             else:
                 out.on_failure = run.summary
-                out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
+                out.on_interrupt = (
+                    f"The same command continues the run in {shlex.quote(str(root))}."
+                )
                 try:
                     with showing_progress(out, run, root), running_flow() as flows:
                         flows.train(config, root, from_run)

@@ -81,7 +81,9 @@ def history_text(job: Mapping[str, Any]) -> str:
 
 
 def schedule_text(schedule: Schedule) -> str:
-    clock = f"{schedule.cron} in {schedule.timezone}" if schedule.cron else f"every {schedule.interval}"
+    clock = (
+        f"{schedule.cron} in {schedule.timezone}" if schedule.cron else f"every {schedule.interval}"
+    )
     return f"{schedule.name}: {_short(schedule.config)}, {clock}"
 
 

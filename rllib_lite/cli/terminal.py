@@ -14,6 +14,7 @@ import typer
 from rich.console import Console
 
 from rllib_lite.errors import Error, InputError
+from rllib_lite.runtime.tuning import loading
 
 Facts = TypeVar("Facts", bound=Mapping[str, Any])
 _STOP_SECONDS = 9
@@ -84,7 +85,9 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
 @contextlib.contextmanager
 def running_flow() -> Iterator[Any]:
     """Gives the flows. One that is cancelled in Prefect ends the command as Ctrl-C does."""
-    from rllib_lite import flows
+    with loading():
+        import rllib_lite.flows.training  # noqa: F401
+        from rllib_lite import flows
 
     try:
         yield flows

@@ -8,6 +8,7 @@ import shutil
 import site
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from rllib_lite.cluster.connecting import environment, init, is_connected, shutdown
 from rllib_lite.errors import ClusterError
@@ -56,7 +57,7 @@ class EmbeddedRay:
     def _init(
         self, folder: Path, cpus: int | None, gpus: int | None, undo: contextlib.ExitStack
     ) -> None:
-        import ray  # noqa: F401
+        from ray._private.node import Node
 
         undo.callback(shutdown)
         # After importing Ray, so that this runs before Ray's own exit handler.
@@ -71,8 +72,14 @@ class EmbeddedRay:
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_worker_niceness": "0",
             "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_enable_metrics_collection": "0",
+            "RAY_task_events_report_interval_ms": "0",
         }
-        with environment(for_daemons):
+        # A cluster that never grows and shows nothing needs none of these. Each is a second of CPU.
+        unwanted = ("start_monitor", "start_log_monitor", "start_api_server")
+        lean = mock.patch.multiple(Node, **dict.fromkeys(unwanted, lambda *_, **__: None))  # type: ignore[call-overload]
+        with environment(for_daemons), lean:
             init(
                 "local",
                 loopback=True,

@@ -177,7 +177,8 @@ class LearnerConfig(Section):
     micro_batch_size: int | None = Field(None, ge=1)
     """Most steps in one forward pass. Saves memory; the update stays the same."""
     threads: int | None = Field(None, ge=1)
-    """CPU threads per learner. By default its share of the node's cores, at most 8."""
+    """CPU threads per learner. By default its share of the node's cores, at most 8, or one for
+    very small updates."""
 
 
 class EvaluationConfig(Section):

@@ -109,4 +109,6 @@ def _to_tensor(array: pa.Array, column: dict[str, Any], file: np.ndarray) -> tor
     else:
         values = values.copy()
     tensor = torch.from_numpy(values).reshape(count, *column["shape"])
-    return tensor.view(torch.bool) if "bytes" in column else tensor.to(getattr(torch, column["dtype"]))
+    return (
+        tensor.view(torch.bool) if "bytes" in column else tensor.to(getattr(torch, column["dtype"]))
+    )

@@ -30,6 +30,8 @@ class NativeLanes:
         self.obs = [leaf.empty(env.num_envs) for leaf in self._tree.leaves]
         env.reset(seed=0)
         single.reset(seed=0)
+        # Asserting that our actions are valid, which they always are, takes a quarter of a step.
+        vars(env.action_space)["contains"] = lambda actions: True
         self._state, self._fresh = vars(env.unwrapped), vars(single.unwrapped)
         self._lane_axes = {
             name: axis

@@ -69,7 +69,7 @@ class Setting:
             return None
         x = np.unique(np.concatenate([own for own, _ in lines]))
         x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int))]
-        y = np.array([np.interp(x, *line, left=np.nan, right=np.nan) for line in lines])
+        y = np.array([np.interp(x, line[0], line[1], np.nan, np.nan) for line in lines])
         return Curve(x, np.nanmean(y, 0), np.nanmin(y, 0), np.nanmax(y, 0))
 
     def seconds(self, metric: str) -> float:
@@ -87,7 +87,9 @@ def bootstrap_interval(returns: Sequence[np.ndarray]) -> tuple[float, float]:
         drawn = rng.choice(own, (_RESAMPLES, size)).mean(1)
         means.append(own.mean() + (drawn - own.mean()) * np.sqrt(size / len(own)))
     shape = _RESAMPLES, len(returns)
-    samples = np.array(means)[rng.integers(len(returns), size=shape), rng.integers(_RESAMPLES, size=shape)]
+    samples = np.array(means)[
+        rng.integers(len(returns), size=shape), rng.integers(_RESAMPLES, size=shape)
+    ]
     low, high = np.quantile(samples.mean(1), [0.025, 0.975])
     return float(low), float(high)
 

@@ -107,7 +107,13 @@ def _rest(settings: Sequence[Setting]) -> Iterator[str]:
     yield _table(
         ("setting", "seed", "status", "iterations", "run directory"),
         (
-            (one.label, run.config.seed, run.summary()["status"], len(run.metrics()), run.files.root)
+            (
+                one.label,
+                run.config.seed,
+                run.summary()["status"],
+                len(run.metrics()),
+                run.files.root,
+            )
             for one in settings
             for run in one.runs
         ),

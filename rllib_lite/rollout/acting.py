@@ -39,10 +39,17 @@ def torch_forward(policy: Policy, state: Sequence[np.ndarray] = ()) -> Forward:
 def numpy_forward(policy: Policy) -> Forward:
     """The fast path, for the built-in network on one Box: at this size, calls are the cost."""
     layers: list[Any] = list(policy.model.actor)
-    linears = [
-        (one.weight.detach().numpy().T.copy(), one.bias.detach().numpy()) for one in layers[::2]
-    ]
+    weights = [one.weight.detach().numpy().T.copy() for one in layers[::2]]
+    biases = [one.bias.detach().numpy().copy() for one in layers[::2]]
     is_tanh = any(isinstance(layer, nn.Tanh) for layer in layers)
+    # tanh(x) = 2 sigmoid(2x) - 1, which is five times as fast once the layers round it do the rest.
+    for at in range(len(weights) - 1) if is_tanh else ():
+        weights[at], biases[at] = 2 * weights[at], 2 * biases[at]
+        weights[at + 1], biases[at + 1] = (
+            2 * weights[at + 1],
+            biases[at + 1] - weights[at + 1].sum(0),
+        )
+    activate = torch.sigmoid_ if is_tanh else torch.relu_
     normalizers: list[Any] = list(policy.normalizers.values())
     moments = [(one.mean.numpy(), one.std.numpy()) for one in normalizers]
 
@@ -51,11 +58,9 @@ def numpy_forward(policy: Policy) -> Forward:
         for mean, std in moments:
             values = np.minimum(np.maximum((values - mean) / std, -LIMIT), LIMIT)
         values = values.reshape(len(values), -1).astype(np.float32, copy=False)
-        for at, (weight, bias) in enumerate(linears):
+        for at, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
             if at:
-                values = (
-                    np.tanh(values, out=values) if is_tanh else np.maximum(values, 0, out=values)
-                )
+                activate(torch.from_numpy(values))
             values = values.dot(weight)
             values += bias
         return values

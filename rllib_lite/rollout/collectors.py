@@ -80,7 +80,9 @@ class StepCollector:
         self._first_ids = _share(config.rollout.envs, config, rank)
         count = len(self._first_ids)
         self._pool = PoolLanes(factory, count) if config.env.backend == "envpool" else None
-        self.player = Player(policy, self._pool or make_lanes(factory, count), factory.success_return)
+        self.player = Player(
+            policy, self._pool or make_lanes(factory, count), factory.success_return
+        )
 
     def restore(self, open_episodes: Batch | None) -> int:
         if open_episodes is None:

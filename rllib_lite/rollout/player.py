@@ -75,8 +75,8 @@ class Player:
             tape.rewards[time] = rewards
             self._check_finite(live, tape.rewards[time])
             time += 1
-            if (ended := terminated | truncated).any():
-                for lane in np.flatnonzero(ended).tolist():
+            if np.count_nonzero(ended := terminated | truncated):  # Quicker than `any`.
+                for lane in ended.nonzero()[0].tolist():
                     end = End.TERMINATED if terminated[lane] else End.TRUNCATED
                     rows.append(self._close_row(lane, starts[lane], time, end))
                     self.start(lane, next_episode(rows[-1].episode))
@@ -117,7 +117,9 @@ class Player:
 
     def _check_finite(self, live: np.ndarray, rewards: np.ndarray | None = None) -> None:
         for at, values in enumerate((*self.lanes.obs, rewards)):
-            if values is None or values.dtype.kind != "f" or np.isfinite(values).all():
+            if values is None or values.dtype.kind != "f":
+                continue
+            if np.count_nonzero(np.isfinite(values)) == values.size:
                 continue
             spoiled = ~np.isfinite(values).reshape(len(live), -1).all(1) & live
             for lane in np.flatnonzero(spoiled):

@@ -52,7 +52,7 @@ class Entry(Record):
     """The tick whose candidate was champion afterwards."""
     run: str | None = None
     inputs: str | None = None
-    data: dict[str, str] = {}
+    data: dict[str, str] = Field({})
     verdict: Verdict | None = None
     reason: str | None = None
 

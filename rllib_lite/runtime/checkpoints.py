@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import Any
 
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -22,16 +23,20 @@ _OPTIONAL = ("model.critic", "dynamics_model", "value_head")
 def write_state(
     files: RunFiles, learner: Learner, iteration: int, metrics: Metrics, name: str | None = None
 ) -> Trained:
-    # Copies, since safetensors refuses views that share storage.
-    state = {
-        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in learner.state().items()
-    }
+    state = {name: tensor.cpu().contiguous() for name, tensor in learner.state().items()}
     facts = {"format": "checkpoint", "version": CHECKPOINT_VERSION, "iteration": iteration}
     # Under one key: safetensors orders several at random, and equal states must give equal files.
     metadata = {_METADATA: json.dumps(facts | {"policy": learner.policy.blueprint()})}
-    file = files.write(name or state_name(iteration), safetensors.torch.save(state, metadata))
+    file = files.write(name or state_name(iteration), _serialized(state, metadata), flush=False)
     digest = weights_digest(section(state, "policy"))
     return Trained(state=file, weights_digest=digest, metrics=metrics)
+
+
+def _serialized(state: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    try:  # The same bytes in a quarter of the time, but NumPy has no bfloat16.
+        return safetensors.numpy.save({name: t.numpy() for name, t in state.items()}, metadata)
+    except TypeError:  # Copies, since views that share storage are refused.
+        return safetensors.torch.save({name: t.clone() for name, t in state.items()}, metadata)
 
 
 def read_state(files: RunFiles, file: File) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -65,13 +65,14 @@ class CollectorRole:
         batch, excluded = _without_excluded(batch)
         part = files.write(part_name(iteration, round, rank), batch.write, flush=False)
         if (left_open := collector.save()) is not None:
-            self._open_episodes = files.write(open_episodes_name(iteration, rank), left_open.write)
+            name = open_episodes_name(iteration, rank)
+            self._open_episodes = files.write(name, left_open.write, flush=False)
         self._collector = collector
         return part, self._open_episodes, _tally(batch, restarted, excluded), seconds
 
     def merge(self, name: str, parts: Sequence[File]) -> File:
         batch = Batch.concat([Batch.read(self._files.verified(part)) for part in parts])
-        return self._files.write(name, batch.write)
+        return self._files.write(name, batch.write, flush=False)
 
     def evaluate(
         self, weights: File, numbers: Sequence[int], problems: File | None

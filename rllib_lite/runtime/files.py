@@ -11,7 +11,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from rllib_lite.errors import DamagedFileError, DiskFullError, RunError
@@ -82,11 +82,11 @@ class RunFiles:
         """Write, flush, rename: `name` holds either what it did before or all of `content`.
 
         `content` may be a function that writes to the path it is given. Without `flush` the file
-        survives a killed process but perhaps not a power cut.
+        survives a killed process, but a power cut only after `make_durable`.
         """
         target = self.root / name
         with self.draft(name) as temporary:
-            self._make_folder(target.parent)
+            self._make_folder(target.parent, flush=flush)
             if isinstance(content, bytes):
                 temporary.write_bytes(content)
             else:
@@ -111,7 +111,7 @@ class RunFiles:
                 temporary.unlink(missing_ok=True)
 
     def keep(self, name: str, file: File) -> File:
-        """Make `file` durable under `name`, without copying it where links are possible."""
+        """Give `file` a second name, unflushed, without copying it where links are possible."""
 
         def link(path: Path) -> None:
             try:
@@ -119,10 +119,18 @@ class RunFiles:
             except OSError:
                 shutil.copyfile(self.verified(file), path)
 
-        kept = self.write(name, link)
+        kept = self.write(name, link, flush=False)
         if kept.digest != file.digest:
             raise self._damaged(file)
         return kept
+
+    def make_durable(self, files: Iterable[File]) -> None:
+        """Flush `files` and the folders that lead to them. Scratch files are not worth it."""
+        names = [Path(file.path) for file in files if not file.path.startswith(SCRATCH)]
+        for name in (*names, *{folder for own in names for folder in own.parents}):
+            # One that is gone is found out by whoever needs it.
+            with self.writing(str(name)), contextlib.suppress(FileNotFoundError):
+                _flush(self.root / name)
 
     def point(self, name: str, target: str) -> None:
         """Make `name` a link to `target`, with no moment at which it leads nowhere."""
@@ -182,13 +190,14 @@ class RunFiles:
     def _damaged(self, file: File) -> DamagedFileError:
         return DamagedFileError(self.damage(file))
 
-    def _make_folder(self, folder: Path) -> None:
+    def _make_folder(self, folder: Path, *, flush: bool = False) -> None:
         if not folder.is_dir():
             if folder == self.root:
                 raise FileNotFoundError(errno.ENOENT, "the run directory is gone")
-            self._make_folder(folder.parent)
+            self._make_folder(folder.parent, flush=flush)
             folder.mkdir(exist_ok=True)
-            _flush(folder.parent)
+            if flush:
+                _flush(folder.parent)
 
 
 def _digest(path: Path) -> str:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rllib_lite.algorithms.dynamics import Transitions, fit
@@ -92,6 +93,8 @@ class LearnerRole:
         """Rank 0 writes the new state and returns it; `adopt` then tells the others of it."""
         iteration, learner = checkpoint.next_iteration, self._load(checkpoint.state)
         batch = selected_rows(self._files, batches, selection) if batches else None
+        if learner.is_small and not self._config.learner.threads:
+            torch.set_num_threads(1)
         self._state, started = None, time.perf_counter()
         with seeded(derive_seed(self._config.seed, "model in training", iteration, self._rank)):
             metrics: Metrics = {**learner.update(batch, iteration)} if batch else {"updates": 0}

@@ -81,7 +81,13 @@ def advance(
     return before.model_copy(update=changes)
 
 
-def metrics_of(progress: Progress, outcome: Outcome, evaluation: Evaluation | None, tally: Tally, seconds: float) -> Metrics:
+def metrics_of(
+    progress: Progress,
+    outcome: Outcome,
+    evaluation: Evaluation | None,
+    tally: Tally,
+    seconds: float,
+) -> Metrics:
     """The iteration's line of metrics.jsonl."""
     episodes = tally.episodes
     return {
@@ -103,7 +109,9 @@ def metrics_of(progress: Progress, outcome: Outcome, evaluation: Evaluation | No
         **(outcome.imagined.metrics if outcome.imagined else {}),
         **outcome.trained.metrics,
         "seconds": round(seconds, 5),
-        "work_seconds": round(sum(r.work_seconds for r in (*outcome.collected, outcome.trained)), 5),
+        "work_seconds": round(
+            sum(r.work_seconds for r in (*outcome.collected, outcome.trained)), 5
+        ),
         **{f"{stage}_seconds": round(own, 5) for stage, own in outcome.seconds.items()},
     }
 

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import EnvError, Error, RunError
 from rllib_lite.runtime.files import RunFiles
+from rllib_lite.runtime.tuning import give_memory_back, prepare_process
 
+_WORTH_TIDYING_SECONDS = 3
 _ROLES = {
     "collector": ("rllib_lite.runtime.collecting", "CollectorRole"),
     "learner": ("rllib_lite.runtime.learning", "LearnerRole"),
@@ -44,12 +47,15 @@ def follow_caller(working_dir: str, import_path: Sequence[str]) -> None:
 class RoleWorker(Worker):
     def __init__(self, name: str, caller: tuple[str, Sequence[str]] | None = None) -> None:
         self._name = name
+        self._has_own_process = caller is not None
         if caller:
             follow_caller(*caller)
 
     def begin(self, assignment: Assignment) -> None:
         """Apart from `__init__`, since unpickling the assignment may import the user's code."""
         with self._explaining():
+            if self._has_own_process:
+                prepare_process()
             module, cls = _ROLES[self._name]
             role = getattr(importlib.import_module(module), cls)
             self._role = role(assignment, self.rank, self.world_size)
@@ -58,13 +64,15 @@ class RoleWorker(Worker):
         import torch
 
         # Ray gives an actor one thread, and a calling program has a number of its own.
-        before = torch.get_num_threads()
+        before, started = torch.get_num_threads(), time.monotonic()
         torch.set_num_threads(self._role.threads)
         try:
             with self._explaining():
                 return getattr(self._role, method)(*args)
         finally:
             torch.set_num_threads(before)
+            if self._has_own_process and time.monotonic() - started > _WORTH_TIDYING_SECONDS:
+                give_memory_back()
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -118,13 +118,13 @@ class Run:
         first = Checkpoint(iteration=0, state=trained.state, weights_digest=trained.weights_digest)
         self.store.commit(Progress(checkpoint=first))
 
-    def collect_ahead(self, collected: Sequence[Collected]) -> None:
-        """With `rollout.overlap`, have the collectors begin on the next iteration's batch.
+    def collect_ahead(self, collected: Sequence[Collected], **changes: object) -> None:
+        """Have the collectors begin on the next batch, as soon as its weights are known.
 
         Nothing is recorded. The next collect stage makes the same call, and finds it under way.
         """
-        if self.config.rollout.overlap and collected[-1].iteration < self.config.iterations:
-            checkpoint = self._next_checkpoint(collected).for_collectors()
+        if collected[-1].iteration < self.config.iterations:
+            checkpoint = self._next_checkpoint(collected, **changes).for_collectors()
             self.crew.ahead(COLLECTOR, "collect", checkpoint, 0, self.training_problems)
 
     def _next_checkpoint(self, collected: Sequence[Collected], **changes: object) -> Checkpoint:
@@ -144,7 +144,9 @@ class Run:
         now = time.perf_counter()
         tally = Tally.total([collected.tally for collected in outcome.collected])
         seconds = now - (self._clock or now)
-        progress = advance(self.progress, checkpoint, outcome, evaluation, tally, seconds, self.config)
+        progress = advance(
+            self.progress, checkpoint, outcome, evaluation, tally, seconds, self.config
+        )
         metrics = metrics_of(progress, outcome, evaluation, tally, seconds)
         collapses = has_collapsed(progress) and not has_collapsed(self.progress)
         self.store.commit(progress, metrics)

@@ -180,5 +180,5 @@ def _once(run: Run, kind: type[R], key: str, iteration: int, make: Callable[[], 
             _log.warning("%s. Running %s again.", run.files.damage(damaged[0]), stage)
     started = time.perf_counter()
     result = make().model_copy(update={"key": key, "seconds": time.perf_counter() - started})
-    run.store.record(stage, iteration, result)
+    run.store.record(stage, iteration, result, wait=not run.quick)
     return result

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import shutil
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +18,7 @@ from rllib_lite.runtime.datasets import prepare_data
 from rllib_lite.runtime.files import RunFiles
 from rllib_lite.runtime.history import RUN_VERSION, Entry, History, read_entries
 from rllib_lite.runtime.identity import refuse_changes
+from rllib_lite.runtime.journal import Journal, append_line, line_of
 from rllib_lite.runtime.lock import LOCK, hold_lock
 from rllib_lite.runtime.records import File, Metrics, Progress, Result, RunData, Status
 from rllib_lite.runtime.recovery import last_sound_iteration
@@ -33,6 +31,7 @@ class RunStore:
 
     def __init__(self, root: Path, config: Config) -> None:
         self.files, self._config = RunFiles(root), config
+        self._journal = Journal(self.files)
         self.start: File | None = None
         self.data = RunData()
         self.progress: Progress | None = None
@@ -80,6 +79,7 @@ class RunStore:
                     f"cannot use {root} as a run directory: {error.strerror}"
                 ) from None
             store = cls(root, config)
+            stack.callback(store._journal.close)
             try:
                 store._adopt(History(root), from_run, own_data)
                 problems = store.data.training
@@ -128,9 +128,9 @@ class RunStore:
         }
         if any(history.settings.get(name, ...) != value for name, value in settings.items()):
             if history.iterations and not begun:
-                self._append("rewind", iteration=0)
+                self._journal.append("rewind", iteration=0)
                 history.iterations.clear()
-            self._append("run", version=RUN_VERSION, **settings)
+            self._journal.append("run", version=RUN_VERSION, **settings)
             self.last_status = self.last_status | {"status": "running"}
         self.files.write(layout.CONFIG, config_text(config).encode())
         for name in self.files.names(layout.SCRATCH):
@@ -141,13 +141,14 @@ class RunStore:
     def recover(self, history: History | None = None) -> None:
         """Stand at the last iteration from which the run can go on."""
         if history is None:
+            self._journal.catch_up()
             history = History(self.files.root)
             if not all(map(self.files.intact, self.data.files)):
                 self.data = prepare_data(self.files, self._config, self.data)
         needed = self.earlier_batches.maxlen or 0
         iteration = last_sound_iteration(history, self._config.storage, needed)
         if history.iterations and iteration != max(history.iterations):
-            self._append("rewind", iteration=iteration + 1)
+            self._journal.append("rewind", iteration=iteration + 1)
             self.remade_until = max(history.iterations)
             self.last_status = self.last_status | {"status": "running"}
         self.progress = history.progress(iteration)
@@ -160,7 +161,7 @@ class RunStore:
         self.earlier_batches.clear()
         for entry in kept[max(len(kept) - needed, 0) :]:
             self.earlier_batches.append(Progress(**entry["progress"]).batches)
-        self.files.write(layout.METRICS, b"".join(_line(entry["metrics"]) for entry in kept))
+        self.files.write(layout.METRICS, b"".join(line_of(entry["metrics"]) for entry in kept))
         if self.progress:
             self._prune(self.progress, self.files.names(layout.ROLLOUTS))
 
@@ -169,9 +170,12 @@ class RunStore:
         entry = self._stages.get(key)
         return kind(**entry["result"], cached=True) if entry else None
 
-    def record(self, stage: str, iteration: int, result: Result) -> None:
+    def record(self, stage: str, iteration: int, result: Result, *, wait: bool) -> None:
         entry = {"stage": stage, "iteration": iteration, "key": result.key}
-        self._stages[result.key] = self._append("stage", **entry, result=result.model_dump())
+        append = self._journal.append if wait else self._journal.append_soon
+        self._stages[result.key] = append(
+            "stage", result.files, **entry, result=result.model_dump()
+        )
 
     def commit(self, progress: Progress, metrics: Metrics | None = None) -> None:
         """Finish an iteration. What it makes needless is deleted only after that is durable."""
@@ -179,19 +183,25 @@ class RunStore:
         for file in progress.checkpoint.files:
             if not self.files.intact(file):
                 raise DamagedFileError(self.files.damage(file))
-        self._append("iteration", iteration=number, progress=progress.model_dump(), metrics=metrics)
+        self._journal.append(
+            "iteration",
+            [behind] if (behind := progress.checkpoint.behind) else [],
+            iteration=number,
+            progress=progress.model_dump(),
+            metrics=metrics,
+        )
         self.progress = progress
         self.earlier_batches.append(progress.batches)
         self._stages = {
             k: entry for k, entry in self._stages.items() if entry["iteration"] >= number
         }
         if metrics:  # A copy for people and their tools, which `recover` rebuilds.
-            self._append_line(layout.METRICS, _line(metrics), flush=False)
+            append_line(self.files, layout.METRICS, line_of(metrics), flush=False)
         limited = self._config.storage.keep_rollouts
         self._prune(progress, self.files.names(layout.ROLLOUTS) if limited else [])
 
     def set_status(self, status: Status, **facts: Any) -> None:
-        self._append("status", status=status, **facts)
+        self._journal.append("status", status=status, **facts)
 
     def _prune(self, progress: Progress, rollouts: list[str]) -> None:
         storage, files = self._config.storage, self.files
@@ -206,26 +216,3 @@ class RunStore:
                 best = folder == layout.CHECKPOINTS and number == progress.best_iteration
                 if number is not None and number <= progress.iteration - (keep or 0) and not best:
                     files.remove(f"{folder}/{name}")
-
-    def _append(self, kind: str, **facts: Any) -> Entry:
-        entry = {"kind": kind, "time": time.time(), **facts}
-        self._append_line(layout.JOURNAL, _line(entry), flush=True)
-        return entry
-
-    def _append_line(self, name: str, line: bytes, *, flush: bool) -> None:
-        with self.files.writing(name), (self.files.root / name).open("a+b", buffering=0) as file:
-            size = file.tell()
-            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                line = b"\0\n" + line  # Spoil a torn line for good: readers have passed it over.
-            try:
-                while line:
-                    line = line[file.write(line) :]
-                if flush:
-                    os.fsync(file.fileno())
-            except OSError:
-                file.truncate(size)
-                raise
-
-
-def _line(value: Any) -> bytes:
-    return json.dumps(value).encode() + b"\n"

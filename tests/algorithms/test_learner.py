@@ -200,7 +200,9 @@ def test_the_fused_objective_equals_autograd(actions, estimator, hidden):
 def test_a_cuda_graph_makes_the_updates_of_the_plain_path(actions, device):
     overrides = ("rollout.steps=25", "algorithm.minibatch_size=64", "algorithm.entropy_coef=0.1")
     more = ("algorithm.clip_schedule=linear", "iterations=2", "algorithm.learning_rate=1e-2")
-    config = config_for("toy_envs:Anything", *overrides, *more, "model.channels=[]", actions=actions)
+    config = config_for(
+        "toy_envs:Anything", *overrides, *more, "model.channels=[]", actions=actions
+    )
     (graphed, batch), (plain, _) = prepared(config, device), prepared(config, device)
     assert isinstance(graphed._objective, GraphedObjective)
     plain._objective = Objective(plain.policy, torch.device(device), False)

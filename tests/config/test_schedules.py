@@ -54,4 +54,6 @@ def test_intervals_and_a_config_beside_the_file(tmp_path, text, seconds):
 )
 def test_a_bad_schedule_is_named(tmp_path, entry, message):
     with pytest.raises(InputError, match=message):
-        load(tmp_path, "name: a, config: cartpole-ppo, interval: 1", f"config: cartpole-ppo, {entry}")
+        load(
+            tmp_path, "name: a, config: cartpole-ppo, interval: 1", f"config: cartpole-ppo, {entry}"
+        )

@@ -27,12 +27,16 @@ def runs_folder(tmp_path, monkeypatch):
 def artifacts_of(state):
     with get_client(sync_client=True) as client:
         found = client.read_artifacts()
-    return {one.key: one.data for one in found if one.flow_run_id == state.state_details.flow_run_id}
+    return {
+        one.key: one.data for one in found if one.flow_run_id == state.state_details.flow_run_id
+    }
 
 
 def test_a_form_trains_and_its_page_is_filled(runs_folder):
     overrides = [*SMALL[1:], *GROUPS, *IN_PROCESS, " "]
-    state = deployments.train("cartpole-grpo", "", "mine", 3, 7, "cpu", overrides, return_state=True)
+    state = deployments.train(
+        "cartpole-grpo", "", "mine", 3, 7, "cpu", overrides, return_state=True
+    )
     assert state.result()["run_dir"] == str(runs_folder / "mine")
     assert "seed: 7" in (runs_folder / "mine/config.yaml").read_text()
     found = artifacts_of(state)

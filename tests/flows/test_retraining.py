@@ -73,7 +73,7 @@ def test_a_job_from_its_first_champion_to_a_rollback(tmp_path):
     assert json.loads(cli("rollback", moved, "--json").stdout)["champion"] == 1
     assert load_policy(moved / "champion").act(0) == 0
     assert export_run(moved / "champion", tmp_path / "policy.pt2", False)["iteration"] == 3
-    with pytest.raises(InputError, match="no earlier champion. The ticks that promoted: 1, 2"):
+    with pytest.raises(InputError, match=r"no earlier champion. The ticks that promoted: 1, 2"):
         Job.of(moved).roll_back(None)
     Job.of(moved / "champion").roll_back(2)
     assert "rolled back" in (shown := cli("show", moved).stdout)
@@ -102,7 +102,7 @@ def test_a_failure_is_announced_and_blocks_no_corrected_config(tmp_path):
     with pytest.raises(InputError, match="Gymnasium does not know"):
         retrain(small("env.id=Nope-v0"), job_dir)
     assert retrain(dial(tmp_path), job_dir)["tick"] == 2
-    with pytest.raises(InputError, match="weights of the champion do not fit.*from_champion"):
+    with pytest.raises(InputError, match=r"weights of the champion do not fit.*from_champion"):
         retrain(dial(tmp_path, "model.hidden=[4]"), job_dir)
     expected = ["failed", "promoted", "failed"]
     assert [entry.event for entry in Job.of(job_dir).read().history] == expected
@@ -112,9 +112,9 @@ def test_a_failure_is_announced_and_blocks_no_corrected_config(tmp_path):
 def test_a_tick_is_refused_while_another_runs_or_with_nothing_held_out(tmp_path):
     with Job(tmp_path / "job").ticking(), pytest.raises(BusyError):
         retrain(dial(tmp_path), tmp_path / "job")
-    with pytest.raises(InputError, match="not trained on; set evaluation.holdout"):
+    with pytest.raises(InputError, match=r"not trained on; set evaluation.holdout"):
         retrain(dial(tmp_path, "env.problems=any.csv"), tmp_path / "job")
-    with pytest.raises(InputError, match="confidence is 95.0; give less than 1"):
+    with pytest.raises(InputError, match=r"confidence is 95.0; give less than 1"):
         retrain(dial(tmp_path), tmp_path / "job", confidence=95.0)
     with pytest.raises(InputError, match="holds other files"):
         retrain(dial(tmp_path), tmp_path)

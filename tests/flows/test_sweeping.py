@@ -12,7 +12,9 @@ from rllib_lite.flows import sweep
 from rllib_lite.reports.comparing import bootstrap_interval, find_runs, gather
 from rllib_lite.runtime.grids import members_of, parse_grid
 
-CONFIG = small("iterations=2", "evaluation.every=null", "env.id=toy_envs:Counter", recipe="cartpole-grpo")
+CONFIG = small(
+    "iterations=2", "evaluation.every=null", "env.id=toy_envs:Counter", recipe="cartpole-grpo"
+)
 
 
 def test_a_sweep_goes_past_a_failure_and_redoes_nothing(tmp_path, prefect):

@@ -42,7 +42,9 @@ def assert_resumes(config, folder):
     "recipe", ["pendulum-ppo", "cartpole-grpo", "cartpole-novel-lstm", "pendulum-dyna"]
 )
 def test_a_resumed_run_ends_on_the_same_weights(tmp_path, recipe, device):
-    assert_resumes(small(f"learner.device={device}", "rollout.overlap=true", recipe=recipe), tmp_path)
+    assert_resumes(
+        small(f"learner.device={device}", "rollout.overlap=true", recipe=recipe), tmp_path
+    )
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def compose(secrets):
 
 
 def test_the_compose_file_is_valid_and_has_no_default_password():
-    assert not (done := compose(SECRETS)).returncode, done.stderr
+    done = compose(SECRETS)
+    assert not done.returncode, done.stderr
     services = json.loads(done.stdout)["services"].values()
     assert {port["host_ip"] for one in services for port in one.get("ports", ())} == {"127.0.0.1"}
     for name in SECRETS:
@@ -60,8 +61,12 @@ def postgres():
         if os.geteuid() == 0:
             shutil.chown(folder, "nobody")
             who["user"] = "nobody"
-        subprocess.run(["initdb", "-U", "prefect", "-A", "trust", "-E", "UTF8", "data"], check=True, **who)
-        with running("postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", folder, **who):
+        subprocess.run(
+            ["initdb", "-U", "prefect", "-A", "trust", "-E", "UTF8", "data"], check=True, **who
+        )
+        with running(
+            "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", folder, **who
+        ):
             eventually(lambda: listens(port))
             yield f"postgresql+asyncpg://prefect@127.0.0.1:{port}/postgres"
 
@@ -69,7 +74,10 @@ def postgres():
 def test_a_process_worker_completes_a_run_against_postgresql(tmp_path, postgres):
     port, password, prefect = free_port(), "user:secret", BIN / "prefect"
     address = f"http://127.0.0.1:{port}"
-    client = os.environ | {"PREFECT_HOME": str(tmp_path / "home"), "PATH": f"{BIN}:{os.environ['PATH']}"}
+    client = os.environ | {
+        "PREFECT_HOME": str(tmp_path / "home"),
+        "PATH": f"{BIN}:{os.environ['PATH']}",
+    }
     server = client | {
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": postgres,
         "PREFECT_SERVER_API_AUTH_STRING": password,
@@ -89,7 +97,9 @@ def test_a_process_worker_completes_a_run_against_postgresql(tmp_path, postgres)
         api = Api(address, password)
         assert len(api.post("/deployments/filter")) == 4
         flow_run = api.start("train", name="pooled", iterations=3)
-        with running(prefect, "worker", "start", "--pool", "rllib-lite", "--limit", "1", env=client):
+        with running(
+            prefect, "worker", "start", "--pool", "rllib-lite", "--limit", "1", env=client
+        ):
             assert api.ended(flow_run)["type"] == "COMPLETED"
         assert not (tmp_path / "home/prefect.db").exists()
         assert len(list(tmp_path.glob("runs/pooled/rollouts/*.arrow"))) == 3

@@ -18,7 +18,9 @@ class Api:
 
     def __init__(self, address, password):
         self.address, self.password = address, password
-        self.http = httpx.Client(base_url=f"{address}/api", auth=tuple(password.split(":")), timeout=30)
+        self.http = httpx.Client(
+            base_url=f"{address}/api", auth=tuple(password.split(":")), timeout=30
+        )
 
     def post(self, path, **body):
         return self.http.post(path, json=body).raise_for_status().json()
