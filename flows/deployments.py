@@ -30,22 +30,17 @@ from rllib_lite.runtime.grids import parse_grid
 from rllib_lite.runtime.identity import inside_runs_folder
 from rllib_lite.runtime.standalone import open_assessment
 
-
-def _about(title: str, description: str) -> Any:
-    return Field(title=title, description=description)
-
-
 _AS_IS = "as in the config"
 if TYPE_CHECKING:
     RecipeName = str
 else:
     RecipeName = Literal[tuple(recipe_paths())]
 Recipe = Annotated[
-    RecipeName, _about("Recipe", "A ready config. Unused if a config file is given.")
+    RecipeName, Field(description="A ready config. Unused if a config file is given.")
 ]
-ConfigPath = Annotated[str, _about("Config file", "A YAML file on the machine that runs the flow.")]
+ConfigPath = Annotated[str, Field(description="A YAML file on the machine that runs the flow.")]
 Overrides = Annotated[
-    list[str], _about("Overrides", "Any other settings, each as key=value: algorithm.epochs=8.")
+    list[str], Field(description="Any other settings, each as key=value: algorithm.epochs=8.")
 ]
 
 
@@ -81,21 +76,20 @@ def train(
     config_path: ConfigPath = "",
     name: Annotated[
         str,
-        _about(
-            "Run name",
-            "Its folder inside the runs folder. By default one made from the settings. The same "
+        Field(
+            description="Its folder inside the runs folder. By default one made from the settings. The same "
             "name and settings continue a run.",
         ),
     ] = "",
     iterations: Annotated[
-        int, _about("Iterations", "How often to collect and train. 0 keeps the config's.")
+        int, Field(description="How often to collect and train. 0 keeps the config's.")
     ] = 0,
     seed: Annotated[
-        int, _about("Seed", "Every random number derives from it. 0 keeps the config's.")
+        int, Field(description="Every random number derives from it. 0 keeps the config's.")
     ] = 0,
     device: Annotated[
         Literal["as in the config", "auto", "cpu", "cuda"],
-        _about("Device", "Where the update runs."),
+        Field(description="Where the update runs."),
     ] = "as in the config",
     overrides: Overrides = [],
 ) -> Any:
@@ -111,17 +105,15 @@ def train(
 @_deployed
 def evaluate(
     name: Annotated[
-        str, _about("Run name", "A folder inside the runs folder, or nightly/champion.")
+        str, Field(description="A folder inside the runs folder, or nightly/champion.")
     ],
     episodes: Annotated[
-        int, _about("Episodes", "0 plays every held-out problem, or else 100 episodes.")
+        int, Field(description="0 plays every held-out problem, or else 100 episodes.")
     ] = 0,
     problems: Annotated[
-        str, _about("Problems", "A data set to play instead, each problem once.")
+        str, Field(description="A data set to play instead, each problem once.")
     ] = "",
-    best: Annotated[
-        bool, _about("Best checkpoint", "Take the best-evaluated one, not the last.")
-    ] = False,
+    best: Annotated[bool, Field(description="Take the best-evaluated one, not the last.")] = False,
 ) -> Any:
     """Score a run's policy on episodes that training never saw."""
     run_dir = inside_runs_folder(name.strip(), "the run name")
@@ -133,22 +125,20 @@ def evaluate(
 @_deployed
 def retrain(
     name: Annotated[
-        str, _about("Job name", "Its folder inside the runs folder holds the champion.")
+        str, Field(description="Its folder inside the runs folder holds the champion.")
     ] = "nightly",
     recipe: Recipe = "order-execution-ppo",
     config_path: ConfigPath = "",
     overrides: Overrides = [],
     confidence: Annotated[
-        float, _about("Confidence", "How sure it must be that the candidate is better.")
+        float, Field(description="How sure it must be that the candidate is better.")
     ] = 0.95,
     skip_unchanged: Annotated[
-        bool, _about("Skip if unchanged", "Do nothing if config and data are as last time.")
+        bool, Field(description="Do nothing if config and data are as last time.")
     ] = False,
-    from_champion: Annotated[
-        bool, _about("Start from the champion", "Otherwise from new weights.")
-    ] = True,
+    from_champion: Annotated[bool, Field(description="Otherwise from new weights.")] = True,
     keep_runs: Annotated[
-        int, _about("Runs to keep", "Of the latest candidates. 0 keeps all. Champions stay.")
+        int, Field(description="Of the latest candidates. 0 keeps all. Champions stay.")
     ] = 0,
 ) -> Any:
     """Train a candidate from the champion, and promote it if it is better on held-out episodes."""
@@ -172,14 +162,14 @@ def sweep(
     recipe: Recipe = "cartpole-ppo",
     config_path: ConfigPath = "",
     grid: Annotated[
-        list[str], _about("Grid", "Each a key and its values: algorithm.epochs=[4, 10].")
+        list[str], Field(description="Each a key and its values: algorithm.epochs=[4, 10].")
     ] = [],
-    seeds: Annotated[list[int], _about("Seeds", "Every combination runs with each of them.")] = [
+    seeds: Annotated[list[int], Field(description="Every combination runs with each of them.")] = [
         0,
         1,
         2,
     ],
-    name: Annotated[str, _about("Sweep name", "Its folder inside the runs folder.")] = "",
+    name: Annotated[str, Field(description="Its folder inside the runs folder.")] = "",
     overrides: Overrides = [],
 ) -> Any:
     """Train a grid of settings with several seeds, and write a report. Retry continues it."""

@@ -43,10 +43,11 @@ class _Page:
             kind = "markdown" if isinstance(data, str) else "progress"
             if isinstance(data, list):
                 kind, data = "table", json.dumps(data)
+            fields = {"data": data, "description": artifacts.describe(key, data)}
             if key in self._ids:
-                self._client.update_artifact(self._ids[key], ArtifactUpdate(data=data))
+                self._client.update_artifact(self._ids[key], ArtifactUpdate(**fields))
             else:
-                new = ArtifactCreate(key=key, type=kind, data=data, flow_run_id=self._flow_run)
+                new = ArtifactCreate(key=key, type=kind, flow_run_id=self._flow_run, **fields)
                 self._ids[key] = self._client.create_artifact(new).id
 
 

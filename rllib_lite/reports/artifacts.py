@@ -12,7 +12,22 @@ from rllib_lite.reports.transcripts import best_and_worst
 from rllib_lite.runtime import files
 from rllib_lite.runtime.history import History
 
-_MOST_ROWS = 200
+_MOST_ROWS, _BAR_CELLS = 200, 20
+_DESCRIPTIONS = {
+    "summary": "How it stands, and where the files are.",
+    "learning-curve": "Return against environment steps.",
+    "groups": "What the filter kept and dropped in each iteration.",
+    "transcripts": "The best and the worst episode of one group.",
+    "evaluation": "The score, and where each episode's is.",
+}
+
+
+def describe(key: str, data: Any) -> str:
+    """For an artifact's card, which shows nothing of its data: not even a progress bar."""
+    if key != "progress":
+        return _DESCRIPTIONS[key]
+    done = int(data / 100 * _BAR_CELLS)
+    return f"`{'█' * done}{'░' * (_BAR_CELLS - done)}` {int(data)}%"
 
 
 def of_run(history: History, *, brief: bool = False) -> dict[str, Any]:

@@ -98,12 +98,17 @@ def find_runs(folders: Sequence[Path]) -> list[History]:
     """A folder of runs, such as a sweep's or a retraining job's, stands for those inside it."""
     found: dict[Path, History] = {}
     for folder in folders:
-        inside = sorted(folder.glob(f"{CANDIDATES}/*/{JOURNAL}")) or sorted(
-            folder.glob(f"*/{JOURNAL}")
+        journals = [*folder.glob(f"{CANDIDATES}/*/{JOURNAL}")] or [*folder.glob(f"*/{JOURNAL}")]
+        inside = (
+            []
+            if (folder / JOURNAL).exists()
+            else [History(path.parent.absolute()) for path in journals]
         )
-        is_run = (folder / JOURNAL).exists() or not inside
-        for root in [folder] if is_run else [path.parent for path in inside]:
-            found.setdefault(root.resolve(), History.of(root))
+        begun = sorted(
+            (run for run in inside if run.settings), key=lambda run: run.settings["time"]
+        )
+        for run in begun or [History.of(folder)]:
+            found.setdefault(run.files.root.resolve(), run)
     if not any(run.metrics() for run in found.values()):
         raise InputError("none of these runs has finished an iteration; train first")
     return list(found.values())

@@ -77,7 +77,7 @@ def test_a_bad_value_fails_the_flow_run_with_our_message(runs_folder, flow, fiel
 def test_every_field_is_described_and_shows_its_default():
     for flow in (deployments.train, deployments.retrain, deployments.sweep):
         for field in flow.parameters.properties.values():
-            assert {"title", "description", "default", "type"} <= field.keys()
+            assert {"description", "default", "type"} <= field.keys()
     assert "cartpole-grpo" in deployments.train.parameters.properties["recipe"]["enum"]
 
 

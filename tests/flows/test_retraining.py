@@ -44,7 +44,7 @@ def test_the_bound_is_students_for_paired_differences():
 
 def test_a_job_from_its_first_champion_to_a_rollback(tmp_path):
     job_dir, flipped = tmp_path / "life", tmp_path / "flipped"
-    champion, config = job_dir / "champion", dial(tmp_path)
+    champion, config = job_dir / "champion", dial(tmp_path, "algorithm.learning_rate=1e-3")
     flipped.touch()
     assert retrain(config, job_dir)["event"] == "promoted"
     assert load_policy(champion).act(0) == 0
