@@ -84,7 +84,7 @@ def main(folder: Path) -> bool:
     with start(long, total) as process:
         wait_for(long, WINDOW, process)
         early = memory(process)
-        wait_for(long, begin, process)
+        wait_for(long, begin + 1, process)
         process.send_signal(signal.SIGSTOP)
         with start(fresh, total) as control:
             try:
@@ -115,7 +115,7 @@ def main(folder: Path) -> bool:
     ]
     quick, slow = (statistics.median(times) for times in zip(*pairs, strict=True))
     print(f"resuming after 10 iterations: {quick:.1f} s; after {ITERATIONS}: {slow:.1f} s")
-    return max(growth.values()) < 0.1 and low <= 1 and slow - quick <= 2
+    return max(growth.values()) < 0.1 and low <= 1 and high < 1.1 and slow - quick <= 2
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def startup() -> bool:
 def share() -> bool:
     """Iterations just long enough to run as separate tasks, against the bare loop's own time."""
     met = True
-    for name, steps in (("a second", 15), ("three seconds", 45)):
+    for name, steps in (("a second", 17), ("three seconds", 45)):
         config = (*SLOW, "env.kwargs.busy=0.001", f"rollout.steps={steps}", "iterations=13")
         lines = train(*config)["metrics"][1:]
         total = sum(line["seconds"] for line in lines)

@@ -55,9 +55,11 @@ def peak_memory() -> Iterator[list[int]]:
 
     def watch() -> None:
         while not over.wait(1):
-            with contextlib.suppress(psutil.Error):
-                family = psutil.Process().children(recursive=True)
-                peak[0] = max(peak[0], sum(one.memory_full_info().pss for one in family))
+            total = 0
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    total += process.memory_full_info().pss
+            peak[0] = max(peak[0], total)
 
     threading.Thread(target=watch, daemon=True).start()
     try:

@@ -29,11 +29,11 @@ WORKLOADS = {  # The config, and the ratio wanted to each peer.
     "recurrent": (("cartpole-novel-lstm",), {SB3: 1}),
 }
 # Reported on lines of their own, and not held to the targets.
-VARIANTS = {"acrobot": {"with overlap": "rollout.overlap=true"}}
+VARIANTS = {name: {"with overlap": "rollout.overlap=true"} for name in ("narrow", "acrobot")}
 if importlib.util.find_spec("envpool"):
     VARIANTS["acrobot"]["on EnvPool"] = "env.backend=envpool"
 PEERS = {  # The script, and the choices of threads and of worker processes.
-    SB3: ("peer_sb3.py", sorted({(1,), (CORES,)})),
+    SB3: ("peer_sb3.py", sorted({(1,), (CORES,)})),  # SubprocVecEnv needs a process for each copy.
     RLLIB: ("peer_rllib.py", sorted({(1, 0), (CORES, 0), (1, CORES), (CORES, CORES)})),
 }
 Run = dict[str, Any]
@@ -56,6 +56,12 @@ def speed(run: Run) -> float:
 
 def spread(values: Sequence[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def learns_as_well(ours: list[Run], theirs: list[Run]) -> bool:
+    """Whether our median return is within a tenth of the peer's, or above it."""
+    own, other = (statistics.median(run["eval_return"] for run in runs) for runs in (ours, theirs))
+    return own >= other - abs(other) / 10
 
 
 def measure(python: str, workload: str, count: int) -> dict[str, list[Run]]:
@@ -84,6 +90,7 @@ def report(workload: str, runs: dict[str, list[Run]]) -> bool:
     for name, own in runs.items():
         ratios = [speed(one) / speed(other) for one, other in zip(runs[OURS], own, strict=True)]
         met &= statistics.median(ratios) >= targets.get(name, 0)
+        met &= name not in targets or learns_as_well(runs[OURS], own)
         cells = (
             spread([speed(run) for run in own], ",.0f"),
             spread(ratios, ".1f") if name in targets else "",

@@ -9,6 +9,7 @@ import functools
 import json
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from prefect import Flow, flow, get_client, get_run_logger
@@ -77,8 +78,8 @@ def train(
     name: Annotated[
         str,
         Field(
-            description="Its folder inside the runs folder. By default one made from the settings. The same "
-            "name and settings continue a run.",
+            description="Its folder inside the runs folder. By default one made from the "
+            "settings. The same name and settings continue a run."
         ),
     ] = "",
     iterations: Annotated[
@@ -97,8 +98,10 @@ def train(
     common = {"iterations": iterations, "seed": seed, "learner.device": device}
     given = [f"{key}={value}" for key, value in common.items() if value not in (0, _AS_IS)]
     run_dir = inside_runs_folder(name, "the run name") if (name := name.strip()) else None
+    _rename(name.replace("/", "-") or Path(config_path.strip() or recipe).stem)
     config = _config(recipe, config_path, *given, *overrides)
-    _rename(name.replace("/", "-") or run_name(config))
+    if not name:
+        _rename(run_name(config))
     return run_training(config, run_dir)
 
 

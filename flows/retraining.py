@@ -14,19 +14,21 @@ from prefect.states import Cancelled
 from rllib_lite.cluster.providers import shared_cluster
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import Promotion, check_comparable, promotion
-from rllib_lite.errors import BusyError, InputError
+from rllib_lite.errors import BusyError, InputError, NonFiniteError
 from rllib_lite.flows.evaluation import run_assessment
 from rllib_lite.flows.hosting import hosted_flow
 from rllib_lite.flows.server import prefect_server
 from rllib_lite.flows.supervision import Cancellation, close_dead_flow_run, obeying_cancel
 from rllib_lite.flows.training import train
+from rllib_lite.problems.lines import is_id
+from rllib_lite.problems.table import ProblemTable
 from rllib_lite.reports.artifacts import tick_summary
 from rllib_lite.runtime.champions import Entry, Job, Tick
 from rllib_lite.runtime.crew import slots_for
 from rllib_lite.runtime.history import History
 from rllib_lite.runtime.identity import data_digests, identity_of
 from rllib_lite.runtime.records import Evaluation
-from rllib_lite.runtime.run import open_run
+from rllib_lite.runtime.run import Run, open_run
 from rllib_lite.runtime.standalone import open_assessment
 from rllib_lite.runtime.verdicts import Verdict, judge, read_returns
 from rllib_lite.tasks.page import publish
@@ -72,7 +74,7 @@ def announcing_failure(job_dir: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not isinstance(error, BusyError):
+        if not isinstance(error, BusyError | CancelledRun):
             _announce(job_dir, "failed", {"reason": str(error) or repr(error)})
         raise
 
@@ -103,12 +105,13 @@ def _tick(config: Config, job: Job, rules: Promotion) -> Entry:
     inputs = identity_of(config, data_digests(config), config.iterations)
     if left := job.read().pending:
         close_dead_flow_run(left.flow_run_id)
+    if left and left.attempts < _MOST_ATTEMPTS:
         # Where it runs, and with what deadlines, may be just what has been corrected.
         now = config.model_dump(mode="json", include={"cluster", "faults", "loggers"})
         left = left.model_copy(update={"config": left.config | now})
-        if left.inputs == inputs:
+        if left.inputs == inputs and (left.start == _start(job, rules) or not left.failed):
             return _see_through(left, job, rules)
-        if not left.failed and left.attempts < _MOST_ATTEMPTS:
+        if not left.failed:
             try:
                 with announcing_failure(job.root):
                     _see_through(left, job, rules)
@@ -123,10 +126,12 @@ def _tick(config: Config, job: Job, rules: Promotion) -> Entry:
     number = ledger.next_tick
     # A new seed, so that a job does not select its champions on the same episodes for ever.
     settings = config.model_dump(mode="json") | {"seed": config.seed + number - 1}
-    start = ledger.champion if rules.from_champion else None
-    return _see_through(
-        Tick(number=number, config=settings, start=start, inputs=inputs), job, rules
-    )
+    tick = Tick(number=number, config=settings, start=_start(job, rules), inputs=inputs)
+    return _see_through(tick, job, rules)
+
+
+def _start(job: Job, rules: Promotion) -> int | None:
+    return job.read().champion if rules.from_champion else None
 
 
 def _see_through(tick: Tick, job: Job, rules: Promotion) -> Entry:
@@ -143,7 +148,8 @@ def _see_through(tick: Tick, job: Job, rules: Promotion) -> Entry:
         raise
     except Exception as error:
         with job.editing() as ledger:
-            ledger.pending = tick.model_copy(update={"failed": True})
+            hopeless = isinstance(error, InputError | NonFiniteError)
+            ledger.pending = None if hopeless else tick.model_copy(update={"failed": True})
             why = in_brief(error)
             ledger.history.append(
                 Entry(event="failed", champion=ledger.champion, reason=why, **facts)
@@ -160,15 +166,27 @@ def _train(tick: Tick, job: Job) -> None:
     start = job.champion(tick.start) if tick.start else None
     try:
         with open_run(config, run_dir, start, own_data=True) as run:
+            if start and config.evaluation.holdout:
+                _warn_of_numbered_problems(run)
             if not run.is_over:
                 name = f"{job.root.name}-candidate-{tick.number}"
-                train.with_options(flow_run_name=name)(config, run_dir, start)
+                train.with_options(flow_run_name=lambda: name)(config, run_dir, start)
     except InputError as error:
         if start and "--from" in str(error):
             raise InputError(
-                f"{str(error).replace('--from', 'the champion')}, or set from_champion to false"
+                f"{str(error).replace('--from', 'the champion')}, or turn from_champion off "
+                "(--no-from-champion)"
             ) from None
         raise
+
+
+def _warn_of_numbered_problems(run: Run) -> None:
+    assert run.training_problems is not None
+    if not any(map(is_id, ProblemTable(run.path(run.training_problems))[0].row)):
+        _log.warning(
+            "The problems have no `id`, so they are held out by position. If rows are removed or "
+            "reordered, the champion has trained on some that are now held out. Add an `id` column."
+        )
 
 
 def _decide(tick: Tick, job: Job, confidence: float, facts: dict[str, Any]) -> Entry:

@@ -17,6 +17,7 @@ from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import EntrypointType, RunnerDeployment
 from prefect.runner import Runner
+from prefect.server.schemas.schedules import CronSchedule as ServersCronSchedule
 from prefect.states import Cancelled
 
 from rllib_lite.config.schedules import Promotion, Schedule
@@ -41,6 +42,8 @@ def prefect_schedule(schedule: Schedule) -> DeploymentScheduleCreate:
             if not (cron := schedule.cron or "").startswith("@") and len(cron.split()) != 5:
                 raise ValueError
             clock = CronSchedule(cron=cron, timezone=schedule.timezone)
+            # A day such as 30 February passes that check, and fails only in the scheduler.
+            asyncio.run(ServersCronSchedule(cron=cron).get_dates(n=1))
         except ValueError:
             raise InputError(
                 f"the schedule {schedule.name} has the cron {schedule.cron!r}; give minute, hour, "

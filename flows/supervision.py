@@ -41,7 +41,7 @@ def close_dead_flow_run(dead: str | None) -> None:
         # It may have been on another server, or in a database that is gone.
         with contextlib.suppress(Exception), get_client(sync_client=True) as client:
             state = client.read_flow_run(UUID(dead)).state
-            if state and not state.is_final():
+            if state and (state.is_running() or state.is_cancelling()):
                 message = f"Its process died. The flow run {flow_run.name} continues the run."
                 client.set_flow_run_state(UUID(dead), Crashed(message=message), force=True)
 

@@ -18,6 +18,7 @@ from rllib_lite.flows.supervision import Cancellation, obeying_cancel
 from rllib_lite.flows.training import train
 from rllib_lite.reports.artifacts import sweep_summary
 from rllib_lite.reports.html_report import write_report
+from rllib_lite.runtime.champions import HISTORY
 from rllib_lite.runtime.crew import slots_for
 from rllib_lite.runtime.files import JOURNAL
 from rllib_lite.runtime.grids import Grid, Member, members_of
@@ -87,8 +88,8 @@ def run_sweep(config: Config, grid: Grid, seeds: tuple[int, ...], folder: Path) 
 
 @contextlib.contextmanager
 def _owning(folder: Path) -> Iterator[None]:
-    if (folder / JOURNAL).exists():
-        raise InputError(f"{folder} is a run directory; give the sweep a folder of its own")
+    if (folder / JOURNAL).exists() or (folder / HISTORY).exists():
+        raise InputError(f"{folder} holds a run or a job; give the sweep a folder of its own")
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -102,7 +102,8 @@ def iterate(run: Run, stages: Any, own: Iteration | None = None) -> None:
         with run.off_the_clock():
             episodes = run.config.evaluation.episodes
             evaluation = stages.evaluate(run, iteration, outcome.trained.state, episodes)
-    if not own:  # While this iteration is flushed and recorded.
+    # While this iteration is flushed and recorded. A run may stop after one that was skipped.
+    if not (own or outcome.selection.why_empty):
         run.collect_ahead(outcome.collected, state=outcome.trained.state)
     run.commit(outcome, evaluation)
 
@@ -116,7 +117,7 @@ def _collect_and_train(run: Run, stages: Any) -> Outcome:
         persisted.append(stages.persist(run, collected[-1]))
         batches = [stored.batch for stored in persisted]
         selection = stages.filter(run, checkpoint.next_iteration, batches)
-    if run.config.rollout.overlap:
+    if run.config.rollout.overlap and not selection.why_empty:
         run.collect_ahead(collected)
     fitted = imagined = None
     if dynamics := run.config.dynamics:

@@ -4,7 +4,7 @@ name: rllib-lite
 
 x-image: &image
   image: rllib-lite
-  build: {context: .., dockerfile: infra/Dockerfile}
+  pull_policy: never
   init: true
 
 x-ray-token: &ray-token
@@ -33,6 +33,7 @@ services:
 
   prefect:
     <<: *image
+    build: {context: .., dockerfile: infra/Dockerfile}
     restart: unless-stopped
     command: prefect server start --host 0.0.0.0
     ports: ["127.0.0.1:4200:4200"]
@@ -55,12 +56,14 @@ services:
   worker:
     <<: *image
     restart: unless-stopped
+    # Deploys only once, since deploying again would undo the schedules set in the UI.
     command:
       - sh
       - -c
       - >-
         prefect work-pool create rllib-lite --type process --overwrite &&
-        prefect --no-prompt deploy --all --prefect-file /opt/rllib-lite/infra/prefect.yaml &&
+        (prefect deployment inspect sweep/sweep > /dev/null ||
+        prefect --no-prompt deploy --all --prefect-file /opt/rllib-lite/infra/prefect.yaml) &&
         exec prefect worker start --pool rllib-lite --limit 1
     environment:
       <<: *ray-token

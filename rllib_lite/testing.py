@@ -24,7 +24,8 @@ _CPUS = 4
 # On import, since importing Prefect creates its home folder and reads the profile there.
 _HOME = Path(tempfile.mkdtemp(prefix="rllib-lite-"))
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
-for _name in [name for name in os.environ if name.startswith(("PREFECT_", "RAY_ADDRESS"))]:
+_USERS = ("PREFECT_", "RAY_ADDRESS", "RLLIB_LITE_")
+for _name in [name for name in os.environ if name.startswith(_USERS)]:
     if not _name.startswith(("PREFECT_LOGGING", "PREFECT_SERVER_ANALYTICS")):
         del os.environ[_name]
 os.environ["PREFECT_HOME"] = str(_HOME)

@@ -10,7 +10,8 @@ import pytest
 
 from rllib_lite import load_config, load_policy
 from rllib_lite.data import Batch
-from rllib_lite.flows import evaluate, train
+from rllib_lite.flows import evaluate, retrain, train
+from rllib_lite.runtime.champions import Job
 from rllib_lite.runtime.history import History
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -40,3 +41,22 @@ def test_a_stored_run_is_evaluated_and_goes_on(sample, prefect):
     first = (run_dir / "metrics.jsonl").read_text()
     assert train(load_config(run_dir / "config.yaml", "iterations=3"), run_dir)["iteration"] == 3
     assert (run_dir / "metrics.jsonl").read_text().startswith(first)
+
+
+def test_a_stored_job_is_rolled_back_and_ticks_on(tmp_path, prefect):
+    job = Job.of(shutil.copytree(SAMPLES / "job-v1", tmp_path / "job", symlinks=True))
+    assert [entry.event for entry in job.read().history] == ["promoted", "promoted"]
+    assert load_policy(job.root / "champion").act(0) == 1
+    job.roll_back(None)
+    assert load_policy(job.root / "champion").act(0) == 0
+    assert retrain(load_config(job.champion(2) / "config.yaml"), job.root)["tick"] == 3
+
+
+def test_a_stored_language_run_opens_and_goes_on(tmp_path, monkeypatch, prefect):
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "language-v1", tmp_path / "project"))
+    batch = Batch.read(Path("run/rollouts/000002.arrow"))
+    assert all("Pick a door." in text for text in batch.text["transcript"])
+    assert 0 < batch.steps["loss_mask"].sum() < batch.num_steps
+    stored = History.of("run").summary()
+    assert evaluate("run", episodes=2)["mean_return"] == pytest.approx(stored["eval_return"])
+    assert train(load_config("run/config.yaml", "iterations=3"), "run")["iteration"] == 3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,17 @@ TERMS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl", "clip_frac
 
 def picked(values: Tensor, positions: Tensor) -> Tensor:
     """`values[positions]`, several times faster."""
-    if values.is_cpu:
-        return torch.from_numpy(values.numpy().take(positions.numpy(), 0))
-    return values.index_select(0, positions)
+    if not values.is_cpu:
+        return values.index_select(0, positions)
+    # Into torch's memory, which is always aligned alike: MKL rounds by alignment.
+    out = values.new_empty(len(positions), *values.shape[1:])
+    values.numpy().take(positions.numpy(), 0, out.numpy(), "clip")
+    return out
+
+
+def _copies(obs: list[Tensor]) -> list[Tensor]:
+    """A user's model may change its input in place."""
+    return [leaf.clone() for leaf in obs]
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ class Samples:
     ) -> Iterator[Samples]:
         """One learner's share of a minibatch, in micro-batches of at most `size` steps."""
         if learners == 1 and not (size or self.windows) and len(units) == len(self.weights):
-            return iter([self])
+            return iter([replace(self, obs=_copies(self.obs))])
         own = units[rank::learners]
         if size and self.windows:
             size = max(size // int(self.windows.lengths.max()), 1)
@@ -97,7 +105,7 @@ class Objective:
 
     def values(self, obs: list[Tensor]) -> Tensor:
         """The critic's, of a policy that is not recurrent."""
-        return self._policy.values(obs)
+        return self._policy.values(_copies(obs))
 
     def terms(self, samples: Samples, coefficients: Coefficients) -> list[Tensor]:
         """`TERMS` for each step."""

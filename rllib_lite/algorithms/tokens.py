@@ -170,5 +170,8 @@ class TokenLearner(Learner):
         metrics = means_of(history)
         if not self.policy.config.kl_coef:
             metrics.pop("reference_kl", None)
-        # Before the first update the weights are those that sampled, so this is only rounding.
-        return metrics | {"log_prob_gap": history[0]["log_prob_gap"]} if history else metrics
+        metrics.pop("log_prob_gap", None)
+        if history and not self._config.rollout.overlap:
+            # Before the first update the weights are those that sampled, so this is only rounding.
+            metrics["log_prob_gap"] = history[0]["log_prob_gap"]
+        return metrics

@@ -73,6 +73,9 @@ def retrain(
     skip_unchanged: Annotated[
         bool, typer.Option("--skip-unchanged", help="Do nothing if config and data are as before.")
     ] = False,
+    from_champion: Annotated[
+        bool, typer.Option(help="Start from the champion's weights, or from new ones.")
+    ] = True,
     as_json: Json = False,
 ) -> None:
     """Train a candidate from the champion, and promote it if it is better. One tick, now."""
@@ -82,7 +85,7 @@ def retrain(
         folder = job_dir or runs_folder() / f"{config.name}-job"
         out.on_interrupt = "The same command continues the candidate."
         with head_start(), showing_runs(out), running_flow() as flows:
-            tick = flows.retrain(config, folder, confidence, skip_unchanged)
+            tick = flows.retrain(config, folder, confidence, skip_unchanged, from_champion)
         out.result(tick, tick_text)
 
 

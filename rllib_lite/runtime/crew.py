@@ -125,6 +125,10 @@ class Crew:
             with contextlib.suppress(Exception):
                 wait_for(refs, seconds)
 
+    def drop_ahead(self, seconds: float) -> None:
+        self.catch_up(seconds)
+        self._ahead = {}
+
     def first(self, role: str, deadline: str, method: str, *args: Any) -> Any:
         with self._calling(role, deadline) as group:
             return group.execute_rank_zero_sync("run", method, *args)

@@ -58,7 +58,7 @@ def parse_grid(lines: Sequence[str]) -> dict[str, list[Any]]:
 def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -> list[Member]:
     """A member's folder goes by its settings and data, so a grid may grow between two sweeps."""
     for key, values in {**grid, "seeds": seeds}.items():
-        if isinstance(values, str) or not values:
+        if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise InputError(f"{key} is {values!r}; give a list of one value or more")
         if key == "seed":
             raise InputError("seed is in the grid; give the seeds on their own")
@@ -77,7 +77,7 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -
         own = load_config(config, *point, f"seed={seed}")
         if (data := (own.env.problems, own.evaluation.problems)) not in digests:
             digests[data] = data_digests(own)
-        identity = identity_of(own, digests[data], "iterations" in grid and own.iterations)
+        identity = identity_of(own, digests[data], own.iterations)
         words = re.sub(r"[^\w.]+", "-", " ".join(map(str, values))).strip("-.")[:40]
         name = f"{words}-seed-{seed}-{identity[:8]}".lstrip("-")
         # By its digest alone, since the words before it change with the grid's keys.

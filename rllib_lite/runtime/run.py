@@ -123,16 +123,18 @@ class Run:
 
         Nothing is recorded. The next collect stage makes the same call, and finds it under way.
         """
-        if collected[-1].iteration < self.config.iterations:
+        following = collected[-1].iteration + 1
+        # Collecting again would write over the files of a stage that is recorded.
+        if following <= self.config.iterations and not self.store.has_recorded(following):
             checkpoint = self._next_checkpoint(collected, **changes).for_collectors()
             self.crew.ahead(COLLECTOR, "collect", checkpoint, 0, self.training_problems)
 
     def _next_checkpoint(self, collected: Sequence[Collected], **changes: object) -> Checkpoint:
         last, behind = self.checkpoint, None
-        if self.config.rollout.overlap:  # A link, so that it outlasts the pruning of `last`.
+        if self.config.rollout.overlap:  # A copy, so that it outlasts the pruning of `last`.
             behind = last.state.model_copy(update={"path": behind_name(last.next_iteration)})
             if not self.files.intact(behind):
-                self.files.keep(behind.path, last.state)
+                self.files.write(behind.path, self.files.read(last.state), flush=False)
         return last.after(collected, behind=behind, **changes)
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
@@ -184,6 +186,7 @@ class Run:
             if self._setbacks[1] > self.config.faults.retries + 1:
                 raise RunError(f"{error}, and remaking it did not help. Check the disk") from None
             _log.warning("%s.", error)
+            self.crew.drop_ahead(self.config.faults.collect_seconds)
             self.store.recover()
             self.quick = False
 

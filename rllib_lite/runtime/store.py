@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from rllib_lite.config import Config
 from rllib_lite.config.loading import config_text
-from rllib_lite.errors import DamagedFileError, InputError
+from rllib_lite.errors import DamagedFileError, Error, InputError
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.runtime import files as layout
 from rllib_lite.runtime.datasets import prepare_data
@@ -120,7 +120,7 @@ class RunStore:
             self.data = history.data
         else:
             self.data = prepare_data(self.files, config, history.data if begun else None)
-        settings = {
+        settings: dict[str, Any] = {
             "config": config.model_dump(mode="json"),
             "from": origin,
             "start": self.start and self.start.model_dump(),
@@ -152,11 +152,7 @@ class RunStore:
             self.remade_until = max(history.iterations)
             self.last_status = self.last_status | {"status": "running"}
         self.progress = history.progress(iteration)
-        self._stages = {
-            entry["key"]: entry
-            for entry in read_entries(self.files.root, "stage")
-            if entry["iteration"] >= iteration
-        }
+        self._read_stages(iteration)
         kept = [entry for number, entry in history.iterations.items() if 0 < number <= iteration]
         self.earlier_batches.clear()
         for entry in kept[max(len(kept) - needed, 0) :]:
@@ -170,8 +166,13 @@ class RunStore:
         entry = self._stages.get(key)
         return kind(**entry["result"], cached=True) if entry else None
 
+    def has_recorded(self, iteration: int) -> bool:
+        return any(entry["iteration"] == iteration for entry in self._stages.values())
+
     def record(self, stage: str, iteration: int, result: Result, *, wait: bool) -> None:
         entry = {"stage": stage, "iteration": iteration, "key": result.key}
+        if wait:
+            self._catch_up()
         append = self._journal.append if wait else self._journal.append_soon
         self._stages[result.key] = append(
             "stage", result.files, **entry, result=result.model_dump()
@@ -183,6 +184,7 @@ class RunStore:
         for file in progress.checkpoint.files:
             if not self.files.intact(file):
                 raise DamagedFileError(self.files.damage(file))
+        self._catch_up()
         self._journal.append(
             "iteration",
             [behind] if (behind := progress.checkpoint.behind) else [],
@@ -202,6 +204,18 @@ class RunStore:
 
     def set_status(self, status: Status, **facts: Any) -> None:
         self._journal.append("status", status=status, **facts)
+
+    def _catch_up(self) -> None:
+        """A stage whose files or line could not be written has not finished."""
+        try:
+            self._journal.catch_up()
+        except Error:
+            self._read_stages(self.progress.iteration if self.progress else 0)
+            raise
+
+    def _read_stages(self, since: int) -> None:
+        entries = read_entries(self.files.root, "stage")
+        self._stages = {entry["key"]: entry for entry in entries if entry["iteration"] >= since}
 
     def _prune(self, progress: Progress, rollouts: list[str]) -> None:
         storage, files = self._config.storage, self.files

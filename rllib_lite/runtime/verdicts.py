@@ -33,12 +33,13 @@ def judge(candidate: np.ndarray, champion: np.ndarray | None, confidence: float)
     if champion is None:
         mean, count = np.nanmean(candidate), int(np.isfinite(candidate).sum())
         return Verdict(episodes=count, confidence=confidence, candidate_return=mean)
-    both = np.isfinite(candidate - champion)
+    # Or else a candidate would gain by spoiling the episodes that it is bad at.
+    candidate = np.where(np.isnan(candidate), np.nanmin([candidate, champion]), candidate)
+    both = np.isfinite(champion)
     interval = mean_interval((candidate - champion)[both], 2 * confidence - 1)
     if interval is None:
         raise RunError(
-            f"candidate and champion have only {both.sum()} scored episodes in common; "
-            "hold out more problems"
+            f"the champion has only {both.sum()} scored episodes; hold out more problems"
         )
     return Verdict(
         episodes=int(both.sum()),

@@ -44,6 +44,7 @@ def test_intervals_and_a_config_beside_the_file(tmp_path, text, seconds):
         ("name: b, interval: 1M", "such as 90s"),
         ("name: b, interval: 0", "such as 90s"),
         ("name: b, cron: '0 25 * * *'", "give minute, hour"),
+        ("name: b, cron: '0 0 30 2 *'", "give minute, hour"),
         ("name: b, cron: '0 0 2 * * *'", "give minute, hour"),
         ("name: b, cron: '0 2 * * *', timezone: Europe/Berln", "Did you mean Europe/Berlin"),
         ("name: A, interval: 1h", "schedule 2: the name A is taken"),

@@ -17,6 +17,7 @@ from rllib_lite.algorithms.learner import Learner
 from rllib_lite.errors import DiskFullError, InputError, NonFiniteError, RunError
 from rllib_lite.flows import train
 from rllib_lite.runtime import checkpoints, stages
+from rllib_lite.runtime.files import RunFiles
 from rllib_lite.runtime.history import History
 from rllib_lite.runtime.run import Run, open_run
 
@@ -51,8 +52,8 @@ def train_until(monkeypatch):
 def after_iteration(monkeypatch, iteration, action):
     commit, pending = Run.commit, [action]
 
-    def committing(self, outcome):
-        commit(self, outcome)
+    def committing(self, *results):
+        commit(self, *results)
         if self.progress.iteration == iteration and pending:
             pending.pop()()
 
@@ -235,6 +236,20 @@ def test_a_full_disk_fails_clearly_and_the_run_goes_on_later(tmp_path, monkeypat
         after_iteration(patch, 3, lambda: patch.setattr(os, "fsync", no_room))
         train(small(), tmp_path)
     assert train(small(), tmp_path)["weights_digest"] == digest
+
+
+def test_a_stage_that_could_not_be_flushed_is_run_again(tmp_path, monkeypatch, digest):
+    flush, flushed = RunFiles.make_durable, []
+
+    def failing_once(self, files):
+        flushed.extend(names := [file.path for file in files if file.path.startswith("rollouts")])
+        if names == ["rollouts/000004.arrow"] and flushed.count(*names) == 1:
+            raise RunError("cannot write")
+        flush(self, files)
+
+    monkeypatch.setattr(RunFiles, "make_durable", failing_once)
+    assert train(small(), tmp_path)["weights_digest"] == digest
+    assert flushed.count("rollouts/000004.arrow") == 2
 
 
 def test_retention_remembers_the_best_across_restarts(tmp_path, train_until, monkeypatch):

@@ -40,6 +40,8 @@ def test_the_bound_is_students_for_paired_differences():
     assert judge(candidate, champion, 0.99).lower_bound == pytest.approx(-0.431, abs=1e-3)
     assert [judge(candidate, champion, c).promotes for c in (0.95, 0.99)] == [True, False]
     assert not judge(champion, champion, 0.5).promotes
+    spoiled = np.array([11.0, 51, np.nan, 7, 31])
+    assert judge(spoiled, champion, 0.5).lower_bound == pytest.approx((1 + 1 + 7 - 90 + 1) / 4)
 
 
 def test_a_job_from_its_first_champion_to_a_rollback(tmp_path):
@@ -104,9 +106,18 @@ def test_a_failure_is_announced_and_blocks_no_corrected_config(tmp_path):
     assert retrain(dial(tmp_path), job_dir)["tick"] == 2
     with pytest.raises(InputError, match=r"weights of the champion do not fit.*from_champion"):
         retrain(dial(tmp_path, "model.hidden=[4]"), job_dir)
-    expected = ["failed", "promoted", "failed"]
+    assert retrain(dial(tmp_path, "model.hidden=[4]"), job_dir, from_champion=False)["tick"] == 4
+    expected = ["failed", "promoted", "failed", "rejected"]
     assert [entry.event for entry in Job.of(job_dir).read().history] == expected
-    assert eventually(lambda: len(e := events_of(job_dir)) == 3 and e) == expected
+    assert eventually(lambda: len(e := events_of(job_dir)) == 4 and e) == expected
+
+
+def test_holding_out_by_position_is_warned_of(tmp_path, caplog):
+    (problems := tmp_path / "problems.csv").write_text("x,y\n" + "1,2\n" * 12)
+    config = dial(tmp_path, f"env.problems={problems}", "evaluation.holdout=0.5", "iterations=1")
+    for _ in range(2):
+        retrain(config, tmp_path / "{job}")
+    assert caplog.text.count("held out by position") == 1
 
 
 def test_a_tick_is_refused_while_another_runs_or_with_nothing_held_out(tmp_path):

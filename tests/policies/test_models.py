@@ -73,10 +73,11 @@ def test_a_cnn_learns_where_the_square_is():
 
 
 def test_a_model_may_change_its_inputs():
-    one_update = ("algorithm.epochs=1", "algorithm.minibatch_size=9999")
-    config = config_for("CartPole-v1", "model.id=toy_models:InPlace", *one_update)
+    standing_still = ("algorithm.learning_rate=1e-12", "algorithm.minibatch_size=9999")
+    config = config_for("CartPole-v1", "model.id=toy_models:InPlace", *standing_still)
     collector = collector_for(config)
     metrics = Learner(config, collector.player.policy).update(collector.collect(1, 0), 1)
+    assert metrics["updates"] > 1
     assert metrics["approx_kl"] < 1e-10
 
 
