@@ -55,6 +55,10 @@ class Learner:
         self._optimizer = FlatAdam(self.policy)
         self._micro_batch_size = config.learner.micro_batch_size
         self._objective = self._make_objective()
+        # Only the built-in network is known to leave its inputs as they are.
+        self._may_skip_picking = isinstance(self._objective, FusedObjective) and not (
+            self._micro_batch_size or self._peers.size > 1
+        )
         self._rewards = RewardScaler(config.algorithm.gamma, self._device)
 
     def _make_objective(self) -> Objective:
@@ -200,12 +204,16 @@ class Learner:
     ) -> dict[str, float]:
         """Leave the minibatch's gradient with the optimiser, and return its mean terms."""
         peers, gradient = self._peers, self._optimizer.gradient
-        total = float(picked(samples.weights, samples.steps_of(minibatch)).sum())
-        means = gradient.zero_().new_zeros(len(self._objective.names))
-        for piece in samples.pieces(minibatch, peers.rank, peers.size, self._micro_batch_size):
-            means += self._objective.backward(piece, total, coefficients)
-        peers.add_up(gradient)
-        peers.add_up(means)
+        gradient.zero_()
+        if self._may_skip_picking and len(minibatch) == len(samples.weights):
+            means = self._objective.backward(samples, float(samples.weights.sum()), coefficients)
+        else:
+            total = float(picked(samples.weights, samples.steps_of(minibatch)).sum())
+            means = gradient.new_zeros(len(self._objective.names))
+            for piece in samples.pieces(minibatch, peers.rank, peers.size, self._micro_batch_size):
+                means += self._objective.backward(piece, total, coefficients)
+            peers.add_up(gradient)
+            peers.add_up(means)
         return dict(zip(self._objective.names, means.tolist(), strict=True))
 
     @torch.no_grad()

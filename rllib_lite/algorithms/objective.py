@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,11 +24,6 @@ def picked(values: Tensor, positions: Tensor) -> Tensor:
     out = values.new_empty(len(positions), *values.shape[1:])
     values.numpy().take(positions.numpy(), 0, out.numpy(), "clip")
     return out
-
-
-def _copies(obs: list[Tensor]) -> list[Tensor]:
-    """A user's model may change its input in place."""
-    return [leaf.clone() for leaf in obs]
 
 
 @dataclass(frozen=True)
@@ -72,8 +67,6 @@ class Samples:
         self, units: Tensor, rank: int, learners: int, size: int | None
     ) -> Iterator[Samples]:
         """One learner's share of a minibatch, in micro-batches of at most `size` steps."""
-        if learners == 1 and not (size or self.windows) and len(units) == len(self.weights):
-            return iter([replace(self, obs=_copies(self.obs))])
         own = units[rank::learners]
         if size and self.windows:
             size = max(size // int(self.windows.lengths.max()), 1)
@@ -105,7 +98,7 @@ class Objective:
 
     def values(self, obs: list[Tensor]) -> Tensor:
         """The critic's, of a policy that is not recurrent."""
-        return self._policy.values(_copies(obs))
+        return self._policy.values([leaf.clone() for leaf in obs])  # A model may change them.
 
     def terms(self, samples: Samples, coefficients: Coefficients) -> list[Tensor]:
         """`TERMS` for each step."""

@@ -89,9 +89,11 @@ class RunFiles:
             self._make_folder(target.parent, flush=flush)
             if isinstance(content, bytes):
                 temporary.write_bytes(content)
+                digest = hashlib.sha256(content).hexdigest()
             else:
                 content(temporary)
-            file = File(path=name, digest=_digest(temporary), size=temporary.stat().st_size)
+                digest = _digest(temporary)
+            file = File(path=name, digest=digest, size=temporary.stat().st_size)
             if flush:
                 _flush(temporary)
             temporary.replace(target)

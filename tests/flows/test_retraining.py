@@ -41,7 +41,7 @@ def test_the_bound_is_students_for_paired_differences():
     assert [judge(candidate, champion, c).promotes for c in (0.95, 0.99)] == [True, False]
     assert not judge(champion, champion, 0.5).promotes
     spoiled = np.array([11.0, 51, np.nan, 7, 31])
-    assert judge(spoiled, champion, 0.5).lower_bound == pytest.approx((1 + 1 + 7 - 90 + 1) / 4)
+    assert judge(spoiled, champion, 0.5).candidate_return == (11 + 51 + 7 + 31) / 4
 
 
 def test_a_job_from_its_first_champion_to_a_rollback(tmp_path):
