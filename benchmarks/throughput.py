@@ -29,9 +29,9 @@ WORKLOADS = {  # The config, and the ratio wanted to each peer.
     "recurrent": (("cartpole-novel-lstm",), {SB3: 1}),
 }
 # Reported on lines of their own, and not held to the targets.
-VARIANTS = {name: {"with overlap": "rollout.overlap=true"} for name in ("narrow", "acrobot")}
+VARIANTS = {"narrow": {"with overlap": "rollout.overlap=true"}}
 if importlib.util.find_spec("envpool"):
-    VARIANTS["acrobot"]["on EnvPool"] = "env.backend=envpool"
+    VARIANTS["acrobot"] = {"on EnvPool": "env.backend=envpool"}
 PEERS = {  # The script, and the choices of threads and of worker processes.
     SB3: ("peer_sb3.py", sorted({(1,), (CORES,)})),  # SubprocVecEnv needs a process for each copy.
     RLLIB: ("peer_rllib.py", sorted({(1, 0), (CORES, 0), (1, CORES), (CORES, CORES)})),
