@@ -45,14 +45,14 @@ def startup() -> bool:
 
 
 def share() -> bool:
-    """Iterations just long enough to run as separate tasks, against the bare loop's own time."""
+    """The two worst cases: a second, and just long enough for a Prefect task for each stage."""
     met = True
-    for name, steps in (("a second", 17), ("three seconds", 45)):
+    for steps in (14, 48):
         config = (*SLOW, "env.kwargs.busy=0.001", f"rollout.steps={steps}", "iterations=13")
         lines = train(*config)["metrics"][1:]
         total = sum(line["seconds"] for line in lines)
         part = 1 - sum(line["work_seconds"] for line in lines) / total
-        what = f"Prefect, Ray and storage, in iterations of {name} ({total / len(lines):.2f} s)"
+        what = f"Prefect, Ray and storage, in iterations of {total / len(lines):.2f} s"
         met &= check(what, f"{part:.1%}", "under 5%", part < 0.05)
     return met
 

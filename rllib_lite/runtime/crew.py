@@ -59,7 +59,7 @@ class Crew:
             return
         with self._guard("provision_seconds", rebuild=True):
             self.connect()
-            if self._provider:
+            if self._provider and not EMBEDDED.running:  # Its one node is this machine.
                 check_nodes(self._files, self._factory, self._config.faults.provision_seconds)
             self._build()
 

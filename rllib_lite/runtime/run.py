@@ -38,8 +38,8 @@ _log = logging.getLogger(__name__)
 _open_run: ContextVar[Run | None] = ContextVar("open_run", default=None)
 PathLike = str | os.PathLike[str]
 
-QUICK_SECONDS = 1.0
-"""An iteration whose stages take less is not worth a Prefect task for each."""
+QUICK_SECONDS = 3.0
+"""A Prefect task for each stage costs up to 0.12 s an iteration, which is to stay under 5%."""
 
 
 class Run:

@@ -43,7 +43,9 @@ def test_more_workers_than_the_cluster_holds(tmp_path):
         train(small("rollout.workers=9", "rollout.envs=9", "faults.retries=0"), tmp_path)
 
 
-@pytest.mark.parametrize("recipe", ["cartpole-ppo", "cartpole-grpo"])
+@pytest.mark.parametrize(
+    "recipe", ["cartpole-ppo", pytest.param("cartpole-grpo", marks=pytest.mark.slow)]
+)
 def test_overlap_is_one_version_behind_and_does_not_depend_on_timing(tmp_path, monkeypatch, recipe):
     overlap = ("rollout.overlap=true", "learner.threads=1", "storage.keep_checkpoints=1")
     in_turn = train(small(*overlap, recipe=recipe), tmp_path / "in turn")

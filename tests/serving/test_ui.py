@@ -33,7 +33,7 @@ def browser():
 
 @pytest.fixture
 def page(served, browser):
-    page, hosts = browser.new_page(viewport={"width": 1200, "height": 900}), set()
+    page, hosts = browser.new_page(viewport={"width": 1200, "height": 1100}), set()
     page.on("request", lambda request: hosts.add(httpx.URL(request.url[:200]).host))
     page.goto(served.api.address)
     page.locator("input[type=password]").fill(served.api.password)
