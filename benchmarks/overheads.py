@@ -63,7 +63,7 @@ def collectors() -> bool:
         ("Two collectors against one, at 1 ms of CPU a step", "busy=0.001", 32, 2, 1.8),
         ("Eight against one, at 10 ms of waiting a step", "idle=0.01", 8, 8, 6),
     ):
-        config = (*SLOW, f"env.kwargs.{setting}", f"rollout.steps={steps}", "iterations=4")
+        config = (*SLOW, f"env.kwargs.{setting}", f"rollout.steps={steps}", "iterations=8")
         one, many = (
             typical(run, "seconds") - typical(run, "update_seconds")
             for run in (train(*config, f"rollout.workers={count}") for count in (1, workers))

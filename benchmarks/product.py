@@ -54,7 +54,7 @@ def peak_memory() -> Iterator[list[int]]:
     peak, over = [0], threading.Event()
 
     def watch() -> None:
-        while not over.wait(1):
+        while not over.wait(5):  # A look stalls the processes for some 60 ms.
             total = 0
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):

@@ -13,12 +13,12 @@ from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standa
 from rllib_lite.algorithms.fused import FusedObjective, is_fusable
 from rllib_lite.algorithms.graphed import GraphedObjective
 from rllib_lite.algorithms.losses import approximate_kl, scheduled, step_weights
-from rllib_lite.algorithms.objective import TERMS, Coefficients, Objective, Samples, picked
+from rllib_lite.algorithms.objective import TERMS, Coefficients, Objective, Samples
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardScaler
 from rllib_lite.algorithms.windows import cut_into_windows
 from rllib_lite.config import Config
-from rllib_lite.data.batch import Batch
+from rllib_lite.data.batch import Batch, picked
 from rllib_lite.errors import NonFiniteError
 from rllib_lite.policies.networks import is_plain
 from rllib_lite.seeds import derive_seed

@@ -12,18 +12,9 @@ from torch import Tensor
 
 from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate
 from rllib_lite.algorithms.windows import Windows
+from rllib_lite.data.batch import picked
 
 TERMS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
-
-
-def picked(values: Tensor, positions: Tensor) -> Tensor:
-    """`values[positions]`, several times faster."""
-    if not values.is_cpu:
-        return values.index_select(0, positions)
-    # Into torch's memory, which is always aligned alike: MKL rounds by alignment.
-    out = values.new_empty(len(positions), *values.shape[1:])
-    values.numpy().take(positions.numpy(), 0, out.numpy(), "clip")
-    return out
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ def load_schedules(path: Path) -> list[Schedule]:
             f"{path} must hold `schedules:` and under it a list, each entry with name, config, "
             "and cron or interval"
         )
-    if (version := content.get("version", 1)) not in range(1, SCHEDULES_VERSION + 1):
+    if str(version := content.get("version", 1)) not in map(str, range(1, SCHEDULES_VERSION + 1)):
         raise InputError(
             f"{path} has format version {version!r}, and this rllib-lite reads 1 to "
             f"{SCHEDULES_VERSION}; correct it, or upgrade rllib-lite"

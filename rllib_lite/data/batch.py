@@ -82,11 +82,12 @@ class Batch:
         index = torch.from_numpy(chosen).to(self.offsets.device)
         lengths = self.lengths[index]
         offsets = offsets_of(lengths)
-        shift = (self.offsets[index] - offsets[:-1]).repeat_interleave(lengths)
-        steps = shift + torch.arange(len(shift), device=shift.device)
+        shifts = (self.offsets[index] - offsets[:-1]).cpu().numpy()
+        steps = shifts.repeat(lengths.cpu().numpy())
+        steps += np.arange(len(steps))
         return Batch(
             take(self.rows, index),
-            take(self.steps, steps),
+            take(self.steps, torch.from_numpy(steps)),
             offsets,
             {name: values[chosen] for name, values in self.text.items()},
         )
@@ -158,9 +159,19 @@ def nest(tensors: dict[Key, Any], *size: int) -> TensorDict:
     return TensorDict({key: torch.as_tensor(value) for key, value in tensors.items()}, list(size))
 
 
+def picked(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """`values[positions]` for positions that are in range, several times faster."""
+    if not values.is_cpu or values.requires_grad or values.dtype == torch.bfloat16:
+        return values.index_select(0, positions)
+    # Into torch's memory, which is always aligned alike: MKL rounds by alignment.
+    out = values.new_empty(len(positions), *values.shape[1:])
+    values.numpy().take(positions.numpy(), 0, out.numpy(), "wrap")
+    return out
+
+
 def take(fields: TensorDict, index: torch.Tensor) -> TensorDict:
     """The entries at `index` of every tensor. Both `Batch` and `DataProto` select with this."""
-    taken = {key: value[index.to(value.device)] for key, value in leaves(fields).items()}
+    taken = {key: picked(value, index.to(value.device)) for key, value in leaves(fields).items()}
     return nest(taken, len(index), *fields.batch_size[1:])
 
 

@@ -59,7 +59,7 @@ class Setting:
         return float(np.mean([own.mean() for own in self.returns])) if self.returns else None
 
     def curve(self, metric: str, against: str = "env_steps") -> Curve | None:
-        """The mean and the range of the seeds, as far as each has come."""
+        """The mean and the range of the seeds, as far as half of them have come."""
         lines = []
         for run in self.runs:
             points = [(line[against], line.get(metric)) for line in run.metrics()]
@@ -70,6 +70,8 @@ class Setting:
         x = np.unique(np.concatenate([own for own, _ in lines]))
         x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int))]
         y = np.array([np.interp(x, line[0], line[1], np.nan, np.nan) for line in lines])
+        if (enough := 2 * np.isfinite(y).sum(0) >= len(lines)).any():
+            x, y = x[enough], y[:, enough]
         return Curve(x, np.nanmean(y, 0), np.nanmin(y, 0), np.nanmax(y, 0))
 
     def seconds(self, metric: str) -> float:
