@@ -73,7 +73,8 @@ def take_turns(runs: dict[Path, tuple[subprocess.Popen[bytes], int]]) -> None:
 def stretches(run_dir: Path, begin: int) -> np.ndarray:
     """The seconds of each stretch, without the iterations at its ends, which a pause may be in."""
     seconds = [json.loads(line)["seconds"] for line in (run_dir / "metrics.jsonl").open()]
-    return np.reshape(seconds[begin : begin + WINDOW], (-1, STRETCH))[:, 3:-1].sum(1)
+    starts = range(begin, begin + WINDOW, STRETCH)
+    return np.array([sum(seconds[start + 3 : start + STRETCH - 2]) for start in starts])
 
 
 def main(folder: Path) -> bool:
@@ -104,8 +105,7 @@ def main(folder: Path) -> bool:
     low, high = mean_interval(last / first) or (0, 0)
     print(
         f"the last {WINDOW} iterations take {np.mean(last / first):.3f} times as long as the first "
-        f"(95% interval {low:.3f} to {high:.3f}); its own first, minutes earlier: "
-        f"{last.sum() / stretches(long, 0).sum():.3f}"
+        f"(95% interval {low:.3f} to {high:.3f})"
     )
 
     start(short, 10).wait()
