@@ -180,7 +180,7 @@ class RunFiles:
 
     def names(self, folder: str) -> list[str]:
         path = self.root / folder
-        return sorted(entry.name for entry in path.iterdir()) if path.is_dir() else []
+        return sorted(entry.name for entry in os.scandir(path)) if path.is_dir() else []
 
     def remove(self, name: str) -> None:
         path = self.root / name

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import from_json
 
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import InputError
@@ -16,19 +19,34 @@ from rllib_lite.runtime.records import Checkpoint, File, Metrics, Progress, RunD
 
 RUN_VERSION = 1
 Entry = dict[str, Any]
+_ITERATION = re.compile(rb'"iteration": (\d+)')
 
 
-def read_entries(root: Path, *kinds: str) -> Iterator[Entry]:
-    """The journal's entries of the given kinds. A line that a crash tore is passed over."""
-    # Each line starts with its kind, so that the others need not be parsed.
+def read_entries(root: Path, *kinds: str, since: int = 0) -> Iterator[Entry]:
+    """The journal's entries of the given kinds, less those of iterations before `since`.
+
+    A line that a crash tore is passed over.
+    """
+    # Each line starts with its kind and soon names its iteration, so few need be parsed.
     starts = tuple(f'{{"kind": "{kind}"'.encode() for kind in kinds)
     with (root / JOURNAL).open("rb") as file:
         for line in file:
-            if line.startswith(starts) and line.endswith(b"\n"):
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    continue
+            if not (line.startswith(starts) and line.endswith(b"\n")):
+                continue
+            if since and (named := _ITERATION.search(line)) and int(named[1]) < since:
+                continue
+            if entry := _parsed(line):
+                yield entry
+
+
+def _parsed(line: bytes) -> Entry | None:
+    # Pydantic's parser is the faster, but refuses a path that is not valid Unicode.
+    for parse in (from_json, json.loads):
+        try:
+            return parse(line)
+        except ValueError:
+            continue
+    return None
 
 
 class History:

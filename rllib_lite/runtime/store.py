@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -159,7 +159,7 @@ class RunStore:
             self.earlier_batches.append(Progress(**entry["progress"]).batches)
         self.files.write(layout.METRICS, b"".join(line_of(entry["metrics"]) for entry in kept))
         if self.progress:
-            self._prune(self.progress, self.files.names(layout.ROLLOUTS))
+            self._prune(self.progress)
 
     def recorded(self, kind: type[R], key: str) -> R | None:
         """The result of the stage that finished under `key`, whatever became of its files."""
@@ -171,9 +171,7 @@ class RunStore:
 
     def record(self, stage: str, iteration: int, result: Result, *, wait: bool) -> None:
         entry = {"stage": stage, "iteration": iteration, "key": result.key}
-        if wait:
-            self._catch_up()
-        append = self._journal.append if wait else self._journal.append_soon
+        append = self._append if wait else self._journal.append_soon
         self._stages[result.key] = append(
             "stage", result.files, **entry, result=result.model_dump()
         )
@@ -184,8 +182,7 @@ class RunStore:
         for file in progress.checkpoint.files:
             if not self.files.intact(file):
                 raise DamagedFileError(self.files.damage(file))
-        self._catch_up()
-        self._journal.append(
+        self._append(
             "iteration",
             [behind] if (behind := progress.checkpoint.behind) else [],
             iteration=number,
@@ -199,33 +196,31 @@ class RunStore:
         }
         if metrics:  # A copy for people and their tools, which `recover` rebuilds.
             append_line(self.files, layout.METRICS, line_of(metrics), flush=False)
-        limited = self._config.storage.keep_rollouts
-        self._prune(progress, self.files.names(layout.ROLLOUTS) if limited else [])
+        self._prune(progress)
 
     def set_status(self, status: Status, **facts: Any) -> None:
-        self._journal.append("status", status=status, **facts)
+        self._append("status", status=status, **facts)
 
-    def _catch_up(self) -> None:
-        """A stage whose files or line could not be written has not finished."""
+    def _append(self, kind: str, named: Sequence[File] = (), **facts: Any) -> Entry:
         try:
-            self._journal.catch_up()
-        except Error:
+            return self._journal.append(kind, named, **facts)
+        except Error:  # A stage whose files or line could not be written has not finished.
             self._read_stages(self.progress.iteration if self.progress else 0)
             raise
 
     def _read_stages(self, since: int) -> None:
-        entries = read_entries(self.files.root, "stage")
-        self._stages = {entry["key"]: entry for entry in entries if entry["iteration"] >= since}
+        entries = read_entries(self.files.root, "stage", since=since)
+        self._stages = {entry["key"]: entry for entry in entries}
 
-    def _prune(self, progress: Progress, rollouts: list[str]) -> None:
+    def _prune(self, progress: Progress) -> None:
         storage, files = self._config.storage, self.files
-        for folder, names, keep in (
-            (layout.CHECKPOINTS, files.names(layout.CHECKPOINTS), storage.keep_checkpoints),
-            (layout.IMAGINED, files.names(layout.IMAGINED), storage.keep_checkpoints),
-            (layout.ROLLOUTS, rollouts, storage.keep_rollouts),
-            (layout.SCRATCH, files.names(layout.SCRATCH), 0),
+        for folder, keep in (
+            (layout.CHECKPOINTS, storage.keep_checkpoints),
+            (layout.IMAGINED, storage.keep_checkpoints),
+            (layout.ROLLOUTS, storage.keep_rollouts),
+            (layout.SCRATCH, 0),
         ):
-            for name in names if keep is not None else ():
+            for name in files.names(folder) if keep is not None else ():
                 number = layout.iteration_of(name)
                 best = folder == layout.CHECKPOINTS and number == progress.best_iteration
                 if number is not None and number <= progress.iteration - (keep or 0) and not best:
