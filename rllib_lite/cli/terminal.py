@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TextIO, TypeVar
 
@@ -113,16 +114,24 @@ def _own_stdout() -> Iterator[TextIO]:
 def _stopping_on_signals() -> Iterator[list[int]]:
     """SIGINT and SIGTERM unwind the command, and end it by force if that takes too long."""
     received: list[int] = []
+    stopping = (signal.SIGINT, signal.SIGTERM)
+    reader, writer = os.pipe()
 
     def stop(number: int, frame: object) -> None:
-        if not received:
-            # Ray and the embedded server end by themselves once this process is gone.
-            timer = threading.Timer(_STOP_SECONDS, os._exit, [128 + number])
-            timer.daemon = True
-            timer.start()
         received.append(number)
         raise KeyboardInterrupt
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    def enforce() -> None:
+        while (number := os.read(reader, 1)[0]) not in stopping:
+            pass
+        time.sleep(_STOP_SECONDS)
+        os._exit(128 + number)  # Ray and the embedded server end by themselves after that.
+
+    for number in stopping:
         signal.signal(number, stop)
+    # Not through `stop`: in a flow, Prefect takes SIGTERM first, and waits for an absent server.
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    threading.Thread(target=enforce, daemon=True).start()
     yield received

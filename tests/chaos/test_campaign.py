@@ -18,6 +18,8 @@ from ray_nodes import free_port, listens
 from runs import eventually
 from victims import Victim
 
+from rllib_lite.flows.embedded_server import HEADLESS, EmbeddedServer
+
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 COMMON = (
     "faults.collect_seconds=8",
@@ -168,3 +170,17 @@ def test_the_embedded_prefect_server_is_killed(tmp_path, undisturbed):
         FAULTS["SIGTERM"](victim)
         assert victim.finish()["weights_digest"] == undisturbed(*arguments)
         assert "could not record" not in victim.said
+
+
+@pytest.mark.slow
+def test_sigterm_does_not_wait_for_a_server_that_is_gone(tmp_path):
+    with EmbeddedServer(HEADLESS) as server:
+        server.wait_until_ready()
+        access = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.password}
+        with Victim(tmp_path, arguments_of("cartpole-ppo"), access) as victim:
+            victim.reach(5)
+            server.close()
+            victim.process.terminate()
+            assert victim.process.wait(10) == 143
+            assert victim.summary()["status"] == "interrupted"
+            victim.leaves_nothing()
