@@ -7,6 +7,7 @@ equal to the plain path.
 """
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,27 @@ def is_fusable(policy: Policy) -> bool:
     )
 
 
-def _hidden(bias: Tensor, inputs: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    """tanh(x) = 2 sigmoid(2x) - 1, and torch's CPU sigmoid takes a third of the time."""
+def _tanh(bias: Tensor, inputs: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    return torch.baddbmm(bias, inputs, weight, out=out).tanh_()
+
+
+def _tanh_by_sigmoid(bias: Tensor, inputs: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """tanh(x) = 2 sigmoid(2x) - 1."""
     torch.baddbmm(bias, inputs, weight, beta=2, alpha=2, out=out)
     return torch.add(_MINUS_ONE, out.sigmoid_(), alpha=2, out=out)
+
+
+def _is_intel() -> bool:
+    try:
+        with Path("/proc/cpuinfo").open() as facts:
+            return "GenuineIntel" in facts.read(200)
+    except OSError:
+        return False
+
+
+# torch's tanh is MKL's: half the time of the detour on Intel's CPUs, and thrice on others.
+# Timing the two would tell more surely, but a run must round alike each time it is resumed.
+_hidden = _tanh if _is_intel() else _tanh_by_sigmoid
 
 
 class FusedObjective(Objective):

@@ -55,8 +55,10 @@ class Learner:
         self._optimizer = FlatAdam(self.policy)
         self._micro_batch_size = config.learner.micro_batch_size
         self._objective = self._make_objective()
+        self._piece_size = self._micro_batch_size or max(config.algorithm.minibatch_size, 4096)
+        """Of a pass that needs no gradient."""
         # Only the built-in network is known to leave its inputs as they are.
-        self._may_skip_picking = isinstance(self._objective, FusedObjective) and not (
+        self._takes_views = isinstance(self._objective, FusedObjective) and not (
             self._micro_batch_size or self._peers.size > 1
         )
         self._rewards = RewardScaler(config.algorithm.gamma, self._device)
@@ -89,8 +91,8 @@ class Learner:
             samples, metrics["staleness"] = self._brought_up_to_date(samples, coefficients)
 
         history: list[dict[str, float]] = []
-        for minibatch in self._minibatches(samples, iteration):
-            terms = self._backward(samples, minibatch, coefficients)
+        for minibatch, taken in self._minibatches(samples, iteration):
+            terms = self._backward(samples, minibatch, taken, coefficients)
             terms["grad_norm"] = norm = float(torch.linalg.vector_norm(optimizer.gradient))
             if not math.isfinite(terms["loss"] + norm):
                 self._refuse(batch, samples, minibatch, coefficients)
@@ -102,13 +104,24 @@ class Learner:
             history.append(terms)
 
         metrics |= self._conclude(batch, history)
+        self._check_state(iteration)
+        return metrics | {"updates": len(history), "learning_rate": rate}
+
+    def _check_state(self, iteration: int) -> None:
+        # The same numbers as in `state`, in far fewer tensors.
+        changing = (
+            *self._optimizer.vectors,
+            *self.policy.buffers(),
+            *self._rewards.state().values(),
+        )
+        if all(map(_is_finite, changing)):
+            return
         for name, tensor in self.state().items():
-            if not math.isfinite(tensor.sum(dtype=torch.float64)):
+            if not _is_finite(tensor):
                 raise NonFiniteError(
                     f"iteration {iteration} left NaN or infinity in {name}; lower "
                     "algorithm.learning_rate, or scale the observations and rewards down"
                 )
-        return metrics | {"updates": len(history), "learning_rate": rate}
 
     def _conclude(self, batch: Batch, history: list[dict[str, float]]) -> dict[str, float]:
         # Only now, so that the update saw observations as the collectors did.
@@ -156,8 +169,7 @@ class Learner:
         """
         present = samples.log_probs.clone()
         numbered = replace(samples, log_probs=torch.arange(len(present), device=self._device))
-        size = self._micro_batch_size or max(self._algorithm.minibatch_size, 4096)
-        for piece in numbered.pieces(samples.units(), 0, 1, size):
+        for piece in numbered.pieces(samples.units(), 0, 1, self._piece_size):
             present[piece.log_probs] = self._objective.predict(piece, coefficients)[0]
         log_ratio = present - samples.log_probs
         advantages = samples.advantages * log_ratio.exp().clamp(max=_MOST_IMPORTANCE)
@@ -183,30 +195,40 @@ class Learner:
         return (steps["action"], steps["log_prob"], advantages, targets, weights), metrics
 
     def _values(self, obs: list[Tensor]) -> Tensor:
-        size = self._micro_batch_size or max(self._algorithm.minibatch_size, 4096)
-        pieces = zip(*(leaf.split(size) for leaf in obs), strict=True)
+        pieces = zip(*(leaf.split(self._piece_size) for leaf in obs), strict=True)
         return torch.cat([self._objective.values(list(piece)) for piece in pieces])
 
-    def _minibatches(self, samples: Samples, iteration: int) -> Iterator[Tensor]:
-        """Positions of units. Sizes differ by 1 at most, so no stray step gets its own update."""
+    def _minibatches(
+        self, samples: Samples, iteration: int
+    ) -> Iterator[tuple[Tensor, Samples | None]]:
+        """Positions of units and, where views will do, their samples.
+
+        Sizes differ by 1 at most, so no stray step gets its own update.
+        """
         units, steps = samples.units(), int(samples.weights.count_nonzero())
         count = min(math.ceil(steps / self._algorithm.minibatch_size), len(units))
         rng = torch.Generator().manual_seed(derive_seed(self._config.seed, "shuffle", iteration))
+        minibatches: list[tuple[Tensor, Samples | None]] = []
         for _ in range(self._algorithm.epochs if count else 0):
-            if count == 1:
-                yield units
-                continue
-            order = torch.randperm(len(units), generator=rng).to(self._device)
-            yield from picked(units, order).tensor_split(count)
+            if count > 1 or not minibatches:
+                order = units
+                if count > 1:
+                    order = picked(
+                        units, torch.randperm(len(units), generator=rng).to(self._device)
+                    )
+                # A whole epoch at once, so that each field stays in the cache while it is read.
+                taken = samples.take(order).split(count) if self._takes_views else [None] * count
+                minibatches = list(zip(order.tensor_split(count), taken, strict=True))
+            yield from minibatches
 
     def _backward(
-        self, samples: Samples, minibatch: Tensor, coefficients: Coefficients
+        self, samples: Samples, minibatch: Tensor, taken: Samples | None, coefficients: Coefficients
     ) -> dict[str, float]:
         """Leave the minibatch's gradient with the optimiser, and return its mean terms."""
         peers, gradient = self._peers, self._optimizer.gradient
         gradient.zero_()
-        if self._may_skip_picking and len(minibatch) == len(samples.weights):
-            means = self._objective.backward(samples, float(samples.weights.sum()), coefficients)
+        if taken:
+            means = self._objective.backward(taken, float(taken.weights.sum()), coefficients)
         else:
             total = float(picked(samples.weights, samples.steps_of(minibatch)).sum())
             means = gradient.new_zeros(len(self._objective.names))
@@ -253,6 +275,10 @@ class Learner:
         self.policy.load_state_dict(section(state, "policy"))
         self._optimizer.load(section(state, "optimizer"))
         self._rewards.load(section(state, "rewards"))
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return math.isfinite(tensor.sum(dtype=torch.float64))
 
 
 def means_of(history: list[dict[str, float]]) -> dict[str, float]:

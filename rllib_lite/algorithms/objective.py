@@ -73,6 +73,13 @@ class Samples:
         obs = [leaf[windows.cells] if windows else of(leaf) for leaf in self.obs]
         return Samples(obs, *per_step, targets, of(self.weights), windows)
 
+    def split(self, count: int) -> list[Samples]:
+        """Views of `count` stretches of steps. Not for windows."""
+        fields = (self.actions, self.log_probs, self.advantages, self.targets, self.weights)
+        obs = zip(*(leaf.tensor_split(count) for leaf in self.obs), strict=True)
+        parts: list[Any] = [[None] * count if f is None else f.tensor_split(count) for f in fields]
+        return [Samples(list(own), *rest) for own, *rest in zip(obs, *parts, strict=True)]
+
 
 class Objective:
     names: tuple[str, ...] = TERMS

@@ -16,6 +16,7 @@ class FlatAdam:
         self.weights = torch.cat([p.detach().flatten() for p in self._parameters.values()])
         self.gradient = torch.zeros_like(self.weights)
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self.vectors = self.weights, self._mean, self._square
         self._steps = self.weights.new_zeros(())
         weights, gradients = self._by_name(self.weights), self._by_name(self.gradient)
         for name, parameter in self._parameters.items():

@@ -5,6 +5,7 @@ import torch
 from builders import CUDA, collector_for, config_for
 from toy_envs import ACTIONS
 
+from rllib_lite.algorithms import fused
 from rllib_lite.algorithms.fused import FusedObjective
 from rllib_lite.algorithms.graphed import GraphedObjective
 from rllib_lite.algorithms.learner import Learner
@@ -163,10 +164,13 @@ def test_flat_adam_equals_torchs():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize("hidden", ["[]", "[9, 5, 7]"])
+@pytest.mark.parametrize(
+    ("hidden", "tanh"), [("[]", "_tanh"), ("[9, 5, 7]", "_tanh"), ("[9, 5, 7]", "_tanh_by_sigmoid")]
+)
 @pytest.mark.parametrize("estimator", ["gae", "grpo"])
 @pytest.mark.parametrize("actions", ["discrete", "box", "scalar-box"])
-def test_the_fused_objective_equals_autograd(actions, estimator, hidden):
+def test_the_fused_objective_equals_autograd(monkeypatch, actions, estimator, hidden, tanh):
+    monkeypatch.setattr(fused, "_hidden", getattr(fused, tanh))
     overrides = (
         f"model.hidden={hidden}",
         f"algorithm.estimator={estimator}",
@@ -226,3 +230,14 @@ def test_a_batch_of_older_weights_is_weighed_by_importance(memory, device):
     assert metrics["policy_loss"] == pytest.approx(float(expected), abs=1e-3)
     assert metrics["clip_fraction"] == 0
     assert metrics["staleness"] == pytest.approx((0.1931 + 2.3906) / 2, abs=1e-3)
+
+
+@pytest.mark.parametrize("size", [7, 1000])
+def test_views_of_a_shuffled_epoch_are_the_minibatches_taken_one_by_one(size):
+    config = config_for("CartPole-v1", "rollout.steps=25", f"algorithm.minibatch_size={size}")
+    (views, batch), (picking, _) = prepared(config), prepared(config)
+    assert views._takes_views
+    picking._takes_views = False
+    batch.steps["loss_mask"][::3] = False
+    assert views.update(batch, 1) == pytest.approx(picking.update(batch, 1), rel=1e-4, abs=1e-6)
+    torch.testing.assert_close(views.state(), picking.state())
