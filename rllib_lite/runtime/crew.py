@@ -38,20 +38,19 @@ class Crew:
         self._sizes = {COLLECTOR: config.rollout.workers}
         if learns:
             self._sizes[LEARNER] = config.learner.workers
+        self._slots = slots_for(config) if learns else config.rollout.workers
         self._on_gpus = (LEARNER, COLLECTOR) if config.language else (LEARNER,)
         self._gpu_slots = max(self._sizes.get(role, 0) for role in self._on_gpus)
         self._provider: Provider | None = None
         self._groups: dict[str, RayWorkerGroup | LocalGroup] = {}
-        self._ahead: dict[tuple[str, str], tuple[tuple[Any, ...], dict[str, Any]]] = {}
-        """By role and method: the arguments of a call that was sent early, and its references."""
+        self._ahead: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
+        """The arguments of the `collect` call that was sent early, and its references."""
 
     def connect(self) -> None:
         """Bring the cluster up, unless every role runs in this process."""
-        if any(self._sizes.values()):
-            slots = max(self._sizes.values())
-            self._provider = self._provider or choose_provider(
-                self._config, self._files.root, slots
-            )
+        if self._slots:
+            root = self._files.root
+            self._provider = self._provider or choose_provider(self._config, root, self._slots)
             self._provider.connect()
 
     def provision(self) -> None:
@@ -68,8 +67,7 @@ class Crew:
         timeout = config.faults.provision_seconds
         use_gpu = self._wants_gpus()
         # The two roles take turns, so they share slots. One on a GPU reserves that alone.
-        slots = max(sizes.values())
-        pool = RayResourcePool([1] * max(slots, 1), timeout=_PLACEMENT_SECONDS)
+        pool = RayResourcePool([1] * max(self._slots, 1), timeout=_PLACEMENT_SECONDS)
         pools = dict.fromkeys(sizes, pool)
         if use_gpu:
             gpus = RayResourcePool(
@@ -108,26 +106,29 @@ class Crew:
 
     def all(self, role: str, deadline: str, method: str, *args: Any) -> list[Any]:
         with self._calling(role, deadline) as group:
-            sent, refs = self._ahead.pop((role, method), (None, {}))
-            if sent == args:
-                return wait_for(refs, group.timeout)
             return group.execute_all_sync("run", method, *args)
 
-    def ahead(self, role: str, method: str, *args: Any) -> None:
-        """Send a call that `all` is going to make, if the role has processes of its own."""
-        group, (sent, _) = self._groups.get(role), self._ahead.get((role, method), (None, {}))
-        if isinstance(group, RayWorkerGroup) and sent != args and EMBEDDED.reachable():
-            self._ahead[role, method] = args, _named(role, group, "run", method, *args)
+    def collect(self, *args: Any) -> list[Any]:
+        with self._calling(COLLECTOR, "collect_seconds") as group:
+            (sent, refs), self._ahead = self._ahead, ((), {})
+            if sent == args:
+                return wait_for(refs, group.timeout)
+            return group.execute_all_sync("run", "collect", *args)
 
-    def catch_up(self, seconds: float) -> None:
-        """Wait for the calls that were sent early. Whoever takes their results gets the errors."""
-        for _, refs in self._ahead.values():
-            with contextlib.suppress(Exception):
-                wait_for(refs, seconds)
+    def collect_ahead(self, *args: Any) -> None:
+        """Send the call that `collect` is going to make, if collectors have their own processes."""
+        group = self._groups.get(COLLECTOR)
+        if isinstance(group, RayWorkerGroup) and self._ahead[0] != args and EMBEDDED.reachable():
+            self._ahead = args, _named(COLLECTOR, group, "run", "collect", *args)
 
-    def drop_ahead(self, seconds: float) -> None:
-        self.catch_up(seconds)
-        self._ahead = {}
+    def catch_up(self) -> None:
+        """Wait for the call that was sent early. Whoever takes its results gets the errors."""
+        with contextlib.suppress(Exception):
+            wait_for(self._ahead[1], self._config.faults.collect_seconds)
+
+    def drop_ahead(self) -> None:
+        self.catch_up()
+        self._ahead = (), {}
 
     def first(self, role: str, deadline: str, method: str, *args: Any) -> Any:
         with self._calling(role, deadline) as group:
@@ -186,7 +187,7 @@ class Crew:
             raise error from None
 
     def _dismiss(self) -> None:
-        groups, self._groups, self._ahead = self._groups, {}, {}
+        groups, self._groups, self._ahead = self._groups, {}, ((), {})
         for group in groups.values():
             group.close()
 

@@ -15,7 +15,7 @@ from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import DamagedFileError, Error, RunError
 from rllib_lite.loggers import Loggers
-from rllib_lite.runtime.crew import COLLECTOR, Crew
+from rllib_lite.runtime.crew import Crew
 from rllib_lite.runtime.evaluating import Played
 from rllib_lite.runtime.files import behind_name
 from rllib_lite.runtime.history import History
@@ -106,7 +106,7 @@ class Run:
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        self.crew.catch_up(self.config.faults.collect_seconds)  # That is training's time.
+        self.crew.catch_up()  # That is training's time.
         started = time.perf_counter()
         try:
             yield
@@ -127,7 +127,7 @@ class Run:
         # Collecting again would write over the files of a stage that is recorded.
         if following <= self.config.iterations and not self.store.has_recorded(following):
             checkpoint = self._next_checkpoint(collected, **changes).for_collectors()
-            self.crew.ahead(COLLECTOR, "collect", checkpoint, 0, self.training_problems)
+            self.crew.collect_ahead(checkpoint, 0, self.training_problems)
 
     def _next_checkpoint(self, collected: Sequence[Collected], **changes: object) -> Checkpoint:
         last, behind = self.checkpoint, None
@@ -186,7 +186,7 @@ class Run:
             if self._setbacks[1] > self.config.faults.retries + 1:
                 raise RunError(f"{error}, and remaking it did not help. Check the disk") from None
             _log.warning("%s.", error)
-            self.crew.drop_ahead(self.config.faults.collect_seconds)
+            self.crew.drop_ahead()
             self.store.recover()
             self.quick = False
 

@@ -63,7 +63,7 @@ def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
             return before
 
     def make() -> Collected:
-        answers = run.crew.all(COLLECTOR, "collect_seconds", "collect", checkpoint, round, problems)
+        answers = run.crew.collect(checkpoint, round, problems)
         parts, open_episodes, tallies, seconds = zip(*answers, strict=True)
         if (tally := Tally.total(tallies)).excluded and not tally.episodes:
             raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
