@@ -10,7 +10,10 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[box2d,kubernetes,llm,onnx,tensorboard,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
+		-e '.[box2d,kubernetes,llm,onnx,tensorboard,dev]'
+	# On all cores, where pip takes one. Some packages ship files that do not compile.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib rllib_lite flows tasks || true
 	touch $@
 
 demo: install

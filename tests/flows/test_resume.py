@@ -72,7 +72,8 @@ def damage(path, how):
 @pytest.mark.parametrize(
     "recipe",
     [
-        "cartpole-novel-lstm",
+        "cartpole-ppo",
+        pytest.param("cartpole-novel-lstm", marks=pytest.mark.slow),
         pytest.param("cartpole-grpo", marks=pytest.mark.slow),
         pytest.param("pendulum-dyna dynamics.rollouts=4", marks=pytest.mark.slow),
     ],
