@@ -6,9 +6,10 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator
+from typing import Any
 from uuid import UUID
 
-from prefect import get_client
+from prefect import State, get_client
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import deployment, flow_run
 from prefect.states import Crashed
@@ -56,11 +57,14 @@ def obeying_cancel() -> Iterator[None]:
 
     def watch() -> None:
         while not over.wait(_POLL_SECONDS):
+            # A new client loads all root certificates, so one is kept until a call fails.
             with contextlib.suppress(Exception), get_client(sync_client=True) as client:
-                state = client.read_flow_run(ours).state
-                if state and (state.is_cancelling() or state.is_cancelled()) and not over.is_set():
+                while not _is_cancelled(client.read_flow_run(ours).state):
+                    if over.wait(_POLL_SECONDS):
+                        return
+                if not over.is_set():
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
-                    return
+                return
 
     def interrupt(number: int, frame: object) -> None:
         if not over.is_set():
@@ -73,3 +77,7 @@ def obeying_cancel() -> Iterator[None]:
     finally:
         over.set()
         signal.signal(signal.SIGUSR2, before)
+
+
+def _is_cancelled(state: State[Any] | None) -> bool:
+    return state is not None and (state.is_cancelling() or state.is_cancelled())

@@ -7,7 +7,9 @@ import secrets
 import shutil
 import site
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from rllib_lite.cluster.connecting import environment, init, is_connected, shutdown
@@ -21,6 +23,32 @@ _LONGEST_TEMP_ROOT = 22
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def _lean(workers_home: str) -> Iterator[None]:
+    """Leave out what a cluster that never grows and shows nothing does not need.
+
+    Each part is a second or two of CPU.
+    """
+    from ray._private import utils
+    from ray._private.node import Node
+
+    start_raylet = Node.start_raylet
+
+    def with_workers_home(*args: Any, **options: Any) -> None:
+        # Not through a runtime_env, with which each worker would import Ray twice.
+        with environment({"HOME": workers_home}):
+            start_raylet(*args, **options)
+
+    unwanted = ("start_monitor", "start_log_monitor", "start_api_server")
+    with (
+        mock.patch.multiple(Node, **dict.fromkeys(unwanted, lambda *_, **__: None)),  # type: ignore[call-overload]
+        mock.patch.object(Node, "start_raylet", with_workers_home),
+        # The raylet insists on its dashboard agent, but takes one that has no modules.
+        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        yield
 
 
 class EmbeddedRay:
@@ -57,7 +85,7 @@ class EmbeddedRay:
     def _init(
         self, folder: Path, cpus: int | None, gpus: int | None, undo: contextlib.ExitStack
     ) -> None:
-        from ray._private.node import Node
+        import ray  # noqa: F401
 
         undo.callback(shutdown)
         # After importing Ray, so that this runs before Ray's own exit handler.
@@ -66,7 +94,6 @@ class EmbeddedRay:
         # Ray's head asks cloud metadata addresses who it is, even with usage statistics off,
         # unless this file is in its home. So it gets a home of its own, and workers the real one.
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-        for_workers = {"env_vars": {"HOME": str(Path.home())}}
         for_daemons = {
             "HOME": str(folder),
             "PYTHONUSERBASE": site.getuserbase(),
@@ -76,10 +103,7 @@ class EmbeddedRay:
             "RAY_enable_metrics_collection": "0",
             "RAY_task_events_report_interval_ms": "0",
         }
-        # A cluster that never grows and shows nothing needs none of these. Each is a second of CPU.
-        unwanted = ("start_monitor", "start_log_monitor", "start_api_server")
-        lean = mock.patch.multiple(Node, **dict.fromkeys(unwanted, lambda *_, **__: None))  # type: ignore[call-overload]
-        with environment(for_daemons), lean:
+        with _lean(str(Path.home())), environment(for_daemons):
             init(
                 "local",
                 loopback=True,
@@ -87,7 +111,6 @@ class EmbeddedRay:
                 num_gpus=gpus,
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
-                runtime_env=for_workers,
                 _temp_dir=str(folder),
             )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute  # `flatten` would import it on first use, in the midst of training.
 import torch
 
 from rllib_lite.data.batch import Batch, End, Key, leaves, nest, offsets_of

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import rllib_lite.data.arrow  # noqa: F401 - slow, so while the other processes start
 from rllib_lite.algorithms.learner import section
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.groups import Groups

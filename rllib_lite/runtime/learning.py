@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import rllib_lite.data.arrow  # noqa: F401 - slow, so while the other processes start
 from rllib_lite.algorithms.dynamics import Transitions, fit
 from rllib_lite.algorithms.learner import Learner, Peers
 from rllib_lite.data.batch import Batch
