@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.policies.language.chat import Tokens
+from rllib_lite.policies.language.few_rows import tune_for_few_rows
 from rllib_lite.policies.language.packing import as_tree, side_by_side
 
 
@@ -31,6 +32,7 @@ class Decisions:
 class Network:
     def __init__(self, model: Any, config: LanguageConfig) -> None:
         self.model, self._config = model, config
+        tune_for_few_rows(model)
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._head, self._facts = base.get_output_embeddings(), base.config.get_text_config()
         self._takes = inspect.signature(base.forward).parameters
