@@ -85,13 +85,16 @@ def synthetic(rows: int, length: int) -> Batch:
 
 
 def batches() -> bool:
-    found = []
-    for steps in (1280, 12800):
+    def cost(steps: int) -> tuple[float, float]:
         with peak_memory() as peak:
             run = train("cartpole-wide", *BRIEF, f"rollout.steps={steps}", "iterations=3")
-        found.append((typical(run, "seconds"), peak[0]))
-    longer, larger = (big / small for small, big in zip(*found, strict=True))
-    figure = f"{longer:.1f} times the time, {larger:.1f} times the memory"
+        return typical(run, "seconds"), peak[0]
+
+    # In turns, since the machine's speed drifts by more than the margin.
+    ratios = [np.divide(cost(12800), cost(1280)) for _ in range(5)]
+    longer, larger = np.median(ratios, axis=0)
+    low, *_, high = sorted(ratio[0] for ratio in ratios)
+    figure = f"{longer:.1f} times the time ({low:.1f} to {high:.1f}), {larger:.1f} times the memory"
     met = check(
         "819,200 steps a batch against 81,920", figure, "at most 10", max(longer, larger) <= 10
     )
