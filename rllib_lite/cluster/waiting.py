@@ -36,6 +36,8 @@ def next_done(pending: Mapping[Future[Any], tuple[str, float]]) -> Future[Any]:
     from ray.exceptions import RayError, RayTaskError
 
     while True:
+        # Even if answers come at once: workers outlive a lost GCS, until Ray ends this process.
+        EMBEDDED.check()
         done, _ = concurrent.futures.wait(pending, _POLL_SECONDS, "FIRST_COMPLETED")
         for future in done:
             error = future.exception()
@@ -46,6 +48,5 @@ def next_done(pending: Mapping[Future[Any], tuple[str, float]]) -> Future[Any]:
                 raise ClusterError(f"{pending[future][0]} was lost: {cause}") from error
             future.result()
             return future
-        EMBEDDED.check()
         if late := [name for name, deadline in pending.values() if time.monotonic() > deadline]:
             raise DeadlineError(f"{' and '.join(late)} gave no answer before the deadline")
