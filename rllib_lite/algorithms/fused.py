@@ -7,7 +7,6 @@ equal to the plain path.
 """
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rllib_lite.algorithms.objective import Coefficients, Objective, Samples
+from rllib_lite.cpu import is_intel
 from rllib_lite.policies.distributions import Gaussian
 from rllib_lite.policies.networks import is_plain
 from rllib_lite.policies.policy import Policy
@@ -44,17 +44,8 @@ def _tanh_by_sigmoid(bias: Tensor, inputs: Tensor, weight: Tensor, out: Tensor) 
     return torch.add(_MINUS_ONE, out.sigmoid_(), alpha=2, out=out)
 
 
-def _is_intel() -> bool:
-    try:
-        with Path("/proc/cpuinfo").open() as facts:
-            return "GenuineIntel" in facts.read(200)
-    except OSError:
-        return False
-
-
 # torch's tanh is MKL's: half the time of the detour on Intel's CPUs, and thrice on others.
-# Timing the two would tell more surely, but a run must round alike each time it is resumed.
-_hidden = _tanh if _is_intel() else _tanh_by_sigmoid
+_hidden = _tanh if is_intel() else _tanh_by_sigmoid
 
 
 class FusedObjective(Objective):

@@ -1,4 +1,4 @@
-"""A faster linear layer for generating on a CPU, where each step has only a few rows."""
+"""A faster linear layer for generating on Intel's CPUs, where each step has only a few rows."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,10 @@ _LEAST_WEIGHTS = 2**16
 
 
 class FewRowsLinear(nn.Linear):
-    """Computes (W x')' and not x W', which for these rows takes MKL up to twice as long."""
+    """Computes (W x')' and not x W', which for these rows takes MKL up to twice as long.
+
+    On AMD's CPUs it gains nothing, and loses below 16 rows.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         count = input.numel() // self.in_features

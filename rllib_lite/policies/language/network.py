@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from rllib_lite.config.language import LanguageConfig
+from rllib_lite.cpu import is_intel
 from rllib_lite.policies.language.chat import Tokens
 from rllib_lite.policies.language.few_rows import tune_for_few_rows
 from rllib_lite.policies.language.packing import as_tree, side_by_side
@@ -32,7 +33,8 @@ class Decisions:
 class Network:
     def __init__(self, model: Any, config: LanguageConfig) -> None:
         self.model, self._config = model, config
-        tune_for_few_rows(model)
+        if is_intel():
+            tune_for_few_rows(model)
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._head, self._facts = base.get_output_embeddings(), base.config.get_text_config()
         self._takes = inspect.signature(base.forward).parameters
