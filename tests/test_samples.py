@@ -10,6 +10,7 @@ import pytest
 
 from rllib_lite import load_config, load_policy
 from rllib_lite.data import Batch
+from rllib_lite.errors import InputError
 from rllib_lite.flows import evaluate, retrain, train
 from rllib_lite.runtime.champions import Job
 from rllib_lite.runtime.history import History
@@ -60,3 +61,12 @@ def test_a_stored_language_run_opens_and_goes_on(tmp_path, monkeypatch, prefect)
     stored = History.of("run").summary()
     assert evaluate("run", episodes=2)["mean_return"] == pytest.approx(stored["eval_return"])
     assert train(load_config("run/config.yaml", "iterations=3"), "run")["iteration"] == 3
+
+
+def test_a_base_model_that_has_moved_is_asked_for_and_found(tmp_path, monkeypatch):
+    project = shutil.copytree(SAMPLES / "language-v1", tmp_path / "project")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="is gone; put it back, or work in the folder that now"):
+        load_policy(project / "run")
+    monkeypatch.chdir(project)
+    assert load_policy("run").config.model == str(project / "model")

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import warnings
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -25,6 +26,20 @@ def load_model(name: str) -> Any:
             setattr(config, key, 0.0)
     kind = transformers.AutoModelForCausalLM
     return _from_pretrained(kind, name, config=config, dtype=torch.float32).eval()
+
+
+def locate(name: str) -> str:
+    """A stored model. A folder that moved with its project is found by the end of its path."""
+    stored = Path(name)
+    if not stored.is_absolute() or stored.is_dir():
+        return name
+    for start in range(1, len(stored.parts)):
+        if (folder := Path(*stored.parts[start:])).is_dir():
+            return str(folder.absolute())
+    raise InputError(
+        f"this run's base model was in {name}, which is gone; put it back, or work in the folder "
+        f"that now holds {stored.name}"
+    )
 
 
 def with_adapter(model: Any, config: LanguageConfig) -> Any:

@@ -106,7 +106,8 @@ class LanguagePolicy(nn.Module):
 
     @classmethod
     def from_blueprint(cls, blueprint: dict[str, Any]) -> LanguagePolicy:
-        policy = cls(LanguageConfig(**blueprint["language"]), blueprint["critic"])
+        settings = blueprint["language"] | {"model": loading.locate(blueprint["language"]["model"])}
+        policy = cls(LanguageConfig(**settings), blueprint["critic"])
         if policy._base != blueprint["base"]:
             raise InputError(
                 f"{policy.config.model} no longer has the weights or template that this run "
