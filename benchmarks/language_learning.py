@@ -12,12 +12,12 @@ from typing import Any
 from product import train
 
 from rllib_lite import load_config, load_policy
+from rllib_lite.agents import agent_for
+from rllib_lite.agents.evaluation import evaluation_episode, play_to_the_end
+from rllib_lite.agents.language.policy import LanguagePolicy
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.text.bandit import training_names, unseen_names
-from rllib_lite.policies.language.policy import LanguagePolicy
 from rllib_lite.problems.table import Problem
-from rllib_lite.rollout.collectors import make_player
-from rllib_lite.rollout.evaluation import evaluation_episode, play_to_the_end
 
 FILTERS = {
     "off": "filter=null",
@@ -29,7 +29,7 @@ NAMES = [[Problem(row["id"], row) for row in rows()] for rows in (training_names
 def success(recipe: str, policy: Any, problems: Any = None) -> float:
     config = load_config(recipe)
     count = len(problems) if problems else config.evaluation.final_episodes
-    player = make_player(config, policy, EnvFactory.find(config.env), count)
+    player = agent_for(config).player(policy, EnvFactory.find(config.env), count)
     episodes = (evaluation_episode(config.seed, problems, number) for number in range(count))
     return play_to_the_end(player, episodes, None)["success"].mean()
 

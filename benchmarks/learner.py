@@ -13,25 +13,32 @@ import numpy as np
 import torch
 
 from rllib_lite import load_config
-from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.objective import Objective
-from rllib_lite.data.batch import Batch, nest
+from rllib_lite.agents import agent_for
+from rllib_lite.algorithms.backends.autograd import AutogradBackend
+from rllib_lite.algorithms.learner import Peers
+from rllib_lite.algorithms.trainer import Trainer
+from rllib_lite.config import Config
+from rllib_lite.data.batch import Batch
+from rllib_lite.data.fields import nest
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.policies.policy import Policy
-from rllib_lite.rollout.collectors import make_collector
 
 SHAPE = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
 
 
-class PlainLearner(Learner):
-    def _make_objective(self) -> Objective:
-        return Objective(self.policy, self._device, False)
+def trainer(config: Config, policy: torch.nn.Module, device: str, plain: bool = False) -> Trainer:
+    on = torch.device(device)
+    policy = policy.to(on)
+    backend = (
+        AutogradBackend(policy, config, on) if plain else agent_for(config).backend(policy, on)
+    )
+    return Trainer(config, policy, backend, on, Peers())
 
 
-def compare(name: str, plain: Learner, fast: Learner, batch: Batch, repeats: int) -> None:
+def compare(name: str, plain: Trainer, fast: Trainer, batch: Batch, repeats: int) -> None:
     """They alternate, after one update each that is not timed. An update ends on a wait."""
-    seconds: dict[Learner, list[float]] = {plain: [], fast: []}
+    seconds: dict[Trainer, list[float]] = {plain: [], fast: []}
     for _ in range(repeats + 1):
         for learner, own in seconds.items():
             started = time.perf_counter()
@@ -45,9 +52,12 @@ def network(recipe: str, device: str) -> None:
     config = load_config(recipe, "rollout.workers=1")
     factory = EnvFactory.find(config.env)
     policies = [Policy.for_run(config, factory.spaces()) for _ in range(3)]
-    collector = make_collector(config, policies[0], factory, 0)
+    collector = agent_for(config).collector(policies[0], factory, 0, None)
     collector.restore(None)
-    plain, fast = PlainLearner(config, policies[1], device), Learner(config, policies[2], device)
+    plain, fast = (
+        trainer(config, policies[1], device, plain=True),
+        trainer(config, policies[2], device),
+    )
     compare(f"`{recipe}`", plain, fast, collector.collect(1, 0), 15)
 
 
@@ -81,8 +91,7 @@ def answers(groups: int, size: int, prompt: int, answer: int) -> Batch:
 
 
 def language(folder: str, device: str, shape: tuple[int, int, int, int], budget: int) -> None:
-    from rllib_lite.algorithms.tokens import TokenLearner
-    from rllib_lite.policies.language.policy import LanguagePolicy
+    from rllib_lite.agents.language.policy import LanguagePolicy
 
     learners = []
     for shared in ("false", "true"):
@@ -91,7 +100,7 @@ def language(folder: str, device: str, shape: tuple[int, int, int, int], budget:
             f"language={{model: {folder}, share_prefixes: {shared}, token_budget: {budget}}}",
             "algorithm.minibatch_size=1000000",
         )
-        learners.append(TokenLearner(config, LanguagePolicy(config.language, False), device))
+        learners.append(trainer(config, LanguagePolicy(config.language, False), device))
     name = "135M, {} groups of {}, {} + {} tokens".format(*shape)
     compare(name, *learners, answers(*shape), 3 if device == "cuda" else 1)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from rllib_lite.runtime.history import History
+from rllib_lite.storage.history import History
 
 STAGES = ("collect", "persist", "filter", "update")
 # So that a config can name the modules of this folder.

@@ -20,16 +20,15 @@ from pydantic import Field
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import promotion
 from rllib_lite.errors import BusyError, Error
-from rllib_lite.flows.evaluation import run_assessment
-from rllib_lite.flows.retraining import announcing_failure, run_tick
-from rllib_lite.flows.server import patience
-from rllib_lite.flows.sweeping import default_sweep_dir, run_sweep
+from rllib_lite.flows.evaluation import run_evaluation
+from rllib_lite.flows.retraining import announcing_failure, run_retraining
+from rllib_lite.flows.sweeping import run_sweep
 from rllib_lite.flows.training import run_name, run_training
+from rllib_lite.hosting.server import patience
+from rllib_lite.jobs.evaluation import open_evaluation
+from rllib_lite.jobs.sweeps import default_sweep_dir, parse_grid
+from rllib_lite.pipeline.identity import inside_runs_folder
 from rllib_lite.recipes import recipe_paths
-from rllib_lite.runtime.champions import Job
-from rllib_lite.runtime.grids import parse_grid
-from rllib_lite.runtime.identity import inside_runs_folder
-from rllib_lite.runtime.standalone import open_assessment
 
 _AS_IS = "as in the config"
 if TYPE_CHECKING:
@@ -121,8 +120,8 @@ def evaluate(
     """Score a run's policy on episodes that training never saw."""
     run_dir = inside_runs_folder(name.strip(), "the run name")
     _rename(f"evaluate-{name.strip().replace('/', '-')}")
-    with open_assessment(run_dir, episodes or None, problems.strip() or None, best) as assessment:
-        return run_assessment(assessment)
+    with open_evaluation(run_dir, episodes or None, problems.strip() or None, best) as job:
+        return run_evaluation(job)
 
 
 @_deployed
@@ -155,7 +154,7 @@ def retrain(
                 from_champion=from_champion,
                 keep_runs=keep_runs or None,
             )
-            return run_tick(_config(recipe, config_path, *overrides), Job(job_dir), rules)
+            return run_retraining(_config(recipe, config_path, *overrides), job_dir, rules)
     except BusyError as error:
         return Cancelled(name="Skipped", message=f"Another tick is running: {error}")
 
@@ -187,3 +186,6 @@ def sweep(
     if isinstance(result, dict) and result["failed"]:
         return Failed(message=f"{result['failed']} of {len(result['members'])} members failed.")
     return result
+
+
+ALL = (train, evaluate, retrain, sweep)

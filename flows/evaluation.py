@@ -1,32 +1,39 @@
 """The evaluation flow: provision -> score -> release."""
 
 import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect.states import Cancelled
-
-from rllib_lite.flows.hosting import hosted_flow
-from rllib_lite.flows.server import prefect_server
-from rllib_lite.flows.supervision import Cancellation, obeying_cancel
+from rllib_lite.hosting.hosted_flow import hosted_flow
+from rllib_lite.hosting.server import prefect_server
+from rllib_lite.hosting.supervision import Cancellation, cancelled, obeying_cancel
+from rllib_lite.jobs.evaluation import EvaluationJob, EvaluationSummary, open_evaluation
 from rllib_lite.reports.artifacts import evaluation_summary
-from rllib_lite.runtime.standalone import Assessment, EvaluationSummary, open_assessment
 from rllib_lite.tasks import stages as tasks
 from rllib_lite.tasks.page import publish
 
-_ready: ContextVar[Assessment | None] = ContextVar("assessment", default=None)
+
+def run_evaluation(job: EvaluationJob) -> EvaluationSummary:
+    tasks.provision(job.workers)
+    summary = tasks.score(job)
+    publish("evaluation", evaluation_summary(summary))
+    return summary
+
+
+def supervised_evaluation(job: EvaluationJob) -> EvaluationSummary:
+    try:
+        with obeying_cancel():
+            return run_evaluation(job)
+    except Cancellation:
+        return cancelled()
 
 
 @contextlib.contextmanager
-def _prepared(**request: Any) -> Iterator[None]:
-    with open_assessment(**request) as assessment, prefect_server(assessment.crew.provision):
-        token = _ready.set(assessment)
-        try:
-            yield
-        finally:
-            _ready.reset(token)
+def _prepared(**request: Any) -> Iterator[Callable[[], EvaluationSummary]]:
+    with open_evaluation(**request) as job, prefect_server(job.workers.provision):
+        yield partial(supervised_evaluation, job)
 
 
 @hosted_flow(_prepared, lambda parameters: f"evaluate-{Path(parameters['run_dir']).name}")
@@ -43,20 +50,5 @@ def evaluate(
     Without `problems` it plays the run's held-out ones or, if it has none, 100 `episodes`.
     `workers` is by default the run's `rollout.workers`. `video` adds a GIF of the first episode.
     """
-    with contextlib.ExitStack() as stack:
-        assessment = _ready.get() or stack.enter_context(
-            open_assessment(run_dir, episodes, problems, best, workers, video)
-        )
-        try:
-            with obeying_cancel():
-                return run_assessment(assessment)
-        except Cancellation:
-            return Cancelled()  # type: ignore[return-value]
-
-
-def run_assessment(assessment: Assessment) -> EvaluationSummary:
-    stages = tasks.retried_as(assessment.config.faults)
-    stages.provision(assessment)
-    summary = stages.score(assessment)
-    publish("evaluation", evaluation_summary(summary))
-    return summary
+    with open_evaluation(run_dir, episodes, problems, best, workers, video) as job:
+        return supervised_evaluation(job)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rllib_lite.config import load_config
 
 if TYPE_CHECKING:
-    from rllib_lite.policies.language.policy import LanguagePolicy
+    from rllib_lite.agents.language.policy import LanguagePolicy
     from rllib_lite.policies.policy import Policy
 
 __all__ = ["load_config", "load_policy"]
@@ -20,8 +20,10 @@ def load_policy(run_dir: str | os.PathLike[str], *, best: bool = False) -> Polic
     Needs neither Ray, Prefect nor the environment: `load_policy(run_dir).act(obs)`.
     """
     # Imported here so that `import rllib_lite` does not load torch.
-    from rllib_lite.runtime.checkpoints import read_policy
-    from rllib_lite.runtime.history import History
+    from rllib_lite.agents import agent_for
+    from rllib_lite.storage.checkpoints import read_state
+    from rllib_lite.storage.history import History
 
     history = History.of(run_dir)
-    return read_policy(history.files, history.checkpoint(best=best).state)
+    state = read_state(history.storage, history.checkpoint(best=best).state)
+    return agent_for(history.config).stored_policy(state)

@@ -29,6 +29,17 @@ class BusyError(InputError):
     """Another process owns the folder."""
 
 
+class StartingWeightsError(InputError):
+    """The weights that a new run is to start from do not suit it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"the weights of --from do not fit this run: {self.reason}"
+
+
 class RunError(Error, RuntimeError):
     """The run could not go on. Exit status 1."""
 
@@ -76,3 +87,9 @@ def own_traceback(error: BaseException) -> str:
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_CALLERS):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def in_brief(error: object) -> str:
+    """The first and the last line of a message, without the traceback between them."""
+    first, *rest = str(error).strip().splitlines() or [repr(error)]
+    return " ".join([first, *rest[-1:]])

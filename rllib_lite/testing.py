@@ -16,7 +16,7 @@ import pytest
 import rllib_lite.telemetry  # noqa: F401
 from rllib_lite.cluster.connecting import environment, is_connected
 from rllib_lite.cluster.embedded import EMBEDDED
-from rllib_lite.flows.embedded_server import HEADLESS, EmbeddedServer
+from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer
 
 __all__ = ["prefect_server", "ray_cluster", "rllib_lite_services"]
 _CPUS = 4
@@ -47,7 +47,7 @@ def _starting_server() -> Iterator[EmbeddedServer]:
 @pytest.fixture(scope="session")
 def prefect_server(_starting_server: EmbeddedServer) -> Iterator[str]:
     """The address of a real Prefect server, which flows and commands started from here use."""
-    from rllib_lite.flows.server import using
+    from rllib_lite.hosting.server import using
 
     server = _starting_server
     access = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.password}

@@ -18,9 +18,9 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.runtime import flow_run
 
+from rllib_lite.pipeline.run import Run
 from rllib_lite.reports import artifacts
-from rllib_lite.runtime.history import History
-from rllib_lite.runtime.run import Run
+from rllib_lite.storage.history import History
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
@@ -64,7 +64,7 @@ def _in_background(work: Callable[[_Page], None]) -> threading.Thread:
     return thread
 
 
-def publish(key: str, data: Any) -> None:
+def publish(key: str, data: str | float) -> None:
     _in_background(lambda page: page.show({key: data})).join(_PATIENCE_SECONDS)
 
 
@@ -74,8 +74,7 @@ def run_page(run: Run) -> Iterator[None]:
     over, last = threading.Event(), dict[str, Any]()
 
     def progress() -> dict[str, float]:
-        done = run.store.progress.iteration if run.store.progress else 0
-        return {"progress": 100 * done / run.config.iterations}
+        return {"progress": 100 * run.iteration / run.config.iterations}
 
     def follow(page: _Page) -> None:
         pause = _FIRST_REDRAW_SECONDS
@@ -99,7 +98,7 @@ def run_page(run: Run) -> Iterator[None]:
         raise
     finally:
         try:
-            last |= artifacts.of_run(History(run.files.root), brief=interrupted)
+            last |= artifacts.of_run(History(run.storage), brief=interrupted)
         except Exception as error:
             _log.warning("The flow run's artifacts could not be made: %s", error)
         over.set()
@@ -108,5 +107,5 @@ def run_page(run: Run) -> Iterator[None]:
 
 def _drawn_apart(run: Run) -> dict[str, Any]:
     """In a process of its own, so that ours does not grow with Matplotlib and the whole journal."""
-    command = [sys.executable, "-m", artifacts.__name__, str(run.files.root)]
+    command = [sys.executable, "-m", artifacts.__name__, str(run.storage.root)]
     return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=120))

@@ -1,95 +1,61 @@
-"""One task for each stage."""
+"""Any stage as a task, and the tasks round the training loop."""
 
+import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Concatenate
 
-from prefect import task
-from prefect.cache_policies import NO_CACHE
+from prefect import Task, task
 
 from rllib_lite.config.schema import FaultsConfig
+from rllib_lite.errors import in_brief
+from rllib_lite.jobs.evaluation import EvaluationJob, EvaluationSummary
+from rllib_lite.pipeline.loop import advance
+from rllib_lite.pipeline.run import Run
+from rllib_lite.pipeline.stages import P, R, directly
 from rllib_lite.reports.curve import draw_curve
-from rllib_lite.runtime import stages
-from rllib_lite.runtime.files import CURVE
-from rllib_lite.runtime.history import History
-from rllib_lite.runtime.records import (
-    Checkpoint,
-    Collected,
-    Evaluation,
-    File,
-    Imagined,
-    Persisted,
-    Selection,
-    Trained,
-)
-from rllib_lite.runtime.run import Run
-from rllib_lite.runtime.standalone import Assessment, EvaluationSummary
-from rllib_lite.tasks.policy import in_brief, reported, retry_options
+from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import CURVE
+from rllib_lite.tasks.retries import PLAIN, reported, retried
+from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
 _BLOCK_SECONDS = 5
 
-# Prefect's own cache is off: `reported` says why.
-_PLAIN: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
-_RETRIED = _PLAIN | retry_options(FaultsConfig())
+
+class AsTasks:
+    """The `Call` that makes each stage a task, named by its function and its iteration."""
+
+    def __init__(self, faults: FaultsConfig) -> None:
+        self._options = retried(faults)
+        self._tasks: dict[object, Task[..., Any]] = {}
+
+    def __call__(
+        self,
+        stage: Callable[Concatenate[int, P], R],
+        iteration: int,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        if stage not in self._tasks:
+            reporting = functools.wraps(stage)(lambda *a, **k: reported(stage(*a, **k)))
+            name = stage.__name__ + (" {iteration}" if iteration else "")
+            self._tasks[stage] = Task(reporting, task_run_name=name, **self._options)
+        return self._tasks[stage](iteration, *args, **kwargs)
 
 
-@task(task_run_name="provision", **_RETRIED)
-def provision(run: Run | Assessment) -> None:
-    run.crew.provision()
+def provision(workers: Workers) -> None:
+    Task(workers.provision, task_run_name="provision", **retried(workers.faults))()
 
 
-@task(task_run_name="initialize", **_RETRIED)
-def initialize(run: Run) -> Trained:
-    return reported(stages.initialize(run))
+def score(job: EvaluationJob) -> EvaluationSummary:
+    return Task(job.score, task_run_name=f"score {job.iteration}", **retried(job.config.faults))()
 
 
-@task(task_run_name="collect {checkpoint.next_iteration}", **_RETRIED)
-def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
-    return reported(stages.collect(run, checkpoint, round))
-
-
-@task(task_run_name="persist {collected.iteration}", **_RETRIED)
-def persist(run: Run, collected: Collected) -> Persisted:
-    return reported(stages.persist(run, collected))
-
-
-@task(task_run_name="filter {iteration}", **_RETRIED)
-def filter(run: Run, iteration: int, batches: Sequence[File]) -> Selection:
-    return reported(stages.filter(run, iteration, batches))
-
-
-@task(task_run_name="fit {checkpoint.next_iteration}", **_RETRIED)
-def fit(run: Run, checkpoint: Checkpoint, batches: Sequence[File]) -> Trained:
-    return reported(stages.fit(run, checkpoint, batches))
-
-
-@task(task_run_name="imagine {checkpoint.next_iteration}", **_RETRIED)
-def imagine(run: Run, checkpoint: Checkpoint, batches: Sequence[File]) -> Imagined:
-    return reported(stages.imagine(run, checkpoint, batches))
-
-
-@task(task_run_name="train {checkpoint.next_iteration}", **_RETRIED)
-def train(
-    run: Run, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
-) -> Trained:
-    return reported(stages.train(run, checkpoint, batches, selection))
-
-
-@task(task_run_name="evaluate {iteration}", **_RETRIED)
-def evaluate(run: Run, iteration: int, weights: File, episodes: int) -> Evaluation:
-    return reported(stages.evaluate(run, iteration, weights, episodes))
-
-
-@task(task_run_name="score {assessment.iteration}", **_RETRIED)
-def score(assessment: Assessment) -> EvaluationSummary:
-    return assessment.score()
-
-
-@task(task_run_name="iterations from {run.progress.checkpoint.next_iteration}", **_PLAIN)
-def block(run: Run, iterate: Callable[[Run, Any], None]) -> None:
+@task(task_run_name="iterations from {run.checkpoint.next_iteration}", **PLAIN)
+def block(run: Run) -> None:
     """Run quick iterations through the plain stage functions, for a few seconds.
 
     A failure ends the block. The iteration then runs as separate tasks, each with its full
@@ -97,42 +63,25 @@ def block(run: Run, iterate: Callable[[Run, Any], None]) -> None:
     """
     deadline = time.monotonic() + _BLOCK_SECONDS
     try:
-        while run.quick and run.has_iterations_left and time.monotonic() < deadline:
-            iterate(run, stages)
+        while run.is_quick and time.monotonic() < deadline:
+            advance(run, directly)
     except Exception as error:
         if not (getattr(error, "retryable", True) and run.config.faults.retries):
             raise
-        failed = run.progress.iteration + 1
-        _log.warning("iteration %d failed, and is tried again: %s", failed, in_brief(error))
-        run.quick = False
+        _log.warning(
+            "iteration %d failed, and is tried again: %s", run.iteration + 1, in_brief(error)
+        )
+        run.slow_down()
 
 
-@task(task_run_name="report", **_PLAIN)
+@task(task_run_name="report", **PLAIN)
 def report(run: Run) -> None:
     try:
-        run.files.write(CURVE, draw_curve(History(run.files.root)))
+        run.storage.write(CURVE, draw_curve(History(run.storage)))
     except Exception as error:  # A picture is not worth a run.
         _log.warning("The learning curve could not be drawn: %s", error)
 
 
-@task(task_run_name="release", **_PLAIN)
-def release(run: Run, gently: bool) -> None:
-    run.crew.release(gently=gently)
-
-
-def retried_as(faults: FaultsConfig) -> SimpleNamespace:
-    """The stage tasks, by name, with a run's own retries."""
-    options = retry_options(faults)
-    retried = (
-        provision,
-        initialize,
-        collect,
-        persist,
-        filter,
-        fit,
-        imagine,
-        train,
-        evaluate,
-        score,
-    )
-    return SimpleNamespace(**{stage.name: stage.with_options(**options) for stage in retried})
+@task(task_run_name="release", **PLAIN)
+def release(workers: Workers, gently: bool) -> None:
+    workers.release(gently=gently)

@@ -30,7 +30,7 @@ def prefect():
     """One real Prefect server for all tests. Gives the variables that point a command at it."""
     from prefect.settings import get_current_settings
 
-    from rllib_lite.flows.server import prefect_server
+    from rllib_lite.hosting.server import prefect_server
 
     with prefect_server():
         api = get_current_settings().api
@@ -56,3 +56,35 @@ def tiny(tmp_path_factory):
     from tiny_models import save_model
 
     return functools.cache(lambda kind="llama": save_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def digest(tmp_path_factory):
+    """The weights that `small()` ends on when nothing disturbs it."""
+    from below_flow import train
+    from runs import small
+
+    return train(small(), tmp_path_factory.mktemp("undisturbed"))["weights_digest"]
+
+
+@pytest.fixture
+def train_until(monkeypatch):
+    """Train, but fail for good in the update of `iteration`."""
+    from below_flow import train
+
+    from rllib_lite.algorithms.trainer import Trainer
+    from rllib_lite.errors import NonFiniteError
+
+    def run(config, run_dir, iteration):
+        update = Trainer.update
+
+        def failing(self, batch, number):
+            if number == iteration:
+                raise NonFiniteError("stopped by the test")
+            return update(self, batch, number)
+
+        with monkeypatch.context() as patch, pytest.raises(NonFiniteError):
+            patch.setattr(Trainer, "update", failing)
+            train(config, run_dir)
+
+    return run

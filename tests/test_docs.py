@@ -2,28 +2,48 @@
 
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from below_flow import train
+from runs import metrics, small
 
 from rllib_lite.envs.order_execution import OrderExecution
+from rllib_lite.jobs.exports import export_run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run_examples(page, folder):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    (folder / "example.py").write_text("\n".join(blocks))
-    done = subprocess.run(
-        [sys.executable, "example.py"], cwd=folder, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def examples(page):
+    path = next(one for one in PAGES if one.name == page)
+    return "\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", path.read_text(), re.DOTALL))
+
+
+@pytest.fixture
+def run_examples(tmp_path, monkeypatch):
+    """Runs a page's examples as one script in `tmp_path`, and gives its variables."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(page):
+        (tmp_path / "example.py").write_text(examples(page))
+        # Not runpy, which empties a script's globals while its functions are still needed.
+        exec(compile(examples(page), "example.py", "exec"), found := {"__name__": "__main__"})
+        return found
+
+    return run
+
+
+def stored_run(sample, name):
+    return shutil.copytree(ROOT / "tests/samples/v1" / sample, Path("runs", name))
+
+
+def test_every_page_with_an_example_is_run_here():
+    source = Path(__file__).read_text()
+    assert [p.name for p in PAGES if examples(p.name) and f'"{p.name}"' not in source] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -36,16 +56,17 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
-def test_the_query_on_rollouts(tmp_path):
-    shutil.copytree(ROOT / "tests/samples/v1/groups", tmp_path / "runs/demo")
-    assert "'policy_version': 1, 'episode_return_mean'" in run_examples("formats.md", tmp_path)
+def test_the_query_on_rollouts(run_examples, capsys):
+    stored_run("groups", "demo")
+    run_examples("formats.md")
+    assert "'policy_version': 1, 'episode_return_mean'" in capsys.readouterr().out
 
 
-def test_real_bars_become_orders(tmp_path):
+def test_real_bars_become_orders(run_examples, tmp_path):
     bars = {"symbol": "AAA", "day": [1, 1, 2], "time": [2, 1, 3], "price": [11.0, 10.0, 9.0]}
     table = pa.table({name: list(values) for name, values in bars.items()} | {"volume": [4, 8, 6]})
     pq.write_table(table, tmp_path / "bars.parquet")
-    run_examples("problems.md", tmp_path)
+    assert run_examples("problems.md")["count"].episodes == 101
     order = pq.read_table(tmp_path / "orders.parquet").to_pylist()[0]
     assert (order["prices"], order["volumes"], order["quantity"]) == ([10, 11], [8, 4], 3)
     OrderExecution().reset(options={"problem": order})
@@ -59,6 +80,50 @@ def test_real_bars_become_orders(tmp_path):
         ("dyna.md", "dyna", "model"),
     ],
 )
-def test_examples_on_a_stored_run(tmp_path, page, sample, name):
-    shutil.copytree(ROOT / "tests/samples/v1" / sample, tmp_path / "runs" / name)
-    run_examples(page, tmp_path)
+def test_examples_on_a_stored_run(run_examples, page, sample, name):
+    stored_run(sample, name)
+    assert run_examples(page).keys() & {"policy", "kept"}
+
+
+def test_the_exported_policy_acts(run_examples):
+    export_run(stored_run("recurrent", "mine"), Path("policy.onnx"), best=False)
+    assert run_examples("export.md")["actions"].tolist() in ([0], [1])
+
+
+def test_the_worker_group(run_examples, ray_cluster):
+    assert run_examples("worker-groups.md")["group"].world_size == 2
+
+
+def test_the_readme_trains(run_examples, prefect, ray_cluster):
+    assert run_examples("README.md")["summary"]["eval_return"] >= 475
+
+
+@pytest.fixture
+def importable(run_examples, monkeypatch, tmp_path):
+    """Makes a page's examples the module `from_the_docs`."""
+
+    def write(page):
+        (tmp_path / "from_the_docs.py").write_text(examples(page))
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield write
+    sys.modules.pop("from_the_docs", None)
+
+
+def test_the_logger(importable, capsys):
+    importable("comparing.md")
+    train(small("iterations=1", "loggers=from_the_docs:Printer"), "run")
+    assert capsys.readouterr().out == f"96 {metrics(Path('run'))[0]['entropy']}\n"
+
+
+def test_the_algorithm(importable):
+    importable("algorithms.md")
+    groups = ("rollout.mode=groups", "algorithm={type: from_the_docs:Reinforce}")
+    train(small("iterations=2", *groups), "run")
+    assert all(line["grad_norm"] > 0 for line in metrics(Path("run")))
+
+
+def test_the_flow_of_ones_own_and_its_test(run_examples, prefect, ray_cluster, tmp_path):
+    found = run_examples("testing.md")
+    found["test_it_trains"](None, tmp_path / "ours")
+    assert found["audited_training"](small("iterations=2"), tmp_path / "own")["iteration"] == 2

@@ -23,14 +23,6 @@ def test_every_package_in_the_tree_is_listed():
     assert sorted(listed) == sorted(found)
 
 
-def test_collectors_and_learners_import_neither_ray_nor_prefect():
-    script = (
-        "import sys, rllib_lite.runtime.collecting, rllib_lite.runtime.learning;"
-        "sys.exit(bool({'ray', 'prefect'} & set(sys.modules)))"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_beside_the_users_own_flows_and_tasks(tmp_path, source):

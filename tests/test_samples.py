@@ -2,21 +2,25 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from below_flow import evaluate, retrain, train
 
 from rllib_lite import load_config, load_policy
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
-from rllib_lite.flows import evaluate, retrain, train
-from rllib_lite.runtime.champions import Job
-from rllib_lite.runtime.history import History
+from rllib_lite.jobs.champions import Job
+from rllib_lite.storage.history import History
 
 SAMPLES = Path(__file__).parent / "samples"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
+RELEASE = SAMPLES / "79646fb"
+UNFINISHED = json.loads((RELEASE / "expected.json").read_text())
 
 
 @pytest.fixture(params=EXPECTED)
@@ -36,7 +40,7 @@ def test_every_file_opens(sample):
     np.testing.assert_allclose(policy.act(obs), expected["action"], atol=1e-5)
 
 
-def test_a_stored_run_is_evaluated_and_goes_on(sample, prefect):
+def test_a_stored_run_is_evaluated_and_goes_on(sample):
     run_dir, expected = sample
     assert evaluate(run_dir, episodes=2)["mean_return"] == pytest.approx(expected["return"], 1e-4)
     first = (run_dir / "metrics.jsonl").read_text()
@@ -44,7 +48,48 @@ def test_a_stored_run_is_evaluated_and_goes_on(sample, prefect):
     assert (run_dir / "metrics.jsonl").read_text().startswith(first)
 
 
-def test_a_stored_job_is_rolled_back_and_ticks_on(tmp_path, prefect):
+def act(policy):
+    return policy.act(policy.tree.unflatten([leaf.empty() + 1 for leaf in policy.tree.leaves]))
+
+
+@pytest.mark.parametrize("expected", UNFINISHED.values(), ids=list(UNFINISHED))
+def test_a_released_run_continues_under_its_command_in_its_folder(tmp_path, monkeypatch, expected):
+    """Each was stopped after storing its third batch. The release then finished a copy of it."""
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "project"))
+    folder = Path(expected["folder"]).absolute()
+    shown = History.of(folder).summary()
+    assert shown == expected["shown"] | {"status": "interrupted", "run_dir": str(folder)}
+    np.testing.assert_allclose(act(load_policy(folder)), expected["action"], atol=1e-5)
+
+    summary = train(load_config(*expected["command"].split()))
+
+    assert (summary["run_dir"], summary["status"]) == (str(folder), "finished")
+    policy = load_policy(folder)  # To a tolerance, since another kind of CPU rounds differently.
+    np.testing.assert_allclose(act(policy), expected["last action"], atol=1e-4)
+    np.testing.assert_allclose(
+        policy.model.actor[0].bias.detach(), expected["last bias"], atol=1e-5
+    )
+
+
+def test_a_released_run_that_is_finished_is_left_as_it_is(sample):
+    run_dir, expected = sample
+    journal = (run_dir / "journal.jsonl").read_bytes()
+    assert (
+        train(load_config(run_dir / "config.yaml"), run_dir)["weights_digest"] == expected["digest"]
+    )
+    assert (run_dir / "journal.jsonl").read_bytes() == journal
+
+
+def test_the_released_surface_is_all_there():
+    now = json.loads(subprocess.check_output([sys.executable, "-m", "surface"]))
+    for name, before in json.loads((RELEASE / "surface.json").read_text()).items():
+        assert name in now
+        assert now[name][: len(before)] == before, name
+        # What has been added since must be optional.
+        assert all(default is not None for *_, default in now[name][len(before) :]), name
+
+
+def test_a_stored_job_is_rolled_back_and_ticks_on(tmp_path):
     job = Job.of(shutil.copytree(SAMPLES / "job-v1", tmp_path / "job", symlinks=True))
     assert [entry.event for entry in job.read().history] == ["promoted", "promoted"]
     assert load_policy(job.root / "champion").act(0) == 1
@@ -53,7 +98,7 @@ def test_a_stored_job_is_rolled_back_and_ticks_on(tmp_path, prefect):
     assert retrain(load_config(job.champion(2) / "config.yaml"), job.root)["tick"] == 3
 
 
-def test_a_stored_language_run_opens_and_goes_on(tmp_path, monkeypatch, prefect):
+def test_a_stored_language_run_opens_and_goes_on(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAMPLES / "language-v1", tmp_path / "project"))
     batch = Batch.read(Path("run/rollouts/000002.arrow"))
     assert all("Pick a door." in text for text in batch.text["transcript"])

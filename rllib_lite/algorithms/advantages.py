@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.config.schema import AlgorithmConfig
-from rllib_lite.data.batch import Batch, End
+from rllib_lite.config.algorithms import PPOSettings
+from rllib_lite.data.batch import Batch
+from rllib_lite.data.fields import End
 from rllib_lite.data.groups import Groups
 from rllib_lite.errors import InputError
 from rllib_lite.import_strings import import_callable
 
-Estimator = Callable[[Batch, AlgorithmConfig], Tensor]
+Estimator = Callable[[Batch, PPOSettings], Tensor]
 _EPSILON = 1e-6
 
 
@@ -69,30 +70,30 @@ class _Returns:
         return self._batch.per_step(per_row.to(self._batch.offsets.device, torch.float32))
 
 
-def grpo(batch: Batch, config: AlgorithmConfig) -> Tensor:
+def grpo(batch: Batch, config: PPOSettings) -> Tensor:
     """(R - group mean) / group standard deviation (Shao et al., 2024)."""
     returns = _Returns(batch)
     return returns.per_step(returns.deviation / (returns.std + _EPSILON))
 
 
-def dr_grpo(batch: Batch, config: AlgorithmConfig) -> Tensor:
+def dr_grpo(batch: Batch, config: PPOSettings) -> Tensor:
     """R - group mean, which does not inflate nearly tied groups (Liu et al., 2025)."""
     returns = _Returns(batch)
     return returns.per_step(returns.deviation)
 
 
-def rloo(batch: Batch, config: AlgorithmConfig) -> Tensor:
+def rloo(batch: Batch, config: PPOSettings) -> Tensor:
     """R - the mean of the group's other episodes (Ahmadian et al., 2024)."""
     returns = _Returns(batch)
     return returns.per_step(returns.deviation * returns.size / np.maximum(returns.size - 1, 1))
 
 
-def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> Tensor:
+def reinforce_plus_plus(batch: Batch, config: PPOSettings) -> Tensor:
     """The discounted reward still to come, standardised over the batch (Hu, 2025)."""
     return standardize(discounted_sums(batch.steps["reward"], config.gamma, batch.offsets))
 
 
-def reinforce_plus_plus_baseline(batch: Batch, config: AlgorithmConfig) -> Tensor:
+def reinforce_plus_plus_baseline(batch: Batch, config: PPOSettings) -> Tensor:
     """R - group mean, divided by its standard deviation over the batch's episodes (Hu, 2025)."""
     returns = _Returns(batch)
     return returns.per_step(returns.deviation / (returns.deviation.std() + _EPSILON))
@@ -107,7 +108,7 @@ _CRITIC_FREE: dict[str, Estimator] = {
 }
 
 
-def critic_free_advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:
+def critic_free_advantages(batch: Batch, config: PPOSettings) -> Tensor:
     name = config.estimator
     estimator = _CRITIC_FREE.get(name) or import_callable(name, "algorithm.estimator")
     advantages = estimator(batch, config)

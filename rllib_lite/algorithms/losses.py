@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from rllib_lite.config.schema import Schedule
+from rllib_lite.config.algorithms import Schedule
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.groups import Groups
 

@@ -1,7 +1,10 @@
 """Adam over one flat vector of parameters."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 
 class FlatAdam:
@@ -16,7 +19,8 @@ class FlatAdam:
         self.weights = torch.cat([p.detach().flatten() for p in self._parameters.values()])
         self.gradient = torch.zeros_like(self.weights)
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
-        self.vectors = self.weights, self._mean, self._square
+        self.weights.grad = self.gradient
+        self.param_groups: list[dict[str, Any]] = [{"params": [self.weights]}]
         self._steps = self.weights.new_zeros(())
         weights, gradients = self._by_name(self.weights), self._by_name(self.gradient)
         for name, parameter in self._parameters.items():
@@ -27,15 +31,18 @@ class FlatAdam:
             **{f"square.{name}": view for name, view in self._by_name(self._square).items()},
         }
 
+    def zero_grad(self) -> None:
+        self.gradient.zero_()
+
     def step(self, learning_rate: float) -> None:
-        # The kernel behind torch.optim.Adam(fused=True), whose checks cost ten times as much.
-        torch._fused_adam_(
+        adam(
             [self.weights],
             [self.gradient],
             [self._mean],
             [self._square],
             [],
-            [self._steps.add_(1)],
+            [self._steps],
+            fused=True,
             lr=learning_rate,
             beta1=0.9,
             beta2=0.999,
@@ -45,16 +52,12 @@ class FlatAdam:
             maximize=False,
         )
 
-    def spoiled(self) -> list[str]:
-        """The parameters whose gradient is not finite."""
-        return [name for name, g in self._by_name(self.gradient).items() if not g.isfinite().all()]
-
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """Views of the moments by parameter name, so that the format outlives the flat layout."""
         return self._state
 
-    def load(self, state: dict[str, Tensor]) -> None:
-        for name, view in self.state().items():
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, view in self._state.items():
             view.copy_(state[name])
 
     def _by_name(self, vector: Tensor) -> dict[str, Tensor]:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from rllib_lite.algorithms.advantages import discounted_sums
-from rllib_lite.data.batch import Batch, End
+from rllib_lite.data.batch import Batch
+from rllib_lite.data.fields import End
 from rllib_lite.policies.moments import LIMIT, RunningMoments
 
 
@@ -31,14 +32,14 @@ class RewardScaler:
         self._moments.update(returns)
         return (rewards / self._moments.std).clamp(-LIMIT, LIMIT).float()
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         return {
             **self._moments.state_dict(),
             "open_ids": torch.tensor(list(self._open), dtype=torch.int64),
             "open_returns": torch.tensor(list(self._open.values()), dtype=torch.float64),
         }
 
-    def load(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._moments.load_state_dict({name: state[name] for name in self._moments.state_dict()})
         ids, returns = state["open_ids"].tolist(), state["open_returns"].tolist()
         self._open = dict(zip(ids, returns, strict=True))

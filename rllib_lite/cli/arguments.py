@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-Source = Annotated[
+RecipeOrFile = Annotated[
     str, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe's name or a YAML file.")
 ]
 Overrides = Annotated[

@@ -1,17 +1,17 @@
 """The commands. Each imports what it needs late, so that help and config errors come at once."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rllib_lite.cli.arguments import Best, Json, Overrides, RunDir, Source
+from rllib_lite.cli.arguments import Best, Json, Overrides, RecipeOrFile, RunDir
 from rllib_lite.cli.printing import (
     evaluation_text,
     export_text,
     history_text,
-    plan_of,
     plan_text,
     summary_text,
     transcripts_text,
@@ -19,11 +19,10 @@ from rllib_lite.cli.printing import (
 from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import Error, InputError, did_you_mean
-from rllib_lite.flows.embedded_server import head_start
+from rllib_lite.hosting.embedded_server import head_start
+from rllib_lite.pipeline.identity import default_run_dir
 from rllib_lite.recipes import recipe_paths
-from rllib_lite.runtime.exports import export_run
-from rllib_lite.runtime.history import History
-from rllib_lite.runtime.identity import default_run_dir
+from rllib_lite.storage.history import History
 
 app = typer.Typer(
     help="Reinforcement learning as a durable pipeline. Try: rllib-lite train cartpole-grpo",
@@ -36,7 +35,7 @@ app = typer.Typer(
 
 @app.command()
 def train(
-    source: Source,
+    source: RecipeOrFile,
     overrides: Overrides = None,
     run_dir: Annotated[
         Path | None,
@@ -56,21 +55,20 @@ def train(
         config = load_config(source, *overrides or ())
         root = run_dir or default_run_dir(config, from_run)
         if dry_run:
-            from rllib_lite.runtime.datasets import count_problems
-            from rllib_lite.runtime.trial import find_environment, try_episode, try_model
+            from rllib_lite.agents import agent_for
+            from rllib_lite.pipeline.dry_run import dry_run as plan_of
 
-            try_model(config, factory := find_environment(config))
-            if not config.env.problems:
-                try_episode(config, factory, None)
-            out.result(plan_of(config, root, count_problems(config)), plan_text)
+            out.result(
+                plan_of(config, root), partial(plan_text, config, agent_for(config).step_name)
+            )
         else:
             _train(out, config, root, from_run)
 
 
 def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> None:
-    with head_start():
+    with head_start() as server:
         from rllib_lite.cli.progress import showing_progress
-        from rllib_lite.runtime.run import open_run
+        from rllib_lite.pipeline.opening import open_run
 
         with open_run(config, root, from_run) as run:
             if run.is_over:
@@ -81,8 +79,13 @@ def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> 
                     f"The same command continues the run in {shlex.quote(str(root))}."
                 )
                 try:
-                    with showing_progress(out, run, root), running_flow() as flows:
-                        flows.train(config, root, from_run)
+                    with (
+                        showing_progress(out, run, root),
+                        running_flow(server, run.workers.provision),
+                    ):
+                        from rllib_lite.flows.training import train_open_run
+
+                        train_open_run(run, from_run)
                 except Error:
                     raise
                 except Exception as error:
@@ -96,17 +99,16 @@ def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> 
 def show(run_dir: RunDir, as_json: Json = False) -> None:
     """Print where a run stands, or a retraining job's history. Safe while either goes on."""
     with terminal(as_json) as out:
-        from rllib_lite.runtime.champions import HISTORY, Job
+        from rllib_lite.agents import agent_for
+        from rllib_lite.jobs.champions import HISTORY, Job
 
         if (run_dir / HISTORY).is_file():
             out.result(Job.of(run_dir).summary(), history_text)
             return
         history = History.of(run_dir)
         out.result(history.summary(), summary_text)
-        if not as_json and history.settings["config"].get("language"):
-            from rllib_lite.reports.transcripts import best_and_worst
-
-            out.print(transcripts_text(best_and_worst(history)))
+        if not as_json and (transcripts := agent_for(history.config).transcripts(history)):
+            out.print(transcripts_text(transcripts))
 
 
 @app.command()
@@ -135,8 +137,14 @@ def evaluate(
     """Score a run's policy on episodes that training never saw."""
     with terminal(as_json) as out:
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
-        with out.waiting("evaluating"), head_start(), running_flow() as flows:
-            evaluation = flows.evaluate(run_dir, episodes, problems, best, workers, video)
+        request = run_dir, episodes, problems, best, workers, video
+        with out.waiting("evaluating"), head_start() as server:
+            from rllib_lite.jobs.evaluation import open_evaluation
+
+            with open_evaluation(*request) as job, running_flow(server, job.workers.provision):
+                from rllib_lite.flows.evaluation import evaluate, supervised_evaluation
+
+                evaluation = evaluate.doing(partial(supervised_evaluation, job))(*request)
         out.result(evaluation, evaluation_text)
 
 
@@ -153,6 +161,8 @@ def export(
     """Write a run's policy as a program that needs no rllib-lite."""
     with terminal(as_json) as out:
         with out.waiting("exporting"):
+            from rllib_lite.jobs.exports import export_run
+
             exported = export_run(run_dir, path, best)
         out.result(exported, export_text)
 

@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from rllib_lite.cli.arguments import Json, Overrides, Source
+from rllib_lite.cli.arguments import Json, Overrides, RecipeOrFile
 from rllib_lite.cli.printing import history_text, schedule_text, sweep_text, tick_text
 from rllib_lite.cli.progress import showing_runs
 from rllib_lite.cli.terminal import running_flow, terminal
 from rllib_lite.config import load_config
 from rllib_lite.config.schedules import check_comparable, load_schedules, promotion
 from rllib_lite.errors import InputError
-from rllib_lite.flows.embedded_server import head_start
-from rllib_lite.runtime.identity import RUNS_VARIABLE, runs_folder
+from rllib_lite.hosting.embedded_server import head_start
+from rllib_lite.pipeline.identity import RUNS_VARIABLE, runs_folder
 
 
 def serve(
@@ -39,8 +39,9 @@ def serve(
         os.environ[RUNS_VARIABLE] = str(folder)
         with contextlib.ExitStack() as stack:
             with out.waiting("starting Prefect"):
-                from rllib_lite.flows import serving
-                from rllib_lite.flows.server import server_with_ui
+                from rllib_lite.flows import deployments
+                from rllib_lite.hosting import serving
+                from rllib_lite.hosting.server import server_with_ui
 
                 clocks = [serving.prefect_schedule(schedule) for schedule in schedules]
                 address, password = stack.enter_context(server_with_ui(port))
@@ -56,12 +57,12 @@ def serve(
                 out.say("Ctrl-C stops it all. An unfinished run continues on Retry.")
 
             stack.enter_context(showing_runs(out))
-            serving.serve(clocks, limit, ready)
+            serving.serve(deployments.ALL, clocks, limit, ready)
         out.say("Stopped.")
 
 
 def retrain(
-    source: Source,
+    source: RecipeOrFile,
     overrides: Overrides = None,
     job_dir: Annotated[
         Path | None,
@@ -84,7 +85,9 @@ def retrain(
         promotion(confidence=confidence)
         folder = job_dir or runs_folder() / f"{config.name}-job"
         out.on_interrupt = "The same command continues the candidate."
-        with head_start(), showing_runs(out), running_flow() as flows:
+        with head_start() as server, showing_runs(out), running_flow(server):
+            from rllib_lite import flows
+
             tick = flows.retrain(config, folder, confidence, skip_unchanged, from_champion)
         out.result(tick, tick_text)
 
@@ -99,14 +102,14 @@ def rollback(
 ) -> None:
     """Make an earlier champion the champion again."""
     with terminal(as_json) as out:
-        from rllib_lite.runtime.champions import Job
+        from rllib_lite.jobs.champions import Job
 
         (job := Job.of(job_dir)).roll_back(to)
         out.result(job.summary(), history_text)
 
 
 def sweep(
-    source: Source,
+    source: RecipeOrFile,
     overrides: Overrides = None,
     grid: Annotated[
         list[str] | None,
@@ -123,16 +126,18 @@ def sweep(
 ) -> None:
     """Train a grid of settings with several seeds. The same command again continues it."""
     with terminal(as_json) as out:
-        from rllib_lite.runtime.grids import members_of, parse_grid
+        from rllib_lite.jobs.sweeps import members_of, parse_grid
 
         config, values = load_config(source, *overrides or ()), parse_grid(grid or ())
         try:
-            numbers = [int(seed) for seed in seeds.strip("[]").split(",")]
+            numbers = tuple(int(seed) for seed in seeds.strip("[]").split(","))
         except ValueError:
             raise InputError(f"--seeds is {seeds}; give whole numbers, such as 0,1,2") from None
         members_of(config, values, numbers, Path())
         out.on_interrupt = "The same command continues the sweep."
-        with head_start(), showing_runs(out), running_flow() as flows:
+        with head_start() as server, showing_runs(out), running_flow(server):
+            from rllib_lite import flows
+
             result = flows.sweep(config, values, numbers, sweep_dir)
         out.result(result, sweep_text)
     raise typer.Exit(bool(result["failed"]))

@@ -1,6 +1,5 @@
 """Results as text for a person."""
 
-import math
 import shlex
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -11,8 +10,8 @@ from rllib_lite.config import Config
 from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
 from rllib_lite.reports import wording
-from rllib_lite.runtime.files import CONFIG, CURVE
-from rllib_lite.runtime.records import Summary
+from rllib_lite.storage.layout import CONFIG, CURVE
+from rllib_lite.storage.records import Summary
 
 
 def _short(path: str | Path) -> str:
@@ -116,43 +115,25 @@ def export_text(exported: Mapping[str, Any]) -> str:
     )
 
 
-def plan_of(config: Config, run_dir: Path, problems: Mapping[str, int]) -> dict[str, Any]:
-    """A count is None where it depends on how long the episodes turn out."""
-    rollout, algorithm = config.rollout, config.algorithm
-    steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
-    lessons = steps
-    if (dynamics := config.dynamics) and dynamics.train_policy_on != "real":
-        lessons = dynamics.rollouts * dynamics.horizon * (dynamics.train_policy_on == "imagined")
-    return {
-        "config": config.model_dump(mode="json"),
-        "run_dir": str(run_dir.absolute()),
-        "problems": problems,
-        "steps_per_iteration": steps,
-        "episodes_per_iteration": None if steps else rollout.groups * rollout.group_size,
-        "updates_per_iteration": lessons
-        and algorithm.epochs * math.ceil(lessons / algorithm.minibatch_size),
-    }
-
-
-def plan_text(plan: Mapping[str, Any]) -> str:
+def plan_text(config: Config, step_name: str, plan: Mapping[str, Any]) -> str:
     """The config, with the plan as comments, so that the output is a config file."""
-    config = plan["config"]
-    rollout, algorithm = config["rollout"], config["algorithm"]
+    rollout, algorithm = config.rollout, config.algorithm
     if steps := plan["steps_per_iteration"]:
         lines = [
-            f"{steps:,} steps: {rollout['steps']} in each of {rollout['envs']} environments, "
-            "however many episodes that makes",
-            f"{plan['updates_per_iteration']:,} updates, in {algorithm['epochs']} epochs",
+            f"{steps:,} steps: {rollout.steps} in each of {rollout.envs} environments, "
+            "however many episodes that makes"
         ]
     else:
-        unit = "sampled tokens" if config["language"] else "steps"
-        rounds = (config["filter"] or {}).get("max_rounds", 1)
+        rounds = config.filter.max_rounds if config.filter else 1
         lines = [
-            f"{plan['episodes_per_iteration']:,} episodes: {rollout['groups']} groups of "
-            f"{rollout['group_size']}" + (f", in each of up to {rounds} rounds" * (rounds > 1)),
-            f"{algorithm['epochs']} updates for every {algorithm['minibatch_size']:,} {unit} kept",
+            f"{plan['episodes_per_iteration']:,} episodes: {rollout.groups} groups of "
+            f"{rollout.group_size}" + (f", in each of up to {rounds} rounds" * (rounds > 1))
         ]
-    notes = [f"Each of {config['iterations']} iterations has", *(f"  {line}" for line in lines)]
+    if plan["updates_per_iteration"] is not None:
+        lines.append(f"{plan['updates_per_iteration']:,} updates")
+    elif size := algorithm.steps_per_update:
+        lines.append(f"{algorithm.count_updates(size)} updates for every {size:,} {step_name} kept")
+    notes = [f"Each of {config.iterations} iterations has", *(f"  {line}" for line in lines)]
     notes += [f"{key} holds {count:,} problems" for key, count in plan["problems"].items()]
     notes.append(f"The run directory is {_short(plan['run_dir'])!r}")
-    return dump_yaml(config) + "\n" + "\n".join(f"# {note}" for note in notes)
+    return dump_yaml(plan["config"]) + "\n" + "\n".join(f"# {note}" for note in notes)

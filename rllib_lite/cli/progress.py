@@ -16,7 +16,7 @@ from rich.table import Column
 from rllib_lite.cli.terminal import Terminal
 
 if TYPE_CHECKING:
-    from rllib_lite.runtime.run import Run
+    from rllib_lite.pipeline.run import Run
 
 _LINE_SECONDS = 2.0
 
@@ -72,7 +72,7 @@ class _Display(logging.Handler):
 
 @contextlib.contextmanager
 def showing_progress(out: Terminal, run: "Run", root: Path) -> Iterator[None]:
-    config, done = run.config, run.store.progress.iteration if run.store.progress else 0
+    config, done = run.config, run.iteration
     doing = (
         f"Continuing {config.name} after iteration {done}" if done else f"Training {config.name}"
     )

@@ -15,7 +15,8 @@ import typer
 from rich.console import Console
 
 from rllib_lite.errors import Error, InputError
-from rllib_lite.runtime.tuning import loading
+from rllib_lite.hosting.embedded_server import EmbeddedServer
+from rllib_lite.workers.memory import loading
 
 Facts = TypeVar("Facts", bound=Mapping[str, Any])
 _STOP_SECONDS = 9
@@ -84,20 +85,20 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
 
 
 @contextlib.contextmanager
-def running_flow() -> Iterator[Any]:
-    """Gives the flows. One that is cancelled in Prefect ends the command as Ctrl-C does."""
+def running_flow(
+    launched: EmbeddedServer | None, meanwhile: Callable[[], object] | None = None
+) -> Iterator[None]:
+    """Have a server. A flow that is cancelled in Prefect ends the command as Ctrl-C does."""
     with loading():
-        import rllib_lite.flows.training  # noqa: F401
-        from rllib_lite import flows
-
-    try:
-        yield flows
-    except Exception as error:
         from prefect.exceptions import CancelledRun
 
-        if isinstance(error, CancelledRun):
-            raise KeyboardInterrupt from None
-        raise
+        from rllib_lite.hosting.server import any_server
+
+    try:
+        with any_server(launched, meanwhile):
+            yield
+    except CancelledRun:
+        raise KeyboardInterrupt from None
 
 
 @contextlib.contextmanager

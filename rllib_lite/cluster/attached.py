@@ -29,7 +29,7 @@ class AttachedRay:
             raise kind(
                 f"cannot attach to Ray at {self._address}: {str(error).strip()}. Check "
                 "cluster.address, that the cluster is up, and its RAY_AUTH_TOKEN if it has one"
-            ) from None
+            ) from error
         self._was_connected = True
 
     def _knock(self) -> bool:

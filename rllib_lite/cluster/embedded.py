@@ -7,10 +7,7 @@ import secrets
 import shutil
 import site
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 from rllib_lite.cluster.connecting import environment, init, is_connected, shutdown
 from rllib_lite.errors import ClusterError
@@ -23,32 +20,6 @@ _LONGEST_TEMP_ROOT = 22
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextlib.contextmanager
-def _lean(workers_home: str) -> Iterator[None]:
-    """Leave out what a cluster that never grows and shows nothing does not need.
-
-    Each part is a second or two of CPU.
-    """
-    from ray._private import utils
-    from ray._private.node import Node
-
-    start_raylet = Node.start_raylet
-
-    def with_workers_home(*args: Any, **options: Any) -> None:
-        # Not through a runtime_env, with which each worker would import Ray twice.
-        with environment({"HOME": workers_home}):
-            start_raylet(*args, **options)
-
-    unwanted = ("start_monitor", "start_log_monitor", "start_api_server")
-    with (
-        mock.patch.multiple(Node, **dict.fromkeys(unwanted, lambda *_, **__: None)),  # type: ignore[call-overload]
-        mock.patch.object(Node, "start_raylet", with_workers_home),
-        # The raylet insists on its dashboard agent, but takes one that has no modules.
-        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
-    ):
-        yield
 
 
 class EmbeddedRay:
@@ -97,13 +68,15 @@ class EmbeddedRay:
         for_daemons = {
             "HOME": str(folder),
             "PYTHONUSERBASE": site.getuserbase(),
+            "AUTOSCALER_UPDATE_INTERVAL_S": "3600",  # This cluster never grows.
             "RAY_worker_niceness": "0",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_metrics_collection": "0",
             "RAY_task_events_report_interval_ms": "0",
         }
-        with _lean(str(Path.home())), environment(for_daemons):
+        for_workers = {"env_vars": {"HOME": str(Path.home())}}
+        with environment(for_daemons):
             init(
                 "local",
                 loopback=True,
@@ -111,6 +84,7 @@ class EmbeddedRay:
                 num_gpus=gpus,
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
+                runtime_env=for_workers,
                 _temp_dir=str(folder),
             )
 

@@ -92,8 +92,9 @@ class KubeRay:
             self._attached.connect()
         except InputError as error:
             raise ClusterError(
-                f"RayCluster {self._name} is ready, but {str(error).partition('. Check')[0]}. "
-                "The flow must run where it reaches the cluster's pods"
+                f"RayCluster {self._name} is ready, but cannot attach to Ray at {address}: "
+                f"{str(error.__cause__).strip()}. The flow must run "
+                "where it reaches the cluster's pods"
             ) from None
 
     def release(self) -> None:

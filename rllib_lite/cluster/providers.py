@@ -1,8 +1,5 @@
 """Where a run's Ray comes from."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
 
@@ -43,7 +40,7 @@ class OwnRay:
         EMBEDDED.stop()
 
 
-class _Lent(CallersRay):
+class Lent(CallersRay):
     """Another's cluster, which a run may bring up or replace but does not release."""
 
     def __init__(self, owner: Provider) -> None:
@@ -53,25 +50,8 @@ class _Lent(CallersRay):
         self._owner.connect()
 
 
-_lent: ContextVar[Provider | None] = ContextVar("lent", default=None)
-
-
-@contextlib.contextmanager
-def shared_cluster(config: Config, folder: Path, slots: int) -> Iterator[None]:
-    """Give the runs inside one cluster, which starts when the first of them needs it."""
-    provider = choose_provider(config, folder, max(slots, 1))
-    token = _lent.set(_Lent(provider))
-    try:
-        yield
-    finally:
-        _lent.reset(token)
-        provider.release()
-
-
-def choose_provider(config: Config, run_dir: Path, slots: int) -> Provider:
-    """`slots` is how many processes will each reserve a CPU."""
-    if lent := _lent.get():
-        return lent
+def choose_provider(config: Config, run_dir: Path, slots: int, gpu_slots: int) -> Provider:
+    """`slots` is how many processes will each reserve a CPU, and `gpu_slots` could use a GPU."""
     cluster = config.cluster
     if is_connected():
         if cluster.kuberay or cluster.address not in (None, "auto", _connected_address()):
@@ -83,9 +63,7 @@ def choose_provider(config: Config, run_dir: Path, slots: int) -> Provider:
     if cluster.address:
         return AttachedRay(cluster.address)
     if cluster.kuberay:
-        gpus = cluster.gpus or (slots if config.language else config.learner.workers) * (
-            config.learner.device == "cuda"
-        )
+        gpus = cluster.gpus or gpu_slots * (config.learner.device == "cuda")
         body = manifest(cluster.kuberay, run_dir, cluster.cpus or slots, gpus)
         return KubeRay(cluster.kuberay, body, config.faults.provision_seconds)
     # Ray's CPUs are only a count: more workers than cores suit environments that mostly wait.

@@ -16,12 +16,15 @@ from rllib_lite.errors import ClusterError
 
 _POLL_SECONDS = 0.2
 
+References = Mapping[str, Any]
+"""Ray's references to results, by who is waited for."""
+
 
 class DeadlineError(ClusterError, TimeoutError):
     """A worker gave no answer in time."""
 
 
-def wait_for(refs: Mapping[str, Any], timeout: float | None = None) -> list[Any]:
+def wait_for(refs: References, timeout: float | None = None) -> list[Any]:
     """The results of `refs` in order. Their keys say who is waited for, in errors."""
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     pending = {ref.future(): (name, deadline) for name, ref in refs.items()}

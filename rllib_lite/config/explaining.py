@@ -1,7 +1,7 @@
 """Pydantic's findings, put as the key, the value found and the way out."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from pydantic import BaseModel, ValidationError
@@ -33,18 +33,31 @@ _WAYS_OUT = {
 }
 
 
-def walk_fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+Sections = Mapping[str, type[BaseModel]]
+"""The classes of those sections whose class depends on their contents, by key."""
+
+
+def walk_fields(
+    model: type[BaseModel], prefix: str = "", sections: Sections | None = None
+) -> Iterator[tuple[str, FieldInfo]]:
     """Every field below `model`, sections included, by its dotted key."""
     for name, field in model.model_fields.items():
         yield prefix + name, field
-        for kind in get_args(field.annotation) or (field.annotation,):
+        chosen = (sections or {}).get(name)
+        for kind in (chosen, type(field.default), field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from walk_fields(kind, f"{prefix}{name}.")
+                break
 
 
-def explain(error: ValidationError, model: type[BaseModel], whole: str = "A config") -> str:
+def explain(
+    error: ValidationError,
+    model: type[BaseModel],
+    whole: str = "A config",
+    sections: Sections | None = None,
+) -> str:
     """One line for each thing that is wrong."""
-    fields = dict(walk_fields(model))
+    fields = dict(walk_fields(model, sections=sections))
     return "\n".join(_line(details, fields, whole) for details in error.errors())
 
 
@@ -55,7 +68,7 @@ def _line(details: ErrorDetails, fields: dict[str, FieldInfo], whole: str) -> st
         return f"{key} is not a setting.{_nearest_key(key, value, fields, whole)}"
     if kind == "missing":
         key = "env.id" if key == "env" else key
-        return f"{key} is missing. {fields[key].description}"
+        return f"{key} is missing. {(key in fields and fields[key].description) or ''}".rstrip()
     if kind == "value_error" and isinstance(value, dict):
         return str(context["error"])
     if kind == "value_error":

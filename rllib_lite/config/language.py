@@ -10,6 +10,8 @@ from rllib_lite.config.section import Section
 class LanguageConfig(Section):
     model: str = Field(min_length=1)
     """A Hugging Face causal language model, by name or folder."""
+    engine: Literal["transformers"] = "transformers"
+    """What generates the answers."""
     lora_rank: int | None = Field(8, ge=1)
     """The rank of the LoRA adapter. null fine-tunes all weights."""
     lora_alpha: float = Field(16, gt=0)

@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from rllib_lite.config.algorithms import settings_class
 from rllib_lite.config.explaining import explain
-from rllib_lite.config.schema import CONFIG_VERSION, Config
+from rllib_lite.config.schema import CONFIG_VERSION, STORED, Config
 from rllib_lite.config.yaml_text import dump_yaml, parse_yaml, read_yaml
 from rllib_lite.errors import InputError, did_you_mean
 from rllib_lite.recipes import recipe_paths
@@ -30,15 +31,25 @@ def load_config(source: ConfigSource, *overrides: str) -> Config:
         settings = _read(os.fspath(source))
     for override in overrides:
         settings = _overridden(settings, override)
+    return _validated(settings, None)
+
+
+def stored_config(settings: Mapping[str, Any]) -> Config:
+    """The config of a stored run. It imports none of the user's code, which may be elsewhere."""
+    return _validated(settings, STORED)
+
+
+def _validated(settings: Mapping[str, Any], context: str | None) -> Config:
     if isinstance(version := settings.get("version"), int) and version > CONFIG_VERSION:
         raise InputError(
             f"the config has format version {version}, and this rllib-lite reads up to "
             f"{CONFIG_VERSION}; upgrade rllib-lite"
         )
     try:
-        return Config.model_validate(settings)
+        return Config.model_validate(settings, context=context)
     except ValidationError as error:
-        raise InputError(explain(error, Config)) from None
+        algorithm = settings_class(settings.get("algorithm"), may_import=context != STORED)
+        raise InputError(explain(error, Config, sections={"algorithm": algorithm})) from None
 
 
 def config_text(config: Config) -> str:

@@ -2,18 +2,32 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from rllib_lite.config.algorithms import (
+    ESTIMATORS,
+    AlgorithmSettings,
+    PPOSettings,
+    UncheckedSettings,
+    refuse_settings_of_others,
+    settings_class,
+)
 from rllib_lite.config.filtering import FilterConfig
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.config.section import NAME_PATTERN, Section, named_or_imported
 from rllib_lite.import_strings import is_import_string
 
 CONFIG_VERSION = 1
-ESTIMATORS = ("gae", "grpo", "dr_grpo", "rloo", "reinforce++", "reinforce++-baseline")
-_NEED_NO_SIBLINGS = ("gae", "reinforce++")
-
-Schedule = Literal["constant", "linear", "cosine"]
+STORED = "stored"
+"""The context in which the config of a stored run is validated."""
 
 
 class EnvConfig(Section):
@@ -89,57 +103,6 @@ class ModelConfig(Section):
                     "it out, and give your model its arguments in model.kwargs"
                 )
         return self
-
-
-class AlgorithmConfig(Section):
-    estimator: str = "gae"
-    """The advantage: gae (PPO with a critic), grpo, dr_grpo, rloo, reinforce++,
-    reinforce++-baseline or module:function."""
-    gamma: float = Field(0.99, ge=0, le=1)
-    """Discount, for gae and reinforce++. The group estimators compare undiscounted returns."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
-    """GAE's trade between bias (0) and variance (1)."""
-    epochs: int = Field(4, ge=1)
-    """Passes over each batch."""
-    minibatch_size: int = Field(256, ge=1)
-    """Most steps in one update. A batch is cut into minibatches of equal size, give or take 1."""
-    window: int = Field(32, ge=1)
-    """Most steps that a recurrent model's gradient goes back through."""
-    learning_rate: float = Field(3e-4, gt=0)
-    """Adam's step size."""
-    learning_rate_schedule: Schedule = "constant"
-    """How the learning rate falls to zero over `iterations`."""
-    clip_low: float = Field(0.2, gt=0, le=1)
-    """The probability ratio is clipped below at 1 - clip_low."""
-    clip_high: float = Field(0.2, gt=0)
-    """The probability ratio is clipped above at 1 + clip_high."""
-    clip_schedule: Schedule = "constant"
-    """How both clip bounds fall to zero over `iterations`."""
-    value_coef: float = Field(0.5, ge=0)
-    """Weight of the critic's squared error."""
-    entropy_coef: float = Field(0.0, ge=0)
-    """Weight of the entropy bonus."""
-    entropy_schedule: Schedule = "constant"
-    """How the entropy bonus falls to zero over `iterations`."""
-    max_grad_norm: float | None = Field(0.5, gt=0)
-    """Gradients are scaled down to this norm. null turns that off."""
-    target_kl: float | None = Field(None, gt=0)
-    """End an iteration's updates once a minibatch's approximate KL passes 1.5 times this."""
-    loss_average: Literal["step", "episode"] = "step"
-    """Whether every step, or every episode, weighs the same in the loss."""
-    normalize_advantages: bool = True
-    """Standardise gae's advantages over the batch."""
-    normalize_rewards: bool = False
-    """Divide rewards by the running standard deviation of the discounted return."""
-
-    @field_validator("estimator")
-    @classmethod
-    def _is_an_estimator(cls, value: str) -> str:
-        return named_or_imported(value, ESTIMATORS)
-
-    @property
-    def has_critic(self) -> bool:
-        return self.estimator == "gae"
 
 
 class DynamicsConfig(Section):
@@ -274,7 +237,7 @@ class Config(Section):
     """The policy's network."""
     language: LanguageConfig | None = None
     """A language model in place of that network."""
-    algorithm: AlgorithmConfig = AlgorithmConfig()
+    algorithm: SerializeAsAny[AlgorithmSettings] = PPOSettings()
     """The update."""
     dynamics: DynamicsConfig | None = None
     """A learned model of the environment (DYNA). null learns none."""
@@ -291,6 +254,17 @@ class Config(Section):
     loggers: tuple[str, ...] = ()
     """Where else each iteration's metrics go: tensorboard, or module:callable of your own."""
 
+    @field_validator(
+        "algorithm", mode="before", json_schema_input_type=PPOSettings | UncheckedSettings
+    )
+    @classmethod
+    def _suits_its_type(cls, value: object, info: ValidationInfo) -> AlgorithmSettings:
+        if isinstance(value, AlgorithmSettings):
+            return value
+        chosen = settings_class(value, may_import=info.context != STORED)
+        refuse_settings_of_others(value, chosen)
+        return chosen.model_validate(value)
+
     @field_validator("loggers", mode="before")
     @classmethod
     def _are_loggers(cls, value: object) -> object:
@@ -301,21 +275,11 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _collection_suits_the_rest(self) -> Self:
-        rollout, estimator = self.rollout, self.algorithm.estimator
+        rollout = self.rollout
         if rollout.mode == "steps" and self.filter:
             raise ValueError(
                 "a filter compares whole episodes in groups, but rollout.mode is steps; "
                 "set rollout.mode=groups or filter=null"
-            )
-        if rollout.mode == "steps" and estimator != "gae":
-            raise ValueError(
-                f"algorithm.estimator {estimator} needs whole episodes, but rollout.mode is "
-                "steps; set rollout.mode=groups or algorithm.estimator=gae"
-            )
-        if rollout.group_size == 1 and estimator in set(ESTIMATORS) - set(_NEED_NO_SIBLINGS):
-            raise ValueError(
-                f"rollout.group_size is 1, where every {estimator} advantage is zero; "
-                "give 2 or more"
             )
         if self.env.backend == "envpool" and (rollout.mode != "steps" or self.env.problems):
             raise ValueError(
@@ -331,6 +295,23 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _estimator_suits_the_collection(self) -> Self:
+        if not isinstance(self.algorithm, PPOSettings):
+            return self
+        rollout, estimator = self.rollout, self.algorithm.estimator
+        if rollout.mode == "steps" and estimator != "gae":
+            raise ValueError(
+                f"algorithm.estimator {estimator} needs whole episodes, but rollout.mode is "
+                "steps; set rollout.mode=groups or algorithm.estimator=gae"
+            )
+        if rollout.group_size == 1 and estimator in set(ESTIMATORS) - {"gae", "reinforce++"}:
+            raise ValueError(
+                f"rollout.group_size is 1, where every {estimator} advantage is zero; "
+                "give 2 or more"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _language_suits_the_rest(self) -> Self:
         if not self.language:
             return self
@@ -339,7 +320,8 @@ class Config(Section):
         unused = {
             "model": self.model != ModelConfig(),
             "dynamics": self.dynamics,
-            "algorithm.normalize_rewards": self.algorithm.normalize_rewards,
+            "algorithm.normalize_rewards": isinstance(self.algorithm, PPOSettings)
+            and self.algorithm.normalize_rewards,
             "learner.micro_batch_size": self.learner.micro_batch_size,
         }
         for key in (key for key, is_set in unused.items() if is_set):
@@ -355,8 +337,8 @@ class Config(Section):
                 f"dynamics.history is {self.dynamics.history} but storage.keep_rollouts is "
                 f"{keep}; keep at least as many batches as the ensemble is fitted to"
             )
-        plain_ppo = self.algorithm.has_critic and not self.filter and not self.model.memory
-        if self.dynamics.train_policy_on == "imagined" and not plain_ppo:
+        bootstraps = self.algorithm.has_critic and not self.filter and not self.model.memory
+        if self.dynamics.train_policy_on == "imagined" and not bootstraps:
             raise ValueError(
                 "imagined rollouts start and stop in mid-episode, so they need "
                 "algorithm.estimator=gae, no filter and no model.memory; change those, or set "

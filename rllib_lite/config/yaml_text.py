@@ -1,14 +1,15 @@
-"""Reading and writing YAML the way people expect it to work.
+"""Reading and writing YAML 1.2, in which `3e-4` is a number and `no` is text."""
 
-PyYAML follows YAML 1.1, where `3e-4` is text, `010` is 8, `no` is false and a repeated key
-silently wins. Scalars here follow YAML 1.2, and a repeated key is an error.
-"""
-
+import io
 import re
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, SafeRepresenter, ScalarNode
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.resolver import VersionedResolver
 
 from rllib_lite.errors import InputError
 from rllib_lite.text_files import encoding_of
@@ -23,18 +24,24 @@ _SCALARS = {
     "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.inf|\.nan",
     "merge": r"<<",
 }
+_PLAIN_WORD = re.compile(r"(?!(y|n|yes|no|on|off)$)[a-z_/].*", re.IGNORECASE)
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+class _DecimalResolver(VersionedResolver):
+    """Dates and codes such as 0x1F stay text, where ruamel.yaml would convert them."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    @property
+    def versioned_resolver(self) -> dict[None, list[tuple[str, re.Pattern[str]]]]:
+        return {None: [(_TAG + name, re.compile(f"({form})$")) for name, form in _SCALARS.items()]}
+
+
+class _Constructor(SafeConstructor):
+    def construct_mapping(self, node: MappingNode, deep: bool = False) -> Any:
+        """Refuse a repeated key, which ruamel.yaml lets pass beside a merge key."""
         lines: dict[str, int] = {}
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                continue
+        for key in (key for key, _ in node.value if isinstance(key, ScalarNode)):
             if key.value in lines:
-                raise yaml.MarkedYAMLError(
+                raise MarkedYAMLError(
                     problem=f"the key {key.value} is already set on line {lines[key.value]}; "
                     "remove one of them",
                     problem_mark=key.start_mark,
@@ -43,35 +50,53 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that either version of YAML would read as something else."""
+class _Representer(SafeRepresenter):
+    """Writes what a reader of YAML 1.1, such as PyYAML, takes in the same way."""
+
+    def text(self, value: str) -> ScalarNode:
+        style = None if _PLAIN_WORD.fullmatch(value) else "'" if value.isprintable() else '"'
+        return self.represent_scalar(_TAG + "str", value, style)
+
+    def number(self, value: float) -> ScalarNode:
+        node = self.represent_float(value)
+        node.value = re.sub(r"^(-?\d+)e", r"\1.0e", node.value)
+        return node
 
 
-for _name, _pattern in _SCALARS.items():
-    for _class in (_Loader, _Dumper):
-        _class.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$"), None)
-_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+_Constructor.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+_Representer.add_representer(str, _Representer.text)
+_Representer.add_representer(float, _Representer.number)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.Constructor, yaml.Representer = _DecimalResolver, _Constructor, _Representer
+    yaml.default_flow_style, yaml.width = False, _MAX_BYTES
+    yaml.representer.sort_base_mapping_type_on_output = False
+    return yaml
 
 
 def parse_yaml(text: str, source: str) -> Any:
     """The value of `text`. `source` names it in errors."""
     try:
-        return _unshare(yaml.load(text, _Loader), iter(range(_MAX_VALUES)))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = error.problem or ""
-        if "'\\t'" in problem:
+        with warnings.catch_warnings(action="ignore"):  # It remarks on YAML 1.1's habits.
+            return _unshare(_yaml().load(text), iter(range(_MAX_VALUES)))
+    except MarkedYAMLError as error:
+        mark, problem = error.problem_mark, error.problem or ""
+        if mark and text[mark.index : mark.index + 1] == "\t":
             problem = "a tab; YAML is indented with spaces"
         elif error.context and error.context_mark:
             problem += f" ({error.context} from line {error.context_mark.line + 1})"
-        raise InputError(f"{source}{line}: {problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(
+            f"{source}{f', line {mark.line + 1}' if mark else ''}: {problem}"
+        ) from None
+    except (YAMLError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"{source} is not YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"{source} nests too deeply, or an alias refers to itself") from None
 
 
-def _unshare(value: Any, budget: Any) -> Any:
+def _unshare(value: Any, budget: Iterator[int]) -> Any:
     """Copy what aliases share, so that an override changes one place only."""
     if next(budget, None) is None:
         raise ValueError(f"its aliases expand to more than {_MAX_VALUES:,} values")
@@ -98,4 +123,5 @@ def read_yaml(path: Path) -> Any:
 
 
 def dump_yaml(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    _yaml().dump(value, text := io.StringIO())
+    return text.getvalue()

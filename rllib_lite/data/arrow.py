@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute  # `flatten` would import it on first use, in the midst of training.
 import torch
 
-from rllib_lite.data.batch import Batch, End, Key, leaves, nest, offsets_of
+from rllib_lite.data.fields import End, Fields, Key, leaves, nest, offsets_of
 from rllib_lite.errors import InputError
 
 BATCH_VERSION = 1
@@ -19,7 +19,7 @@ _METADATA = b"rllib_lite"
 _END_NAMES = pa.array([end.name.lower() for end in End])
 
 
-def write_batch(batch: Batch, path: str | os.PathLike[str]) -> None:
+def write_batch(batch: Fields, path: str | os.PathLike[str]) -> None:
     arrays: dict[str, pa.Array] = {}
     columns: dict[str, dict[str, Any]] = {}
 
@@ -51,7 +51,7 @@ def write_batch(batch: Batch, path: str | os.PathLike[str]) -> None:
         writer.write_batch(record)
 
 
-def read_batch(path: str | os.PathLike[str]) -> Batch:
+def read_batch(path: str | os.PathLike[str]) -> Fields:
     try:
         with Path(path).open("rb") as file:
             # Copy-on-write, because an in-place torch op on a read-only map is a segfault.
@@ -81,7 +81,7 @@ def read_batch(path: str | os.PathLike[str]) -> Batch:
         else:
             rows[key] = _to_tensor(array.indices if key == ("end",) else array, column, whole)
     offsets = offsets_of(torch.from_numpy(lengths))
-    return Batch(nest(rows, len(table)), nest(steps, int(offsets[-1])), offsets, text)
+    return Fields(nest(rows, len(table)), nest(steps, int(offsets[-1])), offsets, text)
 
 
 def _describe(values: torch.Tensor) -> dict[str, Any]:

@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import enum
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-if TYPE_CHECKING:
-    from rllib_lite.data.proto import DataProto
-
-Key = tuple[str, ...]
-RowIndex = slice | Sequence[int] | np.ndarray | torch.Tensor
-
-
-class End(enum.IntEnum):
-    """Why a row ends. After `CUT` the episode goes on in another row."""
-
-    TERMINATED = 0
-    TRUNCATED = 1
-    CUT = 2
+from rllib_lite.data.arrow import read_batch, write_batch
+from rllib_lite.data.fields import Fields, RowIndex, concat_fields, offsets_of, row_positions, take
+from rllib_lite.data.proto import DataProto, pad, unpad
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,88 +91,23 @@ class Batch:
         if len(batches) == 1:
             return batches[0]
         return cls(
-            _concat_fields([batch.rows for batch in batches]),
-            _concat_fields([batch.steps for batch in batches]),
+            concat_fields([batch.rows for batch in batches]),
+            concat_fields([batch.steps for batch in batches]),
             offsets_of(torch.cat([batch.lengths for batch in batches])),
             {name: np.concatenate([b.text[name] for b in batches]) for name in batches[0].text},
         )
 
-    # The conversions live in modules that import this one.
-
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Batch:
         """Map an Arrow file. Numeric columns are not copied, and changing them spares the file."""
-        from rllib_lite.data.arrow import read_batch
-
-        return read_batch(path)
+        return cls(*read_batch(path))
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        from rllib_lite.data.arrow import write_batch
-
-        write_batch(self, path)
+        write_batch(Fields(self.rows, self.steps, self.offsets, self.text), path)
 
     @classmethod
     def from_proto(cls, proto: DataProto) -> Batch:
-        from rllib_lite.data.proto import unpad
-
-        return unpad(proto)
+        return cls(*unpad(proto))
 
     def to_proto(self) -> DataProto:
-        from rllib_lite.data.proto import pad
-
-        return pad(self)
-
-
-def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-
-
-def row_positions(rows: RowIndex, count: int) -> np.ndarray:
-    """Any way of naming some of `count` rows, as int64 positions."""
-    if isinstance(rows, torch.Tensor):
-        rows = rows.cpu().numpy()
-    return np.atleast_1d(np.arange(count)[rows]).copy()
-
-
-def leaves(fields: TensorDict) -> dict[Key, torch.Tensor]:
-    """Every tensor of a nested TensorDict, by its path."""
-    return {
-        (key,) if isinstance(key, str) else key: value
-        for key, value in fields.items(include_nested=True, leaves_only=True)
-    }
-
-
-def nest(tensors: dict[Key, Any], *size: int) -> TensorDict:
-    """The inverse of `leaves`. Takes NumPy arrays too, without copying them."""
-    return TensorDict({key: torch.as_tensor(value) for key, value in tensors.items()}, list(size))
-
-
-def picked(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """`values[positions]` for positions that are in range, several times faster."""
-    if not values.is_cpu or values.requires_grad or values.dtype == torch.bfloat16:
-        return values.index_select(0, positions)
-    # Into torch's memory, which is always aligned alike: MKL rounds by alignment.
-    out = values.new_empty(len(positions), *values.shape[1:])
-    values.numpy().take(positions.numpy(), 0, out.numpy(), "wrap")
-    return out
-
-
-def take(fields: TensorDict, index: torch.Tensor) -> TensorDict:
-    """The entries at `index` of every tensor. Both `Batch` and `DataProto` select with this."""
-    taken = {key: picked(value, index.to(value.device)) for key, value in leaves(fields).items()}
-    return nest(taken, len(index), *fields.batch_size[1:])
-
-
-def _concat_fields(parts: Sequence[TensorDict]) -> TensorDict:
-    flat = [(leaves(part), part.batch_size[0]) for part in parts]
-    joined = {}
-    for key in {key: None for tensors, _ in flat for key in tensors}:
-        if key[0] != "info" and not all(key in tensors for tensors, _ in flat):
-            raise ValueError(f"cannot join batches: only some have the field {'.'.join(key)}")
-        joined[key] = torch.cat(
-            [
-                tensors[key] if key in tensors else torch.full((size,), torch.nan)
-                for tensors, size in flat
-            ]
-        )
-    return nest(joined, sum(size for _, size in flat))
+        return pad(Fields(self.rows, self.steps, self.offsets, self.text))

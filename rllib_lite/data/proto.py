@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from rllib_lite.data.batch import (
-    Batch,
+from rllib_lite.data.fields import (
+    Fields,
     RowIndex,
     leaves,
     nest,
@@ -89,21 +89,22 @@ class DataProto:
         return values.flatten(1) if values.ndim > 1 else values[:, None]
 
 
-def pad(batch: Batch) -> DataProto:
+def pad(batch: Fields) -> DataProto:
     """Step fields padded with zeros on the right; row fields under `rows`."""
-    width = int(batch.lengths.max()) if len(batch) else 0
+    lengths = batch.offsets.diff()
+    width = int(lengths.max()) if len(lengths) else 0
     position = torch.arange(width, device=batch.offsets.device)
-    real = position < batch.lengths[:, None]
-    source = torch.where(real, batch.offsets[:-1, None] + position, batch.num_steps)
+    real = position < lengths[:, None]
+    source = torch.where(real, batch.offsets[:-1, None] + position, batch.offsets[-1])
     tensors = {(_MASK,): real, **{(_ROWS, *key): row for key, row in leaves(batch.rows).items()}}
     for key, values in leaves(batch.steps).items():
         with_zero = torch.cat([values, values.new_zeros(1, *values.shape[1:])])
         tensors[(REWARDS,) if key == ("reward",) else key] = with_zero[source]
     ids = {many: batch.rows[one].cpu().numpy() for one, many in _IDS.items() if one in batch.rows}
-    return DataProto(nest(tensors, len(batch)), {**ids, **batch.text})
+    return DataProto(nest(tensors, len(lengths)), {**ids, **batch.text})
 
 
-def unpad(proto: DataProto) -> Batch:
+def unpad(proto: DataProto) -> Fields:
     """The inverse of `pad`. A tensor is a step field if it is as wide as the rewards.
 
     Ids that are not integers are replaced by their rank. `meta_info` is not carried over.
@@ -113,7 +114,7 @@ def unpad(proto: DataProto) -> Batch:
     real = torch.ones_like(rewards, dtype=torch.bool)
     if (_MASK,) in tensors and tensors[(_MASK,)].shape == rewards.shape:
         real = tensors.pop((_MASK,)).bool()
-    rows: dict[tuple[str, ...], Any] = {}
+    rows: dict[tuple[str, ...], torch.Tensor | np.ndarray] = {}
     steps, text = {}, {}
     for key, values in tensors.items():
         if key[0] == _ROWS:
@@ -133,4 +134,4 @@ def unpad(proto: DataProto) -> Batch:
         else:
             text[name] = array.astype(object)
     offsets = offsets_of(real.sum(1))
-    return Batch(nest(rows, len(proto)), nest(steps, int(offsets[-1])), offsets, text)
+    return Fields(nest(rows, len(proto)), nest(steps, int(offsets[-1])), offsets, text)

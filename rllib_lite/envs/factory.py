@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rllib_lite.config.schema import EnvConfig
 from rllib_lite.errors import EnvError, InputError, did_you_mean, own_traceback
@@ -50,7 +50,7 @@ class EnvFactory:
     def import_source(self) -> None:
         """Import the environment's code, which a registration only names."""
         if isinstance(self.source, EnvSpec) and isinstance(self.source.entry_point, str):
-            gym.envs.registration.load_env_creator(self.source.entry_point)
+            load_env_creator(self.source.entry_point)
 
     def make(self) -> gym.Env[Any, Any]:
         try:
@@ -60,12 +60,24 @@ class EnvFactory:
         except gym.error.DependencyNotInstalled as error:
             raise InputError(f"{self.config.id} needs a package: {error}") from None
         except Exception as error:
-            if isinstance(error, TypeError) and "argument" in str(error):
-                raise InputError(
-                    f"{self.config.id} cannot be made with env.kwargs {self.config.kwargs}: "
-                    f"{str(error).partition(' was raised from')[0]}"
-                ) from None
+            if isinstance(error, TypeError):
+                self._check_arguments()
             raise env_error(f"making {self.config.id}", error) from error
+
+    def _check_arguments(self) -> None:
+        """Refuse `env.kwargs` that do not fit the signature of the environment's constructor."""
+        maker, kwargs = self.source, self.config.kwargs
+        if isinstance(maker, EnvSpec):
+            entry = maker.entry_point or ""
+            own = inspect.signature(gym.make).parameters
+            kwargs = maker.kwargs | {key: value for key, value in kwargs.items() if key not in own}
+            maker = load_env_creator(entry) if isinstance(entry, str) else entry
+        try:
+            inspect.signature(maker).bind(**kwargs)
+        except TypeError as error:
+            raise InputError(
+                f"{self.config.id} cannot be made with env.kwargs {self.config.kwargs}: {error}"
+            ) from None
 
     def _make(self) -> gym.Env[Any, Any]:
         config, kwargs = self.config, copy.deepcopy(self.config.kwargs)

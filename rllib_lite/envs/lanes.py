@@ -14,7 +14,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.problems.table import Problem
 from rllib_lite.spaces import SpaceTree
 
-Outcome = tuple[np.ndarray, np.ndarray, np.ndarray]
+StepResults = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Reward, terminated and truncated, each [lanes]."""
 
 
@@ -29,7 +29,7 @@ class Lanes(Protocol):
 
     def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None: ...
 
-    def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
         """Step the lanes where `live` is set. What the others hold or return means nothing."""
 
     def info(self, lane: int) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class SeparateLanes:
         for leaf, array in zip(self._tree.leaves, self.obs, strict=True):
             array[lane] = leaf.pick(result[0])
 
-    def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
         count = len(self._envs)
         rewards = np.zeros(count)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)

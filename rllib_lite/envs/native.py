@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rllib_lite.envs.factory import EnvFactory, env_error
-from rllib_lite.envs.lanes import Lanes, Outcome, SeparateLanes
+from rllib_lite.envs.lanes import Lanes, SeparateLanes, StepResults
 from rllib_lite.problems.table import Problem
 from rllib_lite.spaces import SpaceTree
 
@@ -52,7 +52,7 @@ class NativeLanes:
         for leaf, array in zip(self._tree.leaves, self.obs, strict=True):
             array[lane] = leaf.pick(obs)[0]
 
-    def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
         try:
             obs, rewards, terminated, truncated, self._infos = self._env.step(actions)
         except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.lanes import Outcome
+from rllib_lite.envs.lanes import StepResults
 from rllib_lite.errors import InputError, did_you_mean
 from rllib_lite.import_strings import require_extra
 from rllib_lite.problems.table import Problem
@@ -55,7 +55,7 @@ class PoolLanes:
         assert self._pool is not None
         self.obs[0][lane] = self._pool.reset(np.array([lane], np.int32))[0][0]
 
-    def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
         assert self._pool is not None
         self.obs[0][:], *outcome, _ = self._pool.step(actions.astype(self._action_type))
         return outcome[0], outcome[1], outcome[2]

@@ -47,7 +47,7 @@ class Policy(nn.Module):
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.tree = SpaceTree(observation_space)
-        self._config, self._critic, self._dynamics = config, critic, dynamics
+        self._config, self.has_critic, self._dynamics = config, critic, dynamics
         self.distribution = distribution_for(action_space, config.initial_log_std)
         both = observation_space, action_space
         with seeded(seed):
@@ -108,7 +108,10 @@ class Policy(nn.Module):
             moments.update(obs[at])
 
     def initial_state(self) -> list[Tensor]:
-        """Of one episode, without a batch axis. Empty unless the policy is recurrent."""
+        """The state that an episode starts in, without a batch axis.
+
+        It is empty unless the policy is recurrent.
+        """
         return list(self.model.initial_state()) if hasattr(self.model, "initial_state") else []
 
     def forward(
@@ -130,7 +133,7 @@ class Policy(nn.Module):
         return self.model.value_function().float()
 
     def values(self, normalized: Sequence[Tensor]) -> Tensor:
-        """[n], of a policy that is not recurrent."""
+        """The critic's values, [n], for a policy that is not recurrent."""
         if is_plain(model := self.model):
             return model.critic(model.encoder(self.tree.unflatten(normalized)))[:, 0].float()
         self([leaf.clone() for leaf in normalized])  # A model may change its inputs.
@@ -142,7 +145,7 @@ class Policy(nn.Module):
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
             "model": self._config.model_dump(mode="json"),
-            "critic": self._critic,
+            "critic": self.has_critic,
             "dynamics": self._dynamics and self._dynamics.model_dump(mode="json"),
         }
 

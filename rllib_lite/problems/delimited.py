@@ -15,12 +15,12 @@ from pathlib import Path
 
 from rllib_lite.errors import InputError
 from rllib_lite.problems.cells import Column, converters, is_number
-from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, Record, fault, is_id, read_lines
+from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, NumberedRow, fault, is_id, read_lines
 
 _log = logging.getLogger(__name__)
 _DELIMITERS = "\t,;|"
 _SAMPLE_ROWS = 50
-Row = tuple[int, list[str]]
+NumberedCells = tuple[int, list[str]]
 """The line on which a row starts, and its cells."""
 
 
@@ -61,7 +61,7 @@ class Tables:
                 )
             self._text |= {column.name for column in columns if column.is_text}
 
-    def read(self, path: Path) -> Iterator[Record]:
+    def read(self, path: Path) -> Iterator[NumberedRow]:
         if path not in self._files:
             return
         layout, columns = self._files[path]
@@ -98,7 +98,7 @@ def _survey(path: Path, layout: _Layout) -> list[Column]:
     return columns
 
 
-def _rows(path: Path, delimiter: str) -> Iterator[Row]:
+def _rows(path: Path, delimiter: str) -> Iterator[NumberedCells]:
     """Every row that is not blank."""
     start, size = 1, 0
 
@@ -131,7 +131,7 @@ def _find_layout(path: Path) -> _Layout | None:
     declared = re.fullmatch(r'"?sep=(.)"?\s*', next(read_lines(path), ""), re.IGNORECASE)
     layouts = []
     for delimiter in declared[1] if declared else _DELIMITERS:
-        sample: list[Row] = []
+        sample: list[NumberedCells] = []
         with contextlib.suppress(InputError):  # A wrong delimiter breaks quotes.
             sample.extend(itertools.islice(_rows(path, delimiter), bool(declared), _SAMPLE_ROWS))
         if sample:
@@ -157,7 +157,7 @@ def _find_layout(path: Path) -> _Layout | None:
     return best
 
 
-def _read_as(delimiter: str, sample: list[Row]) -> _Layout:
+def _read_as(delimiter: str, sample: list[NumberedCells]) -> _Layout:
     width = max(statistics.multimode(_span(cells) for _, cells in sample))
     first_full = next(at for at, (_, cells) in enumerate(sample) if _span(cells) >= width)
     # A title has a single cell, or a blank row sets it off. Any other short row is the header.
@@ -176,7 +176,7 @@ def _read_as(delimiter: str, sample: list[Row]) -> _Layout:
     return _Layout(delimiter, line, header, [line for line, _ in sample[:at]], rank, doubtful)
 
 
-def _may_be_title(rows: list[Row]) -> bool:
+def _may_be_title(rows: list[NumberedCells]) -> bool:
     """Whether the first row alone is set off, has no id, and the second could be a header."""
     if len(rows) < 3:
         return False
@@ -219,7 +219,7 @@ def _names(path: Path, layout: _Layout) -> list[str]:
     return names
 
 
-def _body(path: Path, layout: _Layout) -> Iterator[Row]:
+def _body(path: Path, layout: _Layout) -> Iterator[NumberedCells]:
     header = layout.header
     for line, cells in _rows(path, layout.delimiter):
         if line <= layout.line:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rllib_lite.problems.lines import Record, fault, read_lines
+from rllib_lite.problems.lines import NumberedRow, fault, read_lines
 
 _FORM = "write one JSON object on each line"
 
 
-def read_json_lines(path: Path) -> Iterator[Record]:
+def read_json_lines(path: Path) -> Iterator[NumberedRow]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():

@@ -13,7 +13,7 @@ RECORD_LIMIT = 4 << 20
 TOO_LARGE = "the record is over 4 MiB; keep large data in files of its own, and their paths here"
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
-Record = tuple[int, dict[str, Any]]
+NumberedRow = tuple[int, dict[str, Any]]
 """The line on which a problem starts, and its values."""
 
 

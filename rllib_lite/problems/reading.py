@@ -1,4 +1,4 @@
-"""Any source as a stream of checked tables, with the columns `problem_id` and `row`."""
+"""Any data set as a stream of checked tables, with the columns `problem_id` and `row`."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rllib_lite.errors import InputError
+from rllib_lite.problems.data_set import DataSet, as_json, format_of
 from rllib_lite.problems.delimited import Tables
 from rllib_lite.problems.json_lines import read_json_lines
-from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, Record, is_id
-from rllib_lite.problems.source import Source, as_json, format_of
+from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, NumberedRow, is_id
 
 _PIECE_ROWS = 256
 _ABSENT = object()
@@ -21,27 +21,27 @@ _ABSENT = object()
 class Reading:
     """Holds a piece at a time, and the ids seen so far. `row` is JSON text or a struct."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, data_set: DataSet) -> None:
+        self._data_set = data_set
         self._places: dict[str, tuple[str, int]] = {}
         self._has_ids: bool | None = None
         self.integer_ids = True
 
     def __iter__(self) -> Iterator[pa.Table]:
-        source = self._source
-        source.warn_of_ignored()
-        is_text = {format_of(path) in ("delimited", "json") for path in source.files}
+        data_set = self._data_set
+        data_set.warn_of_ignored()
+        is_text = {format_of(path) in ("delimited", "json") for path in data_set.files}
         if len(is_text) > 1:
             raise InputError(
-                f"{source.name} mixes text files with Parquet or Arrow files; keep one kind there"
+                f"{data_set.name} mixes text files with Parquet or Arrow files; keep one kind there"
             )
-        schema = _common_schema(source.files) if is_text == {False} else None
-        with _explaining(Path(source.name)):
-            tables = Tables(path for path in source.files if format_of(path) == "delimited")
-        for path in source.files or (None,):
+        schema = _common_schema(data_set.files) if is_text == {False} else None
+        with _explaining(Path(data_set.name)):
+            tables = Tables(path for path in data_set.files if format_of(path) == "delimited")
+        for path in data_set.files or (None,):
             before = len(self._places)
             if path is None:
-                yield from self._from_records(f"{source.name}, problem", source.generated())
+                yield from self._from_records(f"{data_set.name}, problem", data_set.generated())
             elif schema is None:
                 with _explaining(path):
                     read = read_json_lines if format_of(path) == "json" else tables.read
@@ -51,11 +51,11 @@ class Reading:
                     yield from self._from_columns(path, schema)
             # Writers of a Parquet folder leave empty parts as a matter of course.
             if len(self._places) == before and schema is None:
-                raise InputError(f"{path or source.name} holds no problems; give one on each row")
+                raise InputError(f"{path or data_set.name} holds no problems; give one on each row")
         if not self._places:
-            raise InputError(f"{source.name} holds no problems; give one on each row")
+            raise InputError(f"{data_set.name} holds no problems; give one on each row")
 
-    def _from_records(self, where: str, records: Iterable[Record]) -> Iterator[pa.Table]:
+    def _from_records(self, where: str, records: Iterable[NumberedRow]) -> Iterator[pa.Table]:
         ids, rows, size = [], [], 0
         for line, row in records:
             given = row[key] if (key := _id_key(row, f"{where} {line}")) else _ABSENT

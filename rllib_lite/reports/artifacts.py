@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from rllib_lite.agents import agent_for
 from rllib_lite.reports import markdown, wording
 from rllib_lite.reports.curve import draw_curve
-from rllib_lite.reports.transcripts import best_and_worst
-from rllib_lite.runtime import files
-from rllib_lite.runtime.history import History
+from rllib_lite.storage import layout
+from rllib_lite.storage.history import History
 
 _MOST_ROWS, _BAR_CELLS = 200, 20
 _DESCRIPTIONS = {
@@ -35,18 +35,18 @@ def of_run(history: History, *, brief: bool = False) -> dict[str, Any]:
     found: dict[str, Any] = {"summary": _summary(history)}
     if brief or not history.metrics():
         return found
-    drawn = history.files.root / files.CURVE
+    drawn = history.storage.root / layout.CURVE
     is_final = history.status.get("evaluation") and drawn.exists()
     picture = base64.b64encode(drawn.read_bytes() if is_final else draw_curve(history)).decode()
     # An image artifact would print its data URL as well.
     found["learning-curve"] = f"![Return against steps](data:image/png;base64,{picture})"
     if history.config.filter:
         found["groups"] = [_groups(line) for line in history.metrics()[-_MOST_ROWS:]]
-    if history.config.language:
+    if transcripts := agent_for(history.config).transcripts(history):
         found["transcripts"] = "\n\n".join(
             f"**{markdown.plain(wording.episode_title(name, episode))}**\n\n"
             + markdown.block("\n".join(wording.conversation(episode)))
-            for name, episode in best_and_worst(history).items()
+            for name, episode in transcripts.items()
         )
     return found
 
@@ -75,10 +75,8 @@ def sweep_summary(sweep: Mapping[str, Any]) -> str:
 
 
 def _summary(history: History) -> str:
-    where = {
-        "run directory": str(history.files.root),
-        "inside it": f"{files.CONFIG}, {files.METRICS}, {files.ROLLOUTS}/, {files.CHECKPOINTS}/",
-    }
+    inside = f"{layout.CONFIG}, {layout.METRICS}, {layout.ROLLOUTS}/, {layout.CHECKPOINTS}/"
+    where = {"run directory": str(history.storage.root), "inside it": inside}
     return _facts(history.config.name, wording.run_lines(history.summary()) | where)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from rllib_lite.errors import InputError
-from rllib_lite.runtime.champions import CANDIDATES
-from rllib_lite.runtime.files import JOURNAL
-from rllib_lite.runtime.history import History
-from rllib_lite.runtime.identity import settings_of
-from rllib_lite.runtime.records import Evaluation
-from rllib_lite.runtime.verdicts import read_returns
+from rllib_lite.jobs.champions import CANDIDATES
+from rllib_lite.jobs.comparison import read_returns
+from rllib_lite.pipeline.identity import settings_of
+from rllib_lite.storage import storage_at
+from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import JOURNAL
 
 _RESAMPLES, _MOST_EPISODES, _MOST_POINTS = 2000, 1000, 400
 _NO_DIFFERENCE = {"name", "seed", "version", "cluster", "faults", "loggers"}
@@ -43,14 +43,13 @@ class Setting:
 
     @cached_property
     def returns(self) -> list[np.ndarray]:
-        """Of the final evaluation's episodes, for each run that has one."""
+        """The returns of the final evaluation's episodes, for each run that has one."""
         found = []
         for run in self.runs:
-            if final := run.status.get("evaluation"):
-                evaluation = Evaluation(**final)
+            if evaluation := run.final_evaluation:
                 own = np.array([evaluation.mean_return])
-                if run.files.intact(evaluation.results):
-                    own = read_returns(run.files.root / evaluation.results.path)
+                if not run.storage.damage(evaluation.results):
+                    own = read_returns(run.storage.root / evaluation.results.path)
                 found.append(own[np.isfinite(own)])
         return found
 
@@ -75,7 +74,7 @@ class Setting:
         return Curve(x, np.nanmean(y, 0), np.nanmin(y, 0), np.nanmax(y, 0))
 
     def seconds(self, metric: str) -> float:
-        """Of a run, on average."""
+        """The sum of `metric` over a run, as the mean of the runs."""
         total = sum(line.get(metric) or 0 for run in self.runs for line in run.metrics())
         return total / len(self.runs)
 
@@ -104,13 +103,13 @@ def find_runs(folders: Sequence[Path]) -> list[History]:
         inside = (
             []
             if (folder / JOURNAL).exists()
-            else [History(path.parent.absolute()) for path in journals]
+            else [History(storage_at(path.parent)) for path in journals]
         )
         begun = sorted(
             (run for run in inside if run.settings), key=lambda run: run.settings["time"]
         )
         for run in begun or [History.of(folder)]:
-            found.setdefault(run.files.root.resolve(), run)
+            found.setdefault(run.storage.root.resolve(), run)
     if not any(run.metrics() for run in found.values()):
         raise InputError("none of these runs has finished an iteration; train first")
     return list(found.values())

@@ -2,7 +2,7 @@
 
 import io
 
-from rllib_lite.runtime.history import History
+from rllib_lite.storage.history import History
 
 
 def draw_curve(history: History) -> bytes:

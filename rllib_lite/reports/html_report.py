@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
+from rllib_lite.agents import agent_for
+from rllib_lite.jobs.exports import replacing
 from rllib_lite.reports import charts, wording
 from rllib_lite.reports.comparing import Setting, bootstrap_interval, find_runs, gather
-from rllib_lite.reports.transcripts import best_and_worst
-from rllib_lite.runtime.exports import replacing
 
 _CURVES = {
     "episode_return": "Return in training",
@@ -16,7 +16,6 @@ _CURVES = {
     "success_rate": "Success in training",
     "entropy": "Entropy",
 }
-_STAGES = ("collect", "persist", "filter", "fit", "imagine", "update")
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -83,7 +82,10 @@ def _differences(settings: Sequence[Setting], keys: Sequence[str]) -> Iterator[s
 
 def _time(settings: Sequence[Setting]) -> Iterator[str]:
     yield _tag("h2", "Time per stage")
-    ran = [stage for stage in _STAGES if any(s.seconds(f"{stage}_seconds") for s in settings)]
+    lines = [line for setting in settings for run in setting.runs for line in run.metrics()[-1:]]
+    timed = {name: None for line in sorted(lines, key=len, reverse=True) for name in line}
+    ran = [name.removesuffix("_seconds") for name in timed if name.endswith("_seconds")]
+    ran = [stage for stage in ran if stage != "work"]
     rows = []
     for setting in settings:
         total, own = setting.seconds("seconds"), [setting.seconds(f"{s}_seconds") for s in ran]
@@ -98,9 +100,9 @@ def _rest(settings: Sequence[Setting]) -> Iterator[str]:
         yield _tag("h2", "The filter's decisions")
         yield _picture(charts.filter_decisions(filtered), "Groups kept and dropped")
     for setting in settings:
-        if setting.runs[0].config.language:
+        if transcripts := agent_for(setting.runs[0].config).transcripts(setting.runs[0]):
             yield _tag("h2", f"Transcripts of {setting.label}")
-            for name, episode in best_and_worst(setting.runs[0]).items():
+            for name, episode in transcripts.items():
                 yield _tag("p", wording.episode_title(name, episode))
                 yield _tag("pre", "\n".join(wording.conversation(episode)))
     yield _tag("h2", "Runs")
@@ -112,7 +114,7 @@ def _rest(settings: Sequence[Setting]) -> Iterator[str]:
                 run.config.seed,
                 run.summary()["status"],
                 len(run.metrics()),
-                run.files.root,
+                run.storage.root,
             )
             for one in settings
             for run in one.runs

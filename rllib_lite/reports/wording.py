@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rllib_lite.runtime.records import Summary
+from rllib_lite.storage.records import Summary
 
 Lines = dict[str, str | None]
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from rllib_lite.algorithms.advantages import critic_free_advantages, discounted_sums, gae
 from rllib_lite.algorithms.losses import clipped_surrogate, scheduled, step_weights
 from rllib_lite.algorithms.reward_scaling import RewardScaler
-from rllib_lite.config.schema import AlgorithmConfig
-from rllib_lite.data.batch import End
+from rllib_lite.config.algorithms import PPOSettings
+from rllib_lite.data.fields import End
 
 
 def advantages(batch, estimator, **settings):
-    return critic_free_advantages(batch, AlgorithmConfig(estimator=estimator, **settings)).tolist()
+    return critic_free_advantages(batch, PPOSettings(estimator=estimator, **settings)).tolist()
 
 
 def test_the_target_bootstraps_unless_the_episode_terminated():

@@ -23,6 +23,8 @@ def learners(ray_cluster, tmp_path_factory):
         "rollout.envs=1 rollout.steps=1",  # One step, so a learner has nothing.
         "rollout.mode=groups algorithm.estimator=grpo algorithm.loss_average=episode",
         "algorithm.target_kl=1e-4 algorithm.learning_rate=0.01",
+        "algorithm.type=a2c:A2C",
+        "algorithm.type=a2c:A2C rollout.envs=1 rollout.steps=1",
     ],
 )
 def test_two_learners_match_one(learners, overrides):
@@ -51,3 +53,12 @@ def test_losses_are_averaged_over_all_steps_however_they_are_split(learners, mic
         update_alone(config, policy, batch),
     ]
     assert [metrics["value_loss"] for metrics, _ in results] == [1.0] * 3
+
+
+def test_learners_that_drift_apart_are_stopped(learners):
+    config = config_for("CartPole-v1", "algorithm={type: toy_algorithms:Wrong, how: apart}")
+    collector = collector_for(config)
+    with pytest.raises(ValueError, match="the learners' states differ after iteration 1"):
+        learners.execute_all_sync(
+            "update", config, collector.player.policy, collector.collect(1, 0)
+        )

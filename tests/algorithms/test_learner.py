@@ -2,41 +2,45 @@ import copy
 
 import pytest
 import torch
-from builders import CUDA, collector_for, config_for
+from builders import CUDA, collector_for, config_for, trainer_for
 from toy_envs import ACTIONS
 
-from rllib_lite.algorithms import fused
-from rllib_lite.algorithms.fused import FusedObjective
-from rllib_lite.algorithms.graphed import GraphedObjective
-from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.objective import Coefficients, Objective, Samples
+from rllib_lite.algorithms.backends import fused
+from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
+from rllib_lite.algorithms.backends.cuda_graphs import CudaGraphBackend
+from rllib_lite.algorithms.backends.fused import FusedBackend
 from rllib_lite.algorithms.optimizer import FlatAdam
+from rllib_lite.algorithms.ppo import ClippedLoss
+from rllib_lite.algorithms.samples import Samples
+from rllib_lite.algorithms.trainer import Trainer
 from rllib_lite.errors import NonFiniteError
 
 ONE_UPDATE = ("algorithm.epochs=1", "algorithm.minibatch_size=100000")
 
 
-def prepared(config, device="cpu"):
+def prepared(config, device="cpu", backend=None):
     collector = collector_for(config)
-    learner = Learner(config, copy.deepcopy(collector.player.policy), device)
-    return learner, collector.collect(1, 0)
+    trainer = trainer_for(config, copy.deepcopy(collector.player.policy), device, backend=backend)
+    return trainer, collector.collect(1, 0)
 
 
-def weights(learner):
-    return torch.cat([p.detach().flatten().cpu() for p in learner.policy.parameters()])
+def weights(trainer):
+    return torch.cat([p.detach().flatten().cpu() for p in trainer.learner.policy.parameters()])
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("actions", ACTIONS)
 def test_the_first_update_sees_the_policy_that_collected(actions, device):
     overrides = ("rollout.steps=8", "model.normalize_observations=true", *ONE_UPDATE)
-    learner, batch = prepared(config_for("toy_envs:Anything", *overrides, actions=actions), device)
-    before = weights(learner)
-    metrics = learner.update(batch, 1)
+    trainer, batch = prepared(config_for("toy_envs:Anything", *overrides, actions=actions), device)
+    before = weights(trainer)
+    metrics = trainer.update(batch, 1)
     assert metrics["approx_kl"] == pytest.approx(0, abs=1e-6)
     assert metrics["entropy"] == pytest.approx(batch.steps["entropy"].mean().item(), rel=1e-4)
-    assert not torch.equal(weights(learner), before)
-    assert {tensor.device.type for tensor in learner.policy.state_dict().values()} == {device}
+    assert not torch.equal(weights(trainer), before)
+    assert {tensor.device.type for tensor in trainer.learner.policy.state_dict().values()} == {
+        device
+    }
 
 
 @pytest.mark.parametrize(
@@ -54,7 +58,7 @@ def test_learns_to_match_its_observation(actions, estimator):
     more = (f"algorithm.estimator={estimator}", "model.initial_log_std=-1.5")
     config = config_for("toy_envs:Match", *overrides, *more, actions=actions)
     collector = collector_for(config)
-    learner = Learner(config, policy := collector.player.policy)
+    trainer = trainer_for(config, policy := collector.player.policy)
 
     def error():
         right = collector.player.lanes._envs[0].right
@@ -62,33 +66,33 @@ def test_learns_to_match_its_observation(actions, estimator):
 
     assert error() > 1
     for iteration in range(1, 26):
-        learner.update(collector.collect(iteration, iteration), iteration)
+        trainer.update(collector.collect(iteration, iteration), iteration)
     assert error() < 0.3
 
 
 @pytest.mark.parametrize("steps", [1, 65])
 def test_an_odd_batch_leaves_finite_weights(steps):
     overrides = ("rollout.envs=1", f"rollout.steps={steps}", "algorithm.minibatch_size=64")
-    learner, batch = prepared(config_for("CartPole-v1", *overrides))
-    assert learner.update(batch, 1)["updates"] == (4 if steps == 1 else 8)
-    assert weights(learner).isfinite().all()
+    trainer, batch = prepared(config_for("CartPole-v1", *overrides))
+    assert trainer.update(batch, 1)["updates"] == (4 if steps == 1 else 8)
+    assert weights(trainer).isfinite().all()
 
 
 def test_micro_batches_change_nothing():
     results = []
     for size in ("null", 7):
-        learner, batch = prepared(
+        trainer, batch = prepared(
             config_for("Pendulum-v1", f"learner.micro_batch_size={size}", "rollout.steps=8")
         )
-        learner.update(batch, 1)
-        results.append(weights(learner))
+        trainer.update(batch, 1)
+        results.append(weights(trainer))
     torch.testing.assert_close(*results)
 
 
 def test_target_kl_ends_the_updates_early():
     overrides = ("algorithm.epochs=20", "algorithm.learning_rate=0.01")
     counts = [
-        Learner.update(*prepared(config_for("CartPole-v1", *overrides, limit)), 1)["updates"]
+        Trainer.update(*prepared(config_for("CartPole-v1", *overrides, limit)), 1)["updates"]
         for limit in ("algorithm.target_kl=null", "algorithm.target_kl=1e-4")
     ]
     assert counts[0] == 80
@@ -96,17 +100,17 @@ def test_target_kl_ends_the_updates_early():
 
 
 def test_the_gradient_is_clipped_to_its_norm():
-    learner, batch = prepared(
+    trainer, batch = prepared(
         config_for("CartPole-v1", "algorithm.max_grad_norm=0.01", *ONE_UPDATE)
     )
-    assert learner.update(batch, 1)["grad_norm"] > 1
-    gradient = torch.cat([p.grad.flatten() for p in learner.policy.parameters()])
+    assert trainer.update(batch, 1)["grad_norm"] > 1
+    gradient = torch.cat([p.grad.flatten() for p in trainer.learner.policy.parameters()])
     assert gradient.norm().item() == pytest.approx(0.01)
 
 
 def test_the_loss_adds_its_terms_by_their_weights():
     overrides = ("algorithm.value_coef=0.25", "algorithm.entropy_coef=0.5", *ONE_UPDATE)
-    found = Learner.update(*prepared(config_for("CartPole-v1", *overrides)), 1)
+    found = Trainer.update(*prepared(config_for("CartPole-v1", *overrides)), 1)
     expected = found["policy_loss"] + 0.25 * found["value_loss"] - 0.5 * found["entropy"]
     assert found["loss"] == pytest.approx(expected, rel=1e-5)
 
@@ -115,11 +119,11 @@ def test_the_loss_adds_its_terms_by_their_weights():
 def test_bf16_is_close_to_float32_and_keeps_float32_weights(device):
     losses = []
     for bf16 in ("false", "true"):
-        learner, batch = prepared(config_for("CartPole-v1", f"learner.bf16={bf16}"), device)
-        losses.append(learner.update(batch, 1)["loss"])
+        trainer, batch = prepared(config_for("CartPole-v1", f"learner.bf16={bf16}"), device)
+        losses.append(trainer.update(batch, 1)["loss"])
     assert losses[0] != losses[1]
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
-    assert weights(learner).dtype == torch.float32
+    assert weights(trainer).dtype == torch.float32
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -134,20 +138,20 @@ def test_a_learner_restored_from_its_state_goes_on_identically(device):
 
 
 def test_an_overflowing_loss_names_its_term_and_episode():
-    learner, batch = prepared(config_for("CartPole-v1"))
+    trainer, batch = prepared(config_for("CartPole-v1"))
     batch.steps["reward"][batch.offsets[3]] = 1e30
     episode, seed = batch.rows["episode_id"][3], batch.rows["seed"][3]
     with pytest.raises(NonFiniteError, match=f"value_loss .* episode {episode}, with seed {seed}"):
-        learner.update(batch, 1)
+        trainer.update(batch, 1)
 
 
 def test_a_spoiled_gradient_names_its_parameter_and_reaches_no_weight():
-    learner, batch = prepared(config_for("CartPole-v1", "model.activation=relu"))
-    before = weights(learner)
-    learner.policy.model.actor[0].bias.register_hook(lambda gradient: gradient * torch.nan)
+    trainer, batch = prepared(config_for("CartPole-v1", "model.activation=relu"))
+    before = weights(trainer)
+    trainer.learner.policy.model.actor[0].bias.register_hook(lambda gradient: gradient * torch.nan)
     with pytest.raises(NonFiniteError, match=r"gradient of model\.actor\.0\.bias .* episode \d+"):
-        learner.update(batch, 1)
-    assert torch.equal(weights(learner), before)
+        trainer.update(batch, 1)
+    assert torch.equal(weights(trainer), before)
 
 
 def test_flat_adam_equals_torchs():
@@ -169,7 +173,7 @@ def test_flat_adam_equals_torchs():
 )
 @pytest.mark.parametrize("estimator", ["gae", "grpo"])
 @pytest.mark.parametrize("actions", ["discrete", "box", "scalar-box"])
-def test_the_fused_objective_equals_autograd(monkeypatch, actions, estimator, hidden, tanh):
+def test_the_fused_back_end_equals_autograd(monkeypatch, actions, estimator, hidden, tanh):
     monkeypatch.setattr(fused, "_hidden", getattr(fused, tanh))
     overrides = (
         f"model.hidden={hidden}",
@@ -177,21 +181,23 @@ def test_the_fused_objective_equals_autograd(monkeypatch, actions, estimator, hi
         "rollout.mode=groups",
     )
     config = config_for("toy_envs:Anything", *overrides, "model.channels=[]", actions=actions)
-    learner, batch = prepared(config)
-    policy, count = learner.policy, batch.num_steps
+    trainer, batch = prepared(config)
+    policy, count = trainer.learner.policy, batch.num_steps
     torch.manual_seed(0)
     for parameter in policy.parameters():  # Away from the collecting policy, so that it clips.
         parameter.data += 0.03 * torch.randn_like(parameter)
     obs = [batch.steps[leaf.key("obs")] for leaf in policy.tree.leaves]
-    old = batch.steps["action"], batch.steps["log_prob"] + 0.2 * torch.randn(count)
-    targets = torch.randn(count) if estimator == "gae" else None
-    samples = Samples(obs, *old, torch.randn(count), targets, torch.rand(count))
+    columns = {"action": batch.steps["action"]}
+    columns["log_prob"] = batch.steps["log_prob"] + 0.2 * torch.randn(count)
+    columns |= {"target": torch.randn(count)} if estimator == "gae" else {}
+    columns |= {"advantage": torch.randn(count), "weight": torch.rand(count)}
+    samples, loss = Samples(Observations(obs), columns), ClippedLoss(0.1, 0.3, 0.7, 0.2)
     results = []
-    for kind in (FusedObjective, Objective):
+    for kind in (FusedBackend, AutogradBackend):
         policy.zero_grad(set_to_none=False)
-        objective = kind(policy, torch.device("cpu"), bf16=False)
+        backend = kind(policy, config, torch.device("cpu"))
         terms = sum(
-            objective.backward(samples.take(steps), 100.0, Coefficients(0.1, 0.3, 0.7, 0.2))
+            backend.backward(loss, samples.take(steps), 100.0).values
             for steps in torch.arange(count).split([40, count - 41, 1])
         )
         results.append((terms, {name: p.grad.clone() for name, p in policy.named_parameters()}))
@@ -207,9 +213,11 @@ def test_a_cuda_graph_makes_the_updates_of_the_plain_path(actions, device):
     config = config_for(
         "toy_envs:Anything", *overrides, *more, "model.channels=[]", actions=actions
     )
-    (graphed, batch), (plain, _) = prepared(config, device), prepared(config, device)
-    assert isinstance(graphed._objective, GraphedObjective)
-    plain._objective = Objective(plain.policy, torch.device(device), False)
+    (graphed, batch), (plain, _) = (
+        prepared(config, device),
+        prepared(config, device, AutogradBackend),
+    )
+    assert isinstance(graphed.backend, CudaGraphBackend)
     for iteration, own in enumerate((batch, batch[::2]), 1):
         expected = pytest.approx(plain.update(own, iteration), rel=1e-3, abs=1e-5)
         assert graphed.update(own, iteration) == expected
@@ -220,13 +228,13 @@ def test_a_cuda_graph_makes_the_updates_of_the_plain_path(actions, device):
 @pytest.mark.parametrize("memory", ["null", "gru"])
 def test_a_batch_of_older_weights_is_weighed_by_importance(memory, device):
     overrides = ("rollout.overlap=true", f"model.memory={memory}", *ONE_UPDATE)
-    learner, batch = prepared(config_for("CartPole-v1", *overrides), device)
-    _, samples, _ = learner._prepare(batch)
+    trainer, batch = prepared(config_for("CartPole-v1", *overrides), device)
+    steps, _ = trainer.algorithm._with_advantages(trainer.learner.prepare(batch.to(device)))
     # As if the old policy had been twice as likely to take even steps, and a fifth for odd ones.
     ratios = torch.tensor([0.5, 5.0]).repeat(batch.num_steps // 2)
     batch.steps["log_prob"] -= ratios.log()
-    metrics = learner.update(batch, 1)
-    expected = -(samples.advantages.cpu() * ratios.clamp(max=2)).mean()
+    metrics = trainer.update(batch, 1)
+    expected = -(steps.samples.columns["advantage"].cpu() * ratios.clamp(max=2)).mean()
     assert metrics["policy_loss"] == pytest.approx(float(expected), abs=1e-3)
     assert metrics["clip_fraction"] == 0
     assert metrics["staleness"] == pytest.approx((0.1931 + 2.3906) / 2, abs=1e-3)
@@ -236,8 +244,8 @@ def test_a_batch_of_older_weights_is_weighed_by_importance(memory, device):
 def test_views_of_a_shuffled_epoch_are_the_minibatches_taken_one_by_one(size):
     config = config_for("CartPole-v1", "rollout.steps=25", f"algorithm.minibatch_size={size}")
     (views, batch), (picking, _) = prepared(config), prepared(config)
-    assert views._takes_views
-    picking._takes_views = False
+    assert next(views.learner.minibatches(views.learner.prepare(batch), size)).view
+    picking.backend.views = lambda *_: None
     batch.steps["loss_mask"][::3] = False
     assert views.update(batch, 1) == pytest.approx(picking.update(batch, 1), rel=1e-4, abs=1e-6)
     torch.testing.assert_close(views.state(), picking.state())

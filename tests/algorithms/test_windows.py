@@ -4,10 +4,9 @@ import copy
 
 import pytest
 import torch
-from builders import CUDA, assert_same_batch, collector_for, config_for
+from builders import CUDA, assert_same_batch, collector_for, config_for, trainer_for
 
-from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.windows import cut_into_windows
+from rllib_lite.algorithms.backends.windows import cut_into_windows
 from rllib_lite.data import Batch
 
 OWN = "model.id=custom_models:Remembering"
@@ -77,9 +76,9 @@ def test_padding_counts_for_nothing(estimator, device):
     collector = collector_for(config_for("CartPole-v1", *settings))
     batch, policy = collector.collect(1, 0), collector.player.policy
     together, apart = (
-        Learner(config_for("CartPole-v1", *settings, *more), copy.deepcopy(policy), device).update(
-            batch, 1
-        )
+        trainer_for(
+            config_for("CartPole-v1", *settings, *more), copy.deepcopy(policy), device
+        ).update(batch, 1)
         for more in ((), ("learner.micro_batch_size=8",))
     )
     assert together == pytest.approx(apart, rel=1e-3, abs=1e-6)

@@ -10,6 +10,7 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -18,8 +19,9 @@ from ray_nodes import free_port, listens
 from runs import eventually
 from victims import Victim
 
-from rllib_lite.flows.embedded_server import HEADLESS, EmbeddedServer
+from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer
 
+pytestmark = pytest.mark.slow
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 COMMON = (
     "faults.collect_seconds=8",
@@ -79,7 +81,6 @@ def inflict(faults, victim, iterations):
         print(f"\n  {fault}, after iteration {at}: {time.monotonic() - started:.0f} s", end="")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "faults"), plan().items(), ids=list(RECIPES))
 def test_campaign(tmp_path, prefect, undisturbed, recipe, faults):
     assert sum(map(len, plan().values())) >= 50
@@ -95,7 +96,6 @@ def test_campaign(tmp_path, prefect, undisturbed, recipe, faults):
         victim.leaves_nothing()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["cartpole-novel-lstm", "cartpole-dyna", "pendulum-dyna", "bandit-llm"]
 )
@@ -120,7 +120,15 @@ def test_a_few_faults(tmp_path, prefect, undisturbed):
         assert victim.finish()["weights_digest"] == undisturbed(*arguments)
 
 
-@pytest.mark.slow
+def test_a_users_algorithm_learns_cartpole_and_is_killed_on_the_way(tmp_path, prefect, undisturbed):
+    arguments = (str(Path(__file__).parents[2] / "examples/a2c.yaml"),)
+    with Victim(tmp_path, arguments, prefect) as victim:
+        inflict(["kill -9", "learner killed", "kill -9"], victim, 200)
+        summary = victim.finish()
+    assert summary["weights_digest"] == undisturbed(*arguments)
+    assert summary["eval_return"] >= 475
+
+
 def test_the_prefect_server_is_away_for_a_minute(tmp_path, undisturbed):
     port = free_port()
     api = f"http://127.0.0.1:{port}/api"
@@ -157,7 +165,6 @@ def test_the_prefect_server_is_away_for_a_minute(tmp_path, undisturbed):
         assert "Traceback" not in victim.said
 
 
-@pytest.mark.slow
 def test_the_embedded_prefect_server_is_killed(tmp_path, undisturbed):
     arguments = arguments_of("cartpole-ppo")
     with Victim(tmp_path, arguments, {}) as victim:
@@ -172,7 +179,6 @@ def test_the_embedded_prefect_server_is_killed(tmp_path, undisturbed):
         assert "could not record" not in victim.said
 
 
-@pytest.mark.slow
 def test_sigterm_does_not_wait_for_a_server_that_is_gone(tmp_path):
     with EmbeddedServer(HEADLESS) as server:
         server.wait_until_ready()

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rllib_lite.data import Batch, DataProto
-from rllib_lite.data.batch import nest, offsets_of
+from rllib_lite.data.fields import nest, offsets_of
 from rllib_lite.errors import InputError
 
 DTYPES = [

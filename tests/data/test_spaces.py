@@ -3,13 +3,12 @@
 from functools import partial
 
 import numpy as np
-from builders import assert_same_batch, collector_for, config_for
+from builders import assert_same_batch, collector_for, config_for, trainer_for
 from gymnasium import spaces
 from hypothesis import example, given
 from hypothesis import strategies as st
 from toy_envs import NESTED, Anything
 
-from rllib_lite.algorithms.learner import Learner
 from rllib_lite.data import Batch
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.spaces import SpaceTree, space_from_json, space_to_json
@@ -47,5 +46,5 @@ def test_shapes_dtypes_and_values_survive(tmp_path_factory, space):
         stored = batch.steps[leaf.key("obs")].numpy()
         assert (stored.shape, stored.dtype) == ((12, *leaf.space.shape), leaf.space.dtype)
         np.testing.assert_equal(stored[0], leaf.pick(first))
-    assert np.isfinite(Learner(config, collector.player.policy).update(batch, 1)["loss"])
+    assert np.isfinite(trainer_for(config, collector.player.policy).update(batch, 1)["loss"])
     assert space_from_json(space_to_json(space)) == space

@@ -19,7 +19,7 @@ from rllib_lite.errors import InputError
         ("toy_envs:NESTED", {}, "name a function or a class"),
         ("builtins:dict", {}, "returned dict; return a gymnasium.Env"),
         ("CartPole-v1", {"gravity": 3}, "unexpected keyword argument 'gravity'"),
-        ("toy_envs:Broken", {}, "missing 1 required positional argument: 'how'"),
+        ("toy_envs:Broken", {}, "missing a required argument: 'how'"),
     ],
 )
 def test_a_wrong_environment_is_explained(env, kwargs, message):

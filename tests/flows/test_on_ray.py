@@ -9,7 +9,7 @@ from rllib_lite import load_config
 from rllib_lite.data import Batch
 from rllib_lite.errors import CapacityError
 from rllib_lite.flows import train
-from rllib_lite.runtime.run import Run
+from rllib_lite.pipeline.run import Run
 
 pytestmark = pytest.mark.usefixtures("prefect", "ray_cluster")
 ON_RAY = ("rollout.workers=1", "learner.workers=1", "learner.device=cpu")

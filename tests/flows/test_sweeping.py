@@ -9,8 +9,8 @@ from runs import cli, small
 
 from rllib_lite.errors import InputError
 from rllib_lite.flows import sweep
+from rllib_lite.jobs.sweeps import members_of, parse_grid
 from rllib_lite.reports.comparing import bootstrap_interval, find_runs, gather
-from rllib_lite.runtime.grids import members_of, parse_grid
 
 CONFIG = small(
     "iterations=2", "evaluation.every=null", "env.id=toy_envs:Counter", recipe="cartpole-grpo"

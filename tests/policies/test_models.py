@@ -5,16 +5,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from builders import collector_for, config_for
+from builders import collector_for, config_for, trainer_for
 from gymnasium import spaces
 from toy_envs import Spot
 from toy_models import Composed
 
-from rllib_lite.algorithms.learner import Learner
 from rllib_lite.envs import no_velocity
 from rllib_lite.errors import InputError
+from rllib_lite.pipeline.opening import open_run
 from rllib_lite.policies import ConvNet, Encoder
-from rllib_lite.runtime.run import open_run
 
 
 def test_a_model_joins_its_own_layer_with_a_built_in_net():
@@ -42,7 +41,7 @@ def test_a_model_joins_its_own_layer_with_a_built_in_net():
 def test_every_nested_parameter_is_trained(env, setting):
     collector = collector_for(config := config_for(env, setting, "rollout.steps=8"))
     before = collector.player.policy
-    (learner := Learner(config, copy.deepcopy(before))).update(collector.collect(1, 0), 1)
+    (learner := trainer_for(config, copy.deepcopy(before))).update(collector.collect(1, 0), 1)
     for name, parameter in before.named_parameters():
         assert not torch.equal(learner.state()[f"policy.{name}"], parameter), name
 
@@ -60,7 +59,7 @@ def test_an_image_goes_through_the_cnn_whatever_axes_lead(shape):
 def test_a_cnn_learns_where_the_square_is():
     settings = ("rollout.envs=64", "rollout.steps=2", "algorithm.minibatch_size=64")
     collector = collector_for(config := config_for("toy_envs:Spot", *settings))
-    learner, env = Learner(config, policy := collector.player.policy), Spot()
+    learner, env = trainer_for(config, policy := collector.player.policy), Spot()
 
     def accuracy():
         return np.mean([env.step(policy.act(env.reset(seed=2**30 + n)[0]))[1] for n in range(200)])
@@ -76,7 +75,7 @@ def test_a_model_may_change_its_inputs():
     standing_still = ("algorithm.learning_rate=1e-12", "algorithm.minibatch_size=9999")
     config = config_for("CartPole-v1", "model.id=toy_models:InPlace", *standing_still)
     collector = collector_for(config)
-    metrics = Learner(config, collector.player.policy).update(collector.collect(1, 0), 1)
+    metrics = trainer_for(config, collector.player.policy).update(collector.collect(1, 0), 1)
     assert metrics["updates"] > 1
     assert metrics["approx_kl"] < 1e-10
 

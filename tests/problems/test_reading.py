@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rllib_lite.errors import InputError
+from rllib_lite.pipeline.datasets import import_problems
+from rllib_lite.problems.data_set import DataSet
 from rllib_lite.problems.lines import RECORD_LIMIT
-from rllib_lite.problems.source import Source
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.runtime.datasets import import_problems
-from rllib_lite.runtime.files import RunFiles
+from rllib_lite.storage.local import LocalStorage
 
 CLEAN = 'id,unit_price,size,note\n007,1.5,10,café\n008,-20.25,2000,"a, b"\n'
 SEMICOLONS = "id;unit_price;size;note\n007;1,5;10;café\n008;-20,25;2000;a, b\n"
@@ -25,7 +25,7 @@ ROWS = [
 
 
 def problems(path, folder):
-    (kept,) = import_problems(RunFiles(folder), Source.find(str(path), "problems"), "copy")
+    (kept,) = import_problems(LocalStorage(folder), DataSet.find(str(path), "problems"), "copy")
     table = ProblemTable(folder / "copy")
     assert len(table) == kept.count
     return [table[number] for number in range(len(table))]
@@ -230,7 +230,7 @@ def test_views_and_nanoseconds(tmp_path):
     texts = pa.array([f"{n:0200}" for n in range(30_000)], pa.string_view())
     times = pa.array([1_000_123_456] * len(texts), pa.timestamp("ns"))
     write_stream(pa.table({"text": texts, "time": times}), path := tmp_path / "a.arrow")
-    source = Source.find(str(path), "problems")
-    sides = import_problems(RunFiles(tmp_path), source, "one", "other", share=0.2)
+    source = DataSet.find(str(path), "problems")
+    sides = import_problems(LocalStorage(tmp_path), source, "one", "other", share=0.2)
     assert sum(side.file.size for side in sides) < 1.5 * path.stat().st_size
     assert ProblemTable(tmp_path / "one")[0].row["time"].microsecond == 123

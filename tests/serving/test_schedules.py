@@ -11,7 +11,7 @@ from runs import cli, eventually
 from served import Served
 
 from rllib_lite import load_policy
-from rllib_lite.runtime.champions import Job
+from rllib_lite.jobs.champions import Job
 
 pytestmark = pytest.mark.slow
 CONFIG = """

@@ -10,7 +10,7 @@ import pytest
 from runs import cli, eventually, metrics
 from served import Served
 
-from rllib_lite.runtime.history import History
+from rllib_lite.storage.history import History
 
 pytestmark = pytest.mark.slow
 

@@ -13,22 +13,13 @@ from collections import Counter
 from itertools import count
 from pathlib import Path
 
+from below_flow import train_to
 from runs import small
 
-from rllib_lite.flows.training import iterate
-from rllib_lite.runtime import stages
-from rllib_lite.runtime.history import read_entries
-from rllib_lite.runtime.run import open_run
+from rllib_lite.storage import storage_at
+from rllib_lite.storage.history import read_entries
 
 CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link")
-
-
-def carry_on(config, root):
-    with open_run(config, root) as run:
-        if run.store.progress is None:
-            run.begin(stages.initialize(run))
-        while run.has_iterations_left:
-            iterate(run, stages)
 
 
 def train(config, root, die_at=None):
@@ -46,7 +37,7 @@ def train(config, root, die_at=None):
 
     try:
         sys.addaudithook(audit)
-        carry_on(config, root)
+        train_to(config.iterations, config, root)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -54,10 +45,10 @@ def train(config, root, die_at=None):
 
 
 def outcome(root):
-    made = Counter(entry["key"] for entry in read_entries(root, "stage"))
+    made = Counter(entry["key"] for entry in read_entries(storage_at(root), "stage"))
     lines = [json.loads(line) for line in (root / "metrics.jsonl").read_text().splitlines()]
     return {
-        "state": list(read_entries(root, "iteration"))[-1]["progress"]["checkpoint"],
+        "state": list(read_entries(storage_at(root), "iteration"))[-1]["progress"]["checkpoint"],
         "metrics": [{k: v for k, v in line.items() if "seconds" not in k} for line in lines],
         "files": sorted(str(path.relative_to(root)) for path in root.rglob("*")),
         "most runs of a stage": max(made.values()),
@@ -67,7 +58,7 @@ def outcome(root):
 def main(folder, recipe, *overrides):
     settings = ("iterations=2", "storage.keep_checkpoints=1", "learner.threads=1", *overrides)
     config = small(*settings, recipe=recipe)
-    carry_on(config, folder / "warm-up")
+    train_to(config.iterations, config, folder / "warm-up")
     outcomes = []
     for boundary in count():
         root = folder / str(boundary)

@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from rllib_lite import load_config
+from rllib_lite.agents import agent_for
+from rllib_lite.algorithms.learner import Peers
+from rllib_lite.algorithms.trainer import Trainer
 from rllib_lite.data import Batch, DataProto
-from rllib_lite.data.batch import leaves, nest, offsets_of
+from rllib_lite.data.fields import leaves, nest, offsets_of
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.policies.policy import Policy
-from rllib_lite.rollout.collectors import make_collector
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -67,6 +69,15 @@ def collector_for(config, rank=0, factory=None):
     """A collector at the start of a run. Its policy is `collector.player.policy`."""
     factory = factory or EnvFactory.find(config.env)
     policy = Policy.for_run(config, factory.spaces())
-    collector = make_collector(config, policy, factory, rank)
+    collector = agent_for(config).collector(policy, factory, rank, None)
     collector.restore(None)
     return collector
+
+
+def trainer_for(config, policy, device="cpu", peers=None, backend=None):
+    """`backend` is a class to use in place of the fastest."""
+    policy, device = policy.to(device), torch.device(device)
+    chosen = (
+        backend(policy, config, device) if backend else agent_for(config).backend(policy, device)
+    )
+    return Trainer(config, policy, chosen, device, peers or Peers())

@@ -11,7 +11,7 @@ from prefect import get_client
 from prefect.states import Cancelling
 from runs import cli, eventually
 
-from rllib_lite.runtime.history import History
+from rllib_lite.storage.history import History
 
 
 def flow_run_id(victim):

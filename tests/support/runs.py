@@ -69,3 +69,9 @@ def task_states(state):
         return "release" in states and states
 
     return eventually(recorded)
+
+
+def dial(folder, *overrides):
+    settings = ("iterations=3", "algorithm.learning_rate=0.05", "evaluation.every=null")
+    env = f"env={{id: 'toy_envs:Dial', kwargs: {{flipped: '{folder / 'flipped'}'}}}}"
+    return small(*settings, env, "algorithm.normalize_rewards=false", *overrides)

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from rllib_lite import load_config
+from rllib_lite.agents import agent_for
+from rllib_lite.agents.language.policy import LanguagePolicy
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.text.base import TextEnv
-from rllib_lite.policies.language.policy import LanguagePolicy
-from rllib_lite.rollout.collectors import make_collector
 
 CHAT = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ CONTENT }}</s>\n{% endfor %}"
@@ -69,7 +69,7 @@ def text_collector(config):
     rng = torch.Generator().manual_seed(0)
     for tensor in policy.state_dict().values():
         tensor += 0.03 * torch.randn(tensor.shape, generator=rng)
-    return make_collector(config, policy, EnvFactory.find(config.env), 0)
+    return agent_for(config).collector(policy, EnvFactory.find(config.env), 0, None)
 
 
 class Doors(TextEnv):

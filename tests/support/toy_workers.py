@@ -55,15 +55,15 @@ class Decorated(Worker):
 
 def update_alone(config, policy, batch, peers=None):
     """The metrics and the weights after one iteration's updates."""
-    from rllib_lite.algorithms.learner import Learner
+    from builders import trainer_for
 
-    learner = Learner(config, copy.deepcopy(policy), peers=peers)
-    return learner.update(batch, 1), dict(learner.policy.state_dict())
+    trainer = trainer_for(config, copy.deepcopy(policy), peers=peers)
+    return trainer.update(batch, 1), dict(trainer.learner.policy.state_dict())
 
 
 class SharedUpdate(Worker):
     def __init__(self, folder):
-        from rllib_lite.runtime.learning import meet_peers
+        from rllib_lite.workers.learner import meet_peers
 
         self.peers = meet_peers(folder / "meeting", "cpu", self.rank, self.world_size, 60)
 

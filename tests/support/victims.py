@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from runs import COMMAND, eventually
 
-from rllib_lite.runtime.history import History
+from rllib_lite.storage.history import History
 
 SUPPORT = Path(__file__).parent
 
@@ -29,7 +29,7 @@ class Victim(contextlib.AbstractContextManager):
         self.arguments = ["train", *arguments, "--run-dir", str(self.run_dir), "--json"]
         self.env = os.environ | env
         self.env |= {"TRAP": str(folder / "trap"), "BOUNDARY": str(folder / "boundary")}
-        self.env["PYTHONPATH"] = os.pathsep.join([str(SUPPORT), str(SUPPORT / "hooks")])
+        self.env["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(SUPPORT / "hooks")])
         self.process, self.family = None, set()
         folder.mkdir(exist_ok=True)
 

@@ -14,16 +14,16 @@ from rllib_lite.problems.table import Problem
 
 
 class Session:
-    """`luck` seeds what happens after the reset, so that a group shares its start and no more."""
+    """`noise_seed` decides all after the reset, so a group shares its start and no more."""
 
-    def __init__(self, env: Any, seed: int, problem: Problem | None, luck: int) -> None:
+    def __init__(self, env: Any, seed: int, problem: Problem | None, noise_seed: int) -> None:
         self._env, self.name = env, episode_name(seed, problem)
         self.legal: list[str] = []
         self.terminated = self.truncated = False
         options = {"options": {"problem": problem.row}} if problem else {}
         self._call("reset", ("obs", "info"), lambda: env.reset(seed=seed, **options))
         self.instructions = str(self.info.get("instructions", ""))
-        env.unwrapped.np_random = np.random.default_rng(luck)
+        env.unwrapped.np_random = np.random.default_rng(noise_seed)
 
     def step(self, action: str) -> float:
         """The reward, which is NaN if the environment gave None."""

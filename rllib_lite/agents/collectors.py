@@ -1,0 +1,87 @@
+"""What a collector plays in an iteration, and collecting whole episodes in groups."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from rllib_lite.agents.base import Player
+from rllib_lite.agents.episodes import Episode
+from rllib_lite.config import Config
+from rllib_lite.data.batch import Batch
+from rllib_lite.problems.table import ProblemTable
+from rllib_lite.seeds import derive_seed, shuffled_row, training_seed
+
+
+class Collector(Protocol):
+    @property
+    def player(self) -> Player: ...
+
+    def restore(self, open_episodes: Batch | None) -> int:
+        """Go back to what `save` returned, or to the start. Returns how many had to restart."""
+
+    def collect(self, iteration: int, round: int) -> Batch:
+        """`round` counts all of the run's rounds of collection, from 0."""
+
+    def save(self) -> Batch | None:
+        """The episodes that are still open."""
+
+
+def training_episode(
+    config: Config, problems: ProblemTable | None, number: int, group: int
+) -> Episode:
+    problem = problems[shuffled_row(config.seed, group, len(problems))] if problems else None
+    return Episode(number, group, training_seed(config.seed, group), problem)
+
+
+def share_of(total: int, config: Config, rank: int) -> range:
+    """This rank's stretch of `range(total)`."""
+    workers = max(config.rollout.workers, 1)
+    return range(total * rank // workers, total * (rank + 1) // workers)
+
+
+def sampling_noise(config: Config, round: int, rank: int) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(config.seed, "sampling", round, rank))
+
+
+class GroupCollector:
+    """Whole episodes, in groups that share a reset seed and differ in what the policy samples."""
+
+    def __init__(
+        self,
+        config: Config,
+        make_player: Callable[[int], Player],
+        rank: int,
+        problems: ProblemTable | None,
+    ) -> None:
+        rollout = config.rollout
+        self._config, self._rank, self._problems = config, rank, problems
+        self._groups = share_of(rollout.groups, config, rank)
+        lanes = len(share_of(rollout.envs, config, rank))
+        self.player = make_player(min(lanes, len(self._groups) * rollout.group_size))
+
+    def restore(self, open_episodes: Batch | None) -> int:
+        return 0
+
+    def collect(self, iteration: int, round: int) -> Batch:
+        config, size = self._config, self._config.rollout.group_size
+        episodes = (
+            training_episode(config, self._problems, group * size + member, group)
+            for group in (round * config.rollout.groups + own for own in self._groups)
+            for member in range(size)
+        )
+        waiting = fill_lanes(self.player, episodes)
+        rng = sampling_noise(config, round, self._rank)
+        version = config.rollout.policy_version(iteration)
+        return self.player.play(lambda _: next(waiting, None), rng, policy_version=version)
+
+    def save(self) -> None:
+        return None
+
+
+def fill_lanes(player: Player, episodes: Iterable[Episode]) -> Iterator[Episode]:
+    """Start as many of `episodes` as there are lanes, and return those left waiting."""
+    waiting = iter(episodes)
+    for lane in range(len(player.episodes)):
+        player.start(lane, next(waiting, None))
+    return waiting

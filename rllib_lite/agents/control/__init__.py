@@ -1,0 +1,1 @@
+"""Agents that are a network from observations to actions."""

@@ -1,0 +1,55 @@
+"""An episode in play, and the columns that it gives a batch."""
+
+import numbers
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rllib_lite.data.fields import End, Key
+from rllib_lite.problems.table import Problem
+
+
+@dataclass
+class Episode:
+    """An episode in a lane, with what it has gathered in earlier rows."""
+
+    id: int
+    group: int
+    seed: int
+    problem: Problem | None = None
+    length: int = 0
+    total: float = 0.0
+    actions: list[np.ndarray] = field(default_factory=list)
+    """The actions of its cut rows, from which it can be replayed."""
+
+
+def episode_fields(episodes: list[Episode]) -> dict[Key, np.ndarray]:
+    return {
+        ("group_id",): np.array([episode.group for episode in episodes]),
+        ("episode_id",): np.array([episode.id for episode in episodes]),
+        ("seed",): np.array([episode.seed for episode in episodes]),
+        ("episode_return",): np.array([episode.total for episode in episodes]),
+        ("episode_length",): np.array([episode.length for episode in episodes]),
+    }
+
+
+def info_fields(infos: list[dict[str, float]]) -> dict[Key, np.ndarray]:
+    names = sorted({name for info in infos for name in info})
+    return {("info", name): np.array([info.get(name, np.nan) for info in infos]) for name in names}
+
+
+def row_info(
+    info: dict[str, Any], episode: Episode, end: End, success_return: float | None
+) -> dict[str, float]:
+    """The scalars of a step's `info`, with `success` if the episode ends and that can be told."""
+    scalars = {
+        name: float(value)
+        for name, value in info.items()
+        if isinstance(name, str) and isinstance(value, numbers.Real | np.bool_)
+    }
+    if end != End.CUT and "is_success" in scalars:
+        scalars.setdefault("success", scalars["is_success"])
+    elif end != End.CUT and success_return is not None:
+        scalars.setdefault("success", float(episode.total >= success_return))
+    return scalars

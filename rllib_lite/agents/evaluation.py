@@ -1,0 +1,54 @@
+"""Scoring a policy on a fixed list of episodes.
+
+Each episode is chosen beforehand and played to its end. Taking the first N to finish in a set of
+parallel environments would favour the short ones.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from rllib_lite.agents.base import Player
+from rllib_lite.agents.collectors import fill_lanes
+from rllib_lite.agents.episodes import Episode
+from rllib_lite.data.batch import Batch
+from rllib_lite.data.fields import End
+from rllib_lite.problems.table import ProblemTable
+from rllib_lite.seeds import evaluation_seed, problem_seed
+
+_WINDOW = 256
+"""Steps held at a time, so that memory does not grow with the length of an episode."""
+
+
+def evaluation_episode(seed: int, problems: ProblemTable | None, number: int) -> Episode:
+    if problems is None:
+        return Episode(number, number, evaluation_seed(seed, number))
+    problem = problems[number]
+    return Episode(number, number, problem_seed(seed, problem.id), problem)
+
+
+def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
+    """Facts of the episodes that end in `batch`. Success is NaN where it is unknown."""
+    rows = batch.rows
+    ended = rows["end"].numpy() != End.CUT
+    success = rows.get(("info", "success"), None)
+    return {
+        "episode_id": rows["episode_id"].numpy()[ended],
+        "problem_id": batch.text["problem_id"][ended],
+        "seed": rows["seed"].numpy()[ended],
+        "return": rows["episode_return"].numpy()[ended],
+        "length": rows["episode_length"].numpy()[ended],
+        "success": np.full(ended.sum(), np.nan) if success is None else success.numpy()[ended],
+    }
+
+
+def play_to_the_end(
+    player: Player, episodes: Iterable[Episode], rng: np.random.Generator | None
+) -> dict[str, np.ndarray]:
+    """`finished_episodes` for all of `episodes`, in the order of their ids."""
+    waiting, windows = fill_lanes(player, episodes), []
+    while any(player.episodes):
+        windows.append(finished_episodes(player.play(lambda _: next(waiting, None), rng, _WINDOW)))
+    columns = {name: np.concatenate([window[name] for window in windows]) for name in windows[0]}
+    order = np.argsort(columns["episode_id"])
+    return {name: values[order] for name, values in columns.items()}

@@ -1,0 +1,1 @@
+"""Agents that are a language model. All but `agent.py` needs the extra `llm`."""

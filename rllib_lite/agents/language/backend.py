@@ -1,0 +1,168 @@
+"""The back end for a language model, whose steps are the tokens that it sampled."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rllib_lite.agents.language.network import Decisions, Network
+from rllib_lite.agents.language.packing import packs
+from rllib_lite.agents.language.policy import LanguagePolicy
+from rllib_lite.algorithms.backend import Sums, backpropagate, checked_terms
+from rllib_lite.algorithms.losses import approximate_kl
+from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
+from rllib_lite.config import Config
+from rllib_lite.data.batch import Batch
+from rllib_lite.data.fields import End, nest, offsets_of
+from rllib_lite.data.groups import Groups
+
+
+def sampled_steps(batch: Batch) -> Batch:
+    """A row for each episode and a step for each sampled token, so estimators skip the context.
+
+    A reward goes to the last token that was sampled at or before it. Nothing is bootstrapped from:
+    a limit on turns or tokens is part of the task.
+    """
+    rows, steps = batch.rows, batch.steps
+    mask, last = steps["loss_mask"], rows["end"] != End.CUT
+    episode = batch.per_step(last.cumsum(0) - last.long())
+    offsets = offsets_of(torch.bincount(episode[mask], minlength=int(last.sum())))
+    credited = offsets.diff()[episode] > 0
+    receiver = torch.maximum(mask.cumsum(0) - 1, offsets[episode])[credited]
+    rewards = torch.zeros(int(offsets[-1])).index_add_(0, receiver, steps["reward"][credited])
+    own = {(name,): steps[name][mask] for name in ("action", "log_prob", "entropy", "loss_mask")}
+    ends = rows[last].set("end", torch.full_like(rows["end"][last], End.TERMINATED))
+    return Batch(ends, nest(own | {("reward",): rewards}, len(rewards)), offsets)
+
+
+def decisions_of(batch: Batch) -> list[tuple[int, Decisions]]:
+    """Each row in which something was sampled, with its position."""
+    bounds, found = batch.offsets[1:-1].tolist(), []
+    columns = (np.split(batch.steps[name].numpy(), bounds) for name in ("action", "loss_mask"))
+    for row, (tokens, mask) in enumerate(zip(*columns, strict=True)):
+        if positions := mask.nonzero()[0].tolist():
+            limits = json.loads(batch.text["allowed_tokens"][row])
+            allowed = [tuple(limits.get(str(at), ())) or None for at in positions]
+            context = tuple(tokens[: positions[-1]].tolist())
+            found.append((row, Decisions(context, positions, tokens[mask].tolist(), allowed)))
+    return found
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Minibatches are made of whole groups, since those are what shares a prefix."""
+
+    rows: Sequence[Decisions]
+    groups: Sequence[int]
+    """The group of each row."""
+    share_prefixes: bool
+    device: torch.device
+
+    def units(self, weights: Tensor) -> Tensor:
+        return torch.tensor(sorted(set(self.groups)), dtype=torch.long, device=self.device)
+
+    def steps_of(self, units: Tensor) -> Tensor:
+        return self._steps(self._rows_of(units))
+
+    def pieces(
+        self, units: Tensor, size: int | None = None, rank: int = 0, learners: int = 1
+    ) -> Iterator[tuple[Answers, Tensor]]:
+        rows = self._rows_of(units)
+        contexts = [self.rows[row].context for row in rows]
+        every = list(packs(contexts, size, self.share_prefixes)) if size else [[*range(len(rows))]]
+        for own in ([rows[at] for at in pack] for pack in every[rank::learners]):
+            taken, groups = [self.rows[row] for row in own], [self.groups[row] for row in own]
+            yield replace(self, rows=taken, groups=groups), self._steps(own)
+
+    def _rows_of(self, units: Tensor) -> list[int]:
+        return np.isin(self.groups, units.tolist()).nonzero()[0].tolist()
+
+    def _steps(self, rows: list[int]) -> Tensor:
+        offsets = np.cumsum([0, *(len(row.tokens) for row in self.rows)])
+        steps = np.concatenate([np.arange(offsets[row], offsets[row + 1]) for row in rows])
+        return torch.from_numpy(steps).to(self.device)
+
+
+def assess_all(
+    network: Network, rows: Sequence[Decisions], budget: int, **options: bool
+) -> list[Tensor]:
+    """`Network.assess` in as many passes as the budget takes."""
+    order, parts = [], []
+    for pack in packs([row.context for row in rows], budget, network.shares):
+        order += [at for at in pack for _ in rows[at].tokens]
+        parts.append(network.assess([rows[at] for at in pack], **options))
+    back = torch.tensor(order, device=network.device).argsort(stable=True)
+    return [torch.cat(own).index_select(0, back) for own in zip(*parts, strict=True)]
+
+
+class TokenBackend:
+    """Adds the KL divergence from the untrained model to any loss, by `language.kl_coef`."""
+
+    threads: int | None = None
+
+    def __init__(self, policy: LanguagePolicy, config: Config, device: torch.device) -> None:
+        self._policy, self._device, self._bf16 = policy, device, config.learner.bf16
+        self._budget = policy.config.token_budget
+        self.micro_batch_size: int | None = self._budget
+        # Before the first update the weights are those that sampled, so the gap is only rounding.
+        self.first_update_terms: tuple[str, ...] = (
+            () if config.rollout.overlap else ("log_prob_gap",)
+        )
+        if policy.config.gradient_checkpointing:
+            policy.model.activation_checkpointing_enable()
+            policy.model.train()
+
+    def prepare(self, batch: Batch, piece_size: int) -> Steps:
+        policy, found = self._policy, decisions_of(batch := batch.to("cpu"))
+        sampled, rows = sampled_steps(batch).to(self._device), [own for _, own in found]
+        columns, values = columns_of(sampled), torch.zeros_like(sampled.steps["reward"])
+        with self._autocast():
+            if rows and policy.value_head:
+                values = self._values(assess_all(policy.network, rows, self._budget)[2])
+            if rows and policy.config.kl_coef:
+                with policy.reference() as untrained:
+                    columns["reference_log_prob"] = assess_all(untrained, rows, self._budget)[0]
+        groups = Groups.of(batch).group_of_row[[row for row, _ in found]].tolist()
+        answers = Answers(rows, groups, policy.network.shares, self._device)
+        return Steps(sampled, values, values.new_zeros(len(sampled)), Samples(answers, columns))
+
+    def predict(self, samples: Samples[Answers], *, entropy_gradient: bool = False) -> Prediction:
+        network, rows = self._policy.network, samples.inputs.rows
+        with self._autocast():
+            log_probs, entropy, hidden = assess_all(
+                network, rows, self._budget, entropy_gradient=entropy_gradient
+            )
+            return Prediction(log_probs, entropy, self._values(hidden))
+
+    def terms(self, loss: Loss, samples: Samples[Answers]) -> Columns:
+        # The entropy's gradient takes as much memory again as the logits.
+        needed = getattr(loss, "needs_entropy_gradient", True)
+        prediction, columns = self.predict(samples, entropy_gradient=needed), samples.columns
+        terms = dict(checked_terms(loss, prediction, columns))
+        if kl_coef := self._policy.config.kl_coef:
+            kl = approximate_kl(columns["reference_log_prob"] - prediction.log_probs)
+            terms |= {"loss": terms["loss"] + kl_coef * kl, "reference_kl": kl}
+        if self.first_update_terms:
+            terms["log_prob_gap"] = (prediction.log_probs - columns["log_prob"]).abs()
+        return terms
+
+    def backward(self, loss: Loss, samples: Samples[Answers], total: float) -> Sums:
+        return backpropagate(self.terms(loss, samples), samples.columns["weight"] / total)
+
+    def views(self, samples: Samples, order: Tensor, count: int) -> list[Samples] | None:
+        return None
+
+    def observe(self, batch: Batch) -> None:
+        """Tokens are not normalised."""
+
+    def _values(self, hidden: Tensor) -> Tensor:
+        head = self._policy.value_head
+        return head(hidden)[:, 0].float() if head else torch.zeros(len(hidden), device=self._device)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, self._bf16)

@@ -1,0 +1,62 @@
+"""What a learner needs of a back end, and the part that all back ends share."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from rllib_lite.algorithms.samples import Columns, InputsT, Loss, Prediction, Samples, Steps
+from rllib_lite.data.batch import Batch
+from rllib_lite.errors import InputError
+
+
+class Sums(NamedTuple):
+    """The weighted sum of each term of a loss."""
+
+    names: tuple[str, ...]
+    values: Tensor
+
+
+class Backend(Protocol[InputsT]):
+    micro_batch_size: int | None
+    """The most that one pass with gradients may take."""
+    first_update_terms: tuple[str, ...]
+    """Terms that mean something only before the weights have moved."""
+    threads: int | None
+    """The number of threads that suits an update, if fewer than the learner's share."""
+
+    def prepare(self, batch: Batch, piece_size: int) -> Steps: ...
+
+    def predict(self, samples: Samples[InputsT]) -> Prediction: ...
+
+    def terms(self, loss: Loss, samples: Samples[InputsT]) -> Columns:
+        """Each step's terms: those of `loss`, and any of the back end's own."""
+
+    def backward(self, loss: Loss, samples: Samples[InputsT], total: float) -> Sums:
+        """Add to the parameters' gradients. A step counts its weight over `total`."""
+
+    def views(self, samples: Samples[InputsT], order: Tensor, count: int) -> list[Samples] | None:
+        """A whole epoch's `count` minibatches at once, if that is safe and faster."""
+
+    def observe(self, batch: Batch) -> None:
+        """Take in a batch after its updates, so that those saw it as the collectors did."""
+
+
+def checked_terms(loss: Loss, prediction: Prediction, columns: Columns) -> Columns:
+    """Apply `loss`. A mean in place of a value for each step would be weighed wrongly."""
+    terms, shape = loss(prediction, columns), prediction.log_probs.shape
+    if not isinstance(terms, dict) or "loss" not in terms:
+        raise InputError('the loss function must return a dict with the key "loss"')
+    for name, term in terms.items():
+        if (found := getattr(term, "shape", type(term).__name__)) != shape:
+            raise InputError(
+                f"the loss function gave {found} as {name}; give a tensor with one value for "
+                f"each of the {shape[0]} steps, which the learner then averages"
+            )
+    return terms
+
+
+def backpropagate(terms: Columns, weights: Tensor) -> Sums:
+    (terms["loss"] @ weights).backward()
+    with torch.no_grad():
+        return Sums(tuple(terms), torch.stack([term.float() for term in terms.values()]) @ weights)

@@ -1,0 +1,115 @@
+"""The plain back end, for any network on observations and any loss, on any device."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rllib_lite.algorithms.backend import Sums, backpropagate, checked_terms
+from rllib_lite.algorithms.backends.windows import Windows, cut_into_windows
+from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
+from rllib_lite.config import Config
+from rllib_lite.data.batch import Batch
+from rllib_lite.data.fields import picked
+from rllib_lite.policies.policy import Policy
+
+
+@dataclass(frozen=True)
+class Observations:
+    """Each leaf is [steps, ...] or, in a recurrent policy's piece, [windows, time, ...]."""
+
+    leaves: list[Tensor]
+    windows: Windows | None = None
+
+    def units(self, weights: Tensor) -> Tensor:
+        if self.windows is None:
+            return weights.nonzero()[:, 0]
+        return torch.arange(len(self.windows), device=weights.device)
+
+    def steps_of(self, units: Tensor) -> Tensor:
+        return units if self.windows is None else self.windows.take(units).steps
+
+    def pieces(
+        self, units: Tensor, size: int | None = None, rank: int = 0, learners: int = 1
+    ) -> Iterator[tuple[Observations, Tensor]]:
+        own = units[rank::learners]
+        if size and self.windows:
+            size = max(size // int(self.windows.lengths.max()), 1)
+        for piece in filter(len, own.split(size) if size else [own]):
+            if windows := self.windows and self.windows.take(piece):
+                leaves = [leaf[windows.cells] for leaf in self.leaves]
+                yield Observations(leaves, windows), windows.steps
+            else:
+                yield Observations([picked(leaf, piece) for leaf in self.leaves]), piece
+
+
+class AutogradBackend:
+    first_update_terms: tuple[str, ...] = ()
+    threads: int | None = None
+
+    def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
+        self._policy, self._device, self._bf16 = policy, device, config.learner.bf16
+        self._window, self.micro_batch_size = (
+            config.algorithm.window,
+            config.learner.micro_batch_size,
+        )
+        for module in policy.modules() if device.type == "cuda" else ():
+            if isinstance(module, nn.RNNBase):
+                module.train().dropout = 0  # cuDNN has a backward pass only in training mode.
+                vars(module)["flatten_parameters"] = lambda: None  # FlatAdam owns their memory.
+                warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+
+    def prepare(self, batch: Batch, piece_size: int) -> Steps:
+        policy, windows = self._policy, None
+        obs, final_obs = (
+            policy.normalize([fields[leaf.key(name)] for leaf in policy.tree.leaves])
+            for fields, name in ((batch.steps, "obs"), (batch.rows, "final_obs"))
+        )
+        with self._autocast():
+            if policy.initial_state():
+                windows, values, final_values = cut_into_windows(
+                    policy, batch, obs, final_obs, self._window, policy.has_critic
+                )
+            else:
+                values, final_values = (self._values(own, piece_size) for own in (obs, final_obs))
+        samples = Samples(Observations(obs, windows), columns_of(batch))
+        return Steps(batch, values, final_values, samples)
+
+    def predict(self, samples: Samples[Observations]) -> Prediction:
+        policy, obs, windows = self._policy, samples.inputs.leaves, samples.inputs.windows
+        real = windows.real if windows else ...
+        with self._autocast():
+            outputs, _ = windows.run(policy, obs) if windows else policy(obs)
+            log_probs, entropy = policy.distribution.assess(
+                outputs[real], samples.columns["action"]
+            )
+            values = policy.last_values()[real] if policy.has_critic else torch.zeros_like(entropy)
+        return Prediction(log_probs, entropy, values)
+
+    def terms(self, loss: Loss, samples: Samples[Observations]) -> Columns:
+        return checked_terms(loss, self.predict(samples), samples.columns)
+
+    def backward(self, loss: Loss, samples: Samples[Observations], total: float) -> Sums:
+        return backpropagate(self.terms(loss, samples), samples.columns["weight"] / total)
+
+    def views(self, samples: Samples, order: Tensor, count: int) -> list[Samples] | None:
+        return None  # A user's model may change its inputs.
+
+    def observe(self, batch: Batch) -> None:
+        self._policy.observe([batch.steps[leaf.key("obs")] for leaf in self._policy.tree.leaves])
+
+    def _values(self, obs: list[Tensor], piece_size: int) -> Tensor:
+        if not self._policy.has_critic:
+            return torch.zeros(len(obs[0]), device=self._device)
+        pieces = zip(*(leaf.split(piece_size) for leaf in obs), strict=True)
+        return torch.cat([self._critic(list(piece)) for piece in pieces])
+
+    def _critic(self, obs: list[Tensor]) -> Tensor:
+        return self._policy.values([leaf.clone() for leaf in obs])  # A model may change them.
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, self._bf16)

@@ -1,0 +1,119 @@
+"""Proximal policy optimisation (Schulman et al., 2017).
+
+GRPO and the other group estimators are this algorithm with other advantages and no critic.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
+from rllib_lite.algorithms.base import Experience
+from rllib_lite.algorithms.learner import Learner
+from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, scheduled, step_weights
+from rllib_lite.algorithms.optimizer import FlatAdam
+from rllib_lite.algorithms.reward_scaling import RewardScaler
+from rllib_lite.algorithms.samples import Columns, Prediction, Steps
+from rllib_lite.config.algorithms import PPOSettings
+
+_MOST_IMPORTANCE = 2.0
+
+
+@dataclass(frozen=True)
+class ClippedLoss:
+    """The clipped surrogate, plus the critic's squared error, less a bonus for entropy."""
+
+    clip_low: float
+    clip_high: float
+    value_coef: float
+    entropy_coef: float
+
+    @property
+    def needs_entropy_gradient(self) -> bool:
+        return bool(self.entropy_coef)
+
+    def __call__(self, prediction: Prediction, columns: Columns) -> Columns:
+        log_probs, entropy, values = prediction
+        value_loss = (values - columns.get("target", values)).square()
+        log_ratio = log_probs - columns["log_prob"]
+        ratio = log_ratio.exp()
+        policy_loss = clipped_surrogate(ratio, columns["advantage"], self.clip_low, self.clip_high)
+        return {
+            "loss": policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy,
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": approximate_kl(log_ratio.detach()),
+            "clip_fraction": ((ratio < 1 - self.clip_low) | (ratio > 1 + self.clip_high)).float(),
+        }
+
+
+class PPO:
+    Settings = PPOSettings
+
+    def __init__(self, settings: PPOSettings, learner: Learner) -> None:
+        self.settings, self.learner = settings, learner
+        self.optimizer = FlatAdam(learner.policy)
+        self.rewards = RewardScaler(settings.gamma, learner.device)
+
+    def update(self, experience: Experience, iteration: int) -> dict[str, float]:
+        settings, learner = self.settings, self.learner
+        when = iteration, learner.iterations
+        rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, *when)
+        loss = ClippedLoss(
+            scheduled(settings.clip_low, settings.clip_schedule, *when),
+            scheduled(settings.clip_high, settings.clip_schedule, *when),
+            settings.value_coef,
+            scheduled(settings.entropy_coef, settings.entropy_schedule, *when),
+        )
+        steps = learner.prepare(experience.latest())
+        if not steps.batch.num_steps:
+            return {"updates": 0, "learning_rate": rate}
+        steps, metrics = self._with_advantages(steps)
+        if learner.is_off_policy:
+            steps, metrics["staleness"] = self._with_importance_correction(steps)
+
+        history: list[dict[str, float]] = []
+        for minibatch in learner.minibatches(steps, settings.minibatch_size, settings.epochs):
+            terms = learner.backward(loss, minibatch, self.optimizer, settings.max_grad_norm)
+            if settings.target_kl and history and terms["approx_kl"] > 1.5 * settings.target_kl:
+                break
+            self.optimizer.step(rate)
+            history.append(terms)
+
+        for name in history[0] if history else ():
+            metrics[name] = sum(terms[name] for terms in history) / len(history)
+        return metrics | {"updates": len(history), "learning_rate": rate}
+
+    @torch.no_grad()
+    def _with_advantages(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
+        settings, batch, metrics = self.settings, steps.batch, {}
+        steps = steps.with_columns(weight=step_weights(batch, settings.loss_average))
+        if not settings.has_critic:
+            return steps.with_columns(advantage=critic_free_advantages(batch, settings)), {}
+        rewards = self.rewards.scale(batch) if settings.normalize_rewards else batch.steps["reward"]
+        advantages, targets = gae(
+            batch, rewards, steps.values, steps.final_values, settings.gamma, settings.gae_lambda
+        )
+        if variance := _variance(targets):
+            metrics["explained_variance"] = 1 - _variance(advantages) / variance
+        if settings.normalize_advantages and batch.num_steps > 1:
+            advantages = standardize(advantages)
+        return steps.with_columns(advantage=advantages, target=targets), metrics
+
+    def _with_importance_correction(self, steps: Steps) -> tuple[Steps, float]:
+        """The decoupled loss, for a batch that older weights collected (Hilton et al., 2022).
+
+        The ratio is clipped round the present policy, and each step counts as much more as that
+        policy is likelier to take it. Also returns the KL divergence between the two.
+        """
+        present, columns = self.learner.log_probs(steps), steps.samples.columns
+        log_ratio = present - columns["log_prob"]
+        advantages = columns["advantage"] * log_ratio.exp().clamp(max=_MOST_IMPORTANCE)
+        staleness = float(approximate_kl(log_ratio).mean())
+        return steps.with_columns(log_prob=present, advantage=advantages), staleness
+
+
+def _variance(values: Tensor) -> float:
+    return float(values.double().var(correction=0))

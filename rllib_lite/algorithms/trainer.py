@@ -1,0 +1,123 @@
+"""Running any algorithm: its device, its random numbers, its state, and the checks on it."""
+
+import contextlib
+import math
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rllib_lite.algorithms.backend import Backend
+from rllib_lite.algorithms.base import Algorithm
+from rllib_lite.algorithms.learner import Learner, Peers
+from rllib_lite.algorithms.state import AlgorithmState
+from rllib_lite.config import Config
+from rllib_lite.config.algorithms import algorithm_class
+from rllib_lite.data.batch import Batch
+from rllib_lite.errors import Error, InputError, NonFiniteError, RunError, own_traceback
+from rllib_lite.policies.policy import seeded
+from rllib_lite.seeds import derive_seed
+from rllib_lite.storage.checkpoints import section
+
+
+@dataclass(frozen=True)
+class _LatestBatch:
+    batch: Batch
+
+    def latest(self) -> Batch:
+        return self.batch
+
+
+class Trainer:
+    """`policy` is on `device` already, and `backend` computes with it."""
+
+    def __init__(
+        self,
+        config: Config,
+        policy: nn.Module,
+        backend: Backend,
+        device: torch.device,
+        peers: Peers,
+    ) -> None:
+        self._config, self._peers, self.backend = config, peers, backend
+        self.learner = Learner(config, policy, backend, device, peers)
+        kind = algorithm_class(config.algorithm.type)
+        # On a CPU the default device is left alone, since setting it slows every call to torch.
+        on_device = contextlib.nullcontext() if device.type == "cpu" else device
+        with self._running(derive_seed(config.seed, "algorithm")), on_device:
+            self.algorithm: Algorithm = kind(config.algorithm, self.learner)
+        self._state = AlgorithmState(self.algorithm, (self.learner, policy))
+
+    def update(self, batch: Batch, iteration: int) -> dict[str, float]:
+        batch, of_backend = batch.to(self.learner.device), self.learner.begin(iteration)
+        seed = derive_seed(self._config.seed, "model in training", iteration, self._peers.rank)
+        with self._running(seed):
+            metrics = self.algorithm.update(_LatestBatch(batch), iteration)
+        self.backend.observe(batch)
+        self._check_state(iteration)
+        return self._as_numbers(metrics) | of_backend
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything that the next update depends on."""
+        weights = self.learner.policy.state_dict()
+        return {f"policy.{name}": tensor for name, tensor in weights.items()} | self._state.save()
+
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        self.learner.policy.load_state_dict(section(tensors, "policy"))
+        self._state.load(tensors, self.learner.device)
+
+    @contextlib.contextmanager
+    def _running(self, seed: int) -> Iterator[None]:
+        """Seed the global generators for the algorithm's code, and spare the caller's streams."""
+        python, numpy = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            with seeded(seed):
+                yield
+        except Error:
+            raise
+        except Exception as error:
+            name = self._config.algorithm.type
+            raise RunError(f"the algorithm {name} raised:\n{own_traceback(error)}") from error
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+    def _check_state(self, iteration: int) -> None:
+        state = self.state()
+        sums = {name: tensor.sum().item() for name, tensor in state.items()}
+        for name, total in sums.items():  # A sum is the quick look, but may overflow by itself.
+            if not (math.isfinite(total) or state[name].isfinite().all()):
+                raise NonFiniteError(
+                    f"iteration {iteration} left NaN or infinity in {name}. "
+                    + self._config.algorithm.divergence_advice
+                )
+        if self._peers.size > 1:
+            totals = torch.zeros(self._peers.size, dtype=torch.float64, device=self.learner.device)
+            totals[self._peers.rank] = sum(sums.values())
+            self._peers.add_up(totals)
+            if not totals.allclose(totals[0], rtol=1e-7, atol=0):
+                raise InputError(
+                    f"the learners' states differ after iteration {iteration}; take every "
+                    "gradient through learner.backward, or set learner.workers=1"
+                )
+
+    def _as_numbers(self, metrics: object) -> dict[str, float]:
+        if not isinstance(metrics, Mapping):
+            raise InputError(
+                f"{self._config.algorithm.type}.update returned {metrics!r:.80}; return a dict "
+                "of numbers for the metrics, which may be empty"
+            )
+        numbers = {}
+        for name, value in metrics.items():
+            number = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+            if not isinstance(number, int | float) or not math.isfinite(number):
+                raise InputError(
+                    f"the algorithm's metric {name} is {value!r:.80}; give one finite number"
+                )
+            numbers[str(name)] = number
+        return numbers

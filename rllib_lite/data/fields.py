@@ -1,0 +1,84 @@
+"""Nested fields of tensors, as both `Batch` and `DataProto` hold them."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+Key = tuple[str, ...]
+RowIndex = slice | Sequence[int] | np.ndarray | torch.Tensor
+
+
+class End(enum.IntEnum):
+    """Why a row ends. After `CUT` the episode goes on in another row."""
+
+    TERMINATED = 0
+    TRUNCATED = 1
+    CUT = 2
+
+
+class Fields(NamedTuple):
+    """The contents of a `Batch`, for the modules that convert it."""
+
+    rows: TensorDict
+    steps: TensorDict
+    offsets: torch.Tensor
+    text: dict[str, np.ndarray]
+
+
+def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def row_positions(rows: RowIndex, count: int) -> np.ndarray:
+    """Any way of naming some of `count` rows, as int64 positions."""
+    if isinstance(rows, torch.Tensor):
+        rows = rows.cpu().numpy()
+    return np.atleast_1d(np.arange(count)[rows]).copy()
+
+
+def leaves(fields: TensorDict) -> dict[Key, torch.Tensor]:
+    """Every tensor of a nested TensorDict, by its path."""
+    return {
+        (key,) if isinstance(key, str) else key: value
+        for key, value in fields.items(include_nested=True, leaves_only=True)
+    }
+
+
+def nest(tensors: Mapping[Key, torch.Tensor | np.ndarray], *size: int) -> TensorDict:
+    """The inverse of `leaves`. Takes NumPy arrays too, without copying them."""
+    return TensorDict({key: torch.as_tensor(value) for key, value in tensors.items()}, list(size))
+
+
+def picked(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """`values[positions]` for positions that are in range, several times faster."""
+    if not values.is_cpu or values.requires_grad or values.dtype == torch.bfloat16:
+        return values.index_select(0, positions)
+    # Into torch's memory, which is always aligned alike: MKL rounds by alignment.
+    out = values.new_empty(len(positions), *values.shape[1:])
+    values.numpy().take(positions.numpy(), 0, out.numpy(), "wrap")
+    return out
+
+
+def take(fields: TensorDict, index: torch.Tensor) -> TensorDict:
+    """The entries at `index` of every tensor. Both `Batch` and `DataProto` select with this."""
+    taken = {key: picked(value, index.to(value.device)) for key, value in leaves(fields).items()}
+    return nest(taken, len(index), *fields.batch_size[1:])
+
+
+def concat_fields(parts: Sequence[TensorDict]) -> TensorDict:
+    flat = [(leaves(part), part.batch_size[0]) for part in parts]
+    joined = {}
+    for key in {key: None for tensors, _ in flat for key in tensors}:
+        if key[0] != "info" and not all(key in tensors for tensors, _ in flat):
+            raise ValueError(f"cannot join batches: only some have the field {'.'.join(key)}")
+        joined[key] = torch.cat(
+            [
+                tensors[key] if key in tensors else torch.full((size,), torch.nan)
+                for tensors, size in flat
+            ]
+        )
+    return nest(joined, sum(size for _, size in flat))

@@ -1,0 +1,111 @@
+"""A Prefect server of this process's own. Imports no Prefect, so both can load it side by side."""
+
+import contextlib
+import http.client
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rllib_lite.errors import RunError
+
+_START_SECONDS = 180
+_SETTINGS = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "",
+    # Recording task runs in batches takes a third of the CPU.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
+}
+HEADLESS = {
+    "RLLIB_LITE_HEADLESS": "1",
+    "PREFECT_SERVER_UI_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+}
+"""The settings of a server that only records runs."""
+
+
+def new_password() -> str:
+    return f"rllib-lite:{secrets.token_urlsafe(24)}"
+
+
+class EmbeddedServer(contextlib.ExitStack):
+    """A server on loopback, behind a password, on the profile's database. Restarts if it dies."""
+
+    def __init__(
+        self,
+        settings: Mapping[str, str],
+        listener: socket.socket | None = None,
+        password: str | None = None,
+    ) -> None:
+        super().__init__()
+        # The socket is ours, so the port cannot be taken and stays the same after a restart.
+        self._socket = self.enter_context(listener or socket.create_server(("127.0.0.1", 0)))
+        self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._port = self._socket.getsockname()[1]
+        self.url, self.password = f"http://127.0.0.1:{self._port}/api", password or new_password()
+        secret = {"PREFECT_SERVER_API_AUTH_STRING": self.password}
+        self._environment = {**os.environ, **settings, **_SETTINGS, **secret}
+        self._closing, self._replacing = threading.Event(), threading.Lock()
+        self._process = self._launch()
+        self.callback(self._stop)
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        script, descriptor = Path(__file__).with_name("server_process.py"), self._socket.fileno()
+        return subprocess.Popen(
+            # -P keeps the script's folder, and so our module names, off its import path.
+            [sys.executable, "-P", str(script), str(descriptor)],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env=self._environment,
+            pass_fds=[descriptor],
+            process_group=0,  # Ctrl-C must leave it up to record the interruption.
+        )
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=1)
+            with contextlib.suppress(OSError), contextlib.closing(connection):
+                connection.request("GET", "/api/health")
+                if connection.getresponse().status == 200:
+                    threading.Thread(target=self._keep_alive, daemon=True).start()
+                    return
+            time.sleep(0.02)
+        self._process.kill()
+        self._log.seek(0)
+        said = "\n".join(self._log.read().decode(errors="replace").strip().splitlines()[-5:])
+        raise RunError(
+            f"the embedded Prefect server did not start:\n{said}\nIf its database is at fault, "
+            "point PREFECT_HOME at another folder: runs do not depend on it"
+        )
+
+    def _keep_alive(self) -> None:
+        while not self._closing.wait(1):
+            with self._replacing:
+                if self._process.poll() is not None and not self._closing.is_set():
+                    self._process = self._launch()
+
+    def _stop(self) -> None:
+        self._closing.set()
+        # One that is migrating its database ends by itself as soon as it safely can.
+        with self._replacing, contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=5)
+
+
+@contextlib.contextmanager
+def head_start() -> Iterator[EmbeddedServer | None]:
+    """Launch the server that the next flow may need, before importing Prefect to find out."""
+    if os.environ.get("PREFECT_API_URL") or "prefect" in sys.modules:
+        yield None
+        return
+    with EmbeddedServer(HEADLESS | {"RLLIB_LITE_UNLESS_PROFILE_HAS_SERVER": "1"}) as server:
+        yield server

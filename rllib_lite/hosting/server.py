@@ -1,0 +1,148 @@
+"""Which Prefect server a flow uses: the one the profile names, else an embedded one."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from prefect import get_client
+from prefect.context import FlowRunContext
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    get_current_settings,
+    temporary_settings,
+)
+
+from rllib_lite.errors import InputError
+from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer, new_password
+
+_DRAIN_SECONDS = 3
+_USUAL_PORT = 4200
+
+
+@contextlib.contextmanager
+def prefect_server(
+    meanwhile: Callable[[], object] | None = None,
+) -> Iterator[None]:
+    """Have a server for the flows called inside. `meanwhile` runs while an embedded one starts."""
+    with any_server(None, meanwhile):
+        yield
+
+
+@contextlib.contextmanager
+def any_server(
+    launched: EmbeddedServer | None, meanwhile: Callable[[], object] | None = None
+) -> Iterator[None]:
+    """The profile's server, else the one that `head_start` has `launched`, else a new one."""
+    settings = get_current_settings()
+    if settings.api.url and not FlowRunContext.get():
+        _check_reachable(settings.api.url)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patience())
+        if not settings.api.url:
+            server = launched or stack.enter_context(EmbeddedServer(_variables() | HEADLESS))
+            if meanwhile:
+                with contextlib.suppress(Exception):  # The task that repeats it has the retries.
+                    meanwhile()
+            stack.enter_context(using(server))
+        yield
+
+
+def patience() -> contextlib.AbstractContextManager[Any]:
+    """The waits double from 2 s, so six retries outlast a server that is away for two minutes."""
+    retries = max(get_current_settings().client.max_retries, 6)
+    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries})
+
+
+@contextlib.contextmanager
+def server_with_ui(port: int | None) -> Iterator[tuple[str, Path | None]]:
+    """Have a server with a UI. Gives its address and, if it is our own, its password's file."""
+    settings = get_current_settings()
+    if settings.api.url:
+        if port is not None:
+            raise InputError(
+                f"--port is for a server of our own, but PREFECT_API_URL or your profile names "
+                f"{settings.api.url}; leave one of them out"
+            )
+        _check_reachable(settings.api.url)
+        yield settings.ui_url or settings.api.url, None
+        return
+    ui = {
+        "PREFECT_SERVER_UI_ENABLED": "true",
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        # Prefect would copy its pages into site-packages.
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(settings.home / "rllib-lite-ui"),
+    }
+    path = settings.home / "rllib-lite-password"
+    password = _kept_password(path)
+    with EmbeddedServer(_variables() | ui, _listen(port), password) as server, using(server):
+        yield server.url.removesuffix("/api"), path
+
+
+def _variables() -> dict[str, str]:
+    return get_current_settings().to_environment_variables(exclude_unset=True)
+
+
+@contextlib.contextmanager
+def using(server: EmbeddedServer) -> Iterator[None]:
+    server.wait_until_ready()
+    access: dict[Any, Any] = {PREFECT_API_URL: server.url, PREFECT_API_AUTH_STRING: server.password}
+    with temporary_settings(access):
+        try:
+            yield
+        finally:
+            # Task runs and logs are sent in the background, and would be lost with the server.
+            APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
+            EventsWorker.drain_all(timeout=_DRAIN_SECONDS)
+
+
+def _check_reachable(url: str) -> None:
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise InputError(
+                f"the Prefect server at {url}, which PREFECT_API_URL or your profile names, does "
+                f"not answer ({error}). Start it, or unset that to use an embedded server"
+            )
+        try:
+            client.hello()  # The health check needs no password.
+        except Exception as error:
+            if getattr(getattr(error, "response", None), "status_code", None) == 401:
+                raise InputError(
+                    f"the Prefect server at {url} wants a password; put it in "
+                    "PREFECT_API_AUTH_STRING"
+                ) from None
+
+
+def _listen(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", _USUAL_PORT if port is None else port))
+    except (OSError, OverflowError) as error:
+        if port is None:
+            return _listen(0)
+        raise InputError(f"cannot listen on port {port} ({error}); give another --port") from None
+
+
+def _kept_password(path: Path) -> str:
+    """The same at each start, unless others could have read it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            if (kept := path.read_text().strip()) and not path.stat().st_mode & 0o077:
+                return kept
+            path.unlink()
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with os.fdopen(descriptor, "w") as file:
+            print(password := new_password(), file=file)
+    except OSError as error:
+        raise InputError(
+            f"cannot keep the password in {path}: {error.strerror}; set PREFECT_HOME to a folder "
+            "of your own"
+        ) from None
+    return password

@@ -1,0 +1,60 @@
+"""The embedded Prefect server's process. Run by path, with a listening socket's descriptor.
+
+It ends when its standard input closes, so it does not outlive a client that was killed.
+"""
+
+import gc
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from filelock import FileLock
+
+_GRACE_SECONDS = 3
+
+
+def main() -> None:
+    gc.disable()  # Loading makes millions of objects and next to no garbage.
+    migrating = threading.Lock()
+    stop: list[Callable[[], None]] = [lambda: os._exit(0)]
+
+    def follow_client() -> None:
+        os.read(0, 1)
+        with migrating:  # Cut short, a migration would leave a broken database.
+            stop[-1]()
+        time.sleep(_GRACE_SECONDS)
+        os._exit(0)
+
+    threading.Thread(target=follow_client, daemon=True).start()
+    from prefect.settings import get_current_settings
+
+    settings = get_current_settings()
+    if settings.api.url and "RLLIB_LITE_UNLESS_PROFILE_HAS_SERVER" in os.environ:
+        return
+    headless = "RLLIB_LITE_HEADLESS" in os.environ
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            settings.home.mkdir(parents=True, exist_ok=True)
+            # Two that migrate a database at once both fail.
+            with FileLock(settings.home / "rllib-lite.lock", preserve_lock_file=True), migrating:
+                await super().startup(sockets)
+                stop.append(lambda: setattr(self, "should_exit", True))
+            gc.freeze()
+            gc.enable()
+            if headless:
+                os.nice(10)  # Recording can wait for a free core; training cannot.
+
+    app = create_app(ephemeral=headless, final=True)
+    config = uvicorn.Config(app, log_level="error", lifespan="on")
+    Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # Tearing the interpreter down takes a second more.

@@ -1,0 +1,1 @@
+"""Work on stored runs: champions, sweeps, evaluating and exporting."""

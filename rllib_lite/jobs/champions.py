@@ -1,0 +1,200 @@
+"""The folder of a retraining job: its candidates, its champions and their history.
+
+history.json is the truth. The link `champion` follows it, and is set right by whoever comes next
+if a crash fell between the two. docs/formats.md describes the layout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from rllib_lite.errors import InputError
+from rllib_lite.jobs.comparison import Comparison
+from rllib_lite.storage import layout
+from rllib_lite.storage.history import History
+from rllib_lite.storage.local import LocalStorage
+from rllib_lite.storage.lock import file_lock, hold_lock
+from rllib_lite.storage.records import Record
+
+HISTORY_VERSION = 1
+HISTORY, CHAMPION, CHAMPIONS, CANDIDATES = "history.json", "champion", "champions", "candidates"
+
+
+class Tick(Record):
+    """A candidate that has been begun and not yet judged."""
+
+    number: int
+    config: dict[str, Any]
+    start: int | None
+    """The champion whose weights it began from."""
+    inputs: str
+    """A digest of its config and data."""
+    attempts: int = 0
+    failed: bool = False
+    flow_run_id: str | None = None
+
+
+class Event(Record):
+    time: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    event: Literal["promoted", "rejected", "failed", "rolled back", "skipped"]
+    tick: int
+    champion: int | None
+    """The tick whose candidate was champion afterwards."""
+    run: str | None = None
+    inputs: str | None = None
+    data: dict[str, str] = Field({})
+    verdict: Comparison | None = None
+    reason: str | None = None
+
+
+class Ledger(BaseModel):
+    version: int = HISTORY_VERSION
+    history: list[Event] = []
+    pending: Tick | None = None
+
+    @property
+    def champion(self) -> int | None:
+        return self.history[-1].champion if self.history else None
+
+    @property
+    def next_tick(self) -> int:
+        begun = [self.pending.number] if self.pending else []
+        return 1 + max([0, *begun, *(entry.tick for entry in self.history)])
+
+    @property
+    def last_judged(self) -> Event | None:
+        return next((entry for entry in reversed(self.history) if entry.verdict), None)
+
+
+class Job:
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        self._storage = LocalStorage(self.root)
+
+    @classmethod
+    def of(cls, folder: Path) -> Job:
+        """Given the job's folder or its champion."""
+        root = folder.parent if folder.name == CHAMPION and folder.is_symlink() else folder
+        if not (root / HISTORY).is_file():
+            raise InputError(
+                f"{folder} has no {HISTORY}; give the folder of a retraining job, such as "
+                "runs/nightly"
+            )
+        return cls(root)
+
+    @contextlib.contextmanager
+    def ticking(self) -> Iterator[None]:
+        """Be the only tick. The system drops the lock of one that is killed."""
+        names = {name for name in self._storage.names() if name[0] != "."}
+        if names and HISTORY not in names:
+            raise InputError(
+                f"{self.root} holds other files and no {HISTORY}; give the retraining job a new "
+                "name or an empty folder"
+            )
+        with hold_lock(self.root):
+            with self.editing():
+                pass
+            yield
+
+    def read(self) -> Ledger:
+        path = self.root / HISTORY
+        try:
+            facts = json.loads(path.read_bytes())
+            if facts["version"] <= HISTORY_VERSION:
+                return Ledger(**facts)
+        except FileNotFoundError:
+            return Ledger()
+        except (ValueError, LookupError, TypeError):
+            raise InputError(
+                f"{path} is damaged; restore it. Every champion is still in {CHAMPIONS}/"
+            ) from None
+        raise InputError(
+            f"{path} has format version {facts['version']}, and this rllib-lite reads up to "
+            f"{HISTORY_VERSION}; upgrade rllib-lite"
+        )
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Ledger]:
+        """Under a lock of its own, so that a rollback need not wait for a tick's training."""
+        with self._storage.writing(HISTORY), file_lock(self.root / ".history.lock"):
+            yield (ledger := self.read())
+            self._storage.write(HISTORY, ledger.model_dump_json(indent=1).encode())
+            if ledger.champion:
+                self._storage.point(CHAMPION, f"{CHAMPIONS}/{ledger.champion:06}")
+
+    def candidate(self, tick: int) -> Path:
+        return self.root / CANDIDATES / f"{tick:06}"
+
+    def champion(self, tick: int) -> Path:
+        return self.root / CHAMPIONS / f"{tick:06}"
+
+    def describe(self, entry: Event) -> dict[str, Any]:
+        """As JSON, with whole paths."""
+        return entry.model_dump() | {
+            "run": entry.run and str(self.root / entry.run),
+            "champion_path": entry.champion and str(self.root / CHAMPION),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        ledger = self.read()
+        return {
+            "champion": ledger.champion,
+            "champion_path": ledger.champion and str(self.root / CHAMPION),
+            "history": [entry.model_dump() for entry in ledger.history],
+        }
+
+    def copy_out(self, tick: int) -> None:
+        """Make a candidate's end a run directory of its own, which outlasts the candidate's."""
+        history, folder = History.of(self.candidate(tick)), f"{CHAMPIONS}/{tick:06}"
+        progress, data = history.progress(), history.data
+        assert progress and history.final_evaluation
+        kept = [progress.checkpoint.state, history.final_evaluation.results]
+        for file in (*kept, *([data.evaluation.file] if data.evaluation else [])):
+            copy = partial(shutil.copyfile, history.storage.fetch(file))
+            self._storage.write(f"{folder}/{file.path}", copy)
+        copy = partial(shutil.copyfile, history.storage.root / layout.CONFIG)
+        self._storage.write(f"{folder}/{layout.CONFIG}", copy)
+        alone = progress.model_dump() | {"batches": [], "best_iteration": progress.iteration}
+        entries = (
+            history.settings | {"champion": True, "start": None},
+            history.iterations[progress.iteration] | {"progress": alone},
+            history.status,
+        )
+        journal = "".join(f"{json.dumps(entry)}\n" for entry in entries)
+        self._storage.write(f"{folder}/{layout.JOURNAL}", journal.encode())
+
+    def prune(self, keep: int) -> None:
+        """Delete all but the latest candidates' run directories. Champions stay."""
+        for name in [name for name in self._storage.names(CANDIDATES) if name.isdecimal()][:-keep]:
+            self._storage.remove(f"{CANDIDATES}/{name}")
+
+    def roll_back(self, to: int | None) -> None:
+        """To the champion of tick `to`, by default the one that the present champion beat."""
+        with self.editing() as ledger:
+            before = [None, *(entry.champion for entry in ledger.history)]
+            beaten = {
+                entry.tick: former
+                for entry, former in zip(ledger.history, before, strict=False)
+                if entry.event == "promoted"
+            }
+            wanted = beaten.get(ledger.champion or 0) if to is None else to
+            if wanted not in beaten or wanted is None:
+                known = ", ".join(map(str, beaten)) or "none yet"
+                lack = "earlier champion" if to is None else f"champion of tick {to}"
+                raise InputError(f"{self.root} has no {lack}. The ticks that promoted: {known}")
+            history = History.of(self.champion(wanted))
+            history.storage.fetch(history.checkpoint().state)
+            if wanted != ledger.champion:
+                reason = f"in place of tick {ledger.champion}"
+                ledger.history.append(
+                    Event(event="rolled back", tick=wanted, champion=wanted, reason=reason)
+                )

@@ -1,0 +1,174 @@
+"""One tick of a retraining job: train a candidate, and promote it if it beats the champion."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from rllib_lite.cluster.providers import Provider
+from rllib_lite.config import Config, load_config
+from rllib_lite.config.schedules import Promotion, check_comparable
+from rllib_lite.errors import InputError, NonFiniteError, StartingWeightsError, in_brief
+from rllib_lite.jobs.champions import Event, Job, Tick
+from rllib_lite.jobs.comparison import Comparison, compare, read_returns
+from rllib_lite.jobs.evaluation import EvaluationJob, EvaluationSummary, open_evaluation
+from rllib_lite.pipeline.identity import data_digests, identity_of
+from rllib_lite.pipeline.opening import open_run
+from rllib_lite.pipeline.run import Run
+from rllib_lite.problems.lines import is_id
+from rllib_lite.problems.table import ProblemTable
+from rllib_lite.storage.history import History
+from rllib_lite.workers.provisioning import shared_cluster
+
+_log = logging.getLogger(__name__)
+_MOST_ATTEMPTS = 3
+"""A candidate that keeps killing its process must not outlive the config that caused it."""
+
+
+class Host(Protocol):
+    """What a tick needs of the flow that it runs in."""
+
+    flow_run_id: str | None
+
+    def train(self, run: Run, name: str, start: Path | None) -> None: ...
+
+    def evaluate(self, job: EvaluationJob) -> EvaluationSummary: ...
+
+    def announce(self, event: str, payload: Mapping[str, object]) -> None: ...
+
+    def close_dead_flow_run(self, dead: str | None) -> None: ...
+
+
+def run_tick(config: Config, job: Job, rules: Promotion, host: Host) -> Event:
+    """Work that a killed tick left is finished first."""
+    check_comparable(config)
+    with job.ticking():
+        pending = job.read().pending
+        configs = [config, *([load_config(pending.config)] if pending else [])]
+        with shared_cluster(job.root, *configs) as cluster:
+            return _Retraining(job, rules, host, cluster).tick(config)
+
+
+class _Retraining:
+    def __init__(self, job: Job, rules: Promotion, host: Host, cluster: Provider) -> None:
+        self._job, self._rules, self._host, self._cluster = job, rules, host, cluster
+
+    def tick(self, config: Config) -> Event:
+        inputs = identity_of(config, data_digests(config), config.iterations)
+        if left := self._job.read().pending:
+            self._host.close_dead_flow_run(left.flow_run_id)
+        if left and left.attempts < _MOST_ATTEMPTS:
+            # Where it runs, and with what deadlines, may be just what has been corrected.
+            now = config.model_dump(mode="json", include={"cluster", "faults", "loggers"})
+            left = left.model_copy(update={"config": left.config | now})
+            if left.inputs == inputs and (left.start == self._start() or not left.failed):
+                return self._train_and_judge(left)
+            if not left.failed:
+                self._finish_if_possible(left)
+        ledger = self._job.read()
+        if self._rules.skip_unchanged and (last := ledger.last_judged) and last.inputs == inputs:
+            reason = f"config and data are those of tick {last.tick}"
+            return Event(event="skipped", tick=last.tick, champion=ledger.champion, reason=reason)
+        number = ledger.next_tick
+        # A new seed, so that a job does not select its champions on the same episodes for ever.
+        settings = config.model_dump(mode="json") | {"seed": config.seed + number - 1}
+        tick = Tick(number=number, config=settings, start=self._start(), inputs=inputs)
+        return self._train_and_judge(tick)
+
+    def _start(self) -> int | None:
+        return self._job.read().champion if self._rules.from_champion else None
+
+    def _finish_if_possible(self, tick: Tick) -> None:
+        try:
+            self._train_and_judge(tick)
+        except Exception as error:
+            self._host.announce("failed", {"reason": str(error) or repr(error)})
+            _log.warning("Tick %d could not be finished: %s", tick.number, in_brief(error))
+
+    def _train_and_judge(self, tick: Tick) -> Event:
+        job = self._job
+        attempt = {"attempts": tick.attempts + 1, "failed": False}
+        with job.editing() as ledger:
+            update = attempt | {"flow_run_id": self._host.flow_run_id}
+            ledger.pending = tick = tick.model_copy(update=update)
+        run = str(job.candidate(tick.number).relative_to(job.root))
+        _log.info("Tick %d: training in %s", tick.number, run, extra={"news": True})
+        try:
+            self._train(tick)
+            event = self._judge(tick, run)
+        except Exception as error:
+            with job.editing() as ledger:
+                hopeless = isinstance(error, InputError | NonFiniteError)
+                ledger.pending = None if hopeless else tick.model_copy(update={"failed": True})
+                ledger.history.append(
+                    Event(
+                        event="failed",
+                        tick=tick.number,
+                        champion=ledger.champion,
+                        run=run,
+                        inputs=tick.inputs,
+                        reason=in_brief(error),
+                    )
+                )
+            raise
+        self._host.announce(event.event, job.describe(event))
+        if self._rules.keep_runs:
+            job.prune(self._rules.keep_runs)
+        return event
+
+    def _train(self, tick: Tick) -> None:
+        config, run_dir = load_config(tick.config), self._job.candidate(tick.number)
+        start = self._job.champion(tick.start) if tick.start else None
+        try:
+            with open_run(config, run_dir, start, own_data=True, cluster=self._cluster) as run:
+                if start and config.evaluation.holdout:
+                    _warn_of_numbered_problems(run)
+                if not run.is_over:
+                    self._host.train(run, f"{self._job.root.name}-candidate-{tick.number}", start)
+        except StartingWeightsError as error:
+            raise InputError(
+                f"the weights of the champion do not fit this run: {error.reason}, or turn "
+                "from_champion off (--no-from-champion)"
+            ) from None
+
+    def _judge(self, tick: Tick, run: str) -> Event:
+        job, history = self._job, History.of(self._job.candidate(tick.number))
+        while True:
+            champion = job.read().champion
+            comparison = self._compare(history, job.champion(champion) if champion else None)
+            if comparison.promotes:
+                job.copy_out(tick.number)
+            with job.editing() as ledger:
+                if ledger.champion == champion:  # Unless it was rolled back meanwhile.
+                    event = Event(
+                        event="promoted" if comparison.promotes else "rejected",
+                        tick=tick.number,
+                        champion=tick.number if comparison.promotes else champion,
+                        run=run,
+                        inputs=tick.inputs,
+                        data=history.data.digests,
+                        verdict=comparison,
+                    )
+                    ledger.history.append(event)
+                    ledger.pending = None
+                    return event
+
+    def _compare(self, candidate: History, champion: Path | None) -> Comparison:
+        """The candidate's side is the evaluation that ended its run."""
+        assert candidate.final_evaluation
+        ours = read_returns(candidate.storage.fetch(candidate.final_evaluation.results))
+        if champion is None:
+            return compare(ours, None, self._rules.confidence)
+        root = candidate.storage.root
+        with open_evaluation(root, len(ours), rival=champion, cluster=self._cluster) as evaluation:
+            theirs = read_returns(Path(self._host.evaluate(evaluation)["results"]))
+        return compare(ours, theirs, self._rules.confidence)
+
+
+def _warn_of_numbered_problems(run: Run) -> None:
+    assert run.training_problems is not None
+    if not any(map(is_id, ProblemTable(run.path(run.training_problems))[0].row)):
+        _log.warning(
+            "The problems have no `id`, so they are held out by position. If rows are removed or "
+            "reordered, the champion has trained on some that are now held out. Add an `id` column."
+        )

@@ -1,0 +1,100 @@
+"""A sweep's members, every combination of a grid's values with every seed, and its folder."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rllib_lite.config import Config, load_config
+from rllib_lite.config.yaml_text import parse_yaml
+from rllib_lite.errors import InputError
+from rllib_lite.jobs.champions import HISTORY
+from rllib_lite.pipeline.identity import data_digests, identity_of, runs_folder
+from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import JOURNAL
+from rllib_lite.storage.lock import hold_lock
+
+Grid = Mapping[str, Sequence[Any]]
+_MOST_MEMBERS = 10_000
+
+
+@dataclass(frozen=True)
+class Member:
+    label: str
+    config: Config
+    run_dir: Path
+
+    def result(self) -> dict[str, Any]:
+        facts = {"label": self.label, "seed": self.config.seed, "run_dir": str(self.run_dir)}
+        try:
+            summary = History.of(self.run_dir).summary()
+        except InputError:
+            return facts | {"status": "waiting", "reason": None, "eval_return": None}
+        return {**summary, **facts}
+
+    @property
+    def is_done(self) -> bool:
+        result = self.result()
+        long_enough = result.get("iteration", 0) >= self.config.iterations
+        return result["status"] == "stopped" or (result["status"] == "finished" and long_enough)
+
+
+def parse_grid(lines: Sequence[str]) -> dict[str, list[Any]]:
+    """From lines such as `algorithm.epochs=[4, 10]`."""
+    grid: dict[str, list[Any]] = {}
+    for line in lines:
+        key, _, text = (part.strip() for part in line.partition("="))
+        values = parse_yaml(text, f"the values of {key}")
+        if not isinstance(values, list) or key in grid:
+            raise InputError(
+                f"{line!r} is not a line of a grid; give each key once, with a list, such as "
+                "algorithm.epochs=[4, 10]"
+            )
+        grid[key] = values
+    return grid
+
+
+def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -> list[Member]:
+    """A member's folder goes by its settings and data, so a grid may grow between two sweeps."""
+    for key, values in {**grid, "seeds": seeds}.items():
+        if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+            raise InputError(f"{key} is {values!r}; give a list of one value or more")
+        if key == "seed":
+            raise InputError("seed is in the grid; give the seeds on their own")
+        if key.partition(".")[0] == "cluster":
+            raise InputError(f"{key} is in the grid, but all members share one cluster")
+    if (count := math.prod(map(len, (*grid.values(), seeds)))) > _MOST_MEMBERS:
+        raise InputError(f"the sweep has {count:,} members; give at most {_MOST_MEMBERS:,}")
+    members: dict[str, Member] = {}
+    digests: dict[object, dict[str, str]] = {}
+    # Seed by seed, so that a sweep which is cut short has tried every combination.
+    for seed, *values in itertools.product(seeds, *grid.values()):
+        point = [
+            f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
+            for key, value in zip(grid, values, strict=True)
+        ]
+        own = load_config(config, *point, f"seed={seed}")
+        if (data := (own.env.problems, own.evaluation.problems)) not in digests:
+            digests[data] = data_digests(own)
+        identity = identity_of(own, digests[data], own.iterations)
+        words = re.sub(r"[^\w.]+", "-", " ".join(map(str, values))).strip("-.")[:40]
+        name = f"{words}-seed-{seed}-{identity[:8]}".lstrip("-")
+        # By its digest alone, since the words before it change with the grid's keys.
+        run_dir = next(folder.glob(f"*seed-{seed}-{identity[:8]}"), folder / name).absolute()
+        members.setdefault(identity, Member(" ".join(point) or own.name, own, run_dir))
+    return list(members.values())
+
+
+def default_sweep_dir(config: Config) -> Path:
+    return runs_folder() / f"{config.name}-sweep"
+
+
+def owning_sweep_dir(folder: Path) -> AbstractContextManager[None]:
+    if (folder / JOURNAL).exists() or (folder / HISTORY).exists():
+        raise InputError(f"{folder} holds a run or a job; give the sweep a folder of its own")
+    return hold_lock(folder)

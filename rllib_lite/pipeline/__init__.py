@@ -1,0 +1,1 @@
+"""A run below the flow: opening it, its loop, its sources and its stages."""

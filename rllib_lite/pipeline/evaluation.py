@@ -1,0 +1,112 @@
+"""Sharing an evaluation out over the collectors, and storing its results."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rllib_lite.errors import EnvError
+from rllib_lite.intervals import mean_interval
+from rllib_lite.storage import Storage
+from rllib_lite.storage.layout import results_name
+from rllib_lite.storage.records import Evaluation, File, ProblemSet
+from rllib_lite.workers.handles import Handle
+
+if TYPE_CHECKING:
+    from rllib_lite.workers.collector import CollectorRole
+
+_log = logging.getLogger(__name__)
+# Fixed, because a forward pass can round differently in a batch of another size, and results
+# must not depend on the number of workers.
+_CHUNK = 25
+_METADATA = {"rllib_lite": json.dumps({"format": "evaluation", "version": 1})}
+
+Chunk = dict[str, np.ndarray]
+"""Columns with a row for each of the episodes that one call played."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an evaluation plays, fixed before it begins."""
+
+    weights: File
+    numbers: Sequence[int]
+    """Rows of the problems, or without them the numbers of evaluation episodes."""
+    results: str
+
+
+class Scorer:
+    """Remembers the chunks of an evaluation that failed, so a retry plays only the rest."""
+
+    def __init__(
+        self, evaluators: Handle[CollectorRole], storage: Storage, problems: ProblemSet | None
+    ) -> None:
+        self._evaluators, self._storage, self.problems = evaluators, storage, problems
+        self._plan: Plan | None = None
+        self._chunks: dict[int, Chunk] = {}
+
+    def plan(self, iteration: int, weights: File, episodes: int) -> Plan:
+        """With more problems than `episodes`, those played are spread evenly over the file."""
+        if (problems := self.problems) is None:
+            return Plan(weights, range(episodes), results_name(iteration, f"{episodes}-episodes"))
+        episodes = min(episodes, problems.count)
+        numbers = [at * problems.count // episodes for at in range(episodes)]
+        label = f"{episodes}-problems-{problems.file.digest[:8]}"
+        return Plan(weights, numbers, results_name(iteration, label))
+
+    def score(self, plan: Plan) -> Evaluation:
+        """Play the plan, and write a row for each episode."""
+        if plan != self._plan:
+            self._plan, self._chunks = plan, {}
+        starts = range(0, len(plan.numbers), _CHUNK)
+        left = [start for start in starts if start not in self._chunks]
+        for at, chunk in self._evaluators.as_free(self._call(plan, start) for start in left):
+            self._chunks[left[at]] = chunk
+        chunks = [self._chunks[start] for start in starts]
+        evaluation = _stored(self._storage, plan.results, chunks, self.problems)
+        self._plan, self._chunks = None, {}
+        return evaluation
+
+    def _call(self, plan: Plan, start: int) -> Callable[[CollectorRole], Chunk]:
+        weights, numbers = plan.weights, plan.numbers[start : start + _CHUNK]
+        problems = self.problems.file if self.problems else None
+        return lambda collector: collector.evaluate(weights, numbers, problems)
+
+
+def _stored(
+    storage: Storage, name: str, chunks: Sequence[Chunk], problems: ProblemSet | None
+) -> Evaluation:
+    columns = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
+    ids = pa.array(columns["problem_id" if problems else "episode_id"])
+    success, excluded = columns["success"], np.isnan(columns["return"])
+    unknown, returns = np.isnan(success) | excluded, columns["return"][~excluded]
+    if excluded.all():
+        raise EnvError("every evaluation episode's reward is None, NaN or infinite; return numbers")
+    if excluded.any():
+        _log.warning(
+            "%d evaluation episodes had an invalid reward and do not count.", excluded.sum()
+        )
+    table = pa.table(
+        {
+            "problem_id": ids.cast("int64") if problems and problems.integer_ids else ids,
+            "return": pa.array(columns["return"], mask=excluded),
+            "length": columns["length"],
+            "success": pa.array(success, mask=unknown),
+            "seed": columns["seed"],
+        },
+        metadata=_METADATA,
+    )
+    return Evaluation(
+        episodes=len(returns),
+        mean_return=returns.mean(),
+        return_interval=mean_interval(returns),
+        success_rate=None if unknown.all() else np.nan_to_num(success[~excluded]).mean(),
+        results=storage.write(name, lambda path: pq.write_table(table, path)),
+    )

@@ -1,0 +1,64 @@
+"""The training loop, with any way of calling its stages.
+
+initialize -> [ produce -> train -> evaluate now and then -> commit ] -> evaluate
+"""
+
+from collections.abc import Callable
+
+from rllib_lite.pipeline import stages
+from rllib_lite.pipeline.outcome import Outcome
+from rllib_lite.pipeline.run import Run
+from rllib_lite.pipeline.sources import source_for
+from rllib_lite.pipeline.stages import Call
+from rllib_lite.storage.records import Evaluation
+
+Iteration = Callable[[Run], Outcome]
+"""A user's own stages, in place of the source's and of train."""
+
+
+def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
+    """Do what comes next: the first weights, one iteration, or the last evaluation."""
+    with run.recovering():
+        if run.store.progress is None:
+            run.begin(call(stages.initialize, 0, run.cache, run.workers.learners, run.start))
+        elif run.has_iterations_left:
+            _iterate(run, call, own)
+        else:
+            problems, weights = run.data.evaluation, run.checkpoint.state
+            count = problems.count if problems else run.config.evaluation.final_episodes
+            run.finish(call(stages.evaluate, run.iteration, run.cache, run.scorer, weights, count))
+
+
+def _iterate(run: Run, call: Call, own: Iteration | None) -> None:
+    run.clock.start()
+    source, iteration = source_for(run.config), run.checkpoint.next_iteration
+    if own:
+        outcome = own(run)
+    else:
+        data = source.produce(run, call)
+        trained = call(
+            stages.train,
+            iteration,
+            run.cache,
+            run.workers.learners,
+            data.checkpoint,
+            data.batches,
+            data.selection,
+            run.config.iterations,
+        )
+        outcome = Outcome(
+            data.collected, data.persisted, data.selection, trained, others=data.others
+        )
+    evaluation = _evaluate_if_due(run, call, iteration, outcome)
+    if not own:
+        source.look_ahead(run, outcome)
+    run.commit(outcome, evaluation)
+
+
+def _evaluate_if_due(run: Run, call: Call, iteration: int, outcome: Outcome) -> Evaluation | None:
+    settings, weights = run.config.evaluation, outcome.trained.state
+    if not settings.every or iteration % settings.every:
+        return None
+    run.workers.collectors.wait_for_early()  # That is training's time.
+    with run.clock.paused():
+        return call(stages.evaluate, iteration, run.cache, run.scorer, weights, settings.episodes)

@@ -1,0 +1,184 @@
+"""A run in progress: the parts that its stages are handed, and where it stands."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rllib_lite.agents import agent_for
+from rllib_lite.config import Config
+from rllib_lite.errors import DamagedFileError, Error, RunError
+from rllib_lite.loggers import Loggers
+from rllib_lite.pipeline.cache import StageCache
+from rllib_lite.pipeline.clock import Clock
+from rllib_lite.pipeline.datasets import prepare_data
+from rllib_lite.pipeline.evaluation import Scorer
+from rllib_lite.pipeline.identity import identity_of
+from rllib_lite.pipeline.outcome import Outcome, metrics_of, progress_after
+from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import behind_name
+from rllib_lite.storage.records import (
+    Checkpoint,
+    Collected,
+    Evaluation,
+    File,
+    Progress,
+    RunData,
+    Summary,
+    Trained,
+)
+from rllib_lite.storage.store import RunStore
+from rllib_lite.workers.provisioning import Workers
+
+_log = logging.getLogger(__name__)
+
+QUICK_SECONDS = 3.0
+"""A Prefect task for each stage costs up to 0.12 s an iteration, which is to stay under 5%."""
+
+
+class Run:
+    """A user's own iteration reads `config` and `checkpoint`, and calls `path`."""
+
+    def __init__(
+        self,
+        config: Config,
+        store: RunStore,
+        workers: Workers,
+        loggers: Loggers,
+        data: RunData,
+        start: File | None,
+    ) -> None:
+        self.config, self.store, self.storage = config, store, store.storage
+        self.workers, self.data, self.start = workers, data, start
+        self.agent, self.clock = agent_for(config), Clock()
+        self.cache = StageCache(store, identity_of(config, data.digests))
+        self.scorer = Scorer(workers.evaluators, store.storage, data.evaluation)
+        self._loggers = loggers
+        self._warned_of_restart = False
+        self._setbacks = (-1, 0)
+        """The furthest iteration at which damage was met, and how often it was met since."""
+
+    @property
+    def progress(self) -> Progress:
+        assert self.store.progress is not None
+        return self.store.progress
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The last one, from which the next iteration goes on."""
+        return self.progress.checkpoint
+
+    def path(self, file: File) -> Path:
+        """Where a stage's file lies."""
+        return self.storage.root / file.path
+
+    @property
+    def iteration(self) -> int:
+        """How many iterations are done."""
+        return self.store.progress.iteration if self.store.progress else 0
+
+    @property
+    def has_iterations_left(self) -> bool:
+        progress = self.store.progress
+        return not progress or (
+            progress.iteration < self.config.iterations and not progress.stop_reason
+        )
+
+    @property
+    def is_over(self) -> bool:
+        ended = self.store.status["status"] in ("finished", "stopped")
+        return ended and not self.has_iterations_left
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether the next iteration can go into a block, judging by the last."""
+        return not self.cache.waits_for_disk and self.has_iterations_left
+
+    def slow_down(self) -> None:
+        """Have the next iteration run as separate tasks, each with its retries."""
+        self.cache.waits_for_disk = True
+
+    @property
+    def training_problems(self) -> File | None:
+        return self.data.training.file if self.data.training else None
+
+    def next_checkpoint(self, collected: Sequence[Collected], **changes: object) -> Checkpoint:
+        last, behind = self.checkpoint, None
+        if self.config.rollout.overlap:  # A copy, so that it outlasts the pruning of `last`.
+            behind = last.state.model_copy(update={"path": behind_name(last.next_iteration)})
+            if self.storage.damage(behind):
+                self.storage.write(behind.path, self.storage.read(last.state), flush=False)
+        return last.after(collected, behind=behind, **changes)
+
+    def begin(self, trained: Trained) -> None:
+        first = Checkpoint(iteration=0, state=trained.state, weights_digest=trained.weights_digest)
+        self.store.commit(Progress(checkpoint=first))
+
+    def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
+        """Make an iteration count."""
+        before, trained, tally = self.progress, outcome.trained, outcome.tally
+        checkpoint = self.next_checkpoint(
+            outcome.collected, state=trained.state, weights_digest=trained.weights_digest
+        )
+        seconds = self.clock.lap()
+        after = progress_after(before, checkpoint, outcome, evaluation, tally, seconds, self.config)
+        after = self.agent.review(before, after, tally)
+        metrics = metrics_of(after, outcome, evaluation, tally, seconds, self.agent.metrics(tally))
+        self.store.commit(after, metrics)
+        self._loggers.log(metrics, after.env_steps)
+        self.cache.waits_for_disk = sum(outcome.seconds.values()) >= QUICK_SECONDS
+        if tally.restarted and not self._warned_of_restart:
+            self._warned_of_restart = True
+            _log.warning(
+                "%s cannot be restored: replaying an open episode from its seed and actions led "
+                "elsewhere. Fresh episodes were started, so this run will not end on the weights "
+                "of an undisturbed one. metrics.jsonl counts them as restarted_episodes.",
+                self.config.env.id,
+            )
+        _log.info("iteration %d done", after.iteration, extra={"metrics": metrics})
+
+    def finish(self, evaluation: Evaluation) -> None:
+        reason = self.progress.stop_reason
+        self.store.set_status(
+            "stopped" if reason else "finished", reason=reason, evaluation=evaluation.model_dump()
+        )
+
+    @contextlib.contextmanager
+    def recovering(self) -> Iterator[None]:
+        """On a damaged file, go back to the last sound checkpoint instead of failing."""
+        try:
+            yield
+        except DamagedFileError as error:
+            at = self.store.progress.iteration if self.store.progress else -1
+            furthest, count = self._setbacks
+            self._setbacks = (at, 1) if at > furthest else (furthest, count + 1)
+            if self._setbacks[1] > self.config.faults.retries + 1:
+                raise RunError(f"{error}, and remaking it did not help. Check the disk") from None
+            _log.warning("%s.", error)
+            self.workers.collectors.wait_for_early()
+            self.workers.collectors.forget_early()
+            if any(map(self.storage.damage, self.data.files)):
+                self.data = prepare_data(self.storage, self.config, self.data)
+                self.scorer.problems = self.data.evaluation
+            self.store.recover()
+            self.slow_down()
+
+    @contextlib.contextmanager
+    def attempt(self, flow_run_id: str | None) -> Iterator[None]:
+        """Record that the run is going on, and how it ends if it does not finish."""
+        self.store.set_status("running", flow_run_id=flow_run_id)
+        self.clock = Clock()
+        self.slow_down()
+        try:
+            with self._loggers.opened(self.storage.root):
+                yield
+        except BaseException as error:
+            with contextlib.suppress(Error):  # The disk may be what failed.
+                if isinstance(error, Exception):
+                    self.store.set_status("failed", reason=str(error) or repr(error))
+                else:
+                    self.store.set_status("interrupted")
+            raise
+
+    def summary(self) -> Summary:
+        return History(self.storage).summary()

@@ -1,0 +1,103 @@
+"""The `Source` that learns a model of the environment: rollouts -> fit -> imagine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from gymnasium import spaces
+
+from rllib_lite.agents.base import Traits
+from rllib_lite.config import Config
+from rllib_lite.config.schema import DynamicsConfig
+from rllib_lite.errors import InputError
+from rllib_lite.pipeline.cache import StageCache
+from rllib_lite.pipeline.outcome import Outcome
+from rllib_lite.pipeline.run import Run
+from rllib_lite.pipeline.sources.base import Produced, Source
+from rllib_lite.pipeline.stages import Call
+from rllib_lite.storage.records import File, Imagined, Trained
+from rllib_lite.workers.handles import Handle
+
+if TYPE_CHECKING:
+    from rllib_lite.pipeline.sources.dyna_worker import DynaWorker
+    from rllib_lite.workers.learner import LearnerRole
+
+
+class Dyna:
+    def __init__(self, config: Config, dynamics: DynamicsConfig, real: Source) -> None:
+        self._config, self._real, self._trains_on = config, real, dynamics.train_policy_on
+        self.reread = dynamics.history - 1
+        self.planned_steps = {
+            "imagined": dynamics.rollouts * dynamics.horizon,
+            "real": real.planned_steps,
+            "nothing": 0,
+        }[self._trains_on]
+
+    def check(self, traits: Traits) -> None:
+        space = traits.observation_space
+        if not (isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"):
+            raise InputError(
+                f"dynamics predict the change of a Box of floats, but {self._config.env.id} "
+                f"observes {space}; wrap it so that it does, or set dynamics=null"
+            )
+        if traits.is_recurrent and self._trains_on == "imagined":
+            raise InputError(
+                f"{self._config.model.id} is recurrent, but an imagined rollout starts in "
+                "mid-episode, with no state; set dynamics.train_policy_on=real"
+            )
+
+    def produce(self, run: Run, call: Call) -> Produced:
+        data, learners = self._real.produce(run, call), run.workers.learners
+        iteration = data.checkpoint.next_iteration
+        real = [file for own in (*run.store.earlier_batches, data.batches) for file in own]
+        fitted = call(fit, iteration, run.cache, learners, data.checkpoint.state, real)
+        checkpoint = data.checkpoint.model_copy(update={"state": fitted.state})
+        data = replace(data, checkpoint=checkpoint, others={"fit": fitted})
+        if self._trains_on == "imagined":
+            imagined = call(imagine, iteration, run.cache, learners, fitted.state, real)
+            others = {**data.others, "imagine": imagined}
+            return replace(data, batches=[imagined.batch], others=others)
+        return data if self._trains_on == "real" else replace(data, batches=[])
+
+    def look_ahead(self, run: Run, outcome: Outcome) -> None:
+        self._real.look_ahead(run, outcome)
+
+
+def fit(
+    iteration: int,
+    cache: StageCache,
+    learners: Handle[LearnerRole],
+    state: File,
+    real: Sequence[File],
+) -> Trained:
+    """Fit the dynamics in `state` to the `real` batches."""
+
+    def make() -> Trained:
+        return learners.first(lambda learner: _worker(learner).fit(iteration, state, real))
+
+    return cache.once(Trained, cache.key("fit", (state, *real)), iteration, make)
+
+
+def imagine(
+    iteration: int,
+    cache: StageCache,
+    learners: Handle[LearnerRole],
+    state: File,
+    real: Sequence[File],
+) -> Imagined:
+    """Play the policy in `state` inside its own dynamics, from `real` observations."""
+
+    def make() -> Imagined:
+        return learners.first(lambda learner: _worker(learner).imagine(iteration, state, real))
+
+    key = cache.key("imagine", (state, *real))
+    return cache.once(Imagined, key, iteration, make)
+
+
+def _worker(learner: LearnerRole) -> DynaWorker:
+    from rllib_lite.pipeline.sources.dyna_worker import DynaWorker  # Imports torch.
+
+    return learner.helper(DynaWorker)

@@ -1,0 +1,56 @@
+"""The `Source` that plays the policy: collect -> persist -> filter, in one round or more."""
+
+from collections.abc import Sequence
+
+from rllib_lite.agents.base import Traits
+from rllib_lite.config import Config
+from rllib_lite.pipeline.outcome import Outcome
+from rllib_lite.pipeline.run import Run
+from rllib_lite.pipeline.sources.base import Produced
+from rllib_lite.pipeline.stages import Call, Collection, collect, filter, persist
+from rllib_lite.storage.records import Collected, Persisted, Selection
+
+
+class Rollouts:
+    reread = 0
+
+    def __init__(self, config: Config) -> None:
+        rollout, self._config = config.rollout, config
+        self.planned_steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
+
+    def check(self, traits: Traits) -> None:
+        """Whatever the agent can play will do."""
+
+    def produce(self, run: Run, call: Call) -> Produced:
+        cache, collectors, learners = run.cache, run.workers.collectors, run.workers.learners
+        checkpoint, problems = run.checkpoint, run.training_problems
+        iteration, keeps_all = checkpoint.next_iteration, self._config.filter is None
+        collected: list[Collected] = []
+        persisted: list[Persisted] = []
+        selection = Selection(enough=False)
+        while not selection.enough:
+            round = len(collected)
+            collected.append(
+                call(collect, iteration, cache, collectors, run.agent, checkpoint, round, problems)
+            )
+            persisted.append(call(persist, iteration, cache, collectors, collected[-1]))
+            batches = [stored.batch for stored in persisted]
+            selection = call(filter, iteration, cache, learners, batches, keeps_all)
+        if self._config.rollout.overlap and not selection.why_empty:
+            self._collect_early(run, collected)
+        return Produced(checkpoint, batches, collected, persisted, selection)
+
+    def look_ahead(self, run: Run, outcome: Outcome) -> None:
+        if not outcome.selection.why_empty:  # A run may stop after an iteration that was skipped.
+            self._collect_early(run, outcome.collected, state=outcome.trained.state)
+
+    def _collect_early(self, run: Run, collected: Sequence[Collected], **changes: object) -> None:
+        """Have the collectors begin on the next batch, as soon as its weights are known.
+
+        Nothing is recorded. The next collect stage makes the same call, and finds it under way.
+        """
+        following = collected[-1].iteration + 1
+        # Collecting again would write over the files of a stage that is recorded.
+        if following <= self._config.iterations and not run.store.has_recorded(following):
+            checkpoint = run.next_checkpoint(collected, **changes).for_collectors()
+            run.workers.collectors.send_early(Collection(checkpoint, 0, run.training_problems))

@@ -1,1 +1,0 @@
-"""Language models as policies. Needs the extra `llm`."""

@@ -1,1 +1,0 @@
-"""Playing episodes with a policy, for training and for evaluation."""

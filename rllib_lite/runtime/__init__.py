@@ -1,1 +1,0 @@
-"""The run directory, the workers and the stage functions. Knows nothing of Prefect."""

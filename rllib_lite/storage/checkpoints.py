@@ -1,0 +1,72 @@
+"""A learner's state as one safetensors file. docs/formats.md describes the format."""
+
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+import safetensors.numpy
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from rllib_lite.errors import InputError
+from rllib_lite.storage.base import Storage
+from rllib_lite.storage.records import File
+
+CHECKPOINT_VERSION = 1
+_METADATA = "rllib_lite"
+
+Blueprint = dict[str, Any]
+"""All that it takes to build a policy without its environment, as JSON."""
+
+
+class State(NamedTuple):
+    tensors: dict[str, Tensor]
+    """The policy's under `policy.`, and the algorithm's under the names of its attributes."""
+    blueprint: Blueprint
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return section(self.tensors, "policy")
+
+
+def section(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
+    """The tensors of one part of a learner's state, without the prefix."""
+    prefix = f"{part}."
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def write_state(storage: Storage, name: str, state: State, iteration: int) -> File:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in state.tensors.items()}
+    facts = {"format": "checkpoint", "version": CHECKPOINT_VERSION, "iteration": iteration}
+    # Under one key: safetensors orders several at random, and equal states must give equal files.
+    metadata = {_METADATA: json.dumps(facts | {"policy": state.blueprint})}
+    return storage.write(name, _serialized(tensors, metadata), flush=False)
+
+
+def _serialized(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    try:  # The same bytes in a quarter of the time, but NumPy has no bfloat16.
+        return safetensors.numpy.save({name: t.numpy() for name, t in tensors.items()}, metadata)
+    except TypeError:  # Copies, since views that share storage are refused.
+        return safetensors.torch.save({name: t.clone() for name, t in tensors.items()}, metadata)
+
+
+def read_state(storage: Storage, file: File) -> State:
+    data = storage.read(file)
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    facts = json.loads(header["__metadata__"][_METADATA])
+    if facts["version"] > CHECKPOINT_VERSION:
+        raise InputError(
+            f"{storage.root / file.path} has checkpoint format version {facts['version']}, and "
+            f"this rllib-lite reads up to {CHECKPOINT_VERSION}; upgrade rllib-lite"
+        )
+    return State(safetensors.torch.load(data), facts["policy"])
+
+
+def weights_digest(weights: dict[str, Tensor]) -> str:
+    """SHA-256 of the names and bytes of a policy's tensors, normalisers included."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,238 @@
+"""The small references that pass between stages and are kept in the journal."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Self, TypedDict
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
+Metrics = dict[str, int | float | bool | None]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class File(Record):
+    path: str
+    """Relative to the run directory, which can therefore be moved."""
+    digest: str
+    """SHA-256."""
+    size: int
+
+
+class ProblemSet(Record):
+    """A data set, or one side of its split, as the run directory keeps it."""
+
+    file: File
+    count: int
+    integer_ids: bool
+
+
+class RunData(Record):
+    """The problems of a run."""
+
+    digests: dict[str, str] = {}
+    """The digests of the user's own files, by the setting that names them."""
+    training: ProblemSet | None = None
+    evaluation: ProblemSet | None = None
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return tuple({own.file: None for own in (self.training, self.evaluation) if own})
+
+
+class Checkpoint(Record):
+    """The state of a run after `iteration` iterations."""
+
+    iteration: int
+    state: File
+    """Weights, optimiser and normalisers."""
+    open_episodes: tuple[File, ...] = ()
+    """One for each collector, in steps mode."""
+    weights_digest: str
+    rounds: int = 0
+    """Rounds collected so far, and so in groups mode the position in the data."""
+    behind: File | None = None
+    """With `rollout.overlap`, the state before this one, which collects the next batch."""
+
+    @property
+    def next_iteration(self) -> int:
+        return self.iteration + 1
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.state, *self.open_episodes, *([self.behind] if self.behind else []))
+
+    def for_collectors(self) -> "Checkpoint":
+        """What the next batch depends on, and nothing else."""
+        only = {"state": self.behind or self.state, "behind": None, "weights_digest": ""}
+        return self.model_copy(update=only)
+
+    def after(self, collected: Sequence["Collected"], **changes: object) -> "Checkpoint":
+        """One iteration on, as far as its collections decide that."""
+        own = {
+            "iteration": self.next_iteration,
+            "open_episodes": collected[-1].open_episodes,
+            "rounds": self.rounds + len(collected),
+        }
+        return self.model_copy(update=own | changes)
+
+
+class Tally(Record):
+    """Sums over a batch. Episodes count where they end."""
+
+    steps: int = 0
+    episodes: int = 0
+    return_sum: float = 0
+    length_sum: int = 0
+    judged: int = 0
+    """Episodes of which it is known whether they succeeded."""
+    successes: float = 0
+    restarted: int = 0
+    """Open episodes that could not be restored and were replaced by fresh ones."""
+    excluded: int = 0
+    """Episodes left out for an invalid reward. This and the rest are of language models."""
+    unreadable: int = 0
+    answer_tokens: int = 0
+    overflows: int = 0
+    groups: int = 0
+    spread_sum: float = 0
+
+    @classmethod
+    def total(cls, tallies: Sequence[Self]) -> Self:
+        return cls(**{name: sum(getattr(t, name) for t in tallies) for name in cls.model_fields})
+
+
+class Part(NamedTuple):
+    """One collector's share of a batch."""
+
+    rows: File
+    open_episodes: File | None
+    tally: Tally
+    seconds: float
+    """The time that it played for."""
+
+
+class Result(Record):
+    """What a stage returns."""
+
+    key: str = ""
+    """The cache key that it was made under."""
+    cached: bool = Field(False, exclude=True)
+    seconds: float = 0
+    work_seconds: float = 0
+    """The part of it in which a worker played or computed, and did not read, write or wait."""
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """What must be intact for the result to be used again."""
+        raise NotImplementedError
+
+
+class Measured(Result):
+    """A result with figures for its iteration's line of metrics."""
+
+    metrics: Metrics = {}
+
+
+class Collected(Result):
+    iteration: int
+    round: int
+    parts: tuple[File, ...]
+    """Each collector's rows, in scratch files."""
+    open_episodes: tuple[File, ...]
+    tally: Tally
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.parts + self.open_episodes
+
+
+class Persisted(Result):
+    batch: File
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.batch,)
+
+
+class Selection(Measured):
+    verdicts: File | None = None
+    """Every group's score and verdict. Without it, the whole batch is trained on."""
+    enough: bool = True
+    """False if another round should be collected."""
+    why_empty: str | None = None
+    """Set if no group was kept."""
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.verdicts,) if self.verdicts else ()
+
+
+class Trained(Measured):
+    state: File
+    weights_digest: str
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.state,)
+
+
+class Imagined(Measured):
+    batch: File
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.batch,)
+
+
+class Evaluation(Result):
+    episodes: int
+    mean_return: float
+    return_interval: tuple[float, float] | None
+    """Student's 95% interval for the mean."""
+    success_rate: float | None
+    results: File
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.results,)
+
+
+class Progress(Record):
+    """All that a run needs to go on from the end of an iteration."""
+
+    checkpoint: Checkpoint
+    batches: tuple[File, ...] = ()
+    env_steps: int = 0
+    train_seconds: float = 0
+    skips: int = 0
+    """Iterations in a row, up to this one, in which no group was kept."""
+    stop_reason: str | None = None
+    spreads: tuple[float, ...] = ()
+    """A language model's highest in-group spread of returns so far, and then the latest few."""
+    eval_return: float | None = None
+    eval_success: float | None = None
+    best_iteration: int | None = None
+    best_return: float | None = None
+
+    @property
+    def iteration(self) -> int:
+        return self.checkpoint.iteration
+
+
+class Summary(TypedDict):
+    """What `train` returns and `show` prints."""
+
+    status: Status
+    reason: str | None
+    iteration: int
+    iterations: int
+    env_steps: int
+    train_seconds: float
+    eval_return: float | None
+    eval_interval: list[float] | None
+    eval_success: float | None
+    weights_digest: str | None
+    run_dir: str

@@ -1,0 +1,62 @@
+"""Finding the last iteration whose files are sound."""
+
+import logging
+
+from rllib_lite.config.schema import StorageConfig
+from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import CHECKPOINTS
+from rllib_lite.storage.records import File
+
+_log = logging.getLogger(__name__)
+
+
+def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> int:
+    """The iteration to go on from, or -1 to start over. Warns of all damage that it finds.
+
+    A damaged batch is remade by going back before it, if one of the latest checkpoints is that
+    old or it is of the last `needed` iterations, which training reads again. An older batch is
+    only reported.
+    """
+    if not history.iterations:
+        return -1
+    storage, last = history.storage, max(history.iterations)
+    damaged = _damaged_batches(history, last - (keep.keep_rollouts or last))
+    oldest_remade = last + 1 - max(keep.keep_checkpoints - 1, needed)
+    if lost := [damage for number, damage in damaged if number < oldest_remade]:
+        _log.warning(
+            "%s%s. No kept checkpoint is old enough to remake that; training does not need it.",
+            lost[0],
+            f", and {len(lost) - 1} later batches are damaged too" if lost[1:] else "",
+        )
+    findings = [damage for number, damage in damaged if number >= oldest_remade]
+    limit = min((number - 1 for number, _ in damaged if number >= oldest_remade), default=last)
+
+    on_disk = {int(name) for name in storage.names(CHECKPOINTS) if name.isdecimal()}
+    found = -1
+    for number in sorted((on_disk | {last}) & set(history.iterations), reverse=True):
+        progress = history.progress(number)
+        if number > limit or not progress:
+            continue
+        bad = [*filter(None, map(storage.damage, progress.checkpoint.files))]
+        findings += bad[:1]
+        if not bad:
+            found = number
+            break
+    if findings:
+        where = "the start" if found < 0 else f"the checkpoint of iteration {found}"
+        _log.warning(
+            "%s. Falling back to %s and remaking what follows.", "; ".join(findings), where
+        )
+    return found
+
+
+def _damaged_batches(history: History, after: int) -> list[tuple[int, str]]:
+    """Reads only the batches whose size or time has changed, so that resuming stays quick."""
+    storage = history.storage
+    return [
+        (number, damage)
+        for number, entry in history.iterations.items()
+        for batch in (entry["progress"]["batches"] if number > after else ())
+        if not storage.is_untouched(batch["path"], batch["size"], entry["time"])
+        if (damage := storage.damage(File(**batch)))
+    ]

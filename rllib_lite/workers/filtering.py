@@ -1,0 +1,78 @@
+"""The filter stage's work: verdicts on stored batches, kept as a Parquet file."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rllib_lite.agents.evaluation import finished_episodes
+from rllib_lite.config.filtering import FilterConfig
+from rllib_lite.data.batch import Batch
+from rllib_lite.filters.reward_filter import Verdicts, judge_groups
+from rllib_lite.filters.selection import KEPT
+from rllib_lite.storage import Storage
+from rllib_lite.storage.layout import verdicts_name
+from rllib_lite.storage.records import File, Selection
+
+_METADATA = {"rllib_lite": json.dumps({"format": "groups", "version": 1})}
+
+
+def select(
+    storage: Storage, config: FilterConfig, iteration: int, batches: Sequence[File]
+) -> Selection:
+    """Judge the groups of all rounds so far together. Only the last round's verdicts are stored."""
+    batch = _read(storage, batches)
+    verdicts = judge_groups(batch, config.for_any_counts())
+    if verdicts.kept.sum() < config.min_groups and len(batches) < config.max_rounds:
+        return Selection(enough=False)
+    episodes, groups = verdicts.episodes, verdicts.episodes.groups
+    columns = {
+        "iteration": np.full(len(groups), iteration),
+        "group_id": groups.ids,
+        "episodes": groups.sizes,
+        "return_mean": groups.mean(episodes.returns, episodes.magnitudes),
+        "return_std": groups.std(episodes.returns, episodes.magnitudes),
+        "score": verdicts.scores,
+        "verdict": verdicts.verdicts,
+    }
+    table = pa.table(columns, metadata=_METADATA)
+    return Selection(
+        verdicts=storage.write(verdicts_name(iteration), lambda path: pq.write_table(table, path)),
+        why_empty=None if verdicts.kept.any() else _why_empty(batch, verdicts, config.metric),
+        metrics={**verdicts.metrics()},
+    )
+
+
+def selected_rows(storage: Storage, batches: Sequence[File], selection: Selection) -> Batch:
+    batch = _read(storage, batches)
+    if selection.verdicts is None:
+        return batch
+    table = pq.ParquetFile(storage.fetch(selection.verdicts)).read().to_pydict()
+    kept = np.compress(np.array(table["verdict"]) == KEPT, table["group_id"])
+    return batch[np.isin(batch.rows["group_id"].numpy(), kept)]
+
+
+def _read(storage: Storage, batches: Sequence[File]) -> Batch:
+    return Batch.concat([Batch.read(storage.fetch(batch)) for batch in batches])
+
+
+def _why_empty(batch: Batch, verdicts: Verdicts, metric: str) -> str:
+    returns, success = verdicts.episodes.returns, finished_episodes(batch)["success"]
+    low, high = f"{returns.min():g}", f"{returns.max():g}"
+    evidence = f"return {low}" if low == high else f"returns {low} to {high}"
+    if np.isnan(success).any():
+        success = returns > 0
+        evidence += "; the environment reports no success, so a return above 0 is taken for it"
+    if success.all():
+        return f"every episode succeeds ({evidence}). There is nothing left to learn here"
+    if not success.any():
+        return (
+            f"every episode fails ({evidence}). The policy gets no signal: try easier problems, "
+            "a denser reward or a larger rollout.group_size"
+        )
+    return (
+        f"some episodes succeed and some fail ({evidence}), but every group scores zero on "
+        f"{metric}. The outcome depends on the reset, not on what the policy samples"
+    )

@@ -1,0 +1,95 @@
+"""A role's workers as one object, whose calls are functions that mypy checks against the role."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Generic, Protocol
+
+from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from rllib_lite.cluster.embedded import EMBEDDED
+from rllib_lite.cluster.waiting import References, wait_for
+from rllib_lite.workers.roles import Assignment, MakeRole, R, RoleT, RoleWorker
+
+
+class Group(Protocol[RoleT]):
+    size: int
+
+    def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
+        """Build the role. Returns what is still to be waited for."""
+
+    def all(self, call: Callable[[RoleT], R], timeout: float) -> list[R]: ...
+
+    def first(self, call: Callable[[RoleT], R], timeout: float) -> R: ...
+
+    def as_free(
+        self, calls: Iterable[Callable[[RoleT], R]], timeout: float
+    ) -> Iterator[tuple[int, R]]:
+        """Give each call to the next free worker. Yields its position and result as it ends."""
+
+    def send(self, call: Callable[[RoleT], object]) -> References:
+        """Start `call` on all workers without waiting, if they can work meanwhile."""
+
+    def close(self) -> None: ...
+
+
+class RemoteGroup(Generic[RoleT]):
+    def __init__(self, name: str, pool: RayResourcePool, size: int, timeout: float) -> None:
+        worker = RayClassWithInitArgs(RoleWorker, name, (str(Path.cwd()), sys.path))
+        self._group = RayWorkerGroup(pool, worker, name, world_size=size, timeout=timeout)
+        self._name, self.size = name, size
+
+    def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
+        return self._to_all(RoleWorker.begin, make, assignment)
+
+    def all(self, call: Callable[[RoleT], R], timeout: float) -> list[R]:
+        return wait_for(self._to_all(RoleWorker.run, call), timeout)
+
+    def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
+        self._group.timeout = timeout
+        return self._group.execute_rank_zero_sync(RoleWorker.run.__name__, call)
+
+    def as_free(
+        self, calls: Iterable[Callable[[RoleT], R]], timeout: float
+    ) -> Iterator[tuple[int, R]]:
+        self._group.timeout = timeout
+        return self._group.execute_as_free(RoleWorker.run.__name__, ([call] for call in calls))
+
+    def send(self, call: Callable[[RoleT], object]) -> References:
+        return self._to_all(RoleWorker.run, call) if EMBEDDED.reachable() else {}
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _to_all(self, method: Callable[..., object], *args: object) -> References:
+        references = self._group.execute_all_async(method.__name__, *args)
+        return {f"{self._name} rank {rank}": own for rank, own in enumerate(references)}
+
+
+class LocalGroup(Generic[RoleT]):
+    """A group of one, in the flow's own process."""
+
+    size = 1
+
+    def __init__(self, name: str) -> None:
+        self._worker = RoleWorker[RoleT](name)
+
+    def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
+        self._worker.begin(make, assignment)
+        return {}
+
+    def all(self, call: Callable[[RoleT], R], timeout: float) -> list[R]:
+        return [self.first(call, timeout)]
+
+    def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
+        return self._worker.run(call)
+
+    def as_free(
+        self, calls: Iterable[Callable[[RoleT], R]], timeout: float
+    ) -> Iterator[tuple[int, R]]:
+        return enumerate(self.first(call, timeout) for call in calls)
+
+    def send(self, call: Callable[[RoleT], object]) -> References:
+        return {}
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,122 @@
+"""A learner process: makes the first weights, filters, and trains."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Self, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rllib_lite.agents import agent_for
+from rllib_lite.algorithms.learner import Peers
+from rllib_lite.algorithms.trainer import Trainer
+from rllib_lite.seeds import derive_seed
+from rllib_lite.storage.checkpoints import State, read_state, weights_digest, write_state
+from rllib_lite.storage.layout import SCRATCH, state_name
+from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection, Trained
+from rllib_lite.workers.filtering import select, selected_rows
+from rllib_lite.workers.hardware import device_of, threads_of
+from rllib_lite.workers.roles import Assignment
+
+T = TypeVar("T")
+
+
+class LearnerRole:
+    """Keeps its state warm, tagged with the checkpoint that it equals.
+
+    On a mismatch it reloads, so a retry never applies an update twice.
+    """
+
+    def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
+        self.config, self.storage = assignment.config, assignment.storage
+        self.agent, self.threads = agent_for(self.config), threads_of(assignment, world_size)
+        self._factory, self._device = assignment.factory, torch.device(device_of(assignment))
+        self._peers = meet_peers(
+            self.storage.root / SCRATCH / f"learners-{assignment.nonce}",
+            self._device.type,
+            rank,
+            world_size,
+            self.config.faults.train_seconds + 60,
+        )
+        self._trainer: Trainer | None = None
+        self._state: File | None = None
+        self._helpers: dict[object, object] = {}
+
+    def initialize(self, start: File | None) -> Trained:
+        seed = derive_seed(self.config.seed, "weights")
+        weights = read_state(self.storage, start) if start else None
+        self._trainer = self._trainer_of(self.agent.new_policy(self._factory, seed, weights))
+        return self.save(state_name(0), 0, {})
+
+    def select(self, iteration: int, batches: Sequence[File]) -> Selection:
+        assert self.config.filter is not None
+        return select(self.storage, self.config.filter, iteration, batches)
+
+    def train(
+        self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
+    ) -> Trained | None:
+        """Rank 0 writes the new state and returns it; `adopt` then tells the others of it."""
+        iteration, trainer = checkpoint.next_iteration, self.change(checkpoint.state)
+        batch = selected_rows(self.storage, batches, selection) if batches else None
+        if trainer.backend.threads and not self.config.learner.threads:
+            torch.set_num_threads(trainer.backend.threads)
+        started = time.perf_counter()
+        metrics: Metrics = {**trainer.update(batch, iteration)} if batch else {"updates": 0}
+        if self._peers.rank:
+            return None
+        work = {"work_seconds": time.perf_counter() - started}
+        return self.save(state_name(iteration), iteration, metrics).model_copy(update=work)
+
+    def adopt(self, state: File) -> None:
+        self._state = state
+
+    def change(self, state: File) -> Trainer:
+        """The trainer in `state`. It counts as equal to no file until it is saved."""
+        trainer, warm, self._state = self._trainer, self._state, None
+        if trainer is None or state != warm:
+            stored = read_state(self.storage, state)
+            # A new algorithm, since a failed update may have left attributes that no file has.
+            policy = trainer.learner.policy if trainer else self.agent.stored_policy(stored)
+            self._trainer = trainer = self._trainer_of(policy)
+            trainer.load(stored.tensors)
+        return trainer
+
+    def save(self, name: str, iteration: int, metrics: Metrics) -> Trained:
+        assert self._trainer is not None
+        state = State(self._trainer.state(), self.agent.blueprint(self._trainer.learner.policy))
+        self._state = write_state(self.storage, name, state, iteration)
+        digest = weights_digest(state.weights)
+        return Trained(state=self._state, weights_digest=digest, metrics=metrics)
+
+    def helper(self, kind: Callable[[Self], T]) -> T:
+        """This process's one instance of `kind`, in which a source keeps what it has read warm."""
+        if kind not in self._helpers:
+            self._helpers[kind] = kind(self)
+        return cast(T, self._helpers[kind])
+
+    def _trainer_of(self, policy: nn.Module) -> Trainer:
+        backend = self.agent.backend(policy.to(self._device), self._device)
+        return Trainer(self.config, policy, backend, self._device, self._peers)
+
+
+def meet_peers(path: Path, device: str, rank: int, size: int, timeout: float) -> Peers:
+    """Learners find each other through a file, since torch's TCP store listens everywhere."""
+    if size == 1:
+        return Peers()
+    if os.environ["MASTER_ADDR"] in ("127.0.0.1", "::1"):
+        # Both would otherwise listen on the address of the machine's name.
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo0" if os.uname().sysname == "Darwin" else "lo")
+    path.parent.mkdir(exist_ok=True)
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        store=dist.FileStore(str(path), size),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=timeout),
+    )
+    return Peers(rank, size, dist.all_reduce)

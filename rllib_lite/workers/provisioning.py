@@ -1,0 +1,146 @@
+"""A run's cluster and workers, built when first needed and again after any loss."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rllib_lite.agents import agent_for
+from rllib_lite.cluster import RayResourcePool
+from rllib_lite.cluster.embedded import EMBEDDED
+from rllib_lite.cluster.nodes import gpu_count
+from rllib_lite.cluster.providers import Lent, Provider, choose_provider
+from rllib_lite.cluster.waiting import wait_for
+from rllib_lite.config import Config
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.errors import Error, InputError
+from rllib_lite.storage import Storage
+from rllib_lite.workers.groups import Group, LocalGroup, RemoteGroup
+from rllib_lite.workers.handles import Handle, guarding
+from rllib_lite.workers.preflight import check_nodes
+from rllib_lite.workers.roles import Assignment, RoleT, make_collector, make_learner
+
+if TYPE_CHECKING:
+    from rllib_lite.workers.collector import CollectorRole
+    from rllib_lite.workers.learner import LearnerRole
+
+_PLACEMENT_SECONDS, _CLOSE_SECONDS = 10, 5
+
+
+def _slots(config: Config, *, learns: bool = True) -> tuple[int, int]:
+    """The CPUs that a run reserves, and the GPUs that it could use. Its two roles share them."""
+    collectors, learners = config.rollout.workers, config.learner.workers * learns
+    return max(collectors, learners), max(collectors * agent_for(config).is_large, learners)
+
+
+@contextlib.contextmanager
+def shared_cluster(folder: Path, *configs: Config) -> Iterator[Provider]:
+    """One cluster for all of these runs, which starts when the first of them needs it."""
+    cpus, gpus = map(max, zip(*map(_slots, configs), strict=True))
+    provider = choose_provider(configs[0], folder, max(cpus, 1), gpus)
+    try:
+        yield Lent(provider)
+    finally:
+        provider.release()
+
+
+class Workers:
+    """`cluster` is one that is shared with other runs. By default the config chooses."""
+
+    def __init__(
+        self,
+        config: Config,
+        storage: Storage,
+        factory: EnvFactory,
+        cluster: Provider | None = None,
+        *,
+        learns: bool = True,
+    ) -> None:
+        self._config, self._storage, self._factory = config, storage, factory
+        self.faults, self._learns = config.faults, learns
+        self._cpus, self._gpus = _slots(config, learns=learns)
+        self._shared, self._provider = cluster, cluster
+        self._collectors: Group[CollectorRole] | None = None
+        self._learners: Group[LearnerRole] | None = None
+        self.collectors = Handle(self, self._collector_group, "collect_seconds")
+        self.evaluators = Handle(self, self._collector_group, "evaluate_seconds")
+        self.learners = Handle(self, self._learner_group, "train_seconds")
+
+    def provision(self) -> None:
+        if self._collectors:
+            return
+        with guarding(self, "provision_seconds", always_dismiss=True):
+            if self._cpus:  # Otherwise every role runs in this process.
+                self._provider = self._provider or choose_provider(
+                    self._config, self._storage.root, self._cpus, self._gpus
+                )
+                self._provider.connect()
+                if not EMBEDDED.running:  # Its one node is this machine.
+                    check_nodes(self._storage, self._factory, self.faults.provision_seconds)
+            self._build()
+
+    def dismiss(self) -> None:
+        groups, self._collectors, self._learners = (self._collectors, self._learners), None, None
+        self.collectors.forget_early()
+        for group in groups:
+            if group:
+                group.close()
+
+    def release(self, *, gently: bool = False) -> None:
+        """End the workers and give up the cluster. `gently` lets environments close first."""
+        try:
+            if gently and self._collectors:
+                with contextlib.suppress(Error):
+                    self._collectors.all(lambda collector: collector.close(), _CLOSE_SECONDS)
+            self.dismiss()
+        finally:
+            provider, self._provider = self._provider, self._shared
+            if provider:
+                provider.release()
+
+    def _collector_group(self) -> Group[CollectorRole]:
+        self.provision()
+        assert self._collectors
+        return self._collectors
+
+    def _learner_group(self) -> Group[LearnerRole]:
+        self.provision()
+        assert self._learners
+        return self._learners
+
+    def _build(self) -> None:
+        config, use_gpu = self._config, self._wants_gpus()
+        # The two roles take turns, so they share slots. One on a GPU reserves that alone.
+        cpus = fast = RayResourcePool([1] * max(self._cpus, 1), timeout=_PLACEMENT_SECONDS)
+        if use_gpu:
+            fast = RayResourcePool(
+                [1] * self._gpus, True, cpus_per_process=0, timeout=_PLACEMENT_SECONDS
+            )
+        may_use_gpu = use_gpu or (not self._gpus and config.learner.device != "cpu")
+        given = Assignment(config, self._storage, self._factory, may_use_gpu, secrets.token_hex(8))
+        pool = fast if agent_for(config).is_large else cpus
+        # Not waited for until both have begun, so that all workers import torch at the same time.
+        self._collectors = self._group("collector", pool, config.rollout.workers)
+        starting = {**self._collectors.begin(make_collector, given)}
+        if self._learns:
+            self._learners = self._group("learner", fast, config.learner.workers)
+            starting |= self._learners.begin(make_learner, given)
+        wait_for(starting, self.faults.provision_seconds)
+
+    def _group(self, name: str, pool: RayResourcePool, size: int) -> Group[RoleT]:
+        timeout = self.faults.provision_seconds
+        return RemoteGroup(name, pool, size, timeout) if size else LocalGroup(name)
+
+    def _wants_gpus(self) -> bool:
+        device, needed = self._config.learner.device, self._gpus
+        if not needed or device == "cpu":
+            return False
+        if (found := gpu_count()) < needed and device == "cuda":
+            raise InputError(
+                f"learner.device is cuda, which needs a GPU for each of {needed} workers, but "
+                f"the cluster has {found}; set learner.device=cpu or use a cluster with GPUs"
+            )
+        return found >= needed

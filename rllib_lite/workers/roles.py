@@ -1,0 +1,108 @@
+"""The shell round a collector or a learner, on a Ray worker or in the flow's own process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+
+from rllib_lite.cluster import Worker
+from rllib_lite.config import Config
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.errors import EnvError, Error, RunError
+from rllib_lite.storage import Storage
+from rllib_lite.workers.memory import give_memory_back, keep_freed_memory, loading
+
+if TYPE_CHECKING:
+    from rllib_lite.workers.collector import CollectorRole
+    from rllib_lite.workers.learner import LearnerRole
+
+_WORTH_TIDYING_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Assignment:
+    config: Config
+    storage: Storage
+    factory: EnvFactory
+    may_use_gpu: bool
+    nonce: str
+    """Differs each time the workers are built."""
+
+
+class Role(Protocol):
+    threads: int
+
+
+RoleT = TypeVar("RoleT", bound=Role)
+R = TypeVar("R")
+MakeRole = Callable[[Assignment, int, int], RoleT]
+"""Builds a role from its assignment, its rank and the size of its group."""
+
+
+# The roles are imported late, so that the flow's process need not load torch.
+
+
+def make_collector(assignment: Assignment, rank: int, world_size: int) -> CollectorRole:
+    from rllib_lite.workers.collector import CollectorRole
+
+    return CollectorRole(assignment, rank, world_size)
+
+
+def make_learner(assignment: Assignment, rank: int, world_size: int) -> LearnerRole:
+    from rllib_lite.workers.learner import LearnerRole
+
+    return LearnerRole(assignment, rank, world_size)
+
+
+def follow_caller(working_dir: str, import_path: Sequence[str]) -> None:
+    """Let a worker find the user's modules and files where the flow's process does."""
+    with contextlib.suppress(OSError):
+        os.chdir(working_dir)
+    sys.path.extend(entry for entry in (working_dir, *import_path) if entry not in sys.path)
+
+
+class RoleWorker(Worker, Generic[RoleT]):
+    def __init__(self, name: str, caller: tuple[str, Sequence[str]] | None = None) -> None:
+        self._name = name
+        self._has_own_process = caller is not None
+        if caller:
+            follow_caller(*caller)
+            keep_freed_memory()
+
+    def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> None:
+        """Apart from `__init__`, since unpickling the assignment may import the user's code."""
+        with self._explaining(), loading() if self._has_own_process else contextlib.nullcontext():
+            self._role = make(assignment, self.rank, self.world_size)
+
+    def run(self, call: Callable[[RoleT], R]) -> R:
+        import torch
+
+        # Ray gives an actor one thread, and a calling program has a number of its own.
+        before, started = torch.get_num_threads(), time.monotonic()
+        torch.set_num_threads(self._role.threads)
+        try:
+            with self._explaining():
+                return call(self._role)
+        finally:
+            torch.set_num_threads(before)
+            if self._has_own_process and time.monotonic() - started > _WORTH_TIDYING_SECONDS:
+                give_memory_back()
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Only the package's errors leave a worker, so the flow can always unpickle them."""
+        who = f"{self._name} rank {self.rank}"
+        try:
+            yield
+        except EnvError as error:
+            raise EnvError(f"on {who}, {error}") from error.__cause__
+        except Error:
+            raise
+        except Exception as error:
+            raise RunError(f"{who} failed:\n{traceback.format_exc().rstrip()}") from error

@@ -1,0 +1,54 @@
+"""When a task is retried, and how a cache hit is shown."""
+
+import logging
+from typing import Any, TypeVar
+
+from prefect import State, Task, get_run_logger
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import TaskRun
+from prefect.transactions import TransactionState, get_transaction
+
+from rllib_lite.config.schema import FaultsConfig
+from rllib_lite.errors import in_brief
+from rllib_lite.storage.records import Result
+
+_log = logging.getLogger(__name__)
+_LONGEST_WAIT_SECONDS = 60
+R = TypeVar("R", bound=Result)
+
+# Prefect's own cache is off: `reported` says why.
+PLAIN: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
+
+
+def retried(faults: FaultsConfig) -> dict[str, Any]:
+    waits = [
+        min(faults.backoff_seconds * 2**n, _LONGEST_WAIT_SECONDS) for n in range(faults.retries)
+    ]
+    retries = {"retries": faults.retries, "retry_delay_seconds": waits}
+    return PLAIN | retries | {"retry_condition_fn": _retry}
+
+
+def _retry(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+    error = state.data
+    if not getattr(error, "retryable", True):
+        return False
+    _log.warning(
+        "%s failed, and is tried again (%d of %d): %s",
+        task_run.name,
+        task_run.run_count,
+        task.retries,
+        in_brief(error),
+    )
+    return True
+
+
+def reported(result: R) -> R:
+    """Tell Prefect the stage's cache key, and end the task as Cached if the key was a hit.
+
+    The cache is the run's journal, not Prefect's result storage: that would call a deleted file
+    a hit, and would not move with the run directory.
+    """
+    get_run_logger().info("Cache key %s: %s", result.key, "hit" if result.cached else "miss")
+    if result.cached and (transaction := get_transaction()):
+        transaction.state = TransactionState.COMMITTED
+    return result

@@ -1,0 +1,59 @@
+"""The rules of docs/architecture.md that import-linter cannot check."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCE = {
+    str(path.relative_to(ROOT)).removeprefix("rllib_lite/"): path.read_text()
+    for folder in ("rllib_lite", "flows", "tasks")
+    for path in (ROOT / folder).rglob("*.py")
+}
+
+
+@pytest.mark.parametrize(
+    ("question", "allowed"),
+    [
+        (
+            r"config\.language\b(?! import)|[\"']language[\"']",
+            ("agents/__init__", "agents/language/"),
+        ),
+        # The policy holds the ensemble, since `load_policy` gives it as `dynamics_model`.
+        (r"config\.dynamics|[\"']dynamics[\"']", ("pipeline/sources/", "policies/policy")),
+        (r"PPOSettings|\.estimator\b(?! without)", ("algorithms/ppo", "algorithms/advantages")),
+        (r"config\.engine", ("agents/language/policy",)),
+        (r"LocalStorage", ("storage/__init__", "storage/local", "jobs/champions")),
+    ],
+)
+def test_only_a_seam_asks_what_kind_of_run_it_is(question, allowed):
+    asking = [name for name, text in SOURCE.items() if re.search(question, text)]
+    assert asking
+    assert [name for name in asking if not name.startswith(("config/", *allowed))] == []
+
+
+def test_no_folder_has_more_than_16_python_files():
+    folders = ("rllib_lite", "flows", "tasks", "tests", "benchmarks", "examples")
+    counts = Counter(path.parent for name in folders for path in (ROOT / name).rglob("*.py"))
+    assert {folder: count for folder, count in counts.items() if count > 16} == {}
+
+
+def test_the_product_mocks_nothing_and_hides_no_argument():
+    assert [name for name, text in SOURCE.items() if re.search(r"unittest|ContextVar", text)] == []
+
+
+def test_collectors_and_learners_import_neither_ray_nor_prefect():
+    script = (
+        "import sys, rllib_lite.workers.collector, rllib_lite.workers.learner;"
+        "sys.exit(bool({'ray', 'prefect'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_flows_import_no_torch():
+    script = "import sys, rllib_lite.flows.deployments; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
