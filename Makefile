@@ -19,8 +19,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/rllib-lite train cartpole-grpo
 
+# Three processes for two cores, since tests of Ray and Prefect spend a third of their time waiting.
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

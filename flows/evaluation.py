@@ -9,8 +9,9 @@ from typing import Any
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.server import prefect_server
 from rllib_lite.hosting.supervision import Cancellation, cancelled, obeying_cancel
-from rllib_lite.jobs.evaluation import EvaluationJob, EvaluationSummary, open_evaluation
+from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
 from rllib_lite.reports.artifacts import evaluation_summary
+from rllib_lite.storage.records import EvaluationSummary
 from rllib_lite.tasks import stages as tasks
 from rllib_lite.tasks.page import publish
 

@@ -10,13 +10,14 @@ from prefect import Task, task
 
 from rllib_lite.config.schema import FaultsConfig
 from rllib_lite.errors import in_brief
-from rllib_lite.jobs.evaluation import EvaluationJob, EvaluationSummary
+from rllib_lite.jobs.evaluation import EvaluationJob
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.stages import P, R, directly
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CURVE
+from rllib_lite.storage.records import EvaluationSummary
 from rllib_lite.tasks.retries import PLAIN, reported, retried
 from rllib_lite.workers.provisioning import Workers
 

@@ -11,7 +11,7 @@ from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
 from rllib_lite.reports import wording
 from rllib_lite.storage.layout import CONFIG, CURVE
-from rllib_lite.storage.records import Summary
+from rllib_lite.storage.records import EvaluationSummary, Summary
 
 
 def _short(path: str | Path) -> str:
@@ -47,8 +47,9 @@ def summary_text(summary: Summary) -> str:
     )
 
 
-def evaluation_text(evaluation: Mapping[str, Any]) -> str:
-    paths = {name: _short(evaluation[name]) for name in ("results", "video") if evaluation[name]}
+def evaluation_text(evaluation: EvaluationSummary) -> str:
+    video = evaluation["video"]
+    paths = {"results": _short(evaluation["results"]), "video": video and _short(video)}
     return _table(wording.evaluation_lines(evaluation) | paths)
 
 

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
 
 from rllib_lite.agents import agent_for
 from rllib_lite.cluster.providers import Provider
@@ -22,19 +21,10 @@ from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
+from rllib_lite.storage.records import EvaluationSummary
 from rllib_lite.workers.provisioning import Workers
 
 _EPISODES = 100
-
-
-class EvaluationSummary(TypedDict):
-    iteration: int
-    episodes: int
-    mean_return: float
-    return_interval: list[float] | None
-    success_rate: float | None
-    results: str
-    video: str | None
 
 
 class EvaluationJob:

@@ -11,13 +11,14 @@ from rllib_lite.config.schedules import Promotion, check_comparable
 from rllib_lite.errors import InputError, NonFiniteError, StartingWeightsError, in_brief
 from rllib_lite.jobs.champions import Event, Job, Tick
 from rllib_lite.jobs.comparison import Comparison, compare, read_returns
-from rllib_lite.jobs.evaluation import EvaluationJob, EvaluationSummary, open_evaluation
+from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
 from rllib_lite.pipeline.identity import data_digests, identity_of
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
 from rllib_lite.problems.lines import is_id
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage.history import History
+from rllib_lite.storage.records import EvaluationSummary
 from rllib_lite.workers.provisioning import shared_cluster
 
 _log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from rllib_lite.reports import markdown, wording
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.storage import layout
 from rllib_lite.storage.history import History
+from rllib_lite.storage.records import EvaluationSummary
 
 _MOST_ROWS, _BAR_CELLS = 200, 20
 _DESCRIPTIONS = {
@@ -51,7 +52,7 @@ def of_run(history: History, *, brief: bool = False) -> dict[str, Any]:
     return found
 
 
-def evaluation_summary(evaluation: Mapping[str, Any]) -> str:
+def evaluation_summary(evaluation: EvaluationSummary) -> str:
     return _facts("Evaluation", wording.evaluation_lines(evaluation))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rllib_lite.storage.records import Summary
+from rllib_lite.storage.records import EvaluationSummary, Summary
 
 Lines = dict[str, str | None]
 
@@ -32,7 +32,7 @@ def run_lines(summary: Summary) -> Lines:
     }
 
 
-def evaluation_lines(evaluation: Mapping[str, Any]) -> Lines:
+def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
     return {
         "checkpoint": f"iteration {evaluation['iteration']}",
         "episodes": f"{evaluation['episodes']:,}",

@@ -236,3 +236,15 @@ class Summary(TypedDict):
     eval_success: float | None
     weights_digest: str | None
     run_dir: str
+
+
+class EvaluationSummary(TypedDict):
+    """What `evaluate` returns and prints."""
+
+    iteration: int
+    episodes: int
+    mean_return: float
+    return_interval: list[float] | None
+    success_rate: float | None
+    results: str
+    video: str | None

@@ -35,6 +35,14 @@ def test_scalars_in_kwargs_keep_their_meaning_through_a_saved_config(tmp_path):
     assert load_text(tmp_path, config_text(config)) == config
 
 
+def test_codes_stay_text_and_merge_keys_merge(tmp_path):
+    kwargs = "{a: &a {x: 0x1F, y: .5e3, z: 0o7}, b: {<<: *a, z: 2026-01-02 10:00:00}}"
+    assert load_text(tmp_path, TEXT, f"env.kwargs={kwargs}").env.kwargs == {
+        "a": {"x": "0x1F", "y": 500.0, "z": "0o7"},
+        "b": {"x": "0x1F", "y": 500.0, "z": "2026-01-02 10:00:00"},
+    }
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

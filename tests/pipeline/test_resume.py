@@ -49,8 +49,7 @@ def test_other_weights_or_another_seed_never_hit_the_cache(tmp_path):
         entries = map(json.loads, (tmp_path / f"{name}/journal.jsonl").read_text().splitlines())
         keys.append({(e["stage"], e["iteration"]): e["key"] for e in entries if "key" in e})
     assert not set(keys[0].values()) & set(keys[1].values())
-    same = {stage for stage in keys[0] if keys[0][stage] == keys[2][stage]}
-    assert same == {("collect", 1), ("persist", 1), ("filter", 1)}
+    assert not set(keys[0].values()) & set(keys[2].values())
 
 
 def test_raising_iterations_extends_a_finished_run(tmp_path):

@@ -57,7 +57,7 @@ def with_adapter(model: Any, config: LanguageConfig) -> Any:
 
 
 def fingerprint(model: Any, tokenizer: Any) -> str:
-    """Of the template and the first values of every weight: enough to tell releases apart."""
+    """A digest of the template and the first values of every weight, to tell releases apart."""
     digest = hashlib.sha256(f"{len(tokenizer)} {tokenizer.chat_template}".encode())
     for _, weight in sorted(model.named_parameters()):
         digest.update(weight.detach().flatten()[:256].numpy().data)

@@ -24,7 +24,7 @@ class Decisions:
 
     context: Tokens
     positions: Sequence[int]
-    """Of each sampled token. The one before it predicts it."""
+    """The position of each sampled token. The one before it predicts it."""
     tokens: Sequence[int]
     allowed: Sequence[Tokens | None]
     """What each was chosen among, if not the whole vocabulary."""
