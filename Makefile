@@ -19,9 +19,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/rllib-lite train cartpole-grpo
 
-# Three processes for two cores, since tests of Ray and Prefect spend a third of their time waiting.
 test: lint
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,7 +44,7 @@ packaging: install
 	$(BIN)/pytest -m slow -s tests/test_packaging.py
 
 chaos: install
-	$(BIN)/pytest -m slow -s tests/chaos tests/flows tests/cluster/test_many_nodes.py
+	$(BIN)/pytest -m slow -s tests/chaos tests/hosting tests/flows tests/pipeline tests/cluster/test_many_nodes.py
 
 # Needs kube-apiserver and etcd. If they are not on the PATH, micromamba fetches them.
 kuberay: install

@@ -116,11 +116,15 @@ def evaluate(
         str, Field(description="A data set to play instead, each problem once.")
     ] = "",
     best: Annotated[bool, Field(description="Take the best-evaluated one, not the last.")] = False,
+    encoding: Annotated[
+        str, Field(description="The encoding of the problems, such as cp1251. Usually not needed.")
+    ] = "",
 ) -> Any:
     """Score a run's policy on episodes that training never saw."""
     run_dir = inside_runs_folder(name.strip(), "the run name")
     _rename(f"evaluate-{name.strip().replace('/', '-')}")
-    with open_evaluation(run_dir, episodes or None, problems.strip() or None, best) as job:
+    request = run_dir, episodes or None, problems.strip() or None, best
+    with open_evaluation(*request, encoding=encoding.strip() or None) as job:
         return run_evaluation(job)
 
 
@@ -136,7 +140,7 @@ def retrain(
         float, Field(description="How sure it must be that the candidate is better.")
     ] = 0.95,
     skip_unchanged: Annotated[
-        bool, Field(description="Do nothing if config and data are as last time.")
+        bool, Field(description="Do nothing if config, code and data are as last time.")
     ] = False,
     from_champion: Annotated[bool, Field(description="Otherwise from new weights.")] = True,
     keep_runs: Annotated[

@@ -13,7 +13,14 @@ from rllib_lite.flows.training import train_open_run
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.server import prefect_server
 from rllib_lite.hosting.supervision import Cancellation, cancelled, in_subflow, obeying_cancel
-from rllib_lite.jobs.sweeps import Grid, Member, default_sweep_dir, members_of, owning_sweep_dir
+from rllib_lite.jobs.sweeps import (
+    Grid,
+    Member,
+    default_sweep_dir,
+    members_of,
+    owning_sweep_dir,
+    refuse_if_all_would_be,
+)
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.reports.artifacts import sweep_summary
 from rllib_lite.reports.html_report import write_report
@@ -50,6 +57,7 @@ def sweep(
 
 def run_sweep(config: Config, grid: Grid, seeds: tuple[int, ...], folder: Path) -> dict[str, Any]:
     members, results = members_of(config, grid, seeds, folder), []
+    refuse_if_all_would_be(members)
     sharing = shared_cluster(folder.absolute(), *(member.config for member in members))
     try:
         with owning_sweep_dir(folder), obeying_cancel(), sharing as cluster:
@@ -77,7 +85,9 @@ def run_sweep(config: Config, grid: Grid, seeds: tuple[int, ...], folder: Path) 
 
 def _run_member(member: Member, cluster: Provider) -> dict[str, Any]:
     try:
-        if not member.is_done:
+        if member.is_done:
+            member.warn_if_from_older_code()
+        else:
             with open_run(member.config, member.run_dir, cluster=cluster) as run, in_subflow():
                 train_open_run(run, name=member.run_dir.name)
     except Exception as error:

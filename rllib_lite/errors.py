@@ -1,22 +1,32 @@
 """Errors whose message is meant for the user as it stands: no traceback is printed for them."""
 
 import difflib
+import json
+import re
 import traceback
 from collections.abc import Iterable
 
 _CALLERS = (
     "rllib_lite.",
+    "importlib",
     "gymnasium.core",
     "gymnasium.wrappers",
     "gymnasium.envs.registration",
     "torch.nn.modules.module",
 )
+_STEERS_A_TERMINAL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+FAILURES = (Exception, SystemExit)
+"""What to catch round a user's code. Its `sys.exit(0)` must not end a run as a success."""
 
 
 class Error(Exception):
     """Base of every error that the package raises on purpose."""
 
     retryable = True
+
+    def __str__(self) -> str:
+        return harmless(super().__str__())
 
 
 class InputError(Error, ValueError):
@@ -36,8 +46,13 @@ class StartingWeightsError(InputError):
         super().__init__(reason)
         self.reason = reason
 
+    @classmethod
+    def of_setting(cls, key: str, there: object, here: object) -> "StartingWeightsError":
+        values = f"{json.dumps(there)} there and {json.dumps(here)} here"
+        return cls(f"{key} is {values}. Keep that run's value")
+
     def __str__(self) -> str:
-        return f"the weights of --from do not fit this run: {self.reason}"
+        return f"the weights of --from do not fit this run: {harmless(self.reason)}"
 
 
 class RunError(Error, RuntimeError):
@@ -72,6 +87,11 @@ class DamagedFileError(RunError):
     """A file differs from its recorded digest. The flow remakes it instead of retrying."""
 
     retryable = False
+
+
+def harmless(text: str) -> str:
+    """`text` with control characters spelled out, so that a user's data cannot steer a terminal."""
+    return _STEERS_A_TERMINAL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

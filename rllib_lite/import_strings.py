@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rllib_lite.errors import InputError, did_you_mean
+from rllib_lite.errors import FAILURES, InputError, did_you_mean, own_traceback
 
 
 def is_import_string(text: str) -> bool:
@@ -15,18 +15,23 @@ def is_import_string(text: str) -> bool:
     return bool(colon) and all(part.isidentifier() for part in f"{module}.{name}".split("."))
 
 
-def import_module(name: str, key: str) -> Any:
-    """Import `name`, looking in the working directory too. `key` is the setting that named it."""
+def look_in_working_directory() -> str:
     here = str(Path.cwd())
     if here not in sys.path:
         sys.path.insert(0, here)
     importlib.invalidate_caches()
+    return here
+
+
+def import_module(name: str, key: str) -> Any:
+    """Import `name`, looking in the working directory too. `key` is the setting that named it."""
+    here = look_in_working_directory()
     try:
         return importlib.import_module(name)
-    except Exception as error:
+    except FAILURES as error:
         raise InputError(
             f"{key} names the module {name}, which cannot be imported from {here}: "
-            f"{type(error).__name__}: {error}"
+            + own_traceback(error).replace("Traceback (most", "\nTraceback (most", 1)
         ) from error
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from rllib_lite.errors import FAILURES
 from rllib_lite.import_strings import import_callable, require_extra
 
 __all__ = ["Logger"]
@@ -84,7 +85,7 @@ class Loggers:
     def _sparing_the_run(self, name: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except FAILURES as error:
             _log.warning("The logger %s failed, and the run goes on without it: %r", name, error)
             with contextlib.suppress(Exception):
                 self._open.pop(name).close()

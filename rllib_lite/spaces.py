@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,31 @@ class Leaf:
 
     def empty(self, *size: int) -> np.ndarray:
         return np.zeros((*size, *self.space.shape), self.space.dtype)
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.key("obs"))
+
+    @property
+    def is_choice(self) -> bool:
+        return not isinstance(self.space, spaces.Box)
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray | int, np.ndarray | int]:
+        """The lowest and the highest value of each entry."""
+        space = self.space
+        if isinstance(space, spaces.Box):
+            return space.low, space.high
+        if isinstance(space, spaces.Discrete):
+            return int(space.start), int(space.start) + int(space.n) - 1
+        if isinstance(space, spaces.MultiDiscrete):
+            return space.start, space.start + (space.nvec - 1)
+        return 0, 1
+
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        """Which entries of `values`, [..., *shape], lie beyond the bounds."""
+        low, high = self.bounds
+        return (values < low) | (values > high)
 
 
 class SpaceTree:

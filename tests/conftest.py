@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import tempfile
@@ -19,6 +20,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE / "support"), str(HERE.pare
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection():
+    gc.disable()  # Importing makes millions of objects, which no later collection need visit.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_unconfigure():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -18,13 +18,18 @@ if TYPE_CHECKING:
     from rllib_lite.data.batch import Batch
     from rllib_lite.envs.factory import EnvFactory
     from rllib_lite.problems.table import Problem, ProblemTable
-    from rllib_lite.storage.checkpoints import Blueprint, State
+    from rllib_lite.storage.checkpoints import State
     from rllib_lite.storage.history import History
-    from rllib_lite.storage.records import Metrics, Progress, Tally
+    from rllib_lite.storage.records import Metrics, Notices, Progress, Tally
+    from rllib_lite.storage.state_files import Blueprint
 
 PolicyT = TypeVar("PolicyT")
 NextEpisode = Callable[["Episode"], "Episode | None"]
 """Given the episode that just ended, the one to take its lane, if any."""
+Sizes = dict[str, int]
+"""Bytes of memory, by the settings and values that decide them."""
+WEIGHT_BYTES = 10 * 4
+"""A weight has a gradient and two moments, and its checkpoint is made and read in memory."""
 Transcripts = Mapping[str, Mapping[str, Any]]
 """Rows of a batch that are worth reading, by what makes them so."""
 
@@ -34,6 +39,7 @@ class Traits:
     """What a trial found out about the environment and the model."""
 
     observation_space: Space[Any] | None = None
+    action_space: Space[Any] | None = None
     is_recurrent: bool = False
 
 
@@ -67,12 +73,26 @@ class Agent(Protocol[PolicyT]):
     def try_out(self, factory: EnvFactory) -> Traits:
         """Refuse an environment or a model that breaks its contract."""
 
-    def try_episode(self, factory: EnvFactory, problem: Problem | None) -> None: ...
+    def trial_episodes(
+        self, factory: EnvFactory, problem: Problem | None
+    ) -> Generator[object, None, None]:
+        """Play the start of the same episode again and again, and yield what it showed."""
+
+    def sizes(self, traits: Traits) -> Sizes:
+        """The least memory that the policy and its experience take."""
+
+    def check_start(self, theirs: Blueprint, traits: Traits) -> None:
+        """Refuse to start from weights that would mean something else in this run."""
 
     # On the workers.
 
-    def new_policy(self, factory: EnvFactory, seed: int, start: State | None) -> PolicyT:
-        """The first policy of a run, with the weights of `start` if that is given."""
+    def new_policy(
+        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
+    ) -> PolicyT:
+        """The first policy of a run, with the weights of `start` if that is given.
+
+        `uses_bounds` is false in a run that began with checkpoints of format 1.
+        """
 
     def stored_policy(self, state: State) -> PolicyT: ...
 
@@ -80,7 +100,10 @@ class Agent(Protocol[PolicyT]):
 
     def backend(self, policy: PolicyT, device: torch.device) -> Backend: ...
 
-    def player(self, policy: PolicyT, factory: EnvFactory, lanes: int) -> Player: ...
+    def player(
+        self, policy: PolicyT, factory: EnvFactory, lanes: int, limit: int | None = None
+    ) -> Player:
+        """A player of whole episodes, which all end: after `limit` steps, if that is given."""
 
     def collector(
         self, policy: PolicyT, factory: EnvFactory, rank: int, problems: ProblemTable | None
@@ -88,6 +111,9 @@ class Agent(Protocol[PolicyT]):
 
     def tally(self, batch: Batch) -> dict[str, float]:
         """The fields of a `Tally` that are particular to this kind of agent."""
+
+    def notices(self, policy: PolicyT, batch: Batch) -> Notices:
+        """What the user should know of `batch`, which still has the episodes without a score."""
 
     # On what a run has done.
 

@@ -1,12 +1,11 @@
 """An episode in play, and the columns that it gives a batch."""
 
-import numbers
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from rllib_lite.data.fields import End, Key
+from rllib_lite.envs.contract import Info, as_number
 from rllib_lite.problems.table import Problem
 
 
@@ -40,13 +39,13 @@ def info_fields(infos: list[dict[str, float]]) -> dict[Key, np.ndarray]:
 
 
 def row_info(
-    info: dict[str, Any], episode: Episode, end: End, success_return: float | None
+    info: Info, episode: Episode, end: End, success_return: float | None
 ) -> dict[str, float]:
     """The scalars of a step's `info`, with `success` if the episode ends and that can be told."""
     scalars = {
-        name: float(value)
+        name: number
         for name, value in info.items()
-        if isinstance(name, str) and isinstance(value, numbers.Real | np.bool_)
+        if isinstance(name, str) and (number := as_number(value)) is not None
     }
     if end != End.CUT and "is_success" in scalars:
         scalars.setdefault("success", scalars["is_success"])

@@ -13,6 +13,7 @@ from rllib_lite.agents.collectors import fill_lanes
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
+from rllib_lite.envs.lanes import CUT_OFF
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.seeds import evaluation_seed, problem_seed
 
@@ -31,7 +32,7 @@ def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
     """Facts of the episodes that end in `batch`. Success is NaN where it is unknown."""
     rows = batch.rows
     ended = rows["end"].numpy() != End.CUT
-    success = rows.get(("info", "success"), None)
+    success, cut_off = (rows.get(("info", name), None) for name in ("success", CUT_OFF))
     return {
         "episode_id": rows["episode_id"].numpy()[ended],
         "problem_id": batch.text["problem_id"][ended],
@@ -39,6 +40,7 @@ def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
         "return": rows["episode_return"].numpy()[ended],
         "length": rows["episode_length"].numpy()[ended],
         "success": np.full(ended.sum(), np.nan) if success is None else success.numpy()[ended],
+        "cut_off": np.zeros(ended.sum(), bool) if cut_off is None else cut_off.numpy()[ended] == 1,
     }
 
 

@@ -1,11 +1,8 @@
 """The clipped loss that every estimator shares, and how steps are weighed in it."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from rllib_lite.config.algorithms import Schedule
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.groups import Groups
 
@@ -28,13 +25,3 @@ def step_weights(batch: Batch, average: str) -> Tensor:
     groups = Groups.of(batch)
     lengths = groups.per_episode(batch.sum_per_row(mask))[groups.episode_of_row]
     return mask / batch.per_step(torch.from_numpy(lengths).to(mask)).clamp(min=1)
-
-
-def scheduled(value: float, schedule: Schedule, iteration: int, iterations: int) -> float:
-    """`value` at iteration 1, falling towards zero just after the last."""
-    progress = (iteration - 1) / iterations
-    if schedule == "linear":
-        return value * (1 - progress)
-    if schedule == "cosine":
-        return value * (1 + math.cos(math.pi * progress)) / 2
-    return value

@@ -11,7 +11,7 @@ from torch import Tensor
 from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
 from rllib_lite.algorithms.base import Experience
 from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, scheduled, step_weights
+from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, step_weights
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardScaler
 from rllib_lite.algorithms.samples import Columns, Prediction, Steps
@@ -59,13 +59,10 @@ class PPO:
 
     def update(self, experience: Experience, iteration: int) -> dict[str, float]:
         settings, learner = self.settings, self.learner
-        when = iteration, learner.iterations
-        rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, *when)
+        now = settings.scheduled_values(iteration, learner.iterations)
+        rate = now["learning_rate"]
         loss = ClippedLoss(
-            scheduled(settings.clip_low, settings.clip_schedule, *when),
-            scheduled(settings.clip_high, settings.clip_schedule, *when),
-            settings.value_coef,
-            scheduled(settings.entropy_coef, settings.entropy_schedule, *when),
+            now["clip_low"], now["clip_high"], settings.value_coef, now["entropy_coef"]
         )
         steps = learner.prepare(experience.latest())
         if not steps.batch.num_steps:

@@ -17,7 +17,7 @@ from rllib_lite.algorithms.state import AlgorithmState
 from rllib_lite.config import Config
 from rllib_lite.config.algorithms import algorithm_class
 from rllib_lite.data.batch import Batch
-from rllib_lite.errors import Error, InputError, NonFiniteError, RunError, own_traceback
+from rllib_lite.errors import FAILURES, Error, InputError, NonFiniteError, RunError, own_traceback
 from rllib_lite.policies.policy import seeded
 from rllib_lite.seeds import derive_seed
 from rllib_lite.storage.checkpoints import section
@@ -80,7 +80,7 @@ class Trainer:
                 yield
         except Error:
             raise
-        except Exception as error:
+        except FAILURES as error:
             name = self._config.algorithm.type
             raise RunError(f"the algorithm {name} raised:\n{own_traceback(error)}") from error
         finally:

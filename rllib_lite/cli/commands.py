@@ -43,7 +43,11 @@ def train(
     ] = None,
     from_run: Annotated[
         Path | None,
-        typer.Option("--from", metavar="RUN_DIR", help="Start from this run's last weights."),
+        typer.Option(
+            "--from",
+            metavar="RUN_DIR",
+            help="Start from this run's last weights, or from a state file.",
+        ),
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the resolved config and the plan, and stop.")
@@ -56,10 +60,11 @@ def train(
         root = run_dir or default_run_dir(config, from_run)
         if dry_run:
             from rllib_lite.agents import agent_for
-            from rllib_lite.pipeline.dry_run import dry_run as plan_of
+            from rllib_lite.pipeline.checks.dry_run import dry_run as plan_of
 
             out.result(
-                plan_of(config, root), partial(plan_text, config, agent_for(config).step_name)
+                plan_of(config, root, from_run),
+                partial(plan_text, config, agent_for(config).step_name),
             )
         else:
             _train(out, config, root, from_run)
@@ -72,7 +77,12 @@ def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> 
 
         with open_run(config, root, from_run) as run:
             if run.is_over:
-                out.say(f"{root} has nothing left to do. To train on, raise `iterations`.")
+                way_on = (
+                    "It stopped early; to try again, change the filter or the task."
+                    if run.progress.stop_reason
+                    else "To train on, raise `iterations`."
+                )
+                out.say(f"{root} has nothing left to do. {way_on}")
             else:
                 out.on_failure = run.summary
                 out.on_interrupt = (
@@ -133,11 +143,14 @@ def evaluate(
         bool, typer.Option("--video", help="Save a GIF of the first episode.")
     ] = False,
     as_json: Json = False,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The encoding of --problems, such as cp1251.")
+    ] = None,
 ) -> None:
     """Score a run's policy on episodes that training never saw."""
     with terminal(as_json) as out:
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
-        request = run_dir, episodes, problems, best, workers, video
+        request = run_dir, episodes, problems, best, workers, video, encoding
         with out.waiting("evaluating"), head_start() as server:
             from rllib_lite.jobs.evaluation import open_evaluation
 

@@ -72,7 +72,8 @@ def retrain(
         float, typer.Option(help="How sure it must be that the candidate is better.")
     ] = 0.95,
     skip_unchanged: Annotated[
-        bool, typer.Option("--skip-unchanged", help="Do nothing if config and data are as before.")
+        bool,
+        typer.Option("--skip-unchanged", help="Do nothing if config, code and data are as before."),
     ] = False,
     from_champion: Annotated[
         bool, typer.Option(help="Start from the champion's weights, or from new ones.")

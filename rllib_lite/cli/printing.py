@@ -1,7 +1,7 @@
 """Results as text for a person."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,6 @@ def _short(path: str | Path) -> str:
 
 def _table(rows: Mapping[str, str | None]) -> str:
     return "\n".join(f"{name:12}{value}" for name, value in rows.items() if value)
-
-
-def _harmless(lines: Iterable[str]) -> str:
-    """What a model or an environment wrote must not steer the terminal."""
-    return "\n".join(
-        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
-    )
 
 
 def summary_text(summary: Summary) -> str:
@@ -58,7 +51,7 @@ def transcripts_text(episodes: Mapping[str, Mapping[str, Any]]) -> str:
     for name, episode in episodes.items():
         lines += ["", wording.episode_title(name, episode)]
         lines += [f"  {line}" for line in wording.conversation(episode)]
-    return _harmless(lines)
+    return "\n".join(lines)
 
 
 def tick_text(tick: Mapping[str, Any]) -> str:
@@ -77,7 +70,7 @@ def history_text(job: Mapping[str, Any]) -> str:
         why = wording.comparison(entry)
         lines.append(f"{when:18}{entry['tick']:4}  {entry['event']:13}{data:10}{why}")
     champion = job["champion"] and f"tick {job['champion']}, at {_short(job['champion_path'])}"
-    return f"{_harmless(lines)}\n\n{_table({'champion': champion or 'none yet'})}"
+    return "\n".join([*lines, "", _table({"champion": champion or "none yet"})])
 
 
 def schedule_text(schedule: Schedule) -> str:
@@ -96,7 +89,7 @@ def sweep_text(sweep: Mapping[str, Any]) -> str:
     ]
     report = sweep["report"] and _short(sweep["report"])
     where = _table({"files": _short(sweep["sweep_dir"]), "report": report})
-    return f"{_harmless(lines)}\n\n{where}"
+    return "\n".join([*lines, "", where])
 
 
 def export_text(exported: Mapping[str, Any]) -> str:

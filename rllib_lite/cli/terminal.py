@@ -14,7 +14,7 @@ from typing import Any, TextIO, TypeVar
 import typer
 from rich.console import Console
 
-from rllib_lite.errors import Error, InputError
+from rllib_lite.errors import Error, InputError, harmless
 from rllib_lite.hosting.embedded_server import EmbeddedServer
 from rllib_lite.workers.memory import loading
 
@@ -34,10 +34,10 @@ class Terminal(logging.Handler):
         self.on_interrupt = ""
 
     def print(self, text: str) -> None:
-        print(text, file=self._stdout, flush=True)
+        print(harmless(text), file=self._stdout, flush=True)
 
     def say(self, text: str, style: str | None = None) -> None:
-        self.console.print(text, style=style, soft_wrap=True)
+        self.console.print(harmless(text), style=style, soft_wrap=True)
 
     def waiting(self, text: str) -> contextlib.AbstractContextManager[object]:
         """A spinner, on a terminal."""

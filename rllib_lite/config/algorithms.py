@@ -9,12 +9,23 @@ from typing import ClassVar, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
+from rllib_lite.config.kinds import Steering
 from rllib_lite.config.section import Section, named_or_imported
 from rllib_lite.errors import InputError, did_you_mean
 from rllib_lite.import_strings import import_callable, is_import_string
 
 ESTIMATORS = ("gae", "grpo", "dr_grpo", "rloo", "reinforce++", "reinforce++-baseline")
 Schedule = Literal["constant", "linear", "cosine"]
+
+
+def scheduled(value: float, schedule: Schedule, iteration: int, iterations: int) -> float:
+    """`value` at iteration 1, falling towards zero just after the last."""
+    progress = (iteration - 1) / iterations
+    if schedule == "linear":
+        return value * (1 - progress)
+    if schedule == "cosine":
+        return value * (1 + math.cos(math.pi * progress)) / 2
+    return value
 
 
 class AlgorithmSettings(Section):
@@ -43,6 +54,10 @@ class AlgorithmSettings(Section):
         """The optimiser steps for a batch of `steps` steps, if the settings decide that."""
         return None
 
+    def scheduled_values(self, iteration: int, iterations: int) -> dict[str, float]:
+        """The settings that follow a schedule, as they stand at `iteration`."""
+        return {}
+
 
 class UncheckedSettings(AlgorithmSettings):
     """A stored run's settings for a user's algorithm, whose code is not needed to read the run."""
@@ -61,31 +76,31 @@ class PPOSettings(AlgorithmSettings):
     reinforce++-baseline or module:function."""
     gamma: float = Field(0.99, ge=0, le=1)
     """Discount, for gae and reinforce++. The group estimators compare undiscounted returns."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: Steering[float] = Field(0.95, ge=0, le=1)
     """GAE's trade between bias (0) and variance (1)."""
-    epochs: int = Field(4, ge=1)
+    epochs: Steering[int] = Field(4, ge=1)
     """Passes over each batch."""
-    minibatch_size: int = Field(256, ge=1)
+    minibatch_size: Steering[int] = Field(256, ge=1)
     """Most steps in one update. A batch is cut into minibatches of equal size, give or take 1."""
-    learning_rate: float = Field(3e-4, gt=0)
+    learning_rate: Steering[float] = Field(3e-4, gt=0)
     """Adam's step size."""
-    learning_rate_schedule: Schedule = "constant"
+    learning_rate_schedule: Steering[Schedule] = "constant"
     """How the learning rate falls to zero over `iterations`."""
-    clip_low: float = Field(0.2, gt=0, le=1)
+    clip_low: Steering[float] = Field(0.2, gt=0, le=1)
     """The probability ratio is clipped below at 1 - clip_low."""
-    clip_high: float = Field(0.2, gt=0)
+    clip_high: Steering[float] = Field(0.2, gt=0)
     """The probability ratio is clipped above at 1 + clip_high."""
-    clip_schedule: Schedule = "constant"
+    clip_schedule: Steering[Schedule] = "constant"
     """How both clip bounds fall to zero over `iterations`."""
-    value_coef: float = Field(0.5, ge=0)
+    value_coef: Steering[float] = Field(0.5, ge=0)
     """Weight of the critic's squared error."""
-    entropy_coef: float = Field(0.0, ge=0)
+    entropy_coef: Steering[float] = Field(0.0, ge=0)
     """Weight of the entropy bonus."""
-    entropy_schedule: Schedule = "constant"
+    entropy_schedule: Steering[Schedule] = "constant"
     """How the entropy bonus falls to zero over `iterations`."""
-    max_grad_norm: float | None = Field(0.5, gt=0)
+    max_grad_norm: Steering[float | None] = Field(0.5, gt=0)
     """Gradients are scaled down to this norm. null turns that off."""
-    target_kl: float | None = Field(None, gt=0)
+    target_kl: Steering[float | None] = Field(None, gt=0)
     """End an iteration's updates once a minibatch's approximate KL passes 1.5 times this."""
     loss_average: Literal["step", "episode"] = "step"
     """Whether every step, or every episode, weighs the same in the loss."""
@@ -109,6 +124,18 @@ class PPOSettings(AlgorithmSettings):
 
     def count_updates(self, steps: int) -> int:
         return self.epochs * math.ceil(steps / self.minibatch_size)
+
+    def scheduled_values(self, iteration: int, iterations: int) -> dict[str, float]:
+        schedules = {
+            "learning_rate": self.learning_rate_schedule,
+            "clip_low": self.clip_schedule,
+            "clip_high": self.clip_schedule,
+            "entropy_coef": self.entropy_schedule,
+        }
+        return {
+            name: scheduled(getattr(self, name), schedule, iteration, iterations)
+            for name, schedule in schedules.items()
+        }
 
 
 _BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {

@@ -5,23 +5,24 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from rllib_lite.config.kinds import Steering
 from rllib_lite.config.section import Section, named_or_imported
 
 METRICS = ("reward_variance", "reward", "reward_sum", "entropy", "entropy_variance", "length")
 
 
 class _Selection(Section):
-    filter_type: Literal["largest", "smallest"] = "largest"
+    filter_type: Steering[Literal["largest", "smallest"]] = "largest"
     """Which end of the ranking is kept."""
-    strategy: Literal["ratio", "top_k", "top_p", "top_p_softmax", "min_p"] = "ratio"
+    strategy: Steering[Literal["ratio", "top_k", "top_p", "top_p_softmax", "min_p"]] = "ratio"
     """How much of the ranking is kept."""
-    ratio: float = 1.0
+    ratio: Steering[float] = 1.0
     """The share that every strategy but top_k works with."""
-    k: int | None = Field(None, ge=1)
+    k: Steering[int | None] = Field(None, ge=1)
     """Groups kept by top_k."""
-    include_zero: bool = True
+    include_zero: Steering[bool] = True
     """False drops the groups that score zero before ranking."""
-    lower_ratio: float | None = None
+    lower_ratio: Steering[float | None] = None
     """Drop zero groups, then keep this share from the bottom. Overrides the settings above."""
     num_groups: int | None = Field(None, ge=1)
     """If given, a batch must hold this many groups."""
@@ -65,11 +66,11 @@ class FilterConfig(_Selection):
     metric: str = "reward_variance"
     """A group's score: reward_variance, reward, reward_sum, entropy, entropy_variance, length
     or module:function."""
-    min_groups: int = Field(1, ge=1)
+    min_groups: Steering[int] = Field(1, ge=1)
     """Collect another round while fewer groups than this pass (dynamic sampling)."""
-    max_rounds: int = Field(1, ge=1)
+    max_rounds: Steering[int] = Field(1, ge=1)
     """Most rounds of collection in one iteration."""
-    max_skips: int = Field(5, ge=1)
+    max_skips: Steering[int] = Field(5, ge=1)
     """The run stops after this many iterations in a row in which no group passes."""
 
     def for_any_counts(self) -> RolloutFilterConfig:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.section import Section
 
 
@@ -38,13 +39,13 @@ class LanguageConfig(Section):
     """How many earlier turns the model sees. null shows all."""
     temperature: float = Field(1.0, gt=0)
     """Logits are divided by this, in sampling and in training alike."""
-    invalid_reward: Literal["error", "exclude"] = "error"
+    invalid_reward: Steering[Literal["error", "exclude"]] = "error"
     """What a reward of None, NaN or infinity does to its episode."""
-    kl_coef: float = Field(0.0, ge=0)
+    kl_coef: Steering[float] = Field(0.0, ge=0)
     """Weight of the KL divergence from the untrained model."""
-    token_budget: int = Field(512, ge=1)
+    token_budget: Operating[int] = Field(512, ge=1)
     """Most tokens in one forward pass of training. A longer row gets a pass of its own."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Operating[bool] = False
     """Recompute activations in the backward pass, to save memory."""
-    share_prefixes: bool = True
+    share_prefixes: Operating[bool] = True
     """Compute tokens that episodes have in common once, if the architecture allows it."""

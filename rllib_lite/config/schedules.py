@@ -25,7 +25,7 @@ class Promotion(Section):
     confidence: float = Field(0.95, ge=0.5, lt=1)
     """How sure it must be that the candidate is better."""
     skip_unchanged: bool = False
-    """Do nothing if config and data are those of the last candidate that was judged."""
+    """Do nothing if config, code and data are those of the last candidate that was judged."""
     from_champion: bool = True
     """Start from the champion's weights."""
     keep_runs: int | None = Field(None, ge=1)

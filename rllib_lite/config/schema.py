@@ -1,8 +1,9 @@
 """Every setting of a run. docs/configuration.md lists them, and a test keeps the two in step."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     JsonValue,
     PositiveInt,
@@ -21,13 +22,18 @@ from rllib_lite.config.algorithms import (
     settings_class,
 )
 from rllib_lite.config.filtering import FilterConfig
+from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.config.section import NAME_PATTERN, Section, named_or_imported
+from rllib_lite.encodings import known_encoding
 from rllib_lite.import_strings import is_import_string
 
 CONFIG_VERSION = 1
+LONGEST_EPISODE = 10_000
+"""Where an episode that is played to its end is cut off, if nothing else limits it."""
 STORED = "stored"
 """The context in which the config of a stored run is validated."""
+Encoding = Annotated[str, AfterValidator(known_encoding)] | None
 
 
 class EnvConfig(Section):
@@ -38,8 +44,12 @@ class EnvConfig(Section):
     problems: str | None = Field(None, min_length=1)
     """A data set with a row for each problem: a CSV, TSV, JSON Lines, Parquet or Arrow file, a
     folder of them, or module:function."""
+    problems_encoding: Encoding = None
+    """The encoding of its text files, such as cp1251. By default UTF-8, UTF-16, UTF-32 and
+    Windows-1252 are told apart."""
     max_episode_steps: int | None = Field(None, ge=1)
-    """Truncate episodes at this length. Needed if the environment never ends one itself."""
+    """Truncate episodes at this length. Without any time limit, those of a group are cut off at
+    10,000 steps."""
     success_return: float | None = None
     """The return that counts as success when `info` has no `success` or `is_success`.
     By default the environment's registered reward threshold."""
@@ -116,17 +126,17 @@ class DynamicsConfig(Section):
     """The ensemble is fitted to the batches of this many latest iterations."""
     validation_share: float = Field(0.2, gt=0, lt=1)
     """The share of episodes that fitting is judged on and never trained on."""
-    max_epochs: int = Field(20, ge=1)
+    max_epochs: Steering[int] = Field(20, ge=1)
     """Most passes over those batches in one iteration."""
-    patience: int = Field(3, ge=1)
+    patience: Steering[int] = Field(3, ge=1)
     """Fitting stops after this many passes in a row that do not lower the validation loss."""
-    minibatch_size: int = Field(256, ge=1)
+    minibatch_size: Steering[int] = Field(256, ge=1)
     """Most steps in one update of the ensemble."""
-    learning_rate: float = Field(2e-3, gt=0)
+    learning_rate: Steering[float] = Field(2e-3, gt=0)
     """Adam's step size at the start of each fit. It halves after a pass that did not help."""
-    rollouts: int = Field(400, ge=1)
+    rollouts: Steering[int] = Field(400, ge=1)
     """Imagined rollouts in each iteration. Each branches from a real observation."""
-    horizon: int = Field(10, ge=1)
+    horizon: Steering[int] = Field(10, ge=1)
     """Most steps in an imagined rollout."""
 
 
@@ -139,24 +149,29 @@ class LearnerConfig(Section):
     """Run the network under bfloat16 autocast while training."""
     micro_batch_size: int | None = Field(None, ge=1)
     """Most steps in one forward pass. Saves memory; the update stays the same."""
-    threads: int | None = Field(None, ge=1)
-    """CPU threads per learner. By default its share of the node's cores, at most 8, or one for
-    very small updates."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """CPU threads per learner. By default its share of the cores that the run began on, at most
+    8, or one for very small updates."""
 
 
 class EvaluationConfig(Section):
-    every: int | None = Field(10, ge=1)
+    every: Operating[int | None] = Field(10, ge=1)
     """Evaluate after every so many iterations. null evaluates at the end only."""
-    episodes: int = Field(10, ge=1)
+    episodes: Operating[int] = Field(10, ge=1)
     """Episodes in a periodic evaluation. With a data set, at most so many of its problems."""
-    final_episodes: int = Field(100, ge=1)
+    final_episodes: Operating[int] = Field(100, ge=1)
     """Episodes in the evaluation that ends the run. With a data set, each problem plays once."""
     problems: str | None = Field(None, min_length=1)
     """A held-out data set to evaluate on, in any form that `env.problems` takes."""
+    problems_encoding: Encoding = None
+    """The encoding of its text files, as `env.problems_encoding`."""
     holdout: float | None = Field(None, gt=0, lt=1)
     """Instead, the share of `env.problems` that is kept from training and evaluated on."""
-    deterministic: bool = True
+    deterministic: Operating[bool] = True
     """Take the most likely action instead of sampling one."""
+    max_episode_steps: Operating[int | None] = Field(None, ge=1)
+    """Cut evaluation episodes off at this length. By default at 10,000 steps, unless the
+    environment has a time limit."""
 
 
 class StorageConfig(Section):
@@ -219,13 +234,13 @@ class ClusterConfig(Section):
 class Config(Section):
     """The settings of one run."""
 
-    version: int = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
+    version: Operating[int] = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
     """The version of the config format."""
-    name: str = Field("run", pattern=NAME_PATTERN)
+    name: Operating[str] = Field("run", pattern=NAME_PATTERN)
     """Names the flow run and the default run directory. By default the recipe or file name."""
     seed: int = Field(0, ge=0)
     """Every random number of the run derives from this."""
-    iterations: int = Field(100, ge=1)
+    iterations: Operating[int] = Field(100, ge=1)
     """How many times to collect and train. Raise it to extend a finished run."""
     env: EnvConfig
     """The environment."""
@@ -241,17 +256,17 @@ class Config(Section):
     """The update."""
     dynamics: DynamicsConfig | None = None
     """A learned model of the environment (DYNA). null learns none."""
-    learner: LearnerConfig = LearnerConfig()
+    learner: Operating[LearnerConfig] = LearnerConfig()
     """Where the update runs."""
     evaluation: EvaluationConfig = EvaluationConfig()
     """When and how the policy is scored."""
-    storage: StorageConfig = StorageConfig()
+    storage: Operating[StorageConfig] = StorageConfig()
     """What the run directory keeps."""
-    faults: FaultsConfig = FaultsConfig()
+    faults: Operating[FaultsConfig] = FaultsConfig()
     """Retries and deadlines."""
-    cluster: ClusterConfig = ClusterConfig()
+    cluster: Operating[ClusterConfig] = ClusterConfig()
     """Which Ray to use."""
-    loggers: tuple[str, ...] = ()
+    loggers: Operating[tuple[str, ...]] = ()
     """Where else each iteration's metrics go: tensorboard, or module:callable of your own."""
 
     @field_validator(

@@ -1,6 +1,7 @@
 """Reading and writing YAML 1.2, in which `3e-4` is a number and `no` is text."""
 
 import io
+import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from ruamel.yaml import YAML, MappingNode, SafeConstructor, SafeRepresenter, Sca
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.resolver import VersionedResolver
 
+from rllib_lite.encodings import encoding_of
 from rllib_lite.errors import InputError
-from rllib_lite.text_files import encoding_of
 
+_log = logging.getLogger(__name__)
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
@@ -115,11 +117,11 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a config; is it the right file?")
-    try:
-        text = data.decode(encoding_of(path))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not text in one encoding; save it as UTF-8") from None
-    return parse_yaml(text, str(path))
+    if not (encoding := encoding_of(path)):
+        raise InputError(f"{path} is not text in one of the usual encodings; save it as UTF-8")
+    if encoding == "cp1252":  # Any other code page may pass for this one.
+        _log.warning("%s is read as Windows-1252. If it is not, save it as UTF-8.", path)
+    return parse_yaml(data.decode(encoding), str(path))
 
 
 def dump_yaml(value: Any) -> str:

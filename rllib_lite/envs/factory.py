@@ -13,7 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rllib_lite.config.schema import EnvConfig
-from rllib_lite.errors import EnvError, InputError, did_you_mean, own_traceback
+from rllib_lite.errors import FAILURES, EnvError, InputError, did_you_mean, own_traceback
 from rllib_lite.import_strings import import_callable, import_module, is_import_string
 from rllib_lite.spaces import SpaceTree, check_action_space
 
@@ -47,6 +47,15 @@ class EnvFactory:
             )
         return cls(config, gym.registry[name])
 
+    @property
+    def modules(self) -> list[str]:
+        """Where the environment is defined and, if its id says so, where it is registered."""
+        maker = self.source.entry_point if isinstance(self.source, EnvSpec) else self.source
+        defined = (
+            maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
+        )
+        return [name for name in (defined, self.config.id.rpartition(":")[0]) if name]
+
     def import_source(self) -> None:
         """Import the environment's code, which a registration only names."""
         if isinstance(self.source, EnvSpec) and isinstance(self.source.entry_point, str):
@@ -59,10 +68,26 @@ class EnvFactory:
             raise
         except gym.error.DependencyNotInstalled as error:
             raise InputError(f"{self.config.id} needs a package: {error}") from None
-        except Exception as error:
+        except FAILURES as error:
             if isinstance(error, TypeError):
                 self._check_arguments()
             raise env_error(f"making {self.config.id}", error) from error
+
+    def make_many(self, count: int) -> list[gym.Env[Any, Any]]:
+        envs: list[gym.Env[Any, Any]] = []
+        with contextlib.ExitStack() as undo:
+            try:
+                for _ in range(count):
+                    envs.append(undo.enter_context(contextlib.closing(self.make())))
+            except EnvError as error:
+                if not envs:
+                    raise
+                raise EnvError(
+                    f"{error}\nThat was instance {len(envs) + 1} in one process. If it allows only "
+                    "one, set rollout.envs equal to rollout.workers"
+                ) from error.__cause__
+            undo.pop_all()
+        return envs
 
     def _check_arguments(self) -> None:
         """Refuse `env.kwargs` that do not fit the signature of the environment's constructor."""
@@ -114,12 +139,38 @@ class EnvFactory:
             return env.observation_space, env.action_space
 
     @property
+    def has_time_limit(self) -> bool:
+        registered = isinstance(self.source, EnvSpec) and self.source.max_episode_steps
+        return bool(self.config.max_episode_steps or registered)
+
+    @property
     def success_return(self) -> float | None:
         if self.config.success_return is None and isinstance(self.source, EnvSpec):
             return self.source.reward_threshold
         return self.config.success_return
 
 
-def env_error(doing: str, error: Exception, who: str = "the environment") -> EnvError:
+@dataclass(frozen=True)
+class OneInstance(EnvFactory):
+    """Gives the same environment each time, for a process that may have only one."""
+
+    _made: list[gym.Env[Any, Any]] = dataclasses.field(default_factory=list)
+
+    def make(self) -> gym.Env[Any, Any]:
+        if not self._made:
+            self._made.append(super().make())
+        return _Borrowed(self._made[0])
+
+    def close(self) -> None:
+        if self._made:
+            self._made.pop().close()
+
+
+class _Borrowed(gym.Wrapper[Any, Any, Any, Any]):
+    def close(self) -> None:
+        """It stays open for the next to use."""
+
+
+def env_error(doing: str, error: BaseException, who: str = "the environment") -> EnvError:
     """An error that carries the user's own traceback as text, without the package's frames."""
     return EnvError(f"{who} raised while {doing}:\n{own_traceback(error)}")

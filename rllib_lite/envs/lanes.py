@@ -3,17 +3,25 @@
 Nothing here resets by itself, so no transition is ever invented across the end of an episode.
 """
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-from gymnasium import spaces
 
+from rllib_lite.envs.contract import (
+    PLAIN_NUMBERS,
+    RESULTS,
+    Breach,
+    Info,
+    number,
+    observed,
+    unpacked,
+)
 from rllib_lite.envs.factory import EnvFactory, env_error
-from rllib_lite.errors import InputError
+from rllib_lite.errors import FAILURES, InputError
 from rllib_lite.problems.table import Problem
 from rllib_lite.spaces import SpaceTree
 
+CUT_OFF = "cut_off_by_limit"
 StepResults = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Reward, terminated and truncated, each [lanes]."""
 
@@ -32,104 +40,102 @@ class Lanes(Protocol):
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
         """Step the lanes where `live` is set. What the others hold or return means nothing."""
 
-    def info(self, lane: int) -> dict[str, Any]:
+    def info(self, lane: int) -> Info:
         """What the lane's last step returned as `info`."""
 
     def close(self) -> None: ...
 
 
 class SeparateLanes:
-    """One ordinary environment in each lane."""
+    """One ordinary environment in each lane. Every result is held to the contract."""
 
     def __init__(self, factory: EnvFactory, count: int) -> None:
-        self._envs = [factory.make() for _ in range(count)]
-        self._tree = SpaceTree(self._envs[0].observation_space)
+        self._envs = factory.make_many(count)
+        leaves = SpaceTree(self._envs[0].observation_space).leaves
         self.action_space = self._envs[0].action_space
-        self._names = [""] * count
-        self._infos: list[dict[str, Any]] = [{}] * count
-        self._stepped = False
-        self.obs = [leaf.empty(count) for leaf in self._tree.leaves]
+        self._names, self._steps = [""] * count, [0] * count
+        self._infos: list[Info] = [{}] * count
+        self.obs = [leaf.empty(count) for leaf in leaves]
+        self._targets = list(zip(leaves, self.obs, strict=True))
+        # The common case: one Box, whose arrays of the right shape and dtype need no closer look.
+        first = leaves[0]
+        self._plain = (
+            None if first.path or first.is_choice else (first.space.shape, first.space.dtype)
+        )
 
     def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
-        self._names[lane] = name = episode_name(seed, problem)
+        self._names[lane], self._steps[lane] = (name := episode_name(seed, problem)), 0
         options = {"options": {"problem": problem.row}} if problem else {}
         try:
             result = self._envs[lane].reset(seed=seed, **options)
         except InputError as error:
             raise InputError(f"the episode with {name} cannot be played: {error}") from None
-        except Exception as error:
+        except FAILURES as error:
             raise env_error(f"resetting the episode with {name}", error) from error
-        self._check("reset", result, ("obs", "info"))
-        for leaf, array in zip(self._tree.leaves, self.obs, strict=True):
-            array[lane] = leaf.pick(result[0])
+        try:
+            self._store(lane, unpacked("reset", result)[0])
+        except Breach as breach:
+            raise breach.in_episode("reset", name, 0) from None
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
-        count = len(self._envs)
+        count, steps = len(self._envs), self._steps
         rewards = np.zeros(count)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
-        targets = list(zip(self._tree.leaves, self.obs, strict=True))
         # Plain ints for Discrete, which an environment may well use as keys or indices.
         given = actions.tolist() if actions.ndim == 1 and actions.dtype.kind in "iu" else actions
         for lane in np.flatnonzero(live).tolist():
+            steps[lane] += 1
             try:
                 result = self._envs[lane].step(given[lane])
-            except Exception as error:
+            except FAILURES as error:
                 doing = f"stepping the episode with {self._names[lane]}"
                 raise env_error(doing, error) from error
-            if not self._stepped:
-                self._check_step(result)
             try:
-                obs, rewards[lane], terminated[lane], truncated[lane], self._infos[lane] = result
-                for leaf, array in targets:
-                    array[lane] = leaf.pick(obs)
-            except (TypeError, ValueError, LookupError):
-                self._check_step(result)
-                raise
+                obs, reward, ends, is_cut, self._infos[lane] = unpacked("step", result)
+                if not {type(reward), type(ends), type(is_cut)} <= PLAIN_NUMBERS:
+                    reward, ends, is_cut = map(number, RESULTS["step"][1:4], (reward, ends, is_cut))
+                rewards[lane], terminated[lane], truncated[lane] = reward, ends, is_cut
+                self._store(lane, obs)
+            except Breach as breach:
+                raise breach.in_episode("step", self._names[lane], steps[lane]) from None
         return rewards, terminated, truncated
 
-    def info(self, lane: int) -> dict[str, Any]:
+    def info(self, lane: int) -> Info:
         return self._infos[lane]
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
 
-    def _check_step(self, result: Any) -> None:
-        self._check("step", result, ("obs", "reward", "terminated", "truncated", "info"))
-        for name, value in zip(("reward", "terminated", "truncated"), result[1:4], strict=True):
-            if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
-                raise InputError(f"the environment's step gave the {name} {value!r}; give a scalar")
-        self._stepped = True
-
-    def _check(self, method: str, result: Any, names: Sequence[str]) -> None:
-        """Explain a result that breaks Gymnasium's contract. NumPy might broadcast it silently."""
-        if not (isinstance(result, tuple) and len(result) == len(names)) or not isinstance(
-            result[-1], dict
-        ):
-            raise InputError(
-                f"the environment's {method} returned {result!r:.200}; "
-                f"return ({', '.join(names)}), where info is a dict"
-            )
-        for leaf in self._tree.leaves:
-            try:
-                value = np.asarray(leaf.pick(result[0]))
-                found = f"of shape {value.shape} and dtype {value.dtype}"
-                if value.shape == leaf.space.shape and value.dtype.kind in "biuf":
-                    if _keeps_its_meaning(value, leaf.space):
-                        continue
-                    found = f"{np.array2string(value, threshold=8)}, of dtype {value.dtype}"
-            except (TypeError, ValueError, LookupError):
-                found = "missing"
-            raise InputError(
-                f"in what the environment's {method} returned, {'.'.join(leaf.key('obs'))} is "
-                f"{found}, but observation_space says {leaf.space}"
-            )
+    def _store(self, lane: int, obs: object) -> None:
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain:
+            self.obs[0][lane] = obs
+            return
+        for leaf, array in self._targets:
+            array[lane] = observed(leaf, obs)
 
 
-def _keeps_its_meaning(value: np.ndarray, space: Any) -> bool:
-    """Whether `value` survives the cast to the space's dtype and, if a choice, is one of them."""
-    if space.dtype.kind == "f":
-        return True
-    with np.errstate(invalid="ignore"):
-        stored = value.astype(space.dtype)
-    return np.array_equal(stored, value) and (isinstance(space, spaces.Box) or stored in space)
+class LimitedLanes:
+    """Truncates episodes after `limit` steps, and sets `cut_off` in their last `info`."""
+
+    def __init__(self, lanes: Lanes, limit: int) -> None:
+        self._lanes, self._limit, self.obs = lanes, limit, lanes.obs
+        self._steps = np.zeros(len(lanes.obs[0]), int)
+        self._cut_off = np.zeros(len(self._steps), bool)
+
+    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
+        self._lanes.reset(lane, seed, problem)
+        self._steps[lane] = 0
+
+    def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
+        rewards, terminated, truncated = self._lanes.step(actions, live)
+        self._steps += 1
+        self._cut_off = (self._steps >= self._limit) & live & ~(terminated | truncated)
+        return rewards, terminated, truncated | self._cut_off
+
+    def info(self, lane: int) -> Info:
+        info = self._lanes.info(lane)
+        return {**info, CUT_OFF: True} if self._cut_off[lane] else info
+
+    def close(self) -> None:
+        self._lanes.close()

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector.utils import write_to_shared_memory
 
 from rllib_lite.envs.factory import env_error
 from rllib_lite.envs.sentinels import check_nan_observation
+from rllib_lite.errors import FAILURES
 
 EnvFn = Callable[[], gym.Env[Any, Any]]
 
@@ -53,7 +55,7 @@ class Member:
     def run(self, command: str, *args: Any) -> Any:
         try:
             return getattr(self, command)(*args)
-        except Exception as error:
+        except FAILURES as error:
             raise env_error(f"running {command}", error, f"environment {self.index}") from error
 
     def make(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -66,12 +68,14 @@ class Member:
         except Exhausted:
             return Reply()
         reply = self._showing(obs)
-        reply.reset_info = info if reply.live else {}
+        reply.reset_info = info if reply.live and info else {}
         return reply
 
     def step(self, action: Any) -> Reply:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        step = Transition(float(reward), bool(terminated), bool(truncated), info)
+        step = Transition(
+            float(np.asarray(reward).item()), bool(terminated), bool(truncated), info or {}
+        )
         if step.done:
             # Copies, since a reset may write into the same objects.
             step.final_obs, step.info = copy.deepcopy((obs, info))

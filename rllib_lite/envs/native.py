@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rllib_lite.envs.contract import Breach, checked
 from rllib_lite.envs.factory import EnvFactory, env_error
-from rllib_lite.envs.lanes import Lanes, SeparateLanes, StepResults
+from rllib_lite.envs.lanes import Lanes, SeparateLanes, StepResults, episode_name
+from rllib_lite.errors import FAILURES
 from rllib_lite.problems.table import Problem
-from rllib_lite.spaces import SpaceTree
+from rllib_lite.spaces import Leaf, SpaceTree
 
 _log = logging.getLogger(__name__)
 _TRIAL_LANES, _TRIAL_STEPS = 3, 100
@@ -25,7 +27,7 @@ class NativeLanes:
     def __init__(self, env: VectorEnv[Any, Any, Any], single: VectorEnv[Any, Any, Any]) -> None:
         self._env, self._single = env, single
         self._tree = SpaceTree(env.single_observation_space)
-        self._seeds = [0] * env.num_envs
+        self._seeds, self._began, self._time = [0] * env.num_envs, [0] * env.num_envs, 0
         self._infos: dict[str, Any] = {}
         self.obs = [leaf.empty(env.num_envs) for leaf in self._tree.leaves]
         env.reset(seed=0)
@@ -42,10 +44,10 @@ class NativeLanes:
         }
 
     def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
-        self._seeds[lane] = seed
+        self._seeds[lane], self._began[lane] = seed, self._time
         try:
             obs, _ = self._single.reset(seed=seed)
-        except Exception as error:
+        except FAILURES as error:
             raise env_error(f"resetting the episode with seed {seed}", error) from error
         for name, axis in self._lane_axes.items():
             self._state[name][(slice(None),) * axis + (slice(lane, lane + 1),)] = self._fresh[name]
@@ -55,10 +57,14 @@ class NativeLanes:
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
         try:
             obs, rewards, terminated, truncated, self._infos = self._env.step(actions)
-        except Exception as error:
+        except FAILURES as error:
             raise env_error(f"stepping the episodes with seeds {self._seeds}", error) from error
+        self._time += 1
         for leaf, array in zip(self._tree.leaves, self.obs, strict=True):
-            array[:] = leaf.pick(obs)
+            value = np.asarray(leaf.pick(obs))
+            if leaf.is_choice or value.shape != array.shape or value.dtype != array.dtype:
+                self._check(leaf, value, live)
+            array[:] = value
         return rewards * live, terminated & live, truncated & live
 
     def info(self, lane: int) -> dict[str, Any]:
@@ -74,12 +80,29 @@ class NativeLanes:
         self._env.close()
         self._single.close()
 
+    def _check(self, leaf: Leaf, values: np.ndarray, live: np.ndarray) -> None:
+        """Hold each lane to the space, unless a look at all of them shows nothing wrong."""
+        is_whole = values.shape == (len(live), *leaf.space.shape)
+        keeps_meaning = leaf.space.dtype.kind == "f" or np.can_cast(values.dtype, leaf.space.dtype)
+        if is_whole and keeps_meaning and not (leaf.is_choice and leaf.outside(values).any()):
+            return
+        for lane in np.flatnonzero(live).tolist():
+            try:
+                if not is_whole:
+                    raise Breach(
+                        f"gave {leaf.name} the shape {values.shape} for {len(live)} of {leaf.space}"
+                    )
+                checked(leaf, values[lane])
+            except Breach as breach:
+                name, step = episode_name(self._seeds[lane], None), self._time - self._began[lane]
+                raise breach.in_episode("vector form", name, step) from None
+
 
 def make_lanes(factory: EnvFactory, count: int) -> Lanes:
     """The fastest lanes that play the episodes that separate environments would."""
     try:
         trial = _native(factory, _TRIAL_LANES) if count > 1 else None
-    except Exception as error:
+    except FAILURES as error:
         _log.info("%s: its vector form cannot be used (%r)", factory.config.id, error)
         trial = None
     if trial and _agree(trial, SeparateLanes(factory, _TRIAL_LANES), factory):
@@ -108,7 +131,7 @@ def _agree(native: Lanes, plain: Lanes, factory: EnvFactory) -> bool:
             expected = plain.step(actions, live)
             try:
                 found = native.step(actions, live)
-            except Exception:
+            except FAILURES:
                 return False
             pairs = zip((*found, *native.obs), (*expected, *plain.obs), strict=True)
             if not all(np.allclose(one, other, rtol=1e-5, atol=1e-6) for one, other in pairs):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -99,8 +100,10 @@ def using(server: EmbeddedServer) -> Iterator[None]:
             yield
         finally:
             # Task runs and logs are sent in the background, and would be lost with the server.
-            APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
-            EventsWorker.drain_all(timeout=_DRAIN_SECONDS)
+            # In a thread, since under an event loop, such as Jupyter's, draining does not wait.
+            with ThreadPoolExecutor(1) as apart:
+                for worker in (APILogWorker, EventsWorker):
+                    apart.submit(worker.drain_all, timeout=_DRAIN_SECONDS).result()
 
 
 def _check_reachable(url: str) -> None:

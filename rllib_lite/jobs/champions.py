@@ -37,7 +37,7 @@ class Tick(Record):
     start: int | None
     """The champion whose weights it began from."""
     inputs: str
-    """A digest of its config and data."""
+    """A digest of its config, code and data."""
     attempts: int = 0
     failed: bool = False
     flow_run_id: str | None = None

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import logging
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,19 +14,23 @@ from rllib_lite.agents import agent_for
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import InputError
-from rllib_lite.pipeline.datasets import import_problems
+from rllib_lite.errors import InputError, RunError, StartingWeightsError
+from rllib_lite.pipeline.checks.limits import RESULT_BYTES, WORKER_BYTES, check_total
+from rllib_lite.pipeline.checks.trial import Trial, look_at_environment
+from rllib_lite.pipeline.datasets import import_problems, warn_of_overlap
 from rllib_lite.pipeline.evaluation import Plan, Scorer
 from rllib_lite.pipeline.opening import PathLike
-from rllib_lite.pipeline.trial import find_environment
 from rllib_lite.problems.data_set import DataSet
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.storage import Storage
+from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.records import EvaluationSummary
+from rllib_lite.storage.state_files import Blueprint, read_blueprint
+from rllib_lite.user_code import changed_files
 from rllib_lite.workers.provisioning import Workers
 
+_log = logging.getLogger(__name__)
 _EPISODES = 100
 
 
@@ -45,6 +52,8 @@ class EvaluationJob:
 
     def score(self) -> EvaluationSummary:
         evaluation = self._scorer.score(self._plan)
+        for notice in evaluation.notices.values():
+            _log.warning("%s", notice)
         interval = evaluation.return_interval
         return EvaluationSummary(
             iteration=self.iteration,
@@ -80,6 +89,7 @@ def open_evaluation(
     best: bool = False,
     workers: int | None = None,
     video: bool = False,
+    encoding: str | None = None,
     *,
     rival: Path | None = None,
     cluster: Provider | None = None,
@@ -96,40 +106,75 @@ def open_evaluation(
         if value is not None and value < least:
             raise InputError(f"{name} is {value}; give {least} or more")
     history = History.of(run_dir)
-    storage, player = history.storage, History.of(rival) if rival else history
-    checkpoint = player.checkpoint(best=best)
-    config = _config(history.config, problems, workers)
-    factory = find_environment(config)
-    own = f"{EVALUATIONS}/.{secrets.token_hex(8)}"
+    player = History.of(rival) if rival else history
+    checkpoint, config = player.checkpoint(best=best), _config(history.config, problems)
+    sizes = {f"episodes is {episodes or 0:,}": (episodes or 0) * RESULT_BYTES}
+    check_total(config, sizes | {f"workers is {workers or 0:,}": (workers or 0) * WORKER_BYTES})
+    trial = look_at_environment(config)
     with contextlib.ExitStack() as stack:
-        stack.callback(storage.remove, own)
         # A copy, because a live run deletes its older checkpoints.
+        own = f"{EVALUATIONS}/.{secrets.token_hex(8)}"
+        storage = _writable(history.storage, own)
+        stack.callback(storage.remove, own)
         weights = storage.write(
             f"{own}/weights", player.storage.read(checkpoint.state), flush=False
         )
-        chosen = history.data.evaluation
+        _check_fit(player, read_blueprint(storage.root / weights.path), trial, rival)
+        chosen, training = history.data.evaluation, history.data.training
         if problems is not None:
-            data_set = DataSet.find(str(problems), "problems")
+            data_set = DataSet.find(str(problems), "problems", encoding)
             (chosen,) = import_problems(storage, data_set, f"{own}/problems")
-        team = Workers(config, storage, factory, cluster, learns=False)
+            if training and not history.storage.damage(training.file):
+                warn_of_overlap(
+                    history.storage.root / training.file.path, storage.root / chosen.file.path
+                )
+        elif chosen and storage is not history.storage:
+            copy = partial(shutil.copyfile, history.storage.fetch(chosen.file))
+            chosen = chosen.model_copy(update={"file": storage.write(f"{own}/problems", copy)})
+        evaluators = config.rollout.workers if workers is None else workers
+        team = Workers(config, storage, trial.factory, cluster, evaluators=evaluators)
         stack.callback(team.release)
-        scorer = Scorer(team.evaluators, storage, chosen)
+        scorer = Scorer(team.evaluators, storage, chosen, config.evaluation)
         count = episodes or (chosen.count if chosen else _EPISODES)
         plan = scorer.plan(checkpoint.iteration, weights, count)
-        if rival:
-            plan = dataclasses.replace(plan, results=f"{EVALUATIONS}/champion-{rival.name}.parquet")
+        # Never the name of one of the run's own evaluations, whose digests its journal holds.
+        name = f"champion-{rival.name}.parquet" if rival else f"evaluate-{Path(plan.results).name}"
+        plan = dataclasses.replace(plan, results=f"{EVALUATIONS}/{name}")
         job = EvaluationJob(config, storage, team, scorer, checkpoint.iteration, plan)
         if video:
-            job.film(factory)
+            job.film(trial.factory)
         yield job
         team.release(gently=True)
 
 
-def _config(config: Config, problems: PathLike | None, workers: int | None) -> Config:
+def _writable(storage: Storage, folder: str) -> Storage:
+    """The run's own directory or, if that is read-only, a new one for the results."""
+    try:
+        storage.write(f"{folder}/weights", b"", flush=False)
+    except RunError:
+        storage = storage_at(tempfile.mkdtemp(prefix="rllib-lite-evaluation-"))
+        _log.warning(
+            "The run directory cannot be written to, so the results go to %s.", storage.root
+        )
+    return storage
+
+
+def _check_fit(player: History, blueprint: Blueprint, trial: Trial, rival: Path | None) -> None:
+    try:
+        agent_for(player.config).check_start(blueprint, trial.traits)
+    except StartingWeightsError as error:
+        raise InputError(
+            f"the policy of {player.storage.root} does not fit the environment as it is now: "
+            + error.reason
+            + ", or give the job another name" * bool(rival)
+        ) from None
+    if not rival and (files := changed_files(trial.code, player.inputs.code)):
+        _log.warning("%s changed since the run was trained. It is scored on the new code.", files)
+
+
+def _config(config: Config, problems: PathLike | None) -> Config:
     # A KubeRay cluster is the training run's own: releasing it would pull it from under that run.
     changes: dict[str, object] = {"cluster": config.cluster.model_copy(update={"kuberay": None})}
     if problems is not None:
         changes["env"] = config.env.model_copy(update={"problems": str(problems)})
-    if workers is not None:
-        changes["rollout"] = config.rollout.model_copy(update={"workers": workers})
     return config.model_copy(update=changes)

@@ -1,5 +1,6 @@
 """One tick of a retraining job: train a candidate, and promote it if it beats the champion."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,17 +9,19 @@ from typing import Protocol
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import Promotion, check_comparable
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, NonFiniteError, StartingWeightsError, in_brief
 from rllib_lite.jobs.champions import Event, Job, Tick
 from rllib_lite.jobs.comparison import Comparison, compare, read_returns
 from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
-from rllib_lite.pipeline.identity import data_digests, identity_of
+from rllib_lite.pipeline.identity import code_in, data_digests, request_digest
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
 from rllib_lite.problems.lines import is_id
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import EvaluationSummary
+from rllib_lite.user_code import digests_of
 from rllib_lite.workers.provisioning import shared_cluster
 
 _log = logging.getLogger(__name__)
@@ -55,7 +58,10 @@ class _Retraining:
         self._job, self._rules, self._host, self._cluster = job, rules, host, cluster
 
     def tick(self, config: Config) -> Event:
-        inputs = identity_of(config, data_digests(config), config.iterations)
+        code: dict[str, str] = {}
+        with contextlib.suppress(InputError):  # Training raises it again, into the job's history.
+            code = digests_of(code_in(config, EnvFactory.find(config.env)))
+        inputs = request_digest(config, data_digests(config), config.iterations, *code.items())
         if left := self._job.read().pending:
             self._host.close_dead_flow_run(left.flow_run_id)
         if left and left.attempts < _MOST_ATTEMPTS:
@@ -68,7 +74,7 @@ class _Retraining:
                 self._finish_if_possible(left)
         ledger = self._job.read()
         if self._rules.skip_unchanged and (last := ledger.last_judged) and last.inputs == inputs:
-            reason = f"config and data are those of tick {last.tick}"
+            reason = f"config, code and data are those of tick {last.tick}"
             return Event(event="skipped", tick=last.tick, champion=ledger.champion, reason=reason)
         number = ledger.next_tick
         # A new seed, so that a job does not select its champions on the same episodes for ever.

@@ -12,9 +12,12 @@ from typing import Any
 
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.yaml_text import parse_yaml
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.champions import HISTORY
-from rllib_lite.pipeline.identity import data_digests, identity_of, runs_folder
+from rllib_lite.pipeline.checks.admission import warn_of_changed_code
+from rllib_lite.pipeline.checks.trial import try_out
+from rllib_lite.pipeline.identity import code_in, data_digests, request_digest, runs_folder
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import JOURNAL
 from rllib_lite.storage.lock import hold_lock
@@ -42,6 +45,10 @@ class Member:
         result = self.result()
         long_enough = result.get("iteration", 0) >= self.config.iterations
         return result["status"] == "stopped" or (result["status"] == "finished" and long_enough)
+
+    def warn_if_from_older_code(self) -> None:
+        code = code_in(self.config, EnvFactory.find(self.config.env))
+        warn_of_changed_code(History.of(self.run_dir), code, trains_on=False)
 
 
 def parse_grid(lines: Sequence[str]) -> dict[str, list[Any]]:
@@ -72,6 +79,7 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -
         raise InputError(f"the sweep has {count:,} members; give at most {_MOST_MEMBERS:,}")
     members: dict[str, Member] = {}
     digests: dict[object, dict[str, str]] = {}
+    known: set[str] = set()
     # Seed by seed, so that a sweep which is cut short has tried every combination.
     for seed, *values in itertools.product(seeds, *grid.values()):
         point = [
@@ -79,15 +87,30 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -
             for key, value in zip(grid, values, strict=True)
         ]
         own = load_config(config, *point, f"seed={seed}")
+        if own.env.id not in known:
+            known.add(EnvFactory.find(own.env).config.id)
         if (data := (own.env.problems, own.evaluation.problems)) not in digests:
             digests[data] = data_digests(own)
-        identity = identity_of(own, digests[data], own.iterations)
+        identity = request_digest(own, digests[data], own.iterations)
         words = re.sub(r"[^\w.]+", "-", " ".join(map(str, values))).strip("-.")[:40]
         name = f"{words}-seed-{seed}-{identity[:8]}".lstrip("-")
         # By its digest alone, since the words before it change with the grid's keys.
         run_dir = next(folder.glob(f"*seed-{seed}-{identity[:8]}"), folder / name).absolute()
         members.setdefault(identity, Member(" ".join(point) or own.name, own, run_dir))
     return list(members.values())
+
+
+def refuse_if_all_would_be(members: Sequence[Member]) -> None:
+    """A fault that no value of the grid cures is told once, and not for each member."""
+    refusals = []
+    for member in (own for own in members if own.config.seed == members[0].config.seed):
+        try:
+            try_out(member.config)
+        except InputError as error:
+            refusals.append(error)
+        else:
+            return
+    raise refusals[0]
 
 
 def default_sweep_dir(config: Config) -> Path:

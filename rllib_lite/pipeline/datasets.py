@@ -2,52 +2,61 @@
 
 import contextlib
 import logging
+from pathlib import Path
 
 import numpy as np
 
 from rllib_lite.config import Config
-from rllib_lite.errors import InputError
-from rllib_lite.pipeline.identity import data_sets_of
+from rllib_lite.errors import InputError, harmless
+from rllib_lite.pipeline.identity import data_digests, data_sets_of
 from rllib_lite.problems.data_set import DataSet, MissingDataError
+from rllib_lite.problems.overlap import overlap
 from rllib_lite.problems.reading import Reading
-from rllib_lite.problems.table import TableWriter
+from rllib_lite.problems.table import Problem, ProblemTable, TableWriter
 from rllib_lite.seeds import is_held_out
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import PROBLEMS
 from rllib_lite.storage.records import ProblemSet, RunData
 
 _log = logging.getLogger(__name__)
+_MOST_NAMED = 5
 
 
 def prepare_data(storage: Storage, config: Config, kept: RunData | None) -> RunData:
     """The run's problems. `kept` is what a run that has begun was given: it must stay the same."""
-    damaged = [*filter(None, map(storage.damage, kept.files))] if kept else []
+    if kept and is_still_given(storage, config, kept):
+        return kept
+    return _import_all(storage, config)
+
+
+def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
+    """Whether the run's copy of its problems serves. Refuses other data than it began with."""
+    damaged = [*filter(None, map(storage.damage, kept.files))]
     try:
         data_sets = data_sets_of(config)
     except MissingDataError as error:
-        if kept is None or damaged:
+        if damaged:
             raise
         _log.warning("%s The run goes on with its own copy.", error)
-        return kept
-    digests = {key: data_set.digest() for key, data_set in data_sets.items()}
-    if kept is None:
-        return _import_all(storage, config, data_sets, digests)
-    if changed := [key for key in digests if digests[key] != kept.digests.get(key)]:
-        raise InputError(
-            f"{storage.root} holds a run with other data: {changed[0]}, "
-            f"{data_sets[changed[0]].name}, has changed. To continue it, give the data that it "
-            "began with. To train on the new data from its weights, give another --run-dir and "
-            f"--from {storage.root}"
-        )
-    if not damaged:
-        return kept
-    _log.warning("%s. Reading the problems again.", damaged[0])
-    return _import_all(storage, config, data_sets, digests)
+        return True
+    for key, data_set in data_sets.items():
+        if data_set.digest() != kept.digests.get(key):
+            raise InputError(
+                f"{storage.root} holds a run with other data: {key}, {data_set.name}, has changed. "
+                "To continue it, give the data that it began with. To train on the new data from "
+                f"its weights, give another --run-dir and --from {storage.root}"
+            )
+    if damaged:
+        _log.warning("%s. Reading the problems again.", damaged[0])
+    return not damaged
 
 
-def _import_all(
-    storage: Storage, config: Config, data_sets: dict[str, DataSet], digests: dict[str, str]
-) -> RunData:
+def first_problem(storage: Storage, data: RunData) -> Problem | None:
+    return ProblemTable(storage.root / data.training.file.path)[0] if data.training else None
+
+
+def _import_all(storage: Storage, config: Config) -> RunData:
+    data_sets, digests = data_sets_of(config), data_digests(config)
     training = evaluation = None
     names = f"{PROBLEMS}/training.arrow", f"{PROBLEMS}/evaluation.arrow"
     if share := config.evaluation.holdout:
@@ -63,6 +72,8 @@ def _import_all(
             "Evaluation plays the problems that are trained on. For an honest score, set "
             "evaluation.holdout or evaluation.problems."
         )
+    if training and evaluation:
+        warn_of_overlap(storage.root / training.file.path, storage.root / evaluation.file.path)
     return RunData(digests=digests, training=training, evaluation=evaluation or training)
 
 
@@ -99,7 +110,24 @@ def import_problems(
         ]
 
 
-def count_problems(config: Config) -> dict[str, int]:
-    """Read and check every row, and store none."""
-    data_sets = data_sets_of(config)
-    return {key: sum(map(len, Reading(data_set))) for key, data_set in data_sets.items()}
+def problem_counts(config: Config, data: RunData) -> dict[str, int]:
+    """How many problems each setting's data set holds."""
+    training, evaluation = (own.count if own else 0 for own in (data.training, data.evaluation))
+    counts = {
+        "env.problems": training + evaluation * bool(config.evaluation.holdout),
+        "evaluation.problems": evaluation,
+    }
+    return {key: counts[key] for key in data.digests}
+
+
+def warn_of_overlap(training: Path, held_out: Path) -> None:
+    table = ProblemTable(held_out)
+    if seen := overlap(ProblemTable(training), table):
+        _log.warning(
+            "%d of the %d held-out problems also occur in training, so the score on them is too "
+            "high. Their ids: %s%s.",
+            len(seen),
+            len(table),
+            harmless(", ".join(f"{one:.40}" for one in seen[:_MOST_NAMED])),
+            " and more" * (len(seen) > _MOST_NAMED),
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -12,17 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rllib_lite.errors import EnvError
+from rllib_lite.agents.unanswered import unanswered_text
+from rllib_lite.config.schema import LONGEST_EPISODE, EvaluationConfig
+from rllib_lite.errors import EnvError, InputError
 from rllib_lite.intervals import mean_interval
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import results_name
-from rllib_lite.storage.records import Evaluation, File, ProblemSet
+from rllib_lite.storage.records import Evaluation, File, Notices, ProblemSet
 from rllib_lite.workers.handles import Handle
 
 if TYPE_CHECKING:
     from rllib_lite.workers.collector import CollectorRole
 
-_log = logging.getLogger(__name__)
 # Fixed, because a forward pass can round differently in a batch of another size, and results
 # must not depend on the number of workers.
 _CHUNK = 25
@@ -46,9 +46,16 @@ class Scorer:
     """Remembers the chunks of an evaluation that failed, so a retry plays only the rest."""
 
     def __init__(
-        self, evaluators: Handle[CollectorRole], storage: Storage, problems: ProblemSet | None
+        self,
+        evaluators: Handle[CollectorRole],
+        storage: Storage,
+        problems: ProblemSet | None,
+        settings: EvaluationConfig,
     ) -> None:
         self._evaluators, self._storage, self.problems = evaluators, storage, problems
+        self._limit = settings.max_episode_steps or LONGEST_EPISODE
+        self.rules = settings.deterministic, settings.max_episode_steps
+        """The settings that decide what an episode scores."""
         self._plan: Plan | None = None
         self._chunks: dict[int, Chunk] = {}
 
@@ -70,7 +77,7 @@ class Scorer:
         for at, chunk in self._evaluators.as_free(self._call(plan, start) for start in left):
             self._chunks[left[at]] = chunk
         chunks = [self._chunks[start] for start in starts]
-        evaluation = _stored(self._storage, plan.results, chunks, self.problems)
+        evaluation = _stored(self._storage, plan.results, chunks, self.problems, self._limit)
         self._plan, self._chunks = None, {}
         return evaluation
 
@@ -81,18 +88,17 @@ class Scorer:
 
 
 def _stored(
-    storage: Storage, name: str, chunks: Sequence[Chunk], problems: ProblemSet | None
+    storage: Storage, name: str, chunks: Sequence[Chunk], problems: ProblemSet | None, limit: int
 ) -> Evaluation:
     columns = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
     ids = pa.array(columns["problem_id" if problems else "episode_id"])
     success, excluded = columns["success"], np.isnan(columns["return"])
     unknown, returns = np.isnan(success) | excluded, columns["return"][~excluded]
+    notices = _notices(columns, limit)
     if excluded.all():
+        if "unanswered" in notices:
+            raise InputError(f"no evaluation episode has a score. {notices['unanswered']}")
         raise EnvError("every evaluation episode's reward is None, NaN or infinite; return numbers")
-    if excluded.any():
-        _log.warning(
-            "%d evaluation episodes had an invalid reward and do not count.", excluded.sum()
-        )
     table = pa.table(
         {
             "problem_id": ids.cast("int64") if problems and problems.integer_ids else ids,
@@ -109,4 +115,24 @@ def _stored(
         return_interval=mean_interval(returns),
         success_rate=None if unknown.all() else np.nan_to_num(success[~excluded]).mean(),
         results=storage.write(name, lambda path: pq.write_table(table, path)),
+        notices=notices,
     )
+
+
+def _notices(columns: Chunk, limit: int) -> Notices:
+    unscored, unanswered = np.isnan(columns["return"]), columns["length"] == 0
+    notices, count = {}, len(unscored)
+    if invalid := (unscored & ~unanswered).sum():
+        notices["invalid"] = (
+            f"{invalid} evaluation episodes had an invalid reward and do not count."
+        )
+    if unanswered.any():
+        named = unanswered_text(columns["problem_id"][unanswered], columns["seed"][unanswered])
+        notices["unanswered"] = f"In an evaluation of {count}, {named}"
+    if cut_off := columns["cut_off"].sum():
+        notices["cut off"] = (
+            f"{cut_off} of {count} evaluation episodes had not ended after {limit:,} steps, and "
+            "were cut off with the return that they had by then. evaluation.max_episode_steps "
+            "decides that, or env.max_episode_steps for training too."
+        )
+    return notices

@@ -4,48 +4,93 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rllib_lite.config import Config
+from rllib_lite.config.kinds import operating
 from rllib_lite.config.section import NAME_PATTERN
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
+from rllib_lite.import_strings import is_import_string
+from rllib_lite.pipeline.origins import is_origin
 from rllib_lite.problems.data_set import DataSet
+from rllib_lite.storage import storage_at
+from rllib_lite.storage.history import History, read_entries
+from rllib_lite.user_code import Code, code_of
 
 RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
-# These say where a run goes on and for how long, not what it computes. A run whose cluster has
-# moved, or whose deadline proved too short, must be able to continue.
-_FREE = {"iterations", "name", "version", "cluster", "faults", "loggers"}
+_ANYWHERE = dict.fromkeys(("env.problems", "evaluation.problems"), "a data set")
+_WHERE_AND_HOW_LONG = {"iterations", "name", "version", "cluster", "faults", "loggers"}
+"""Fixed for good: stored sweeps, jobs and run directories are known by a digest of the rest."""
 
 
-def fingerprint(*values: Any) -> str:
+def fingerprint(*values: object) -> str:
     """A digest of JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def data_sets_of(config: Config) -> dict[str, DataSet]:
-    names = {"env.problems": config.env.problems, "evaluation.problems": config.evaluation.problems}
-    return {key: DataSet.find(name, key) for key, name in names.items() if name}
-
-
-def settings_of(config: Config, data: dict[str, str], **options: Any) -> dict[str, Any]:
-    """The config as JSON, with what `data` says in place of where a data set lies."""
-    settings = config.model_dump(mode="json", **options)
-    for key, value in data.items():
-        if (section := settings.get(key.removesuffix(".problems"), {})).get("problems"):
-            section["problems"] = value
-    return settings
+    return {
+        key: DataSet.find(section.problems, key, section.problems_encoding)
+        for key, section in (
+            ("env.problems", config.env),
+            ("evaluation.problems", config.evaluation),
+        )
+        if section.problems
+    }
 
 
 def data_digests(config: Config) -> dict[str, str]:
     return {key: data_set.digest() for key, data_set in data_sets_of(config).items()}
 
 
-def identity_of(config: Config, digests: dict[str, str], *more: Any) -> str:
+def _with_data(settings: dict[str, Any], data: Mapping[str, str]) -> dict[str, Any]:
+    """`settings`, with what `data` says in place of where a data set lies."""
+    for key, value in data.items():
+        if (section := settings.get(key.removesuffix(".problems"), {})).get("problems"):
+            section["problems"] = value
+    return settings
+
+
+def computing_settings(config: Config, data: Mapping[str, str] = _ANYWHERE) -> dict[str, Any]:
+    """All but the operating settings, as JSON."""
+    return _with_data(config.model_dump(mode="json", exclude=operating(config)), data)
+
+
+def identity_of(config: Config, digests: Mapping[str, str], *more: object) -> str:
     """A digest of what a run computes."""
     # Without defaults, so that a setting added in a later release does not move the run.
-    return fingerprint(settings_of(config, digests, exclude=_FREE, exclude_defaults=True), *more)
+    settings = config.model_dump(mode="json", exclude=operating(config), exclude_defaults=True)
+    for name, field in Config.model_fields.items():
+        if settings.get(name) == {} and field.default is not None:
+            del settings[name]  # Only operating settings in it differ from their defaults.
+    return fingerprint(_with_data(settings, digests), *more)
+
+
+def request_digest(config: Config, digests: Mapping[str, str], *more: object) -> str:
+    """A digest that also tells apart how a run is evaluated, stored and shared among learners."""
+    settings = config.model_dump(mode="json", exclude=_WHERE_AND_HOW_LONG, exclude_defaults=True)
+    return fingerprint(_with_data(settings, digests), *more)
+
+
+def code_in(config: Config, factory: EnvFactory) -> Code:
+    """The user's code that the run computes with: whatever its settings name as module:name."""
+    named = (
+        text.partition(":")[0]
+        for text in _texts(computing_settings(config))
+        if is_import_string(text)
+    )
+    return code_of([*factory.modules, *named])
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)
 
 
 def runs_folder() -> Path:
@@ -67,30 +112,20 @@ def inside_runs_folder(name: str, key: str) -> Path:
 
 def default_run_dir(config: Config, from_run: Path | None = None) -> Path:
     """The same for the same command and data, so that running it again continues the run."""
-    origin = str(from_run.resolve()) if from_run else None
-    return runs_folder() / f"{config.name}-{identity_of(config, data_digests(config), origin)[:8]}"
-
-
-def refuse_changes(stored: Config, given: Config, root: Path) -> None:
-    """A data set may move. `prepare_data` compares what it holds."""
-    anywhere = dict.fromkeys(("env.problems", "evaluation.problems"), "a data set")
-    before, after = (settings_of(config, anywhere, exclude=_FREE) for config in (stored, given))
-    changes = list(_differences(before, after, ""))
-    if given.iterations < stored.iterations:
-        changes.append(f"iterations was {stored.iterations}, now {given.iterations}")
-    if changes:
-        raise InputError(
-            f"{root} holds a run with other settings: {'; '.join(changes)}.\n"
-            "To continue it, give its settings; `iterations` may be raised. To start a new run "
-            f"from its weights, give another --run-dir and --from {root}"
-        )
-
-
-def _differences(before: Any, after: Any, key: str) -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(after, dict):
-        for name in before | after:
-            inner = f"{key}.{name}".lstrip(".")
-            yield from _differences(before.get(name, ...), after.get(name, ...), inner)
-    elif before != after:
-        was, now = ("not set" if value is ... else json.dumps(value) for value in (before, after))
-        yield f"{key} was {was}, now {now}"
+    digests, folder = data_digests(config), runs_folder()
+    origin = from_run and from_run.resolve()
+    # Runs of format 1 are named by the request and by the whole path of their origin.
+    older = sorted(folder.glob(f"{config.name}-{'?' * 8}")) if origin else []
+    for path in older or [folder / f"{config.name}-{request_digest(config, digests, None)[:8]}"]:
+        if (first := next(read_entries(storage_at(path), "run"), {})).get("version") == 1:
+            was = first.get("from")
+            is_named_so = path.name.endswith(request_digest(config, digests, was)[:8])
+            if is_named_so and (
+                is_origin(History(storage_at(path)), origin) if origin else not was
+            ):
+                return path
+    # Inside the project, the origin goes by a path that stays the same when the project moves.
+    for base in (folder.resolve(), Path.cwd().resolve()):
+        if origin and origin.is_relative_to(base):
+            origin = origin.relative_to(base)
+    return folder / f"{config.name}-{identity_of(config, digests, origin and str(origin))[:8]}"

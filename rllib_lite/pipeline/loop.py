@@ -20,7 +20,10 @@ def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
     """Do what comes next: the first weights, one iteration, or the last evaluation."""
     with run.recovering():
         if run.store.progress is None:
-            run.begin(call(stages.initialize, 0, run.cache, run.workers.learners, run.start))
+            start, uses_bounds = run.inputs.start, run.inputs.uses_bounds
+            run.begin(
+                call(stages.initialize, 0, run.cache, run.workers.learners, start, uses_bounds)
+            )
         elif run.has_iterations_left:
             _iterate(run, call, own)
         else:

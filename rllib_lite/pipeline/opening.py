@@ -10,17 +10,18 @@ from rllib_lite.config import Config
 from rllib_lite.config.loading import config_text
 from rllib_lite.errors import InputError
 from rllib_lite.loggers import Loggers
-from rllib_lite.pipeline.datasets import prepare_data
-from rllib_lite.pipeline.identity import default_run_dir, refuse_changes
+from rllib_lite.pipeline.checks.admission import admit, check_folder, has_iterations_left
+from rllib_lite.pipeline.checks.trial import Trial, try_episode, try_out
+from rllib_lite.pipeline.datasets import first_problem, prepare_data
+from rllib_lite.pipeline.identity import default_run_dir, fingerprint
+from rllib_lite.pipeline.origins import weights_at
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
-from rllib_lite.pipeline.trial import try_episode, try_out
-from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage, layout, storage_at
-from rllib_lite.storage.history import History, read_entries
-from rllib_lite.storage.lock import LOCK
-from rllib_lite.storage.records import File, RunData
+from rllib_lite.storage.history import History
+from rllib_lite.storage.records import RunInputs
 from rllib_lite.storage.store import RunStore
+from rllib_lite.user_code import digests_of
 from rllib_lite.workers.provisioning import Workers
 
 PathLike = str | os.PathLike[str]
@@ -42,35 +43,30 @@ def open_run(
     """
     origin = Path(from_run) if from_run else None
     storage = storage_at(run_dir or default_run_dir(config, origin))
-    factory, loggers = try_out(config), Loggers(config.loggers)
+    trial, loggers = try_out(config), Loggers(config.loggers)
+    if origin and not storage.root.exists():
+        weights_at(origin)  # Refused before any folder is made.
     with contextlib.ExitStack() as stack:
-        with _claiming(storage, origin, stack):
-            history = History(storage)
+        with _claiming(storage, stack):
+            admit(history := History(storage), config, trial, origin)
             store = RunStore(history, config.storage, source_for(config).reread)
             stack.callback(store.close)
-            data, start = _adopt(store, history, config, origin, own_data)
-            problems = data.training and ProblemTable(storage.root / data.training.file.path)
-            try_episode(config, factory, problems[0] if problems else None)
-        workers = Workers(config, storage, factory, cluster)
+            inputs = _adopt(store, history, config, trial, origin, own_data)
+            try_episode(config, trial.factory, first_problem(storage, inputs.data))
+        workers = Workers(config, storage, trial.factory, cluster)
+        workers.resolved = last.resolved if (last := history.progress()) else {}
         stack.callback(workers.release)
-        yield Run(config, store, workers, loggers, data, start)
+        code = fingerprint(digests_of(trial.code), trial.spaces)
+        yield Run(config, store, workers, loggers, inputs, code)
 
 
 @contextlib.contextmanager
-def _claiming(storage: Storage, origin: Path | None, stack: contextlib.ExitStack) -> Iterator[None]:
+def _claiming(storage: Storage, stack: contextlib.ExitStack) -> Iterator[None]:
     """Hold the directory until `stack` closes. A new one is removed if the run is refused."""
-    names = set(storage.names())
+    check_folder(storage)
     is_new = not storage.root.exists()
-    if layout.JOURNAL not in names:
-        if origin:
-            History.of(origin).checkpoint()
-        if names - {LOCK, "lost+found"}:
-            raise InputError(
-                f"{storage.root} holds other files and no {layout.JOURNAL}, so it is not a run "
-                "directory; give a new or empty folder"
-            )
     stack.enter_context(storage.hold())
-    if layout.JOURNAL not in names:
+    if layout.JOURNAL not in storage.names():
         storage.append(layout.JOURNAL, b"", flush=False)
     try:
         yield
@@ -81,46 +77,62 @@ def _claiming(storage: Storage, origin: Path | None, stack: contextlib.ExitStack
 
 
 def _adopt(
-    store: RunStore, history: History, config: Config, from_run: Path | None, own_data: bool
-) -> tuple[RunData, File | None]:
-    """Check the request against the journal and record it. Returns the data and first weights."""
-    storage, root = store.storage, store.storage.root
-    if history.settings.get("champion"):
-        raise InputError(
-            f"{root} is a champion, which never changes; to train on from its weights, give "
-            f"another --run-dir and --from {root}"
-        )
-    origin = str(from_run.resolve()) if from_run else None
-    # A run that stored no batch may take other settings: the old ones may be why it did not.
-    begun = any(entry["stage"] == "persist" for entry in read_entries(storage, "stage"))
-    if begun:
-        refuse_changes(history.config, config, root)
-        if origin not in (None, history.settings["from"]):
-            raise InputError(
-                f"{root} holds a run that did not start from {from_run}; leave --from out "
-                "to continue it, or give another --run-dir"
-            )
-    if begun or not from_run:
-        origin, start = history.settings.get("from"), history.start
+    store: RunStore,
+    history: History,
+    config: Config,
+    trial: Trial,
+    origin: Path | None,
+    own_data: bool,
+) -> RunInputs:
+    """Record the request in the journal, if it is news, and stand where the run can go on."""
+    storage, stored = store.storage, history.inputs
+    if history.has_begun:
+        inputs = _continued(history, config, trial, own_data)
     else:
-        other = History.of(from_run)
-        start = storage.write(layout.START, other.storage.read(other.checkpoint().state))
-
-    if begun and own_data and not any(map(storage.damage, history.data.files)):
-        data = history.data
-    else:
-        data = prepare_data(storage, config, history.data if begun else None)
-    facts = {"from": origin, "start": start and start.model_dump(), "data": data.model_dump()}
+        inputs = _fresh(history, config, trial, origin)
     settings = config.model_dump(mode="json")
-    is_same = all(history.settings.get(name, ...) == value for name, value in facts.items())
-    if not (is_same and history.config.model_dump(mode="json") == settings):
-        if history.iterations and not begun:
+    if not history.settings or (inputs, settings) != (
+        stored,
+        history.config.model_dump(mode="json"),
+    ):
+        if history.iterations and not history.has_begun:
             store.rewind(0)
-            history.iterations.clear()
-        store.declare(config=settings, **facts)
+        store.declare(config=settings, **inputs.model_dump(by_alias=True))
+        history = History(storage)
     storage.write(layout.CONFIG, config_text(config).encode())
     for name in storage.names(layout.SCRATCH):
         if layout.iteration_of(name) is None:
             storage.remove(f"{layout.SCRATCH}/{name}")
     store.recover(history)
-    return data, start
+    return inputs
+
+
+def _fresh(history: History, config: Config, trial: Trial, origin: Path | None) -> RunInputs:
+    storage, stored = history.storage, history.inputs
+    name, start = stored.origin, stored.start
+    if origin:
+        other, state = weights_at(origin)
+        name, start = str(origin.resolve()), storage.write(layout.START, other.read(state))
+    elif history.status.get("start_refused"):
+        name, start = None, None
+        storage.remove(layout.START)
+    return RunInputs(
+        origin=name,
+        start=start,
+        data=prepare_data(storage, config, None),
+        code=digests_of(trial.code),
+        spaces=trial.spaces,
+        uses_bounds=True,
+    )
+
+
+def _continued(history: History, config: Config, trial: Trial, own_data: bool) -> RunInputs:
+    storage, stored = history.storage, history.inputs
+    changes: dict[str, object] = {}
+    if not own_data or any(map(storage.damage, stored.data.files)):
+        changes["data"] = prepare_data(storage, config, stored.data)
+    if has_iterations_left(history, config):  # Otherwise the old code is what made the result.
+        changes |= {"code": digests_of(trial.code), "spaces": trial.spaces or stored.spaces}
+    if (kept := history.config.storage.keep_rollouts) and kept != config.storage.keep_rollouts:
+        changes["pruned"] = max(stored.pruned, history.furthest - kept)
+    return stored.model_copy(update=changes)

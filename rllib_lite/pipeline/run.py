@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
-from rllib_lite.errors import DamagedFileError, Error, RunError
+from rllib_lite.errors import DamagedFileError, Error, RunError, StartingWeightsError
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.clock import Clock
@@ -22,8 +22,10 @@ from rllib_lite.storage.records import (
     Collected,
     Evaluation,
     File,
+    Notices,
     Progress,
-    RunData,
+    Resolved,
+    RunInputs,
     Summary,
     Trained,
 )
@@ -34,6 +36,11 @@ _log = logging.getLogger(__name__)
 
 QUICK_SECONDS = 3.0
 """A Prefect task for each stage costs up to 0.12 s an iteration, which is to stay under 5%."""
+_RESTARTED = (
+    "{} cannot be restored: replaying an open episode from its seed and actions led elsewhere. "
+    "Fresh episodes were started, so this run will not end on the weights of an undisturbed one. "
+    "metrics.jsonl counts them as restarted_episodes."
+)
 
 
 class Run:
@@ -45,16 +52,19 @@ class Run:
         store: RunStore,
         workers: Workers,
         loggers: Loggers,
-        data: RunData,
-        start: File | None,
+        inputs: RunInputs,
+        code: str,
     ) -> None:
+        """`code` is a digest of the user's code as it is now."""
         self.config, self.store, self.storage = config, store, store.storage
-        self.workers, self.data, self.start = workers, data, start
+        self.workers, self.inputs, self.data = workers, inputs, inputs.data
         self.agent, self.clock = agent_for(config), Clock()
-        self.cache = StageCache(store, identity_of(config, data.digests))
-        self.scorer = Scorer(workers.evaluators, store.storage, data.evaluation)
+        self.cache = StageCache(store, identity_of(config, self.data.digests, code))
+        self.scorer = Scorer(
+            workers.evaluators, store.storage, self.data.evaluation, config.evaluation
+        )
         self._loggers = loggers
-        self._warned_of_restart = False
+        self._said: set[str] = set()
         self._setbacks = (-1, 0)
         """The furthest iteration at which damage was met, and how often it was met since."""
 
@@ -112,7 +122,7 @@ class Run:
 
     def begin(self, trained: Trained) -> None:
         first = Checkpoint(iteration=0, state=trained.state, weights_digest=trained.weights_digest)
-        self.store.commit(Progress(checkpoint=first))
+        self.store.commit(Progress(checkpoint=first, resolved=self._resolve(trained.resolved)))
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
         """Make an iteration count."""
@@ -123,21 +133,44 @@ class Run:
         seconds = self.clock.lap()
         after = progress_after(before, checkpoint, outcome, evaluation, tally, seconds, self.config)
         after = self.agent.review(before, after, tally)
+        resolved = self._resolve(outcome.collected[-1].resolved | trained.resolved)
+        after = after.model_copy(update={"resolved": resolved})
         metrics = metrics_of(after, outcome, evaluation, tally, seconds, self.agent.metrics(tally))
         self.store.commit(after, metrics)
         self._loggers.log(metrics, after.env_steps)
         self.cache.waits_for_disk = sum(outcome.seconds.values()) >= QUICK_SECONDS
-        if tally.restarted and not self._warned_of_restart:
-            self._warned_of_restart = True
-            _log.warning(
-                "%s cannot be restored: replaying an open episode from its seed and actions led "
-                "elsewhere. Fresh episodes were started, so this run will not end on the weights "
-                "of an undisturbed one. metrics.jsonl counts them as restarted_episodes.",
-                self.config.env.id,
-            )
+        for result in (*outcome.collected, trained):
+            self._say(result.notices)
+        if evaluation:
+            self._say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
+        if tally.restarted:
+            self._say({"restarted": _RESTARTED.format(self.config.env.id)})
         _log.info("iteration %d done", after.iteration, extra={"metrics": metrics})
 
+    def _say(self, notices: Notices) -> None:
+        for subject in notices.keys() - self._said:
+            _log.warning("%s", notices[subject])
+        self._said.update(notices)
+
+    def _resolve(self, now: Resolved) -> Resolved:
+        """Keep what the workers resolved for any that replace them, and say what has changed."""
+        before = self.workers.resolved
+        if changes := [
+            f"{name} was {before[name]}, now {value}"
+            for name, value in now.items()
+            if before.get(name, value) != value
+        ]:
+            _log.warning(
+                "The run goes on in another way than it began: %s. That alters rounding, so it "
+                "will not end on the weights of an undisturbed one.",
+                "; ".join(changes),
+            )
+        self.workers.resolved = before | now
+        return self.workers.resolved
+
     def finish(self, evaluation: Evaluation) -> None:
+        for notice in evaluation.notices.values():
+            _log.warning("%s", notice)
         reason = self.progress.stop_reason
         self.store.set_status(
             "stopped" if reason else "finished", reason=reason, evaluation=evaluation.model_dump()
@@ -174,7 +207,9 @@ class Run:
                 yield
         except BaseException as error:
             with contextlib.suppress(Error):  # The disk may be what failed.
-                if isinstance(error, Exception):
+                if isinstance(error, StartingWeightsError):
+                    self.store.set_status("failed", reason=str(error), start_refused=True)
+                elif isinstance(error, Exception):
                     self.store.set_status("failed", reason=str(error) or repr(error))
                 else:
                     self.store.set_status("interrupted")

@@ -52,12 +52,19 @@ def directly(
 
 
 def initialize(
-    iteration: int, cache: StageCache, learners: Handle[LearnerRole], start: File | None
+    iteration: int,
+    cache: StageCache,
+    learners: Handle[LearnerRole],
+    start: File | None,
+    uses_bounds: bool,
 ) -> Trained:
     """The first weights: random, or those of the run that this one starts from."""
-    key = cache.key("initialize", [start] if start else [])
+    key = cache.key("initialize", [start] if start else [], uses_bounds)
     return cache.once(
-        Trained, key, iteration, lambda: learners.first(lambda learner: learner.initialize(start))
+        Trained,
+        key,
+        iteration,
+        lambda: learners.first(lambda learner: learner.initialize(start, uses_bounds)),
     )
 
 
@@ -102,6 +109,8 @@ def collect(
             parts=tuple(part.rows for part in parts),
             open_episodes=tuple(part.open_episodes for part in parts if part.open_episodes),
             tally=tally,
+            notices={subject: text for part in parts for subject, text in part.notices.items()},
+            resolved={"collector threads": parts[0].threads},
             work_seconds=max(part.seconds for part in parts),
         )
 
@@ -166,6 +175,6 @@ def evaluate(
     iteration: int, cache: StageCache, scorer: Scorer, weights: File, episodes: int
 ) -> Evaluation:
     """Score `weights` on the held-out problems, or on episodes whose seeds training never uses."""
-    key = cache.key("evaluate", [weights], episodes)
+    key = cache.key("evaluate", [weights], episodes, scorer.rules)
     plan = scorer.plan(iteration, weights, episodes)
     return cache.once(Evaluation, key, iteration, lambda: scorer.score(plan))

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_ENDLESS = {"float32": 1e18, "float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
+"""From which size a bound stands for infinity, as its dtype's largest value often does."""
 
 
 class Distribution(nn.Module):
@@ -109,11 +111,27 @@ class Bernoulli(Distribution):
 
 
 class Gaussian(Distribution):
-    """Box: independent normals with a learned spread. Only the environment sees them clipped."""
+    """Box: independent normals with a learned spread. Only the environment sees them clipped.
+
+    Outputs, spread and densities are in units in which the bounds are -1 and 1. Actions are in
+    the environment's.
+    """
+
+    centre: Tensor
+    scale: Tensor
 
     def __init__(self, space: spaces.Box, initial_log_std: float) -> None:
         super().__init__(space, math.prod(space.shape))
         self.log_std = nn.Parameter(torch.full((self.size,), float(initial_log_std)))
+        self._centre, self._scale = _centre_and_scale(space)
+        self._is_scaled = bool(self._centre.any() or (self._scale != 1).any())
+        # A narrow range far from zero needs all the digits that the space has.
+        self._dtype = np.promote_types(np.float32, space.dtype)
+        for name, values in (("centre", self._centre), ("scale", self._scale)):
+            self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    def ignore_bounds(self) -> None:
+        self._is_scaled = False
 
     def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
         return rng.standard_normal((*size, self.size))
@@ -121,10 +139,18 @@ class Gaussian(Distribution):
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         if noise is not None:
             outputs = outputs + noise * np.exp(self.log_std.numpy(force=True))
-        return outputs.astype(np.float32, copy=False).reshape(-1, *self.space.shape)
+        if self._is_scaled:
+            outputs = outputs * self._scale + self._centre
+        dtype = self._dtype if self._is_scaled else np.float32
+        return outputs.astype(dtype, copy=False).reshape(-1, *self.space.shape)
+
+    def in_units(self, actions: Tensor) -> Tensor:
+        """`actions` in the units of the outputs, [n, size]."""
+        flat = actions.reshape(len(actions), self.size)
+        return ((flat - self.centre) / self.scale).float() if self._is_scaled else flat
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        distance = (actions.reshape(outputs.shape) - outputs) * (-self.log_std).exp()
+        distance = (self.in_units(actions) - outputs) * (-self.log_std).exp()
         normaliser = self.log_std.sum() + self.size * _HALF_LOG_2PI
         log_prob = -0.5 * distance.square().sum(1) - normaliser
         return log_prob, (normaliser + 0.5 * self.size).expand_as(log_prob)
@@ -134,12 +160,23 @@ class Gaussian(Distribution):
         low, high = (
             torch.tensor(b.ravel().tolist(), dtype=torch.float64) for b in (space.low, space.high)
         )
-        return (outputs if space.dtype.kind == "f" else outputs.round()).double().clamp(low, high)
+        actions = outputs.double() * self.scale + self.centre if self._is_scaled else outputs
+        return (actions if space.dtype.kind == "f" else actions.round()).double().clamp(low, high)
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         space = self.space
         actions = actions if space.dtype.kind == "f" else np.rint(actions)
         return super().for_env(np.minimum(np.maximum(actions, space.low), space.high))
+
+
+def _centre_and_scale(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half the width of each entry's range. An open range counts as 2 wide."""
+    low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+    endless = _ENDLESS.get(space.dtype.name, _ENDLESS["float32"])
+    has_low, has_high = low > -endless, high < endless
+    low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+    high = np.where(has_high, high, low + 2)
+    return (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
 
 
 def distribution_for(space: Space[Any], initial_log_std: float) -> Distribution:

@@ -18,8 +18,9 @@ _SMALLEST_SIDE, _LARGE_SIDE = 8, 48
 class Encoder(nn.Module):
     """Any observation, however nested, as float32 [..., size].
 
-    Choices become one-hot, bytes are scaled to [0, 1], and each image goes through a `ConvNet`,
-    unless `channels` is empty. An image is a Box of rank 3 whose sides are 8 or more.
+    Choices become one-hot, bytes are scaled from their bounds to [0, 1], and each image goes
+    through a `ConvNet`, unless `channels` is empty. An image is a Box of rank 3 whose sides are 8
+    or more.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class ConvNet(nn.Module):
         if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 3:
             raise InputError(f"ConvNet takes a Box of rank 3, not {observation_space}")
         self.size, self._shape = size, observation_space.shape
+        self.as_floats = AsFloats(observation_space)
         self._channels_last = self._shape[2] <= self._shape[0]
         depth, *sides = np.roll(self._shape, int(self._channels_last)).tolist()
         layers: list[nn.Module] = []
@@ -59,18 +61,42 @@ class ConvNet(nn.Module):
             initialize(layer, math.sqrt(2))
 
     def forward(self, obs: Tensor) -> Tensor:
-        images = _as_floats(obs).reshape(-1, *self._shape)
+        images = self.as_floats(obs).reshape(-1, *self._shape)
         features = self.layers(images.permute(0, 3, 1, 2) if self._channels_last else images)
         return features.reshape(*obs.shape[:-3], self.size)
+
+
+class AsFloats(nn.Module):
+    """Values of a space as float32. Bytes go from their bounds to [0, 1]."""
+
+    low: Tensor
+    span: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self._has_bounds = space.dtype == np.uint8 and (space.low.any() or space.high.min() < 255)
+        if self._has_bounds:
+            low, high = (torch.tensor(np.array(b, np.float32)) for b in (space.low, space.high))
+            self.register_buffer("low", low, persistent=False)
+            self.register_buffer("span", (high - low).clamp(min=1), persistent=False)
+
+    def ignore_bounds(self) -> None:
+        self._has_bounds = False
+
+    def forward(self, values: Tensor) -> Tensor:
+        if values.dtype != torch.uint8:
+            return values.float()
+        return (values.float() - self.low) / self.span if self._has_bounds else values.float() / 255
 
 
 class _Flat(nn.Module):
     def __init__(self, space: Any) -> None:
         super().__init__()
         self.size, self._rank = math.prod(space.shape), len(space.shape)
+        self.as_floats = AsFloats(space)
 
     def forward(self, values: Tensor) -> Tensor:
-        return _as_floats(_last_axes_as_one(values, self._rank))
+        return _last_axes_as_one(self.as_floats(values), self._rank)
 
 
 class _OneHot(nn.Module):
@@ -107,10 +133,6 @@ def _part_for(space: Any, channels: Sequence[int]) -> ConvNet | _Flat | _OneHot:
 
 def _last_axes_as_one(values: Tensor, rank: int) -> Tensor:
     return values.flatten(-rank) if rank else values[..., None]
-
-
-def _as_floats(values: Tensor) -> Tensor:
-    return values.float() / 255 if values.dtype == torch.uint8 else values.float()
 
 
 def initialize(layer: Any, gain: float) -> Any:

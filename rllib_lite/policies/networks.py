@@ -10,7 +10,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rllib_lite.config.schema import ModelConfig
-from rllib_lite.errors import InputError, own_traceback
+from rllib_lite.errors import FAILURES, InputError, own_traceback
 from rllib_lite.import_strings import import_callable
 from rllib_lite.policies.cores import GRUCore, LSTMCore
 from rllib_lite.policies.encoders import Encoder, initialize
@@ -93,7 +93,7 @@ def build_model(
     build = import_callable(config.id, "model.id")
     try:
         model = build(*spaces, output_size, **copy.deepcopy(config.kwargs))
-    except Exception as error:
+    except FAILURES as error:
         raise InputError(
             f"{config.id} cannot be built from (observation_space, action_space, output_size) "
             f"and model.kwargs {config.kwargs}:\n{own_traceback(error)}"

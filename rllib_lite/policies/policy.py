@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from rllib_lite.config.schema import Config, DynamicsConfig, ModelConfig
 from rllib_lite.errors import InputError
-from rllib_lite.policies.distributions import distribution_for
+from rllib_lite.policies.distributions import Gaussian, distribution_for
 from rllib_lite.policies.dynamics import DynamicsModel
+from rllib_lite.policies.encoders import AsFloats
 from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.networks import build_model, is_plain
 from rllib_lite.spaces import SpaceTree, space_from_json, space_to_json
@@ -55,6 +56,7 @@ class Policy(nn.Module):
             self.dynamics_model = (
                 DynamicsModel(*both, dynamics.members, dynamics.hidden) if dynamics else None
             )
+        self.uses_bounds = True
         self._state: list[Tensor] | None = None
         self._normalized = {
             at: RunningMoments(leaf.space.shape)
@@ -69,6 +71,13 @@ class Policy(nn.Module):
     def for_run(cls, config: Config, both: tuple[Space[Any], Space[Any]], seed: int = 0) -> Policy:
         return cls(*both, config.model, config.algorithm.has_critic, seed, config.dynamics)
 
+    def ignore_bounds(self) -> None:
+        """Act as checkpoints of format 1 do: bytes are divided by 255, and actions not scaled."""
+        self.uses_bounds = False
+        for part in self.modules():  # A user's model may hold our encoders.
+            if isinstance(part, AsFloats | Gaussian):
+                part.ignore_bounds()
+
     def reset(self) -> None:
         """Forget the episode so far. Call it before each new one, if the policy is recurrent."""
         self._state = None
@@ -81,12 +90,12 @@ class Policy(nn.Module):
                 value = np.array(leaf.pick(obs), leaf.space.dtype)
             except (TypeError, ValueError, LookupError):
                 raise InputError(
-                    f"act takes one observation, where {'.'.join(leaf.key('obs'))} is in "
+                    f"act takes one observation, where {leaf.name} is in "
                     f"{leaf.space}, and got {obs!r:.200}"
                 ) from None
             if value.shape != leaf.space.shape:
                 raise InputError(
-                    f"{'.'.join(leaf.key('obs'))} has shape {value.shape}; "
+                    f"{leaf.name} has shape {value.shape}; "
                     f"act takes one observation, where it has shape {leaf.space.shape}"
                 )
             leaves.append(torch.from_numpy(value[None]).to(next(self.parameters()).device))
@@ -146,15 +155,19 @@ class Policy(nn.Module):
             "action_space": space_to_json(self.action_space),
             "model": self._config.model_dump(mode="json"),
             "critic": self.has_critic,
+            "uses_bounds": self.uses_bounds,
             "dynamics": self._dynamics and self._dynamics.model_dump(mode="json"),
         }
 
     @classmethod
     def from_blueprint(cls, blueprint: dict[str, Any]) -> Policy:
-        return cls(
+        policy = cls(
             space_from_json(blueprint["observation_space"]),
             space_from_json(blueprint["action_space"]),
             ModelConfig(**blueprint["model"]),
             blueprint["critic"],
             dynamics=blueprint["dynamics"] and DynamicsConfig(**blueprint["dynamics"]),
         )
+        if not blueprint.get("uses_bounds"):
+            policy.ignore_bounds()
+        return policy

@@ -1,15 +1,12 @@
 """From the text of a table's cells to values. A column has one type, which all its cells decide."""
 
-import logging
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from rllib_lite.problems.lines import fault, is_id
+from rllib_lite.problems.lines import TextFile, is_id
 
-_log = logging.getLogger(__name__)
 _MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"))
 _TRUTH = {"true": True, "false": False}
 _SPACERS = "\u00a0\u202f'"
@@ -40,6 +37,7 @@ class Column:
     """What the cells seen so far allow the column to be."""
 
     name: str
+    delimiter: str
     filled: int = 0
     numbers: int = 0
     truths: int = 0
@@ -49,6 +47,7 @@ class Column:
     """For a decimal mark, a number that reads with no other."""
     either: Example | None = None
     """A number such as 1,234, whose value depends on the decimal mark."""
+    has_both_marks: bool = False
     fractional: set[str] = field(default_factory=set)
     """The decimal marks by which some number has a fraction or an exponent."""
 
@@ -62,6 +61,7 @@ class Column:
         elif marks := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]:
             self.numbers += 1
             self.fractional.update(mark for mark in marks if mark in cell or "e" in cell.lower())
+            self.has_both_marks |= marks == [","] and "." in cell and "," in cell
             if len(marks) == 1:
                 self.needs.setdefault(marks[0], (line, cell))
             elif "." in cell or "," in cell:
@@ -75,44 +75,55 @@ class Column:
         return 0 < self.numbers == self.filled and not is_id(self.name)
 
     @property
+    def is_pairs(self) -> bool:
+        """Whether it holds the like of "3,4" in a file that would write a fraction as 3.4."""
+        return (
+            self.delimiter == ","
+            and self.is_numeric
+            and "," in self.needs
+            and not self.has_both_marks
+        )
+
+    @property
     def is_text(self) -> bool:
         typed = self.integers if is_id(self.name) else max(self.numbers, self.truths)
-        return typed < self.filled
+        return typed < self.filled or self.is_pairs
 
 
 def converters(
-    path: Path, delimiter: str, columns: Sequence[Column], text: Collection[str]
+    file: TextFile, columns: Sequence[Column], text: Collection[str]
 ) -> list[Callable[[str], Any]]:
     """For each column, the function from a cell to its value. Those named in `text` stay text."""
     marks = {mark for column in columns if column.is_numeric for mark in column.needs}
     return [
-        _number(_decimal_mark(path, delimiter, column, marks), column)
+        _number(_decimal_mark(file, column, marks), column)
         if column.is_numeric and column.name not in text
-        else _other(path, column, column.name in text)
+        else _other(file, column, column.name in text)
         for column in columns
     ]
 
 
-def _decimal_mark(path: Path, delimiter: str, column: Column, in_file: set[str]) -> str:
+def _decimal_mark(file: TextFile, column: Column, in_file: set[str]) -> str:
     if len(column.needs) == 2:
         (first, one), (line, other) = sorted(column.needs.values())
-        raise fault(
-            path,
+        raise file.fault(
             line,
             f"{column.name} is {other} here but {one} on line {first}; use one decimal mark",
         )
+    if "," in column.needs and column.delimiter not in ",;":
+        line, cell = column.needs[","]
+        file.warn(line, f"{column.name} is {cell}, whose comma is read as a decimal mark")
     if column.needs or not column.either:
         return next(iter(column.needs), ".")
     # Another column can confirm the usual mark, but not overrule it: 3,4 may be no number at all.
-    (line, cell), usual = column.either, "," if delimiter == ";" else "."
+    (line, cell), usual = column.either, "," if column.delimiter == ";" else "."
     if in_file == {usual} or (usual in cell and not in_file):
         return usual
     whole, fraction = re.sub("[.,]", "", cell), cell.replace(",", ".")
-    raise fault(
-        path,
+    raise file.fault(
         line,
         f"{column.name} is {cell}, which could be {whole} or {fraction}; "
-        f"write {whole} or {fraction}0",
+        f"write {whole} or {fraction}0, or for text use JSON Lines",
     )
 
 
@@ -121,17 +132,22 @@ def _number(mark: str, column: Column) -> Callable[[str], Any]:
     return lambda cell: None if cell.lower() in _MISSING else kind(cell.translate(plain))
 
 
-def _other(path: Path, column: Column, is_text: bool) -> Callable[[str], Any]:
+def _other(file: TextFile, column: Column, is_text: bool) -> Callable[[str], Any]:
     if is_id(column.name):
         return lambda cell: int(cell) if not is_text and _INTEGER.fullmatch(cell) else cell
     if column.truths and not is_text:
         return lambda cell: _TRUTH.get(cell.lower())
     if column.text and column.numbers > column.filled / 2 and not column.text[1].isdecimal():
-        _log.warning(
-            "%s, line %d: %s is %.40r, so that whole column is read as text, not as numbers.",
-            path,
-            column.text[0],
-            column.name,
-            column.text[1],
+        line, cell = column.text
+        file.warn(
+            line,
+            f"{column.name} is {cell!r:.40}, so that whole column is read as text, not as numbers",
+        )
+    if column.is_pairs:
+        line, cell = column.needs[","]
+        file.warn(
+            line,
+            f"{column.name} is {cell}, which is read as text; for a number write "
+            f"{cell.replace(',', '.')}",
         )
     return str

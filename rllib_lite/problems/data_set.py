@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rllib_lite.errors import Error, InputError, did_you_mean
+from rllib_lite.encodings import known_encoding
+from rllib_lite.errors import FAILURES, Error, InputError, did_you_mean, own_traceback
 from rllib_lite.import_strings import import_callable, is_import_string
-from rllib_lite.problems.lines import NumberedRow
+from rllib_lite.problems.lines import NumberedRow, TextFile
 
 _log = logging.getLogger(__name__)
 FORMATS = {
@@ -37,9 +38,14 @@ class DataSet:
     files: tuple[Path, ...] = ()
     """None of them if `name` is a function."""
     ignored: tuple[Path, ...] = ()
+    encoding: str | None = None
 
     @classmethod
-    def find(cls, name: str, key: str) -> "DataSet":
+    def find(cls, name: str, key: str, encoding: str | None = None) -> "DataSet":
+        try:
+            encoding = known_encoding(encoding) if encoding else None
+        except ValueError as error:
+            raise InputError(f"the encoding is {encoding}; {error}") from None
         path = Path(name).expanduser()
         if path.is_dir():
             inside = sorted(
@@ -53,11 +59,11 @@ class DataSet:
             files = tuple(file for file in inside if file.suffix.lower() in FORMATS)
             if not files:
                 raise InputError(f"{key} is the folder {name}, which holds no {_KNOWN} file")
-            return cls(name, key, files, tuple(sorted(set(inside) - set(files))))
+            return cls(name, key, files, tuple(sorted(set(inside) - set(files))), encoding)
         if path.exists():
             if not path.is_file() or path.suffix.lower() not in FORMATS | _IF_NAMED:
                 raise InputError(f"{key} is {name}; give a {_KNOWN} file, with that ending")
-            return cls(name, key, (path,))
+            return cls(name, key, (path,), (), encoding)
         if is_import_string(name):
             return cls(name, key)
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
@@ -88,8 +94,13 @@ class DataSet:
                 yield number, dict(row)
         except Error:
             raise
-        except Exception as error:
-            raise InputError(f"{self.key} {self.name} raised {error!r}") from error
+        except FAILURES as error:
+            raise InputError(f"{self.key} {self.name} raised:\n{own_traceback(error)}") from error
+
+    def text_file(self, path: Path) -> TextFile:
+        return TextFile.at(
+            path, self.encoding, f"{self.key}_encoding" if "." in self.key else "--encoding"
+        )
 
     def warn_of_ignored(self) -> None:
         if self.ignored:

@@ -3,239 +3,148 @@
 The `csv` module reads them, not pyarrow: it knows the line that each record starts on.
 """
 
-import contextlib
-import csv
-import itertools
-import logging
 import re
-import statistics
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from rllib_lite.errors import InputError
 from rllib_lite.problems.cells import Column, converters, is_number
-from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, NumberedRow, fault, is_id, read_lines
+from rllib_lite.problems.layouts import (
+    Layout,
+    NumberedCells,
+    find_layout,
+    fits,
+    is_comment,
+    rows_of,
+    span,
+)
+from rllib_lite.problems.lines import NumberedRow, TextFile
 
-_log = logging.getLogger(__name__)
-_DELIMITERS = "\t,;|"
-_SAMPLE_ROWS = 50
-NumberedCells = tuple[int, list[str]]
-"""The line on which a row starts, and its cells."""
-
-
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    line: int
-    """The header's."""
-    header: list[str]
-    titles: list[int]
-    """The lines above the header."""
-    rank: tuple[float, ...]
-    """Higher for a likelier reading."""
-    doubtful: bool
-    """Whether the header could as well be a title."""
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average)\s*:?", re.IGNORECASE)
+_MOST_NAMED = 10
 
 
 class Tables:
     """Files of the same columns. Each is read twice: here for the types, then for the values."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, files: Iterable[TextFile]) -> None:
         self._files = {
-            path: (layout, _survey(path, layout))
-            for path in paths
-            if (layout := _find_layout(path))
+            file.path: (file, layout, _survey(file, layout))
+            for file in files
+            if (layout := find_layout(file))
         }
         first: tuple[Path, set[str]] | None = None
         self._text: set[str] = set()
-        for path, (layout, columns) in self._files.items():
+        for file, layout, columns in self._files.values():
             names = {columns[at].name for at in _kept(layout, columns)}
-            first = first or (path, names)
+            first = first or (file.path, names)
             if odd := names ^ first[1]:
-                raise fault(
-                    path,
+                raise file.fault(
                     layout.line,
                     f"this file and {first[0]} differ in the column {min(odd)}; give all files "
                     "the same columns",
                 )
-            self._text |= {column.name for column in columns if column.is_text}
+            self._text |= {column.name for column in columns if column.is_text or not layout.line}
 
     def read(self, path: Path) -> Iterator[NumberedRow]:
         if path not in self._files:
             return
-        layout, columns = self._files[path]
-        convert, kept = (
-            converters(path, layout.delimiter, columns, self._text),
-            _kept(layout, columns),
-        )
-        for line, cells in _body(path, layout):
+        file, layout, columns = self._files[path]
+        convert, kept = converters(file, columns, self._text), _kept(layout, columns)
+        for line, cells in _body(file, layout):
             yield line, {columns[at].name: convert[at](cells[at]) for at in kept}
 
 
-def _kept(layout: _Layout, columns: list[Column]) -> list[int]:
+class _Strays:
+    """Finds the rows that look like a total, a comment, or a note below the table."""
+
+    def __init__(self) -> None:
+        self._lines: list[int] = []
+        self._below: list[int] = []
+        """The latest rows, if they have no cell but the first."""
+        self._is_ragged = self._has_full_row = False
+
+    def see(self, line: int, cells: list[str]) -> None:
+        filled = [cell for cell in cells if cell]
+        if len(cells) == 1:
+            return
+        if _TOTAL.fullmatch(filled[0]) or (is_comment(cells) and len(filled) < len(cells)):
+            self._lines += [line] * (len(self._lines) <= _MOST_NAMED)
+        elif len(filled) == 1 and cells[0] and not is_number(cells[0]):
+            self._below += [line] * (len(self._below) <= _MOST_NAMED)
+        else:
+            self._is_ragged |= bool(self._below)
+            self._below, self._has_full_row = [], True
+
+    def warn(self, file: TextFile) -> None:
+        notes = self._below if self._has_full_row and not self._is_ragged else []
+        if lines := sorted(self._lines + notes):
+            more = "".join(f", as is line {line}" for line in lines[1:_MOST_NAMED])
+            file.warn(
+                lines[0],
+                f"this looks like a total or a note, and is read as a problem{more}"
+                + ", and others" * (len(lines) > _MOST_NAMED)
+                + "; remove what is none",
+            )
+
+
+def _kept(layout: Layout, columns: list[Column]) -> list[int]:
     return [at for at, column in enumerate(columns) if layout.header[at] or column.filled]
 
 
-def _survey(path: Path, layout: _Layout) -> list[Column]:
-    columns = [Column(name) for name in _names(path, layout)]
-    line, cells = 0, [""]
-    for line, cells in _body(path, layout):
+def _survey(file: TextFile, layout: Layout) -> list[Column]:
+    columns = [Column(name, layout.delimiter) for name in _names(file, layout)]
+    strays = _Strays()
+    for line, cells in _body(file, layout):
+        strays.see(line, cells)
         for column, cell in zip(columns, cells, strict=True):
             column.see(line, cell)
             if "\n" in cell and layout.delimiter == "\t" and cell.count("\t") >= len(cells) - 1 > 0:
-                raise fault(
-                    path,
+                raise file.fault(
                     line,
                     'a quoted cell seems to run on into other rows; write a quote in it as ""',
                 )
-    if cells[0].lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
-        _log.warning("%s, line %d: this looks like a total, and is read as a problem.", path, line)
+    strays.warn(file)
     # pandas leaves the first column, its index, without a name.
     for at, column in enumerate(columns[1:], 1):
         if column.filled and not layout.header[at]:
-            raise fault(path, layout.line, f"column {at + 1} has no name; name all in this one row")
+            raise file.fault(layout.line, f"column {at + 1} has no name; name all in this one row")
     return columns
 
 
-def _rows(path: Path, delimiter: str) -> Iterator[NumberedCells]:
-    """Every row that is not blank."""
-    start, size = 1, 0
-
-    def metered(lines: Iterable[str]) -> Iterator[str]:
-        nonlocal size
-        for line in lines:
-            if (size := size + len(line)) > RECORD_LIMIT:
-                raise fault(path, start, f"a quote is never closed, or {TOO_LARGE}")
-            yield line
-
-    csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
-    reader = csv.reader(
-        metered(read_lines(path)), delimiter=delimiter, strict=True, skipinitialspace=True
-    )
-    try:
-        for raw in reader:
-            if any(cells := [cell.strip() for cell in raw]):
-                yield start, cells
-            start, size = reader.line_num + 1, 0
-    except csv.Error:
-        raise fault(
-            path,
-            start,
-            'a quoted cell is never closed, or text follows it; write a quote in a cell as ""',
-        ) from None
-
-
-def _find_layout(path: Path) -> _Layout | None:
-    """None if the file has no rows."""
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', next(read_lines(path), ""), re.IGNORECASE)
-    layouts = []
-    for delimiter in declared[1] if declared else _DELIMITERS:
-        sample: list[NumberedCells] = []
-        with contextlib.suppress(InputError):  # A wrong delimiter breaks quotes.
-            sample.extend(itertools.islice(_rows(path, delimiter), bool(declared), _SAMPLE_ROWS))
-        if sample:
-            layouts.append(_read_as(delimiter, sample))
-    if not layouts:
-        list(itertools.islice(_rows(path, ","), 2))  # Raises, unless the file is blank.
-        return None
-    best, *others = sorted(layouts, key=lambda layout: layout.rank, reverse=True)
-    if others and others[0].rank == best.rank and best.rank[0] and best.delimiter != "\t":
-        raise fault(
-            path,
-            best.line,
-            f"both {best.delimiter!r} and {others[0].delimiter!r} could separate the columns; "
-            f"say which with a first line such as sep={best.delimiter}",
-        )
-    if best.doubtful:
-        raise fault(
-            path,
-            best.line,
-            "a blank row follows this one, so it could be a title or the header; remove the "
-            "title or the blank row",
-        )
-    return best
-
-
-def _read_as(delimiter: str, sample: list[NumberedCells]) -> _Layout:
-    width = max(statistics.multimode(_span(cells) for _, cells in sample))
-    first_full = next(at for at, (_, cells) in enumerate(sample) if _span(cells) >= width)
-    # A title has a single cell, or a blank row sets it off. Any other short row is the header.
-    set_off = [at for at in range(1, first_full + 1) if sample[at][0] > sample[at - 1][0] + 1]
-    at = max(set_off, default=0)
-    while at < first_full and sum(map(bool, sample[at][1])) == 1:
-        at += 1
-    doubtful = _may_be_title(sample[at : at + 3])
-    if doubtful and any(map(is_id, sample[at + 1][1])):
-        at, doubtful = at + 1, False
-    line, header = sample[at]
-    fitting = [_fits(cells, header) for _, cells in sample[at + 1 :]] or [True]
-    is_table = _span(header) > 1
-    sound = fitting[0] and statistics.mean(fitting) > 0.5
-    rank = (is_table and sound, is_table, -at, statistics.mean(fitting))
-    return _Layout(delimiter, line, header, [line for line, _ in sample[:at]], rank, doubtful)
-
-
-def _may_be_title(rows: list[NumberedCells]) -> bool:
-    """Whether the first row alone is set off, has no id, and the second could be a header."""
-    if len(rows) < 3:
-        return False
-    (first, top), (second, below), (third, _) = rows
-    set_off = second > first + 1 and third == second + 1
-    return set_off and not any(map(is_id, top)) and not any(map(is_number, below))
-
-
-def _span(cells: list[str]) -> int:
-    """How many cells there are up to the last filled one."""
-    return next(at for at in range(len(cells), 0, -1) if cells[at - 1])
-
-
-def _fits(cells: list[str], header: list[str]) -> bool:
-    return len(cells) == len(header) or (
-        _span(header) <= len(cells) and _span(cells) <= len(header)
-    )
-
-
-def _names(path: Path, layout: _Layout) -> list[str]:
+def _names(file: TextFile, layout: Layout) -> list[str]:
     numbers = [cell for cell in layout.header if is_number(cell)]
     if len(numbers) == sum(map(bool, layout.header)):
-        raise fault(path, layout.line, "the header is missing; add a row of column names above")
+        raise file.fault(layout.line, "the header is missing; add a row of column names above")
     names = [
         "_".join(cell.lower().split()) or f"column_{at}" for at, cell in enumerate(layout.header, 1)
     ]
     seen: set[str] = set()
     for name in names:
         if name in seen:
-            raise fault(path, layout.line, f"two columns are called {name}; rename one")
+            raise file.fault(layout.line, f"two columns are called {name}; rename one")
         seen.add(name)
-    if layout.titles or numbers:
-        _log.warning(
-            "%s: line %d is taken for the header (%.200s)%s.",
-            path,
-            layout.line,
-            ", ".join(names),
-            ", and what stands above it for a title" if layout.titles else "",
-        )
+    if layout.titles or numbers or (len(names) == 1 and " " in layout.header[0]):
+        above = ", and what stands above it for a title" * bool(layout.titles)
+        file.warn(layout.line, f"this is taken for the header ({', '.join(names):.200}){above}")
     return names
 
 
-def _body(path: Path, layout: _Layout) -> Iterator[NumberedCells]:
+def _body(file: TextFile, layout: Layout) -> Iterator[NumberedCells]:
     header = layout.header
-    for line, cells in _rows(path, layout.delimiter):
+    for line, cells in rows_of(file, layout.delimiter):
         if line <= layout.line:
             continue
-        if not _fits(cells, header):
+        if not fits(cells, header):
             advice = (
                 f"quote a cell that holds {layout.delimiter!r}"
                 if len(cells) > len(header)
                 else "complete or remove it"
             )
-            raise fault(
-                path,
+            raise file.fault(
                 line,
                 f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header on line "
-                f"{layout.line} has {_span(header)}; {advice}",
+                f"{layout.line} has {span(header)}; {advice}",
             )
-        if cells == header:
-            raise fault(path, line, "the header occurs again; remove this line")
+        if cells == header and layout.line:
+            raise file.fault(line, "the header occurs again; remove this line")
         yield line, (cells + [""] * len(header))[: len(header)]

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from rllib_lite.errors import InputError
 from rllib_lite.problems.data_set import DataSet, as_json, format_of
 from rllib_lite.problems.delimited import Tables
-from rllib_lite.problems.json_lines import read_json_lines
+from rllib_lite.problems.json_files import read_json
 from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, NumberedRow, is_id
 
 _PIECE_ROWS = 256
@@ -37,15 +37,24 @@ class Reading:
             )
         schema = _common_schema(data_set.files) if is_text == {False} else None
         with _explaining(Path(data_set.name)):
-            tables = Tables(path for path in data_set.files if format_of(path) == "delimited")
+            tables = Tables(
+                data_set.text_file(path)
+                for path in data_set.files
+                if format_of(path) == "delimited"
+            )
         for path in data_set.files or (None,):
             before = len(self._places)
             if path is None:
                 yield from self._from_records(f"{data_set.name}, problem", data_set.generated())
             elif schema is None:
                 with _explaining(path):
-                    read = read_json_lines if format_of(path) == "json" else tables.read
-                    yield from self._from_records(f"{path}, line", read(path))
+                    is_json = format_of(path) == "json"
+                    unit, rows = (
+                        read_json(data_set.text_file(path))
+                        if is_json
+                        else ("line", tables.read(path))
+                    )
+                    yield from self._from_records(f"{path}, {unit}", rows)
             else:
                 with _explaining(path):
                     yield from self._from_columns(path, schema)
@@ -61,6 +70,8 @@ class Reading:
             given = row[key] if (key := _id_key(row, f"{where} {line}")) else _ABSENT
             ids.append(self._admit(given, where, line))
             rows.append(as_json(row))
+            if len(rows[-1]) > 6 * RECORD_LIMIT:  # JSON spends up to six characters on one.
+                raise InputError(f"{where} {line}: {TOO_LARGE}")
             size += len(rows[-1])
             if len(rows) == _PIECE_ROWS or size > RECORD_LIMIT:
                 yield _piece(ids, pa.array(rows, pa.large_string()))

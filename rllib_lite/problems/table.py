@@ -4,6 +4,7 @@ docs/formats.md describes the format.
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,13 @@ class ProblemTable:
         at, inside = divmod(number, self._block)
         if at != self._at:
             self._batch, self._at = self._reader.get_batch(at), at
-        (found,) = self._batch.slice(inside, 1).to_pylist()
-        row = found["row"]
-        return Problem(found["problem_id"], json.loads(row) if isinstance(row, str) else row)
+        return _problem(*self._batch.slice(inside, 1).to_pylist())
+
+    def __iter__(self) -> Iterator[Problem]:
+        for at in range(self._reader.num_record_batches):
+            yield from map(_problem, self._reader.get_batch(at).to_pylist())
+
+
+def _problem(record: dict[str, Any]) -> Problem:
+    row = record["row"]
+    return Problem(record["problem_id"], json.loads(row) if isinstance(row, str) else row)

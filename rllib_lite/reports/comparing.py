@@ -12,7 +12,6 @@ import numpy as np
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.champions import CANDIDATES
 from rllib_lite.jobs.comparison import read_returns
-from rllib_lite.pipeline.identity import settings_of
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import JOURNAL
@@ -119,9 +118,9 @@ def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
     """The settings, and the keys in which they differ."""
     settings: dict[str, Setting] = {}
     for run in runs:
-        config = settings_of(run.config, {}, exclude=_NO_DIFFERENCE)
+        config = run.config.model_dump(mode="json", exclude=_NO_DIFFERENCE)
         data = {key: digest[:8] for key, digest in run.data.digests.items()}
-        more = {"data": data or None, "from": run.settings.get("from")}
+        more = {"data": data or None, "from": run.inputs.origin}
         values = dict(_flat(config | more))
         settings.setdefault(json.dumps(values), Setting(values)).runs.append(run)
     every = list(settings.values())

@@ -1,23 +1,18 @@
 """A learner's state as one safetensors file. docs/formats.md describes the format."""
 
 import hashlib
+import io
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from rllib_lite.errors import InputError
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.records import File
-
-CHECKPOINT_VERSION = 1
-_METADATA = "rllib_lite"
-
-Blueprint = dict[str, Any]
-"""All that it takes to build a policy without its environment, as JSON."""
+from rllib_lite.storage.state_files import CHECKPOINT_VERSION, METADATA, Blueprint, blueprint_in
 
 
 class State(NamedTuple):
@@ -40,7 +35,7 @@ def write_state(storage: Storage, name: str, state: State, iteration: int) -> Fi
     tensors = {name: tensor.cpu().contiguous() for name, tensor in state.tensors.items()}
     facts = {"format": "checkpoint", "version": CHECKPOINT_VERSION, "iteration": iteration}
     # Under one key: safetensors orders several at random, and equal states must give equal files.
-    metadata = {_METADATA: json.dumps(facts | {"policy": state.blueprint})}
+    metadata = {METADATA: json.dumps(facts | {"policy": state.blueprint})}
     return storage.write(name, _serialized(tensors, metadata), flush=False)
 
 
@@ -53,14 +48,8 @@ def _serialized(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
 
 def read_state(storage: Storage, file: File) -> State:
     data = storage.read(file)
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    facts = json.loads(header["__metadata__"][_METADATA])
-    if facts["version"] > CHECKPOINT_VERSION:
-        raise InputError(
-            f"{storage.root / file.path} has checkpoint format version {facts['version']}, and "
-            f"this rllib-lite reads up to {CHECKPOINT_VERSION}; upgrade rllib-lite"
-        )
-    return State(safetensors.torch.load(data), facts["policy"])
+    blueprint = blueprint_in(io.BytesIO(data), storage.root / file.path)
+    return State(safetensors.torch.load(data), blueprint)
 
 
 def weights_digest(weights: dict[str, Tensor]) -> str:

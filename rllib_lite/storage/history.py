@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -10,24 +11,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from pydantic_core import from_json
 
 from rllib_lite.config import Config
 from rllib_lite.config.loading import stored_config
 from rllib_lite.errors import InputError
 from rllib_lite.storage import Storage, storage_at
-from rllib_lite.storage.layout import JOURNAL
+from rllib_lite.storage.layout import CHECKPOINTS, JOURNAL, iteration_of, state_name
 from rllib_lite.storage.records import (
     Checkpoint,
     Evaluation,
-    File,
     Metrics,
     Progress,
     RunData,
+    RunInputs,
     Summary,
 )
 
-RUN_VERSION = 1
+RUN_VERSION = 2
 Entry = dict[str, Any]
 _ITERATION = re.compile(rb'"iteration": (\d+)')
 
@@ -58,6 +60,27 @@ def _parsed(line: bytes) -> Entry | None:
     return None
 
 
+def stored_states(storage: Storage) -> list[int]:
+    """The iterations whose state file is there, in order, whatever the journal says."""
+    numbers = (iteration_of(name) for name in storage.names(CHECKPOINTS))
+    return [
+        number
+        for number in numbers
+        if number is not None
+        if "state.safetensors" in storage.names(f"{CHECKPOINTS}/{number:06}")
+    ]
+
+
+def damaged_journal(storage: Storage, how: str) -> InputError:
+    way_out = "give another --run-dir"
+    if states := stored_states(storage):
+        way_out += f" and --from {storage.root / state_name(states[-1])} to start from its weights"
+    return InputError(
+        f"{storage.root / JOURNAL} is damaged: {how}. Nothing was changed. Restore it from a "
+        f"copy, or {way_out}"
+    )
+
+
 class History:
     """What the journal says at one moment."""
 
@@ -69,17 +92,31 @@ class History:
         self.status: Entry = {"status": "running"}
         self.iterations: dict[int, Entry] = {}
         """The entries of finished iterations, in order. Iteration 0 is the first weights."""
-        for entry in read_entries(storage, "run", "status", "iteration", "rewind"):
-            if entry["kind"] == "run":
-                self._check_version(entry["version"])
-                self.settings, self.status = entry, {"status": "running"}
-            elif entry["kind"] == "status":
-                self.status = entry
-            else:
-                while self.iterations and next(reversed(self.iterations)) >= entry["iteration"]:
-                    self.iterations.popitem()
-                if entry["kind"] == "iteration":
-                    self.iterations[entry["iteration"]] = entry
+        self.furthest = -1
+        """The highest iteration that was ever finished, also if the run has gone back since."""
+        with self._readable():
+            for entry in read_entries(storage, "run", "status", "iteration", "rewind"):
+                self._take(entry)
+
+    def _take(self, entry: Entry) -> None:
+        if entry["kind"] == "run":
+            self._check_version(entry["version"])
+            self.settings, self.status = entry, {"status": "running"}
+        elif entry["kind"] == "status":
+            self.status = entry
+        else:
+            while self.iterations and next(reversed(self.iterations)) >= entry["iteration"]:
+                self.iterations.popitem()
+            if entry["kind"] == "iteration":
+                self.iterations[entry["iteration"]] = entry
+                self.furthest = max(self.furthest, entry["iteration"])
+
+    @contextlib.contextmanager
+    def _readable(self) -> Iterator[None]:
+        try:
+            yield
+        except (KeyError, TypeError, ValidationError):
+            raise damaged_journal(self.storage, "a line of it has been altered") from None
 
     @classmethod
     def of(cls, run_dir: str | os.PathLike[str]) -> History:
@@ -87,6 +124,8 @@ class History:
         if root.is_symlink():  # Once, since a champion may be switched between two reads.
             root = root.resolve()
         if not (history := cls(storage_at(root))).settings:
+            if stored_states(history.storage):
+                raise damaged_journal(history.storage, "it does not say which run this is")
             inside = sorted(path.parent.name for path in root.glob(f"*/{JOURNAL}"))
             raise InputError(
                 f"{run_dir} is not a run directory: "
@@ -104,23 +143,31 @@ class History:
 
     @cached_property
     def config(self) -> Config:
-        return stored_config(self.settings["config"])
+        with self._readable():
+            return stored_config(self.settings["config"])
 
-    @property
-    def start(self) -> File | None:
-        """The weights that the run was started from with `--from`."""
-        return File(**start) if (start := self.settings.get("start")) else None
+    @cached_property
+    def inputs(self) -> RunInputs:
+        with self._readable():
+            return RunInputs.model_validate(self.settings)
+
+    @cached_property
+    def has_begun(self) -> bool:
+        """Whether it has stored a batch. Until then it takes any settings: the old may be why."""
+        stages = read_entries(self.storage, "stage")
+        return self.furthest > 0 or any(entry.get("stage") == "persist" for entry in stages)
 
     @property
     def data(self) -> RunData:
-        return RunData(**self.settings.get("data", {}))
+        return self.inputs.data
 
     def progress(self, iteration: int | None = None) -> Progress | None:
         """Where the run stood after `iteration`, by default its last."""
         if iteration is None:
             iteration = next(reversed(self.iterations), -1)
         entry = self.iterations.get(iteration)
-        return Progress(**entry["progress"]) if entry else None
+        with self._readable():
+            return Progress(**entry["progress"]) if entry else None
 
     @property
     def final_evaluation(self) -> Evaluation | None:

@@ -1,12 +1,16 @@
 """The small references that pass between stages and are kept in the journal."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
 Metrics = dict[str, int | float | bool | None]
+Notices = dict[str, str]
+"""Warnings by their subject. A process gives only the first on each."""
+Resolved = dict[str, int | str]
+"""What the config leaves open, and yet decides how a result rounds: threads, device and so on."""
 
 
 class Record(BaseModel):
@@ -40,6 +44,24 @@ class RunData(Record):
     @property
     def files(self) -> tuple[File, ...]:
         return tuple({own.file: None for own in (self.training, self.evaluation) if own})
+
+
+class RunInputs(Record):
+    """What a run depends on beside its config. The defaults are what run format 1 leaves out."""
+
+    model_config = ConfigDict(populate_by_name=True)
+
+    origin: Annotated[str | None, Field(alias="from")] = None
+    start: File | None = None
+    """The weights that the run was started from, with `--from`."""
+    data: RunData = RunData()
+    code: dict[str, str] = {}
+    """The digests of the user's modules."""
+    spaces: dict[str, Any] | None = None
+    uses_bounds: bool = False
+    """Whether first weights that are random scale bytes and actions by their bounds."""
+    pruned: int = 0
+    """Up to this iteration, batches were removed under an earlier `storage.keep_rollouts`."""
 
 
 class Checkpoint(Record):
@@ -93,6 +115,8 @@ class Tally(Record):
     """Open episodes that could not be restored and were replaced by fresh ones."""
     excluded: int = 0
     """Episodes left out for an invalid reward. This and the rest are of language models."""
+    unanswered: int = 0
+    """Episodes left out because not even one turn fitted the context."""
     unreadable: int = 0
     answer_tokens: int = 0
     overflows: int = 0
@@ -112,6 +136,8 @@ class Part(NamedTuple):
     tally: Tally
     seconds: float
     """The time that it played for."""
+    notices: Notices
+    threads: int
 
 
 class Result(Record):
@@ -123,6 +149,8 @@ class Result(Record):
     seconds: float = 0
     work_seconds: float = 0
     """The part of it in which a worker played or computed, and did not read, write or wait."""
+    notices: Notices = {}
+    resolved: Resolved = Field({}, exclude=True)
 
     @property
     def files(self) -> tuple[File, ...]:
@@ -216,6 +244,7 @@ class Progress(Record):
     eval_success: float | None = None
     best_iteration: int | None = None
     best_return: float | None = None
+    resolved: Resolved = {}
 
     @property
     def iteration(self) -> int:

@@ -3,11 +3,27 @@
 import logging
 
 from rllib_lite.config.schema import StorageConfig
-from rllib_lite.storage.history import History
+from rllib_lite.storage.history import History, damaged_journal, stored_states
 from rllib_lite.storage.layout import CHECKPOINTS
 from rllib_lite.storage.records import File
 
 _log = logging.getLogger(__name__)
+
+
+def check_journal(history: History) -> None:
+    """Refuse a journal that has lost more than a crash can tear off: going on would overwrite."""
+    storage, states = history.storage, stored_states(history.storage)
+    if states and not history.settings:
+        raise damaged_journal(storage, "it does not say which run this is")
+    if states and states[-1] > history.furthest + 1:
+        known = (
+            f"ends at iteration {history.furthest}" if history.furthest >= 0 else "has no iteration"
+        )
+        raise damaged_journal(storage, f"it {known}, but there is a checkpoint of {states[-1]}")
+    lost = set(range(max(history.iterations, default=0))) - history.iterations.keys()
+    if lost and not history.settings.get("champion"):
+        raise damaged_journal(storage, f"the line of iteration {min(lost)} cannot be read")
+    history.progress()
 
 
 def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> int:
@@ -20,7 +36,8 @@ def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> 
     if not history.iterations:
         return -1
     storage, last = history.storage, max(history.iterations)
-    damaged = _damaged_batches(history, last - (keep.keep_rollouts or last))
+    pruned = max(last - (keep.keep_rollouts or last), history.inputs.pruned)
+    damaged = _damaged_batches(history, pruned)
     oldest_remade = last + 1 - max(keep.keep_checkpoints - 1, needed)
     if lost := [damage for number, damage in damaged if number < oldest_remade]:
         _log.warning(

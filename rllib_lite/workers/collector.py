@@ -1,7 +1,8 @@
 """A collector process: collects, merges and evaluates."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import nn
@@ -11,6 +12,8 @@ from rllib_lite.agents.base import Player
 from rllib_lite.agents.collectors import Collector
 from rllib_lite.agents.evaluation import evaluation_episode, finished_episodes, play_to_the_end
 from rllib_lite.data.batch import Batch
+from rllib_lite.envs.factory import OneInstance
+from rllib_lite.errors import FAILURES
 from rllib_lite.policies.policy import seeded
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.seeds import derive_seed
@@ -25,11 +28,15 @@ class CollectorRole:
     """Keeps weights and environments warm, each tagged with the file that it equals."""
 
     def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
-        self._config, self._storage = assignment.config, assignment.storage
-        self._factory, self._rank = assignment.factory, rank
-        self._agent = agent_for(self._config)
-        self.threads = threads_of(assignment, world_size) if self._agent.is_large else 1
-        self._device = device_of(assignment) if self._agent.is_large else "cpu"
+        self._config, self._storage, self._rank = assignment.config, assignment.storage, rank
+        factory, rollout = assignment.factory, assignment.config.rollout
+        # With one environment to a process, evaluation borrows it: there may be no room for two.
+        is_alone = rollout.envs == max(rollout.workers, 1)
+        self._only = OneInstance(factory.config, factory.source) if is_alone else None
+        self._factory, self._agent = self._only or factory, agent_for(self._config)
+        is_large = self._agent.is_large
+        self.threads = threads_of(assignment, "collector", world_size) if is_large else 1
+        self._device = device_of(assignment) if is_large else "cpu"
         self._policy: nn.Module | None = None
         self._weights: File | None = None
         self._collector: Collector | None = None
@@ -42,27 +49,28 @@ class CollectorRole:
         storage, rank, iteration = self._storage, self._rank, checkpoint.next_iteration
         policy = self._load(checkpoint.state)
         saved = checkpoint.open_episodes[rank] if checkpoint.open_episodes else None
-        # Put back only on success: a failure leaves the environments in an unknown state.
-        collector, self._collector = self._collector, None
-        restarted = 0
-        if collector is None or saved != self._open_episodes:
-            if collector:
-                collector.player.close()
-            collector = self._agent.collector(policy, self._factory, rank, self._table(problems))
-            restarted = collector.restore(Batch.read(storage.fetch(saved)) if saved else None)
+        with self._closing_on_failure():
+            collector, restarted = self._collector, 0
+            if collector is None or saved != self._open_episodes:
+                self._close_collector()
+                collector = self._agent.collector(
+                    policy, self._factory, rank, self._table(problems)
+                )
+                self._collector = collector
+                restarted = collector.restore(Batch.read(storage.fetch(saved)) if saved else None)
 
-        started = time.perf_counter()
-        with seeded(derive_seed(self._config.seed, "model", iteration, round, rank)):
-            batch = collector.collect(iteration, checkpoint.rounds + round)
-        seconds = time.perf_counter() - started
-        batch, excluded = _without_excluded(batch)
-        part = storage.write(part_name(iteration, round, rank), batch.write, flush=False)
-        if (left_open := collector.save()) is not None:
-            name = open_episodes_name(iteration, rank)
-            self._open_episodes = storage.write(name, left_open.write, flush=False)
-        self._collector = collector
-        tally = _tally(batch, restarted=restarted, excluded=excluded, **self._agent.tally(batch))
-        return Part(part, self._open_episodes, tally, seconds)
+            started = time.perf_counter()
+            with seeded(derive_seed(self._config.seed, "model", iteration, round, rank)):
+                played = collector.collect(iteration, checkpoint.rounds + round)
+            seconds = time.perf_counter() - started
+            batch, unscored = _scored(played)
+            part = storage.write(part_name(iteration, round, rank), batch.write, flush=False)
+            if (left_open := collector.save()) is not None:
+                name = open_episodes_name(iteration, rank)
+                self._open_episodes = storage.write(name, left_open.write, flush=False)
+        tally = _tally(batch, restarted=restarted, **unscored, **self._agent.tally(batch))
+        notices = self._agent.notices(policy, played)
+        return Part(part, self._open_episodes, tally, seconds, notices, self.threads)
 
     def merge(self, name: str, parts: Sequence[File]) -> File:
         batch = Batch.concat([Batch.read(self._storage.fetch(part)) for part in parts])
@@ -73,24 +81,46 @@ class CollectorRole:
     ) -> dict[str, np.ndarray]:
         """Play the episodes or problems `numbers`. The outcome does not depend on the worker."""
         config, policy, table = self._config, self._load(weights), self._table(problems)
-        lanes = min(len(numbers), config.rollout.envs)
-        player, self._evaluator = self._evaluator, None
-        if player is None or len(player.episodes) != lanes:
-            if player:
-                player.close()
-            player = self._agent.player(policy, self._factory, lanes)
+        lanes = 1 if self._only else min(len(numbers), config.rollout.envs)
         episodes = (evaluation_episode(config.seed, table, number) for number in numbers)
         rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers[0]))
-        with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
-            greedy = config.evaluation.deterministic
-            results = play_to_the_end(player, episodes, None if greedy else rng)
-        self._evaluator = player
-        return results
+        with self._closing_on_failure():
+            if self._only:
+                self._close_collector()
+            if self._evaluator is None or len(self._evaluator.episodes) != lanes:
+                self._close_evaluator()
+                limit = config.evaluation.max_episode_steps
+                self._evaluator = self._agent.player(policy, self._factory, lanes, limit)
+            with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
+                greedy = config.evaluation.deterministic
+                return play_to_the_end(self._evaluator, episodes, None if greedy else rng)
 
     def close(self) -> None:
-        for player in (self._collector and self._collector.player, self._evaluator):
-            if player:
-                player.close()
+        with contextlib.ExitStack() as closing:
+            if self._only:
+                closing.callback(self._only.close)
+            closing.callback(self._close_collector)
+            closing.callback(self._close_evaluator)
+
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """A failure leaves the environments in an unknown state, so a retry gets new ones."""
+        try:
+            yield
+        except FAILURES:
+            with contextlib.suppress(*FAILURES):
+                self.close()
+            raise
+
+    def _close_collector(self) -> None:
+        collector, self._collector = self._collector, None
+        if collector:
+            collector.player.close()
+
+    def _close_evaluator(self) -> None:
+        player, self._evaluator = self._evaluator, None
+        if player:
+            player.close()
 
     def _table(self, problems: File | None) -> ProblemTable | None:
         if problems is None:
@@ -109,11 +139,16 @@ class CollectorRole:
         return self._policy
 
 
-def _without_excluded(batch: Batch) -> tuple[Batch, int]:
-    """An episode that is excluded for its reward has the return NaN."""
-    excluded = batch.rows["episode_return"].isnan()
-    count = len(batch.rows["episode_id"][excluded].unique())
-    return batch[~excluded] if count else batch, count
+def _scored(batch: Batch) -> tuple[Batch, dict[str, int]]:
+    """`batch` less the episodes that have no score, and so the return NaN, and their numbers."""
+    rows = batch.rows
+    if not (unscored := rows["episode_return"].isnan()).any():
+        return batch, {}
+    answered = rows["episode_length"] > 0
+    kinds = {"excluded": unscored & answered, "unanswered": unscored & ~answered}
+    return batch[~unscored], {
+        name: len(rows["episode_id"][own].unique()) for name, own in kinds.items()
+    }
 
 
 def _tally(batch: Batch, **more: float) -> Tally:

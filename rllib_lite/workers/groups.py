@@ -1,5 +1,6 @@
 """A role's workers as one object, whose calls are functions that mypy checks against the role."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -8,7 +9,11 @@ from typing import Generic, Protocol
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.waiting import References, wait_for
+from rllib_lite.errors import Error
+from rllib_lite.workers.deadlines import deadline
 from rllib_lite.workers.roles import Assignment, MakeRole, R, RoleT, RoleWorker
+
+CLOSE_SECONDS = 5
 
 
 class Group(Protocol[RoleT]):
@@ -71,17 +76,21 @@ class LocalGroup(Generic[RoleT]):
     size = 1
 
     def __init__(self, name: str) -> None:
-        self._worker = RoleWorker[RoleT](name)
+        self._name, self._worker = name, RoleWorker[RoleT](name)
+        self._is_built = False
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
-        self._worker.begin(make, assignment)
+        with deadline(assignment.config.faults.provision_seconds, f"the {self._name}"):
+            self._worker.begin(make, assignment)
+        self._is_built = True
         return {}
 
     def all(self, call: Callable[[RoleT], R], timeout: float) -> list[R]:
         return [self.first(call, timeout)]
 
     def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
-        return self._worker.run(call)
+        with deadline(timeout, f"the {self._name}"):
+            return self._worker.run(call)
 
     def as_free(
         self, calls: Iterable[Callable[[RoleT], R]], timeout: float
@@ -92,4 +101,7 @@ class LocalGroup(Generic[RoleT]):
         return {}
 
     def close(self) -> None:
-        pass
+        """No process ends here, so what the role has open must be closed for the next one."""
+        if self._is_built:
+            with contextlib.suppress(Error):
+                self.first(lambda role: role.close(), CLOSE_SECONDS)

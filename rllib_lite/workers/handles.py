@@ -22,7 +22,7 @@ class Owner(Protocol):
 
 
 class Handle(Generic[RoleT]):
-    """`learners.first(lambda learner: learner.initialize(start))` is a call that mypy checks.
+    """`learners.first(lambda learner: learner.adopt(state))` is a call that mypy checks.
 
     `group` gives the role's present workers, and builds them if there are none.
     """

@@ -3,7 +3,10 @@
 import torch
 
 from rllib_lite.cluster.embedded import usable_cores
+from rllib_lite.config import Config
+from rllib_lite.cpu import is_intel
 from rllib_lite.errors import InputError
+from rllib_lite.storage.records import Notices, Resolved
 from rllib_lite.workers.roles import Assignment
 
 _MOST_THREADS = 8
@@ -18,8 +21,33 @@ def device_of(assignment: Assignment) -> str:
     return "cuda" if assignment.may_use_gpu and torch.cuda.is_available() else "cpu"
 
 
-def threads_of(assignment: Assignment, world_size: int) -> int:
+def threads_of(assignment: Assignment, role: str, world_size: int) -> int:
+    """The number that the run began with, since another would round differently."""
     # Learners and collectors take turns with the cores, unless they work at the same time.
     sharers = world_size * (2 if assignment.config.rollout.overlap else 1)
     share = min(max(usable_cores() // sharers, 1), _MOST_THREADS)
-    return assignment.config.learner.threads or share
+    return assignment.config.learner.threads or int(
+        assignment.resolved.get(f"{role} threads", share)
+    )
+
+
+def learner_hardware(config: Config, device: torch.device, learners: int) -> Resolved:
+    """What decides how an update rounds, but for its threads and its back end."""
+    cpu = ("Intel " if is_intel() else "") + torch.backends.cpu.get_cpu_capability()
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({cpu})",
+        "torch": torch.__version__.partition("+")[0],
+        "learners": learners,
+        "precision": "bfloat16" if config.learner.bf16 else "float32",
+        "micro-batch": config.learner.micro_batch_size or "whole",
+    }
+
+
+def thread_notices(config: Config, threads: int) -> Notices:
+    if config.learner.threads or threads <= (cores := usable_cores()):
+        return {}
+    return {
+        "threads": f"The run keeps the {threads} threads that it began with, so as to end on the "
+        f"same weights. With {cores} core{'s' * (cores > 1)} here, learner.threads={cores} would "
+        "be faster, and would round differently."
+    }

@@ -19,7 +19,7 @@ from rllib_lite.storage.checkpoints import State, read_state, weights_digest, wr
 from rllib_lite.storage.layout import SCRATCH, state_name
 from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection, Trained
 from rllib_lite.workers.filtering import select, selected_rows
-from rllib_lite.workers.hardware import device_of, threads_of
+from rllib_lite.workers.hardware import device_of, learner_hardware, thread_notices, threads_of
 from rllib_lite.workers.roles import Assignment
 
 T = TypeVar("T")
@@ -33,7 +33,8 @@ class LearnerRole:
 
     def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
         self.config, self.storage = assignment.config, assignment.storage
-        self.agent, self.threads = agent_for(self.config), threads_of(assignment, world_size)
+        self.agent = agent_for(self.config)
+        self.threads = threads_of(assignment, "learner", world_size)
         self._factory, self._device = assignment.factory, torch.device(device_of(assignment))
         self._peers = meet_peers(
             self.storage.root / SCRATCH / f"learners-{assignment.nonce}",
@@ -42,14 +43,16 @@ class LearnerRole:
             world_size,
             self.config.faults.train_seconds + 60,
         )
+        self._hardware = learner_hardware(self.config, self._device, world_size)
         self._trainer: Trainer | None = None
         self._state: File | None = None
         self._helpers: dict[object, object] = {}
 
-    def initialize(self, start: File | None) -> Trained:
+    def initialize(self, start: File | None, uses_bounds: bool) -> Trained:
         seed = derive_seed(self.config.seed, "weights")
         weights = read_state(self.storage, start) if start else None
-        self._trainer = self._trainer_of(self.agent.new_policy(self._factory, seed, weights))
+        policy = self.agent.new_policy(self._factory, seed, weights, uses_bounds)
+        self._trainer = self._trainer_of(policy)
         return self.save(state_name(0), 0, {})
 
     def select(self, iteration: int, batches: Sequence[File]) -> Selection:
@@ -68,7 +71,10 @@ class LearnerRole:
         metrics: Metrics = {**trainer.update(batch, iteration)} if batch else {"updates": 0}
         if self._peers.rank:
             return None
-        work = {"work_seconds": time.perf_counter() - started}
+        work = {
+            "work_seconds": time.perf_counter() - started,
+            "notices": thread_notices(self.config, torch.get_num_threads()),
+        }
         return self.save(state_name(iteration), iteration, metrics).model_copy(update=work)
 
     def adopt(self, state: File) -> None:
@@ -90,7 +96,12 @@ class LearnerRole:
         state = State(self._trainer.state(), self.agent.blueprint(self._trainer.learner.policy))
         self._state = write_state(self.storage, name, state, iteration)
         digest = weights_digest(state.weights)
-        return Trained(state=self._state, weights_digest=digest, metrics=metrics)
+        backend = type(self._trainer.backend).__name__
+        resolved = self._hardware | {"learner threads": self.threads, "back end": backend}
+        return Trained(state=self._state, weights_digest=digest, metrics=metrics, resolved=resolved)
+
+    def close(self) -> None:
+        """It holds nothing open."""
 
     def helper(self, kind: Callable[[Self], T]) -> T:
         """This process's one instance of `kind`, in which a source keeps what it has read warm."""

@@ -18,7 +18,8 @@ from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import Error, InputError
 from rllib_lite.storage import Storage
-from rllib_lite.workers.groups import Group, LocalGroup, RemoteGroup
+from rllib_lite.storage.records import Resolved
+from rllib_lite.workers.groups import CLOSE_SECONDS, Group, LocalGroup, RemoteGroup
 from rllib_lite.workers.handles import Handle, guarding
 from rllib_lite.workers.preflight import check_nodes
 from rllib_lite.workers.roles import Assignment, RoleT, make_collector, make_learner
@@ -27,19 +28,19 @@ if TYPE_CHECKING:
     from rllib_lite.workers.collector import CollectorRole
     from rllib_lite.workers.learner import LearnerRole
 
-_PLACEMENT_SECONDS, _CLOSE_SECONDS = 10, 5
+_PLACEMENT_SECONDS = 10
 
 
-def _slots(config: Config, *, learns: bool = True) -> tuple[int, int]:
+def _slots(config: Config, collectors: int, learners: int) -> tuple[int, int]:
     """The CPUs that a run reserves, and the GPUs that it could use. Its two roles share them."""
-    collectors, learners = config.rollout.workers, config.learner.workers * learns
     return max(collectors, learners), max(collectors * agent_for(config).is_large, learners)
 
 
 @contextlib.contextmanager
 def shared_cluster(folder: Path, *configs: Config) -> Iterator[Provider]:
     """One cluster for all of these runs, which starts when the first of them needs it."""
-    cpus, gpus = map(max, zip(*map(_slots, configs), strict=True))
+    slots = (_slots(own, own.rollout.workers, own.learner.workers) for own in configs)
+    cpus, gpus = map(max, zip(*slots, strict=True))
     provider = choose_provider(configs[0], folder, max(cpus, 1), gpus)
     try:
         yield Lent(provider)
@@ -48,7 +49,10 @@ def shared_cluster(folder: Path, *configs: Config) -> Iterator[Provider]:
 
 
 class Workers:
-    """`cluster` is one that is shared with other runs. By default the config chooses."""
+    """`cluster` is one that is shared with other runs. By default the config chooses.
+
+    With a number of `evaluators`, there are that many collectors and no learner.
+    """
 
     def __init__(
         self,
@@ -57,11 +61,13 @@ class Workers:
         factory: EnvFactory,
         cluster: Provider | None = None,
         *,
-        learns: bool = True,
+        evaluators: int | None = None,
     ) -> None:
         self._config, self._storage, self._factory = config, storage, factory
-        self.faults, self._learns = config.faults, learns
-        self._cpus, self._gpus = _slots(config, learns=learns)
+        self.faults, self._learns = config.faults, evaluators is None
+        self._size = config.rollout.workers if evaluators is None else evaluators
+        self._cpus, self._gpus = _slots(config, self._size, config.learner.workers * self._learns)
+        self.resolved: Resolved = {}
         self._shared, self._provider = cluster, cluster
         self._collectors: Group[CollectorRole] | None = None
         self._learners: Group[LearnerRole] | None = None
@@ -94,7 +100,7 @@ class Workers:
         try:
             if gently and self._collectors:
                 with contextlib.suppress(Error):
-                    self._collectors.all(lambda collector: collector.close(), _CLOSE_SECONDS)
+                    self._collectors.all(lambda collector: collector.close(), CLOSE_SECONDS)
             self.dismiss()
         finally:
             provider, self._provider = self._provider, self._shared
@@ -120,10 +126,11 @@ class Workers:
                 [1] * self._gpus, True, cpus_per_process=0, timeout=_PLACEMENT_SECONDS
             )
         may_use_gpu = use_gpu or (not self._gpus and config.learner.device != "cpu")
-        given = Assignment(config, self._storage, self._factory, may_use_gpu, secrets.token_hex(8))
+        nonce = secrets.token_hex(8)
+        given = Assignment(config, self._storage, self._factory, may_use_gpu, nonce, self.resolved)
         pool = fast if agent_for(config).is_large else cpus
         # Not waited for until both have begun, so that all workers import torch at the same time.
-        self._collectors = self._group("collector", pool, config.rollout.workers)
+        self._collectors = self._group("collector", pool, self._size)
         starting = {**self._collectors.begin(make_collector, given)}
         if self._learns:
             self._learners = self._group("learner", fast, config.learner.workers)

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 from rllib_lite.cluster import Worker
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import EnvError, Error, RunError
+from rllib_lite.errors import FAILURES, EnvError, Error, RunError
 from rllib_lite.storage import Storage
+from rllib_lite.storage.records import Resolved
 from rllib_lite.workers.memory import give_memory_back, keep_freed_memory, loading
 
 if TYPE_CHECKING:
@@ -33,10 +34,14 @@ class Assignment:
     may_use_gpu: bool
     nonce: str
     """Differs each time the workers are built."""
+    resolved: Resolved
+    """What the run's earlier workers resolved, to be used again where that is possible."""
 
 
 class Role(Protocol):
     threads: int
+
+    def close(self) -> None: ...
 
 
 RoleT = TypeVar("RoleT", bound=Role)
@@ -104,5 +109,5 @@ class RoleWorker(Worker, Generic[RoleT]):
             raise EnvError(f"on {who}, {error}") from error.__cause__
         except Error:
             raise
-        except Exception as error:
+        except FAILURES as error:
             raise RunError(f"{who} failed:\n{traceback.format_exc().rstrip()}") from error

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from builders import CUDA, collector_for, config_for, trainer_for
-from toy_envs import ACTIONS
+from toy_envs import ACTIONS, Match
 
 from rllib_lite.algorithms.backends import fused
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
@@ -61,7 +61,7 @@ def test_learns_to_match_its_observation(actions, estimator):
     trainer = trainer_for(config, policy := collector.player.policy)
 
     def error():
-        right = collector.player.lanes._envs[0].right
+        right = Match(actions).right
         return sum(abs(torch.tensor(policy.act(n)) - torch.tensor(right[n])).sum() for n in (0, 1))
 
     assert error() > 1

@@ -44,10 +44,11 @@ def test_show_and_the_same_command_repeat_the_summary(trained):
     assert all(part in text for part in ("6 of 6", "curve.png", "rllib-lite evaluate runs/"))
 
 
-def test_evaluate_writes_a_row_for_each_episode(trained):
+def test_evaluate_writes_a_row_for_each_episode(trained, prefect):
     folder, _, done = trained
     run_dir = json.loads(done.stdout)["run_dir"]
-    result = json.loads(cli("evaluate", run_dir, "--episodes", 27, "--json", cwd=folder).stdout)
+    request = ("evaluate", run_dir, "--episodes", 27, "--workers", 0, "--json")
+    result = json.loads(cli(*request, cwd=folder, env=prefect).stdout)
     table = pq.read_table(result["results"]).to_pydict()
     assert (result["episodes"], table["problem_id"]) == (27, list(range(27)))
     assert table["return"] == table["length"]

@@ -7,6 +7,7 @@ import pytest
 from rllib_lite import load_config
 from rllib_lite.config import Config
 from rllib_lite.config.explaining import walk_fields
+from rllib_lite.config.kinds import Kind, kind_of
 from rllib_lite.config.loading import config_text
 from rllib_lite.errors import InputError
 from rllib_lite.recipes import recipe_paths
@@ -121,5 +122,8 @@ def test_every_setting_is_described_and_documented():
     for key, field in fields.items():
         assert field.description, key
         if not any(other.startswith(f"{key}.") for other in fields):
-            assert f"| `{key}` |" in page
+            parts = key.split(".")
+            kinds = {kind_of(fields[".".join(parts[: n + 1])]) for n in range(len(parts))}
+            kind = next(iter(kinds - {Kind.DEFINING}), Kind.DEFINING)
+            assert f"| `{key}` | {kind} |" in page
             assert " ".join(field.description.split()) in page

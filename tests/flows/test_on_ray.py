@@ -3,6 +3,7 @@
 import gymnasium as gym
 import pytest
 import ray
+import safetensors
 from runs import eventually, metrics, small
 
 from rllib_lite import load_config
@@ -28,12 +29,21 @@ def test_ray_workers_reach_the_same_weights_and_the_callers_ray_is_left_as_it_wa
     eventually(lambda: ray.available_resources().get("CPU") == 8)
 
 
-def test_uneven_collectors_make_one_batch(tmp_path):
-    config = small(*ON_RAY, "rollout.workers=2", "rollout.envs=5", "env.id=toy_envs:Anything")
+def test_uneven_collectors_make_one_batch_with_a_users_recurrent_model(tmp_path):
+    model = ("model.id=custom_models:Remembering", "model.kwargs.cells=128")
+    one_update = ("algorithm.epochs=1", "algorithm.minibatch_size=999")
+    config = small(
+        "rollout.workers=2", "rollout.envs=5", "env.id=toy_envs:Anything", *model, *one_update
+    )
     assert train(config, tmp_path)["env_steps"] == 6 * 5 * 24
     batch = Batch.read(tmp_path / "rollouts/000006.arrow")
     assert set((batch.rows["episode_id"] % 5).tolist()) == {0, 1, 2, 3, 4}
     assert len(batch.rows["seed"].unique()) == len(batch)
+    # The ratio is 1 at each update, so both collectors had every weight of the one before.
+    assert max(line["approx_kl"] for line in metrics(tmp_path)) < 1e-9
+    assert all(line["grad_norm"] > 0 for line in metrics(tmp_path))
+    with safetensors.safe_open(tmp_path / "checkpoints/000006/state.safetensors", "pt") as file:
+        assert file.get_tensor("policy.model.core.lstm.weight_hh_l0").shape == (512, 128)
 
 
 def test_more_workers_than_the_cluster_holds(tmp_path):
@@ -43,9 +53,8 @@ def test_more_workers_than_the_cluster_holds(tmp_path):
         train(small("rollout.workers=9", "rollout.envs=9", "faults.retries=0"), tmp_path)
 
 
-@pytest.mark.parametrize(
-    "recipe", ["cartpole-ppo", pytest.param("cartpole-grpo", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["cartpole-ppo", "cartpole-grpo"])
 def test_overlap_is_one_version_behind_and_does_not_depend_on_timing(tmp_path, monkeypatch, recipe):
     overlap = ("rollout.overlap=true", "learner.threads=1", "storage.keep_checkpoints=1")
     in_turn = train(small(*overlap, recipe=recipe), tmp_path / "in turn")

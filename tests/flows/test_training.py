@@ -56,7 +56,7 @@ def test_an_environment_that_always_raises_is_retried_and_then_fails_the_run(tmp
 
 
 def test_a_fault_of_the_input_is_not_retried(tmp_path, caplog):
-    config = small("env.id=toy_envs:Broken", "env.kwargs.how=late-shape")
+    config = small("env.id=toy_envs:Scripted", "env.kwargs={at: 5, obs: [0, 0, 0]}")
     state = train(config, tmp_path, return_state=True)
     with pytest.raises(InputError, match="observation_space says"):
         state.result()

@@ -1,5 +1,6 @@
 """Language models, from config to stored run."""
 
+import io
 import json
 import shutil
 
@@ -14,6 +15,7 @@ from tiny_models import text_config
 
 from rllib_lite import load_config, load_policy
 from rllib_lite.cli.printing import transcripts_text
+from rllib_lite.cli.terminal import Terminal
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.exports import export_run
 
@@ -54,9 +56,10 @@ def test_prompts_and_a_reward_function(trained):
 def test_show_prints_transcripts_as_text(trained):
     shown = cli("show", trained[0]).stdout
     assert all(part in shown for part in ("best of group", "worst of group", "user      Say"))
-    episode = {"group_id": 1, "problem_id": None, "episode_return": 0}
+    screen, episode = io.StringIO(), {"group_id": 1, "problem_id": None, "episode_return": 0}
     messages = [{"role": "assistant", "content": "\x1b[2J\rgone"}]
-    assert r"\x1b[2J\rgone" in transcripts_text({"best": episode | {"transcript": messages}})
+    Terminal(screen, False).print(transcripts_text({"best": episode | {"transcript": messages}}))
+    assert r"\x1b[2J\rgone" in screen.getvalue()
 
 
 def test_the_exported_model_is_the_trained_one(trained, tiny, tmp_path):
@@ -126,7 +129,7 @@ def test_the_recipes_run(tiny, tmp_path, name):
     ("setting", "message"),
     [
         ("language.model=./no/such/folder", "no folder with a config.json"),
-        ("env.id=CartPole-v1", "where obs is a string"),
+        ("env.id=CartPole-v1", "a language model needs a string"),
         ("language=null", "For text, set language.model"),
         ("language.lora_modules=[nothing]", "language.lora_modules do not suit"),
         ("language.max_context=9", "no episode could take a single turn"),
@@ -136,3 +139,35 @@ def test_the_recipes_run(tiny, tmp_path, name):
 def test_bad_settings(tiny, tmp_path, setting, message):
     with pytest.raises(InputError, match=message):
         train(text_config(tiny(), *SHORT, setting), tmp_path)
+
+
+def test_corrected_language_settings_get_new_first_weights(tiny, tmp_path):
+    with pytest.raises(InputError, match="no episode could take a single turn"):
+        train(text_config(tiny(), *SHORT, "language.max_context=9"), tmp_path)
+    train(text_config(tiny(), *SHORT, "language.lora_rank=2"), tmp_path)
+    weights = load_policy(tmp_path).state_dict()
+    assert {len(own) for name, own in weights.items() if "lora_A" in name} == {2}
+    with pytest.raises(InputError, match=r"language.lora_alpha is 16(.0)? there and 64.0 here"):
+        settings = ("language.lora_rank=2", "language.lora_alpha=64")
+        train(text_config(tiny(), *SHORT, *settings), tmp_path / "other", tmp_path)
+
+
+def test_an_episode_that_was_never_answered_has_no_score(tiny, tmp_path, caplog):
+    prompts = [
+        {"id": name, "prompt": "a" * 999 if "long" in name else "b"}
+        for name in ("short", "long\x1b[2J")
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, prompts)))
+    env = f"env={{id: 'rllib_lite.envs.text.prompts:Prompts', problems: {tmp_path / 'a.jsonl'}}}"
+    settings = ("env.kwargs.reward=tiny_models:always_wrong", "language.unreadable_penalty=0")
+    config = text_config(
+        tiny(), *SHORT, env, *settings, "language.actions_per_turn=1", "language.max_context=200"
+    )
+    assert train(config, tmp_path / "run")["eval_return"] == -1
+    line = metrics(tmp_path / "run")[0]
+    assert (line["episodes"], line["unanswered_episodes"], line["excluded_episodes"]) == (3, 3, 0)
+    assert (
+        "3 episodes were never answered, since not one turn fits the context: problem long\\x1b[2J."
+        in caplog.text
+    )
+    assert "In an evaluation of 2, 1 episodes were never answered" in caplog.text

@@ -8,7 +8,6 @@ import onnxruntime
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
-import safetensors
 from below_flow import evaluate, train
 from PIL import Image
 from runs import cli, metrics, small
@@ -26,17 +25,6 @@ def recurrent(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("recurrent")
     train(small(*OWN), run_dir)
     return run_dir
-
-
-def test_a_users_recurrent_model_trains_on_two_collectors(tmp_path, ray_cluster):
-    workers = ("rollout.workers=2", "learner.workers=1", "learner.device=cpu")
-    one_update = ("algorithm.epochs=1", "algorithm.minibatch_size=999")
-    assert train(small(*OWN, *workers, *one_update), tmp_path)["status"] == "finished"
-    # The ratio is 1 at each update, so both collectors had every weight of the one before.
-    assert max(line["approx_kl"] for line in metrics(tmp_path)) < 1e-9
-    assert all(line["grad_norm"] > 0 for line in metrics(tmp_path))
-    with safetensors.safe_open(tmp_path / "checkpoints/000006/state.safetensors", "pt") as file:
-        assert file.get_tensor("policy.model.core.lstm.weight_hh_l0").shape == (512, 128)
 
 
 def test_a_loaded_policy_plays_the_evaluation_and_its_video(recurrent):

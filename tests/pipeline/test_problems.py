@@ -109,6 +109,7 @@ def test_a_problem_is_scored_the_same_wherever_it_stands(tmp_path, trained):
     ]
 
 
+@pytest.mark.slow
 def test_killing_a_worker_changes_no_row(tmp_path, trained, ray_cluster, prefect):
     log, fatal = tmp_path / "log", tmp_path / "fatal"
     rows = quiz_rows(1000, log=str(log))
@@ -158,3 +159,14 @@ def test_the_example_beats_twap_on_held_out_orders(tmp_path):
         "order-execution-ppo", "iterations=8", "rollout.workers=0", "learner.workers=0"
     )
     assert train(config, tmp_path)["eval_interval"][0] > 0
+
+
+def test_held_out_problems_that_occur_in_training_are_counted(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("id,length,stake\n1,2,5\n2,3,5\n3,4,5\n")
+    (tmp_path / "b.csv").write_text("stake,length,id\n5,9,1\n5,3,x\n5,4,y\n")
+    data = (f"env.problems={tmp_path / 'a.csv'}", f"evaluation.problems={tmp_path / 'b.csv'}")
+    train(small("env.id=toy_envs:Quiz", "iterations=1", *data), tmp_path / "run")
+    assert "2 of the 3 held-out problems also occur in training" in caplog.text
+    assert "Their ids: x, y." in caplog.text
+    evaluate(tmp_path / "run", problems=tmp_path / "a.csv")
+    assert "3 of the 3 held-out problems also occur in training" in caplog.text

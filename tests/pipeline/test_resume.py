@@ -12,11 +12,12 @@ from below_flow import train
 from runs import cli, metrics, small
 
 from rllib_lite import load_policy
+from rllib_lite.data import Batch
 from rllib_lite.errors import DiskFullError, InputError, NonFiniteError, RunError
 from rllib_lite.pipeline.evaluation import Scorer
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
-from rllib_lite.storage import checkpoints
+from rllib_lite.storage import checkpoints, state_files
 from rllib_lite.storage.history import History, read_entries
 
 CONSTANT = ("algorithm.learning_rate_schedule=constant", "algorithm.clip_schedule=constant")
@@ -73,7 +74,7 @@ def test_another_change_is_refused_and_from_starts_a_new_run(tmp_path):
     torch.testing.assert_close(
         *(load_policy(tmp_path / n).model.state_dict() for n in ("first", "second"))
     )
-    with pytest.raises(InputError, match=r"model\.actor\.0\.bias is \[64\] there and \[8\] here"):
+    with pytest.raises(InputError, match=r"model\.hidden is \[64, 64\] there and \[8\] here"):
         train(small("model.hidden=[8]"), tmp_path / "third", from_run=source)
     # Nothing was collected there, so the folder takes a corrected command.
     assert train(small(recipe="cartpole-grpo"), tmp_path / "third", source)["status"] == "finished"
@@ -145,13 +146,14 @@ def test_torn_lines_are_passed_over(tmp_path, train_until, digest):
 
 def test_newer_formats_are_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "CHECKPOINT_VERSION", 2)
+        for module in (checkpoints, state_files):
+            patch.setattr(module, "CHECKPOINT_VERSION", 3)
         train(small("iterations=1"), tmp_path)
-    with pytest.raises(InputError, match="checkpoint format version 2"):
+    with pytest.raises(InputError, match="checkpoint format version 3"):
         train(small(), tmp_path)
     journal = tmp_path / "journal.jsonl"
     journal.write_text(
-        journal.read_text().replace('"version": 1, "config"', '"version": 9, "config"')
+        journal.read_text().replace('"version": 2, "config"', '"version": 9, "config"')
     )
     with pytest.raises(InputError, match="run format version 9"):
         train(small(), tmp_path)
@@ -209,3 +211,13 @@ def test_a_loss_that_overflows_reaches_no_checkpoint(tmp_path):
     with pytest.raises(NonFiniteError, match=r"value_loss is NaN or infinite in episode \d+"):
         train(config, tmp_path)
     assert [path.parent.name for path in tmp_path.glob("checkpoints/*/state*")] == ["000000"]
+
+
+def test_overlap_is_one_version_behind_and_resumes_exactly(tmp_path, train_until):
+    config = small("rollout.overlap=true", "storage.keep_checkpoints=1")
+    train_until(config, tmp_path / "parts", 4)
+    assert (
+        len({train(config, tmp_path / name)["weights_digest"] for name in ("parts", "whole")}) == 1
+    )
+    batches = map(Batch.read, sorted(tmp_path.glob("parts/rollouts/*")))
+    assert [b.rows["policy_version"].unique().item() for b in batches] == [0, 0, 1, 2, 3, 4]

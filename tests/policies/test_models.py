@@ -118,7 +118,7 @@ def showing(space, obs):
         (("toy_envs:Broken", "env.kwargs.how=old-api"), "return (obs, reward, terminated"),
         (("toy_envs:Broken", "env.kwargs.how=shape"), "obs is of shape () and dtype float64"),
         (showing("bytes", [0.5, 1]), "obs is [0.5 1. ], of dtype float64, but observation_space"),
-        (showing("choice", 3), "obs is 3, of dtype int64, but observation_space says Discrete(3)"),
+        (showing("choice", 3), "obs is 3, but observation_space says Discrete(3)"),
         (("FrozenLake-v1", "dynamics={}"), "dynamics predict the change of a Box of floats"),
     ],
 )

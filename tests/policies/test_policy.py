@@ -30,6 +30,8 @@ def reference(name, outputs, actions):
         each = distributions.Bernoulli(logits=outputs)
     else:
         each = distributions.Normal(outputs, np.exp(-0.5))
+        middle, reach = {"box": (0, 0.5), "scalar-box": (0.5, 0.5), "integer-box": (0, 2)}[name]
+        flat = (flat - middle) / reach
     return [(distributions.Independent(each, 1), flat.float())]
 
 

@@ -24,8 +24,9 @@ ROWS = [
 ]
 
 
-def problems(path, folder):
-    (kept,) = import_problems(LocalStorage(folder), DataSet.find(str(path), "problems"), "copy")
+def problems(path, folder, encoding=None):
+    data_set = DataSet.find(str(path), "problems", encoding)
+    (kept,) = import_problems(LocalStorage(folder), data_set, "copy")
     table = ProblemTable(folder / "copy")
     assert len(table) == kept.count
     return [table[number] for number in range(len(table))]
@@ -33,9 +34,9 @@ def problems(path, folder):
 
 @pytest.fixture
 def read(tmp_path):
-    def rows(content, name="data.csv"):
+    def rows(content, name="data.csv", encoding=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [problem.row for problem in problems(tmp_path / name, tmp_path)]
+        return [problem.row for problem in problems(tmp_path / name, tmp_path, encoding)]
 
     return rows
 
@@ -59,6 +60,8 @@ SAVED = {
     "title with a comma": "Orders, May 2026\n" + SEMICOLONS,
     "title as wide as the table": "Orders,of,this,May\n\n" + CLEAN,
     "blank row below the header": CLEAN.replace("\n", "\n\n", 1),
+    "comment": "# exported by tool, v2\n" + CLEAN,
+    "comments as wide as the table": "# a, b, c, d\n// and more, too\n" + CLEAN,
     "title block": "Orders\nSaved by,me\n\n" + CLEAN,
     "headers": CLEAN.replace("id,unit_price,size,note", " ID , Unit  Price,SIZE ,Note"),
     "spaces": CLEAN.replace(",", ", ").replace("a,  b", "a, b"),
@@ -95,7 +98,7 @@ def test_a_column_has_one_type(read, cells, values):
 
 def test_what_is_guessed_is_said(read, caplog):
     assert [row["x"] for row in read("Title\nname,x\na,1\nb,2\nTotal,3kg\n")] == ["1", "2", "3kg"]
-    assert "line 2 is taken for the header (name, x), and what stands above" in caplog.text
+    assert "line 2: this is taken for the header (name, x), and what stands above" in caplog.text
     assert "line 5: this looks like a total" in caplog.text
     assert "line 5: x is '3kg', so that whole column is read as text" in caplog.text
 
@@ -124,11 +127,21 @@ def test_what_is_guessed_is_said(read, caplog):
         ("a.csv", "My prompts\n\nprompt\nfoo\n", "line 1: a blank row follows this one"),
         ("a.tsv", 'id\tq\n1\t"Go\n2\t5"\n3\tk\n', "line 2: a quoted cell seems to run on"),
         ("a.csv", "a,b;c\nd,e;f\n", "line 1: both ',' and ';' could separate"),
-        ("a.csv", "id,x\n1,é\n".encode() + b"2,\xe9\n", "a.csv, line 3: this is not UTF-8"),
         ("a.csv", b"PK\x03\x04\x14\x00\x00\x00", "a.csv is not text"),
         ("a.xlsx", b"PK", "give a CSV, TSV, JSON Lines"),
         ("a.jsonl", '{"x": 1}\n{"x": \n', "a.jsonl, line 2: Expecting value"),
-        ("a.json", '[{"x": 1}]', "is not an object; write one JSON object on each line"),
+        ("a.jsonl", '[{"x": 1}]', "is not an object; write one JSON object on each line"),
+        ("a.json", '[{"x": 1}, 2]', "a.json, entry 2: 2 is not an object"),
+        ("a.json", '[\n{"id": 1},\n{"id": 1}]', "a.json, entry 2: the id 1 is taken by entry 1"),
+        ("a.json", '[\n{"id": 1},\n{"id"}]', "a.json, line 3: Expecting"),
+        ("a.json", '{"x": [1, 2], "y": [3, 4]}', "could be one problem or a table"),
+        ("a.json", '{"train": [{"x": 1}], "test": [{"x": 2}]}', "could be one problem or a table"),
+        ("a.csv", "What is 2+2?\nName a city\n", "line 1: this is no column name"),
+        (
+            "a.csv",
+            "id,x\n1,Привет мир\n2,Сколько будет два\n".encode("cp1251"),
+            "name its encoding in --encoding",
+        ),
         ("a.jsonl", '{"x": 1, "x": 2}', "a.jsonl, line 1: the key 'x' occurs twice"),
         ("a.jsonl", '{"id": 1}\n{"x": 2}', "a.jsonl, line 2: this problem has no id"),
         ("a.jsonl", '{"id": 1}\n{"id": "1"}', "a.jsonl, line 2: the id 1 is taken"),
@@ -210,8 +223,80 @@ def test_json_lines_arrive_unchanged(tmp_path_factory, rows):
     assert [problem.row for problem in problems(folder / "a.jsonl", folder)] == rows
 
 
-def test_windows_1252_that_is_partly_valid_utf_8(read):
-    assert read("größe\n„Fuß“\n".encode("cp1252")) == [{"größe": "„Fuß“"}]
+def test_windows_1252_is_said_and_any_encoding_can_be_named(read, caplog):
+    assert read(SAVED["windows-1252"]) == ROWS
+    assert "is read as Windows-1252. If it is not, set --encoding" in caplog.text
+    for text, encoding in (("Привет мир", "cp1251"), ("こんにちは", "shift_jis")):
+        assert read(f"x\n{text}\n".encode(encoding), encoding=encoding) == [{"x": text}]
+
+
+def test_a_large_file_is_judged_by_its_start_and_checked_to_its_end(read):
+    rows = "".join(f"{n},{'語' * 99}\n" for n in range(4000))
+    for shift in ("", "a", "ab"):
+        assert read(f"id,x{shift}\n{rows}")[-1] == {"id": 3999, f"x{shift}": "語" * 99}
+    with pytest.raises(InputError, match="line 4002: this is not UTF-8 text"):
+        read(f"id,x\n{rows}".encode() + b"4000,\xe9\n")
+
+
+SENTENCES = ["Hello, who are you?", "What is 2+2?", "If x is 2, what is x+1?", "Yes, or no?"]
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [("a.csv", "prompt\n"), ("a.tsv", "Prompt\n"), ("a.txt", "prompt\n"), ("a.txt", "")],
+)
+def test_the_commas_of_sentences_make_no_columns(read, name, header, count):
+    rows = read(header + "\n".join(SENTENCES[:count]), name)
+    assert rows == [{"prompt": sentence} for sentence in SENTENCES[:count]]
+
+
+def test_a_text_file_is_lines_unless_it_is_plainly_a_table(read):
+    assert read('Say "a"\n"b" it is\n\n12\n', "a.txt") == [
+        {"prompt": one} for one in ('Say "a"', '"b" it is', "12")
+    ]
+    assert read(SAVED["tabs"].encode("utf-16"), "a.txt") == read(CLEAN, "a.txt") == ROWS
+
+
+def test_quoted_pairs_stay_text(read, caplog):
+    assert [row["x"] for row in read('q,x\na,"3,4"\nb,"10,20"\n')] == ["3,4", "10,20"]
+    assert "line 2: x is 3,4, which is read as text; for a number write 3.4" in caplog.text
+
+
+def test_totals_and_notes_are_named_wherever_they_stand(read, caplog):
+    read("name,qty\na,5\nSubtotal,5\nb,7\nTotal,12\nExported 2024,\n")
+    assert (
+        "line 3: this looks like a total or a note, and is read as a problem, as is line 5, "
+        "as is line 6" in caplog.text
+    )
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "document",
+    [
+        ROWS,
+        {"questions": ROWS},
+        {"version": 2, "data": ROWS},
+        {name: {str(at): row[name] for at, row in enumerate(ROWS)} for name in ROWS[0]},
+        dict(enumerate(ROWS)),
+        {"columns": [*ROWS[0]], "index": [0, 1], "data": [[*row.values()] for row in ROWS]},
+    ],
+)
+def test_a_table_as_one_json_document(read, document, indent):
+    assert read(json.dumps(document, indent=indent), "a.json") == ROWS
+
+
+def test_json_lines_by_another_name(read):
+    assert read("\n".join(map(json.dumps, ROWS)), "a.json") == ROWS
+    assert read(json.dumps(ROWS[0]), "a.json") == ROWS[:1]
+
+
+def test_escape_codes_in_a_file_reach_no_message(read, caplog):
+    with pytest.raises(InputError) as refusal:
+        read("Title\nid,\x1b[2Jx\n\x1b]0;a\x07,1\n\x1b]0;a\x07,2\n")
+    assert r"the id \x1b]0;a\x07 is taken" in str(refusal.value)
+    assert r"\x1b[2jx" in caplog.messages[0]
 
 
 def test_the_tables_of_a_folder_agree_in_columns_and_types(tmp_path, caplog):

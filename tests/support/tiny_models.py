@@ -100,3 +100,7 @@ class Doors(TextEnv):
 
 def has_letter(answer, problem):
     return problem["letter"] in answer
+
+
+def always_wrong(answer, problem):
+    return -1.0

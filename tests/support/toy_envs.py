@@ -134,7 +134,6 @@ class Broken(Counter):
             if self.how == "raises":
                 raise ZeroDivisionError("the market is closed")
             obs = obs * np.nan if self.how == "nan-obs" else obs
-            obs = np.zeros(2) if self.how == "late-shape" else obs
             reward = np.inf if self.how == "inf-reward" else reward
         return obs, reward, *rest
 
@@ -263,3 +262,69 @@ class Dial(gym.Env):
     def step(self, action):
         reward = float(action != self.misleads) + 0.1 * self.np_random.random()
         return 0, reward, True, False, {}
+
+
+ZERO = np.zeros(1, np.float32)
+
+
+class Thermostat(Counter):
+    """One step, best at three eighths of the way from `low` to `high`."""
+
+    def __init__(self, low, high, dtype="float32"):
+        super().__init__()
+        self.action_space = spaces.Box(low, high, (1,), np.dtype(dtype).type)
+        self.best, self.width = low + 0.375 * (high - low), high - low
+
+    def step(self, action):
+        return ZERO, -abs(float(action[0]) - self.best) / self.width, True, False, {}
+
+
+class Flags(gym.Env):
+    """Pays for naming the one byte of four that is `high` and not `low`."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, low=0, high=1):
+        self.observation_space = spaces.Box(low, high, (4,), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        self.lit, space = seed % 4, self.observation_space
+        return np.where(np.arange(4) == self.lit, space.high, space.low), {}
+
+    def step(self, action):
+        return self.observation_space.low, float(action == self.lit), True, False, {}
+
+
+class Scripted(gym.Env):
+    """Five steps. From step `at`, `changes` replace parts of what `step` returns."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None, at=1, **changes):
+        self.observation_space = copy.deepcopy(space or spaces.Box(0, 1, (2,), np.float32))
+        self.observation_space.seed(0)
+        self.obs, self.at, self.changes = self.observation_space.sample(), at, changes
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return self.obs, self.changes.get("reset_info", {})
+
+    def step(self, action):
+        self.steps += 1
+        parts = {"obs": self.obs, "reward": 1.0, "ends": self.steps == 5, "cut": False, "info": {}}
+        changes = self.changes if self.steps >= self.at else {}
+        changes.get("call", int)()
+        return tuple(changes.get(name, value) for name, value in parts.items())
+
+
+class OneAtATime(Counter):
+    is_open = False
+
+    def __init__(self):
+        if OneAtATime.is_open:
+            raise RuntimeError("this process already has a simulator")
+        OneAtATime.is_open = True
+        super().__init__(length=5)
+
+    def close(self):
+        OneAtATime.is_open = False

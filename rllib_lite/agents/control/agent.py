@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rllib_lite.agents.base import Player, Traits, Transcripts
+from rllib_lite.agents.base import Player, Sizes, Traits, Transcripts
+from rllib_lite.agents.control.sizes import control_sizes
+from rllib_lite.agents.control.starting import check_start
 from rllib_lite.config import Config
+from rllib_lite.config.schema import LONGEST_EPISODE
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.lanes import SeparateLanes
+from rllib_lite.envs.lanes import CUT_OFF, LimitedLanes, SeparateLanes
+from rllib_lite.envs.native import make_lanes
 from rllib_lite.envs.pool import PoolLanes
 from rllib_lite.errors import InputError
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.storage.history import History
-from rllib_lite.storage.records import Metrics, Progress, Tally
+from rllib_lite.storage.records import Metrics, Notices, Progress, Tally
 
 if TYPE_CHECKING:
     import torch
@@ -27,9 +33,11 @@ if TYPE_CHECKING:
     from rllib_lite.algorithms.backend import Backend
     from rllib_lite.data.batch import Batch
     from rllib_lite.policies.policy import Policy
-    from rllib_lite.storage.checkpoints import Blueprint, State
+    from rllib_lite.storage.checkpoints import State
+    from rllib_lite.storage.state_files import Blueprint
 
 PROGRAM_ENDINGS = (".onnx", ".pt2")
+_TRIAL_STEPS = 4
 
 
 class ControlAgent:
@@ -38,34 +46,55 @@ class ControlAgent:
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._has_left_bounds = False
 
     def try_out(self, factory: EnvFactory) -> Traits:
         config, spaces = self._config, factory.spaces()
         if config.env.backend == "envpool":
             PoolLanes(factory, 1)
         if not config.model.id:
-            return Traits(spaces[0], is_recurrent=bool(config.model.memory))
+            return Traits(*spaces, is_recurrent=bool(config.model.memory))
         from rllib_lite.agents.control.model_trial import ModelTrial
         from rllib_lite.policies.policy import Policy
 
         policy = Policy.for_run(config, spaces)
         ModelTrial(policy, config.model.id, policy.has_critic).run()
-        return Traits(spaces[0], is_recurrent=bool(policy.initial_state()))
+        return Traits(*spaces, is_recurrent=bool(policy.initial_state()))
 
-    def try_episode(self, factory: EnvFactory, problem: Problem | None) -> None:
-        """A reset and a step. The lanes check what those return."""
+    def trial_episodes(
+        self, factory: EnvFactory, problem: Problem | None
+    ) -> Generator[object, None, None]:
+        """A reset and a few steps. The lanes check what those return."""
         with contextlib.closing(SeparateLanes(factory, 1)) as lanes:
             lanes.action_space.seed(0)
-            lanes.reset(0, 0, problem)
-            lanes.step(np.array([lanes.action_space.sample()]), np.ones(1, bool))
+            actions = [np.array([lanes.action_space.sample()]) for _ in range(_TRIAL_STEPS)]
+            while True:
+                lanes.reset(0, 0, copy.deepcopy(problem))
+                shown = [leaf.tobytes() for leaf in lanes.obs]
+                for action in actions:
+                    reward, terminated, truncated = lanes.step(action.copy(), np.ones(1, bool))
+                    shown += [part.tobytes() for part in (*lanes.obs, reward)]
+                    if terminated[0] or truncated[0]:
+                        break
+                yield shown
 
-    def new_policy(self, factory: EnvFactory, seed: int, start: State | None) -> Policy:
+    def sizes(self, traits: Traits) -> Sizes:
+        return control_sizes(self._config, traits)
+
+    def check_start(self, theirs: Blueprint, traits: Traits) -> None:
+        check_start(self._config.model, theirs, traits)
+
+    def new_policy(
+        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
+    ) -> Policy:
         from rllib_lite.agents.starting_weights import take_weights
         from rllib_lite.policies.policy import Policy
 
         policy = Policy.for_run(self._config, factory.spaces(), seed)
         if start:
             take_weights(policy, start.weights, optional=("model.critic", "dynamics_model"))
+        if not (start.blueprint.get("uses_bounds") if start else uses_bounds):
+            policy.ignore_bounds()
         return policy
 
     def stored_policy(self, state: State) -> Policy:
@@ -83,10 +112,15 @@ class ControlAgent:
 
         return fastest_backend(policy, self._config, device)
 
-    def player(self, policy: Policy, factory: EnvFactory, lanes: int) -> Player:
+    def player(
+        self, policy: Policy, factory: EnvFactory, lanes: int, limit: int | None = None
+    ) -> Player:
         from rllib_lite.agents.control.player import ControlPlayer
 
-        return ControlPlayer.of(policy, factory, lanes)
+        played = make_lanes(factory, lanes)
+        if limit or not factory.has_time_limit:
+            played = LimitedLanes(played, limit or LONGEST_EPISODE)
+        return ControlPlayer(policy, played, factory.success_return)
 
     def collector(
         self, policy: Policy, factory: EnvFactory, rank: int, problems: ProblemTable | None
@@ -100,6 +134,24 @@ class ControlAgent:
 
     def tally(self, batch: Batch) -> dict[str, float]:
         return {}
+
+    def notices(self, policy: Policy, batch: Batch) -> Notices:
+        notices = {}
+        if (cut_off := batch.rows.get(("info", CUT_OFF), None)) is not None:
+            notices["cut off"] = (
+                f"{int(cut_off.nansum())} of a collector's {len(batch)} episodes had not ended "
+                f"after {LONGEST_EPISODE:,} steps, and were cut off there. env.max_episode_steps "
+                "decides that."
+            )
+        for leaf in () if self._has_left_bounds else policy.tree.leaves:
+            values = batch.steps[leaf.key("obs")].numpy()
+            if not leaf.is_choice and (outside := leaf.outside(values)).any():
+                self._has_left_bounds = True
+                notices["bounds"] = (
+                    f"The environment's {leaf.name} holds {values[outside][0]:.6g}, beyond the "
+                    f"bounds of {leaf.space}. Such values are used as they are."
+                )
+        return notices
 
     def check(self, tally: Tally) -> None:
         """The player has refused anything unusable at the step where it came."""

@@ -42,7 +42,7 @@ def export_policy(policy: Policy, ending: str) -> tuple[bytes, dict[str, Any]]:
     program, initial = _Greedy(policy.requires_grad_(False)).eval(), policy.initial_state()
     # Three rows, since torch takes an axis of one for a constant.
     example = (*sample_observations(policy, 3), *(torch.stack([part] * 3) for part in initial))
-    inputs = [".".join(leaf.key("obs")) for leaf in policy.tree.leaves]
+    inputs = [leaf.name for leaf in policy.tree.leaves]
     inputs += [f"state_in.{at}" for at in range(len(initial))]
     outputs = ["action", *(f"state_out.{at}" for at in range(len(initial)))]
     facts = {

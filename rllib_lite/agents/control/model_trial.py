@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rllib_lite.errors import InputError, own_traceback
+from rllib_lite.errors import FAILURES, InputError, own_traceback
 from rllib_lite.policies.policy import Policy
 
 _log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class ModelTrial:
     def _call(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return function(*args)
-        except Exception as error:
+        except FAILURES as error:
             self._refuse(f"{what} raised:\n{own_traceback(error)}")
 
     def _refuse(self, cause: str) -> NoReturn:

@@ -1,7 +1,5 @@
 """The one loop that plays episodes: in fixed steps, in groups and for evaluation."""
 
-from typing import Self
-
 import numpy as np
 import torch
 
@@ -11,9 +9,7 @@ from rllib_lite.agents.control.tape import Row, Tape
 from rllib_lite.agents.episodes import Episode, row_info
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
-from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.lanes import Lanes, episode_name
-from rllib_lite.envs.native import make_lanes
 from rllib_lite.errors import EnvError
 from rllib_lite.policies.policy import Policy
 
@@ -31,10 +27,6 @@ class ControlPlayer:
         self._success_return = success_return
         self._tape = Tape(policy, count, capacity=_NOISE_STEPS)
         self._state_in: list[list[np.ndarray]] = [[]] * count
-
-    @classmethod
-    def of(cls, policy: Policy, factory: EnvFactory, count: int) -> Self:
-        return cls(policy, make_lanes(factory, count), factory.success_return)
 
     def start(self, lane: int, episode: Episode | None) -> None:
         self.episodes[lane] = episode

@@ -13,7 +13,7 @@ from PIL import Image
 
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.envs.factory import EnvFactory, env_error
-from rllib_lite.errors import InputError
+from rllib_lite.errors import FAILURES, InputError
 from rllib_lite.policies.policy import Policy
 
 _MOST_STEPS, _MOST_SIDE = 1000, 480
@@ -37,7 +37,7 @@ def film(factory: EnvFactory, policy: Policy, episode: Episode, path: Path) -> N
             first, *rest = (_shrunk(frame) for frame in _frames(env, policy, episode))
         except gym.error.DependencyNotInstalled as error:
             raise InputError(f"a video of {config.id} needs a package: {error}") from None
-        except Exception as error:
+        except FAILURES as error:
             raise env_error("being filmed", error) from error
         duration = max(1000 / (env.metadata.get("render_fps") or 30), _SHORTEST_FRAME_MS)
     first.save(path, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
+from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rllib_lite.agents.base import Player, Traits, Transcripts
+from rllib_lite.agents.base import WEIGHT_BYTES, Player, Sizes, Traits, Transcripts
 from rllib_lite.agents.control.agent import PROGRAM_ENDINGS
 from rllib_lite.agents.language.transcripts import best_and_worst
+from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.config import Config
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.envs.factory import EnvFactory
@@ -19,7 +22,7 @@ from rllib_lite.errors import EnvError, InputError, StartingWeightsError
 from rllib_lite.import_strings import require_extra
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.storage.history import History
-from rllib_lite.storage.records import Metrics, Progress, Tally
+from rllib_lite.storage.records import Metrics, Notices, Progress, Tally
 
 if TYPE_CHECKING:
     import torch
@@ -29,10 +32,13 @@ if TYPE_CHECKING:
     from rllib_lite.agents.language.policy import LanguagePolicy
     from rllib_lite.algorithms.backend import Backend
     from rllib_lite.data.batch import Batch
-    from rllib_lite.storage.checkpoints import Blueprint, State
+    from rllib_lite.storage.checkpoints import State
+    from rllib_lite.storage.state_files import Blueprint
 
 _log = logging.getLogger(__name__)
 _RECENT_SPREADS = 3
+_LEAST_WEIGHTS_PER_RANK = 100_000
+"""A model of 135 million weights has three times as many."""
 
 
 class LanguageAgent:
@@ -47,12 +53,29 @@ class LanguageAgent:
         factory.make().close()
         return Traits()
 
-    def try_episode(self, factory: EnvFactory, problem: Problem | None) -> None:
+    def trial_episodes(
+        self, factory: EnvFactory, problem: Problem | None
+    ) -> Generator[object, None, None]:
         """A reset alone: what answer to give is not known, and scoring it may cost."""
         with contextlib.closing(factory.make()) as env:
-            Session(env, 0, problem, 0)
+            while True:
+                yield Session(env, 0, copy.deepcopy(problem), 0).obs
 
-    def new_policy(self, factory: EnvFactory, seed: int, start: State | None) -> LanguagePolicy:
+    def sizes(self, traits: Traits) -> Sizes:
+        """The model's own size is not known before it is loaded."""
+        rank = self._language.lora_rank or 0
+        return {f"language.lora_rank is {rank:,}": rank * _LEAST_WEIGHTS_PER_RANK * WEIGHT_BYTES}
+
+    def check_start(self, theirs: Blueprint, traits: Traits) -> None:
+        if "language" not in theirs:
+            raise StartingWeightsError("they are no language model's. Give a run of this kind")
+        for name in ("lora_rank", "lora_alpha")[: 2 if self._language.lora_rank else 1]:
+            if (there := theirs["language"][name]) != (here := getattr(self._language, name)):
+                raise StartingWeightsError.of_setting(f"language.{name}", there, here)
+
+    def new_policy(
+        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
+    ) -> LanguagePolicy:
         from rllib_lite.agents.starting_weights import take_weights
 
         policy = _policy_class()(self._language, self._config.algorithm.has_critic, seed)
@@ -75,7 +98,10 @@ class LanguageAgent:
 
         return TokenBackend(policy, self._config, device)
 
-    def player(self, policy: LanguagePolicy, factory: EnvFactory, lanes: int) -> Player:
+    def player(
+        self, policy: LanguagePolicy, factory: EnvFactory, lanes: int, limit: int | None = None
+    ) -> Player:
+        """`language.max_turns` is the limit."""
         from rllib_lite.agents.language.player import TextPlayer
 
         return TextPlayer(policy, factory, lanes, self._config.learner.bf16)
@@ -104,10 +130,19 @@ class LanguageAgent:
             "answer_tokens": int(batch.rows["info", "answer_tokens"].nansum()),
         }
 
+    def notices(self, policy: LanguagePolicy, batch: Batch) -> Notices:
+        if not (unanswered := (batch.rows["episode_length"] == 0).numpy()).any():
+            return {}
+        problems, seeds = batch.text["problem_id"], batch.rows["seed"].numpy()
+        return {
+            "unanswered": unanswered_text(problems[unanswered], seeds[unanswered])
+            + " metrics.jsonl counts such episodes as unanswered_episodes."
+        }
+
     def check(self, tally: Tally) -> None:
         if tally.excluded and not tally.episodes:
             raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
-        if tally.overflows and not tally.length_sum:
+        if tally.unanswered and not tally.episodes:
             raise InputError(
                 "no episode could take a single turn within the context; shorten the prompts, "
                 "or raise language.max_context"
@@ -118,7 +153,8 @@ class LanguageAgent:
             "unreadable_rate": tally.unreadable / max(tally.length_sum, 1),
             "answer_tokens": tally.answer_tokens / tally.episodes,
             "in_group_std": tally.spread_sum / tally.groups,
-            "overflowed_episodes": tally.overflows,
+            "overflowed_episodes": tally.overflows + tally.unanswered,
+            "unanswered_episodes": tally.unanswered,
             "excluded_episodes": tally.excluded,
         }
 

@@ -43,7 +43,7 @@ class TextPlayer:
     def __init__(self, policy: LanguagePolicy, factory: EnvFactory, count: int, bf16: bool) -> None:
         self.policy, self._bf16, self._success_return = policy, bf16, factory.success_return
         self.episodes: list[Episode | None] = [None] * count
-        self._envs = [factory.make() for _ in range(count)]
+        self._envs = factory.make_many(count)
 
     def start(self, lane: int, episode: Episode | None) -> None:
         self.episodes[lane] = episode
@@ -113,6 +113,8 @@ class TextPlayer:
                 reason = "environment"
             elif episode.length == config.max_turns:
                 reason = "turns"
+        if not episode.length:  # It was never answered, so it has no score.
+            episode.total = math.nan
         end = End.TERMINATED if session.terminated else End.TRUNCATED
         info = row_info(session.info, episode, end, self._success_return)
         info |= {"unreadable": unreadable, "answer_tokens": dialogue.answer_tokens}

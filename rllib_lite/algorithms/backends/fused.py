@@ -179,7 +179,9 @@ class FusedBackend(AutogradBackend):
         """Fill `errors` with the loss's derivative by `outputs`. Returns the sums of `_TERMS`."""
         distribution = self._policy.distribution
         weights, advantages = columns["weight"].numpy() / total, columns["advantage"].numpy()
-        actions = columns["action"].numpy().reshape(len(weights), -1).T
+        taken, distribution = columns["action"], self._policy.distribution
+        taken = distribution.in_units(taken) if isinstance(distribution, Gaussian) else taken
+        actions = taken.numpy().reshape(len(weights), -1).T
         if isinstance(distribution, Gaussian):
             log_std = distribution.log_std.detach().numpy()[:, None]
             distance = (actions - outputs[0]) * np.exp(-log_std)

@@ -29,4 +29,5 @@ class Prompts(TextEnv):
 
     def step(self, action: str) -> tuple[str, Any, bool, bool, dict[str, Any]]:
         reward = self._reward(action, self._problem)
-        return "", reward, True, False, {"success": reward} if isinstance(reward, bool) else {}
+        is_verdict = isinstance(reward, bool) or str(getattr(reward, "dtype", "")).endswith("bool")
+        return "", reward, True, False, {"success": reward} if is_verdict else {}

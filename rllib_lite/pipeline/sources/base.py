@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rllib_lite.agents.base import Traits
+from rllib_lite.agents.base import Sizes, Traits
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.stages import Call
@@ -33,6 +33,9 @@ class Source(Protocol):
 
     def check(self, traits: Traits) -> None:
         """Refuse an environment or a model that it cannot work with."""
+
+    def sizes(self, traits: Traits) -> Sizes:
+        """The least memory that its own networks and data take."""
 
     def produce(self, run: Run, call: Call) -> Produced: ...
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import spaces
 
-from rllib_lite.agents.base import Traits
+from rllib_lite.agents.base import WEIGHT_BYTES, Sizes, Traits
 from rllib_lite.config import Config
 from rllib_lite.config.schema import DynamicsConfig
 from rllib_lite.errors import InputError
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 class Dyna:
     def __init__(self, config: Config, dynamics: DynamicsConfig, real: Source) -> None:
         self._config, self._real, self._trains_on = config, real, dynamics.train_policy_on
+        self._dynamics = dynamics
         self.reread = dynamics.history - 1
         self.planned_steps = {
             "imagined": dynamics.rollouts * dynamics.horizon,
@@ -48,6 +51,16 @@ class Dyna:
                 f"{self._config.model.id} is recurrent, but an imagined rollout starts in "
                 "mid-episode, with no state; set dynamics.train_policy_on=real"
             )
+
+    def sizes(self, traits: Traits) -> Sizes:
+        own, space = self._dynamics, traits.observation_space
+        width = math.prod(space.shape or ()) if space is not None else 1
+        weights = sum(before * after for before, after in pairwise([width, *own.hidden, width]))
+        steps = own.rollouts * own.horizon * (self._trains_on == "imagined")
+        ensemble = f"dynamics.members is {own.members:,} and dynamics.hidden is {list(own.hidden)}"
+        imagined = f"dynamics.rollouts is {own.rollouts:,} and dynamics.horizon is {own.horizon:,}"
+        sizes = {ensemble: own.members * weights * WEIGHT_BYTES, imagined: steps * (8 * width + 32)}
+        return self._real.sizes(traits) | sizes
 
     def produce(self, run: Run, call: Call) -> Produced:
         data, learners = self._real.produce(run, call), run.workers.learners

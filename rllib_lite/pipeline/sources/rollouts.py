@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rllib_lite.agents.base import Traits
+from rllib_lite.agents.base import Sizes, Traits
 from rllib_lite.config import Config
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
@@ -20,6 +20,9 @@ class Rollouts:
 
     def check(self, traits: Traits) -> None:
         """Whatever the agent can play will do."""
+
+    def sizes(self, traits: Traits) -> Sizes:
+        return {}
 
     def produce(self, run: Run, call: Call) -> Produced:
         cache, collectors, learners = run.cache, run.workers.collectors, run.workers.learners

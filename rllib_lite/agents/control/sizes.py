@@ -1,0 +1,66 @@
+"""The least memory that a control policy and its batches take, worked out without torch."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+from gymnasium import spaces
+
+from rllib_lite.agents.base import WEIGHT_BYTES, Sizes, Traits
+from rllib_lite.config import Config
+from rllib_lite.spaces import Leaf, SpaceTree
+
+_LANE_BYTES = 2048
+_STEP_BYTES = 32
+"""Action, reward, log-probability, entropy, value and advantage."""
+_BATCH_COPIES = 3
+"""A collector's tape, the batch cut from it, and the learner's."""
+
+
+def control_sizes(config: Config, traits: Traits) -> Sizes:
+    rollout, model = config.rollout, config.model
+    unknown = spaces.Discrete(1)  # The environment could not be made in this process.
+    leaves = SpaceTree(
+        unknown if traits.observation_space is None else traits.observation_space
+    ).leaves
+    outputs = _width(Leaf((), unknown if traits.action_space is None else traits.action_space))
+    step = _STEP_BYTES + 4 * outputs
+    step += sum(math.prod(leaf.space.shape) * leaf.space.dtype.itemsize for leaf in leaves)
+    sizes = {}
+    if rollout.mode == "steps":
+        names = f"rollout.envs is {rollout.envs:,} and rollout.steps is {rollout.steps:,}"
+        sizes[names] = rollout.envs * (_LANE_BYTES + _BATCH_COPIES * rollout.steps * step)
+    if model.id:
+        return sizes
+    images = [leaf for leaf in leaves if model.channels and len(leaf.space.shape) == 3]
+    inputs = sum(_width(leaf) for leaf in leaves if not any(leaf is one for one in images)) or 1
+    networks = WEIGHT_BYTES * (1 + config.algorithm.has_critic)
+    if images:
+        weights = 9 * _weights([1, *model.channels]) + 128 * model.channels[-1]
+        sizes[f"model.channels is {list(model.channels)}"] = WEIGHT_BYTES * weights
+    if model.memory:
+        cells = model.memory_size
+        sizes[f"model.memory_size is {cells:,}"] = networks * 3 * cells * (inputs + cells)
+        inputs = cells
+    names = (
+        f"model.hidden is {list(model.hidden)}, between {inputs:,} inputs and {outputs:,} outputs"
+    )
+    sizes[names] = (
+        networks * _weights([inputs, *model.hidden])
+        + WEIGHT_BYTES * outputs * (inputs, *model.hidden)[-1]
+    )
+    return sizes
+
+
+def _width(leaf: Leaf) -> int:
+    """How many numbers stand for `leaf` in a network. A choice has one for each option."""
+    space = leaf.space
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return sum(
+            np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n).tolist()
+        )
+    return math.prod(space.shape)
+
+
+def _weights(widths: list[int]) -> int:
+    return sum(before * after for before, after in pairwise(widths))

@@ -1,0 +1,52 @@
+"""Whether a control policy's weights mean the same in another run, or on another environment."""
+
+import logging
+from typing import Any
+
+from rllib_lite.agents.base import Traits
+from rllib_lite.config.schema import ModelConfig
+from rllib_lite.errors import StartingWeightsError
+from rllib_lite.spaces import SpaceTree, space_from_json, space_to_json
+from rllib_lite.storage.state_files import Blueprint
+
+_log = logging.getLogger(__name__)
+
+
+def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
+    """Tensors' shapes are compared too, once a learner has built the policy."""
+    if "model" not in theirs:
+        raise StartingWeightsError("they are a language model's. Give a run of this kind")
+    before = ModelConfig(**theirs["model"])
+    shaping = ["hidden", "activation", "memory", "normalize_observations"]
+    for name in shaping + ["memory_size"] * bool(model.memory):
+        if (there := getattr(before, name)) != (here := getattr(model, name)):
+            raise StartingWeightsError.of_setting(f"model.{name}", there, here)
+    if (before.id, before.kwargs) != (model.id, model.kwargs):
+        _log.warning(
+            "The weights were learned with model.id %s and model.kwargs %s. If the model now "
+            "computes something else from them, the run starts from a ruined policy.",
+            before.id,
+            before.kwargs,
+        )
+    for name in ("observation_space", "action_space"):
+        if (space := getattr(traits, name)) is not None:
+            SpaceTree(space)  # Refuses one of a kind that has no JSON.
+            # The bounds of observations that are not bytes enter into nothing.
+            scales = name == "action_space", bool(theirs.get("uses_bounds"))
+            if _meaning(theirs[name], *scales) != _meaning(space_to_json(space), *scales):
+                raise StartingWeightsError(
+                    f"{name} is {space_from_json(theirs[name])} there and {space} here. Keep that "
+                    "run's spaces"
+                )
+
+
+def _meaning(facts: Any, is_action: bool, uses_bounds: bool) -> object:
+    """A space's JSON, less what a policy takes no notice of."""
+    if isinstance(facts, list):
+        return [_meaning(part, is_action, uses_bounds) for part in facts]
+    if not isinstance(facts, dict):
+        return facts
+    is_bytes = facts.get("dtype") == "uint8"
+    ignored = {"dtype"} | (set() if uses_bounds and (is_action or is_bytes) else {"low", "high"})
+    kept = {k: _meaning(v, is_action, uses_bounds) for k, v in facts.items() if k not in ignored}
+    return kept | {"bytes": is_bytes}

@@ -1,0 +1,53 @@
+"""What `--dry-run` checks and says."""
+
+import tempfile
+from pathlib import Path
+from typing import TypedDict
+
+from rllib_lite.config import Config
+from rllib_lite.errors import BusyError
+from rllib_lite.loggers import Loggers
+from rllib_lite.pipeline.checks.admission import admit, check_folder
+from rllib_lite.pipeline.checks.trial import try_episode, try_out
+from rllib_lite.pipeline.datasets import first_problem, is_still_given, prepare_data, problem_counts
+from rllib_lite.pipeline.sources import source_for
+from rllib_lite.storage import storage_at
+from rllib_lite.storage.history import History
+
+
+class DryRun(TypedDict):
+    """A count is None where it depends on how long the episodes turn out, or on the user's code."""
+
+    config: dict[str, object]
+    run_dir: str
+    problems: dict[str, int]
+    steps_per_iteration: int | None
+    episodes_per_iteration: int | None
+    updates_per_iteration: int | None
+
+
+def dry_run(config: Config, run_dir: Path, origin: Path | None) -> DryRun:
+    """Makes the checks of `open_run`. The problems are read into a temporary folder."""
+    storage, trial = storage_at(run_dir), try_out(config)
+    Loggers(config.loggers)
+    check_folder(storage)
+    if storage.is_held():
+        raise BusyError(
+            f"{storage.root} is in use by another process. Wait for it, or use another folder"
+        )
+    admit(history := History(storage), config, trial, origin)
+    with tempfile.TemporaryDirectory() as folder:
+        data, kept = (history.data, storage) if history.has_begun else (None, storage_at(folder))
+        if data is None or not is_still_given(storage, config, data):
+            data = prepare_data(kept := storage_at(folder), config, None)
+        try_episode(config, trial.factory, first_problem(kept, data))
+    rollout, planned = config.rollout, source_for(config).planned_steps
+    steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
+    return DryRun(
+        config=config.model_dump(mode="json"),
+        run_dir=str(run_dir.absolute()),
+        problems=problem_counts(config, data),
+        steps_per_iteration=steps,
+        episodes_per_iteration=None if steps else rollout.groups * rollout.group_size,
+        updates_per_iteration=planned and config.algorithm.count_updates(planned),
+    )

@@ -1,0 +1,81 @@
+"""A short trial of the user's environment and model.
+
+Only a broken contract is refused. An exception from the environment may be passing, or peculiar
+to this machine: the workers will tell.
+"""
+
+import contextlib
+import itertools
+import logging
+import time
+from dataclasses import dataclass
+
+from rllib_lite.agents import agent_for
+from rllib_lite.agents.base import Traits
+from rllib_lite.config import Config
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.errors import EnvError
+from rllib_lite.pipeline.checks.limits import check_sizes
+from rllib_lite.pipeline.identity import code_in
+from rllib_lite.pipeline.sources import source_for
+from rllib_lite.problems.table import Problem
+from rllib_lite.spaces import space_to_json
+from rllib_lite.user_code import Code
+
+_log = logging.getLogger(__name__)
+_REPEATS, _REPEAT_SECONDS = 3, 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    factory: EnvFactory
+    traits: Traits
+    code: Code
+
+    @property
+    def spaces(self) -> dict[str, object] | None:
+        """As JSON, if the environment could be made and the agent goes by them."""
+        if self.traits.observation_space is None:
+            return None
+        names = ("observation_space", "action_space")
+        return {name: space_to_json(getattr(self.traits, name)) for name in names}
+
+
+def look_at_environment(config: Config) -> Trial:
+    """Make it once, to catch a wrong id or argument and to read its spaces."""
+    factory, traits = EnvFactory.find(config.env), Traits()
+    with contextlib.suppress(EnvError), contextlib.closing(factory.make()) as env:
+        traits = Traits(getattr(env, "observation_space", None), getattr(env, "action_space", None))
+    return Trial(factory, traits, code_in(config, factory))
+
+
+def try_out(config: Config) -> Trial:
+    """The run's environment, tried with its agent and its source."""
+    factory, traits, source = EnvFactory.find(config.env), Traits(), source_for(config)
+    with contextlib.suppress(EnvError):
+        source.check(traits := agent_for(config).try_out(factory))
+    check_sizes(config, agent_for(config).sizes(traits) | source.sizes(traits))
+    return Trial(factory, traits, code_in(config, factory))
+
+
+def try_episode(config: Config, factory: EnvFactory, problem: Problem | None) -> None:
+    """Play the start of an episode, and then again to see whether its seed decides it."""
+    episodes = agent_for(config).trial_episodes(factory, problem)
+    with contextlib.suppress(EnvError), contextlib.closing(episodes):
+        first, deadline = next(episodes), time.monotonic() + _REPEAT_SECONDS
+        for again in itertools.islice(episodes, _REPEATS):
+            if again != first:
+                _warn_of_ignored_seed(config)
+            if again != first or time.monotonic() > deadline:
+                return
+
+
+def _warn_of_ignored_seed(config: Config) -> None:
+    in_groups = config.rollout.mode == "groups" and config.rollout.group_size > 1
+    _log.warning(
+        "%s ignores its seed: the same seed and actions gave another episode. So %sresuming is "
+        "not exact, and no two evaluations play the same episodes. To correct that, call "
+        "super().reset(seed=seed) and draw all random numbers from self.np_random.",
+        config.env.id,
+        "a group's episodes start apart, which counts their luck as skill, " * in_groups,
+    )

@@ -1,0 +1,89 @@
+"""The files of the user's own code that a run depends on, found without running any of it."""
+
+import ast
+import contextlib
+import hashlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import NamedTuple
+
+from rllib_lite.import_strings import look_in_working_directory
+
+_NOT_THEIRS = {"rllib_lite", "gymnasium", *sys.stdlib_module_names} - {"__main__"}
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+class SourceFile(NamedTuple):
+    path: Path
+    digest: str
+
+
+Code = Mapping[str, SourceFile]
+"""By module, so that a project can move."""
+
+
+def code_of(modules: Iterable[str]) -> Code:
+    """`modules`, and all that they import, at any depth, from outside the installed packages."""
+    look_in_working_directory()
+    named, found = set(modules), dict[str, SourceFile]()
+    waiting, seen = sorted(named), set(named)
+    for name in waiting:
+        if not (spec := _find(name)) or not spec.has_location:
+            continue
+        path = Path(str(spec.origin))
+        is_installed = not _INSTALLED.isdisjoint(path.parts)
+        if (is_installed and name not in named) or not path.is_file():
+            continue
+        source = path.read_bytes()
+        found[name] = SourceFile(path, hashlib.sha256(source).hexdigest()[:16])
+        new = set() if is_installed else set(_imports(source, spec.parent or "")) - seen
+        waiting += sorted(new)
+        seen |= new
+    return found
+
+
+def digests_of(code: Code) -> dict[str, str]:
+    return {name: file.digest for name, file in sorted(code.items())}
+
+
+def changed_files(code: Code, known: Mapping[str, str]) -> str:
+    """Their paths, for a message, or nothing."""
+    return ", ".join(
+        str(own.path) for name, own in code.items() if known.get(name, own.digest) != own.digest
+    )
+
+
+def _find(name: str) -> ModuleSpec | None:
+    top, *rest = name.split(".")
+    if top == "__main__":  # A script that registers its environment. A notebook has no file.
+        script = getattr(sys.modules[top], "__file__", None)
+        return importlib.util.spec_from_file_location(top, script) if script else None
+    try:
+        spec = None if top in _NOT_THEIRS else importlib.util.find_spec(top)
+    except (ValueError, ImportError):
+        return None
+    for part in rest:  # `find_spec` would import the packages on the way.
+        folders = spec and spec.submodule_search_locations
+        found = PathFinder.find_spec(part, list(folders)) if folders else None
+        if spec and found:
+            found.name = f"{spec.name}.{part}"
+        spec = found
+    return spec
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    """Every name that may be a module which `source` imports, also inside a function."""
+    nodes: Iterable[ast.AST] = ()
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        nodes = ast.walk(ast.parse(source))
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
