@@ -4,7 +4,6 @@ Prefect's form ignores unions and nested defaults, so fields are plain values an
 the form cannot check fails the flow run with our own message.
 """
 
-import contextlib
 import functools
 import json
 import os
@@ -12,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from prefect import Flow, flow, get_client, get_run_logger
+from prefect import Flow, flow, get_run_logger
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
 from pydantic import Field
@@ -24,11 +23,14 @@ from rllib_lite.flows.evaluation import run_evaluation
 from rllib_lite.flows.retraining import announcing_failure, run_retraining
 from rllib_lite.flows.sweeping import run_sweep
 from rllib_lite.flows.training import run_name, run_training
+from rllib_lite.hosting.messages import in_a_forms_words, warnings_shown
+from rllib_lite.hosting.run_names import find_run, latest_run, name_flow_run
 from rllib_lite.hosting.server import patience
 from rllib_lite.jobs.evaluation import open_evaluation
 from rllib_lite.jobs.sweeps import default_sweep_dir, parse_grid
 from rllib_lite.pipeline.identity import inside_runs_folder
 from rllib_lite.recipes import recipe_paths
+from rllib_lite.tasks.page import clear_earlier_attempt
 
 _AS_IS = "as in the config"
 if TYPE_CHECKING:
@@ -48,18 +50,28 @@ def _deployed(function: Callable[..., Any]) -> Flow[..., Any]:
     @functools.wraps(function)
     def explained(*args: Any, **kwargs: Any) -> Any:
         try:
-            with patience():
+            with patience(), warnings_shown(in_a_forms_words):
+                clear_earlier_attempt()
                 return function(*args, **kwargs)
         except Error as error:
-            get_run_logger().error("%s", error)
-            return Failed(message=str(error))
+            message = in_a_forms_words(str(error))
+            is_tick = function.__name__ == "retrain" or "auto-scheduled" in flow_run.tags
+            if is_tick and isinstance(error, BusyError):
+                return Cancelled(name="Skipped", message=f"Ticks never overlap: {message}")
+            get_run_logger().error("%s", message)
+            return Failed(message=message)
 
-    return flow(persist_result=False)(explained)
+    deployed = flow(persist_result=False)(explained)
+    for field in deployed.parameters.properties.values():
+        # The schedule dialog leaves every field blank, and shows every switch as off.
+        field["description"] += f" Default: {_shown(field['default'])}."
+    return deployed
 
 
-def _rename(name: str) -> None:
-    with contextlib.suppress(Exception), get_client(sync_client=True) as client:
-        client.set_flow_run_name(flow_run.id, name)
+def _shown(default: object) -> str:
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return "empty" if default in ("", []) else str(default)
 
 
 def _config(recipe: str, config_path: str, *overrides: str) -> Config:
@@ -77,7 +89,7 @@ def train(
     name: Annotated[
         str,
         Field(
-            description="Its folder inside the runs folder. By default one made from the "
+            description="Its folder inside the runs folder, or else one made from the "
             "settings. The same name and settings continue a run."
         ),
     ] = "",
@@ -92,23 +104,31 @@ def train(
         Field(description="Where the update runs."),
     ] = "as in the config",
     overrides: Overrides = [],
+    from_run: Annotated[
+        str, Field(description="A run or champion to start from, by its folder or its Run Name.")
+    ] = "",
 ) -> Any:
     """Train a policy. Retry continues the run from its last checkpoint."""
     common = {"iterations": iterations, "seed": seed, "learner.device": device}
     given = [f"{key}={value}" for key, value in common.items() if value not in (0, _AS_IS)]
-    run_dir = inside_runs_folder(name, "the run name") if (name := name.strip()) else None
-    _rename(name.replace("/", "-") or Path(config_path.strip() or recipe).stem)
+    run_dir = inside_runs_folder(name, "`name`") if (name := name.strip()) else None
+    name_flow_run(name.replace("/", "-") or Path(config_path.strip() or recipe).stem)
     config = _config(recipe, config_path, *given, *overrides)
     if not name:
-        _rename(run_name(config))
-    return run_training(config, run_dir)
+        name_flow_run(run_name(config))
+    origin = find_run(from_run.strip(), "`from_run`") if from_run.strip() else None
+    return run_training(config, run_dir, origin)
 
 
 @_deployed
 def evaluate(
     name: Annotated[
-        str, Field(description="A folder inside the runs folder, or nightly/champion.")
-    ],
+        str,
+        Field(
+            description="A folder inside the runs folder, such as nightly/champion, or the Run "
+            "Name of a training run. Without one, the run that trained last."
+        ),
+    ] = "",
     episodes: Annotated[
         int, Field(description="0 plays every held-out problem, or else 100 episodes.")
     ] = 0,
@@ -121,8 +141,9 @@ def evaluate(
     ] = "",
 ) -> Any:
     """Score a run's policy on episodes that training never saw."""
-    run_dir = inside_runs_folder(name.strip(), "the run name")
-    _rename(f"evaluate-{name.strip().replace('/', '-')}")
+    run_dir = find_run(name, "`name`") if (name := name.strip()) else latest_run()
+    name_flow_run(f"evaluate-{name.replace('/', '-') or run_dir.name}")
+    get_run_logger().info("Evaluating %s", run_dir)
     request = run_dir, episodes or None, problems.strip() or None, best
     with open_evaluation(*request, encoding=encoding.strip() or None) as job:
         return run_evaluation(job)
@@ -142,25 +163,24 @@ def retrain(
     skip_unchanged: Annotated[
         bool, Field(description="Do nothing if config, code and data are as last time.")
     ] = False,
-    from_champion: Annotated[bool, Field(description="Otherwise from new weights.")] = True,
+    from_champion: Annotated[
+        bool, Field(description="Start from the champion, and not from new weights.")
+    ] = True,
     keep_runs: Annotated[
         int, Field(description="Of the latest candidates. 0 keeps all. Champions stay.")
     ] = 0,
 ) -> Any:
     """Train a candidate from the champion, and promote it if it is better on held-out episodes."""
-    job_dir = inside_runs_folder(name.strip(), "the job name")
-    _rename(f"retrain-{job_dir.name}")
-    try:
-        with announcing_failure(job_dir):
-            rules = promotion(
-                confidence=confidence,
-                skip_unchanged=skip_unchanged,
-                from_champion=from_champion,
-                keep_runs=keep_runs or None,
-            )
-            return run_retraining(_config(recipe, config_path, *overrides), job_dir, rules)
-    except BusyError as error:
-        return Cancelled(name="Skipped", message=f"Another tick is running: {error}")
+    job_dir = inside_runs_folder(name.strip(), "`name`")
+    name_flow_run(f"retrain-{job_dir.name}")
+    with announcing_failure(job_dir):
+        rules = promotion(
+            confidence=confidence,
+            skip_unchanged=skip_unchanged,
+            from_champion=from_champion,
+            keep_runs=keep_runs or None,
+        )
+        return run_retraining(_config(recipe, config_path, *overrides), job_dir, rules)
 
 
 @_deployed
@@ -175,17 +195,15 @@ def sweep(
         1,
         2,
     ],
-    name: Annotated[str, Field(description="Its folder inside the runs folder.")] = "",
+    name: Annotated[
+        str, Field(description="Its folder inside the runs folder, or else NAME-sweep.")
+    ] = "",
     overrides: Overrides = [],
 ) -> Any:
     """Train a grid of settings with several seeds, and write a report. Retry continues it."""
     config = _config(recipe, config_path, *overrides)
-    folder = (
-        inside_runs_folder(name, "the sweep name")
-        if (name := name.strip())
-        else default_sweep_dir(config)
-    )
-    _rename(folder.name)
+    folder = inside_runs_folder(name, "`name`") if (name := name.strip()) else None
+    name_flow_run((folder or default_sweep_dir(config)).name)
     result = run_sweep(config, parse_grid(list(filter(str.strip, grid))), tuple(seeds), folder)
     if isinstance(result, dict) and result["failed"]:
         return Failed(message=f"{result['failed']} of {len(result['members'])} members failed.")

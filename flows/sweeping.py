@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from prefect import get_run_logger
+
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import in_brief
 from rllib_lite.flows.training import train_open_run
 from rllib_lite.hosting.hosted_flow import hosted_flow
+from rllib_lite.hosting.messages import warnings_shown
 from rllib_lite.hosting.server import prefect_server
 from rllib_lite.hosting.supervision import Cancellation, cancelled, in_subflow, obeying_cancel
 from rllib_lite.jobs.sweeps import (
@@ -18,6 +21,7 @@ from rllib_lite.jobs.sweeps import (
     Member,
     default_sweep_dir,
     members_of,
+    own_report,
     owning_sweep_dir,
     refuse_if_all_would_be,
 )
@@ -49,33 +53,37 @@ def sweep(
     """Train every combination of `grid`'s values with every seed, one after another.
 
     Finished members are not redone, and one that fails does not stop the others. Returns
-    `members`, the number that `failed`, and the path of the `report`.
+    `members`, the number that `failed`, the `winners`, and the path of the `report`.
     """
-    config = load_config(config)
-    return run_sweep(config, grid or {}, seeds, sweep_dir or default_sweep_dir(config))
+    return run_sweep(load_config(config), grid or {}, seeds, sweep_dir)
 
 
-def run_sweep(config: Config, grid: Grid, seeds: tuple[int, ...], folder: Path) -> dict[str, Any]:
+def run_sweep(
+    config: Config, grid: Grid, seeds: tuple[int, ...], named: Path | None
+) -> dict[str, Any]:
+    """Sweeps with no folder `named` share their config's, and so their finished members."""
+    folder = (named or default_sweep_dir(config)).absolute()
     members, results = members_of(config, grid, seeds, folder), []
     refuse_if_all_would_be(members)
-    sharing = shared_cluster(folder.absolute(), *(member.config for member in members))
+    sharing = shared_cluster(folder, *(member.config for member in members))
     try:
-        with owning_sweep_dir(folder), obeying_cancel(), sharing as cluster:
+        with owning_sweep_dir(folder), warnings_shown(), obeying_cancel(), sharing as cluster:
             for number, member in enumerate(members):
                 publish("progress", 100 * number / len(members))
                 note = f"{number + 1}/{len(members)}  {member.label}  seed {member.config.seed}"
                 _log.info("%s", note, extra={"news": True})
+                get_run_logger().info("member %s", note)
                 results.append(_run_member(member, cluster))
+            done = [Path(result["run_dir"]) for result in results if result["status"] != "failed"]
+            out = folder / "report.html" if named else own_report(folder, members)
+            report = write_report(done, out) if done else {}
     except Cancellation:
         return cancelled("Start it again to continue the sweep.")
-    report = folder.absolute() / "report.html"
-    done = [Path(result["run_dir"]) for result in results if result["status"] != "failed"]
-    if done:
-        write_report(done, report)
     summary = {
-        "sweep_dir": str(folder.absolute()),
-        "report": str(report) if done else None,
+        "sweep_dir": str(folder),
+        "report": report.get("report"),
         "failed": len(results) - len(done),
+        "winners": report.get("winners", []),
         "members": results,
     }
     publish("progress", 100.0)

@@ -94,6 +94,10 @@ def harmless(text: str) -> str:
     return _STEERS_A_TERMINAL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence naming the entry of `known` nearest to `word`, or nothing if none is near."""
     by_lower_case = {name.lower(): name for name in known}

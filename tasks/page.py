@@ -12,14 +12,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from uuid import UUID
 
-from prefect import get_client
+from prefect import get_client, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 
+from rllib_lite.hosting.messages import in_a_forms_words
+from rllib_lite.hosting.run_names import record_run_dir
 from rllib_lite.pipeline.run import Run
 from rllib_lite.reports import artifacts
+from rllib_lite.reports.pace import Pace
 from rllib_lite.storage.history import History
 
 _log = logging.getLogger(__name__)
@@ -30,7 +33,7 @@ _PATIENCE_SECONDS = 5
 
 
 class _Page:
-    """Keeps one artifact for each key, also over the retries of a flow run."""
+    """Keeps one artifact for each key."""
 
     def __init__(self, client: SyncPrefectClient) -> None:
         self._client, self._flow_run = client, UUID(flow_run.id)
@@ -50,6 +53,13 @@ class _Page:
                 new = ArtifactCreate(key=key, type=kind, flow_run_id=self._flow_run, **fields)
                 self._ids[key] = self._client.create_artifact(new).id
 
+    def clear(self) -> None:
+        while self._ids:
+            self._client.delete_artifact(self._ids.popitem()[1])
+
+    def belongs_to(self, run: Run) -> None:
+        record_run_dir(self._client, run.storage.root)
+
 
 def _in_background(work: Callable[[_Page], None]) -> threading.Thread:
     def guarded() -> None:
@@ -64,8 +74,28 @@ def _in_background(work: Callable[[_Page], None]) -> threading.Thread:
     return thread
 
 
+def clear_earlier_attempt() -> None:
+    """After Retry, what the attempt before left on the page no longer holds."""
+    if flow_run.run_count > 1:
+        _in_background(_Page.clear).join(_PATIENCE_SECONDS)
+
+
 def publish(key: str, data: str | float) -> None:
     _in_background(lambda page: page.show({key: data})).join(_PATIENCE_SECONDS)
+
+
+class _IterationLines:
+    """Logs the first iteration and the last, and others at pauses that grow with the run."""
+
+    def __init__(self, total: int) -> None:
+        self._logger, self._pace, self._total = get_run_logger(), Pace(total), total
+        self._begun = self._due = time.monotonic()
+
+    def __call__(self, metrics: Mapping[str, Any]) -> None:
+        text, now = self._pace.describe(metrics, in_all=True), time.monotonic()
+        if now >= self._due or metrics["iteration"] == self._total:
+            self._logger.info("iteration %s", text)
+            self._due = now + min(max((now - self._begun) / 20, _PROGRESS_SECONDS), 60)
 
 
 @contextlib.contextmanager
@@ -73,13 +103,17 @@ def run_page(run: Run) -> Iterator[None]:
     """Keep the page up with `run`, and complete it however the run ends."""
     over, last = threading.Event(), dict[str, Any]()
 
+    under_way = artifacts.summary_under_way(run.config.name, run.storage.root)
+    run.listeners.append(_IterationLines(run.config.iterations))
+
     def progress() -> dict[str, float]:
         return {"progress": 100 * run.iteration / run.config.iterations}
 
     def follow(page: _Page) -> None:
         pause = _FIRST_REDRAW_SECONDS
         redraw_at = time.monotonic() + pause
-        page.show(shown := progress())
+        page.belongs_to(run)
+        page.show((shown := progress()) | {"summary": under_way})
         while not over.wait(_PROGRESS_SECONDS):
             with contextlib.suppress(Exception):  # The server may well be back for the end.
                 if (now := progress()) != shown:
@@ -98,7 +132,8 @@ def run_page(run: Run) -> Iterator[None]:
         raise
     finally:
         try:
-            last |= artifacts.of_run(History(run.storage), brief=interrupted)
+            reword = in_a_forms_words if deployment.id else str
+            last |= artifacts.of_run(History(run.storage), reword, brief=interrupted)
         except Exception as error:
             _log.warning("The flow run's artifacts could not be made: %s", error)
         over.set()

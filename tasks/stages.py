@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Concatenate
 
-from prefect import Task, task
+from prefect import Task
 
 from rllib_lite.config.schema import FaultsConfig
 from rllib_lite.errors import in_brief
@@ -19,6 +19,7 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CURVE
 from rllib_lite.storage.records import EvaluationSummary
 from rllib_lite.tasks.retries import PLAIN, reported, retried
+from rllib_lite.tasks.stoppable import StoppableTask, stoppable_task
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
@@ -43,19 +44,21 @@ class AsTasks:
         if stage not in self._tasks:
             reporting = functools.wraps(stage)(lambda *a, **k: reported(stage(*a, **k)))
             name = stage.__name__ + (" {iteration}" if iteration else "")
-            self._tasks[stage] = Task(reporting, task_run_name=name, **self._options)
+            self._tasks[stage] = StoppableTask(reporting, task_run_name=name, **self._options)
         return self._tasks[stage](iteration, *args, **kwargs)
 
 
 def provision(workers: Workers) -> None:
-    Task(workers.provision, task_run_name="provision", **retried(workers.faults))()
+    StoppableTask(workers.provision, task_run_name="provision", **retried(workers.faults))()
 
 
 def score(job: EvaluationJob) -> EvaluationSummary:
-    return Task(job.score, task_run_name=f"score {job.iteration}", **retried(job.config.faults))()
+    return StoppableTask(
+        job.score, task_run_name=f"score {job.iteration}", **retried(job.config.faults)
+    )()
 
 
-@task(task_run_name="iterations from {run.checkpoint.next_iteration}", **PLAIN)
+@stoppable_task(task_run_name="iterations from {run.checkpoint.next_iteration}", **PLAIN)
 def block(run: Run) -> None:
     """Run quick iterations through the plain stage functions, for a few seconds.
 
@@ -75,7 +78,7 @@ def block(run: Run) -> None:
         run.slow_down()
 
 
-@task(task_run_name="report", **PLAIN)
+@stoppable_task(task_run_name="report", **PLAIN)
 def report(run: Run) -> None:
     try:
         run.storage.write(CURVE, draw_curve(History(run.storage)))
@@ -83,6 +86,6 @@ def report(run: Run) -> None:
         _log.warning("The learning curve could not be drawn: %s", error)
 
 
-@task(task_run_name="release", **PLAIN)
+@stoppable_task(task_run_name="release", **PLAIN)
 def release(workers: Workers, gently: bool) -> None:
     workers.release(gently=gently)

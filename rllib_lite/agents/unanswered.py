@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rllib_lite.errors import harmless
+from rllib_lite.errors import counted, harmless
 
 _MOST_NAMED = 10
 
@@ -15,7 +15,7 @@ def unanswered_text(problems: np.ndarray, seeds: np.ndarray) -> str:
     ]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return harmless(
-        f"{len(seeds)} episodes were never answered, since not one turn fits the context: "
-        f"{', '.join(names[:_MOST_NAMED])}{more}. They have no score and are left out. Shorten "
+        f"{counted(len(seeds), 'episode')} got no answer, since not one turn fits the context: "
+        f"{', '.join(names[:_MOST_NAMED])}{more}. Those have no score and are left out. Shorten "
         "the prompts, or raise language.max_context."
     )

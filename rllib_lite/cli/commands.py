@@ -62,10 +62,11 @@ def train(
             from rllib_lite.agents import agent_for
             from rllib_lite.pipeline.checks.dry_run import dry_run as plan_of
 
-            out.result(
-                plan_of(config, root, from_run),
-                partial(plan_text, config, agent_for(config).step_name),
-            )
+            plan = plan_of(config, root, from_run)
+            from rllib_lite.hosting.server import check_named_server
+
+            check_named_server()
+            out.result(plan, partial(plan_text, config, agent_for(config).step_name))
         else:
             _train(out, config, root, from_run)
 

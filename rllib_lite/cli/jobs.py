@@ -40,10 +40,10 @@ def serve(
         with contextlib.ExitStack() as stack:
             with out.waiting("starting Prefect"):
                 from rllib_lite.flows import deployments
-                from rllib_lite.hosting import serving
+                from rllib_lite.hosting import scheduling, serving
                 from rllib_lite.hosting.server import server_with_ui
 
-                clocks = [serving.prefect_schedule(schedule) for schedule in schedules]
+                clocks = [scheduling.prefect_schedule(schedule) for schedule in schedules]
                 address, password = stack.enter_context(server_with_ui(port))
 
             def ready() -> None:

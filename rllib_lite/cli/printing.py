@@ -55,10 +55,9 @@ def transcripts_text(episodes: Mapping[str, Mapping[str, Any]]) -> str:
 
 
 def tick_text(tick: Mapping[str, Any]) -> str:
-    paths = {"candidate": tick["run"], "champion": tick["champion_path"]}
+    paths = {"files": tick["run"], "in use": tick["champion_path"]}
     return _table(
-        {"outcome": tick["event"], "why": wording.comparison(tick)}
-        | {name: path and _short(path) for name, path in paths.items()}
+        wording.tick_lines(tick) | {name: path and _short(path) for name, path in paths.items()}
     )
 
 
@@ -89,7 +88,7 @@ def sweep_text(sweep: Mapping[str, Any]) -> str:
     ]
     report = sweep["report"] and _short(sweep["report"])
     where = _table({"files": _short(sweep["sweep_dir"]), "report": report})
-    return "\n".join([*lines, "", where])
+    return "\n".join([*lines, "", *map(wording.winner, sweep["winners"]), where])
 
 
 def export_text(exported: Mapping[str, Any]) -> str:

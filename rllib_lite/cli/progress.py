@@ -1,19 +1,18 @@
 """A live bar on a terminal, and plain lines anywhere else."""
 
-import collections
 import contextlib
 import logging
 import math
 import time
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
 from rllib_lite.cli.terminal import Terminal
+from rllib_lite.reports.pace import Pace
 
 if TYPE_CHECKING:
     from rllib_lite.pipeline.run import Run
@@ -27,8 +26,7 @@ class _Display(logging.Handler):
     def __init__(self, out: Terminal, total: int, done: int) -> None:
         super().__init__()
         self._out, self._total = out, total
-        self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
-        self._return: float | None = None
+        self._pace = Pace(total)
         self._last_line = -math.inf
         self.bar = Progress(
             SpinnerColumn(),
@@ -45,7 +43,7 @@ class _Display(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not (metrics := getattr(record, "metrics", None)):
             return
-        iteration, text = metrics["iteration"], self._describe(metrics)
+        iteration, text = metrics["iteration"], self._pace.describe(metrics)
         self.bar.update(self._task, completed=iteration, description=text)
         if metrics["eval_return"] is not None:
             text += f"  evaluation {metrics['eval_return']:.4g}"
@@ -53,21 +51,6 @@ class _Display(logging.Handler):
         if self.bar.disable and due:
             self._out.say(f"iteration {text}")
             self._last_line = time.monotonic()
-
-    def _describe(self, metrics: dict[str, Any]) -> str:
-        self._recent.append((metrics["seconds"], metrics["steps"]))
-        seconds, steps = map(sum, zip(*self._recent, strict=True))
-        left = (self._total - metrics["iteration"]) * seconds / len(self._recent)
-        if metrics["episode_return"] is not None:
-            self._return = metrics["episode_return"]
-        parts = [
-            f"{metrics['iteration']}/{self._total}",
-            "return " + ("-" if self._return is None else f"{self._return:.4g}"),
-            f"{steps / max(seconds, 1e-9):,.0f} steps/s",
-            f"kept {metrics['groups_kept']}/{metrics['groups']}" if "groups" in metrics else "",
-            f"{timedelta(seconds=round(left))} left",
-        ]
-        return "  ".join(part for part in parts if part)
 
 
 @contextlib.contextmanager

@@ -42,8 +42,7 @@ def any_server(
 ) -> Iterator[None]:
     """The profile's server, else the one that `head_start` has `launched`, else a new one."""
     settings = get_current_settings()
-    if settings.api.url and not FlowRunContext.get():
-        _check_reachable(settings.api.url)
+    check_named_server()
     with contextlib.ExitStack() as stack:
         stack.enter_context(patience())
         if not settings.api.url:
@@ -53,6 +52,12 @@ def any_server(
                     meanwhile()
             stack.enter_context(using(server))
         yield
+
+
+def check_named_server() -> None:
+    """Refuse a server that the profile names and that does not answer."""
+    if (url := get_current_settings().api.url) and not FlowRunContext.get():
+        _check_reachable(url)
 
 
 def patience() -> contextlib.AbstractContextManager[Any]:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from filelock import FileLock
 
@@ -50,9 +51,27 @@ def main() -> None:
             if headless:
                 os.nice(10)  # Recording can wait for a free core; training cannot.
 
+    _write_in_turn()
     app = create_app(ephemeral=headless, final=True)
     config = uvicorn.Config(app, log_level="error", lifespan="on")
     Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+
+
+def _write_in_turn() -> None:
+    """Have each transaction on SQLite wait for the write lock before it reads.
+
+    Most of Prefect's read first. If anyone commits before their first write, SQLite fails them at
+    once, whatever the timeout, and the server answers 503, which a browser does not retry.
+    """
+    from prefect.server.database.configurations import AioSqliteConfiguration
+    from prefect.server.database.dependencies import provide_database_interface, set_database_config
+
+    class InTurn(AioSqliteConfiguration):
+        def begin_transaction(self, session: Any, with_for_update: bool = False) -> Any:
+            return super().begin_transaction(session, with_for_update=True)
+
+    if isinstance(usual := provide_database_interface().database_config, AioSqliteConfiguration):
+        set_database_config(InTurn(usual.connection_url))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""Registering the deployments and their schedules, and running what the server hands out."""
+"""Registering the deployments, and running what the server hands out."""
 
 import asyncio
 import contextlib
 import logging
 import signal
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
@@ -13,46 +12,18 @@ from prefect import Flow, get_client
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import EntrypointType, RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
-from prefect.server.schemas.schedules import CronSchedule as ServersCronSchedule
-from prefect.states import Cancelled
 
-from rllib_lite.config.schedules import Promotion, Schedule
-from rllib_lite.errors import InputError
-from rllib_lite.pipeline.identity import runs_folder
-from rllib_lite.storage.lock import is_locked
+from rllib_lite.hosting.scheduling import Ticks, follow_file
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 2
-# Intervals count from here, so that a restart does not put the next tick off.
-_ANCHOR = datetime(2024, 1, 1, tzinfo=UTC)
-
-
-def prefect_schedule(schedule: Schedule) -> DeploymentScheduleCreate:
-    clock: IntervalSchedule | CronSchedule
-    if schedule.interval:
-        clock = IntervalSchedule(interval=schedule.interval, anchor_date=_ANCHOR, timezone="UTC")
-    else:
-        try:
-            # Prefect would read a sixth field as seconds, where other schedulers have them first.
-            if not (cron := schedule.cron or "").startswith("@") and len(cron.split()) != 5:
-                raise ValueError
-            clock = CronSchedule(cron=cron, timezone=schedule.timezone)
-            # A day such as 30 February passes that check, and fails only in the scheduler.
-            asyncio.run(ServersCronSchedule(cron=cron).get_dates(n=1))
-        except ValueError:
-            raise InputError(
-                f"the schedule {schedule.name} has the cron {schedule.cron!r}; give minute, hour, "
-                'day, month and weekday, such as "0 2 * * *"'
-            ) from None
-    parameters = schedule.model_dump(
-        mode="json", include={"name", "overrides", *Promotion.model_fields}
-    )
-    parameters |= {"config_path": schedule.config, "keep_runs": schedule.keep_runs or 0}
-    return DeploymentScheduleCreate(schedule=clock, parameters=parameters, slug=schedule.name)
+_VERSION = "rllib-lite 2"
+"""Of a deployment. One of another version was paused by the end of `serve`, not by a person."""
+_THE_USERS = {"schedules", "tags", "concurrency_limit", "concurrency_options"}
 
 
 def serve(
@@ -72,17 +43,18 @@ async def _serve(
     ready: Callable[[], None],
 ) -> None:
     # With no prefetch, a tick is taken up when it is due and can still be skipped until then.
-    runner = Runner("rllib-lite", _POLL_SECONDS, prefetch_seconds=0, limit=limit)
-    ids = {}
-    for flow in flows:
-        deployment = RunnerDeployment.from_flow(
-            flow, flow.name, entrypoint_type=EntrypointType.MODULE_PATH
-        )
-        ids[flow.name] = await runner.aadd_deployment(deployment)
+    runner = Runner(
+        "rllib-lite", _POLL_SECONDS, prefetch_seconds=0, limit=limit, pause_on_shutdown=False
+    )
     async with get_client() as client:
-        await _replace_schedules(client, ids["retrain"], schedules)
+        ids = {
+            flow.name: await runner.aadd_deployment(await _deployment(client, flow))
+            for flow in flows
+        }
+        await follow_file(client, ids["retrain"], schedules)
+        await (ticks := Ticks(client, ids)).skip_missed()
         signal.signal(signal.SIGINT, runner.handle_sigterm)  # The runner takes SIGTERM itself.
-        chores = _thin_ticks(client, ids["retrain"]), _tell_news(client, list(ids.values()))
+        chores = _thin(ticks), _tell_news(client, list(ids.values()))
         background = [asyncio.create_task(chore) for chore in chores]
         ready()
         try:
@@ -92,30 +64,33 @@ async def _serve(
                 chore.cancel()
 
 
-async def _replace_schedules(
-    client: PrefectClient, deployment: UUID, schedules: Sequence[DeploymentScheduleCreate]
-) -> None:
-    for old in await client.read_deployment_schedules(deployment):
-        await client.delete_deployment_schedule(deployment, old.id)
-    if schedules:
-        await client.create_deployment_schedules(deployment, list(schedules))
+async def _deployment(client: PrefectClient, flow: Flow[..., Any]) -> RunnerDeployment:
+    """That of `flow`, with all that was set on it in the UI."""
+    # Written out, so that every flow run records all of them, and its page shows them.
+    parameters = {name: field["default"] for name, field in flow.parameters.properties.items()}
+    paused = False
+    with contextlib.suppress(ObjectNotFound):
+        old = await client.read_deployment_by_name(f"{flow.name}/{flow.name}")
+        parameters |= {name: old.parameters[name] for name in parameters.keys() & old.parameters}
+        if paused := old.paused and old.version == _VERSION:
+            _log.warning("The schedules of %s are paused. Turn them on in the UI.", flow.name)
+    deployment = RunnerDeployment.from_flow(
+        flow,
+        flow.name,
+        version=_VERSION,
+        parameters=parameters,
+        paused=paused,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+    deployment.model_fields_set.difference_update(_THE_USERS)  # What is unset is left alone.
+    return deployment
 
 
-async def _thin_ticks(client: PrefectClient, deployment: UUID) -> None:
-    """Skip a due tick if its job is running or a later one is due too, so that none pile up."""
+async def _thin(ticks: Ticks) -> None:
     while True:
         await asyncio.sleep(_POLL_SECONDS / 2)
         with contextlib.suppress(Exception):  # The runner reports a server that is away.
-            now, seen = datetime.now(UTC), set()
-            due = await client.get_scheduled_flow_runs_for_deployments([deployment], now)
-            for tick in sorted(due, key=lambda run: run.next_scheduled_start_time or now)[::-1]:
-                # One that a person started, or retries, waits its turn.
-                if tick.auto_scheduled and not tick.run_count:
-                    name = tick.parameters.get("name", "")
-                    if name in seen or is_locked(runs_folder() / name):
-                        state: Any = Cancelled(name="Skipped", message="Ticks never overlap.")
-                        await client.set_flow_run_state(tick.id, state)
-                    seen.add(name)
+            await ticks.thin()
 
 
 async def _tell_news(client: PrefectClient, ids: list[UUID]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import logging
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,10 +10,10 @@ from uuid import UUID
 
 from prefect import State, get_client
 from prefect.exceptions import CancelledRun
-from prefect.logging.handlers import APILogHandler
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Crashed
 
+from rllib_lite.hosting.messages import warnings_shown
 from rllib_lite.pipeline.run import Run
 
 _POLL_SECONDS = 2
@@ -28,13 +27,8 @@ class Cancellation(KeyboardInterrupt):
 def supervised(run: Run) -> Iterator[None]:
     """Record how the run ends, obey Cancel, and show the run's warnings in Prefect's logs."""
     close_dead_flow_run(run.store.status.get("flow_run_id"))
-    logger, handler = logging.getLogger("rllib_lite"), APILogHandler(logging.WARNING)
-    logger.addHandler(handler)
-    try:
-        with run.attempt(flow_run.id), obeying_cancel():
-            yield
-    finally:
-        logger.removeHandler(handler)
+    with warnings_shown(), run.attempt(flow_run.id), obeying_cancel():
+        yield
 
 
 @contextlib.contextmanager

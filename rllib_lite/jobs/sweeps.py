@@ -24,6 +24,8 @@ from rllib_lite.storage.lock import hold_lock
 
 Grid = Mapping[str, Sequence[Any]]
 _MOST_MEMBERS = 10_000
+_SHOWN = re.compile(r"/([^/<]*seed-\d+-[0-9a-f]{8})</td>")
+"""A member's folder in a report's table of runs."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,16 @@ def refuse_if_all_would_be(members: Sequence[Member]) -> None:
 
 def default_sweep_dir(config: Config) -> Path:
     return runs_folder() / f"{config.name}-sweep"
+
+
+def own_report(folder: Path, members: Sequence[Member]) -> Path:
+    """The first report in a shared folder that is missing, or shows none but these members."""
+    ours = {member.run_dir.name for member in members}
+    for number in itertools.count(1):
+        path = folder / ("report.html" if number == 1 else f"report-{number}.html")
+        if not path.exists() or ours >= set(_SHOWN.findall(path.read_text("utf-8", "replace"))):
+            break
+    return path
 
 
 def owning_sweep_dir(folder: Path) -> AbstractContextManager[None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rllib_lite.agents import agent_for
@@ -22,6 +22,7 @@ from rllib_lite.storage.records import (
     Collected,
     Evaluation,
     File,
+    Metrics,
     Notices,
     Progress,
     Resolved,
@@ -63,6 +64,8 @@ class Run:
         self.scorer = Scorer(
             workers.evaluators, store.storage, self.data.evaluation, config.evaluation
         )
+        self.listeners: list[Callable[[Metrics], None]] = []
+        """Each is told of every iteration that counts."""
         self._loggers = loggers
         self._said: set[str] = set()
         self._setbacks = (-1, 0)
@@ -145,6 +148,8 @@ class Run:
             self._say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
         if tally.restarted:
             self._say({"restarted": _RESTARTED.format(self.config.env.id)})
+        for listener in self.listeners:
+            listener(metrics)
         _log.info("iteration %d done", after.iteration, extra={"metrics": metrics})
 
     def _say(self, notices: Notices) -> None:

@@ -3,7 +3,8 @@
 import base64
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from rllib_lite.agents import agent_for
@@ -31,9 +32,11 @@ def describe(key: str, data: Any) -> str:
     return f"`{'█' * done}{'░' * (_BAR_CELLS - done)}` {int(data)}%"
 
 
-def of_run(history: History, *, brief: bool = False) -> dict[str, Any]:
+def of_run(
+    history: History, reword: Callable[[str], str] = str, *, brief: bool = False
+) -> dict[str, Any]:
     """By key: Markdown, or the rows of a table. `brief` leaves out what takes time."""
-    found: dict[str, Any] = {"summary": _summary(history)}
+    found: dict[str, Any] = {"summary": _summary(history, reword)}
     if brief or not history.metrics():
         return found
     drawn = history.storage.root / layout.CURVE
@@ -57,8 +60,8 @@ def evaluation_summary(evaluation: EvaluationSummary) -> str:
 
 
 def tick_summary(tick: Mapping[str, Any]) -> str:
-    lines = {"outcome": tick["event"], "why": wording.comparison(tick), "candidate": tick["run"]}
-    return _facts("Retraining", lines | {"champion": tick["champion_path"]})
+    where = {"candidate's run": tick["run"], "champion now": tick["champion_path"]}
+    return _facts("Retraining", wording.tick_lines(tick) | where)
 
 
 def sweep_summary(sweep: Mapping[str, Any]) -> str:
@@ -72,13 +75,22 @@ def sweep_summary(sweep: Mapping[str, Any]) -> str:
         for member in sweep["members"]
     ]
     where = _facts("Sweep", {"files": sweep["sweep_dir"], "report": sweep["report"]})
-    return f"{where}\n\n{markdown.table(('settings', 'seed', 'status', 'result'), rows)}"
+    verdicts = [markdown.plain(wording.winner(one)) for one in sweep["winners"]]
+    members = markdown.table(("settings", "seed", "status", "result"), rows)
+    return "\n\n".join([*verdicts, where, members])
 
 
-def _summary(history: History) -> str:
+def summary_under_way(name: str, root: Path) -> str:
+    lines = {"status": "running", "progress": "see the Logs tab", "run directory": str(root)}
+    return _facts(name, dict(lines))
+
+
+def _summary(history: History, reword: Callable[[str], str]) -> str:
+    summary = history.summary()
+    summary["reason"] = summary["reason"] and reword(summary["reason"])
     inside = f"{layout.CONFIG}, {layout.METRICS}, {layout.ROLLOUTS}/, {layout.CHECKPOINTS}/"
     where = {"run directory": str(history.storage.root), "inside it": inside}
-    return _facts(history.config.name, wording.run_lines(history.summary()) | where)
+    return _facts(history.config.name, wording.run_lines(summary) | where)
 
 
 def _facts(title: str, lines: wording.Lines) -> str:

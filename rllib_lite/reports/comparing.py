@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from rllib_lite.errors import InputError
+from rllib_lite.intervals import mean_interval
 from rllib_lite.jobs.champions import CANDIDATES
 from rllib_lite.jobs.comparison import read_returns
+from rllib_lite.reports.labels import differing_keys, labels_of
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import JOURNAL
@@ -32,8 +34,20 @@ class Setting:
     """Runs that differ in nothing but their seed."""
 
     def __init__(self, values: Mapping[str, str]) -> None:
-        self.values, self.label = values, ""
+        self.values, self.name, self.label = values, "", ""
         self.runs: list[History] = []
+        """One for each seed."""
+        self.repeats: list[History] = []
+        """Of a seed that is there already. They are no more evidence, and do not count."""
+
+    def add(self, run: History) -> None:
+        """Of two runs with one seed, the one that has come further counts."""
+        for at, other in enumerate(self.runs):
+            if other.config.seed == run.config.seed:
+                self.runs[at], repeat = sorted((other, run), key=_how_far, reverse=True)
+                self.repeats.append(repeat)
+                return
+        self.runs.append(run)
 
     @property
     def task(self) -> str:
@@ -51,6 +65,11 @@ class Setting:
                     own = read_returns(run.storage.root / evaluation.results.path)
                 found.append(own[np.isfinite(own)])
         return found
+
+    @property
+    def by_seed(self) -> dict[int, float]:
+        seeds = [run.config.seed for run in self.runs if run.final_evaluation]
+        return {seed: float(own.mean()) for seed, own in zip(seeds, self.returns, strict=True)}
 
     @property
     def score(self) -> float | None:
@@ -76,6 +95,42 @@ class Setting:
         """The sum of `metric` over a run, as the mean of the runs."""
         total = sum(line.get(metric) or 0 for run in self.runs for line in run.metrics())
         return total / len(self.runs)
+
+
+def _how_far(run: History) -> tuple[bool, int]:
+    return bool(run.final_evaluation), len(run.iterations)
+
+
+def ranked(settings: Sequence[Setting]) -> list[Setting]:
+    """Those with a score, the best first."""
+    return sorted((one for one in settings if one.returns), key=lambda one: -(one.score or 0))
+
+
+def winners(settings: Sequence[Setting]) -> list[dict[str, Any]]:
+    """The best setting of each environment that has several."""
+    found = []
+    for task in dict.fromkeys(setting.task for setting in settings):
+        if len(rivals := ranked([one for one in settings if one.task == task])) > 1:
+            best, *others = rivals
+            found.append(
+                {
+                    "env": task,
+                    "label": best.name,
+                    "mean_return": best.score,
+                    "interval": list(bootstrap_interval(best.returns)),
+                    "seeds": len(best.returns),
+                    "within_noise_of": [
+                        one.name for one in others if not leads(best.by_seed, one.by_seed)
+                    ],
+                }
+            )
+    return found
+
+
+def leads(ours: Mapping[int, float], theirs: Mapping[int, float]) -> bool:
+    """Whether Student's 95% interval of the differences, seed by seed, lies above zero."""
+    interval = mean_interval(np.array([ours[seed] - theirs[seed] for seed in ours.keys() & theirs]))
+    return interval is not None and interval[0] > 0
 
 
 def bootstrap_interval(returns: Sequence[np.ndarray]) -> tuple[float, float]:
@@ -122,15 +177,13 @@ def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
         data = {key: digest[:8] for key, digest in run.data.digests.items()}
         more = {"data": data or None, "from": run.inputs.origin}
         values = dict(_flat(config | more))
-        settings.setdefault(json.dumps(values), Setting(values)).runs.append(run)
+        settings.setdefault(json.dumps(values), Setting(values)).add(run)
     every = list(settings.values())
-    keys = {key: None for setting in every for key in setting.values}
-    differing = [key for key in keys if len({one.values.get(key, "null") for one in every}) > 1]
-    for number, setting in enumerate(every, 1):
-        told = " ".join(f"{key}={setting.values.get(key, 'null')}" for key in differing)
-        setting.label = told if 0 < len(told) <= 70 else setting.runs[0].config.name
-        setting.label = f"{number}. {setting.label}" if len(every) > 1 else setting.label
-    return every, differing
+    rows = [setting.values for setting in every]
+    names = labels_of(rows, [setting.runs[0].config.name for setting in every])
+    for number, (setting, name) in enumerate(zip(every, names, strict=True), 1):
+        setting.name, setting.label = name, f"{number}. {name}" if len(every) > 1 else name
+    return every, differing_keys(rows)
 
 
 def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

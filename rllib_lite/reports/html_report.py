@@ -6,9 +6,17 @@ from html import escape
 from pathlib import Path
 
 from rllib_lite.agents import agent_for
+from rllib_lite.errors import counted
 from rllib_lite.jobs.exports import replacing
 from rllib_lite.reports import charts, wording
-from rllib_lite.reports.comparing import Setting, bootstrap_interval, find_runs, gather
+from rllib_lite.reports.comparing import (
+    Setting,
+    bootstrap_interval,
+    find_runs,
+    gather,
+    ranked,
+    winners,
+)
 
 _CURVES = {
     "episode_return": "Return in training",
@@ -37,19 +45,23 @@ pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap; overflow-wrap:
 def write_report(folders: Sequence[Path], out: Path) -> dict[str, object]:
     runs = find_runs(folders)
     settings, differing = gather(runs)
-    parts = [_tag("h1", f"{_count(len(runs), 'run')}, {_count(len(settings), 'setting')}")]
+    parts = [_tag("h1", f"{counted(len(runs), 'run')}, {counted(len(settings), 'setting')}")]
+    if repeats := sum(len(setting.repeats) for setting in settings):
+        note = f"Left out of every figure: {counted(repeats, 'run')} with the settings and seed"
+        parts.append(_tag("p", f"{note} of another. The last table has them."))
     for task in dict.fromkeys(setting.task for setting in settings):
         parts += _results(task, [setting for setting in settings if setting.task == task])
     for section in (_differences(settings, differing), _time(settings), _rest(settings)):
         parts += section
     with replacing(out.absolute()) as draft:
         draft.write_text(_HEAD + "\n".join(parts) + "\n", "utf-8", "replace")
-    return {"report": str(out.absolute()), "runs": len(runs), "settings": len(settings)}
+    counts = {"runs": len(runs), "settings": len(settings)}
+    return {"report": str(out.absolute()), **counts, "winners": winners(settings)}
 
 
 def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
     yield _tag("h2", task)
-    scored = sorted((one for one in settings if one.returns), key=lambda one: -(one.score or 0))
+    yield from (_tag("p", wording.winner(best)) for best in winners(settings))
     rows: list[Sequence[object]] = [
         (
             rank,
@@ -58,7 +70,7 @@ def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
             "{:.5g} to {:.5g}".format(*bootstrap_interval(setting.returns)),
             ", ".join(f"{own.mean():.4g}" for own in setting.returns),
         )
-        for rank, setting in enumerate(scored, 1)
+        for rank, setting in enumerate(ranked(settings), 1)
     ]
     rows += [("", one.label, "not finished", "", "") for one in settings if not one.returns]
     yield _table(("rank", "setting", "final return", "95% interval", "each seed"), rows)
@@ -112,18 +124,14 @@ def _rest(settings: Sequence[Setting]) -> Iterator[str]:
             (
                 one.label,
                 run.config.seed,
-                run.summary()["status"],
+                run.summary()["status"] + ", a repeat" * (run in one.repeats),
                 len(run.metrics()),
                 run.storage.root,
             )
             for one in settings
-            for run in one.runs
+            for run in (*one.runs, *one.repeats)
         ),
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _tag(name: str, text: object) -> str:

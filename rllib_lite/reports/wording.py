@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rllib_lite.errors import counted
 from rllib_lite.storage.records import EvaluationSummary, Summary
 
 Lines = dict[str, str | None]
@@ -44,16 +45,56 @@ def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
     }
 
 
+def tick_lines(entry: Mapping[str, Any]) -> Lines:
+    """How an entry of a champion's history came out, and why."""
+    lines: Lines = {"outcome": entry["event"], "why": entry["reason"]}
+    if not (verdict := entry["verdict"]):
+        return lines
+    lines["candidate"] = f"return {verdict['candidate_return']:.5g}, from tick {entry['tick']}"
+    if verdict["champion_return"] is None:
+        return lines | {"why": "there was no champion to beat", "played on": _played(entry)}
+    return lines | {
+        "why": _gain(verdict),
+        "champion": f"return {verdict['champion_return']:.5g}, as it was before this tick",
+        "played on": f"the same {_played(entry)}",
+    }
+
+
 def comparison(entry: Mapping[str, Any]) -> str:
-    """Why an entry of a champion's history came out as it did."""
+    """The same in one line."""
     if not (verdict := entry["verdict"]):
         return entry["reason"] or ""
+    ours = f"candidate {verdict['candidate_return']:.5g}"
     if verdict["champion_return"] is None:
-        return f"return {verdict['candidate_return']:.5g}, with no champion to beat"
+        return f"{ours} on {_played(entry)}, with no champion to beat"
     return (
-        "return {candidate_return:.5g} against {champion_return:.5g} on {episodes:,} episodes; "
-        "the gain is at least {lower_bound:.3g} at {percent:g}% confidence"
-    ).format(**verdict, percent=100 * verdict["confidence"])
+        f"{ours}, champion {verdict['champion_return']:.5g} on {_played(entry)}; {_gain(verdict)}"
+    )
+
+
+def _played(entry: Mapping[str, Any]) -> str:
+    noun = "held-out problem" if entry["data"] else "unseen episode"
+    return counted(entry["verdict"]["episodes"], noun)
+
+
+def _gain(verdict: Mapping[str, Any]) -> str:
+    bound, sure = verdict["lower_bound"], f"{100 * verdict['confidence']:g}% confidence"
+    if bound > 0:
+        return f"the candidate is better by at least {bound:.3g}, at {sure}"
+    return f"the candidate is not surely better: at {sure} its gain may be as low as {bound:.3g}"
+
+
+def winner(best: Mapping[str, Any]) -> str:
+    """One of `comparing.winners` as sentences."""
+    result = score(best["mean_return"], best["interval"], None)
+    text = f"Best on {best['env']}: {best['label']}, with {result}"
+    text += f" over {counted(best['seeds'], 'seed')}. "
+    if best["seeds"] < 2:
+        return text + "One seed cannot tell its lead from noise; run more seeds."
+    if not (near := best["within_noise_of"]):
+        return text + "Its lead over each other setting is beyond noise."
+    more = f"; and {len(near) - 3:,} more" * (len(near) > 3)
+    return text + f"Its lead is within noise over {'; '.join(near[:3])}{more}."
 
 
 def conversation(episode: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,7 @@ import pytest
 
 from rllib_lite.config.schedules import load_schedules
 from rllib_lite.errors import InputError
-from rllib_lite.hosting.serving import prefect_schedule
+from rllib_lite.hosting.scheduling import prefect_schedule
 
 
 def load(folder, *entries):

@@ -1,15 +1,21 @@
 """The deployments' flows and the page of a flow run, without a browser."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 from prefect import get_client
+from prefect.utilities.names import generate_slug
 from runs import GROUPS, IN_PROCESS, SMALL, metrics, small
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_models import text_config
 
+import rllib_lite
 from rllib_lite.errors import InputError
 from rllib_lite.flows import deployments, train
+from rllib_lite.hosting.messages import in_a_forms_words
+from rllib_lite.hosting.run_names import is_made_up
 from rllib_lite.reports import markdown
 from rllib_lite.reports.html_report import write_report
 from rllib_lite.tasks import page
@@ -48,6 +54,7 @@ def test_a_form_trains_and_its_page_is_filled(runs_folder):
     assert markdown.plain(runs_folder / "mine") in found["summary"]
     scored = deployments.evaluate("mine", 2, return_state=True)
     assert "| episodes | 2 |" in artifacts_of(scored)["evaluation"]
+    assert deployments.evaluate(episodes=2)["results"] == scored.result()["results"]
 
 
 @pytest.mark.parametrize(
@@ -74,10 +81,31 @@ def test_a_bad_value_fails_the_flow_run_with_our_message(runs_folder, flow, fiel
     assert [path.name for path in runs_folder.parent.iterdir()] == ["runs"]
 
 
+def test_advice_for_a_form_names_no_flag(runs_folder):
+    advice = f"give another --run-dir and --from {runs_folder}/a/champion, not --from-here"
+    assert (
+        in_a_forms_words(advice) == "give another `name` and `from_run` a/champion, not --from-here"
+    )
+    package, only_of_commands = Path(rllib_lite.__file__).parent, {"--port", "--dry-run"}
+    for path in package.rglob("*.py"):
+        if path.parent.name != "cli":
+            flags = re.findall(r"(?<=[ (`\"])--[a-z][a-z-]+", in_a_forms_words(path.read_text()))
+            assert set(flags) <= only_of_commands or path.name == "messages.py", path
+
+
+def test_only_a_name_that_prefect_drew_is_replaced():
+    assert all(is_made_up(generate_slug(2)) for _ in range(500))
+    assert is_made_up("Rustic-plan")
+    assert not any(map(is_made_up, ["my-run", "first", "small-test", "Tuesday try", "lr-sweep"]))
+
+
 def test_every_field_is_described_and_shows_its_default():
-    for flow in (deployments.train, deployments.retrain, deployments.sweep):
+    for flow in deployments.ALL:
         for field in flow.parameters.properties.values():
             assert {"description", "default", "type"} <= field.keys()
+    fields = deployments.retrain.parameters.properties
+    assert fields["from_champion"]["description"].endswith("weights. Default: on.")
+    assert fields["keep_runs"]["description"].endswith(" Default: 0.")
     assert "cartpole-grpo" in deployments.train.parameters.properties["recipe"]["enum"]
 
 

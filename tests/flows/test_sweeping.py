@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,9 @@ from runs import cli, small
 from rllib_lite.errors import InputError
 from rllib_lite.flows import sweep
 from rllib_lite.jobs.sweeps import members_of, parse_grid
-from rllib_lite.reports.comparing import bootstrap_interval, find_runs, gather
+from rllib_lite.reports import wording
+from rllib_lite.reports.comparing import bootstrap_interval, find_runs, gather, leads
+from rllib_lite.reports.labels import labels_of
 
 CONFIG = small(
     "iterations=2", "evaluation.every=null", "env.id=toy_envs:Counter", recipe="cartpole-grpo"
@@ -41,6 +44,52 @@ def test_a_sweep_goes_past_a_failure_and_redoes_nothing(tmp_path, prefect):
     assert "<td>1</td><td>2. env.kwargs.reward=2</td><td>6</td><td>6 to 6</td>" in page
     assert "The filter&#x27;s decisions" in page
     assert not re.search(r"<script|<link|(src|href)=\"(?!data:)", page)
+    assert wording.winner(*second["winners"]) == (
+        "Best on toy_envs:Counter: env.kwargs.reward=2, with return 6 (95% interval 6 to 6) over "
+        "2 seeds. Its lead over each other setting is beyond noise."
+    )
+
+    shutil.copytree(second["members"][0]["run_dir"], tmp_path / "again")
+    settings, _ = gather(find_runs([tmp_path]))
+    assert [(len(one.returns), len(one.repeats)) for one in settings] == [(2, 1), (2, 0)]
+
+
+def test_sweeps_with_no_name_share_members_and_keep_their_reports(tmp_path, prefect, monkeypatch):
+    monkeypatch.setenv("RLLIB_LITE_RUNS_DIR", str(tmp_path))
+
+    def report(*rewards):
+        return Path(sweep(CONFIG, {"env.kwargs.reward": [*rewards]}, [0])["report"])
+
+    first = report(1, 2)
+    page, journals = first.read_text(), {p: p.read_bytes() for p in tmp_path.rglob("journal*")}
+    assert (first.name, report(2, 3).name, first.read_text()) == (
+        "report.html",
+        "report-2.html",
+        page,
+    )
+    assert (report(3, 2).name, report(1, 2, 3).name) == ("report-2.html", "report.html")
+    assert all(path.read_bytes() == before for path, before in journals.items())
+    assert len([*tmp_path.rglob("journal*")]) == 3
+
+
+def test_a_lead_counts_only_beyond_the_noise_of_the_seeds():
+    # Differences 1, 2, 3 reach 2 - 4.303 / sqrt(3) = -0.48, and 2, 3, 4 reach 0.52.
+    theirs = {0: 10, 1: 50, 2: 90}
+    assert not leads({0: 11, 1: 52, 2: 93}, theirs)
+    assert leads({0: 12, 1: 53, 2: 94}, theirs)
+    assert not leads({0: 1000}, theirs)
+
+
+def test_labels_tell_apart_settings_that_differ_in_much():
+    def row(rate, model):
+        same = {f"algorithm.a_long_name_{n}": rate for n in range(3)}
+        return {"algorithm.learning_rate": rate, "language.model": f"/{model}/{'x' * 40}"} | same
+
+    rows = [row("1", "a"), row("2", "a"), row("2", "b"), row("3", "c")]
+    labels = labels_of(rows, ["mine", "mine", "mine", "other"])
+    assert (len(set(labels)), labels[3]) == (4, "other")
+    assert labels[0].startswith("mine learning_rate=1 model=")
+    assert labels_of(rows[:2], ["mine"] * 2) == ["learning_rate=1", "learning_rate=2"]
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def test_an_episode_that_was_never_answered_has_no_score(tiny, tmp_path, caplog)
     line = metrics(tmp_path / "run")[0]
     assert (line["episodes"], line["unanswered_episodes"], line["excluded_episodes"]) == (3, 3, 0)
     assert (
-        "3 episodes were never answered, since not one turn fits the context: problem long\\x1b[2J."
+        "3 episodes got no answer, since not one turn fits the context: problem long\\x1b[2J."
         in caplog.text
     )
-    assert "In an evaluation of 2, 1 episodes were never answered" in caplog.text
+    assert "In an evaluation of 2, 1 episode got no answer" in caplog.text

@@ -1,9 +1,11 @@
-"""`make schedules`: `serve` with a real server, a short interval and a kill -9."""
+"""`make schedules`: `serve` with a real server, short intervals, restarts and kill -9."""
 
 import json
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from itertools import pairwise
 
 import pytest
@@ -59,3 +61,77 @@ def test_three_ticks_promote_reject_and_recover(tmp_path):
         eventually((job.candidate(4) / "rollouts").exists, 120)
         served.press_ctrl_c()
         print(served.said, cli("show", job.root).stdout)
+
+
+def test_what_was_set_in_the_ui_outlasts_restarts_and_then_fires(tmp_path):
+    (tmp_path / "dial.yaml").write_text(CONFIG)
+
+    def write(*names):
+        entries = [f"  - {{name: {name}, config: dial.yaml, cron: '0 2 1 1 *'}}" for name in names]
+        (tmp_path / "schedules.yaml").write_text("\n".join(["schedules:", *entries]))
+
+    def schedules(served):
+        found = [served.api.deployment(name) for name in ("train", "retrain")]
+        return {
+            one["slug"] or one["parameters"]["name"]: (one["id"], one["active"])
+            for deployment in found
+            for one in deployment["schedules"]
+        }
+
+    def switch(served, deployment, name, active):
+        path = f"/deployments/{served.api.deployment(deployment)['id']}/schedules"
+        schedule = schedules(served)[name][0]
+        served.api.http.patch(f"{path}/{schedule}", json={"active": active}).raise_for_status()
+
+    write("kept", "dropped")
+    with Served(tmp_path, "schedules.yaml") as served:
+        for deployment in ("train", "retrain"):
+            own = {"name": f"ui-{deployment}", "config_path": "dial.yaml"}
+            path = f"/deployments/{served.api.deployment(deployment)['id']}/schedules"
+            body = [{"schedule": {"interval": 5}, "parameters": own}]
+            served.api.http.post(path, json=body).raise_for_status()
+        switch(served, "retrain", "kept", False)
+        served.api.post(f"/deployments/{served.api.deployment('sweep')['id']}/pause_deployment")
+        before = schedules(served)
+        served.press_ctrl_c()
+    with Served(tmp_path, "schedules.yaml") as served:  # It ends by kill -9.
+        assert schedules(served) == before
+        assert (before["kept"][1], "kept is paused" in served.said) == (False, True)
+
+    write("kept", "added")
+    restarted = datetime.now(UTC)
+    with Served(tmp_path, "schedules.yaml") as served:
+        after = schedules(served)
+        assert after.keys() ^ before.keys() == {"added", "dropped"}
+        assert all(after[name] == before[name] for name in ("kept", "ui-train", "ui-retrain"))
+        assert "The schedule dropped is removed" in served.said
+        assert [served.api.deployment(name)["paused"] for name in ("sweep", "train")] == [1, 0]
+
+        def ticks(state):
+            only = {"state": {"name": {"any_": [state]}}}
+            only["expected_start_time"] = {"after_": restarted.isoformat()}
+            runs = served.api.post("/flow_runs/filter", flow_runs=only)
+            return [run["parameters"].get("name") for run in runs if run["auto_scheduled"]]
+
+        eventually(lambda: {*ticks("Completed")} == {"ui-train", "ui-retrain"}, 240, pause=1)
+        assert {*ticks("Skipped")} == {"ui-train", "ui-retrain"}
+        assert not ticks("Failed")
+        served.press_ctrl_c()
+
+
+def test_a_pause_that_the_end_of_an_older_serve_set_is_lifted(tmp_path):
+    with Served(tmp_path) as served:
+        path = f"/deployments/{served.api.deployment('retrain')['id']}"
+        served.api.http.patch(path, json={"version": "0f3a", "paused": True}).raise_for_status()
+    with Served(tmp_path) as served:
+        assert not served.api.deployment("retrain")["paused"]
+
+
+def test_200_submits_beside_a_training_run_are_all_queued(tmp_path):
+    with Served(tmp_path) as served:
+        served.api.start("train", name="long", iterations=99999)
+        eventually((tmp_path / "runs/long/rollouts/000002.arrow").exists, 120)
+        with ThreadPoolExecutor(4) as browsers:
+            queued = {*browsers.map(lambda seed: served.api.start("train", seed=seed), range(200))}
+        waiting = {"state": {"type": {"any_": ["SCHEDULED"]}}}
+        assert len(queued) == served.api.post("/flow_runs/count", flow_runs=waiting) == 200

@@ -25,13 +25,27 @@ class Api:
     def post(self, path, **body):
         return self.http.post(path, json=body).raise_for_status().json()
 
+    def deployment(self, name):
+        return self.http.get(f"/deployments/name/{name}/{name}").json()
+
     def start(self, deployment, **parameters):
-        found = self.http.get(f"/deployments/name/{deployment}/{deployment}").json()["id"]
+        found = self.deployment(deployment)["id"]
         return self.post(f"/deployments/{found}/create_flow_run", parameters=parameters)["id"]
+
+    def flow_run(self, flow_run):
+        return self.http.get(f"/flow_runs/{flow_run}").json()
+
+    def logs(self, flow_run):
+        found = self.post("/logs/filter", logs={"flow_run_id": {"any_": [flow_run]}})
+        return "\n".join(line["message"] for line in found)
+
+    def artifacts(self, flow_run):
+        found = self.post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run]}})
+        return {one["key"]: one["data"] for one in found}
 
     def ended(self, flow_run, seconds=180):
         def state():
-            found = self.http.get(f"/flow_runs/{flow_run}").json()["state"]
+            found = self.flow_run(flow_run)["state"]
             return found["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and found
 
         return eventually(state, seconds, pause=0.5)

@@ -1,0 +1,97 @@
+"""What a flow run is called, and which run a name in a form stands for."""
+
+import contextlib
+import functools
+import re
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from coolname.data import config as word_lists
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterName
+from prefect.runtime import flow_run
+
+from rllib_lite.errors import InputError, did_you_mean
+from rllib_lite.jobs.champions import CHAMPION
+from rllib_lite.pipeline.identity import inside_runs_folder, runs_folder
+from rllib_lite.storage.layout import JOURNAL
+
+_LABEL = "rllib-lite.run-dir"
+_MOST_LISTED = 20
+_OFFERED_BY_THE_FORM = re.compile(
+    "(Awesome|Ergonomic|Fantastic|Generic|Gorgeous|Handcrafted|Handmade|Incredible|Intelligent"
+    "|Licensed|Practical|Refined|Rustic|Sleek|Small|Tasty|Unbranded)-[a-z]{1,6}"
+)
+
+
+def is_made_up(name: str) -> bool:
+    """Whether Prefect could have drawn `name`. It keeps no record of whether one was typed."""
+    first, _, second = name.partition("-")
+    drawn = first in _words("adj_any") and second in _words("subj")
+    return drawn or bool(_OFFERED_BY_THE_FORM.fullmatch(name))
+
+
+@functools.cache
+def _words(kind: str) -> set[str]:
+    found: Any = word_lists.get(kind, {})
+    phrases = ("-".join(phrase) for phrase in found.get("phrases", ()))
+    return {*found.get("words", ()), *phrases}.union(*map(_words, found.get("lists", ())))
+
+
+def name_flow_run(name: str) -> None:
+    """Unless a person has named it. A later call replaces the name of an earlier one."""
+    if is_made_up(flow_run.name or ""):
+        with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+            client.set_flow_run_name(flow_run.id, name)
+
+
+def record_run_dir(client: SyncPrefectClient, root: Path) -> None:
+    client.update_flow_run_labels(UUID(flow_run.id), {_LABEL: str(root)})
+
+
+def find_run(name: str, key: str) -> Path:
+    """What the field `key` names: a path inside the runs folder, or a flow run that trained."""
+    refusal = None
+    try:
+        if (path := inside_runs_folder(name, key)).exists():
+            return path
+    except InputError as error:
+        refusal = error
+    with get_client(sync_client=True) as client:
+        named = FlowRunFilter(name=FlowRunFilterName(any_=[name]))
+        labels = [run.labels.get(_LABEL) for run in client.read_flow_runs(flow_run_filter=named)]
+    found = sorted({Path(str(label)) for label in labels if label and Path(str(label)).exists()})
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise InputError(
+            f"{key} is {name!r}, the name of flow runs in {len(found)} folders; give one of "
+            + ", ".join(map(_as_name, found))
+        )
+    names = [_as_name(run) for run in _runs()]
+    more = f", and {len(names) - _MOST_LISTED:,} older" * (len(names) > _MOST_LISTED)
+    known = f"The runs are {', '.join(names[:_MOST_LISTED])}{more}" if names else "There is no run"
+    unknown = f"{key} is {name!r}, which is neither a run in {runs_folder()} nor a flow run"
+    raise InputError(f"{refusal or unknown}.{did_you_mean(name, names)} {known}")
+
+
+def latest_run() -> Path:
+    if not (runs := _runs()):
+        raise InputError(f"there is no run in {runs_folder()}; train one first")
+    return runs[0]
+
+
+def _runs() -> list[Path]:
+    """With the champions, and the last to be written first."""
+    journals = [
+        *runs_folder().glob(f"*/{JOURNAL}"),
+        *runs_folder().glob(f"*/{CHAMPION}/{JOURNAL}"),
+    ]
+    return [path.parent for path in sorted(journals, key=lambda path: -path.stat().st_mtime)]
+
+
+def _as_name(run: Path) -> str:
+    run, folder = run.absolute(), runs_folder().absolute()
+    return str(run.relative_to(folder) if run.is_relative_to(folder) else run)
