@@ -84,7 +84,9 @@ def test_the_released_surface_is_all_there():
     now = json.loads(subprocess.check_output([sys.executable, "-m", "surface"]))
     for name, before in json.loads((RELEASE / "surface.json").read_text()).items():
         assert name in now
-        assert now[name][: len(before)] == before, name
+        assert len(now[name]) >= len(before), name
+        for was, stands in zip(before, now[name], strict=False):
+            assert was in (stands, [*stands[:2], None]), name  # It may have become optional.
         # What has been added since must be optional.
         assert all(default is not None for *_, default in now[name][len(before) :]), name
 

@@ -22,7 +22,7 @@ _LABEL = "rllib-lite.run-dir"
 _MOST_LISTED = 20
 _OFFERED_BY_THE_FORM = re.compile(
     "(Awesome|Ergonomic|Fantastic|Generic|Gorgeous|Handcrafted|Handmade|Incredible|Intelligent"
-    "|Licensed|Practical|Refined|Rustic|Sleek|Small|Tasty|Unbranded)-[a-z]{1,6}"
+    "|Licensed|Practical|Refined|Rustic|Sleek|Small|Tasty|Unbranded)-[A-Z].{1,5}"
 )
 
 

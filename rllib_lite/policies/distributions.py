@@ -122,16 +122,21 @@ class Gaussian(Distribution):
 
     def __init__(self, space: spaces.Box, initial_log_std: float) -> None:
         super().__init__(space, math.prod(space.shape))
-        self.log_std = nn.Parameter(torch.full((self.size,), float(initial_log_std)))
         self._centre, self._scale = _centre_and_scale(space)
-        self._is_scaled = bool(self._centre.any() or (self._scale != 1).any())
+        scaled = (self._centre != 0) | (self._scale != 1)
+        self._is_scaled, self._initial_log_std = bool(scaled.any()), float(initial_log_std)
+        # A spread of 1 puts a third of the actions on the bounds, which draws the mean away from
+        # the best action. Published settings for -1 to 1 count on it, so only others are halved.
+        self.log_std = nn.Parameter(torch.tensor(initial_log_std - math.log(2) * scaled).float())
         # A narrow range far from zero needs all the digits that the space has.
         self._dtype = np.promote_types(np.float32, space.dtype)
         for name, values in (("centre", self._centre), ("scale", self._scale)):
             self.register_buffer(name, torch.tensor(values), persistent=False)
 
     def ignore_bounds(self) -> None:
+        """Before any weights are loaded."""
         self._is_scaled = False
+        nn.init.constant_(self.log_std, self._initial_log_std)
 
     def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
         return rng.standard_normal((*size, self.size))

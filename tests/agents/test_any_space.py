@@ -126,4 +126,6 @@ def test_the_outputs_minus_one_to_one_span_the_bounds(low, high, actions):
     assert gaussian.choose(outputs.numpy()).tolist() == actions
     assert gaussian.greedy(outputs)[:, 0].tolist() == actions
     log_probs, _ = gaussian.assess(outputs * 0, torch.tensor(actions).float())
-    assert log_probs.tolist() == pytest.approx([-1.41894, -0.91894, -1.41894], 1e-5)
+    # At a spread of 1 where nothing is scaled, and else of a half.
+    edge, middle = (-1.41894, -0.91894) if actions[1] == 0 else (-2.22579, -0.22579)
+    assert log_probs.tolist() == pytest.approx([edge, middle, edge], 1e-5)

@@ -126,7 +126,8 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     assert [Path.read_text(path) for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_a_prefect_server_that_does_not_answer_is_named(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_prefect_server_that_does_not_answer_is_named(tmp_path, flags):
     url = "http://127.0.0.1:9/api"
-    done = cli("train", "cartpole-ppo", "--run-dir", tmp_path, env={"PREFECT_API_URL": url})
+    done = cli("train", "cartpole-ppo", "--run-dir", tmp_path, *flags, env={"PREFECT_API_URL": url})
     assert (done.returncode, f"error: the Prefect server at {url}" in done.stderr) == (2, True)

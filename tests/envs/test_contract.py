@@ -12,10 +12,10 @@ import pytest
 import torch
 from below_flow import evaluate, train
 from gymnasium import spaces
-from runs import metrics, small
+from runs import IN_PROCESS, metrics, small
 from toy_envs import CartPoleVectorEnv, OneAtATime, Scripted
 
-from rllib_lite import load_policy
+from rllib_lite import load_config, load_policy
 from rllib_lite.envs.native import NativeLanes
 from rllib_lite.errors import ClusterError, EnvError, InputError, RunError
 
@@ -180,6 +180,12 @@ def test_any_range_of_actions_is_as_easy_as_any_other(tmp_path, bounds):
     low, high = config.env.kwargs["low"], config.env.kwargs["high"]
     action = load_policy(tmp_path).act(np.zeros(1))[0]
     assert action == pytest.approx(low + 0.375 * (high - low), abs=0.05 * (high - low), rel=0)
+
+
+def test_clipping_does_not_draw_the_default_policy_off_the_best_action(tmp_path):
+    env = "env={id: 'toy_envs:Thermostat', kwargs: {low: 16, high: 32}}"
+    config = load_config({"env": {"id": "unset"}}, env, "iterations=15", *IN_PROCESS)
+    assert train(config, tmp_path)["eval_return"] > -0.05
 
 
 @pytest.mark.parametrize("bounds", ["low: 0, high: 1", "low: 200, high: 203"])

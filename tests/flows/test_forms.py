@@ -95,8 +95,8 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
 
 def test_only_a_name_that_prefect_drew_is_replaced():
     assert all(is_made_up(generate_slug(2)) for _ in range(500))
-    assert is_made_up("Rustic-plan")
-    assert not any(map(is_made_up, ["my-run", "first", "small-test", "Tuesday try", "lr-sweep"]))
+    assert is_made_up("Rustic-Goose")
+    assert not any(map(is_made_up, ["my-run", "first", "Small-test", "Tuesday try", "lr-sweep"]))
 
 
 def test_every_field_is_described_and_shows_its_default():

@@ -29,7 +29,7 @@ def reference(name, outputs, actions):
     if name == "multi-binary":
         each = distributions.Bernoulli(logits=outputs)
     else:
-        each = distributions.Normal(outputs, np.exp(-0.5))
+        each = distributions.Normal(outputs, np.exp(-0.5) / 2)  # None of the three is -1 to 1.
         middle, reach = {"box": (0, 0.5), "scalar-box": (0.5, 0.5), "integer-box": (0, 2)}[name]
         flat = (flat - middle) / reach
     return [(distributions.Independent(each, 1), flat.float())]

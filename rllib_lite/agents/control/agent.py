@@ -91,10 +91,10 @@ class ControlAgent:
         from rllib_lite.policies.policy import Policy
 
         policy = Policy.for_run(self._config, factory.spaces(), seed)
-        if start:
-            take_weights(policy, start.weights, optional=("model.critic", "dynamics_model"))
         if not (start.blueprint.get("uses_bounds") if start else uses_bounds):
             policy.ignore_bounds()
+        if start:
+            take_weights(policy, start.weights, optional=("model.critic", "dynamics_model"))
         return policy
 
     def stored_policy(self, state: State) -> Policy:
