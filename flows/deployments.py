@@ -5,11 +5,12 @@ the form cannot check fails the flow run with our own message.
 """
 
 import functools
+import inspect
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from prefect import Flow, flow, get_run_logger
 from prefect.runtime import flow_run
@@ -61,17 +62,19 @@ def _deployed(function: Callable[..., Any]) -> Flow[..., Any]:
             get_run_logger().error("%s", message)
             return Failed(message=message)
 
-    deployed = flow(persist_result=False)(explained)
-    for field in deployed.parameters.properties.values():
-        # The schedule dialog leaves every field blank, and shows every switch as off.
-        field["description"] += f" Default: {_shown(field['default'])}."
-    return deployed
+    signature = inspect.signature(function)
+    fields = [_telling_its_default(field) for field in signature.parameters.values()]
+    vars(explained)["__signature__"] = signature.replace(parameters=fields)
+    return flow(persist_result=False)(explained)
 
 
-def _shown(default: object) -> str:
+def _telling_its_default(field: inspect.Parameter) -> inspect.Parameter:
+    """The schedule dialog leaves every field blank, and shows every switch as off."""
+    (kind, facts), default = get_args(field.annotation), field.default
     if isinstance(default, bool):
-        return "on" if default else "off"
-    return "empty" if default in ("", []) else str(default)
+        default = "on" if default else "off"
+    text = f"{facts.description} Default: {'empty' if default in ('', []) else default}."
+    return field.replace(annotation=Annotated[kind, Field(description=text)])
 
 
 def _config(recipe: str, config_path: str, *overrides: str) -> Config:

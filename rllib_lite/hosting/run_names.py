@@ -16,7 +16,7 @@ from prefect.runtime import flow_run
 from rllib_lite.errors import InputError, did_you_mean
 from rllib_lite.jobs.champions import CHAMPION
 from rllib_lite.pipeline.identity import inside_runs_folder, runs_folder
-from rllib_lite.storage.layout import JOURNAL
+from rllib_lite.storage.layout import CHECKPOINTS, JOURNAL
 
 _LABEL = "rllib-lite.run-dir"
 _MOST_LISTED = 20
@@ -78,9 +78,10 @@ def find_run(name: str, key: str) -> Path:
 
 
 def latest_run() -> Path:
-    if not (runs := _runs()):
-        raise InputError(f"there is no run in {runs_folder()}; train one first")
-    return runs[0]
+    for run in _runs():
+        if any(run.glob(f"{CHECKPOINTS}/*")):
+            return run
+    raise InputError(f"no run in {runs_folder()} has a checkpoint; train one first")
 
 
 def _runs() -> list[Path]:

@@ -70,8 +70,12 @@ def submit(page, recipe, name, *overrides, picture_name=None, deployment="train"
     for override in overrides:
         key, text = override if isinstance(override, tuple) else ("overrides", override)
         add = page.get_by_role("button", name="Add item").nth(0 if key == "grid" else -1)
+        items = add.locator("xpath=ancestor::*[@role='group' or self::fieldset][1]").get_by_role(
+            "textbox"
+        )
+        count = items.count()
         add.click()
-        add.locator("xpath=ancestor::*[.//input][1]").get_by_role("textbox").last.fill(text)
+        items.nth(count).fill(text)
     if picture_name:
         picture(page, picture_name)
     page.get_by_role("button", name="Submit").click()
