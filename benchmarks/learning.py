@@ -13,6 +13,7 @@ from product import train
 from rllib_lite import load_policy
 
 SEEDS = (0, 1, 2)
+MINIGRID = "cartpole-ppo env.id=minigrid:MiniGrid-Empty-5x5-v0 env.wrappers=minigrid.wrappers:ImgObsWrapper"
 
 
 def prediction_error(run: dict[str, Any]) -> float:
@@ -52,6 +53,9 @@ TARGETS = {
     "cartpole-novel-lstm model.memory=null": Target(100, 100_000, below=True),
     "cartpole-dyna": Target(5, 30_000, "error in %", prediction_error, below=True),
     "pendulum-dyna": Target(-200, 10_000),
+    "taxi-ppo": Target(7, 500_000),
+    MINIGRID: Target(0.9, 150_000),
+    "halfcheetah-ppo": Target(6000, 1_000_000),
 }
 
 

@@ -13,13 +13,17 @@ from typing import Any
 import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, sync_envs_normalization
 
 
 def make_envs(config: dict[str, Any], count: int, seed: int, training: bool) -> Any:
     source = config["env"]["id"]
+    if source.startswith("ALE/"):
+        options = {"clip_reward": training, "terminal_on_life_loss": False}
+        games = make_atari_env(f"ale_py:{source}", count, seed, 0, None, options, {"frameskip": 1})
+        return VecFrameStack(games, 4)
     if ":" in source:  # One of ours, from a file that imports only Gymnasium.
         module, name = source.split(":")
         path = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
@@ -45,6 +49,8 @@ def main() -> None:
     if network["memory"]:
         kind, name = RecurrentPPO, "MlpLstmPolicy"
         policy["lstm_hidden_size"] = network["memory_size"]
+    if network["cnn"] == "nature":
+        name = "CnnPolicy"
     model = kind(
         name,
         make_envs(config, rollout["envs"], config["seed"], training=True),
@@ -63,8 +69,11 @@ def main() -> None:
     started = time.perf_counter()
     model.learn(config["iterations"] * rollout["envs"] * rollout["steps"])
     seconds = time.perf_counter() - started
-    sync_envs_normalization(model.env, envs := make_envs(config, 25, 2**30, training=False))
-    mean, _ = evaluate_policy(model, envs, 100)
+    episodes = config["evaluation"]["final_episodes"]
+    envs = make_envs(config, min(episodes, 25), 2**30, training=False)
+    if isinstance(envs, VecNormalize):
+        sync_envs_normalization(model.env, envs)
+    mean, _ = evaluate_policy(model, envs, episodes)
     result = {"env_steps": model.num_timesteps, "train_seconds": seconds, "eval_return": mean}
     print(json.dumps({name: float(value) for name, value in result.items()}))
 

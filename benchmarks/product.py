@@ -42,6 +42,7 @@ def train(
         summary, history = json.loads(done.stdout), History.of(folder)
         return summary | {
             "figure": measure and measure(summary),
+            "bytes": sum(path.stat().st_size for path in Path(folder).rglob("*")),
             "command_seconds": seconds,
             "first_iteration_seconds": history.iterations[1]["time"] - started,
             "metrics": history.metrics(),

@@ -26,6 +26,7 @@ WORKLOADS = {  # The config, and the ratio wanted to each peer.
     "wide": (("cartpole-wide",), {SB3: 4, RLLIB: 6}),
     "narrow": (("cartpole-narrow",), {SB3: 2.5}),
     "acrobot": (ACROBOT, {SB3: 2}),
+    "pong": (("pong-ppo", "iterations=98", "evaluation.final_episodes=2"), {SB3: 1}),
     "recurrent": (("cartpole-novel-lstm",), {SB3: 1}),
 }
 # Reported on lines of their own, and not held to the targets.
@@ -104,6 +105,9 @@ def report(workload: str, runs: dict[str, list[Run]]) -> bool:
     shares = {stage: sum(line[f"{stage}_seconds"] for line in lines) / total for stage in STAGES}
     shares["Prefect and the journal"] = 1 - sum(shares.values())
     print("\nOur time:", ", ".join(f"{s} {share:.0%}" for s, share in shares.items()), flush=True)
+    print(
+        f"On disk: {max(run['bytes'] / run['env_steps'] for run in runs[OURS]):,.0f} bytes a step"
+    )
     peaks = {name: max(run["peak_bytes"] for run in own) for name, own in runs.items()}
     return met and peaks[OURS] < peaks.get(RLLIB, float("inf"))
 

@@ -59,21 +59,47 @@ class Leaf:
         return (values < low) | (values > high)
 
 
-class SpaceTree:
-    """An observation space of any depth, whose values travel as one array per leaf."""
+class MaskLeaf(Leaf):
+    """The legal actions, which travel as the last leaf of an observation. No network reads it."""
 
-    def __init__(self, space: Space[Any]) -> None:
-        self.space = space
-        self.leaves = tuple(_walk(space, ()))
-        if not self.leaves:
-            raise InputError(f"the observation space {space} holds nothing to observe")
+    def key(self, field: str) -> tuple[str, ...]:
+        return ("final_action_mask" if field == "final_obs" else "action_mask",)
+
+
+class SpaceTree:
+    """A space of any depth, whose values travel as one array per leaf.
+
+    Parts that no network can use, such as text, are `left_out`. `mask` is a mask's length.
+    """
+
+    def __init__(self, space: Space[Any], mask: int = 0) -> None:
+        self.space, parts = space, list(_walk(space, ()))
+        self.observed = tuple(leaf for leaf in parts if _is_usable(leaf.space))
+        self.left_out = tuple(leaf for leaf in parts if not _is_usable(leaf.space))
+        masks = [MaskLeaf((), spaces.Box(0, 1, (mask,), np.bool_))] if mask else []
+        self.leaves = (*self.observed, *masks)
+        if not self.observed:
+            raise InputError(
+                f"observation_space is {space}; use Box, Discrete, MultiDiscrete or MultiBinary "
+                "with at least one element, alone or inside Dict and Tuple"
+                + ". For text, set language.model"
+                * any(isinstance(leaf.space, spaces.Text) for leaf in parts)
+            )
 
     def flatten(self, value: Any) -> list[Any]:
-        return [leaf.pick(value) for leaf in self.leaves]
+        return [leaf.pick(value) for leaf in self.observed]
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        """Dicts and tuples in the shape of the space, holding `leaves`."""
+        """Dicts and tuples in the shape of the space, with None for what is left out."""
         return _build(self.space, iter(leaves)) if self.leaves[0].path else leaves[0]
+
+
+def _is_usable(space: Space[Any]) -> bool:
+    return isinstance(space, LEAF_SPACES) and 0 not in (space.shape or ())
+
+
+def is_nested(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict | spaces.Tuple)
 
 
 def _walk(space: Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
@@ -81,16 +107,8 @@ def _walk(space: Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
         children = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, child in children:
             yield from _walk(child, (*path, key))
-    elif isinstance(space, LEAF_SPACES) and 0 not in (space.shape or ()):
-        yield Leaf(path, space)
     else:
-        where = "".join(f"[{part!r}]" for part in path)
-        raise InputError(
-            f"observation_space{where} is {space}; use Box, Discrete, MultiDiscrete or "
-            "MultiBinary with at least one element, alone or inside Dict and Tuple"
-            + ". For text, set language.model"
-            * isinstance(space, spaces.Text)
-        )
+        yield Leaf(path, space)
 
 
 def _build(space: Space[Any], leaves: Iterator[Any]) -> Any:
@@ -98,14 +116,27 @@ def _build(space: Space[Any], leaves: Iterator[Any]) -> Any:
         return {key: _build(child, leaves) for key, child in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(_build(child, leaves) for child in space.spaces)
-    return next(leaves)
+    return next(leaves) if _is_usable(space) else None
 
 
 def check_action_space(space: Space[Any]) -> None:
-    if not isinstance(space, LEAF_SPACES):
+    if not (parts := list(_walk(space, ()))) or not all(_is_usable(leaf.space) for leaf in parts):
         raise InputError(
-            f"action_space is {space}; use Discrete, MultiDiscrete, MultiBinary or Box"
+            f"action_space is {space}; use Discrete, MultiDiscrete, MultiBinary or Box, alone or "
+            "inside Dict and Tuple"
         )
+
+
+def option_counts(space: Any) -> list[int]:
+    """For each choice in a Discrete or MultiDiscrete."""
+    return np.ravel(space.nvec if space.shape else space.n).tolist()
+
+
+def side_by_side(actions: Sequence[Any]) -> np.ndarray:
+    """One action for each lane. Dicts and tuples stay what they are."""
+    if isinstance(actions[0], dict | tuple):
+        return np.fromiter(actions, object, len(actions))
+    return np.array(actions)
 
 
 def space_to_json(space: Any) -> dict[str, Any]:
@@ -113,6 +144,8 @@ def space_to_json(space: Any) -> dict[str, Any]:
         return {"type": "Dict", "items": [[k, space_to_json(v)] for k, v in space.items()]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "items": [space_to_json(child) for child in space.spaces]}
+    if not _is_usable(space):
+        return {"type": "Unused"}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": list(space.shape)}
     facts: dict[str, Any] = {"dtype": str(space.dtype)}
@@ -142,6 +175,8 @@ def space_from_json(facts: dict[str, Any]) -> Space[Any]:
             return spaces.Dict([(key, space_from_json(child)) for key, child in facts["items"]])
         case "Tuple":
             return spaces.Tuple(space_from_json(child) for child in facts["items"])
+        case "Unused":
+            return spaces.Text(1)  # Any space that is left out will do.
         case "MultiBinary":
             shape = facts["shape"]
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

@@ -104,10 +104,10 @@ def run_page(run: Run) -> Iterator[None]:
     over, last = threading.Event(), dict[str, Any]()
 
     under_way = artifacts.summary_under_way(run.config.name, run.storage.root)
-    run.listeners.append(_IterationLines(run.config.iterations))
+    run.listeners.append(_IterationLines(run.requested.iterations))
 
     def progress() -> dict[str, float]:
-        return {"progress": 100 * run.iteration / run.config.iterations}
+        return {"progress": 100 * run.iteration / run.requested.iterations}
 
     def follow(page: _Page) -> None:
         pause = _FIRST_REDRAW_SECONDS

@@ -1,5 +1,6 @@
 """An episode in play, and the columns that it gives a batch."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from rllib_lite.data.fields import End, Key
 from rllib_lite.envs.contract import Info, as_number
 from rllib_lite.problems.table import Problem
+
+_DEEPEST = 8
 
 
 @dataclass
@@ -38,15 +41,19 @@ def info_fields(infos: list[dict[str, float]]) -> dict[Key, np.ndarray]:
     return {("info", name): np.array([info.get(name, np.nan) for info in infos]) for name in names}
 
 
+def _scalars(info: Info, prefix: str, depth: int) -> Iterator[tuple[str, float]]:
+    for name, value in info.items():
+        if isinstance(value, Mapping):
+            yield from _scalars(value, f"{prefix}{name}.", depth - 1) if depth else ()
+        elif (number := as_number(value)) is not None:
+            yield f"{prefix}{name}", number
+
+
 def row_info(
     info: Info, episode: Episode, end: End, success_return: float | None
 ) -> dict[str, float]:
     """The scalars of a step's `info`, with `success` if the episode ends and that can be told."""
-    scalars = {
-        name: number
-        for name, value in info.items()
-        if isinstance(name, str) and (number := as_number(value)) is not None
-    }
+    scalars = dict(_scalars(info, "", _DEEPEST)) if info else {}
     if end != End.CUT and "is_success" in scalars:
         scalars.setdefault("success", scalars["is_success"])
     elif end != End.CUT and success_return is not None:

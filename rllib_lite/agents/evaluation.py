@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rllib_lite.agents.base import Player
+from rllib_lite.agents.chunks import INFO, joined
 from rllib_lite.agents.collectors import fill_lanes
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.data.batch import Batch
@@ -41,6 +42,11 @@ def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
         "length": rows["episode_length"].numpy()[ended],
         "success": np.full(ended.sum(), np.nan) if success is None else success.numpy()[ended],
         "cut_off": np.zeros(ended.sum(), bool) if cut_off is None else cut_off.numpy()[ended] == 1,
+        **{
+            INFO + name: values.numpy()[ended]
+            for name, values in rows.get("info", {}).items()
+            if name != CUT_OFF
+        },
     }
 
 
@@ -51,6 +57,6 @@ def play_to_the_end(
     waiting, windows = fill_lanes(player, episodes), []
     while any(player.episodes):
         windows.append(finished_episodes(player.play(lambda _: next(waiting, None), rng, _WINDOW)))
-    columns = {name: np.concatenate([window[name] for window in windows]) for name in windows[0]}
+    columns = joined(windows)
     order = np.argsort(columns["episode_id"])
     return {name: values[order] for name, values in columns.items()}

@@ -69,12 +69,10 @@ class Samples(Generic[InputsT]):
         return next(self.pieces(units))
 
 
-def columns_of(batch: Batch) -> dict[str, Tensor]:
+def columns_of(batch: Batch, actions: Tensor) -> dict[str, Tensor]:
     """The columns that all samples start with."""
     steps = batch.steps
-    return {name: steps[name] for name in ("action", "log_prob")} | {
-        "weight": steps["loss_mask"].float()
-    }
+    return {"action": actions, "log_prob": steps["log_prob"], "weight": steps["loss_mask"].float()}
 
 
 @dataclass(frozen=True)

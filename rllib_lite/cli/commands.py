@@ -20,7 +20,7 @@ from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import Error, InputError, did_you_mean
 from rllib_lite.hosting.embedded_server import head_start
-from rllib_lite.pipeline.identity import default_run_dir
+from rllib_lite.pipeline.identity import default_run_dir, runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.history import History
 
@@ -57,30 +57,33 @@ def train(
     """Train a policy. The same command again continues the run."""
     with terminal(as_json) as out:
         config = load_config(source, *overrides or ())
-        root = run_dir or default_run_dir(config, from_run)
         if dry_run:
             from rllib_lite.agents import agent_for
             from rllib_lite.pipeline.checks.dry_run import dry_run as plan_of
 
-            plan = plan_of(config, root, from_run)
+            root = run_dir or default_run_dir(config, from_run)
+            plan = plan_of(config, root, from_run, bool(run_dir))
             from rllib_lite.hosting.server import check_named_server
 
             check_named_server()
             out.result(plan, partial(plan_text, config, agent_for(config).step_name))
         else:
-            _train(out, config, root, from_run)
+            _train(out, config, run_dir, from_run)
 
 
-def _train(out: Terminal, config: Config, root: Path, from_run: Path | None) -> None:
+def _train(out: Terminal, config: Config, run_dir: Path | None, from_run: Path | None) -> None:
     with head_start() as server:
         from rllib_lite.cli.progress import showing_progress
         from rllib_lite.pipeline.opening import open_run
 
-        with open_run(config, root, from_run) as run:
+        with open_run(config, run_dir, from_run) as run:
+            root = run_dir or runs_folder() / run.storage.root.name
             if run.is_over:
                 way_on = (
                     "It stopped early; to try again, change the filter or the task."
                     if run.progress.stop_reason
+                    else "To train on, change `stop`."
+                    if run.iteration < config.iterations
                     else "To train on, raise `iterations`."
                 )
                 out.say(f"{root} has nothing left to do. {way_on}")

@@ -33,6 +33,20 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Put the handler back, and give it a signal that Ray's has met with `sys.exit`."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code == signal.SIGTERM and callable(handler):
+            handler(signal.SIGTERM, None)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
 def init(address: str, *, loopback: bool, **options: Any) -> None:
     """Connect to `address`, or start a cluster if it is "local"."""
     import ray
@@ -48,7 +62,7 @@ def init(address: str, *, loopback: bool, **options: Any) -> None:
             setattr(ray_constants, name, value)
         # Ray replaces the handler by which Prefect cancels a flow.
         if threading.current_thread() is threading.main_thread():
-            undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            undo.enter_context(_keeping_sigterm())
         undo.enter_context(environment(variables))
         ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
     # Ray would print a page on each lost worker, which the run reports in a line.

@@ -38,3 +38,13 @@ def operating(section: BaseModel) -> dict[str, Any]:
         elif isinstance(inner := getattr(section, name), BaseModel):
             found[name] = operating(inner)
     return found
+
+
+def kind_at(section: BaseModel, key: str) -> Kind:
+    """The kind of the setting that a dotted `key` names, or names a part of."""
+    name, _, rest = key.partition(".")
+    if not (field := type(section).model_fields.get(name)):
+        return Kind.DEFINING
+    if kind_of(field) == Kind.DEFINING and rest and isinstance(getattr(section, name), BaseModel):
+        return kind_at(getattr(section, name), rest)
+    return kind_of(field)

@@ -1,9 +1,8 @@
 """Every setting of a run. docs/configuration.md lists them, and a test keeps the two in step."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
     JsonValue,
     PositiveInt,
@@ -21,11 +20,12 @@ from rllib_lite.config.algorithms import (
     refuse_settings_of_others,
     settings_class,
 )
+from rllib_lite.config.environment import EnvConfig
+from rllib_lite.config.evaluation import EvaluationConfig, StopConfig
 from rllib_lite.config.filtering import FilterConfig
 from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.config.section import NAME_PATTERN, Section, named_or_imported
-from rllib_lite.encodings import known_encoding
 from rllib_lite.import_strings import is_import_string
 
 CONFIG_VERSION = 1
@@ -33,30 +33,6 @@ LONGEST_EPISODE = 10_000
 """Where an episode that is played to its end is cut off, if nothing else limits it."""
 STORED = "stored"
 """The context in which the config of a stored run is validated."""
-Encoding = Annotated[str, AfterValidator(known_encoding)] | None
-
-
-class EnvConfig(Section):
-    id: str = Field(min_length=1)
-    """A Gymnasium id, or module:callable importable from the working directory."""
-    kwargs: dict[str, JsonValue] = Field({})
-    """Keyword arguments for the environment."""
-    problems: str | None = Field(None, min_length=1)
-    """A data set with a row for each problem: a CSV, TSV, JSON Lines, Parquet or Arrow file, a
-    folder of them, or module:function."""
-    problems_encoding: Encoding = None
-    """The encoding of its text files, such as cp1251. By default UTF-8, UTF-16, UTF-32 and
-    Windows-1252 are told apart."""
-    max_episode_steps: int | None = Field(None, ge=1)
-    """Truncate episodes at this length. Without any time limit, those of a group are cut off at
-    10,000 steps."""
-    success_return: float | None = None
-    """The return that counts as success when `info` has no `success` or `is_success`.
-    By default the environment's registered reward threshold."""
-    native_vector: bool = True
-    """Step the environment's own vector form, if it has one that matches separate copies."""
-    backend: Literal["gymnasium", "envpool"] = "gymnasium"
-    """envpool collects on EnvPool's version of `env.id`, and gives up exact resuming."""
 
 
 class RolloutConfig(Section):
@@ -91,6 +67,8 @@ class ModelConfig(Section):
     """The function between layers."""
     channels: tuple[PositiveInt, ...] = (16, 32, 32)
     """Filters in each layer of the CNN that images go through. [] flattens images instead."""
+    cnn: Literal["small", "nature"] = "small"
+    """nature is the CNN of Mnih et al. (2015) for Atari, in place of one with those channels."""
     memory: Literal["lstm", "gru"] | None = None
     """lstm or gru puts a recurrent core before the hidden layers."""
     memory_size: int = Field(64, ge=1)
@@ -106,7 +84,11 @@ class ModelConfig(Section):
             raise ValueError("model.kwargs go to a model of your own; set model.id too")
         if self.id is not None and not is_import_string(self.id):
             raise ValueError(f"model.id is {self.id!r}; give module:Class, such as my_models:Net")
-        for name in ("hidden", "activation", "channels", "memory", "memory_size"):
+        if self.cnn == "nature" and self.channels != type(self).model_fields["channels"].default:
+            raise ValueError(
+                "model.cnn is nature, whose filters are fixed; leave model.channels out"
+            )
+        for name in ("hidden", "activation", "channels", "cnn", "memory", "memory_size"):
             if self.id and getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(
                     f"model.{name} shapes the built-in network, which model.id replaces; leave "
@@ -154,31 +136,13 @@ class LearnerConfig(Section):
     8, or one for very small updates."""
 
 
-class EvaluationConfig(Section):
-    every: Operating[int | None] = Field(10, ge=1)
-    """Evaluate after every so many iterations. null evaluates at the end only."""
-    episodes: Operating[int] = Field(10, ge=1)
-    """Episodes in a periodic evaluation. With a data set, at most so many of its problems."""
-    final_episodes: Operating[int] = Field(100, ge=1)
-    """Episodes in the evaluation that ends the run. With a data set, each problem plays once."""
-    problems: str | None = Field(None, min_length=1)
-    """A held-out data set to evaluate on, in any form that `env.problems` takes."""
-    problems_encoding: Encoding = None
-    """The encoding of its text files, as `env.problems_encoding`."""
-    holdout: float | None = Field(None, gt=0, lt=1)
-    """Instead, the share of `env.problems` that is kept from training and evaluated on."""
-    deterministic: Operating[bool] = True
-    """Take the most likely action instead of sampling one."""
-    max_episode_steps: Operating[int | None] = Field(None, ge=1)
-    """Cut evaluation episodes off at this length. By default at 10,000 steps, unless the
-    environment has a time limit."""
-
-
 class StorageConfig(Section):
     keep_checkpoints: int = Field(3, ge=1)
     """How many of the latest checkpoints to keep. The best-evaluated one is kept as well."""
     keep_rollouts: int | None = Field(None, ge=1)
     """Keep the batches of only this many latest iterations. null keeps all."""
+    compression: Literal["auto", "zstd", "none"] = "auto"
+    """auto compresses batches in which an observation has 1,024 values or more, such as images."""
 
 
 class FaultsConfig(Section):
@@ -260,6 +224,8 @@ class Config(Section):
     """Where the update runs."""
     evaluation: EvaluationConfig = EvaluationConfig()
     """When and how the policy is scored."""
+    stop: Operating[StopConfig] = StopConfig()
+    """When to finish before `iterations` are done."""
     storage: Operating[StorageConfig] = StorageConfig()
     """What the run directory keeps."""
     faults: Operating[FaultsConfig] = FaultsConfig()
@@ -267,7 +233,7 @@ class Config(Section):
     cluster: Operating[ClusterConfig] = ClusterConfig()
     """Which Ray to use."""
     loggers: Operating[tuple[str, ...]] = ()
-    """Where else each iteration's metrics go: tensorboard, or module:callable of your own."""
+    """Where else each iteration's metrics go: tensorboard, mlflow, wandb or module:callable."""
 
     @field_validator(
         "algorithm", mode="before", json_schema_input_type=PPOSettings | UncheckedSettings
@@ -285,7 +251,7 @@ class Config(Section):
     def _are_loggers(cls, value: object) -> object:
         names = [value] if isinstance(value, str) else value
         for name in names if isinstance(names, list | tuple) else ():
-            named_or_imported(str(name), ["tensorboard"])
+            named_or_imported(str(name), ["tensorboard", "mlflow", "wandb"])
         return names
 
     @model_validator(mode="after")
@@ -300,6 +266,10 @@ class Config(Section):
             raise ValueError(
                 "EnvPool cannot reset to a given seed or problem, which groups and env.problems "
                 "need; set env.backend=gymnasium"
+            )
+        if self.env.backend == "envpool" and (self.env.wrappers or self.env.action_mask):
+            raise ValueError(
+                "EnvPool takes no wrappers and gives no masks; set env.backend=gymnasium"
             )
         for key in ("envs", "groups") if rollout.mode == "groups" else ("envs",):
             if rollout.workers > (count := getattr(rollout, key)):
@@ -335,6 +305,7 @@ class Config(Section):
         unused = {
             "model": self.model != ModelConfig(),
             "dynamics": self.dynamics,
+            "env.action_mask": self.env.action_mask,
             "algorithm.normalize_rewards": isinstance(self.algorithm, PPOSettings)
             and self.algorithm.normalize_rewards,
             "learner.micro_batch_size": self.learner.micro_batch_size,
@@ -352,6 +323,8 @@ class Config(Section):
                 f"dynamics.history is {self.dynamics.history} but storage.keep_rollouts is "
                 f"{keep}; keep at least as many batches as the ensemble is fitted to"
             )
+        if self.dynamics.train_policy_on == "imagined" and self.env.action_mask:
+            raise ValueError("imagined steps have no mask; set dynamics.train_policy_on=real")
         bootstraps = self.algorithm.has_critic and not self.filter and not self.model.memory
         if self.dynamics.train_policy_on == "imagined" and not bootstraps:
             raise ValueError(
@@ -359,6 +332,16 @@ class Config(Section):
                 "algorithm.estimator=gae, no filter and no model.memory; change those, or set "
                 "dynamics.train_policy_on=real"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _stopping_has_evaluations(self) -> Self:
+        for name, value in self.stop:
+            if value is not None and name != "seconds" and not self.evaluation.every:
+                raise ValueError(
+                    f"stop.{name} goes by periodic evaluations, but evaluation.every is null; "
+                    "give it a number, such as 10"
+                )
         return self
 
     @model_validator(mode="after")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from rllib_lite.data.arrow import read_batch, write_batch
+from rllib_lite.data.arrow import Compression, read_batch, write_batch
 from rllib_lite.data.fields import Fields, RowIndex, concat_fields, offsets_of, row_positions, take
 from rllib_lite.data.proto import DataProto, pad, unpad
 
@@ -99,11 +99,11 @@ class Batch:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Batch:
-        """Map an Arrow file. Numeric columns are not copied, and changing them spares the file."""
+        """Read an Arrow file, or map it if it is not compressed. Changes spare the file."""
         return cls(*read_batch(path))
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        write_batch(Fields(self.rows, self.steps, self.offsets, self.text), path)
+    def write(self, path: str | os.PathLike[str], compression: Compression = "none") -> None:
+        write_batch(Fields(self.rows, self.steps, self.offsets, self.text), path, compression)
 
     @classmethod
     def from_proto(cls, proto: DataProto) -> Batch:

@@ -10,6 +10,8 @@ from tensordict import TensorDict
 
 Key = tuple[str, ...]
 RowIndex = slice | Sequence[int] | np.ndarray | torch.Tensor
+LARGE = 1024
+"""From this many values a step, a field such as an image is worth compressing."""
 
 
 class End(enum.IntEnum):

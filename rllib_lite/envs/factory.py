@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +13,19 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from rllib_lite.config.schema import EnvConfig
+from rllib_lite.config import Config
+from rllib_lite.config.environment import EnvConfig, WrapperConfig
 from rllib_lite.errors import FAILURES, EnvError, InputError, did_you_mean, own_traceback
-from rllib_lite.import_strings import import_callable, import_module, is_import_string
+from rllib_lite.import_strings import (
+    import_callable,
+    import_module,
+    is_import_string,
+    require_extra,
+)
+from rllib_lite.masks import mask_length
 from rllib_lite.spaces import SpaceTree, check_action_space
+
+_ATARI_LIMIT = "max_num_frames_per_episode"
 
 
 @dataclass(frozen=True)
@@ -28,24 +38,38 @@ class EnvFactory:
 
     config: EnvConfig
     source: EnvSpec | Callable[..., Any]
+    wrappers: tuple[Callable[..., Any], ...] = ()
+    for_evaluation: "EnvFactory | None" = None
+    """Set if evaluation has an environment of its own."""
 
     @classmethod
-    def find(cls, config: EnvConfig) -> "EnvFactory":
+    def of_run(cls, config: Config) -> "EnvFactory":
+        other = config.evaluation.env.applied_to(config.env)
+        own = cls.find(other, "evaluation.env") if other != config.env else None
+        return dataclasses.replace(cls.find(config.env), for_evaluation=own)
+
+    @classmethod
+    def find(cls, config: EnvConfig, key: str = "env") -> "EnvFactory":
+        wrappers = tuple(import_callable(own.id, f"{key}.wrappers") for own in config.wrappers)
         if is_import_string(config.id):
-            return cls(config, import_callable(config.id, "env.id"))
+            return cls(config, import_callable(config.id, f"{key}.id"), wrappers)
         module, _, name = config.id.rpartition(":")
         if module:  # Gymnasium's own form, `module:Name-v0`: importing registers the id.
-            import_module(module, "env.id")
+            import_module(module, f"{key}.id")
+        elif name not in gym.registry and re.match(r"ALE/|\w+NoFrameskip-", name):
+            require_extra("atari", "ale_py")
+            import_module("ale_py", f"{key}.id")
         if name not in gym.registry:
             versions = [
                 spec.id for spec in gym.registry.values() if name == spec.id.rpartition("-v")[0]
             ]
             raise InputError(
-                f"env.id is {config.id}, which Gymnasium does not know."
+                f"{key}.id is {config.id}, which Gymnasium does not know."
                 f"{did_you_mean(name, versions[-1:] or gym.registry)} "
-                "For an environment of your own, give module:callable."
+                "For an environment of your own, give module:callable, and for one that a "
+                f"package registers, package:{name}."
             )
-        return cls(config, gym.registry[name])
+        return cls(config, gym.registry[name], wrappers)
 
     @property
     def modules(self) -> list[str]:
@@ -54,7 +78,10 @@ class EnvFactory:
         defined = (
             maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
         )
-        return [name for name in (defined, self.config.id.rpartition(":")[0]) if name]
+        named = [own.id.partition(":")[0] for own in self.config.wrappers]
+        named.append(self.config.id.rpartition(":")[0])
+        others = self.for_evaluation.modules if self.for_evaluation else []
+        return [name for name in (defined, *named, *others) if name]
 
     def import_source(self) -> None:
         """Import the environment's code, which a registration only names."""
@@ -63,7 +90,7 @@ class EnvFactory:
 
     def make(self) -> gym.Env[Any, Any]:
         try:
-            return self._make()
+            env = self._make()
         except InputError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -72,6 +99,16 @@ class EnvFactory:
             if isinstance(error, TypeError):
                 self._check_arguments()
             raise env_error(f"making {self.config.id}", error) from error
+        with contextlib.ExitStack() as undo:
+            undo.callback(env.close)
+            for wrap, named in zip(self.wrappers, self.config.wrappers, strict=False):
+                env = _wrapped(env, wrap, named)
+            undo.pop_all()
+        return env
+
+    def with_first_wrappers(self, count: int) -> "EnvFactory":
+        plain = self.config.model_copy(update={"action_mask": False})
+        return dataclasses.replace(self, config=plain, wrappers=self.wrappers[:count])
 
     def make_many(self, count: int) -> list[gym.Env[Any, Any]]:
         envs: list[gym.Env[Any, Any]] = []
@@ -120,7 +157,9 @@ class EnvFactory:
     def make_native(self, count: int) -> gym.vector.VectorEnv[Any, Any, Any] | None:
         """The environment's own vector form, if it has one and the config allows it."""
         spec, config = self.source, self.config
-        allowed = config.native_vector and not config.problems
+        allowed = config.native_vector and not (
+            config.problems or config.wrappers or config.action_mask
+        )
         if not (allowed and isinstance(spec, EnvSpec) and spec.vector_entry_point):
             return None
         limit = config.max_episode_steps or spec.max_episode_steps
@@ -136,12 +175,16 @@ class EnvFactory:
                     raise InputError(f"{self.config.id} has no {name}; set it in __init__")
             SpaceTree(env.observation_space)
             check_action_space(env.action_space)
+            if self.config.action_mask:
+                mask_length(env.action_space)
             return env.observation_space, env.action_space
 
     @property
     def has_time_limit(self) -> bool:
         registered = isinstance(self.source, EnvSpec) and self.source.max_episode_steps
-        return bool(self.config.max_episode_steps or registered)
+        by_frames = isinstance(self.source, EnvSpec) and self.source.kwargs.get(_ATARI_LIMIT)
+        wrapped = gym.wrappers.TimeLimit in self.wrappers
+        return bool(self.config.max_episode_steps or registered or by_frames or wrapped)
 
     @property
     def success_return(self) -> float | None:
@@ -169,6 +212,26 @@ class OneInstance(EnvFactory):
 class _Borrowed(gym.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
         """It stays open for the next to use."""
+
+
+def _wrapped(
+    env: gym.Env[Any, Any], wrap: Callable[..., Any], named: WrapperConfig
+) -> gym.Env[Any, Any]:
+    """A wrapper that fails to be made does so for what it was given, so no retry will help."""
+    try:
+        wrapped = wrap(env, **copy.deepcopy(named.kwargs))
+    except InputError:
+        raise
+    except FAILURES as error:
+        raise InputError(
+            f"the wrapper {named.id} cannot be made from the environment and the arguments "
+            f"{named.kwargs}:\n{own_traceback(error)}"
+        ) from None
+    if not isinstance(wrapped, gym.Env):
+        raise InputError(
+            f"the wrapper {named.id} returned {type(wrapped).__name__}; return a gymnasium.Env"
+        )
+    return wrapped
 
 
 def env_error(doing: str, error: BaseException, who: str = "the environment") -> EnvError:

@@ -17,7 +17,9 @@ from rllib_lite.envs.contract import (
     unpacked,
 )
 from rllib_lite.envs.factory import EnvFactory, env_error
+from rllib_lite.envs.masking import mask_of
 from rllib_lite.errors import FAILURES, InputError
+from rllib_lite.masks import mask_length
 from rllib_lite.problems.table import Problem
 from rllib_lite.spaces import SpaceTree
 
@@ -50,13 +52,15 @@ class SeparateLanes:
     """One ordinary environment in each lane. Every result is held to the contract."""
 
     def __init__(self, factory: EnvFactory, count: int) -> None:
-        self._envs = factory.make_many(count)
-        leaves = SpaceTree(self._envs[0].observation_space).leaves
-        self.action_space = self._envs[0].action_space
+        self.envs = factory.make_many(count)
+        self.action_space, self._is_masked = self.envs[0].action_space, factory.config.action_mask
+        mask = mask_length(self.action_space) if self._is_masked else 0
+        tree = SpaceTree(self.envs[0].observation_space, mask)
+        leaves = tree.leaves
         self._names, self._steps = [""] * count, [0] * count
         self._infos: list[Info] = [{}] * count
         self.obs = [leaf.empty(count) for leaf in leaves]
-        self._targets = list(zip(leaves, self.obs, strict=True))
+        self._targets = list(zip(tree.observed, self.obs, strict=False))
         # The common case: one Box, whose arrays of the right shape and dtype need no closer look.
         first = leaves[0]
         self._plain = (
@@ -67,18 +71,21 @@ class SeparateLanes:
         self._names[lane], self._steps[lane] = (name := episode_name(seed, problem)), 0
         options = {"options": {"problem": problem.row}} if problem else {}
         try:
-            result = self._envs[lane].reset(seed=seed, **options)
+            result = self.envs[lane].reset(seed=seed, **options)
         except InputError as error:
             raise InputError(f"the episode with {name} cannot be played: {error}") from None
         except FAILURES as error:
             raise env_error(f"resetting the episode with {name}", error) from error
         try:
-            self._store(lane, unpacked("reset", result)[0])
+            obs, info = unpacked("reset", result)
+            self._store(lane, obs)
+            if self._is_masked:
+                self.obs[-1][lane] = mask_of(self.envs[lane], obs, info)
         except Breach as breach:
             raise breach.in_episode("reset", name, 0) from None
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
-        count, steps = len(self._envs), self._steps
+        count, steps = len(self.envs), self._steps
         rewards = np.zeros(count)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         # Plain ints for Discrete, which an environment may well use as keys or indices.
@@ -86,7 +93,7 @@ class SeparateLanes:
         for lane in np.flatnonzero(live).tolist():
             steps[lane] += 1
             try:
-                result = self._envs[lane].step(given[lane])
+                result = self.envs[lane].step(given[lane])
             except FAILURES as error:
                 doing = f"stepping the episode with {self._names[lane]}"
                 raise env_error(doing, error) from error
@@ -96,6 +103,9 @@ class SeparateLanes:
                     reward, ends, is_cut = map(number, RESULTS["step"][1:4], (reward, ends, is_cut))
                 rewards[lane], terminated[lane], truncated[lane] = reward, ends, is_cut
                 self._store(lane, obs)
+                if self._is_masked:  # Nothing is chosen after the end.
+                    env, info = self.envs[lane], self._infos[lane]
+                    self.obs[-1][lane] = True if ends or is_cut else mask_of(env, obs, info)
             except Breach as breach:
                 raise breach.in_episode("step", self._names[lane], steps[lane]) from None
         return rewards, terminated, truncated
@@ -104,7 +114,7 @@ class SeparateLanes:
         return self._infos[lane]
 
     def close(self) -> None:
-        for env in self._envs:
+        for env in self.envs:
             env.close()
 
     def _store(self, lane: int, obs: object) -> None:

@@ -6,6 +6,8 @@ into place. That works where the state is NumPy arrays with an axis for the lane
 separate copies decides whether it did, and otherwise those are used.
 """
 
+import contextlib
+import itertools
 import logging
 from typing import Any
 
@@ -17,7 +19,7 @@ from rllib_lite.envs.factory import EnvFactory, env_error
 from rllib_lite.envs.lanes import Lanes, SeparateLanes, StepResults, episode_name
 from rllib_lite.errors import FAILURES
 from rllib_lite.problems.table import Problem
-from rllib_lite.spaces import Leaf, SpaceTree
+from rllib_lite.spaces import Leaf, SpaceTree, is_nested
 
 _log = logging.getLogger(__name__)
 _TRIAL_LANES, _TRIAL_STEPS = 3, 100
@@ -68,13 +70,7 @@ class NativeLanes:
         return rewards * live, terminated & live, truncated & live
 
     def info(self, lane: int) -> dict[str, Any]:
-        infos = self._infos
-        return {
-            name: values[lane]
-            for name, values in infos.items()
-            if isinstance(values, np.ndarray) and not name.startswith("_")
-            if f"_{name}" not in infos or infos[f"_{name}"][lane]
-        }
+        return _info_of(self._infos, lane)
 
     def close(self) -> None:
         self._env.close()
@@ -98,15 +94,22 @@ class NativeLanes:
                 raise breach.in_episode("vector form", name, step) from None
 
 
+def _info_of(infos: dict[str, Any], lane: int) -> dict[str, Any]:
+    return {
+        name: _info_of(values, lane) if isinstance(values, dict) else values[lane]
+        for name, values in infos.items()
+        if isinstance(values, np.ndarray | dict) and not name.startswith("_")
+        if f"_{name}" not in infos or infos[f"_{name}"][lane]
+    }
+
+
 def make_lanes(factory: EnvFactory, count: int) -> Lanes:
     """The fastest lanes that play the episodes that separate environments would."""
     try:
-        trial = _native(factory, _TRIAL_LANES) if count > 1 else None
-    except FAILURES as error:
+        if count > 1 and _passes_trial(factory) and (lanes := _native(factory, count)):
+            return lanes
+    except FAILURES as error:  # If separate copies are at fault too, they will say so themselves.
         _log.info("%s: its vector form cannot be used (%r)", factory.config.id, error)
-        trial = None
-    if trial and _agree(trial, SeparateLanes(factory, _TRIAL_LANES), factory):
-        return _native(factory, count) or SeparateLanes(factory, count)
     return SeparateLanes(factory, count)
 
 
@@ -115,29 +118,30 @@ def _native(factory: EnvFactory, count: int) -> NativeLanes | None:
     return NativeLanes(env, single) if env and single else None
 
 
-def _agree(native: Lanes, plain: Lanes, factory: EnvFactory) -> bool:
-    space = factory.spaces()[1]
-    space.seed(0)
-    live, seeds = np.ones(_TRIAL_LANES, bool), iter(range(2**30))
-    ended = live
-    try:
+def _passes_trial(factory: EnvFactory) -> bool:
+    if not (native := _native(factory, _TRIAL_LANES)):
+        return False
+    with (
+        contextlib.closing(native),
+        contextlib.closing(SeparateLanes(factory, _TRIAL_LANES)) as plain,
+    ):
+        space = plain.action_space
+        if is_nested(space) or [own.shape for own in native.obs] != [
+            own.shape for own in plain.obs
+        ]:
+            return False
+        space.seed(0)
+        ended = live = np.ones(_TRIAL_LANES, bool)
+        seeds = itertools.count()
         for step in range(_TRIAL_STEPS):
             # Lane 0 is also reset in mid-episode, in case no episode ends within the trial.
             for lane in {*np.flatnonzero(ended).tolist(), *([0] if step == 7 else [])}:
-                seed = next(seeds)
-                native.reset(lane, seed)
+                native.reset(lane, seed := next(seeds))
                 plain.reset(lane, seed)
             actions = np.array([space.sample() for _ in live])
-            expected = plain.step(actions, live)
-            try:
-                found = native.step(actions, live)
-            except FAILURES:
-                return False
+            expected, found = plain.step(actions, live), native.step(actions, live)
             pairs = zip((*found, *native.obs), (*expected, *plain.obs), strict=True)
             if not all(np.allclose(one, other, rtol=1e-5, atol=1e-6) for one, other in pairs):
                 return False
             ended = expected[1] | expected[2]
-        return True
-    finally:
-        native.close()
-        plain.close()
+    return True

@@ -25,7 +25,7 @@ from rllib_lite.storage.local import LocalStorage
 from rllib_lite.storage.lock import file_lock, hold_lock
 from rllib_lite.storage.records import Record
 
-HISTORY_VERSION = 1
+HISTORY_VERSION = 2
 HISTORY, CHAMPION, CHAMPIONS, CANDIDATES = "history.json", "champion", "champions", "candidates"
 
 
@@ -127,6 +127,7 @@ class Job:
         """Under a lock of its own, so that a rollback need not wait for a tick's training."""
         with self._storage.writing(HISTORY), file_lock(self.root / ".history.lock"):
             yield (ledger := self.read())
+            ledger.version = HISTORY_VERSION
             self._storage.write(HISTORY, ledger.model_dump_json(indent=1).encode())
             if ledger.champion:
                 self._storage.point(CHAMPION, f"{CHAMPIONS}/{ledger.champion:06}")

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
+from rllib_lite.config.evaluation import EvaluationConfig
 from rllib_lite.errors import RunError
 from rllib_lite.intervals import mean_interval
 from rllib_lite.storage.records import Record
@@ -13,6 +14,9 @@ from rllib_lite.storage.records import Record
 class Comparison(Record):
     episodes: int
     confidence: float
+    figure: str = "return"
+    """What was compared. The two means below are of this."""
+    lower_is_better: bool = False
     candidate_return: float
     champion_return: float | None = None
     lower_bound: float | None = None
@@ -23,9 +27,29 @@ class Comparison(Record):
         return self.lower_bound is None or self.lower_bound > 0
 
 
-def read_returns(results: Path) -> np.ndarray:
-    """The returns of an evaluation's episodes, with NaN for one that was excluded."""
-    return pq.ParquetFile(results).read(["return"])["return"].to_numpy().astype(float)
+def read_returns(results: Path, figure: str = "return") -> np.ndarray:
+    """The returns or another figure of an evaluation's episodes, with NaN where one has none."""
+    if figure not in (table := pq.ParquetFile(results).read()).column_names:
+        return np.full(len(table), np.nan)
+    values = table[figure].to_numpy().astype(float)
+    if figure == "success":  # As in the success rate, an episode that does not say has failed.
+        values[np.isnan(values) & table["return"].is_valid().to_numpy()] = 0
+    return values
+
+
+def compare_by(
+    settings: EvaluationConfig, candidate: Path, champion: Path | None, confidence: float
+) -> Comparison:
+    """The results are of the same episodes, in the same order."""
+    sign, figure = -1 if settings.lower_is_better else 1, settings.best_by
+    theirs = sign * read_returns(champion, figure) if champion else None
+    found = compare(sign * read_returns(candidate, figure), theirs, confidence)
+    means = {
+        name: sign * mean
+        for name in ("candidate_return", "champion_return")
+        if (mean := getattr(found, name)) is not None
+    }
+    return found.model_copy(update={"figure": figure, "lower_is_better": sign < 0, **means})
 
 
 def compare(candidate: np.ndarray, champion: np.ndarray | None, confidence: float) -> Comparison:

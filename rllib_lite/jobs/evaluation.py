@@ -61,6 +61,7 @@ class EvaluationJob:
             mean_return=evaluation.mean_return,
             return_interval=list(interval) if interval else None,
             success_rate=evaluation.success_rate,
+            info=evaluation.info,
             results=str(self._storage.root / evaluation.results.path),
             video=self._video,
         )
@@ -142,7 +143,7 @@ def open_evaluation(
         plan = dataclasses.replace(plan, results=f"{EVALUATIONS}/{name}")
         job = EvaluationJob(config, storage, team, scorer, checkpoint.iteration, plan)
         if video:
-            job.film(trial.factory)
+            job.film(trial.factory.for_evaluation or trial.factory)
         yield job
         team.release(gently=True)
 

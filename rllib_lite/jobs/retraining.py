@@ -12,7 +12,7 @@ from rllib_lite.config.schedules import Promotion, check_comparable
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, NonFiniteError, StartingWeightsError, in_brief
 from rllib_lite.jobs.champions import Event, Job, Tick
-from rllib_lite.jobs.comparison import Comparison, compare, read_returns
+from rllib_lite.jobs.comparison import Comparison, compare_by, read_returns
 from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
 from rllib_lite.pipeline.identity import code_in, data_digests, request_digest
 from rllib_lite.pipeline.opening import open_run
@@ -60,7 +60,7 @@ class _Retraining:
     def tick(self, config: Config) -> Event:
         code: dict[str, str] = {}
         with contextlib.suppress(InputError):  # Training raises it again, into the job's history.
-            code = digests_of(code_in(config, EnvFactory.find(config.env)))
+            code = digests_of(code_in(config, EnvFactory.of_run(config)))
         inputs = request_digest(config, data_digests(config), config.iterations, *code.items())
         if left := self._job.read().pending:
             self._host.close_dead_flow_run(left.flow_run_id)
@@ -163,13 +163,12 @@ class _Retraining:
     def _compare(self, candidate: History, champion: Path | None) -> Comparison:
         """The candidate's side is the evaluation that ended its run."""
         assert candidate.final_evaluation
-        ours = read_returns(candidate.storage.fetch(candidate.final_evaluation.results))
-        if champion is None:
-            return compare(ours, None, self._rules.confidence)
-        root = candidate.storage.root
-        with open_evaluation(root, len(ours), rival=champion, cluster=self._cluster) as evaluation:
-            theirs = read_returns(Path(self._host.evaluate(evaluation)["results"]))
-        return compare(ours, theirs, self._rules.confidence)
+        ours, theirs = candidate.storage.fetch(candidate.final_evaluation.results), None
+        if champion:
+            root, count = candidate.storage.root, len(read_returns(ours))
+            with open_evaluation(root, count, rival=champion, cluster=self._cluster) as evaluation:
+                theirs = Path(self._host.evaluate(evaluation)["results"])
+        return compare_by(candidate.config.evaluation, ours, theirs, self._rules.confidence)
 
 
 def _warn_of_numbered_problems(run: Run) -> None:

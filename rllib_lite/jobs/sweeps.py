@@ -45,11 +45,11 @@ class Member:
     @property
     def is_done(self) -> bool:
         result = self.result()
-        long_enough = result.get("iteration", 0) >= self.config.iterations
-        return result["status"] == "stopped" or (result["status"] == "finished" and long_enough)
+        long_enough = result.get("iteration", 0) >= self.config.iterations or result["reason"]
+        return result["status"] == "stopped" or bool(result["status"] == "finished" and long_enough)
 
     def warn_if_from_older_code(self) -> None:
-        code = code_in(self.config, EnvFactory.find(self.config.env))
+        code = code_in(self.config, EnvFactory.of_run(self.config))
         warn_of_changed_code(History.of(self.run_dir), code, trains_on=False)
 
 

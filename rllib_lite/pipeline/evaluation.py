@@ -11,8 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rllib_lite.agents.chunks import Chunk, info_columns, joined
 from rllib_lite.agents.unanswered import unanswered_text
-from rllib_lite.config.schema import LONGEST_EPISODE, EvaluationConfig
+from rllib_lite.config.evaluation import EvaluationConfig
+from rllib_lite.config.schema import LONGEST_EPISODE
 from rllib_lite.errors import EnvError, InputError
 from rllib_lite.intervals import mean_interval
 from rllib_lite.storage import Storage
@@ -26,10 +28,7 @@ if TYPE_CHECKING:
 # Fixed, because a forward pass can round differently in a batch of another size, and results
 # must not depend on the number of workers.
 _CHUNK = 25
-_METADATA = {"rllib_lite": json.dumps({"format": "evaluation", "version": 1})}
-
-Chunk = dict[str, np.ndarray]
-"""Columns with a row for each of the episodes that one call played."""
+_METADATA = {"rllib_lite": json.dumps({"format": "evaluation", "version": 2})}
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Scorer:
     ) -> None:
         self._evaluators, self._storage, self.problems = evaluators, storage, problems
         self._limit = settings.max_episode_steps or LONGEST_EPISODE
-        self.rules = settings.deterministic, settings.max_episode_steps
+        self.rules = settings.deterministic, settings.max_episode_steps, settings.env.model_dump()
         """The settings that decide what an episode scores."""
         self._plan: Plan | None = None
         self._chunks: dict[int, Chunk] = {}
@@ -90,7 +89,7 @@ class Scorer:
 def _stored(
     storage: Storage, name: str, chunks: Sequence[Chunk], problems: ProblemSet | None, limit: int
 ) -> Evaluation:
-    columns = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
+    columns = joined(chunks)
     ids = pa.array(columns["problem_id" if problems else "episode_id"])
     success, excluded = columns["success"], np.isnan(columns["return"])
     unknown, returns = np.isnan(success) | excluded, columns["return"][~excluded]
@@ -99,6 +98,10 @@ def _stored(
         if "unanswered" in notices:
             raise InputError(f"no evaluation episode has a score. {notices['unanswered']}")
         raise EnvError("every evaluation episode's reward is None, NaN or infinite; return numbers")
+    info = {
+        name: np.ma.masked_array(values, excluded | ~np.isfinite(values))
+        for name, values in info_columns(columns).items()
+    }
     table = pa.table(
         {
             "problem_id": ids.cast("int64") if problems and problems.integer_ids else ids,
@@ -106,6 +109,7 @@ def _stored(
             "length": columns["length"],
             "success": pa.array(success, mask=unknown),
             "seed": columns["seed"],
+            **{name: pa.array(values) for name, values in info.items()},
         },
         metadata=_METADATA,
     )
@@ -114,6 +118,7 @@ def _stored(
         mean_return=returns.mean(),
         return_interval=mean_interval(returns),
         success_rate=None if unknown.all() else np.nan_to_num(success[~excluded]).mean(),
+        info={name: values.mean() for name, values in info.items() if values.count()},
         results=storage.write(name, lambda path: pq.write_table(table, path)),
         notices=notices,
     )

@@ -19,6 +19,7 @@ Iteration = Callable[[Run], Outcome]
 def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
     """Do what comes next: the first weights, one iteration, or the last evaluation."""
     with run.recovering():
+        run.follow_steering()
         if run.store.progress is None:
             start, uses_bounds = run.inputs.start, run.inputs.uses_bounds
             run.begin(

@@ -10,13 +10,15 @@ from rllib_lite.config import Config
 from rllib_lite.config.loading import config_text
 from rllib_lite.errors import InputError
 from rllib_lite.loggers import Loggers
-from rllib_lite.pipeline.checks.admission import admit, check_folder, has_iterations_left
+from rllib_lite.pipeline.checks.admission import admit, check_folder
 from rllib_lite.pipeline.checks.trial import Trial, try_episode, try_out
 from rllib_lite.pipeline.datasets import first_problem, prepare_data
 from rllib_lite.pipeline.identity import default_run_dir, fingerprint
 from rllib_lite.pipeline.origins import weights_at
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
+from rllib_lite.pipeline.steering import steering_after
+from rllib_lite.pipeline.stopping import has_iterations_left
 from rllib_lite.storage import Storage, layout, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import RunInputs
@@ -48,7 +50,7 @@ def open_run(
         weights_at(origin)  # Refused before any folder is made.
     with contextlib.ExitStack() as stack:
         with _claiming(storage, stack):
-            admit(history := History(storage), config, trial, origin)
+            admit(history := History(storage), config, trial, origin, bool(run_dir))
             store = RunStore(history, config.storage, source_for(config).reread)
             stack.callback(store.close)
             inputs = _adopt(store, history, config, trial, origin, own_data)
@@ -128,10 +130,12 @@ def _fresh(history: History, config: Config, trial: Trial, origin: Path | None) 
 
 def _continued(history: History, config: Config, trial: Trial, own_data: bool) -> RunInputs:
     storage, stored = history.storage, history.inputs
-    changes: dict[str, object] = {}
+    changes: dict[str, object] = {"steering": steering_after(history, config)}
     if not own_data or any(map(storage.damage, stored.data.files)):
         changes["data"] = prepare_data(storage, config, stored.data)
-    if has_iterations_left(history, config):  # Otherwise the old code is what made the result.
+    if has_iterations_left(
+        history.progress(), config
+    ):  # Otherwise the old code is what made the result.
         changes |= {"code": digests_of(trial.code), "spaces": trial.spaces or stored.spaces}
     if (kept := history.config.storage.keep_rollouts) and kept != config.storage.keep_rollouts:
         changes["pruned"] = max(stored.pruned, history.furthest - kept)

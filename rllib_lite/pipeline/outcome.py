@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError
+from rllib_lite.pipeline.stopping import with_evaluation
 from rllib_lite.storage.records import (
     Checkpoint,
     Collected,
@@ -73,12 +74,8 @@ def progress_after(
     }
     if config.filter and skips >= config.filter.max_skips:
         changes["stop_reason"] = f"no group passed the filter {skips} times in a row: {why_empty}"
-    if evaluation:
-        mean = evaluation.mean_return
-        changes |= {"eval_return": mean, "eval_success": evaluation.success_rate}
-        if before.best_return is None or mean >= before.best_return:
-            changes |= {"best_iteration": checkpoint.iteration, "best_return": mean}
-    return before.model_copy(update=changes)
+    after = before.model_copy(update=changes)
+    return with_evaluation(after, evaluation, config) if evaluation else after
 
 
 def metrics_of(
@@ -101,6 +98,8 @@ def metrics_of(
         "success_rate": tally.successes / episodes if tally.judged else None,
         "eval_return": evaluation.mean_return if evaluation else None,
         "eval_success": evaluation.success_rate if evaluation else None,
+        **{name: total / count for name, (total, count) in sorted(tally.info.items())},
+        **{f"eval_{name}": mean for name, mean in (evaluation.info if evaluation else {}).items()},
         "restarted_episodes": tally.restarted,
         "rounds": len(outcome.collected),
         "skipped": outcome.selection.why_empty is not None,

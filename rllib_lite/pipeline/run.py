@@ -15,6 +15,8 @@ from rllib_lite.pipeline.datasets import prepare_data
 from rllib_lite.pipeline.evaluation import Scorer
 from rllib_lite.pipeline.identity import identity_of
 from rllib_lite.pipeline.outcome import Outcome, metrics_of, progress_after
+from rllib_lite.pipeline.steering import config_at
+from rllib_lite.pipeline.stopping import figure_of, has_iterations_left, why_finished
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import behind_name
 from rllib_lite.storage.records import (
@@ -58,6 +60,8 @@ class Run:
     ) -> None:
         """`code` is a digest of the user's code as it is now."""
         self.config, self.store, self.storage = config, store, store.storage
+        self.requested, self._code = config, code
+        """`config` differs from it while iterations from before a change are remade."""
         self.workers, self.inputs, self.data = workers, inputs, inputs.data
         self.agent, self.clock = agent_for(config), Clock()
         self.cache = StageCache(store, identity_of(config, self.data.digests, code))
@@ -92,10 +96,7 @@ class Run:
 
     @property
     def has_iterations_left(self) -> bool:
-        progress = self.store.progress
-        return not progress or (
-            progress.iteration < self.config.iterations and not progress.stop_reason
-        )
+        return has_iterations_left(self.store.progress, self.requested)
 
     @property
     def is_over(self) -> bool:
@@ -106,6 +107,14 @@ class Run:
     def is_quick(self) -> bool:
         """Whether the next iteration can go into a block, judging by the last."""
         return not self.cache.waits_for_disk and self.has_iterations_left
+
+    def follow_steering(self) -> None:
+        """Take on the settings of the next iteration's time."""
+        config = config_at(self.iteration + 1, self.requested, self.inputs.steering)
+        if config is not self.config and config != self.config:
+            self.config = config
+            self.cache = StageCache(self.store, identity_of(config, self.data.digests, self._code))
+            self.workers.reconfigure(config)
 
     def slow_down(self) -> None:
         """Have the next iteration run as separate tasks, each with its retries."""
@@ -140,14 +149,16 @@ class Run:
         after = after.model_copy(update={"resolved": resolved})
         metrics = metrics_of(after, outcome, evaluation, tally, seconds, self.agent.metrics(tally))
         self.store.commit(after, metrics)
-        self._loggers.log(metrics, after.env_steps)
+        self._loggers.log(metrics)
         self.cache.waits_for_disk = sum(outcome.seconds.values()) >= QUICK_SECONDS
         for result in (*outcome.collected, trained):
             self._say(result.notices)
         if evaluation:
             self._say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
         if tally.restarted:
-            self._say({"restarted": _RESTARTED.format(self.config.env.id)})
+            env = self.config.env
+            wrapped = f", in the wrappers {', '.join(own.id for own in env.wrappers)},"
+            self._say({"restarted": _RESTARTED.format(env.id + wrapped * bool(env.wrappers))})
         for listener in self.listeners:
             listener(metrics)
         _log.info("iteration %d done", after.iteration, extra={"metrics": metrics})
@@ -176,9 +187,12 @@ class Run:
     def finish(self, evaluation: Evaluation) -> None:
         for notice in evaluation.notices.values():
             _log.warning("%s", notice)
-        reason = self.progress.stop_reason
+        figure_of(evaluation, self.requested.evaluation.best_by, "evaluation.best_by")
+        stuck = self.progress.stop_reason
         self.store.set_status(
-            "stopped" if reason else "finished", reason=reason, evaluation=evaluation.model_dump()
+            "stopped" if stuck else "finished",
+            reason=stuck or why_finished(self.progress, self.requested),
+            evaluation=evaluation.model_dump(),
         )
 
     @contextlib.contextmanager
@@ -208,7 +222,10 @@ class Run:
         self.clock = Clock()
         self.slow_down()
         try:
-            with self._loggers.opened(self.storage.root):
+            settings = self.requested.model_dump(mode="json")
+            with self._loggers.opened(
+                self.storage.root, settings, lambda: History(self.storage).metrics()
+            ):
                 yield
         except BaseException as error:
             with contextlib.suppress(Error):  # The disk may be what failed.

@@ -6,6 +6,8 @@ to it. Outputs are [n, size] and actions [n, *space.shape].
 """
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional
+
+from rllib_lite.spaces import SpaceTree, is_nested, option_counts, side_by_side
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _ENDLESS = {"float32": 1e18, "float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
@@ -22,6 +26,8 @@ _ENDLESS = {"float32": 1e18, "float16": 65504, "int32": 2**31 - 1, "uint32": 2**
 class Distribution(nn.Module):
     size: int
     """How many outputs the network must give."""
+    dtype = torch.int64
+    """That of the actions that `choose` gives."""
 
     def __init__(self, space: Any, size: int) -> None:
         super().__init__()
@@ -52,6 +58,14 @@ class Distribution(nn.Module):
         """A copy of `actions` that the space contains."""
         return actions.astype(self.space.dtype)
 
+    def split(self, actions: Tensor) -> list[Tensor]:
+        """One tensor for each leaf of the space, as a batch stores them."""
+        return [actions]
+
+    def join(self, leaves: Sequence[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        return leaves[0]
+
 
 class Categorical(Distribution):
     """Discrete and MultiDiscrete, sampled by the Gumbel-max trick."""
@@ -59,7 +73,7 @@ class Categorical(Distribution):
     start: Tensor
 
     def __init__(self, space: Any) -> None:
-        self._counts = np.ravel(space.nvec if space.shape else space.n).tolist()
+        self._counts = option_counts(space)
         super().__init__(space, sum(self._counts))
         self._start = np.ravel(space.start).astype(np.int64)
         self.register_buffer("start", torch.tensor(self._start), persistent=False)
@@ -90,6 +104,8 @@ class Categorical(Distribution):
 
 class Bernoulli(Distribution):
     """MultiBinary."""
+
+    dtype = torch.int8
 
     def __init__(self, space: spaces.MultiBinary) -> None:
         super().__init__(space, math.prod(space.shape))
@@ -130,12 +146,13 @@ class Gaussian(Distribution):
         self.log_std = nn.Parameter(torch.tensor(initial_log_std - math.log(2) * scaled).float())
         # A narrow range far from zero needs all the digits that the space has.
         self._dtype = np.promote_types(np.float32, space.dtype)
+        self.dtype = getattr(torch, self._dtype.name if self._is_scaled else "float32")
         for name, values in (("centre", self._centre), ("scale", self._scale)):
             self.register_buffer(name, torch.tensor(values), persistent=False)
 
     def ignore_bounds(self) -> None:
         """Before any weights are loaded."""
-        self._is_scaled = False
+        self._is_scaled, self.dtype = False, torch.float32
         nn.init.constant_(self.log_std, self._initial_log_std)
 
     def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
@@ -184,7 +201,64 @@ def _centre_and_scale(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
 
 
+class Joint(Distribution):
+    """Dict and Tuple: independent parts. An action is all their entries in a row of float64."""
+
+    def __init__(self, space: Space[Any], initial_log_std: float) -> None:
+        tree = SpaceTree(space)
+        parts = [distribution_for(leaf.space, initial_log_std) for leaf in tree.leaves]
+        super().__init__(space, sum(part.size for part in parts))
+        self.parts, self._parts, self._tree = nn.ModuleList(parts), parts, tree
+        self._outputs = _stretches([part.size for part in parts])
+        self._entries = _stretches([math.prod(part.space.shape) for part in parts])
+
+    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
+        return np.concatenate([part.noise(rng, *size) for part in self._parts], -1)
+
+    def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        chosen = [
+            part.choose(outputs[:, own], None if noise is None else noise[:, own])
+            for part, own in zip(self._parts, self._outputs, strict=True)
+        ]
+        return np.concatenate([own.reshape(len(outputs), -1) for own in chosen], 1, dtype=float)
+
+    def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        each = zip(self._parts, self._outputs, self.split(actions), strict=True)
+        found = [part.assess(outputs[:, own], taken) for part, own, taken in each]
+        log_probs, entropy = (torch.stack(own).sum(0) for own in zip(*found, strict=True))
+        return log_probs, entropy
+
+    def greedy(self, outputs: Tensor) -> Tensor:
+        each = zip(self._parts, self._outputs, strict=True)
+        return torch.cat([part.greedy(outputs[:, own]).double() for part, own in each], 1)
+
+    def for_env(self, actions: np.ndarray) -> np.ndarray:
+        each = zip(self._parts, self.split(torch.from_numpy(actions)), strict=True)
+        leaves = [part.for_env(own.numpy()) for part, own in each]
+        # Plain ints for Discrete, which an environment may well use as keys or indices.
+        rows = [
+            own.tolist() if isinstance(part.space, spaces.Discrete) else list(map(np.asarray, own))
+            for part, own in zip(self._parts, leaves, strict=True)
+        ]
+        return side_by_side([self._tree.unflatten(row) for row in zip(*rows, strict=True)])
+
+    def split(self, actions: Tensor) -> list[Tensor]:
+        return [
+            actions[:, own].reshape(-1, *part.space.shape).to(part.dtype).contiguous()
+            for part, own in zip(self._parts, self._entries, strict=True)
+        ]
+
+    def join(self, leaves: Sequence[Tensor]) -> Tensor:
+        return torch.cat([leaf.reshape(len(leaf), -1).double() for leaf in leaves], 1)
+
+
+def _stretches(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
 def distribution_for(space: Space[Any], initial_log_std: float) -> Distribution:
+    if is_nested(space):
+        return Joint(space, initial_log_std)
     if isinstance(space, spaces.Box):
         return Gaussian(space, initial_log_std)
     return Bernoulli(space) if isinstance(space, spaces.MultiBinary) else Categorical(space)

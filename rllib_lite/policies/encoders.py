@@ -24,11 +24,14 @@ class Encoder(nn.Module):
     """
 
     def __init__(
-        self, observation_space: Space[Any], channels: Sequence[int] = (16, 32, 32)
+        self,
+        observation_space: Space[Any],
+        channels: Sequence[int] = (16, 32, 32),
+        cnn: str = "small",
     ) -> None:
         super().__init__()
         self._leaves = SpaceTree(observation_space).leaves
-        parts = [_part_for(leaf.space, channels) for leaf in self._leaves]
+        parts = [_part_for(leaf.space, channels, cnn) for leaf in self._leaves]
         self.parts = nn.ModuleList(parts)
         self.size: int = sum(part.size for part in parts)
 
@@ -66,6 +69,34 @@ class ConvNet(nn.Module):
         return features.reshape(*obs.shape[:-3], self.size)
 
 
+class _NatureNet(nn.Module):
+    """The CNN of Mnih et al. (2015)."""
+
+    size = 512
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self._shape, self.as_floats = space.shape, AsFloats(space)
+        self._channels_last = space.shape[2] <= space.shape[0]
+        depth, *sides = np.roll(space.shape, int(self._channels_last)).tolist()
+        layers: list[nn.Module] = []
+        for filters, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+            layers += [nn.Conv2d(depth, filters, kernel, stride), nn.ReLU(inplace=True)]
+            depth, sides = filters, [(side - kernel) // stride + 1 for side in sides]
+        self.convolutions = nn.Sequential(*layers)
+        self.features = nn.Linear(depth * math.prod(sides), self.size)
+        for layer in (*layers[::2], self.features):
+            initialize(layer, math.sqrt(2))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        images = self.as_floats(obs).reshape(-1, *self._shape)
+        images = images.permute(0, 3, 1, 2) if self._channels_last else images
+        # With the channels innermost, a CPU need not reorder each layer's inputs and outputs.
+        maps = self.convolutions(images.contiguous(memory_format=torch.channels_last))
+        features = self.features(maps.permute(0, 2, 3, 1).flatten(1)).relu()
+        return features.reshape(*obs.shape[:-3], self.size)
+
+
 class AsFloats(nn.Module):
     """Values of a space as float32. Bytes go from their bounds to [0, 1]."""
 
@@ -86,7 +117,11 @@ class AsFloats(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if values.dtype != torch.uint8:
             return values.float()
-        return (values.float() - self.low) / self.span if self._has_bounds else values.float() / 255
+        return (
+            (values.float() - self.low) / self.span
+            if self._has_bounds
+            else values.float().div_(255)
+        )
 
 
 class _Flat(nn.Module):
@@ -121,13 +156,15 @@ class _OneHot(nn.Module):
         return (values.index_select(-1, self.entry) == self.choice).float()
 
 
-def _part_for(space: Any, channels: Sequence[int]) -> ConvNet | _Flat | _OneHot:
+def _part_for(
+    space: Any, channels: Sequence[int], cnn: str
+) -> ConvNet | _NatureNet | _Flat | _OneHot:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space)
     if channels and isinstance(space, spaces.Box) and len(shape := space.shape) == 3:
         sides = shape[1], max(shape[0], shape[2])
         if min(sides) >= _SMALLEST_SIDE:
-            return ConvNet(space, channels)
+            return _NatureNet(space) if cnn == "nature" else ConvNet(space, channels)
     return _Flat(space)
 
 

@@ -33,9 +33,10 @@ class FullyConnectedNet(nn.Module):
         activation: str = "tanh",
         channels: Sequence[int] = (16, 32, 32),
         critic: bool = True,
+        cnn: str = "small",
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(observation_space, channels)
+        self.encoder = Encoder(observation_space, channels, cnn)
         widths = [self.encoder.size, *hidden]
         self.actor = _layers(widths, output_size, activation, _ACTOR_GAIN)
         self.critic = _layers(widths, 1, activation, 1.0) if critic else None
@@ -57,7 +58,7 @@ class RecurrentNet(nn.Module):
         self, observation_space: Space[Any], output_size: int, config: ModelConfig, critic: bool
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(observation_space, config.channels)
+        self.encoder = Encoder(observation_space, config.channels, config.cnn)
         core, widths = _CORES[str(config.memory)], [config.memory_size, *config.hidden]
         self.actor_core = core(self.encoder.size, config.memory_size)
         self.actor = _layers(widths, output_size, config.activation, _ACTOR_GAIN)
@@ -88,7 +89,13 @@ def build_model(
         return RecurrentNet(spaces[0], output_size, config, critic)
     if not config.id:
         return FullyConnectedNet(
-            *spaces, output_size, config.hidden, config.activation, config.channels, critic
+            *spaces,
+            output_size,
+            config.hidden,
+            config.activation,
+            config.channels,
+            critic,
+            config.cnn,
         )
     build = import_callable(config.id, "model.id")
     try:

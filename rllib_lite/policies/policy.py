@@ -13,12 +13,17 @@ from torch import Tensor, nn
 
 from rllib_lite.config.schema import Config, DynamicsConfig, ModelConfig
 from rllib_lite.errors import InputError
+from rllib_lite.masks import mask_length
 from rllib_lite.policies.distributions import Gaussian, distribution_for
 from rllib_lite.policies.dynamics import DynamicsModel
 from rllib_lite.policies.encoders import AsFloats
+from rllib_lite.policies.inputs import given_leaves
 from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.networks import build_model, is_plain
-from rllib_lite.spaces import SpaceTree, space_from_json, space_to_json
+from rllib_lite.spaces import SpaceTree, is_nested, space_from_json, space_to_json
+
+_ILLEGAL = -1e9
+"""The logit of a masked action. Minus infinity would make NaN of its share of the entropy."""
 
 
 @contextlib.contextmanager
@@ -33,7 +38,8 @@ class Policy(nn.Module):
     """Users call `act` and `reset`, and read `dynamics_model`.
 
     Inside the package, observations are a list of leaves. Each is [n, ...], or for `forward` of a
-    recurrent policy [n, time, ...]. A state is a list of tensors, each [n, ...].
+    recurrent policy [n, time, ...]. The action mask, if there is one, is the last leaf. A state is
+    a list of tensors, each [n, ...].
     """
 
     def __init__(
@@ -44,10 +50,12 @@ class Policy(nn.Module):
         critic: bool,
         seed: int = 0,
         dynamics: DynamicsConfig | None = None,
+        is_masked: bool = False,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
-        self.tree = SpaceTree(observation_space)
+        self.is_masked, self.action_tree = is_masked, SpaceTree(action_space)
+        self.tree = SpaceTree(observation_space, mask_length(action_space) if is_masked else 0)
         self._config, self.has_critic, self._dynamics = config, critic, dynamics
         self.distribution = distribution_for(action_space, config.initial_log_std)
         both = observation_space, action_space
@@ -69,7 +77,8 @@ class Policy(nn.Module):
 
     @classmethod
     def for_run(cls, config: Config, both: tuple[Space[Any], Space[Any]], seed: int = 0) -> Policy:
-        return cls(*both, config.model, config.algorithm.has_critic, seed, config.dynamics)
+        critic, is_masked = config.algorithm.has_critic, config.env.action_mask
+        return cls(*both, config.model, critic, seed, config.dynamics, is_masked)
 
     def ignore_bounds(self) -> None:
         """Act as checkpoints of format 1 do: bytes are divided by 255, and actions not scaled."""
@@ -78,34 +87,45 @@ class Policy(nn.Module):
             if isinstance(part, AsFloats | Gaussian):
                 part.ignore_bounds()
 
-    def reset(self) -> None:
-        """Forget the episode so far. Call it before each new one, if the policy is recurrent."""
-        self._state = None
+    def reset(self, rows: Any = None) -> None:
+        """Forget the episode so far. Call it before each new one, if the policy is recurrent.
 
-    def act(self, obs: Any, *, deterministic: bool = True) -> Any:
-        """The action for one observation, as the environment takes it."""
-        leaves = []
-        for leaf in self.tree.leaves:
-            try:
-                value = np.array(leaf.pick(obs), leaf.space.dtype)
-            except (TypeError, ValueError, LookupError):
-                raise InputError(
-                    f"act takes one observation, where {leaf.name} is in "
-                    f"{leaf.space}, and got {obs!r:.200}"
-                ) from None
-            if value.shape != leaf.space.shape:
-                raise InputError(
-                    f"{leaf.name} has shape {value.shape}; "
-                    f"act takes one observation, where it has shape {leaf.space.shape}"
-                )
-            leaves.append(torch.from_numpy(value[None]).to(next(self.parameters()).device))
+        `rows` names those of a batch whose episodes have ended, by positions or by booleans.
+        """
+        if rows is None:
+            self._state = None
+        elif self._state:
+            self._state = [part.clone() for part in self._state]
+            for kept, initial in zip(self._state, self.initial_state(), strict=True):
+                kept[torch.as_tensor(np.arange(len(kept))[rows])] = initial.detach()
+
+    def act(self, obs: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """The action for one observation, as the environment takes it.
+
+        For a batch of observations it is a batch of actions, as a vector environment takes it.
+        """
+        given, is_batch = given_leaves(self.tree, self.action_space, obs, action_mask)
+        count, device = len(given[0]), next(self.parameters()).device
+        if self._state and len(self._state[0]) != count:
+            raise InputError(
+                f"the policy remembers {len(self._state[0])} episodes, and got {count} "
+                "observations; call reset() first"
+            )
         with torch.inference_mode():
-            state = self._state or [part[None] for part in self.initial_state()]
-            found, self._state = self.step(leaves, state)
-        outputs = found.cpu().numpy()
-        noise = None if deterministic else self.distribution.noise(np.random.default_rng(), 1)
-        action = self.distribution.for_env(self.distribution.choose(outputs, noise))[0]
-        return int(action) if isinstance(self.action_space, spaces.Discrete) else action
+            state = self._state or [torch.stack([part] * count) for part in self.initial_state()]
+            found, self._state = self.step(
+                [torch.from_numpy(own).to(device) for own in given], state
+            )
+        noise = None if deterministic else self.distribution.noise(np.random.default_rng(), count)
+        actions = self.distribution.for_env(self.distribution.choose(found.cpu().numpy(), noise))
+        if not is_batch:
+            return int(actions[0]) if isinstance(self.action_space, spaces.Discrete) else actions[0]
+        if is_nested(self.action_space):
+            parts = self.action_tree.leaves
+            return self.action_tree.unflatten(
+                [np.array([*map(one.pick, actions)]) for one in parts]
+            )
+        return actions
 
     def normalize(self, obs: Sequence[Tensor]) -> list[Tensor]:
         moments = self._normalized
@@ -128,6 +148,8 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         """What the distribution takes, [..., size], and the next state."""
         outputs, after = self.model(self.tree.unflatten(normalized), list(state))
+        if self.is_masked:
+            outputs = outputs.float().masked_fill(~normalized[-1], _ILLEGAL)
         return outputs.float(), list(after)
 
     def step(self, obs: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -156,6 +178,7 @@ class Policy(nn.Module):
             "model": self._config.model_dump(mode="json"),
             "critic": self.has_critic,
             "uses_bounds": self.uses_bounds,
+            "action_mask": self.is_masked,
             "dynamics": self._dynamics and self._dynamics.model_dump(mode="json"),
         }
 
@@ -167,6 +190,7 @@ class Policy(nn.Module):
             ModelConfig(**blueprint["model"]),
             blueprint["critic"],
             dynamics=blueprint["dynamics"] and DynamicsConfig(**blueprint["dynamics"]),
+            is_masked=blueprint.get("action_mask", False),
         )
         if not blueprint.get("uses_bounds"):
             policy.ignore_bounds()

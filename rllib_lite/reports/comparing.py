@@ -75,6 +75,12 @@ class Setting:
     def score(self) -> float | None:
         return float(np.mean([own.mean() for own in self.returns])) if self.returns else None
 
+    def figure(self, name: str) -> float | None:
+        """The mean of an `info.NAME` in the final evaluations."""
+        finals = [run.final_evaluation for run in self.runs]
+        found = [own.info[name] for own in finals if own and name in own.info]
+        return float(np.mean(found)) if found else None
+
     def curve(self, metric: str, against: str = "env_steps") -> Curve | None:
         """The mean and the range of the seeds, as far as half of them have come."""
         lines = []
@@ -175,7 +181,12 @@ def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
     for run in runs:
         config = run.config.model_dump(mode="json", exclude=_NO_DIFFERENCE)
         data = {key: digest[:8] for key, digest in run.data.digests.items()}
-        more = {"data": data or None, "from": run.inputs.origin}
+        more: dict[str, object] = {"data": data or None, "from": run.inputs.origin}
+        more["steered"] = [
+            {"until": steer.iteration - 1, **steer.before}
+            for steer in run.inputs.steering
+            if steer.before.keys() - {"iterations"}
+        ] or None
         values = dict(_flat(config | more))
         settings.setdefault(json.dumps(values), Setting(values)).add(run)
     every = list(settings.values())

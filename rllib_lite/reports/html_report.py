@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 
 from rllib_lite.agents import agent_for
+from rllib_lite.agents.chunks import INFO
 from rllib_lite.errors import counted
 from rllib_lite.jobs.exports import replacing
 from rllib_lite.reports import charts, wording
@@ -24,6 +25,7 @@ _CURVES = {
     "success_rate": "Success in training",
     "entropy": "Entropy",
 }
+_MOST_CURVES = 12
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -81,6 +83,20 @@ def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
         "of the seeds and its band their range.",
     )
     yield _picture(charts.curves(settings, _CURVES), "Learning curves")
+    yield from _own_figures(settings)
+
+
+def _own_figures(settings: Sequence[Setting]) -> Iterator[str]:
+    runs = [run for setting in settings for run in setting.runs]
+    keys = {name for run in runs for line in run.metrics() for name in line}
+    keys |= {name for run in runs if run.final_evaluation for name in run.final_evaluation.info}
+    if names := sorted(name for name in keys - {"info.success"} if name.startswith(INFO)):
+        yield _tag("h3", "The environment's own figures")
+        means = {name: [setting.figure(name) for setting in settings] for name in names}
+        rows = [[name] + ["" if x is None else f"{x:.5g}" for x in means[name]] for name in names]
+        yield _table(("in the final evaluation", *(setting.label for setting in settings)), rows)
+        titles = {name: f"{name} in training" for name in names[:_MOST_CURVES]}
+        yield _picture(charts.curves(settings, titles), "The environment's own figures")
 
 
 def _differences(settings: Sequence[Setting], keys: Sequence[str]) -> Iterator[str]:
@@ -96,7 +112,11 @@ def _time(settings: Sequence[Setting]) -> Iterator[str]:
     yield _tag("h2", "Time per stage")
     lines = [line for setting in settings for run in setting.runs for line in run.metrics()[-1:]]
     timed = {name: None for line in sorted(lines, key=len, reverse=True) for name in line}
-    ran = [name.removesuffix("_seconds") for name in timed if name.endswith("_seconds")]
+    ran = [
+        name.removesuffix("_seconds")
+        for name in timed
+        if name.endswith("_seconds") and INFO not in name
+    ]
     ran = [stage for stage in ran if stage != "work"]
     rows = []
     for setting in settings:

@@ -7,6 +7,7 @@ from rllib_lite.errors import counted
 from rllib_lite.storage.records import EvaluationSummary, Summary
 
 Lines = dict[str, str | None]
+_MOST_FIGURES = 12
 
 
 def score(mean: float | None, interval: list[float] | None, success: float | None) -> str | None:
@@ -16,6 +17,13 @@ def score(mean: float | None, interval: list[float] | None, success: float | Non
     if interval:
         text += f" (95% interval {interval[0]:.5g} to {interval[1]:.5g})"
     return text + ("" if success is None else f", {success:.0%} success")
+
+
+def figures(info: Mapping[str, float]) -> str:
+    """The environment's own. Its success has a place beside the return."""
+    parts = [f"{name} {mean:.5g}" for name, mean in info.items() if name != "info.success"]
+    more = f", and {len(parts) - _MOST_FIGURES} more" * (len(parts) > _MOST_FIGURES)
+    return ", ".join(parts[:_MOST_FIGURES]) + more
 
 
 def run_lines(summary: Summary) -> Lines:
@@ -29,6 +37,7 @@ def run_lines(summary: Summary) -> Lines:
         "evaluation": score(
             summary["eval_return"], summary["eval_interval"], summary["eval_success"]
         ),
+        "info": figures(summary["eval_info"]),
         "weights": (summary["weights_digest"] or "")[:16],
     }
 
@@ -40,6 +49,7 @@ def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
         "mean": score(
             evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
         ),
+        "info": figures(evaluation["info"]),
         "results": evaluation["results"],
         "video": evaluation["video"],
     }
@@ -50,12 +60,14 @@ def tick_lines(entry: Mapping[str, Any]) -> Lines:
     lines: Lines = {"outcome": entry["event"], "why": entry["reason"]}
     if not (verdict := entry["verdict"]):
         return lines
-    lines["candidate"] = f"return {verdict['candidate_return']:.5g}, from tick {entry['tick']}"
+    lines["candidate"] = (
+        f"{verdict['figure']} {verdict['candidate_return']:.5g}, from tick {entry['tick']}"
+    )
     if verdict["champion_return"] is None:
         return lines | {"why": "there was no champion to beat", "played on": _played(entry)}
     return lines | {
         "why": _gain(verdict),
-        "champion": f"return {verdict['champion_return']:.5g}, as it was before this tick",
+        "champion": f"{verdict['figure']} {verdict['champion_return']:.5g}, before this tick",
         "played on": f"the same {_played(entry)}",
     }
 
@@ -64,12 +76,11 @@ def comparison(entry: Mapping[str, Any]) -> str:
     """The same in one line."""
     if not (verdict := entry["verdict"]):
         return entry["reason"] or ""
-    ours = f"candidate {verdict['candidate_return']:.5g}"
+    ours = f"{verdict['figure']}: candidate {verdict['candidate_return']:.5g}"
     if verdict["champion_return"] is None:
         return f"{ours} on {_played(entry)}, with no champion to beat"
-    return (
-        f"{ours}, champion {verdict['champion_return']:.5g} on {_played(entry)}; {_gain(verdict)}"
-    )
+    theirs = f"champion {verdict['champion_return']:.5g}"
+    return f"{ours}, {theirs} on {_played(entry)}; {_gain(verdict)}"
 
 
 def _played(entry: Mapping[str, Any]) -> str:

@@ -206,6 +206,7 @@ class History:
             eval_return=final["mean_return"] if final else latest[0],
             eval_interval=final["return_interval"] if final else None,
             eval_success=final["success_rate"] if final else latest[1],
+            eval_info=final.get("info", {}) if final else {},
             weights_digest=progress.checkpoint.weights_digest if progress else None,
             run_dir=str(self.storage.root),
         )

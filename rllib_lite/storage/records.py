@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
 Metrics = dict[str, int | float | bool | None]
@@ -46,6 +46,15 @@ class RunData(Record):
         return tuple({own.file: None for own in (self.training, self.evaluation) if own})
 
 
+class Steer(Record):
+    """A change of steering settings, or of the number of iterations that schedules span."""
+
+    iteration: int
+    """The first with the new values."""
+    before: dict[str, JsonValue]
+    """The values until then, by dotted key."""
+
+
 class RunInputs(Record):
     """What a run depends on beside its config. The defaults are what run format 1 leaves out."""
 
@@ -62,6 +71,7 @@ class RunInputs(Record):
     """Whether first weights that are random scale bytes and actions by their bounds."""
     pruned: int = 0
     """Up to this iteration, batches were removed under an earlier `storage.keep_rollouts`."""
+    steering: tuple[Steer, ...] = ()
 
 
 class Checkpoint(Record):
@@ -111,6 +121,8 @@ class Tally(Record):
     judged: int = 0
     """Episodes of which it is known whether they succeeded."""
     successes: float = 0
+    info: dict[str, tuple[float, int]] = {}
+    """For each `info.NAME`, its sum and the number of episodes that had it."""
     restarted: int = 0
     """Open episodes that could not be restored and were replaced by fresh ones."""
     excluded: int = 0
@@ -125,7 +137,14 @@ class Tally(Record):
 
     @classmethod
     def total(cls, tallies: Sequence[Self]) -> Self:
-        return cls(**{name: sum(getattr(t, name) for t in tallies) for name in cls.model_fields})
+        if len(tallies) == 1:
+            return tallies[0]
+        info: dict[str, tuple[float, int]] = {}
+        for name, (total, count) in (item for tally in tallies for item in tally.info.items()):
+            before = info.get(name, (0, 0))
+            info[name] = before[0] + total, before[1] + count
+        names = cls.model_fields.keys() - {"info"}
+        return cls(info=info, **{name: sum(getattr(t, name) for t in tallies) for name in names})
 
 
 class Part(NamedTuple):
@@ -221,6 +240,8 @@ class Evaluation(Result):
     return_interval: tuple[float, float] | None
     """Student's 95% interval for the mean."""
     success_rate: float | None
+    info: dict[str, float] = {}
+    """The mean of each `info.NAME`, over the episodes that had it."""
     results: File
 
     @property
@@ -244,6 +265,12 @@ class Progress(Record):
     eval_success: float | None = None
     best_iteration: int | None = None
     best_return: float | None = None
+    """Its mean of `evaluation.best_by`, which is the return by default."""
+    yardstick: str = ""
+    """How the best and the latest evaluation were scored."""
+    stale_evaluations: int = 0
+    """Periodic evaluations in a row that have not beaten the best."""
+    eval_seconds: float = 0
     resolved: Resolved = {}
 
     @property
@@ -263,6 +290,7 @@ class Summary(TypedDict):
     eval_return: float | None
     eval_interval: list[float] | None
     eval_success: float | None
+    eval_info: dict[str, float]
     weights_digest: str | None
     run_dir: str
 
@@ -275,5 +303,6 @@ class EvaluationSummary(TypedDict):
     mean_return: float
     return_interval: list[float] | None
     success_rate: float | None
+    info: dict[str, float]
     results: str
     video: str | None

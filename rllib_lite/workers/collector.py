@@ -3,14 +3,17 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from torch import nn
 
 from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Player
+from rllib_lite.agents.chunks import info_columns
 from rllib_lite.agents.collectors import Collector
 from rllib_lite.agents.evaluation import evaluation_episode, finished_episodes, play_to_the_end
+from rllib_lite.data.arrow import is_compressed, join_compressed
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import OneInstance
 from rllib_lite.errors import FAILURES
@@ -32,8 +35,11 @@ class CollectorRole:
         factory, rollout = assignment.factory, assignment.config.rollout
         # With one environment to a process, evaluation borrows it: there may be no room for two.
         is_alone = rollout.envs == max(rollout.workers, 1)
-        self._only = OneInstance(factory.config, factory.source) if is_alone else None
+        self._only = (
+            OneInstance(factory.config, factory.source, factory.wrappers) if is_alone else None
+        )
         self._factory, self._agent = self._only or factory, agent_for(self._config)
+        self._judging = factory.for_evaluation
         is_large = self._agent.is_large
         self.threads = threads_of(assignment, "collector", world_size) if is_large else 1
         self._device = device_of(assignment) if is_large else "cpu"
@@ -53,6 +59,8 @@ class CollectorRole:
             collector, restarted = self._collector, 0
             if collector is None or saved != self._open_episodes:
                 self._close_collector()
+                if self._only and self._judging:
+                    self._close_evaluator()
                 collector = self._agent.collector(
                     policy, self._factory, rank, self._table(problems)
                 )
@@ -64,17 +72,18 @@ class CollectorRole:
                 played = collector.collect(iteration, checkpoint.rounds + round)
             seconds = time.perf_counter() - started
             batch, unscored = _scored(played)
-            part = storage.write(part_name(iteration, round, rank), batch.write, flush=False)
+            part = self._stored(part_name(iteration, round, rank), batch)
             if (left_open := collector.save()) is not None:
-                name = open_episodes_name(iteration, rank)
-                self._open_episodes = storage.write(name, left_open.write, flush=False)
+                self._open_episodes = self._stored(open_episodes_name(iteration, rank), left_open)
         tally = _tally(batch, restarted=restarted, **unscored, **self._agent.tally(batch))
         notices = self._agent.notices(policy, played)
         return Part(part, self._open_episodes, tally, seconds, notices, self.threads)
 
     def merge(self, name: str, parts: Sequence[File]) -> File:
-        batch = Batch.concat([Batch.read(self._storage.fetch(part)) for part in parts])
-        return self._storage.write(name, batch.write, flush=False)
+        paths = [self._storage.fetch(part) for part in parts]
+        if is_compressed(paths[0]):
+            return self._storage.write(name, partial(join_compressed, paths), flush=False)
+        return self._stored(name, Batch.concat([Batch.read(path) for path in paths]))
 
     def evaluate(
         self, weights: File, numbers: Sequence[int], problems: File | None
@@ -87,10 +96,13 @@ class CollectorRole:
         with self._closing_on_failure():
             if self._only:
                 self._close_collector()
+                if self._judging:
+                    self._only.close()
             if self._evaluator is None or len(self._evaluator.episodes) != lanes:
                 self._close_evaluator()
                 limit = config.evaluation.max_episode_steps
-                self._evaluator = self._agent.player(policy, self._factory, lanes, limit)
+                factory = self._judging or self._factory
+                self._evaluator = self._agent.player(policy, factory, lanes, limit)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
                 greedy = config.evaluation.deterministic
                 return play_to_the_end(self._evaluator, episodes, None if greedy else rng)
@@ -101,6 +113,10 @@ class CollectorRole:
                 closing.callback(self._only.close)
             closing.callback(self._close_collector)
             closing.callback(self._close_evaluator)
+
+    def _stored(self, name: str, batch: Batch) -> File:
+        write = partial(batch.write, compression=self._config.storage.compression)
+        return self._storage.write(name, write, flush=False)
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
@@ -161,5 +177,10 @@ def _tally(batch: Batch, **more: float) -> Tally:
         length_sum=int(episodes["length"].sum()),
         judged=len(judged),
         successes=judged.sum(),
+        info={
+            name: (own.sum(), len(own))
+            for name, values in info_columns(episodes).items()
+            if len(own := values[np.isfinite(values)])
+        },
         **more,
     )

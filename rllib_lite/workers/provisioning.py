@@ -95,6 +95,12 @@ class Workers:
             if group:
                 group.close()
 
+    def reconfigure(self, config: Config) -> None:
+        """The next call builds workers with other steering settings."""
+        self.collectors.wait_for_early()
+        self.dismiss()
+        self._config = config
+
     def release(self, *, gently: bool = False) -> None:
         """End the workers and give up the cluster. `gently` lets environments close first."""
         try:

@@ -191,6 +191,8 @@ def test_a_schedule_that_is_saved_as_it_comes_starts_its_work(served, page, depl
     tick = eventually(lambda: served.api.post("/flow_runs/filter", flow_runs=only), 90, 1)[0]
     served.api.http.delete(f"/deployments/{found}/schedules/{schedule['id']}")
 
+    if deployment == "evaluate":
+        served.api.ended(served.api.start("train", name="latest", iterations=1))
     flow_run = served.api.start(deployment, **tick["parameters"])  # Not an hour from now.
     candidate = served.folder / "runs/nightly" / CANDIDATES / "000001/rollouts"
     is_at_work = (

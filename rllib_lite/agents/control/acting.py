@@ -19,7 +19,7 @@ def forward_for(policy: Policy, state: Sequence[np.ndarray] = ()) -> Forward:
     """Good until the policy's weights change. Each call advances `state` in place."""
     space = policy.observation_space
     floats = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
-    fast = floats and is_plain(policy.model)
+    fast = floats and is_plain(policy.model) and not policy.is_masked
     return numpy_forward(policy) if fast else torch_forward(policy, state)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
@@ -14,13 +12,14 @@ import numpy as np
 from rllib_lite.agents.base import Player, Sizes, Traits, Transcripts
 from rllib_lite.agents.control.sizes import control_sizes
 from rllib_lite.agents.control.starting import check_start
+from rllib_lite.agents.control.trial import checked_spaces, trial_episodes
 from rllib_lite.config import Config
 from rllib_lite.config.schema import LONGEST_EPISODE
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.lanes import CUT_OFF, LimitedLanes, SeparateLanes
+from rllib_lite.envs.lanes import CUT_OFF, LimitedLanes
 from rllib_lite.envs.native import make_lanes
 from rllib_lite.envs.pool import PoolLanes
-from rllib_lite.errors import InputError
+from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Metrics, Notices, Progress, Tally
@@ -37,7 +36,6 @@ if TYPE_CHECKING:
     from rllib_lite.storage.state_files import Blueprint
 
 PROGRAM_ENDINGS = (".onnx", ".pt2")
-_TRIAL_STEPS = 4
 
 
 class ControlAgent:
@@ -49,7 +47,7 @@ class ControlAgent:
         self._has_left_bounds = False
 
     def try_out(self, factory: EnvFactory) -> Traits:
-        config, spaces = self._config, factory.spaces()
+        config, spaces = self._config, checked_spaces(factory, self._config.model)
         if config.env.backend == "envpool":
             PoolLanes(factory, 1)
         if not config.model.id:
@@ -64,25 +62,15 @@ class ControlAgent:
     def trial_episodes(
         self, factory: EnvFactory, problem: Problem | None
     ) -> Generator[object, None, None]:
-        """A reset and a few steps. The lanes check what those return."""
-        with contextlib.closing(SeparateLanes(factory, 1)) as lanes:
-            lanes.action_space.seed(0)
-            actions = [np.array([lanes.action_space.sample()]) for _ in range(_TRIAL_STEPS)]
-            while True:
-                lanes.reset(0, 0, copy.deepcopy(problem))
-                shown = [leaf.tobytes() for leaf in lanes.obs]
-                for action in actions:
-                    reward, terminated, truncated = lanes.step(action.copy(), np.ones(1, bool))
-                    shown += [part.tobytes() for part in (*lanes.obs, reward)]
-                    if terminated[0] or truncated[0]:
-                        break
-                yield shown
+        return trial_episodes(factory, problem)
 
     def sizes(self, traits: Traits) -> Sizes:
         return control_sizes(self._config, traits)
 
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         check_start(self._config.model, theirs, traits)
+        if theirs.get("action_mask") and not self._config.env.action_mask:
+            raise StartingWeightsError.of_setting("env.action_mask", True, False)
 
     def new_policy(
         self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
@@ -145,6 +133,8 @@ class ControlAgent:
             )
         for leaf in () if self._has_left_bounds else policy.tree.leaves:
             values = batch.steps[leaf.key("obs")].numpy()
+            # By the extremes, since comparing every pixel would take thrice the batch's memory.
+            values = np.stack([values.min(0), values.max(0)]) if values.ndim > 2 else values
             if not leaf.is_choice and (outside := leaf.outside(values)).any():
                 self._has_left_bounds = True
                 notices["bounds"] = (

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,24 +15,41 @@ from torch import Tensor, nn
 from rllib_lite.agents.control.model_trial import sample_observations
 from rllib_lite.errors import InputError
 from rllib_lite.import_strings import require_extra
+from rllib_lite.masks import MASK, is_in_observation
 from rllib_lite.policies.policy import Policy
+from rllib_lite.spaces import Leaf
 
 _METADATA = "rllib_lite"
 
 
 class _Greedy(nn.Module):
-    """Takes the raw leaves and then the state. Gives the action and then the next state."""
+    """Takes the raw leaves and the state. Gives the action's leaves and the next state."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        policy, leaves = self.policy, len(self.policy.tree.leaves)
-        outputs, state = policy.step(inputs[:leaves], inputs[leaves:])
-        space = policy.distribution.space
-        action = policy.distribution.greedy(outputs).reshape(-1, *space.shape)
-        return action.to(getattr(torch, space.dtype.name)), *state
+        policy, count = self.policy, len(_input_leaves(self.policy))
+        obs = list(inputs[:count])
+        if count < len(policy.tree.leaves):
+            each = zip(policy.tree.observed, obs, strict=True)
+            parts = [own.flatten(1) for leaf, own in each if leaf.path[0] == MASK]
+            obs.append(torch.cat(parts, 1).bool())
+        outputs, state = policy.step(obs, inputs[count:])
+        spaces = [leaf.space for leaf in policy.action_tree.leaves]
+        actions = policy.distribution.greedy(outputs).split(
+            [math.prod(own.shape) for own in spaces], 1
+        )
+        return *(
+            action.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
+            for action, space in zip(actions, spaces, strict=True)
+        ), *state
+
+
+def _input_leaves(policy: Policy) -> tuple[Leaf, ...]:
+    """A mask that is part of the observation is not asked for twice."""
+    return policy.tree.observed if is_in_observation(policy.tree.space) else policy.tree.leaves
 
 
 def export_policy(policy: Policy, ending: str) -> tuple[bytes, dict[str, Any]]:
@@ -41,10 +59,12 @@ def export_policy(policy: Policy, ending: str) -> tuple[bytes, dict[str, Any]]:
     policy.dynamics_model = None
     program, initial = _Greedy(policy.requires_grad_(False)).eval(), policy.initial_state()
     # Three rows, since torch takes an axis of one for a constant.
-    example = (*sample_observations(policy, 3), *(torch.stack([part] * 3) for part in initial))
-    inputs = [leaf.name for leaf in policy.tree.leaves]
+    inputs = [leaf.name for leaf in _input_leaves(policy)]
+    obs = sample_observations(policy, 3)[: len(inputs)]
+    example = (*obs, *(torch.stack([part] * 3) for part in initial))
     inputs += [f"state_in.{at}" for at in range(len(initial))]
-    outputs = ["action", *(f"state_out.{at}" for at in range(len(initial)))]
+    outputs = [".".join(leaf.key("action")) for leaf in policy.action_tree.leaves]
+    outputs += [f"state_out.{at}" for at in range(len(initial))]
     facts = {
         "format": "policy",
         "version": 1,

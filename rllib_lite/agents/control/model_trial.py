@@ -120,6 +120,8 @@ def sample_observations(policy: Policy, *leading: int) -> list[Tensor]:
         if values.dtype.kind == "f":
             values = np.nan_to_num(values).clip(-1, 1).clip(space.low, space.high)
         leaves.append(torch.from_numpy(values.reshape(*leading, *space.shape)))
+    if policy.is_masked:
+        leaves[-1].fill_(True)
     return leaves
 
 

@@ -3,18 +3,17 @@
 import math
 from itertools import pairwise
 
-import numpy as np
 from gymnasium import spaces
 
 from rllib_lite.agents.base import WEIGHT_BYTES, Sizes, Traits
 from rllib_lite.config import Config
-from rllib_lite.spaces import Leaf, SpaceTree
+from rllib_lite.spaces import Leaf, SpaceTree, option_counts
 
 _LANE_BYTES = 2048
 _STEP_BYTES = 32
 """Action, reward, log-probability, entropy, value and advantage."""
-_BATCH_COPIES = 3
-"""A collector's tape, the batch cut from it, and the learner's."""
+_BATCH_COPIES = 2
+"""A collector's and the learner's."""
 
 
 def control_sizes(config: Config, traits: Traits) -> Sizes:
@@ -23,7 +22,8 @@ def control_sizes(config: Config, traits: Traits) -> Sizes:
     leaves = SpaceTree(
         unknown if traits.observation_space is None else traits.observation_space
     ).leaves
-    outputs = _width(Leaf((), unknown if traits.action_space is None else traits.action_space))
+    actions = SpaceTree(unknown if traits.action_space is None else traits.action_space)
+    outputs = sum(map(_width, actions.leaves))
     step = _STEP_BYTES + 4 * outputs
     step += sum(math.prod(leaf.space.shape) * leaf.space.dtype.itemsize for leaf in leaves)
     sizes = {}
@@ -56,9 +56,7 @@ def _width(leaf: Leaf) -> int:
     """How many numbers stand for `leaf` in a network. A choice has one for each option."""
     space = leaf.space
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return sum(
-            np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n).tolist()
-        )
+        return sum(option_counts(space))
     return math.prod(space.shape)
 
 

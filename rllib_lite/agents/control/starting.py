@@ -3,13 +3,16 @@
 import logging
 from typing import Any
 
+from gymnasium import Space
+
 from rllib_lite.agents.base import Traits
 from rllib_lite.config.schema import ModelConfig
-from rllib_lite.errors import StartingWeightsError
+from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.spaces import SpaceTree, space_from_json, space_to_json
 from rllib_lite.storage.state_files import Blueprint
 
 _log = logging.getLogger(__name__)
+Spaces = tuple[Space[Any], Space[Any]]
 
 
 def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
@@ -17,7 +20,7 @@ def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
     if "model" not in theirs:
         raise StartingWeightsError("they are a language model's. Give a run of this kind")
     before = ModelConfig(**theirs["model"])
-    shaping = ["hidden", "activation", "memory", "normalize_observations"]
+    shaping = ["hidden", "activation", "cnn", "memory", "normalize_observations"]
     for name in shaping + ["memory_size"] * bool(model.memory):
         if (there := getattr(before, name)) != (here := getattr(model, name)):
             raise StartingWeightsError.of_setting(f"model.{name}", there, here)
@@ -38,6 +41,16 @@ def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
                     f"{name} is {space_from_json(theirs[name])} there and {space} here. Keep that "
                     "run's spaces"
                 )
+
+
+def check_same_meaning(training: Spaces, evaluation: Spaces) -> None:
+    for name, ours, theirs in zip(("observation", "action"), training, evaluation, strict=True):
+        meanings = [_meaning(space_to_json(own), name == "action", True) for own in (ours, theirs)]
+        if meanings[0] != meanings[1]:
+            raise InputError(
+                f"{name}_space is {ours} in training, but {theirs} with evaluation.env; give both "
+                "the same. evaluation.env.wrappers replaces all of env.wrappers"
+            )
 
 
 def _meaning(facts: Any, is_action: bool, uses_bounds: bool) -> object:

@@ -1,5 +1,7 @@
 """Preallocated buffers that steps are written into, and their cutting into a `Batch`."""
 
+import math
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +10,11 @@ import torch
 
 from rllib_lite.agents.episodes import Episode, episode_fields, info_fields
 from rllib_lite.data.batch import Batch
-from rllib_lite.data.fields import End, Key, nest, offsets_of
+from rllib_lite.data.fields import LARGE, End, Key, nest, offsets_of
 from rllib_lite.policies.policy import Policy
+from rllib_lite.spaces import Leaf
+
+_BLOCK_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -24,22 +29,53 @@ class Row:
     state_in: list[np.ndarray]
 
 
+class _Frames:
+    """A leaf that is so large that a second copy would matter, [time, lanes, ...].
+
+    It is kept in blocks of the system's own memory, each given back as soon as it is cut.
+    """
+
+    def __init__(self, leaf: Leaf, lanes: int) -> None:
+        self._leaf, self._lanes, self._blocks = leaf, lanes, list[np.ndarray]()
+
+    def __setitem__(self, time: int, values: np.ndarray) -> None:
+        if time // _BLOCK_STEPS == len(self._blocks):
+            self._blocks.append(self._mapped(_BLOCK_STEPS, self._lanes))
+        self._blocks[time // _BLOCK_STEPS][time % _BLOCK_STEPS] = values
+
+    def drain(self, cells: np.ndarray) -> np.ndarray:
+        out, size = self._mapped(len(cells)), _BLOCK_STEPS * self._lanes
+        places = np.full(len(self._blocks) * size, -1)
+        places[cells] = np.arange(len(cells))
+        for own in reversed(places.reshape(-1, size)):
+            out[own[own >= 0]] = self._blocks.pop().reshape(size, *out.shape[1:])[own >= 0]
+        return out
+
+    def _mapped(self, *size: int) -> np.ndarray:
+        shape, dtype = (*size, *self._leaf.space.shape), self._leaf.space.dtype
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        return np.frombuffer(memory, dtype).reshape(shape)
+
+
 class Tape:
     """One array per field, [time, lanes, ...], which doubles when it is full."""
 
     def __init__(self, policy: Policy, lanes: int, capacity: int) -> None:
         self._policy = policy
         size = policy.distribution.size
-        self.obs = [leaf.empty(capacity, lanes) for leaf in policy.tree.leaves]
+        self.obs = [
+            _Frames(leaf, lanes) if leaf.empty().size >= LARGE else leaf.empty(capacity, lanes)
+            for leaf in policy.tree.leaves
+        ]
         self.outputs = np.zeros((capacity, lanes, size), np.float32)
         self.actions = policy.distribution.blank(capacity, lanes)
         self.rewards = np.zeros((capacity, lanes), np.float32)
 
     def make_room(self, time: int) -> None:
         if time == len(self.rewards):
-            *self.obs, self.outputs, self.actions, self.rewards = (
-                np.concatenate([array, np.zeros_like(array)])
-                for array in (*self.obs, self.outputs, self.actions, self.rewards)
+            self.obs = [own if isinstance(own, _Frames) else _doubled(own) for own in self.obs]
+            self.outputs, self.actions, self.rewards = map(
+                _doubled, (self.outputs, self.actions, self.rewards)
             )
 
     def cut(self, rows: list[Row], policy_version: int) -> Batch:
@@ -50,16 +86,19 @@ class Tape:
         times = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
         cells = times * self.rewards.shape[1] + np.repeat([row.lane for row in rows], lengths)
 
-        def gather(array: np.ndarray) -> torch.Tensor:
+        def gather(array: np.ndarray | _Frames) -> torch.Tensor:
+            if isinstance(array, _Frames):
+                return torch.from_numpy(array.drain(cells))
             return torch.from_numpy(array.reshape(-1, *array.shape[2:]).take(cells, axis=0))
 
         actions = gather(self.actions)
         with torch.no_grad():
             log_prob, entropy = self._policy.distribution.assess(gather(self.outputs), actions)
         leaves = self._policy.tree.leaves
+        action_keys = [leaf.key("action") for leaf in self._policy.action_tree.leaves]
         steps: dict[Key, Any] = {
             **{leaf.key("obs"): gather(obs) for leaf, obs in zip(leaves, self.obs, strict=True)},
-            ("action",): actions,
+            **dict(zip(action_keys, self._policy.distribution.split(actions), strict=True)),
             ("reward",): gather(self.rewards),
             ("log_prob",): log_prob,
             ("entropy",): entropy.contiguous(),
@@ -78,3 +117,7 @@ class Tape:
         problems = [row.episode.problem for row in rows]
         text = {"problem_id": np.array([problem and problem.id for problem in problems], object)}
         return Batch(nest(fields, len(rows)), nest(steps, len(cells)), offsets, text)
+
+
+def _doubled(array: np.ndarray) -> np.ndarray:
+    return np.concatenate([array, np.zeros_like(array)])

@@ -13,6 +13,7 @@ from PIL import Image
 
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.envs.factory import EnvFactory, env_error
+from rllib_lite.envs.masking import mask_of
 from rllib_lite.errors import FAILURES, InputError
 from rllib_lite.policies.policy import Policy
 
@@ -53,10 +54,11 @@ def _check_renders(factory: EnvFactory, metadata: dict[str, Any] | None) -> None
 
 def _frames(env: Any, policy: Policy, episode: Episode) -> Iterator[np.ndarray]:
     options = {"problem": episode.problem.row} if episode.problem else None
-    obs, _ = env.reset(seed=episode.seed, options=options)
+    obs, info = env.reset(seed=episode.seed, options=options)
     yield env.render()
     for _ in range(_MOST_STEPS):
-        obs, _, terminated, truncated, _ = env.step(policy.act(obs))
+        mask = mask_of(env, obs, info or {}) if policy.is_masked else None
+        obs, _, terminated, truncated, info = env.step(policy.act(obs, action_mask=mask))
         yield env.render()
         if terminated or truncated:
             return

@@ -120,7 +120,10 @@ class TokenBackend:
     def prepare(self, batch: Batch, piece_size: int) -> Steps:
         policy, found = self._policy, decisions_of(batch := batch.to("cpu"))
         sampled, rows = sampled_steps(batch).to(self._device), [own for _, own in found]
-        columns, values = columns_of(sampled), torch.zeros_like(sampled.steps["reward"])
+        columns, values = (
+            columns_of(sampled, sampled.steps["action"]),
+            torch.zeros_like(sampled.steps["reward"]),
+        )
         with self._autocast():
             if rows and policy.value_head:
                 values = self._values(assess_all(policy.network, rows, self._budget)[2])

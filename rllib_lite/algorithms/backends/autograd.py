@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
 from rllib_lite.policies.policy import Policy
+
+_MOST_VALUES = 2**22
+"""Of observations in one pass of the critic, where bytes become floats."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,10 @@ class AutogradBackend:
                 )
             else:
                 values, final_values = (self._values(own, piece_size) for own in (obs, final_obs))
-        samples = Samples(Observations(obs, windows), columns_of(batch))
+        taken = [batch.steps[leaf.key("action")] for leaf in policy.action_tree.leaves]
+        samples = Samples(
+            Observations(obs, windows), columns_of(batch, policy.distribution.join(taken))
+        )
         return Steps(batch, values, final_values, samples)
 
     def predict(self, samples: Samples[Observations]) -> Prediction:
@@ -105,7 +112,9 @@ class AutogradBackend:
     def _values(self, obs: list[Tensor], piece_size: int) -> Tensor:
         if not self._policy.has_critic:
             return torch.zeros(len(obs[0]), device=self._device)
-        pieces = zip(*(leaf.split(piece_size) for leaf in obs), strict=True)
+        width = sum(math.prod(leaf.shape[1:]) for leaf in obs)
+        size = min(piece_size, max(_MOST_VALUES // width, 1))
+        pieces = zip(*(leaf.split(size) for leaf in obs), strict=True)
         return torch.cat([self._critic(list(piece)) for piece in pieces])
 
     def _critic(self, obs: list[Tensor]) -> Tensor:

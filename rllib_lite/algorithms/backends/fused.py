@@ -36,6 +36,7 @@ def is_fusable(policy: Policy) -> bool:
     return (
         is_plain(model := policy.model)
         and len(model.actor) > 1
+        and not policy.is_masked
         and all(isinstance(layer, nn.Tanh) for layer in list(model.actor)[1::2])
         and isinstance(policy.action_space, spaces.Discrete | spaces.Box)
     )

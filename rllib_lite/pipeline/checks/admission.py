@@ -1,17 +1,17 @@
 """Whether a request suits the directory that it names, and what the user should know of that."""
 
-import json
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
+from rllib_lite.config.kinds import Kind
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.checks.trial import Trial
-from rllib_lite.pipeline.identity import computing_settings
 from rllib_lite.pipeline.origins import has_start_of, is_origin, weights_at
+from rllib_lite.pipeline.steering import changes_of, differences
+from rllib_lite.pipeline.stopping import has_iterations_left
 from rllib_lite.spaces import space_from_json
 from rllib_lite.storage import Storage, layout
 from rllib_lite.storage.history import History
@@ -40,7 +40,10 @@ def check_folder(storage: Storage) -> None:
         )
 
 
-def admit(history: History, config: Config, trial: Trial, origin: Path | None) -> None:
+def admit(
+    history: History, config: Config, trial: Trial, origin: Path | None, is_named: bool
+) -> None:
+    """`is_named` says whether the user chose the directory, and so may steer its run."""
     root = history.storage.root
     if history.settings.get("champion"):
         raise InputError(
@@ -52,7 +55,7 @@ def admit(history: History, config: Config, trial: Trial, origin: Path | None) -
             storage, state = weights_at(origin)
             agent_for(config).check_start(read_blueprint(storage.fetch(state)), trial.traits)
         return
-    _refuse_other_settings(history.config, config, root)
+    _refuse_other_settings(history, config)
     _refuse_other_spaces(history, trial)
     if origin and not is_origin(history, origin):
         raise InputError(
@@ -65,16 +68,12 @@ def admit(history: History, config: Config, trial: Trial, origin: Path | None) -
             "present ones, give another --run-dir.",
             origin,
         )
-    trains_on = has_iterations_left(history, config)
+    _admit_steering(history, config, is_named)
+    trains_on = has_iterations_left(history.progress(), config)
     warn_of_changed_code(history, trial.code, trains_on=trains_on)
     if trains_on:
         _warn_of_stretched_schedules(history, config)
         _warn_of_other_scoring(history, config)
-
-
-def has_iterations_left(history: History, config: Config) -> bool:
-    progress = history.progress()
-    return not progress or (progress.iteration < config.iterations and not progress.stop_reason)
 
 
 def warn_of_changed_code(history: History, code: Code, *, trains_on: bool) -> None:
@@ -97,28 +96,34 @@ def warn_of_changed_code(history: History, code: Code, *, trains_on: bool) -> No
         )
 
 
-def _refuse_other_settings(stored: Config, given: Config, root: Path) -> None:
-    """A data set may move. `prepare_data` compares what it holds."""
-    changes = list(_differences(computing_settings(stored), computing_settings(given), ""))
-    if given.iterations < stored.iterations:
-        changes.append(f"iterations was {stored.iterations}, now {given.iterations}")
+def _refuse_other_settings(history: History, given: Config) -> None:
+    root, done = history.storage.root, max(history.iterations, default=0)
+    changes = [*map(str, changes_of(Kind.DEFINING, history.config, given))]
+    if given.iterations < done:
+        changes.append(f"iterations is {given.iterations}, and it has done {done}")
     if changes:
         raise InputError(
             f"{root} holds a run with other settings: {'; '.join(changes)}.\n"
-            "To continue it, give its settings; `iterations` may be raised. For a new run, give "
-            f"another --run-dir. If the network is the same, --from {root} starts it from "
-            "these weights"
+            "To continue it, give its settings. For a new run, give another --run-dir. If the "
+            f"network is the same, --from {root} starts it from these weights"
         )
 
 
-def _differences(before: object, after: object, key: str) -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(after, dict):
-        for name in before | after:
-            inner = f"{key}.{name}".lstrip(".")
-            yield from _differences(before.get(name, ...), after.get(name, ...), inner)
-    elif before != after:
-        was, now = ("not set" if value is ... else json.dumps(value) for value in (before, after))
-        yield f"{key} was {was}, now {now}"
+def _admit_steering(history: History, given: Config, is_named: bool) -> None:
+    if not (changes := "; ".join(map(str, changes_of(Kind.STEERING, history.config, given)))):
+        return
+    root = history.storage.root
+    if not is_named:
+        raise InputError(
+            f"{root} holds this run, which has been steered since: {changes}. To continue it, give "
+            f"the values that you want and --run-dir {root}"
+        )
+    if not has_iterations_left(history.progress(), given):
+        raise InputError(
+            f"{root} holds a run that has ended, with other settings: {changes}. To train on with "
+            "the new values, raise `iterations`. For a new run, give another --run-dir"
+        )
+    _log.warning("From iteration %d on, the run is steered: %s.", history.furthest + 1, changes)
 
 
 def _refuse_other_spaces(history: History, trial: Trial) -> None:
@@ -136,6 +141,8 @@ def _refuse_other_spaces(history: History, trial: Trial) -> None:
 
 def _warn_of_stretched_schedules(history: History, config: Config) -> None:
     done, before = max(history.iterations, default=0), history.config.iterations
+    if config.iterations <= before:
+        return
     last = config.algorithm.scheduled_values(max(done, 1), before)
     coming = config.algorithm.scheduled_values(done + 1, config.iterations)
     if jumps := [
@@ -159,6 +166,6 @@ def _warn_of_other_scoring(history: History, config: Config) -> None:
         _log.warning(
             "%s. Later evaluations must beat the best so far, of iteration %d, which was scored "
             "the old way.",
-            "; ".join(_differences(before, now, "evaluation")),
+            "; ".join(map(str, differences(before, now, "evaluation"))),
             progress.best_iteration,
         )

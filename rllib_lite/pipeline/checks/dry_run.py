@@ -26,7 +26,7 @@ class DryRun(TypedDict):
     updates_per_iteration: int | None
 
 
-def dry_run(config: Config, run_dir: Path, origin: Path | None) -> DryRun:
+def dry_run(config: Config, run_dir: Path, origin: Path | None, is_named: bool = True) -> DryRun:
     """Makes the checks of `open_run`. The problems are read into a temporary folder."""
     storage, trial = storage_at(run_dir), try_out(config)
     Loggers(config.loggers)
@@ -35,7 +35,7 @@ def dry_run(config: Config, run_dir: Path, origin: Path | None) -> DryRun:
         raise BusyError(
             f"{storage.root} is in use by another process. Wait for it, or use another folder"
         )
-    admit(history := History(storage), config, trial, origin)
+    admit(history := History(storage), config, trial, origin, is_named)
     with tempfile.TemporaryDirectory() as folder:
         data, kept = (history.data, storage) if history.has_begun else (None, storage_at(folder))
         if data is None or not is_still_given(storage, config, data):

@@ -14,7 +14,7 @@ from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Traits
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import EnvError
+from rllib_lite.errors import EnvError, InputError
 from rllib_lite.pipeline.checks.limits import check_sizes
 from rllib_lite.pipeline.identity import code_in
 from rllib_lite.pipeline.sources import source_for
@@ -42,16 +42,19 @@ class Trial:
 
 
 def look_at_environment(config: Config) -> Trial:
-    """Make it once, to catch a wrong id or argument and to read its spaces."""
-    factory, traits = EnvFactory.find(config.env), Traits()
-    with contextlib.suppress(EnvError), contextlib.closing(factory.make()) as env:
+    """Make the one for evaluation, to catch a wrong id or argument and to read its spaces."""
+    factory, traits = EnvFactory.of_run(config), Traits()
+    with (
+        contextlib.suppress(EnvError),
+        contextlib.closing((factory.for_evaluation or factory).make()) as env,
+    ):
         traits = Traits(getattr(env, "observation_space", None), getattr(env, "action_space", None))
     return Trial(factory, traits, code_in(config, factory))
 
 
 def try_out(config: Config) -> Trial:
     """The run's environment, tried with its agent and its source."""
-    factory, traits, source = EnvFactory.find(config.env), Traits(), source_for(config)
+    factory, traits, source = EnvFactory.of_run(config), Traits(), source_for(config)
     with contextlib.suppress(EnvError):
         source.check(traits := agent_for(config).try_out(factory))
     check_sizes(config, agent_for(config).sizes(traits) | source.sizes(traits))
@@ -60,14 +63,39 @@ def try_out(config: Config) -> Trial:
 
 def try_episode(config: Config, factory: EnvFactory, problem: Problem | None) -> None:
     """Play the start of an episode, and then again to see whether its seed decides it."""
+    if _repeats(config, factory, problem):
+        return
+    for count, wrapper in reversed([*enumerate(config.env.wrappers)]):
+        with contextlib.suppress(InputError):  # It may take the wrapper to make it playable.
+            if _repeats(config, factory.with_first_wrappers(count), problem):
+                return _warn_of_wrapper(wrapper.id)
+    _warn_of_ignored_seed(config)
+
+
+def _repeats(config: Config, factory: EnvFactory, problem: Problem | None) -> bool:
     episodes = agent_for(config).trial_episodes(factory, problem)
     with contextlib.suppress(EnvError), contextlib.closing(episodes):
         first, deadline = next(episodes), time.monotonic() + _REPEAT_SECONDS
         for again in itertools.islice(episodes, _REPEATS):
             if again != first:
-                _warn_of_ignored_seed(config)
-            if again != first or time.monotonic() > deadline:
-                return
+                return False
+            if time.monotonic() > deadline:
+                break
+    return True
+
+
+def _warn_of_wrapper(name: str) -> None:
+    ours = {
+        "NormalizeObservation": " Set model.normalize_observations=true in its place.",
+        "NormalizeReward": " Set algorithm.normalize_rewards=true in its place.",
+    }
+    _log.warning(
+        "The wrapper %s has a state of its own: with it, the same seed and actions gave another "
+        "episode. That state is not saved, so resuming is not exact, and evaluation and an "
+        "exported policy do without it.%s",
+        name,
+        ours.get(name.partition(":")[2], ""),
+    )
 
 
 def _warn_of_ignored_seed(config: Config) -> None:

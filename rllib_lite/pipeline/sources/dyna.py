@@ -20,6 +20,7 @@ from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced, Source
 from rllib_lite.pipeline.stages import Call
+from rllib_lite.spaces import is_nested
 from rllib_lite.storage.records import File, Imagined, Trained
 from rllib_lite.workers.handles import Handle
 
@@ -46,6 +47,8 @@ class Dyna:
                 f"dynamics predict the change of a Box of floats, but {self._config.env.id} "
                 f"observes {space}; wrap it so that it does, or set dynamics=null"
             )
+        if traits.action_space is not None and is_nested(traits.action_space):
+            raise InputError("dynamics take no Dict or Tuple actions; set dynamics=null")
         if traits.is_recurrent and self._trains_on == "imagined":
             raise InputError(
                 f"{self._config.model.id} is recurrent, but an imagined rollout starts in "

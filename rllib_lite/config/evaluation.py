@@ -1,0 +1,59 @@
+"""How a run is scored, and when it has done enough."""
+
+from pydantic import Field, field_validator
+
+from rllib_lite.config.environment import Encoding, EnvOverrides
+from rllib_lite.config.kinds import Operating
+from rllib_lite.config.section import Section
+
+
+class EvaluationConfig(Section):
+    every: Operating[int | None] = Field(10, ge=1)
+    """Evaluate after every so many iterations. null evaluates at the end only."""
+    episodes: Operating[int] = Field(10, ge=1)
+    """Episodes in a periodic evaluation. With a data set, at most so many of its problems."""
+    final_episodes: Operating[int] = Field(100, ge=1)
+    """Episodes in the evaluation that ends the run. With a data set, each problem plays once."""
+    problems: str | None = Field(None, min_length=1)
+    """A held-out data set to evaluate on, in any form that `env.problems` takes."""
+    problems_encoding: Encoding = None
+    """The encoding of its text files, as `env.problems_encoding`."""
+    holdout: float | None = Field(None, gt=0, lt=1)
+    """Instead, the share of `env.problems` that is kept from training and evaluated on."""
+    deterministic: Operating[bool] = True
+    """Take the most likely action instead of sampling one."""
+    max_episode_steps: Operating[int | None] = Field(None, ge=1)
+    """Cut evaluation episodes off at this length. By default at 10,000 steps, unless the
+    environment has a time limit."""
+    env: Operating[EnvOverrides] = EnvOverrides()
+    """How the environment differs in evaluation."""
+    best_by: Operating[str] = "return"
+    """What chooses the best checkpoint and the champion: return, success or info.NAME."""
+    lower_is_better: Operating[bool] = False
+    """Whether the lowest mean of that is the best, as of a cost."""
+
+    @field_validator("best_by")
+    @classmethod
+    def _is_a_figure(cls, value: str) -> str:
+        if value not in ("return", "success") and not (value[:5] == "info." and value[5:]):
+            raise ValueError(f"give return, success or info.NAME, such as info.{value}")
+        return value
+
+    @property
+    def yardstick(self) -> str:
+        """Scores can be compared only where this is the same. It is empty by default."""
+        own = self.model_dump_json(
+            include={"env", "best_by", "lower_is_better"}, exclude_defaults=True
+        )
+        return "" if own == "{}" else own
+
+
+class StopConfig(Section):
+    eval_return: float | None = None
+    """Finish once a periodic evaluation's mean return reaches this."""
+    eval_success: float | None = Field(None, gt=0, le=1)
+    """Finish once its share of successes reaches this."""
+    seconds: float | None = Field(None, gt=0)
+    """Finish once training and periodic evaluation have taken this long, over all attempts."""
+    patience: int | None = Field(None, ge=1)
+    """Finish after this many periodic evaluations in a row that do not beat the best."""

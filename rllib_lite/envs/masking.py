@@ -1,0 +1,35 @@
+"""Finding an environment's action mask, wherever it keeps it."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rllib_lite.envs.contract import Breach, Info
+from rllib_lite.envs.factory import env_error
+from rllib_lite.errors import FAILURES
+from rllib_lite.masks import MASK, flat_mask, is_in_observation
+
+_METHOD = "action_masks"
+
+
+def mask_of(env: gym.Env[Any, Any], obs: Any, info: Info) -> np.ndarray:
+    """That of the step to come, given what the last reset or step returned."""
+    if is_in_observation(env.observation_space):
+        given = obs.get(MASK)
+    elif MASK in info:
+        given = info[MASK]
+    elif env.has_wrapper_attr(_METHOD):
+        try:
+            given = env.get_wrapper_attr(_METHOD)()
+        except FAILURES as error:
+            raise env_error(f"running {_METHOD}()", error) from error
+    else:
+        raise Breach(
+            f'gave no action mask; put one in info["{MASK}"] or in the observation, give the '
+            f"environment a method {_METHOD}(), or set env.action_mask=false"
+        )
+    try:
+        return flat_mask(given, env.action_space)
+    except ValueError as error:
+        raise Breach(f"gave {error}") from None

@@ -1,0 +1,15 @@
+# PPO on Taxi, taking only the actions that its mask allows.
+iterations: 150
+env:
+  id: Taxi-v4
+  action_mask: true
+rollout:
+  envs: 16
+  steps: 128
+algorithm:
+  learning_rate: 3e-3
+  learning_rate_schedule: linear
+  entropy_coef: 0.02
+  normalize_rewards: true
+evaluation:
+  every: 25

@@ -1,0 +1,93 @@
+import io
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from below_flow import train, train_to
+from runs import metrics, small
+from simulators import Doors
+
+from rllib_lite import load_policy
+from rllib_lite.agents.control.exporting import export_policy
+from rllib_lite.data import Batch
+from rllib_lite.errors import InputError
+
+
+def doors(*overrides, **kwargs):
+    given = [f"env.kwargs.{name}={value}" for name, value in kwargs.items()]
+    return small(
+        "env.id=simulators:Doors", "env.action_mask=true", "iterations=2", *given, *overrides
+    )
+
+
+@pytest.mark.parametrize(
+    ("where", "rooms", "overrides"),
+    [
+        ("info", 0, []),
+        ("info", 2, ["model.memory=gru"]),
+        ("method", 2, ["rollout.mode=groups", "algorithm.estimator=grpo"]),
+        ("obs", 0, []),
+    ],
+)
+def test_a_mask_holds_everywhere(tmp_path, where, rooms, overrides):
+    """The environment raises on a door that is shut."""
+    config = doors(
+        *overrides, "algorithm.epochs=1", "algorithm.minibatch_size=999", where=where, rooms=rooms
+    )
+    train_to(1, config, tmp_path / "run")
+    assert (
+        train(config, tmp_path / "run")["weights_digest"]
+        == train(config, tmp_path / "b")["weights_digest"]
+    )
+    first = metrics(tmp_path / "run")[0]
+    assert first["approx_kl"] < 1e-9  # The update sees the policy that collected.
+    assert first["entropy"] == pytest.approx((rooms or 1) * np.log(2), abs=0.01)
+    steps = Batch.read(tmp_path / "run/rollouts/000001.arrow").steps
+    taken = steps["action"].reshape(len(steps), -1)[:, :1] - int(not rooms)
+    assert steps["action_mask"].gather(1, taken).all()
+
+    env, policy = Doors(where, rooms), load_policy(tmp_path / "run")
+    content, facts = export_policy(load_policy(tmp_path / "run"), ".pt2")
+    program = torch.export.load(io.BytesIO(content)).module()
+    for seed in range(8):
+        obs, _ = env.reset(seed=seed)
+        mask = np.concatenate(env.open)
+        given = {} if where == "obs" else {"action_mask": mask}
+        policy.reset()
+        action = policy.act(obs, **given)
+        inputs = [
+            *policy.tree.flatten(obs),
+            *given.values(),
+            *map(np.float32, facts["initial_state"]),
+        ]
+        assert np.array_equal(program(*(torch.tensor(own[None]) for own in inputs))[0][0], action)
+        env.step(policy.act(obs, deterministic=False, **given))
+
+
+def test_it_learns_the_best_legal_action_and_onnx_agrees(tmp_path):
+    assert (
+        train(doors("iterations=15", "algorithm.learning_rate=0.02"), tmp_path)["eval_return"] == 5
+    )
+    session = onnxruntime.InferenceSession(export_policy(load_policy(tmp_path), ".onnx")[0])
+    masks, obs = np.array([[1, 1, 0, 0], [1, 0, 1, 0]], bool), np.zeros((2, 1), np.float32)
+    assert session.run(None, {"obs": obs, "action_mask": masks})[0].tolist() == [2, 3]
+    assert load_policy(tmp_path).act(obs, action_mask=masks).tolist() == [2, 3]
+    with pytest.raises(InputError, match=r"call act\(obs, action_mask="):
+        load_policy(tmp_path).act(obs)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (doors(shut_at=2), r"no legal action.*step 2 of the episode with seed 0"),
+        (doors(shut_at=0, rooms=2), "no legal action for its entry 1"),
+        (doors(where="nowhere"), "gave no action mask; put one in"),
+        (doors(given=[0, 1, 2, 3]), "a true or false for each of the 4 options"),
+        (doors(given=[1, 1]), "a true or false for each of the 4 options"),
+        (small("env.action_mask=true", recipe="pendulum-ppo"), "for Discrete and MultiDiscrete"),
+    ],
+)
+def test_a_bad_mask_is_named(tmp_path, config, message):
+    with pytest.raises(InputError, match=message):
+        train(config, tmp_path)
