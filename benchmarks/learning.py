@@ -13,7 +13,8 @@ from product import train
 from rllib_lite import load_policy
 
 SEEDS = (0, 1, 2)
-MINIGRID = "cartpole-ppo env.id=minigrid:MiniGrid-Empty-5x5-v0 env.wrappers=minigrid.wrappers:ImgObsWrapper"
+MINIGRID = "cartpole-ppo env.id=minigrid:MiniGrid-Empty-5x5-v0 "
+MINIGRID += "env.wrappers=minigrid.wrappers:ImgObsWrapper"
 
 
 def prediction_error(run: dict[str, Any]) -> float:

@@ -58,7 +58,11 @@ def test_a_released_run_continues_under_its_command_in_its_folder(tmp_path, monk
     monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "project"))
     folder = Path(expected["folder"]).absolute()
     shown = History.of(folder).summary()
-    assert shown == expected["shown"] | {"status": "interrupted", "run_dir": str(folder)}
+    assert shown == expected["shown"] | {
+        "status": "interrupted",
+        "run_dir": str(folder),
+        "eval_info": {},
+    }
     np.testing.assert_allclose(act(load_policy(folder)), expected["action"], atol=1e-5)
 
     summary = train(load_config(*expected["command"].split()))

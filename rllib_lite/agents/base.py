@@ -86,12 +86,15 @@ class Agent(Protocol[PolicyT]):
 
     # On the workers.
 
+    def warm_up(self, learns: bool) -> None:
+        """Load what a collector or a learner is going to need, while the others start too."""
+
     def new_policy(
         self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
     ) -> PolicyT:
         """The first policy of a run, with the weights of `start` if that is given.
 
-        `uses_bounds` is false in a run that began with checkpoints of format 1.
+        `uses_bounds` is false in a run that began in format 1, and computes as that did.
         """
 
     def stored_policy(self, state: State) -> PolicyT: ...

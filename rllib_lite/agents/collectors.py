@@ -41,6 +41,7 @@ def share_of(total: int, config: Config, rank: int) -> range:
 
 
 def sampling_noise(config: Config, round: int, rank: int) -> np.random.Generator:
+    """Collectors whose players tell episodes apart by themselves all pass rank 0."""
     return np.random.default_rng(derive_seed(config.seed, "sampling", round, rank))
 
 
@@ -53,9 +54,10 @@ class GroupCollector:
         make_player: Callable[[int], Player],
         rank: int,
         problems: ProblemTable | None,
+        shares_noise: bool = False,
     ) -> None:
         rollout = config.rollout
-        self._config, self._rank, self._problems = config, rank, problems
+        self._config, self._rank, self._problems = config, 0 if shares_noise else rank, problems
         self._groups = share_of(rollout.groups, config, rank)
         lanes = len(share_of(rollout.envs, config, rank))
         self.player = make_player(min(lanes, len(self._groups) * rollout.group_size))

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, InputsT, Loss, Prediction, Samples, Steps
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import InputError
@@ -17,6 +18,24 @@ class Sums(NamedTuple):
     values: Tensor
 
 
+class Descent(NamedTuple):
+    """Epochs of Adam's steps on shuffled minibatches of at most `size` steps."""
+
+    size: int | None
+    epochs: int
+    rate: float
+    max_grad_norm: float | None = None
+    max_kl: float | None = None
+    """End before any later minibatch whose `approx_kl` is above this."""
+
+
+class Halted(Exception):
+    """The loss or the gradient of these `units` is not finite."""
+
+    def __init__(self, units: Tensor) -> None:
+        self.units = units
+
+
 class Backend(Protocol[InputsT]):
     micro_batch_size: int | None
     """The most that one pass with gradients may take."""
@@ -24,6 +43,8 @@ class Backend(Protocol[InputsT]):
     """Terms that mean something only before the weights have moved."""
     threads: int | None
     """The number of threads that suits an update, if fewer than the learner's share."""
+    is_exact: bool
+    """Whether its results are the same on any CPU and any number of threads."""
 
     def prepare(self, batch: Batch, piece_size: int) -> Steps: ...
 
@@ -34,6 +55,11 @@ class Backend(Protocol[InputsT]):
 
     def backward(self, loss: Loss, samples: Samples[InputsT], total: float) -> Sums:
         """Add to the parameters' gradients. A step counts its weight over `total`."""
+
+    def descend(
+        self, loss: Loss, samples: Samples[InputsT], optimizer: FlatAdam, rules: Descent, seed: int
+    ) -> list[dict[str, float]] | None:
+        """All of a descent at once, if it has a way to. Returns each update's terms."""
 
     def views(self, samples: Samples[InputsT], order: Tensor, count: int) -> list[Samples] | None:
         """A whole epoch's `count` minibatches at once, if that is safe and faster."""

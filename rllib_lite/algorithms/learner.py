@@ -8,7 +8,8 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor, nn
 
-from rllib_lite.algorithms.backend import Backend, Sums
+from rllib_lite.algorithms.backend import Backend, Descent, Halted, Sums
+from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Loss, Samples, Steps
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
@@ -68,13 +69,13 @@ class Learner:
             config.algorithm.steps_per_update or 0, _LEAST_PIECE
         )
         """The most steps in one forward pass when no gradient is needed."""
-        self._shuffling = torch.Generator()
+        self._shuffling, self._descents = torch.Generator(), 0
         self._first_terms: dict[str, float] = {}
 
     def begin(self, iteration: int) -> dict[str, float]:
         """Start an iteration. Returns the dict that will hold the back end's own metrics of it."""
         self._shuffling.manual_seed(derive_seed(self._config.seed, "shuffle", iteration))
-        self._first_terms = {}
+        self._first_terms, self._descents = {}, 0
         return self._first_terms
 
     @torch.no_grad()
@@ -146,6 +147,29 @@ class Learner:
         for name in self._backend.first_update_terms:
             self._first_terms.setdefault(name, terms.pop(name))
         return terms
+
+    def descend(
+        self, loss: Loss, steps: Steps, optimizer: FlatAdam, rules: Descent
+    ) -> list[dict[str, float]]:
+        """The usual loop round `minibatches` and `backward`. Returns each update's terms."""
+        try:
+            seed = derive_seed(self._shuffling.initial_seed(), "descent", self._descents)
+            self._descents += 1
+            if (
+                found := self._backend.descend(loss, steps.samples, optimizer, rules, seed)
+            ) is not None:
+                return found
+        except Halted as halted:
+            self.backward(loss, spoiled := Minibatch(steps, halted.units, None), optimizer)
+            self._refuse(loss, spoiled)
+        history: list[dict[str, float]] = []
+        for minibatch in self.minibatches(steps, rules.size, rules.epochs):
+            terms = self.backward(loss, minibatch, optimizer, rules.max_grad_norm)
+            if rules.max_kl and history and terms["approx_kl"] > rules.max_kl:
+                break
+            optimizer.step(rules.rate)
+            history.append(terms)
+        return history
 
     def _shuffled(self, units: Tensor) -> Tensor:
         return picked(units, torch.randperm(len(units), generator=self._shuffling).to(self.device))

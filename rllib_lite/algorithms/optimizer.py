@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+BETAS, EPSILON = (0.9, 0.999), 1e-5
+
 
 class FlatAdam:
     """Makes the module's parameters and gradients views into two vectors.
@@ -31,6 +33,19 @@ class FlatAdam:
             **{f"square.{name}": view for name, view in self._by_name(self._square).items()},
         }
 
+    @property
+    def vectors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights and their two moments, for a back end that takes the steps itself."""
+        return self.weights, self._mean, self._square
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self._steps)
+
+    @steps_taken.setter
+    def steps_taken(self, count: int) -> None:
+        self._steps.fill_(count)
+
     def zero_grad(self) -> None:
         self.gradient.zero_()
 
@@ -44,10 +59,10 @@ class FlatAdam:
             [self._steps],
             fused=True,
             lr=learning_rate,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
             weight_decay=0.0,
-            eps=1e-5,
+            eps=EPSILON,
             amsgrad=False,
             maximize=False,
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
+from rllib_lite.algorithms.backend import Descent
 from rllib_lite.algorithms.base import Experience
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, step_weights
@@ -71,14 +72,11 @@ class PPO:
         if learner.is_off_policy:
             steps, metrics["staleness"] = self._with_importance_correction(steps)
 
-        history: list[dict[str, float]] = []
-        for minibatch in learner.minibatches(steps, settings.minibatch_size, settings.epochs):
-            terms = learner.backward(loss, minibatch, self.optimizer, settings.max_grad_norm)
-            if settings.target_kl and history and terms["approx_kl"] > 1.5 * settings.target_kl:
-                break
-            self.optimizer.step(rate)
-            history.append(terms)
-
+        max_kl = settings.target_kl and 1.5 * settings.target_kl
+        rules = Descent(
+            settings.minibatch_size, settings.epochs, rate, settings.max_grad_norm, max_kl
+        )
+        history = learner.descend(loss, steps, self.optimizer, rules)
         for name in history[0] if history else ():
             metrics[name] = sum(terms[name] for terms in history) / len(history)
         return metrics | {"updates": len(history), "learning_rate": rate}

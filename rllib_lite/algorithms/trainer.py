@@ -31,6 +31,11 @@ class _LatestBatch:
         return self.batch
 
 
+def _sum(tensor: Tensor) -> float:
+    is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and not tensor.requires_grad
+    return float(np.add.reduce(tensor.numpy(), None) if is_plain else tensor.sum())
+
+
 class Trainer:
     """`policy` is on `device` already, and `backend` computes with it."""
 
@@ -50,8 +55,11 @@ class Trainer:
         with self._running(derive_seed(config.seed, "algorithm")), on_device:
             self.algorithm: Algorithm = kind(config.algorithm, self.learner)
         self._state = AlgorithmState(self.algorithm, (self.learner, policy))
+        self._checked: dict[str, Tensor] | None = None
+        """The state after the last update, until it has been asked for."""
 
     def update(self, batch: Batch, iteration: int) -> dict[str, float]:
+        self._checked = None
         batch, of_backend = batch.to(self.learner.device), self.learner.begin(iteration)
         seed = derive_seed(self._config.seed, "model in training", iteration, self._peers.rank)
         with self._running(seed):
@@ -62,10 +70,14 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """Everything that the next update depends on."""
+        if checked := self._checked:  # Only once, since an algorithm's outline is a copy.
+            self._checked = None
+            return checked
         weights = self.learner.policy.state_dict()
         return {f"policy.{name}": tensor for name, tensor in weights.items()} | self._state.save()
 
     def load(self, tensors: dict[str, Tensor]) -> None:
+        self._checked = None
         self.learner.policy.load_state_dict(section(tensors, "policy"))
         self._state.load(tensors, self.learner.device)
 
@@ -89,7 +101,9 @@ class Trainer:
 
     def _check_state(self, iteration: int) -> None:
         state = self.state()
-        sums = {name: tensor.sum().item() for name, tensor in state.items()}
+        self._checked = state
+        with np.errstate(all="ignore"):
+            sums = {name: _sum(tensor) for name, tensor in state.items()}
         for name, total in sums.items():  # A sum is the quick look, but may overflow by itself.
             if not (math.isfinite(total) or state[name].isfinite().all()):
                 raise NonFiniteError(

@@ -19,7 +19,7 @@ from rllib_lite.cli.printing import (
 from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import Error, InputError, did_you_mean
-from rllib_lite.hosting.embedded_server import head_start
+from rllib_lite.hosting.embedded_server import head_start, may_name_a_server
 from rllib_lite.pipeline.identity import default_run_dir, runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.history import History
@@ -63,9 +63,10 @@ def train(
 
             root = run_dir or default_run_dir(config, from_run)
             plan = plan_of(config, root, from_run, bool(run_dir))
-            from rllib_lite.hosting.server import check_named_server
+            if may_name_a_server():
+                from rllib_lite.hosting.server import check_named_server
 
-            check_named_server()
+                check_named_server()
             out.result(plan, partial(plan_text, config, agent_for(config).step_name))
         else:
             _train(out, config, run_dir, from_run)

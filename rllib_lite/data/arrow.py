@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,11 @@ _RECORD_BYTES = 2**22
 _ZSTD = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _METADATA = b"rllib_lite"
 _END_NAMES = pa.array([end.name.lower() for end in End])
+
+
+class _Map(NamedTuple):
+    memory: mmap.mmap | bytes
+    address: int
 
 
 def write_batch(batch: Fields, path: str | os.PathLike[str], compression: Compression) -> None:
@@ -126,7 +131,7 @@ def _records(reader: Any) -> Iterator[pa.RecordBatch]:
 
 def read_batch(path: str | os.PathLike[str]) -> Fields:
     memory, reader, metadata = _open(path)
-    whole, columns = np.frombuffer(memory, np.uint8), metadata["columns"]
+    whole, columns = _Map(memory, pa.py_buffer(memory).address), metadata["columns"]
     try:
         if metadata.get("compression") == "zstd":
             found, lengths = _unpacked(memory, reader, columns)
@@ -144,23 +149,23 @@ def read_batch(path: str | os.PathLike[str]) -> Fields:
 
 
 def _columns(
-    table: pa.Table, columns: dict[str, Any], file: np.ndarray
+    table: pa.Table, columns: dict[str, Any], file: _Map
 ) -> tuple[dict[str, Any], np.ndarray]:
     """By name, and the length of each row."""
-    found, lengths = {}, np.zeros(len(table), np.int64)
+    found, lengths = {}, None
     for name, column in columns.items():
         chunks = table[column.get("bytes", name)]
         array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
         if column["level"] == "text":
             found[name] = array.to_numpy(zero_copy_only=False)
         elif column["level"] == "step":
-            lengths = np.diff(array.offsets.to_numpy())
-            found[name] = _to_tensor(array.flatten(), column, file)
+            lengths = np.diff(array.offsets.to_numpy()) if lengths is None else lengths
+            found[name] = _to_tensor(_entries(array), column, file)
         else:
             found[name] = _to_tensor(
                 array.indices if column["path"] == ["end"] else array, column, file
             )
-    return found, lengths
+    return found, np.zeros(len(table), np.int64) if lengths is None else lengths
 
 
 def _unpacked(
@@ -180,7 +185,7 @@ def _unpacked(
     }
     filled, lengths = dict.fromkeys(columns, 0), [np.zeros(0, np.int64)]
     for record in _records(reader):
-        piece, own = _columns(pa.table(record), columns, np.zeros(0, np.uint8))
+        piece, own = _columns(pa.table(record), columns, _Map(b"", 0))
         lengths.append(own)
         for name, values in piece.items():
             found[name][filled[name] : filled[name] + len(values)] = values
@@ -196,24 +201,36 @@ def _to_arrow(values: torch.Tensor) -> pa.Array:
     """[n, ...] as n entries, with a fixed-size list for each further axis."""
     if values.dtype == torch.bfloat16:  # Arrow has no such type, and float32 holds it exactly.
         values = values.float()
-    array = pa.array(values.detach().cpu().contiguous().numpy().reshape(-1))
+    flat = np.ascontiguousarray(values.numpy(force=True)).reshape(-1)
+    if flat.dtype == bool:
+        array = pa.array(flat)
+    else:  # The same, without asking what the numbers are.
+        kind = pa.from_numpy_dtype(flat.dtype)
+        array = pa.Array.from_buffers(kind, len(flat), [None, pa.py_buffer(flat)], 0)
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
 
 
-def _to_tensor(array: pa.Array, column: dict[str, Any], file: np.ndarray) -> torch.Tensor:
-    count = len(array)
+def _entries(lists: pa.Array) -> pa.Array:
+    """What `flatten` gives, without its call into Arrow's compute engine if nothing is sliced."""
+    entries, size = lists.values, getattr(lists.type, "list_size", None)
+    if size is not None:
+        return entries if len(entries) == size * len(lists) else lists.flatten()
+    ends = lists.offsets.to_numpy()
+    return entries if ends[-1] - ends[0] == len(entries) else lists.flatten()
+
+
+def _to_tensor(array: pa.Array, column: dict[str, Any], file: _Map) -> torch.Tensor:
+    shape = len(array), *column["shape"]
     for _ in column["shape"]:
-        array = array.flatten()  # Unlike `.values`, this respects a slice.
+        array = _entries(array)
     values = array.to_numpy(zero_copy_only=False)
     # Arrow hands out read-only views, so take the same bytes from the writable map.
-    start = values.ctypes.data - file.ctypes.data
-    if values.size and 0 <= start < len(file):
-        values = file[start : start + values.nbytes].view(values.dtype)
+    start = values.__array_interface__["data"][0] - file.address
+    if values.size and 0 <= start < len(file.memory):
+        values = np.frombuffer(file.memory, values.dtype, values.size, start)
     else:
         values = values.copy()
-    tensor = torch.from_numpy(values).reshape(count, *column["shape"])
-    return (
-        tensor.view(torch.bool) if "bytes" in column else tensor.to(getattr(torch, column["dtype"]))
-    )
+    tensor = torch.from_numpy((values.view(bool) if "bytes" in column else values).reshape(shape))
+    return tensor.bfloat16() if column["dtype"] == "bfloat16" else tensor

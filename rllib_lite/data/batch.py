@@ -81,6 +81,8 @@ class Batch:
         )
 
     def to(self, device: torch.device | str) -> Batch:
+        if self.offsets.is_cpu and torch.device(device).type == "cpu":
+            return self
         return Batch(
             self.rows.to(device), self.steps.to(device), self.offsets.to(device), self.text
         )

@@ -23,27 +23,31 @@ from rllib_lite.spaces import Leaf, SpaceTree, is_nested
 
 _log = logging.getLogger(__name__)
 _TRIAL_LANES, _TRIAL_STEPS = 3, 100
+_Vector = VectorEnv[Any, Any, Any]
 
 
 class NativeLanes:
-    def __init__(self, env: VectorEnv[Any, Any, Any], single: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, env: _Vector, single: _Vector, several: _Vector) -> None:
+        """Which axes are the lanes' shows in how `several` differs from `single`."""
         self._env, self._single = env, single
         self._tree = SpaceTree(env.single_observation_space)
         self._seeds, self._began, self._time = [0] * env.num_envs, [0] * env.num_envs, 0
         self._infos: dict[str, Any] = {}
         self.obs = [leaf.empty(env.num_envs) for leaf in self._tree.leaves]
-        env.reset(seed=0)
-        single.reset(seed=0)
+        for own in (env, single, several):
+            own.reset(seed=0)
         # Asserting that our actions are valid, which they always are, takes a quarter of a step.
         vars(env.action_space)["contains"] = lambda actions: True
         self._state, self._fresh = vars(env.unwrapped), vars(single.unwrapped)
         self._lane_axes = {
             name: axis
-            for name, array in self._state.items()
+            for name, array in vars(several.unwrapped).items()
             if isinstance(array, np.ndarray)
             for axis, size in enumerate(array.shape)
             if size != self._fresh[name].shape[axis]
         }
+        if several is not env:
+            several.close()
 
     def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
         self._seeds[lane], self._began[lane] = seed, self._time
@@ -103,10 +107,17 @@ def _info_of(infos: dict[str, Any], lane: int) -> dict[str, Any]:
     }
 
 
-def make_lanes(factory: EnvFactory, count: int) -> Lanes:
-    """The fastest lanes that play the episodes that separate environments would."""
+def make_lanes(factory: EnvFactory, count: int, is_share: bool = False) -> Lanes:
+    """The fastest lanes that play the episodes that separate environments would.
+
+    A single lane that `is_share` of several takes the vector form too, so as to round like them.
+    """
     try:
-        if count > 1 and _passes_trial(factory) and (lanes := _native(factory, count)):
+        if (
+            (count > 1 or is_share)
+            and _passes_trial(factory)
+            and (lanes := _native(factory, count))
+        ):
             return lanes
     except FAILURES as error:  # If separate copies are at fault too, they will say so themselves.
         _log.info("%s: its vector form cannot be used (%r)", factory.config.id, error)
@@ -115,7 +126,8 @@ def make_lanes(factory: EnvFactory, count: int) -> Lanes:
 
 def _native(factory: EnvFactory, count: int) -> NativeLanes | None:
     env, single = factory.make_native(count), factory.make_native(1)
-    return NativeLanes(env, single) if env and single else None
+    several = env if count > 1 else factory.make_native(2)
+    return NativeLanes(env, single, several) if env and single and several else None
 
 
 def _passes_trial(factory: EnvFactory) -> bool:

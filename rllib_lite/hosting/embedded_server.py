@@ -109,3 +109,9 @@ def head_start() -> Iterator[EmbeddedServer | None]:
         return
     with EmbeddedServer(HEADLESS | {"RLLIB_LITE_UNLESS_PROFILE_HAS_SERVER": "1"}) as server:
         yield server
+
+
+def may_name_a_server() -> bool:
+    """Whether it is worth importing Prefect to see if its settings name one."""
+    home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
+    return bool(os.environ.get("PREFECT_API_URL")) or (home / "profiles.toml").exists()

@@ -41,6 +41,15 @@ class FullyConnectedNet(nn.Module):
         self.actor = _layers(widths, output_size, activation, _ACTOR_GAIN)
         self.critic = _layers(widths, 1, activation, 1.0) if critic else None
 
+    def redraw(self) -> None:
+        """In float64, whose rounding by CPU and threads does not reach float32."""
+        for network, last_gain in ((self.actor, _ACTOR_GAIN), (self.critic or (), 1.0)):
+            layers = list(network)[::2]
+            for layer in layers:
+                initialize(
+                    layer.double(), last_gain if layer is layers[-1] else math.sqrt(2)
+                ).float()
+
     def forward(self, obs: Any, state: Sequence[Tensor] = ()) -> tuple[Tensor, list[Tensor]]:
         self._features = self.encoder(obs)
         return self.actor(self._features), []

@@ -65,6 +65,8 @@ class Policy(nn.Module):
                 DynamicsModel(*both, dynamics.members, dynamics.hidden) if dynamics else None
             )
         self.uses_bounds = True
+        self.is_compiled = False
+        """Whether a run collects and trains with `kernels`. It stays as the run began."""
         self._state: list[Tensor] | None = None
         self._normalized = {
             at: RunningMoments(leaf.space.shape)
@@ -86,6 +88,14 @@ class Policy(nn.Module):
         for part in self.modules():  # A user's model may hold our encoders.
             if isinstance(part, AsFloats | Gaussian):
                 part.ignore_bounds()
+
+    def use_kernels(self, seed: int) -> None:
+        """If they serve this network. Its first weights are drawn anew, alike on every CPU."""
+        choices = spaces.Discrete | spaces.MultiDiscrete
+        if is_plain(self.model) and isinstance(self.action_space, choices | spaces.Box):
+            self.is_compiled = True
+            with seeded(seed):
+                self.model.redraw()
 
     def reset(self, rows: Any = None) -> None:
         """Forget the episode so far. Call it before each new one, if the policy is recurrent.
@@ -179,6 +189,7 @@ class Policy(nn.Module):
             "critic": self.has_critic,
             "uses_bounds": self.uses_bounds,
             "action_mask": self.is_masked,
+            "compiled": self.is_compiled,
             "dynamics": self._dynamics and self._dynamics.model_dump(mode="json"),
         }
 
@@ -192,6 +203,7 @@ class Policy(nn.Module):
             dynamics=blueprint["dynamics"] and DynamicsConfig(**blueprint["dynamics"]),
             is_masked=blueprint.get("action_mask", False),
         )
+        policy.is_compiled = blueprint.get("compiled", False)
         if not blueprint.get("uses_bounds"):
             policy.ignore_bounds()
         return policy

@@ -40,6 +40,7 @@ class CollectorRole:
         )
         self._factory, self._agent = self._only or factory, agent_for(self._config)
         self._judging = factory.for_evaluation
+        self._agent.warm_up(learns=False)
         is_large = self._agent.is_large
         self.threads = threads_of(assignment, "collector", world_size) if is_large else 1
         self._device = device_of(assignment) if is_large else "cpu"

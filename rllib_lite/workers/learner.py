@@ -34,6 +34,7 @@ class LearnerRole:
     def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
         self.config, self.storage = assignment.config, assignment.storage
         self.agent = agent_for(self.config)
+        self.agent.warm_up(learns=True)
         self.threads = threads_of(assignment, "learner", world_size)
         self._factory, self._device = assignment.factory, torch.device(device_of(assignment))
         self._peers = meet_peers(
@@ -65,7 +66,9 @@ class LearnerRole:
         """Rank 0 writes the new state and returns it; `adopt` then tells the others of it."""
         iteration, trainer = checkpoint.next_iteration, self.change(checkpoint.state)
         batch = selected_rows(self.storage, batches, selection) if batches else None
-        if trainer.backend.threads and not self.config.learner.threads:
+        if trainer.backend.threads and (
+            trainer.backend.is_exact or not self.config.learner.threads
+        ):
             torch.set_num_threads(trainer.backend.threads)
         started = time.perf_counter()
         metrics: Metrics = {**trainer.update(batch, iteration)} if batch else {"updates": 0}

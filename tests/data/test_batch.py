@@ -94,7 +94,7 @@ def test_a_rollout_opens_with_pyarrow_alone(tmp_path):
 def test_a_newer_format_and_a_foreign_file_are_refused_by_name(tmp_path):
     path = tmp_path / "batch.arrow"
     for metadata, message in [
-        ({"rllib_lite": '{"version": 2}'}, "batch format version 2"),
+        ({"rllib_lite": '{"version": 3}'}, "batch format version 3"),
         (None, "no rllib_lite metadata"),
     ]:
         table = pa.table({"a": [1]}, metadata=metadata)

@@ -69,7 +69,7 @@ def test_a_vector_form_is_held_to_its_space_too():
             obs, *rest = super().step(action)
             return obs[:1], *rest
 
-    lanes = NativeLanes(Shrinks(3), Shrinks(1))
+    lanes = NativeLanes(Shrinks(3), Shrinks(1), Shrinks(2))
     with pytest.raises(InputError, match=r"the shape \(1, 4\) for 3 of Box.* step 1 of"):
         lanes.step(np.zeros(3, int), np.ones(3, bool))
 

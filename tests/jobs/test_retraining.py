@@ -9,7 +9,6 @@ from runs import cli, dial
 
 from rllib_lite import load_policy
 from rllib_lite.errors import BusyError, InputError
-from rllib_lite.jobs import retraining
 from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.comparison import compare
 from rllib_lite.jobs.exports import export_run
@@ -99,7 +98,9 @@ def test_a_tick_is_refused_while_another_runs_or_with_nothing_held_out(tmp_path)
 
 
 def test_a_reader_never_sees_the_champion_switch(tmp_path, monkeypatch):
-    monkeypatch.setattr(retraining, "compare", lambda ours, _, c: compare(ours, None, c))
+    monkeypatch.setattr(
+        "rllib_lite.jobs.comparison.compare", lambda ours, _, c: compare(ours, None, c)
+    )
     for iterations in (1, 2):
         retrain(dial(tmp_path, f"iterations={iterations}"), tmp_path / "job")
     job = Job.of(tmp_path / "job")

@@ -65,7 +65,7 @@ def test_raising_iterations_extends_a_finished_run(tmp_path):
 def test_another_change_is_refused_and_from_starts_a_new_run(tmp_path):
     first = train(small("iterations=2"), source := tmp_path / "first")
     changed = small("iterations=1", "seed=5", "algorithm.learning_rate=1e-12")
-    message = r"(?s)seed was 0, now 5; algorithm.learning_rate was .*iterations was 2.*--from"
+    message = r"(?s)seed was 0, now 5; iterations is 1, and it has done 2.*--from"
     with pytest.raises(InputError, match=message):
         train(changed, source)
     assert History.of(source).summary() == first

@@ -88,14 +88,18 @@ def test_building_a_policy_leaves_the_callers_random_stream_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_act_refuses_a_batch_of_observations():
+def test_act_refuses_what_is_no_observation():
     policy = Policy(spaces.Box(0, 1, (4,)), spaces.Discrete(2), ModelConfig(), True)
-    with pytest.raises(InputError, match=r"obs has shape \(2, 4\); act takes one observation"):
-        policy.act(np.zeros((2, 4)))
-    with pytest.raises(InputError, match=r"act takes one observation, where obs is in Box"):
+    with pytest.raises(InputError, match=r"obs has shape \(4, 2\); act takes one observation"):
+        policy.act(np.zeros((4, 2)))
+    with pytest.raises(
+        InputError, match=r"act takes one observation or a batch, where obs is in Box"
+    ):
         policy.act((np.zeros(4), {}))
 
 
-def test_an_unsupported_leaf_is_named():
-    with pytest.raises(InputError, match=r"observation_space\['a'\]\[0\] is Text"):
+def test_a_space_with_nothing_to_observe_is_refused():
+    with pytest.raises(
+        InputError, match=r"is Dict\('a': Tuple\(Text.*For text, set language.model"
+    ):
         SpaceTree(spaces.Dict(a=spaces.Tuple([spaces.Text(3)])))

@@ -20,6 +20,7 @@ from rllib_lite.envs.lanes import CUT_OFF, LimitedLanes
 from rllib_lite.envs.native import make_lanes
 from rllib_lite.envs.pool import PoolLanes
 from rllib_lite.errors import InputError, StartingWeightsError
+from rllib_lite.kernels import why_unavailable
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Metrics, Notices, Progress, Tally
@@ -72,6 +73,11 @@ class ControlAgent:
         if theirs.get("action_mask") and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
 
+    def warm_up(self, learns: bool) -> None:
+        model = self._config.model
+        if not (model.id or model.memory or model.cnn == "nature"):
+            why_unavailable("descent" if learns else "acting")
+
     def new_policy(
         self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
     ) -> Policy:
@@ -79,6 +85,8 @@ class ControlAgent:
         from rllib_lite.policies.policy import Policy
 
         policy = Policy.for_run(self._config, factory.spaces(), seed)
+        if uses_bounds:
+            policy.use_kernels(seed)
         if not (start.blueprint.get("uses_bounds") if start else uses_bounds):
             policy.ignore_bounds()
         if start:
@@ -103,9 +111,14 @@ class ControlAgent:
     def player(
         self, policy: Policy, factory: EnvFactory, lanes: int, limit: int | None = None
     ) -> Player:
+        return self._player(policy, factory, limit, False, lanes)
+
+    def _player(
+        self, policy: Policy, factory: EnvFactory, limit: int | None, is_share: bool, lanes: int
+    ) -> Player:
         from rllib_lite.agents.control.player import ControlPlayer
 
-        played = make_lanes(factory, lanes)
+        played = make_lanes(factory, lanes, is_share)
         if limit or not factory.has_time_limit:
             played = LimitedLanes(played, limit or LONGEST_EPISODE)
         return ControlPlayer(policy, played, factory.success_return)
@@ -114,17 +127,22 @@ class ControlAgent:
         self, policy: Policy, factory: EnvFactory, rank: int, problems: ProblemTable | None
     ) -> Collector:
         from rllib_lite.agents.collectors import GroupCollector
+        from rllib_lite.agents.control.acting import is_compiled
         from rllib_lite.agents.control.step_collector import StepCollector
 
         if self._config.rollout.mode == "steps":
             return StepCollector(self._config, policy, factory, rank, problems)
-        return GroupCollector(self._config, partial(self.player, policy, factory), rank, problems)
+        alike = is_compiled(policy)
+        make = partial(self._player, policy, factory, None, alike and self._config.rollout.envs > 1)
+        return GroupCollector(self._config, make, rank, problems, alike)
 
     def tally(self, batch: Batch) -> dict[str, float]:
         return {}
 
     def notices(self, policy: Policy, batch: Batch) -> Notices:
         notices = {}
+        if policy.is_compiled and (why := why_unavailable("acting")):
+            notices["numba"] = f"Numba does not work here ({why}), so the run is slower without it."
         if (cut_off := batch.rows.get(("info", CUT_OFF), None)) is not None:
             notices["cut off"] = (
                 f"{int(cut_off.nansum())} of a collector's {len(batch)} episodes had not ended "

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from rllib_lite.agents.base import NextEpisode
-from rllib_lite.agents.control.acting import forward_for
+from rllib_lite.agents.control.acting import actor_for
 from rllib_lite.agents.control.tape import Row, Tape
 from rllib_lite.agents.episodes import Episode, row_info
 from rllib_lite.data.batch import Batch
@@ -13,19 +13,26 @@ from rllib_lite.envs.lanes import Lanes, episode_name
 from rllib_lite.errors import EnvError
 from rllib_lite.policies.policy import Policy
 
-_NOISE_STEPS = 64
-
 
 class ControlPlayer:
     """Steps its lanes with one forward pass per step. Open episodes last between calls."""
 
-    def __init__(self, policy: Policy, lanes: Lanes, success_return: float | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        lanes: Lanes,
+        success_return: float | None = None,
+        by_lane: bool = False,
+    ) -> None:
+        """A batch's rows are in the order of their episodes, or `by_lane` of their lanes first."""
         self.policy, self.lanes, count = policy, lanes, len(lanes.obs[0])
         self.episodes: list[Episode | None] = [None] * count
         self.state = [np.stack([part] * count) for part in self._initial_state()]
         """A recurrent policy's state: for each of its tensors, [lanes, ...]."""
         self._success_return = success_return
-        self._tape = Tape(policy, count, capacity=_NOISE_STEPS)
+        self._by_lane, self._ids, self._began = by_lane, np.zeros(count, int), np.zeros(count, int)
+        self._actor = actor_for(policy, self.state, self._ids, self._began)
+        self._tape = Tape(policy, self._actor, count)
         self._state_in: list[list[np.ndarray]] = [[]] * count
 
     def start(self, lane: int, episode: Episode | None) -> None:
@@ -44,23 +51,19 @@ class ControlPlayer:
         """Play `steps` steps, or until no lane has an episode. Without `rng`, act greedily."""
         policy, lanes, tape = self.policy, self.lanes, self._tape
         distribution, count = policy.distribution, len(self.episodes)
-        forward, initial = forward_for(policy, self.state), self._initial_state()
+        actor, initial = self._actor, self._initial_state()
+        actor.begin(rng)
         live = np.array([episode is not None for episode in self.episodes])
-        for lane in range(count) if initial else ():
-            self._open_row(lane, initial)
-        starts, rows, time, noise = [0] * count, [], 0, None
+        for lane in range(count):
+            self._open_row(lane, 0, initial)
+        starts, rows, time = [0] * count, [], 0
         self._check_finite(live)
         playing = live.any()
         while playing and time != steps:
             tape.make_room(time)
-            if rng and time % _NOISE_STEPS == 0:
-                noise = distribution.noise(rng, _NOISE_STEPS, count)
-            outputs = forward(lanes.obs)
-            sample = None if noise is None else noise[time % _NOISE_STEPS]
-            actions = distribution.choose(outputs, sample)
+            tape.actions[time] = actions = actor.act(lanes.obs, time, tape.notes[time])
             for stored, leaf in zip(tape.obs, lanes.obs, strict=True):
                 stored[time] = leaf
-            tape.outputs[time], tape.actions[time] = outputs, actions
 
             rewards, terminated, truncated = lanes.step(distribution.for_env(actions), live)
             tape.rewards[time] = rewards
@@ -72,14 +75,13 @@ class ControlPlayer:
                     rows.append(self._close_row(lane, starts[lane], time, end))
                     self.start(lane, next_episode(rows[-1].episode))
                     starts[lane], live[lane] = time, self.episodes[lane] is not None
-                    if initial:
-                        self._open_row(lane, initial)
+                    self._open_row(lane, time, initial)
                 self._check_finite(live)
                 playing = live.any()
         for lane in np.flatnonzero(live).tolist():
             if starts[lane] < time:
                 rows.append(self._close_row(lane, starts[lane], time, End.CUT))
-        rows.sort(key=lambda row: row.episode.id)
+        rows.sort(key=lambda row: (row.lane * self._by_lane, row.episode.id))
         return tape.cut(rows, policy_version)
 
     def close(self) -> None:
@@ -88,9 +90,13 @@ class ControlPlayer:
     def _initial_state(self) -> list[np.ndarray]:
         return [part.numpy(force=True) for part in self.policy.initial_state()]
 
-    def _open_row(self, lane: int, initial: list[np.ndarray]) -> None:
+    def _open_row(self, lane: int, time: int, initial: list[np.ndarray]) -> None:
         """Here and not in `start`, since the initial state may be learned and so change."""
-        if not (episode := self.episodes[lane]) or not episode.length:
+        if episode := self.episodes[lane]:
+            self._ids[lane], self._began[lane] = episode.id, time - episode.length
+        if not initial:
+            return
+        if not episode or not episode.length:
             for kept, part in zip(self.state, initial, strict=True):
                 kept[lane] = part
         self._state_in[lane] = [kept[lane].copy() for kept in self.state]

@@ -1,6 +1,7 @@
 """Collecting a fixed number of steps, with episodes that go on from one batch to the next."""
 
 from rllib_lite.agents.collectors import sampling_noise, share_of, training_episode
+from rllib_lite.agents.control.acting import is_compiled
 from rllib_lite.agents.control.open_episodes import restore_open_episodes, save_open_episodes
 from rllib_lite.agents.control.player import ControlPlayer
 from rllib_lite.agents.episodes import Episode
@@ -24,13 +25,13 @@ class StepCollector:
         rank: int,
         problems: ProblemTable | None,
     ) -> None:
-        self._config, self._rank, self._problems = config, rank, problems
+        alike = is_compiled(policy)  # Then batches are the same however the lanes are shared out.
+        self._config, self._rank, self._problems = config, 0 if alike else rank, problems
         self._first_ids = share_of(config.rollout.envs, config, rank)
         count = len(self._first_ids)
         self._pool = PoolLanes(factory, count) if config.env.backend == "envpool" else None
-        self.player = ControlPlayer(
-            policy, self._pool or make_lanes(factory, count), factory.success_return
-        )
+        lanes = self._pool or make_lanes(factory, count, alike and config.rollout.envs > 1)
+        self.player = ControlPlayer(policy, lanes, factory.success_return, by_lane=alike)
 
     def restore(self, open_episodes: Batch | None) -> int:
         if open_episodes is None:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from rllib_lite.agents.control.acting import Actor
 from rllib_lite.agents.episodes import Episode, episode_fields, info_fields
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import LARGE, End, Key, nest, offsets_of
 from rllib_lite.policies.policy import Policy
 from rllib_lite.spaces import Leaf
 
-_BLOCK_STEPS = 8
+_FIRST_STEPS, _BLOCK_STEPS = 64, 8
 
 
 @dataclass(frozen=True)
@@ -60,22 +61,21 @@ class _Frames:
 class Tape:
     """One array per field, [time, lanes, ...], which doubles when it is full."""
 
-    def __init__(self, policy: Policy, lanes: int, capacity: int) -> None:
-        self._policy = policy
-        size = policy.distribution.size
+    def __init__(self, policy: Policy, actor: Actor, lanes: int) -> None:
+        self._policy, self._actor, capacity = policy, actor, _FIRST_STEPS
         self.obs = [
             _Frames(leaf, lanes) if leaf.empty().size >= LARGE else leaf.empty(capacity, lanes)
             for leaf in policy.tree.leaves
         ]
-        self.outputs = np.zeros((capacity, lanes, size), np.float32)
+        self.notes = np.zeros((capacity, lanes, actor.width), np.float32)
         self.actions = policy.distribution.blank(capacity, lanes)
         self.rewards = np.zeros((capacity, lanes), np.float32)
 
     def make_room(self, time: int) -> None:
         if time == len(self.rewards):
             self.obs = [own if isinstance(own, _Frames) else _doubled(own) for own in self.obs]
-            self.outputs, self.actions, self.rewards = map(
-                _doubled, (self.outputs, self.actions, self.rewards)
+            self.notes, self.actions, self.rewards = map(
+                _doubled, (self.notes, self.actions, self.rewards)
             )
 
     def cut(self, rows: list[Row], policy_version: int) -> Batch:
@@ -93,14 +93,14 @@ class Tape:
 
         actions = gather(self.actions)
         with torch.no_grad():
-            log_prob, entropy = self._policy.distribution.assess(gather(self.outputs), actions)
+            log_prob, entropy = self._actor.assess(gather(self.notes), actions)
         leaves = self._policy.tree.leaves
         action_keys = [leaf.key("action") for leaf in self._policy.action_tree.leaves]
         steps: dict[Key, Any] = {
             **{leaf.key("obs"): gather(obs) for leaf, obs in zip(leaves, self.obs, strict=True)},
             **dict(zip(action_keys, self._policy.distribution.split(actions), strict=True)),
             ("reward",): gather(self.rewards),
-            ("log_prob",): log_prob,
+            ("log_prob",): log_prob.contiguous(),
             ("entropy",): entropy.contiguous(),
             ("loss_mask",): np.ones(len(cells), bool),
         }

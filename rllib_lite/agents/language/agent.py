@@ -73,6 +73,9 @@ class LanguageAgent:
             if (there := theirs["language"][name]) != (here := getattr(self._language, name)):
                 raise StartingWeightsError.of_setting(f"language.{name}", there, here)
 
+    def warm_up(self, learns: bool) -> None:
+        """The model is loaded with the policy."""
+
     def new_policy(
         self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
     ) -> LanguagePolicy:

@@ -13,8 +13,9 @@ from torch import Tensor
 from rllib_lite.agents.language.network import Decisions, Network
 from rllib_lite.agents.language.packing import packs
 from rllib_lite.agents.language.policy import LanguagePolicy
-from rllib_lite.algorithms.backend import Sums, backpropagate, checked_terms
+from rllib_lite.algorithms.backend import Descent, Sums, backpropagate, checked_terms
 from rllib_lite.algorithms.losses import approximate_kl
+from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
@@ -104,6 +105,7 @@ class TokenBackend:
     """Adds the KL divergence from the untrained model to any loss, by `language.kl_coef`."""
 
     threads: int | None = None
+    is_exact = False
 
     def __init__(self, policy: LanguagePolicy, config: Config, device: torch.device) -> None:
         self._policy, self._device, self._bf16 = policy, device, config.learner.bf16
@@ -156,6 +158,11 @@ class TokenBackend:
 
     def backward(self, loss: Loss, samples: Samples[Answers], total: float) -> Sums:
         return backpropagate(self.terms(loss, samples), samples.columns["weight"] / total)
+
+    def descend(
+        self, loss: Loss, samples: Samples, optimizer: FlatAdam, rules: Descent, seed: int
+    ) -> list[dict[str, float]] | None:
+        return None
 
     def views(self, samples: Samples, order: Tensor, count: int) -> list[Samples] | None:
         return None

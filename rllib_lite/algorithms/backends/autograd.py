@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rllib_lite.algorithms.backend import Sums, backpropagate, checked_terms
+from rllib_lite.algorithms.backend import Descent, Sums, backpropagate, checked_terms
 from rllib_lite.algorithms.backends.windows import Windows, cut_into_windows
+from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
@@ -54,6 +55,7 @@ class Observations:
 class AutogradBackend:
     first_update_terms: tuple[str, ...] = ()
     threads: int | None = None
+    is_exact = False
 
     def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
         self._policy, self._device, self._bf16 = policy, device, config.learner.bf16
@@ -102,6 +104,11 @@ class AutogradBackend:
 
     def backward(self, loss: Loss, samples: Samples[Observations], total: float) -> Sums:
         return backpropagate(self.terms(loss, samples), samples.columns["weight"] / total)
+
+    def descend(
+        self, loss: Loss, samples: Samples, optimizer: FlatAdam, rules: Descent, seed: int
+    ) -> list[dict[str, float]] | None:
+        return None
 
     def views(self, samples: Samples, order: Tensor, count: int) -> list[Samples] | None:
         return None  # A user's model may change its inputs.

@@ -1,0 +1,238 @@
+"""Many updates of PPO in one call: gradients, clipping and Adam, on any number of threads.
+
+An update has three phases, each cut into fixed jobs: a network's gradient on a slab of the
+minibatch, the sum of the slabs over a chunk of the weights, and Adam on such a chunk. A thread
+takes a job only when it can begin, so one that is held up between jobs is not waited for.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numpy import float32, ndarray
+
+from rllib_lite.kernels import ppo
+from rllib_lite.kernels.compiling import Doubles, Floats, Ints, Table, entry, inner
+from rllib_lite.kernels.dense import backward, forward, load
+from rllib_lite.kernels.layout import ABOVE, LINE, TILE
+from rllib_lite.kernels.ppo import Coefficients
+from rllib_lite.kernels.vectors import count_up, count_up_from, give_way, read_counter
+
+CHUNK = 64 * LINE
+TAKEN, DONE, HALTED, COUNTERS = 0, 16, 32, 48
+"""Jobs that have been taken, those that are done, and whether an update was refused."""
+LOSS, NORM, STEPPED = range(ppo.TERMS, ppo.TERMS + 3)
+"""What an update's line of the history has after the terms."""
+_WHOLE: Any = np.int64(TILE)
+"""NumPy's, since Numba compiles a function again for each constant of Python's."""
+_NOTHING = float32(1e-30)
+"""A moment below this is zero, since smaller numbers are slow."""
+
+
+class Networks(NamedTuple):
+    layers: ndarray
+    is_tanh: bool
+    starts: ndarray
+    weights: ndarray
+    mean: ndarray
+    square: ndarray
+    gradients: ndarray
+    """One for each slab."""
+    sums: ndarray
+    """The terms of each job of the first phase."""
+    norms: ndarray
+    """The squared norm of each chunk's gradient."""
+
+
+class Updates(NamedTuple):
+    features: ndarray
+    masks: ndarray
+    columns: ndarray
+    steps: ndarray
+    """Of all minibatches, one after another, as rows of `masks` and `columns`."""
+    rows: ndarray
+    """The same as rows of `features`."""
+    ends: ndarray
+    """Where in those two each minibatch begins and ends."""
+    scales: ndarray
+    history: ndarray
+    counters: ndarray
+
+
+class Rules(NamedTuple):
+    rate: float
+    beta1: float
+    beta2: float
+    epsilon: float
+    steps_before: float
+    max_norm: float
+    max_kl: float
+    first_judged: float
+    """The first of these updates that `max_kl` can refuse."""
+
+
+@inner
+def _gradient(
+    net: Networks,
+    work: Updates,
+    loss: Coefficients,
+    update: int,
+    job: int,
+    values: ndarray,
+    errors: ndarray,
+    probs: ndarray,
+) -> None:
+    slab, network = divmod(job, len(net.layers))
+    layers, gradient, sums = net.layers[network], net.gradients[slab], net.sums[job]
+    begin, end = work.ends[update], work.ends[update + 1]
+    tiles, slabs = (end - begin + TILE - 1) // TILE, len(net.gradients)
+    first, loose = (
+        slab * tiles // slabs,
+        0 if len(net.starts) else work.columns.shape[1] - ppo.ACTION,
+    )
+    for term in range(ppo.TERMS):
+        sums[term] = 0
+    for part in range(0 if network else loose):
+        gradient[part] = 0
+    for tile in range(first, (slab + 1) * tiles // slabs):
+        start = begin + tile * TILE
+        steps = work.steps[start : min(start + TILE, end)]
+        for column in range(TILE):  # Spare columns repeat the last step, and get no error.
+            load(values, work.features, work.rows[min(start + column, end - 1)], column)
+        out = forward(layers, net.weights, values, _WHOLE, net.is_tanh)
+        fresh = errors[layers[-1, ABOVE] : len(values)]
+        for at in range(len(fresh)):
+            fresh[at] = 0
+        given = values, errors, out, work.columns, steps, work.scales[update], loss, sums
+        if network:
+            ppo.critic_errors(*given)
+        else:
+            ppo.actor_errors(*given, net.starts, work.masks, net.weights[:loose], gradient, probs)
+        backward(layers, net.weights, values, errors, gradient, net.is_tanh, tile > first)
+
+
+@inner
+def _add_up(net: Networks, chunk: int, squares: ndarray) -> None:
+    total = net.gradients[0][chunk * CHUNK : (chunk + 1) * CHUNK]
+    for slab in range(1, len(net.gradients)):
+        part = net.gradients[slab][chunk * CHUNK :]
+        for at in range(len(total)):
+            total[at] += part[at]
+    for at in range(LINE):
+        squares[at] = 0
+    for start in range(0, len(total), LINE):
+        line = total[start:]
+        for at in range(LINE):
+            squares[at] += line[at] * line[at]
+    norm = 0.0
+    for at in range(LINE):
+        norm += squares[at]
+    net.norms[chunk] = norm
+
+
+@inner
+def _step(
+    net: Networks,
+    work: Updates,
+    loss: Coefficients,
+    rules: Rules,
+    update: int,
+    chunk: int,
+    line: ndarray,
+) -> None:
+    """Every chunk comes to the same verdict, and the first records it."""
+    line = line if chunk else work.history[update]
+    norm = 0.0
+    for own in range(len(net.norms)):
+        norm += net.norms[own]
+    for term in range(ppo.TERMS):
+        line[term] = 0
+        for job in range(len(net.sums)):
+            line[term] += net.sums[job, term]
+    line[NORM] = norm = math.sqrt(norm)
+    line[LOSS] = line[ppo.POLICY_LOSS] + loss.value_coef * line[ppo.VALUE_LOSS]
+    line[LOSS] -= loss.entropy_coef * line[ppo.ENTROPY]
+    has_strayed = update >= rules.first_judged and line[ppo.KL] > rules.max_kl
+    if has_strayed or not math.isfinite(line[LOSS] + norm):
+        count_up(work.counters, HALTED)
+        return
+    line[STEPPED], count = 1, rules.steps_before + update + 1
+    clip = float32(rules.max_norm / norm if norm > rules.max_norm else 1)
+    rate = float32(rules.rate / (1 - rules.beta1**count))
+    unbias, epsilon = float32(1 / math.sqrt(1 - rules.beta2**count)), float32(rules.epsilon)
+    forget1, forget2 = float32(1 - rules.beta1), float32(1 - rules.beta2)
+    at = chunk * CHUNK
+    weights, gradient = net.weights[at : at + CHUNK], net.gradients[0][at:]
+    means, squares = net.mean[at:], net.square[at:]
+    for at in range(len(weights)):
+        slope = clip * gradient[at]
+        mean = means[at] + forget1 * (slope - means[at])
+        square = squares[at] + forget2 * (slope * slope - squares[at])
+        means[at] = mean if abs(mean) > _NOTHING else float32(0)
+        squares[at] = square if square > _NOTHING else float32(0)
+        weights[at] -= rate * mean / (math.sqrt(square) * unbias + epsilon)
+
+
+_LAYERS, _FLAGS, _SUMS = numba.int64[:, :, ::1], numba.boolean[:, ::1], numba.float64[:, ::1]
+
+
+@entry(
+    numba.types.NamedTuple(
+        (_LAYERS, numba.boolean, Ints, Floats, Floats, Floats, Table, _SUMS, Doubles), Networks
+    ),
+    numba.types.NamedTuple((Table, _FLAGS, Table, Ints, Ints, Ints, Doubles, _SUMS, Ints), Updates),
+    numba.types.NamedUniTuple(numba.float64, len(Coefficients._fields), Coefficients),
+    numba.types.NamedUniTuple(numba.float64, len(Rules._fields), Rules),
+    Floats, Floats, Floats, Doubles,
+)  # fmt: skip
+def descend(
+    net: Networks,
+    work: Updates,
+    loss: Coefficients,
+    rules: Rules,
+    values: ndarray,
+    errors: ndarray,
+    floats: ndarray,
+    line: ndarray,
+) -> None:
+    """Returns once all is done. Each thread brings its own last four, as room to work in."""
+    counters, slabs, chunks = work.counters, len(net.sums), len(net.norms)
+    jobs = slabs + 2 * chunks
+    while True:
+        done, ticket = read_counter(counters, DONE), read_counter(counters, TAKEN)
+        update, job = divmod(ticket, jobs)
+        phase = 0 if job < slabs else slabs if job < slabs + chunks else slabs + chunks
+        if update == len(work.scales) or (job == 0 and read_counter(counters, HALTED)):
+            if done == ticket:
+                return
+            give_way()
+        elif done < update * jobs + phase:
+            give_way()
+        elif count_up_from(counters, TAKEN, ticket):
+            if job < slabs:
+                _gradient(net, work, loss, update, job, values, errors, floats)
+            elif phase == slabs:
+                _add_up(net, job - phase, floats)
+            else:
+                _step(net, work, loss, rules, update, job - phase, line)
+            count_up(counters, DONE)
+
+
+@entry(numba.int64[:, ::1], Floats, Floats, numba.boolean, Table, Floats)
+def first_outputs(
+    layers: ndarray,
+    weights: ndarray,
+    values: ndarray,
+    is_tanh: bool,
+    features: ndarray,
+    found: ndarray,
+) -> None:
+    """Fill `found` with a critic's value of each row."""
+    for first in range(0, len(features), TILE):
+        count = min(len(features) - first, TILE)
+        for column in range(count):
+            load(values, features, first + column, column)
+        out = forward(layers, weights, values, count, is_tanh)
+        for column in range(count):
+            found[first + column] = values[out + column]
