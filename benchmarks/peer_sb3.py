@@ -1,6 +1,6 @@
-"""Stable-Baselines3's PPO, or sb3-contrib's RecurrentPPO, on one of our configs.
+"""Stable-Baselines3's PPO, sb3-contrib's RecurrentPPO or SBX's PPO, on one of our configs.
 
-Runs in the peers' environment. Usage: peer_sb3.py CONFIG_JSON THREADS. Prints one JSON object.
+Runs in the peers' environment. Usage: peer_sb3.py CONFIG_JSON THREADS [sbx]. Prints one JSON object.
 """
 
 import json
@@ -44,8 +44,14 @@ def main() -> None:
     policy = {
         "net_arch": {"pi": network["hidden"], "vf": network["hidden"]},
         "activation_fn": {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[network["activation"]],
+        "log_std_init": network["initial_log_std"],
     }
     kind, name = PPO, "MlpPolicy"
+    if sys.argv[3:] == ["sbx"]:
+        import jax
+        from sbx import PPO as kind
+
+        policy["activation_fn"] = getattr(jax.nn, network["activation"])
     if network["memory"]:
         kind, name = RecurrentPPO, "MlpLstmPolicy"
         policy["lstm_hidden_size"] = network["memory_size"]
@@ -62,6 +68,7 @@ def main() -> None:
         gamma=algorithm["gamma"],
         gae_lambda=algorithm["gae_lambda"],
         ent_coef=algorithm["entropy_coef"],
+        max_grad_norm=algorithm["max_grad_norm"],
         policy_kwargs=policy,
         seed=config["seed"],
         device="cpu",

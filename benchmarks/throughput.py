@@ -4,13 +4,14 @@ A short trial picks each peer's thread and worker count. Then all contenders alt
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,27 +21,31 @@ from product import STAGES, peak_memory, train
 from rllib_lite import load_config
 from rllib_lite.cluster.embedded import usable_cores
 
-OURS, SB3, RLLIB, CORES = "rllib-lite", "Stable-Baselines3", "RLlib", usable_cores()
+OURS, SB3, SBX, RLLIB, CORES = "rllib-lite", "Stable-Baselines3", "SBX", "RLlib", usable_cores()
+CHEETAH = ("halfcheetah-ppo", "iterations=40", "evaluation={every: null, final_episodes: 4}")
 ACROBOT = ("cartpole-wide", "env.id=Acrobot-v1", f"rollout.workers={min(CORES, 8)}")
 WORKLOADS = {  # The config, and the ratio wanted to each peer.
-    "wide": (("cartpole-wide",), {SB3: 4, RLLIB: 6}),
-    "narrow": (("cartpole-narrow",), {SB3: 2.5}),
+    "wide": (("cartpole-wide",), {SB3: 8, SBX: 1, RLLIB: 6}),
+    "narrow": (("cartpole-narrow",), {SB3: 6, SBX: 1}),
+    "halfcheetah": (CHEETAH, {SB3: 3}),
     "acrobot": (ACROBOT, {SB3: 2}),
+    "busy": (("cartpole-wide",), {SB3: 5}),
     "pong": (("pong-ppo", "iterations=98", "evaluation.final_episodes=2"), {SB3: 1}),
     "recurrent": (("cartpole-novel-lstm",), {SB3: 1}),
 }
 # Reported on lines of their own, and not held to the targets.
-VARIANTS = {"narrow": {"with overlap": "rollout.overlap=true"}}
+VARIANTS: dict[str, dict[str, str]] = {}
 if importlib.util.find_spec("envpool"):
     VARIANTS["acrobot"] = {"on EnvPool": "env.backend=envpool"}
 PEERS = {  # The script, and the choices of threads and of worker processes.
     SB3: ("peer_sb3.py", sorted({(1,), (CORES,)})),  # SubprocVecEnv needs a process for each copy.
+    SBX: ("peer_sb3.py", [(CORES, "sbx")]),
     RLLIB: ("peer_rllib.py", sorted({(1, 0), (CORES, 0), (1, CORES), (CORES, CORES)})),
 }
 Run = dict[str, Any]
 
 
-def peer(python: str, name: str, choice: Sequence[int], *config: str) -> Run:
+def peer(python: str, name: str, choice: Sequence[object], *config: str) -> Run:
     script = Path(__file__).with_name(PEERS[name][0])
     command = [python, script, load_config(*config).model_dump_json(), *map(str, choice)]
     started = time.perf_counter()
@@ -65,6 +70,15 @@ def learns_as_well(ours: list[Run], theirs: list[Run]) -> bool:
     return own >= other - abs(other) / 10
 
 
+@contextlib.contextmanager
+def one_core_busy() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            yield
+        finally:
+            other.kill()
+
+
 def measure(python: str, workload: str, count: int) -> dict[str, list[Run]]:
     config, targets = WORKLOADS[workload]
     contenders: dict[str, Callable[..., Run]] = {OURS: train}
@@ -72,7 +86,10 @@ def measure(python: str, workload: str, count: int) -> dict[str, list[Run]]:
         contenders[f"{OURS} {name}"] = lambda *given, change=change: train(*given, change)
     short = f"iterations={max(load_config(*config).iterations // 8, 1)}"
     for name in targets:
-        trials = {c: speed(peer(python, name, c, *config, short)) for c in PEERS[name][1]}
+        choices = PEERS[name][1]
+        trials = {
+            c: speed(peer(python, name, c, *config, short)) if choices[1:] else 0 for c in choices
+        }
         print(f"{workload}, {name}: steps/s by (threads, workers):", trials, file=sys.stderr)
         contenders[name] = partial(peer, python, name, max(trials, key=trials.__getitem__))
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
@@ -115,12 +132,13 @@ def report(workload: str, runs: dict[str, list[Run]]) -> bool:
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="a Python that has peers.txt")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS][:3])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS][:5])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--json", type=Path, help="a file for every run's figures")
     options, results, met = parser.parse_args(), {}, True
     for workload in options.workloads:
-        results[workload] = measure(options.peer_python, workload, options.runs)
+        with one_core_busy() if workload == "busy" else contextlib.nullcontext():
+            results[workload] = measure(options.peer_python, workload, options.runs)
         met &= report(workload, results[workload])
         if options.json:
             options.json.write_text(json.dumps(results))

@@ -3,6 +3,7 @@ iterations: 488
 env:
   id: HalfCheetah-v5
 rollout:
+  workers: 2
   envs: 8
   steps: 256
 model:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -14,11 +15,13 @@ from pathlib import Path
 
 import httpx
 import pytest
+from below_flow import train, train_to
 from faults import FAULTS, flow_run_id, rides_out, small_disk
 from ray_nodes import free_port, listens
-from runs import eventually
+from runs import IN_PROCESS, eventually
 from victims import Victim
 
+from rllib_lite import load_config
 from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer
 
 pytestmark = pytest.mark.slow
@@ -105,6 +108,34 @@ def test_other_recipes_are_killed_and_resumed(tmp_path, prefect, undisturbed, re
     with Victim(tmp_path, arguments, prefect) as victim:
         inflict(["kill -9", "learner killed"], victim, iterations)
         assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+
+
+SIMULATORS = {
+    "pong": "pong-ppo iterations=10 rollout.steps=32 evaluation.max_episode_steps=9",
+    "halfcheetah": "halfcheetah-ppo iterations=12",
+    "masks and a wrapper": "taxi-ppo iterations=30 env.wrappers=simulators:Scaled",
+}
+
+
+@pytest.mark.parametrize("name", SIMULATORS)
+def test_real_simulators_are_killed_and_resumed(tmp_path, prefect, undisturbed, name):
+    arguments = (*SIMULATORS[name].split(), "evaluation.final_episodes=1")
+    with Victim(tmp_path, arguments, prefect) as victim:
+        inflict(["kill -9"], victim, 10)
+        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+        assert "cannot be restored" not in victim.said
+
+
+def test_a_steered_run_is_killed_and_resumed(tmp_path, prefect):
+    first = ("cartpole-ppo", "iterations=200", "evaluation.final_episodes=1")
+    steered = (*first, "algorithm.entropy_coef=0.05")
+    with Victim(tmp_path, steered, prefect) as victim:
+        train_to(3, load_config(*first, *IN_PROCESS), victim.run_dir)
+        shutil.copytree(victim.run_dir, tmp_path / "whole")
+        victim.arguments.append("rollout.workers=0")
+        inflict(["kill -9"], victim, 50)
+        whole = train(load_config(*steered, *IN_PROCESS), tmp_path / "whole")
+        assert victim.finish()["weights_digest"] == whole["weights_digest"]
 
 
 def test_a_few_faults(tmp_path, prefect, undisturbed):
