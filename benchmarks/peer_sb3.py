@@ -1,6 +1,6 @@
 """Stable-Baselines3's PPO, sb3-contrib's RecurrentPPO or SBX's PPO, on one of our configs.
 
-Runs in the peers' environment. Usage: peer_sb3.py CONFIG_JSON THREADS [sbx]. Prints one JSON object.
+In the peers' environment: peer_sb3.py CONFIG_JSON THREADS [sbx]. Prints one JSON object.
 """
 
 import json

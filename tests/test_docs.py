@@ -98,6 +98,11 @@ def test_the_readme_trains(run_examples, prefect, ray_cluster):
     assert run_examples("README.md")["summary"]["eval_return"] >= 475
 
 
+def test_the_move_from_stable_baselines3(run_examples, prefect, ray_cluster):
+    summary = run_examples("stable-baselines3.md")["summary"]
+    assert (summary["status"], "stop.eval_return" in summary["reason"]) == ("finished", True)
+
+
 @pytest.fixture
 def importable(run_examples, monkeypatch, tmp_path):
     """Makes a page's examples the module `from_the_docs`."""

@@ -37,7 +37,8 @@ def test_every_file_opens(sample):
     assert all(len(pq.read_table(path)) for path in run_dir.rglob("*.parquet"))
     policy = load_policy(run_dir)
     obs = policy.tree.unflatten([leaf.empty() + 0.5 for leaf in policy.tree.leaves])
-    np.testing.assert_allclose(policy.act(obs), expected["action"], atol=1e-5)
+    action = policy.act(obs, action_mask=expected.get("mask"))
+    np.testing.assert_allclose(action, expected["action"], atol=1e-5)
 
 
 def test_a_stored_run_is_evaluated_and_goes_on(sample):
@@ -102,6 +103,12 @@ def test_a_stored_job_is_rolled_back_and_ticks_on(tmp_path):
     job.roll_back(None)
     assert load_policy(job.root / "champion").act(0) == 0
     assert retrain(load_config(job.champion(2) / "config.yaml"), job.root)["tick"] == 3
+
+
+def test_a_stored_job_keeps_the_figure_that_it_was_judged_by():
+    (entry,) = Job.of(SAMPLES / "job-v2").read().history
+    assert (entry.verdict.figure, entry.verdict.lower_is_better) == ("info.cost.fuel", True)
+    assert "gear" in load_policy(SAMPLES / "job-v2/champion").act({"speed": [0]})
 
 
 def test_a_stored_language_run_opens_and_goes_on(tmp_path, monkeypatch):

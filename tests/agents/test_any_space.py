@@ -16,6 +16,7 @@ from runs import small
 from rllib_lite import load_policy
 from rllib_lite.agents.control.exporting import export_policy
 from rllib_lite.policies.distributions import Gaussian
+from rllib_lite.spaces import SpaceTree
 
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2), (8, 8, 1)])
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
@@ -53,6 +54,9 @@ LEAVES = st.one_of(
     ),
     st.builds(spaces.MultiBinary, st.sampled_from([1, 3, [2, 2]])),
 )
+ACTIONS = LEAVES | st.builds(
+    lambda a, b, c: spaces.Dict(z=a, both=spaces.Tuple([b, c])), LEAVES, LEAVES, LEAVES
+)
 TREES = st.recursive(
     LEAVES,
     lambda inner: (
@@ -65,6 +69,11 @@ TREES = st.recursive(
 )
 
 
+def contains(space, action):
+    leaves = [(leaf.space, leaf.pick(action)) for leaf in SpaceTree(space).leaves]
+    return all(own.contains(np.asarray(x, getattr(x, "dtype", own.dtype))) for own, x in leaves)
+
+
 class Sampled(gym.Env):
     def __init__(self, observations, actions):
         self.observation_space, self.action_space = copy.deepcopy(observations), actions
@@ -75,15 +84,14 @@ class Sampled(gym.Env):
         return self.observation_space.sample(), {}
 
     def step(self, action):
-        assert self.action_space.contains(
-            np.asarray(action, getattr(action, "dtype", self.action_space.dtype))
-        )
+        assert contains(self.action_space, action)
+        first = SpaceTree(self.action_space).flatten(action)[0]
         self.left -= 1
-        return self.observation_space.sample(), float(np.sum(action) > 0), not self.left, False, {}
+        return self.observation_space.sample(), float(np.sum(first) > 0), not self.left, False, {}
 
 
 @settings(max_examples=15)
-@given(TREES, LEAVES, st.booleans())
+@given(TREES, ACTIONS, st.booleans())
 def test_it_trains_acts_within_its_space_and_exports_alike(
     tmp_path_factory, observations, actions, normalize
 ):
@@ -104,11 +112,13 @@ def test_it_trains_acts_within_its_space_and_exports_alike(
     observations.seed(0)
     samples = [observations.sample() for _ in range(4)]
     leaves = zip(*map(policy.tree.flatten, samples), strict=True)
-    (exported,) = program(*(torch.from_numpy(np.stack(own)) for own in leaves))
-    for obs, theirs in zip(samples, exported.numpy(), strict=True):
-        assert actions.contains(np.asarray(theirs))
-        assert actions.contains(np.asarray(policy.act(obs, deterministic=False), actions.dtype))
-        np.testing.assert_allclose(np.float64(policy.act(obs)), np.float64(theirs), 2e-3, 1e-4)
+    exported = program(*(torch.from_numpy(np.stack(own)) for own in leaves))
+    tree = SpaceTree(actions)
+    for obs, *theirs in zip(samples, *(own.numpy() for own in exported), strict=True):
+        assert contains(actions, tree.unflatten(theirs))
+        assert contains(actions, policy.act(obs, deterministic=False))
+        for ours, other in zip(tree.flatten(policy.act(obs)), theirs, strict=True):
+            np.testing.assert_allclose(np.float64(ours), np.float64(other), 2e-3, 1e-4)
 
 
 @pytest.mark.parametrize(
