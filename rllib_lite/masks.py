@@ -1,6 +1,5 @@
 """Action masks, from the forms in which people give them to one flat array of booleans."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,11 +29,9 @@ def flat_mask(given: object, space: Space[Any], rows: tuple[int, ...] = ()) -> n
     counts = option_counts(space)
     wanted = f"give a true or false for each of the {sum(counts)} options of {space}"
     try:
-        if isinstance(given, tuple | list) and np.ndim(given[0]) > len(rows) and space.shape:
-            given = np.concatenate([np.reshape(part, (*rows, -1)) for part in given], -1)
-        values = np.asarray(given).reshape(*rows, sum(counts))
+        values = _joined(given, counts, rows)
         mask = values.astype(bool)
-        is_sound = not isinstance(given, Mapping) and np.array_equal(mask, values)
+        is_sound = np.array_equal(mask, values)
     except (TypeError, ValueError, LookupError):
         is_sound = False
     if not is_sound:
@@ -44,3 +41,21 @@ def flat_mask(given: object, space: Space[Any], rows: tuple[int, ...] = ()) -> n
         where = f" for its entry {np.argwhere(~legal)[0][-1]}" * (len(counts) > 1)
         raise ValueError(f"a mask with no legal action{where}; allow one, or end the episode")
     return mask
+
+
+def _joined(given: Any, counts: list[int], rows: tuple[int, ...]) -> np.ndarray:
+    """In a batch, a list has a mask for each row, and a tuple an array for each choice."""
+    if rows and isinstance(given, list):
+        return np.stack([_joined(one, counts, ()) for one in given]).reshape(*rows, sum(counts))
+    if (
+        isinstance(given, tuple | list)
+        and np.ndim(given[0]) > len(rows)
+        and len(given) == len(counts)
+    ):
+        parts = [np.asarray(part) for part in given]
+        if [part.shape for part in parts] != [(*rows, count) for count in counts]:
+            raise ValueError
+        return np.concatenate(parts, -1)
+    if (values := np.asarray(given)).shape[: len(rows)] != rows:
+        raise ValueError
+    return values.reshape(*rows, sum(counts))

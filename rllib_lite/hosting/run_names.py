@@ -10,7 +10,7 @@ from uuid import UUID
 from coolname.data import config as word_lists
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterName
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.runtime import flow_run
 
 from rllib_lite.errors import InputError, did_you_mean
@@ -42,8 +42,10 @@ def _words(kind: str) -> set[str]:
 
 def name_flow_run(name: str) -> None:
     """Unless a person has named it. A later call replaces the name of an earlier one."""
-    if is_made_up(flow_run.name or ""):
+    if is_made_up(given := flow_run.name or ""):
         with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+            if given.islower() and "auto-scheduled" not in flow_run.tags:  # It may be typed.
+                client.update_flow_run(UUID(flow_run.id), tags=[*flow_run.tags, given])
             client.set_flow_run_name(flow_run.id, name)
 
 
@@ -60,7 +62,8 @@ def find_run(name: str, key: str) -> Path:
     except InputError as error:
         refusal = error
     with get_client(sync_client=True) as client:
-        named = FlowRunFilter(name=FlowRunFilterName(any_=[name]))
+        either = {"operator": "or_", "name": {"any_": [name]}, "tags": {"all_": [name]}}
+        named = FlowRunFilter.model_validate(either)
         labels = [run.labels.get(_LABEL) for run in client.read_flow_runs(flow_run_filter=named)]
     found = sorted({Path(str(label)) for label in labels if label and Path(str(label)).exists()})
     if len(found) == 1:

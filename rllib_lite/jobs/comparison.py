@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from rllib_lite.config.evaluation import EvaluationConfig
-from rllib_lite.errors import RunError
+from rllib_lite.errors import InputError, RunError
 from rllib_lite.intervals import mean_interval
 from rllib_lite.storage.records import Record
 
@@ -43,7 +43,12 @@ def compare_by(
     """The results are of the same episodes, in the same order."""
     sign, figure = -1 if settings.lower_is_better else 1, settings.best_by
     theirs = sign * read_returns(champion, figure) if champion else None
-    found = compare(sign * read_returns(candidate, figure), theirs, confidence)
+    ours = sign * read_returns(candidate, figure)
+    if np.isnan(ours).all() and (theirs is None or np.isnan(theirs).all()):
+        raise InputError(f"evaluation.best_by is {figure}, which no episode has; give another")
+    if theirs is not None and figure != "return":  # Lacking it is the worst, on either side.
+        theirs = np.where(np.isnan(theirs), np.nanmin([ours, theirs]), theirs)
+    found = compare(ours, theirs, confidence)
     means = {
         name: sign * mean
         for name in ("candidate_return", "champion_return")

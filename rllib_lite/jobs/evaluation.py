@@ -111,6 +111,8 @@ def open_evaluation(
     checkpoint, config = player.checkpoint(best=best), _config(history.config, problems)
     sizes = {f"episodes is {episodes or 0:,}": (episodes or 0) * RESULT_BYTES}
     check_total(config, sizes | {f"workers is {workers or 0:,}": (workers or 0) * WORKER_BYTES})
+    if player.config.env.action_mask and not config.env.action_mask:
+        raise InputError("the champion needs env.action_mask; set it, or give the job another name")
     trial = look_at_environment(config)
     with contextlib.ExitStack() as stack:
         # A copy, because a live run deletes its older checkpoints.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
-from rllib_lite.errors import DamagedFileError, Error, RunError, StartingWeightsError
+from rllib_lite.errors import DamagedFileError, Error, InputError, RunError, StartingWeightsError
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.clock import Clock
@@ -16,7 +16,7 @@ from rllib_lite.pipeline.evaluation import Scorer
 from rllib_lite.pipeline.identity import identity_of
 from rllib_lite.pipeline.outcome import Outcome, metrics_of, progress_after
 from rllib_lite.pipeline.steering import config_at
-from rllib_lite.pipeline.stopping import figure_of, has_iterations_left, why_finished
+from rllib_lite.pipeline.stopping import has_iterations_left, why_finished, why_unscored
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import behind_name
 from rllib_lite.storage.records import (
@@ -155,6 +155,8 @@ class Run:
             self._say(result.notices)
         if evaluation:
             self._say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
+        if evaluation and (why := why_unscored(evaluation, self.config.evaluation)):
+            self._say({"unscored": why})
         if tally.restarted:
             env = self.config.env
             wrapped = f", in the wrappers {', '.join(own.id for own in env.wrappers)},"
@@ -187,7 +189,10 @@ class Run:
     def finish(self, evaluation: Evaluation) -> None:
         for notice in evaluation.notices.values():
             _log.warning("%s", notice)
-        figure_of(evaluation, self.requested.evaluation.best_by, "evaluation.best_by")
+        if (
+            why := why_unscored(evaluation, self.config.evaluation)
+        ) and self.progress.best_return is None:
+            raise InputError(f"{why} Give one of those, and the same run is finished with it")
         stuck = self.progress.stop_reason
         self.store.set_status(
             "stopped" if stuck else "finished",

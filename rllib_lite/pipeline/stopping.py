@@ -9,35 +9,41 @@ from rllib_lite.errors import InputError, counted, did_you_mean
 from rllib_lite.storage.records import Evaluation, Progress
 
 
-def figure_of(evaluation: Evaluation, name: str, key: str) -> float:
-    """The mean of `name`, which the setting `key` asks for."""
+def _figures(evaluation: Evaluation) -> dict[str, float]:
     success = {} if evaluation.success_rate is None else {"success": evaluation.success_rate}
-    if name not in (known := {"return": evaluation.mean_return, **success, **evaluation.info}):
-        way_out = (
-            "put success in the last info, or set env.success_return"
-            if name == "success"
-            else f"give one of {', '.join(list(known)[:30])}.{did_you_mean(name, known)}"
-        )
-        raise InputError(f"{key} needs {name}, which no evaluation episode has; {way_out}")
-    return known[name]
+    return {"return": evaluation.mean_return, **success, **evaluation.info}
+
+
+def why_unscored(evaluation: Evaluation, settings: EvaluationConfig) -> str | None:
+    """A figure may come only with success, so an evaluation without it is just not the best."""
+    if (name := settings.best_by) in (known := _figures(evaluation)):
+        return None
+    return (
+        f"evaluation.best_by needs {name}, which no episode of this evaluation has. They have "
+        f"{', '.join(list(known)[:30])}.{did_you_mean(name, known)}"
+    )
 
 
 def with_evaluation(progress: Progress, evaluation: Evaluation, config: Config) -> Progress:
     settings = config.evaluation
-    if config.stop.eval_success:
-        figure_of(evaluation, "success", "stop.eval_success")
-    score = figure_of(evaluation, settings.best_by, "evaluation.best_by")
+    if config.stop.eval_success and evaluation.success_rate is None:
+        raise InputError(
+            "stop.eval_success needs success, which no evaluation episode has; put success in the "
+            "last info, or set env.success_return"
+        )
+    score = _figures(evaluation).get(settings.best_by)
     best = progress.best_return if progress.yardstick == settings.yardstick else None
-    gain = 1.0 if best is None else (score - best) * _sign(settings)
+    gain = -1.0 if score is None else 1.0 if best is None else (score - best) * _sign(settings)
     changes = {
         "eval_return": evaluation.mean_return,
         "eval_success": evaluation.success_rate,
         "eval_seconds": progress.eval_seconds + evaluation.seconds,
         "yardstick": settings.yardstick,
-        "stale_evaluations": 0 if gain > 0 else progress.stale_evaluations + 1,
+        "best_return": score if gain >= 0 else best,
+        "stale_evaluations": 0 if gain > 0 or best is None else progress.stale_evaluations + 1,
     }
     if gain >= 0:
-        changes |= {"best_iteration": progress.iteration, "best_return": score}
+        changes["best_iteration"] = progress.iteration
     return progress.model_copy(update=changes)
 
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from rllib_lite.errors import InputError
 from rllib_lite.masks import MASK, flat_mask, is_in_observation
-from rllib_lite.spaces import SpaceTree
+from rllib_lite.spaces import Leaf, SpaceTree
 
 
 def given_leaves(
@@ -18,7 +18,7 @@ def given_leaves(
     leaves, rows = [], set()
     for leaf in tree.observed:
         try:
-            value = np.array(_picked(obs, leaf.pick), leaf.space.dtype)
+            value = np.array(_picked(tree, leaf, obs), leaf.space.dtype)
         except (TypeError, ValueError, LookupError):
             raise InputError(
                 f"act takes one observation or a batch, where {leaf.name} is in {leaf.space}, and "
@@ -43,10 +43,13 @@ def given_leaves(
     return leaves, bool(batch)
 
 
-def _picked(obs: Any, pick: Any) -> Any:
-    """A batch of dicts is a dict of arrays, as a vector environment gives it, or a list."""
-    is_list = isinstance(obs, list) and isinstance(obs[0], Mapping)
-    return [pick(one) for one in obs] if is_list else pick(obs)
+def _picked(tree: SpaceTree, leaf: Leaf, obs: Any) -> Any:
+    """A nested batch has arrays for leaves, as a vector environment gives it, or is a list."""
+    if leaf.path and isinstance(obs, list) and isinstance(obs[0], Mapping | tuple):
+        return [leaf.pick(one) for one in obs]
+    if isinstance(tree.space, spaces.Tuple) and len(obs) != len(tree.space):
+        raise ValueError
+    return leaf.pick(obs)
 
 
 def _mask(

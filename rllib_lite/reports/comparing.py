@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from rllib_lite.config.environment import EnvConfig
 from rllib_lite.errors import InputError
 from rllib_lite.intervals import mean_interval
 from rllib_lite.jobs.champions import CANDIDATES
@@ -50,26 +52,30 @@ class Setting:
         self.runs.append(run)
 
     @property
+    def judged_on(self) -> EnvConfig:
+        config = self.runs[0].config
+        return config.evaluation.env.applied_to(config.env)
+
+    @property
     def task(self) -> str:
         """Returns are ranked only among settings with the same."""
-        return json.loads(self.values["env.id"])
+        return self.judged_on.id
 
     @cached_property
     def returns(self) -> list[np.ndarray]:
-        """The returns of the final evaluation's episodes, for each run that has one."""
-        found = []
+        return list(self.by_seed("return").values())
+
+    def by_seed(self, figure: str) -> dict[int, np.ndarray]:
+        """A figure of the final evaluation's episodes, for each run that has it."""
+        found = {}
         for run in self.runs:
             if evaluation := run.final_evaluation:
-                own = np.array([evaluation.mean_return])
+                own = np.array([evaluation.mean_return if figure == "return" else np.nan])
                 if not run.storage.damage(evaluation.results):
-                    own = read_returns(run.storage.root / evaluation.results.path)
-                found.append(own[np.isfinite(own)])
+                    own = read_returns(run.storage.root / evaluation.results.path, figure)
+                if np.isfinite(own).any():
+                    found[run.config.seed] = own[np.isfinite(own)]
         return found
-
-    @property
-    def by_seed(self) -> dict[int, float]:
-        seeds = [run.config.seed for run in self.runs if run.final_evaluation]
-        return {seed: float(own.mean()) for seed, own in zip(seeds, self.returns, strict=True)}
 
     @property
     def score(self) -> float | None:
@@ -114,23 +120,35 @@ def ranked(settings: Sequence[Setting]) -> list[Setting]:
 
 def winners(settings: Sequence[Setting]) -> list[dict[str, Any]]:
     """The best setting of each environment that has several."""
-    found = []
-    for task in dict.fromkeys(setting.task for setting in settings):
-        if len(rivals := ranked([one for one in settings if one.task == task])) > 1:
-            best, *others = rivals
-            found.append(
-                {
-                    "env": task,
-                    "label": best.name,
-                    "mean_return": best.score,
-                    "interval": list(bootstrap_interval(best.returns)),
-                    "seeds": len(best.returns),
-                    "within_noise_of": [
-                        one.name for one in others if not leads(best.by_seed, one.by_seed)
-                    ],
-                }
-            )
-    return found
+    tasks = dict.fromkeys(setting.task for setting in settings)
+    found = (_winner([one for one in settings if one.task == task]) for task in tasks)
+    return [best for best in found if best]
+
+
+def _winner(settings: Sequence[Setting]) -> dict[str, Any] | None:
+    """By `evaluation.best_by` if all agree on that, and else by the return."""
+    asked = [setting.runs[0].config.evaluation for setting in settings]
+    ways = {(own.best_by, -1 if own.lower_is_better else 1) for own in asked}
+    figure, sign = ways.pop() if len(ways) == 1 else ("return", 1)
+    episodes = {one: found for one in settings if (found := one.by_seed(figure))}
+    gains = {
+        one: {seed: sign * float(own.mean()) for seed, own in found.items()}
+        for one, found in episodes.items()
+    }
+    if len(gains) < 2:
+        return None
+    best, *others = sorted(gains, key=lambda one: -fmean(gains[one].values()))
+    rules = {"kwargs", "wrappers", "max_episode_steps"}
+    return {
+        "env": best.task,
+        "label": best.name,
+        "figure": figure,
+        "mean": sign * fmean(gains[best].values()),
+        "interval": list(bootstrap_interval(list(episodes[best].values()))),
+        "seeds": len(gains[best]),
+        "within_noise_of": [one.name for one in others if not leads(gains[best], gains[one])],
+        "judged_alike": len({one.judged_on.model_dump_json(include=rules) for one in gains}) == 1,
+    }
 
 
 def leads(ours: Mapping[int, float], theirs: Mapping[int, float]) -> bool:

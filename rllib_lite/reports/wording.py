@@ -97,9 +97,13 @@ def _gain(verdict: Mapping[str, Any]) -> str:
 
 def winner(best: Mapping[str, Any]) -> str:
     """One of `comparing.winners` as sentences."""
-    result = score(best["mean_return"], best["interval"], None)
+    result = "{} {:.5g} (95% interval {:.5g} to {:.5g})".format(
+        best["figure"], best["mean"], *best["interval"]
+    )
     text = f"Best on {best['env']}: {best['label']}, with {result}"
     text += f" over {counted(best['seeds'], 'seed')}. "
+    if not best["judged_alike"]:
+        text += "The environment differs between settings, which may be all that this shows. "
     if best["seeds"] < 2:
         return text + "One seed cannot tell its lead from noise; run more seeds."
     if not (near := best["within_noise_of"]):

@@ -4,7 +4,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from below_flow import train, train_to
+from below_flow import retrain, train, train_to
+from gymnasium import spaces
 from runs import metrics, small
 from simulators import Doors
 
@@ -12,6 +13,7 @@ from rllib_lite import load_policy
 from rllib_lite.agents.control.exporting import export_policy
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
+from rllib_lite.masks import flat_mask
 
 
 def doors(*overrides, **kwargs):
@@ -91,3 +93,19 @@ def test_it_learns_the_best_legal_action_and_onnx_agrees(tmp_path):
 def test_a_bad_mask_is_named(tmp_path, config, message):
     with pytest.raises(InputError, match=message):
         train(config, tmp_path)
+
+
+def test_a_batch_of_masks_keeps_its_rows():
+    space, rows = spaces.MultiDiscrete([2, 2]), [([1, 0], [0, 1]), ([1, 1], [1, 0])]
+    for given in (rows, tuple(map(np.array, zip(*rows, strict=True)))):
+        assert flat_mask(given, space, (2,)).tolist() == [[1, 0, 0, 1], [1, 1, 1, 0]]
+    with pytest.raises(ValueError, match="a true or false for each"):
+        flat_mask(np.ones((4, 2)), space, (2,))
+
+
+def test_a_job_can_take_up_masks(tmp_path):
+    taxi = ("env.id=Taxi-v4", "iterations=1", "env.max_episode_steps=5")
+    retrain(small(*taxi), tmp_path)
+    assert (
+        retrain(small(*taxi, "env.action_mask=true"), tmp_path)["verdict"]["champion_return"] == -5
+    )

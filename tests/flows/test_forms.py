@@ -99,6 +99,12 @@ def test_only_a_name_that_prefect_drew_is_replaced():
     assert not any(map(is_made_up, ["my-run", "first", "Small-test", "Tuesday try", "lr-sweep"]))
 
 
+def test_a_typed_name_that_looks_drawn_still_finds_its_run(runs_folder):
+    named = deployments.train.with_options(flow_run_name="fast-cheetah")
+    named(name="mine", iterations=1, overrides=[*SMALL[1:], *IN_PROCESS])
+    assert deployments.evaluate("fast-cheetah", 2)["results"].startswith(f"{runs_folder}/mine")
+
+
 def test_every_field_is_described_and_shows_its_default():
     for flow in deployments.ALL:
         for field in flow.parameters.properties.values():

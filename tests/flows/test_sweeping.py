@@ -46,7 +46,8 @@ def test_a_sweep_goes_past_a_failure_and_redoes_nothing(tmp_path, prefect):
     assert not re.search(r"<script|<link|(src|href)=\"(?!data:)", page)
     assert wording.winner(*second["winners"]) == (
         "Best on toy_envs:Counter: env.kwargs.reward=2, with return 6 (95% interval 6 to 6) over "
-        "2 seeds. Its lead over each other setting is beyond noise."
+        "2 seeds. The environment differs between settings, which may be all that this shows. "
+        "Its lead over each other setting is beyond noise."
     )
 
     shutil.copytree(second["members"][0]["run_dir"], tmp_path / "again")

@@ -168,3 +168,13 @@ def test_a_wrapper_that_rules_out_an_exact_resume_is_named(tmp_path, caplog, wra
         0, small(f"env.wrappers=['simulators:Scaled', '{wrapper}', 'simulators:Scaled']"), tmp_path
     )
     assert [warning in line and wrapper in line for line in caplog.messages] == [True]
+
+
+def test_a_figure_that_only_some_evaluations_have_fails_no_run(tmp_path, caplog):
+    """The first episode's seed is even or odd by the run's seed."""
+    settings = (*CAR, "iterations=2", "evaluation.episodes=1", "evaluation.best_by=info.odd")
+    best = set()
+    for seed in range(4):
+        train(small(*settings, f"seed={seed}"), tmp_path / f"{seed}")
+        best.add(History.of(tmp_path / f"{seed}").progress().best_return)
+    assert (best, "no episode of this evaluation has" in caplog.text) == ({None, 7}, True)

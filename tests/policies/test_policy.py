@@ -103,3 +103,11 @@ def test_a_space_with_nothing_to_observe_is_refused():
         InputError, match=r"is Dict\('a': Tuple\(Text.*For text, set language.model"
     ):
         SpaceTree(spaces.Dict(a=spaces.Tuple([spaces.Text(3)])))
+
+
+def test_a_list_of_tuples_is_a_batch():
+    policy = Policy(spaces.Tuple([spaces.Discrete(5)] * 2), spaces.Discrete(9), ModelConfig(), True)
+    rows = [(0, 1), (2, 3), (4, 0)]
+    assert policy.act(rows).tolist() == [policy.act(row) for row in rows]
+    with pytest.raises(InputError, match="one observation or a batch"):
+        policy.act(np.array(rows))

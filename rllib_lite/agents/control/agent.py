@@ -96,7 +96,9 @@ class ControlAgent:
     def stored_policy(self, state: State) -> Policy:
         from rllib_lite.policies.policy import Policy
 
-        policy = Policy.from_blueprint(state.blueprint)
+        # A champion from before the job had masks plays with them too. They add no weights.
+        masked = {"action_mask": True} if self._config.env.action_mask else {}
+        policy = Policy.from_blueprint(state.blueprint | masked)
         policy.load_state_dict(state.weights)
         return policy
 

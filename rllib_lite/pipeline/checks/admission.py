@@ -11,7 +11,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.pipeline.checks.trial import Trial
 from rllib_lite.pipeline.origins import has_start_of, is_origin, weights_at
 from rllib_lite.pipeline.steering import changes_of, differences
-from rllib_lite.pipeline.stopping import has_iterations_left
+from rllib_lite.pipeline.stopping import has_iterations_left, why_finished
 from rllib_lite.spaces import space_from_json
 from rllib_lite.storage import Storage, layout
 from rllib_lite.storage.history import History
@@ -118,10 +118,12 @@ def _admit_steering(history: History, given: Config, is_named: bool) -> None:
             f"{root} holds this run, which has been steered since: {changes}. To continue it, give "
             f"the values that you want and --run-dir {root}"
         )
-    if not has_iterations_left(history.progress(), given):
+    if (progress := history.progress()) and not has_iterations_left(progress, given):
+        lift = "change `stop`" if why_finished(progress, given) else "raise `iterations`"
+        way_on = "" if progress.stop_reason else f"To train on with the new values, {lift}. "
         raise InputError(
-            f"{root} holds a run that has ended, with other settings: {changes}. To train on with "
-            "the new values, raise `iterations`. For a new run, give another --run-dir"
+            f"{root} holds a run that has ended, with other settings: {changes}. {way_on}For a new "
+            f"run from its weights, give another --run-dir and --from {root}"
         )
     _log.warning("From iteration %d on, the run is steered: %s.", history.furthest + 1, changes)
 
