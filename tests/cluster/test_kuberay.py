@@ -5,7 +5,7 @@ from pathlib import Path
 
 import kubernetes
 import pytest
-from kubernetes_api import api_server
+from kube.api import api_server
 from ray_nodes import RayNodes
 from runs import SMALL, cli, eventually
 from victims import Victim
