@@ -4,14 +4,14 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 .PHONY: install demo test lint format learning learning-llm packaging chaos kuberay ui schedules infra
-.PHONY: endurance scaling bench bench-overheads bench-learner bench-llm bench-pixels
+.PHONY: endurance scaling bench bench-overheads bench-learner bench-llm bench-pixels bench-replay
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
-		-e '.[atari,box2d,kubernetes,llm,mlflow,mujoco,onnx,tensorboard,wandb,dev]'
+		-e '.[atari,box2d,kubernetes,llm,minari,mlflow,mujoco,onnx,tensorboard,wandb,dev]'
 	# On all cores, where pip takes one. Some packages ship files that do not compile.
 	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib rllib_lite flows tasks || true
 	touch $@
@@ -91,6 +91,9 @@ bench-learner: install
 
 bench-pixels: install
 	$(BIN)/python benchmarks/pixels.py
+
+bench-replay: install
+	$(BIN)/python benchmarks/replay.py
 
 bench-llm: install .venv-peers/.installed
 	$(BIN)/python benchmarks/language.py --peer-python .venv-peers/bin/python

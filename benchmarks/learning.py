@@ -4,15 +4,17 @@ import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from product import train
 
-from rllib_lite import load_policy
+from rllib_lite import load_config, load_policy
+from rllib_lite.storage.history import History
 
-SEEDS = (0, 1, 2)
+TD3 = str(Path(__file__).parents[1] / "examples/td3.yaml")
 MINIGRID = "cartpole-ppo env.id=minigrid:MiniGrid-Empty-5x5-v0 "
 MINIGRID += "env.wrappers=minigrid.wrappers:ImgObsWrapper"
 
@@ -31,6 +33,18 @@ def prediction_error(run: dict[str, Any]) -> float:
     return 100 * max(abs(predicted - after).mean(0) / abs(before - after).mean(0))
 
 
+def best_on_fresh_episodes(run: dict[str, Any]) -> float:
+    """With other seeds than those of the evaluations that chose the best checkpoint."""
+    policy, total = load_policy(run["run_dir"], best=True), 0.0
+    env = gym.make(load_config(Path(run["run_dir"], "config.yaml")).env.id)
+    for seed in range(100):
+        (obs, _), ends = env.reset(seed=2**31 + seed), ()
+        while not any(ends):
+            obs, reward, *ends, _ = env.step(policy.act(obs))
+            total += reward
+    return total / 100
+
+
 @dataclass(frozen=True)
 class Target:
     """For the median over the seeds."""
@@ -40,6 +54,7 @@ class Target:
     what: str = "return"
     measure: Callable[[dict[str, Any]], float] = lambda run: run["eval_return"]
     below: bool = False
+    seeds: tuple[int, ...] = (0, 1, 2)
 
 
 TARGETS = {
@@ -57,16 +72,42 @@ TARGETS = {
     "taxi-ppo": Target(7, 500_000),
     MINIGRID: Target(0.9, 150_000),
     "halfcheetah-ppo": Target(6000, 1_000_000),
+    "pendulum-sac": Target(-200, 20_000),
+    "halfcheetah-sac": Target(3500, 100_000, seeds=(0,)),
+    "cartpole-dqn": Target(475, 50_000, "best checkpoint", best_on_fresh_episodes),
+    "lunarlander-dqn": Target(150, 100_000, "best checkpoint", best_on_fresh_episodes),
+    TD3: Target(-200, 20_000),
 }
+
+
+def offline() -> bool:
+    """On all rollouts of a run, IQL and filtered cloning must beat both them and plain cloning."""
+
+    def learn(source: dict[str, Any]) -> float:
+        lines = [line for line in History.of(source["run_dir"]).metrics() if line["episodes"]]
+        returns, counts = ([line[key] for line in lines] for key in ("episode_return", "episodes"))
+        found = {"the data": np.average(returns, weights=counts)}
+        for name in ("pendulum-bc", "pendulum-bc filter.ratio=0.1", "pendulum-iql"):
+            given = *name.split(), f"offline.data={source['run_dir']}"
+            figures = [train(*given, f"seed={seed}")["eval_return"] for seed in range(3)]
+            found[name] = statistics.median(figures)
+            print(f"| `{name}` | {', '.join(f'{x:.0f}' for x in figures)} |", flush=True)
+        data, plain, *better = found.values()
+        print(f"| the data | {data:.0f} |")
+        return min(better) - max(data, plain)
+
+    return train("pendulum-ppo", "seed=1", measure=learn)["figure"] > 0
 
 
 def main(names: list[str]) -> bool:
     print("| recipe | steps | figure | seeds 0, 1, 2 | median | target | whole command |")
     print("|---|---|---|---|---|---|---|")
     all_met = True
-    for name in names:
+    for name in (name for name in names if name != "offline"):
         target = TARGETS[name]
-        runs = [train(*name.split(), f"seed={seed}", measure=target.measure) for seed in SEEDS]
+        runs = [
+            train(*name.split(), f"seed={seed}", measure=target.measure) for seed in target.seeds
+        ]
         figures, steps = [run["figure"] for run in runs], max(run["env_steps"] for run in runs)
         median = statistics.median(figures)
         seconds = statistics.median(run["command_seconds"] for run in runs)
@@ -77,8 +118,8 @@ def main(names: list[str]) -> bool:
             f"{'' if met else ', MISSED'} | {seconds:.0f} s |",
             flush=True,
         )
-    return all_met
+    return ("offline" not in names or offline()) and all_met
 
 
 if __name__ == "__main__":
-    sys.exit(not main(sys.argv[1:] or list(TARGETS)))
+    sys.exit(not main(sys.argv[1:] or [*TARGETS, "offline"]))

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO, sb3-contrib's RecurrentPPO or SBX's PPO, on one of our configs.
+"""Stable-Baselines3, sb3-contrib's RecurrentPPO or SBX, on one of our configs.
 
 In the peers' environment: peer_sb3.py CONFIG_JSON THREADS [sbx]. Prints one JSON object.
 """
@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+import stable_baselines3
 import torch
 from sb3_contrib import RecurrentPPO
-from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, sync_envs_normalization
@@ -29,7 +29,7 @@ def make_envs(config: dict[str, Any], count: int, seed: int, training: bool) -> 
         path = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
         source = runpy.run_path(str(path))[name]
     envs, algorithm = make_vec_env(source, count, seed), config["algorithm"]
-    which = config["model"]["normalize_observations"], algorithm["normalize_rewards"]
+    which = config["model"]["normalize_observations"], algorithm.get("normalize_rewards", False)
     return VecNormalize(envs, training, *which, gamma=algorithm["gamma"]) if any(which) else envs
 
 
@@ -37,39 +37,78 @@ def scheduled(value: float, schedule: str) -> Any:
     return {"constant": value, "linear": lambda left: value * left}[schedule]
 
 
-def main() -> None:
-    config = json.loads(sys.argv[1])
-    torch.set_num_threads(int(sys.argv[2]))
-    rollout, algorithm, network = config["rollout"], config["algorithm"], config["model"]
-    policy = {
-        "net_arch": {"pi": network["hidden"], "vf": network["hidden"]},
-        "activation_fn": {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[network["activation"]],
-        "log_std_init": network["initial_log_std"],
-    }
-    kind, name = PPO, "MlpPolicy"
-    if sys.argv[3:] == ["sbx"]:
-        import jax
-        from sbx import PPO as kind
-
-        policy["activation_fn"] = getattr(jax.nn, network["activation"])
+def on_policy(config: dict[str, Any], library: Any, policy: dict[str, Any], **common: Any) -> Any:
+    algorithm, network = config["algorithm"], config["model"]
+    policy["net_arch"] = {"pi": network["hidden"], "vf": network["hidden"]}
+    policy["log_std_init"] = network["initial_log_std"]
+    kind, name = library.PPO, "CnnPolicy" if network["cnn"] == "nature" else "MlpPolicy"
     if network["memory"]:
         kind, name = RecurrentPPO, "MlpLstmPolicy"
         policy["lstm_hidden_size"] = network["memory_size"]
-    if network["cnn"] == "nature":
-        name = "CnnPolicy"
-    model = kind(
+    return kind(
         name,
-        make_envs(config, rollout["envs"], config["seed"], training=True),
-        n_steps=rollout["steps"],
-        batch_size=algorithm["minibatch_size"],
+        n_steps=config["rollout"]["steps"],
         n_epochs=algorithm["epochs"],
         learning_rate=scheduled(algorithm["learning_rate"], algorithm["learning_rate_schedule"]),
         clip_range=scheduled(algorithm["clip_low"], algorithm["clip_schedule"]),
-        gamma=algorithm["gamma"],
         gae_lambda=algorithm["gae_lambda"],
         ent_coef=algorithm["entropy_coef"],
         max_grad_norm=algorithm["max_grad_norm"],
         policy_kwargs=policy,
+        **common,
+    )
+
+
+def off_policy(config: dict[str, Any], library: Any, policy: dict[str, Any], **common: Any) -> Any:
+    """In our rhythm: a batch of steps, and then its updates."""
+    algorithm, rollout = config["algorithm"], config["rollout"]
+    steps, ratio = rollout["envs"] * rollout["steps"], algorithm["updates_per_step"]
+    if algorithm["type"] == "sac":
+        own = {"tau": algorithm["tau"]}
+    else:
+        own = {
+            "n_steps": algorithm["n_step"],
+            "target_update_interval": round(algorithm["target_every"] / ratio),
+            "exploration_fraction": algorithm["epsilon_steps"] / (steps * config["iterations"]),
+            "exploration_final_eps": algorithm["epsilon"],
+        }
+    return getattr(library, algorithm["type"].upper())(
+        "MlpPolicy",
+        train_freq=rollout["steps"],
+        gradient_steps=round(steps * ratio),
+        learning_rate=algorithm["learning_rate"],
+        buffer_size=algorithm["replay_steps"],
+        learning_starts=algorithm["learning_starts"],
+        policy_kwargs=policy | {"net_arch": config["model"]["hidden"]},
+        **own,
+        **common,
+    )
+
+
+def main() -> None:
+    config = json.loads(sys.argv[1])
+    torch.set_num_threads(int(sys.argv[2]))
+    rollout, algorithm, activation = (
+        config["rollout"],
+        config["algorithm"],
+        config["model"]["activation"],
+    )
+    library, function = (
+        stable_baselines3,
+        {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[activation],
+    )
+    if sys.argv[3:] == ["sbx"]:
+        import jax
+        import sbx
+
+        library, function = sbx, getattr(jax.nn, activation)
+    model = (on_policy if algorithm["type"] == "ppo" else off_policy)(
+        config,
+        library,
+        {"activation_fn": function},
+        env=make_envs(config, rollout["envs"], config["seed"], training=True),
+        batch_size=algorithm["minibatch_size"],
+        gamma=algorithm["gamma"],
         seed=config["seed"],
         device="cpu",
     )

@@ -17,8 +17,9 @@ import psutil
 from rllib_lite.storage.history import History
 
 STAGES = ("collect", "persist", "filter", "update")
-# So that a config can name the modules of this folder.
-_PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
+# So that a config can name the modules of this folder and of the examples.
+_FOLDERS = [str(Path(__file__).parents[1] / name) for name in ("benchmarks", "examples")]
+_PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *_FOLDERS]))
 
 
 def train(

@@ -30,6 +30,8 @@ WORKLOADS = {  # The config, and the ratio wanted to each peer.
     "halfcheetah": (CHEETAH, {SB3: 3}),
     "acrobot": (ACROBOT, {SB3: 2}),
     "busy": (("cartpole-wide",), {SB3: 5}),
+    "sac": (("pendulum-sac", "iterations=100", "evaluation.every=null"), {SB3: 2, SBX: 1}),
+    "dqn": (("cartpole-dqn", "evaluation.every=null"), {SB3: 2, SBX: 1}),
     "pong": (("pong-ppo", "iterations=98", "evaluation.final_episodes=2"), {SB3: 1}),
     "recurrent": (("cartpole-novel-lstm",), {SB3: 1}),
 }
@@ -132,7 +134,7 @@ def report(workload: str, runs: dict[str, list[Run]]) -> bool:
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="a Python that has peers.txt")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS][:5])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS][:7])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--json", type=Path, help="a file for every run's figures")
     options, results, met = parser.parse_args(), {}, True

@@ -12,7 +12,11 @@ from gymnasium import Space, spaces
 
 from rllib_lite.errors import InputError
 
+Spaces = tuple[Space[Any], Space[Any]]
+"""An observation space and an action space."""
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_ENDLESS = {"float32": 1e18, "float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
+"""From which size a bound stands for infinity, as its dtype's largest value often does."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,12 @@ def check_action_space(space: Space[Any]) -> None:
             f"action_space is {space}; use Discrete, MultiDiscrete, MultiBinary or Box, alone or "
             "inside Dict and Tuple"
         )
+
+
+def real_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Which entries have a lower bound, and which an upper one."""
+    endless = _ENDLESS.get(box.dtype.name, _ENDLESS["float32"])
+    return box.low.astype(float).ravel() > -endless, box.high.astype(float).ravel() < endless
 
 
 def option_counts(space: Any) -> list[int]:

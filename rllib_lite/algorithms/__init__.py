@@ -6,7 +6,23 @@ The names below are for an algorithm of your own. docs/algorithms.md shows how t
 from rllib_lite.algorithms.advantages import gae
 from rllib_lite.algorithms.base import Algorithm, Experience
 from rllib_lite.algorithms.learner import Learner
+from rllib_lite.algorithms.off_policy.networks import Network
+from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
+from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.samples import Prediction
-from rllib_lite.config.algorithms import AlgorithmSettings
+from rllib_lite.config.algorithms import AlgorithmSettings, OfflineSettings, ReplaySettings
 
-__all__ = ["Algorithm", "AlgorithmSettings", "Experience", "Learner", "Prediction", "gae"]
+__all__ = [
+    "Algorithm",
+    "AlgorithmSettings",
+    "Experience",
+    "Learner",
+    "Network",
+    "OfflineSettings",
+    "Prediction",
+    "ReplaySettings",
+    "StoredSteps",
+    "Transitions",
+    "gae",
+    "repeat",
+]

@@ -7,7 +7,7 @@ from rllib_lite.data.batch import Batch
 
 
 class Experience(Protocol):
-    """The stored rollouts that an update may read."""
+    """What an update may read. With `ReplaySettings` or `OfflineSettings` it is `StoredSteps`."""
 
     def latest(self) -> Batch:
         """This iteration's rows, less those that the filter dropped, on the learner's device."""

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from rllib_lite.algorithms.backend import Backend, Descent, Halted, Sums
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Loss, Samples, Steps
+from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
 from rllib_lite.errors import NonFiniteError
+from rllib_lite.policies.policy import Policy
 from rllib_lite.seeds import derive_seed
 
 _LEAST_PIECE = 4096
@@ -71,6 +73,15 @@ class Learner:
         """The most steps in one forward pass when no gradient is needed."""
         self._shuffling, self._descents = torch.Generator(), 0
         self._first_terms: dict[str, float] = {}
+        self.threads = min(torch.get_num_threads(), usable_cores())
+        self.is_all_compiled: list[bool] = []
+        """For each `Network` that has been made, whether torch computes none of its layers."""
+
+    @property
+    def control(self) -> Policy:
+        """The policy, where that is known to be no language model."""
+        assert isinstance(self.policy, Policy)
+        return self.policy
 
     def begin(self, iteration: int) -> dict[str, float]:
         """Start an iteration. Returns the dict that will hold the back end's own metrics of it."""

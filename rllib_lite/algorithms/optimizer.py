@@ -6,7 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from rllib_lite.kernels.layout import LINE, padded
+
 BETAS, EPSILON = (0.9, 0.999), 1e-5
+Places = dict[Tensor, tuple[tuple[int, ...], int]]
+"""For each parameter, its strides in a vector and the position of its first entry."""
 
 
 class FlatAdam:
@@ -14,11 +18,18 @@ class FlatAdam:
 
     Zeroing, clipping, summing over learners and stepping are then one operation each. For a
     small network that is most of the cost of an optimiser.
+
+    `places` are for the parameters that lie in a form of their own, in the first `size` entries.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, places: Places | None = None, size: int = 0) -> None:
         self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self.weights = torch.cat([p.detach().flatten() for p in self._parameters.values()])
+        self._places = dict(places or {})
+        for parameter in self._parameters.values():
+            if parameter not in self._places:
+                self._places[parameter] = torch.empty(parameter.shape, device="meta").stride(), size
+                size += parameter.numel()
+        self.weights = parameter.new_zeros(padded(size, LINE) if places else size)
         self.gradient = torch.zeros_like(self.weights)
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.weights.grad = self.gradient
@@ -26,7 +37,7 @@ class FlatAdam:
         self._steps = self.weights.new_zeros(())
         weights, gradients = self._by_name(self.weights), self._by_name(self.gradient)
         for name, parameter in self._parameters.items():
-            parameter.data, parameter.grad = weights[name], gradients[name]
+            parameter.data, parameter.grad = weights[name].copy_(parameter.data), gradients[name]
         self._state = {
             "steps": self._steps,
             **{f"mean.{name}": view for name, view in self._by_name(self._mean).items()},
@@ -76,6 +87,5 @@ class FlatAdam:
             view.copy_(state[name])
 
     def _by_name(self, vector: Tensor) -> dict[str, Tensor]:
-        parameters = self._parameters
-        parts = vector.split([parameter.numel() for parameter in parameters.values()])
-        return {n: part.view_as(parameters[n]) for n, part in zip(parameters, parts, strict=True)}
+        each = self._parameters.items()
+        return {name: vector.as_strided(p.shape, *self._places[p]) for name, p in each}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_lite.algorithms.backend import Backend
-from rllib_lite.algorithms.base import Algorithm
+from rllib_lite.algorithms.base import Algorithm, Experience
 from rllib_lite.algorithms.learner import Learner, Peers
 from rllib_lite.algorithms.state import AlgorithmState
 from rllib_lite.config import Config
@@ -58,15 +58,36 @@ class Trainer:
         self._checked: dict[str, Tensor] | None = None
         """The state after the last update, until it has been asked for."""
 
-    def update(self, batch: Batch, iteration: int) -> dict[str, float]:
+    def update(
+        self, batch: Batch | None, iteration: int, stored: Experience | None = None
+    ) -> dict[str, float]:
+        """`batch` is what was collected. Without `stored`, it is all that the algorithm gets."""
         self._checked = None
-        batch, of_backend = batch.to(self.learner.device), self.learner.begin(iteration)
+        batch, of_backend = batch and batch.to(self.learner.device), self.learner.begin(iteration)
+        experience = stored or (batch and _LatestBatch(batch))
+        assert experience
         seed = derive_seed(self._config.seed, "model in training", iteration, self._peers.rank)
         with self._running(seed):
-            metrics = self.algorithm.update(_LatestBatch(batch), iteration)
-        self.backend.observe(batch)
+            metrics = self.algorithm.update(experience, iteration)
+        if batch:
+            self.backend.observe(batch)
         self._check_state(iteration)
         return self._as_numbers(metrics) | of_backend
+
+    @property
+    def threads(self) -> int | None:
+        """How many torch is to have in an update, if not the learner's share."""
+        if compiled := self.learner.is_all_compiled:
+            return 1 if all(compiled) else None
+        is_free = self.backend.is_exact or not self._config.learner.threads
+        return self.backend.threads if is_free else None
+
+    @property
+    def way(self) -> str:
+        """What computes the gradients."""
+        if compiled := self.learner.is_all_compiled:
+            return "kernels" if all(compiled) else "torch"
+        return type(self.backend).__name__
 
     def state(self) -> dict[str, Tensor]:
         """Everything that the next update depends on."""

@@ -12,6 +12,7 @@ from rllib_lite.cli.printing import (
     evaluation_text,
     export_text,
     history_text,
+    minari_text,
     plan_text,
     summary_text,
     transcripts_text,
@@ -175,14 +176,24 @@ def export(
     ],
     best: Best = False,
     as_json: Json = False,
+    minari: Annotated[
+        bool,
+        typer.Option(
+            "--minari", help="Write the rollouts, as the Minari data set with the id OUT."
+        ),
+    ] = False,
 ) -> None:
-    """Write a run's policy as a program that needs no rllib-lite."""
+    """Write a run's policy as a program that needs no rllib-lite, or its rollouts for Minari."""
     with terminal(as_json) as out:
+        if minari and best:
+            raise InputError("--best chooses a policy, and --minari writes rollouts; give one")
         with out.waiting("exporting"):
-            from rllib_lite.jobs.exports import export_run
+            from rllib_lite.jobs.exports import export_rollouts, export_run
 
-            exported = export_run(run_dir, path, best)
-        out.result(exported, export_text)
+            done = (
+                export_rollouts(run_dir, str(path)) if minari else export_run(run_dir, path, best)
+            )
+        out.result(done, minari_text if minari else export_text)
 
 
 @app.command()

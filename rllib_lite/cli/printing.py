@@ -27,6 +27,9 @@ def summary_text(summary: Summary) -> str:
     root = Path(_short(summary["run_dir"]))
     run_dir = shlex.quote(str(root))
     resume = f"rllib-lite train {shlex.quote(str(root / CONFIG))} --run-dir {run_dir}"
+    use = (
+        f"export {run_dir} policy.pt2" if summary["eval_return"] is None else f"evaluate {run_dir}"
+    )
     ended = summary["status"] in ("finished", "stopped")
     return _table(
         {
@@ -34,7 +37,7 @@ def summary_text(summary: Summary) -> str:
             "files": str(root),
             "curve": str(root / CURVE) if ended and (root / CURVE).exists() else None,
             "next": {"running": None, "interrupted": resume, "failed": resume}.get(
-                summary["status"], f"rllib-lite evaluate {run_dir}"
+                summary["status"], f"rllib-lite {use}"
             ),
         }
     )
@@ -108,10 +111,17 @@ def export_text(exported: Mapping[str, Any]) -> str:
     )
 
 
+def minari_text(exported: Mapping[str, Any]) -> str:
+    counts = {name: f"{exported[name]:,}" for name in ("episodes", "steps")}
+    return _table({"data set": exported["id"], **counts, "files": _short(exported["path"])})
+
+
 def plan_text(config: Config, step_name: str, plan: Mapping[str, Any]) -> str:
     """The config, with the plan as comments, so that the output is a config file."""
     rollout, algorithm = config.rollout, config.algorithm
-    if steps := plan["steps_per_iteration"]:
+    if config.offline:
+        lines = [f"{plan['steps_per_iteration']:,} steps drawn from offline.data"]
+    elif steps := plan["steps_per_iteration"]:
         lines = [
             f"{steps:,} steps: {rollout.steps} in each of {rollout.envs} environments, "
             "however many episodes that makes"

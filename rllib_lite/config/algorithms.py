@@ -5,9 +5,9 @@ The built-in ones' are here and not beside their maths, so that a config loads w
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, PositiveInt, field_validator
 
 from rllib_lite.config.kinds import Steering
 from rllib_lite.config.section import Section, named_or_imported
@@ -16,6 +16,9 @@ from rllib_lite.import_strings import import_callable, is_import_string
 
 ESTIMATORS = ("gae", "grpo", "dr_grpo", "rloo", "reinforce++", "reinforce++-baseline")
 Schedule = Literal["constant", "linear", "cosine"]
+Head = Literal["usual", "squashed", "values"]
+"""What a policy's outputs are: a distribution's, those of one inside tanh, or actions' values."""
+_WIDE_NETWORK = {"hidden": [256, 256], "activation": "relu"}
 
 
 def scheduled(value: float, schedule: Schedule, iteration: int, iterations: int) -> float:
@@ -34,9 +37,12 @@ class AlgorithmSettings(Section):
     divergence_advice: ClassVar[str] = (
         "Lower the learning rate, or scale the observations and rewards down"
     )
+    head: ClassVar[Head] = "usual"
+    suits: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Defaults of other sections, in place of those that suit PPO."""
 
     type: str = "ppo"
-    """ppo, or your own as module:Class, whose settings then replace the others of this section."""
+    """ppo, sac, dqn, bc, iql, or your own as module:Class. It decides this section's other keys."""
     window: int = Field(32, ge=1)
     """Most steps that a recurrent model's gradient goes back through."""
 
@@ -57,6 +63,10 @@ class AlgorithmSettings(Section):
     def scheduled_values(self, iteration: int, iterations: int) -> dict[str, float]:
         """The settings that follow a schedule, as they stand at `iteration`."""
         return {}
+
+    def batches_read(self, steps: int) -> int:
+        """How many of the latest batches an update reads, if each has `steps` steps."""
+        return 1
 
 
 class UncheckedSettings(AlgorithmSettings):
@@ -138,8 +148,126 @@ class PPOSettings(AlgorithmSettings):
         }
 
 
+class SamplingSettings(AlgorithmSettings):
+    """What all algorithms share that draw their minibatches from stored steps."""
+
+    minibatch_size: Steering[int] = Field(256, ge=1, le=2**16)
+    """Steps in one update."""
+    learning_rate: Steering[float] = Field(3e-4, gt=0)
+    """Adam's step size."""
+
+    @property
+    def has_critic(self) -> bool:
+        return False  # They make their own.
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.minibatch_size
+
+
+class ReplaySettings(SamplingSettings):
+    """Extend this for an algorithm that learns from a window over the run's own rollouts."""
+
+    suits = {"model": _WIDE_NETWORK, "rollout": {"envs": 1, "steps": 64}}  # noqa: RUF012
+
+    replay_steps: int = Field(1_000_000, ge=1, le=2**30)
+    """The window: so many of the latest steps, rounded up to whole batches."""
+    learning_starts: int = Field(100, ge=0)
+    """Updates begin with the batch that brings the run to this many steps."""
+    updates_per_step: Steering[float] = Field(1.0, gt=0, le=1000)
+    """Updates for each step that is collected."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """Discount."""
+
+    def batches_read(self, steps: int) -> int:
+        return math.ceil(self.replay_steps / steps)
+
+    def count_updates(self, steps: int) -> int:
+        return math.ceil(steps * self.updates_per_step)
+
+    def updates_due(self, before: int, after: int) -> int:
+        """For the batch that takes the run from `before` steps to `after`."""
+        due = int(after * self.updates_per_step) - int(before * self.updates_per_step)
+        return due if after >= self.learning_starts else 0
+
+
+class SACSettings(ReplaySettings):
+    head = "squashed"
+
+    type: str = "sac"
+    critic_hidden: tuple[PositiveInt, ...] = (256, 256)
+    """Widths of each critic's hidden layers."""
+    tau: Steering[float] = Field(0.005, gt=0, le=1)
+    """The share of the way to the critics that their targets go after each update."""
+    initial_temperature: float = Field(1.0, gt=0)
+    """The weight of the entropy at the start. It is learned from there."""
+    target_entropy: Steering[float | None] = None
+    """What the temperature steers the entropy to. By default -1 for each entry of an action."""
+
+
+class DQNSettings(ReplaySettings):
+    head = "values"
+
+    type: str = "dqn"
+    minibatch_size: Steering[int] = Field(64, ge=1, le=2**16)
+    """Steps in one update."""
+    replay_steps: int = Field(100_000, ge=1, le=2**30)
+    """The window: so many of the latest steps, rounded up to whole batches."""
+    learning_starts: int = Field(1000, ge=0)
+    """Updates begin with the batch that brings the run to this many steps."""
+    updates_per_step: Steering[float] = Field(0.5, gt=0, le=1000)
+    """Updates for each step that is collected."""
+    n_step: Steering[int] = Field(3, ge=1, le=100)
+    """Rewards that are summed before the target network takes over."""
+    target_every: Steering[int] = Field(128, ge=1)
+    """The target network becomes a copy of the policy after every so many updates."""
+    epsilon: Steering[float] = Field(0.05, ge=0, le=1)
+    """The share of actions that is random in the end."""
+    epsilon_steps: Steering[int] = Field(10_000, ge=1)
+    """The steps over which that share falls to `epsilon`, from 1."""
+    max_grad_norm: Steering[float | None] = Field(10.0, gt=0)
+    """Gradients are scaled down to this norm. null turns that off."""
+
+
+class OfflineSettings(SamplingSettings):
+    """Extend this for an algorithm that learns from `offline.data`."""
+
+    suits = {"model": _WIDE_NETWORK}  # noqa: RUF012
+    reads_rewards: ClassVar[bool] = True
+
+    updates: Steering[int] = Field(250, ge=1)
+    """Updates in each iteration."""
+
+    def count_updates(self, steps: int) -> int:
+        return self.updates
+
+
+class BCSettings(OfflineSettings):
+    reads_rewards = False
+
+    type: str = "bc"
+
+
+class IQLSettings(OfflineSettings):
+    type: str = "iql"
+    gamma: float = Field(0.99, ge=0, le=1)
+    """Discount."""
+    critic_hidden: tuple[PositiveInt, ...] = (256, 256)
+    """Widths of the hidden layers of each critic and of the value function."""
+    tau: Steering[float] = Field(0.005, gt=0, le=1)
+    """The share of the way to the critics that their targets go after each update."""
+    expectile: Steering[float] = Field(0.7, gt=0, lt=1)
+    """A state's value is this expectile of its logged actions' values. 0.5 is their mean."""
+    sharpness: Steering[float] = Field(3.0, ge=0)
+    """How much more a better action is imitated, per standard deviation of the advantages."""
+
+
 _BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
     "ppo": (PPOSettings, "rllib_lite.algorithms.ppo:PPO"),
+    "sac": (SACSettings, "rllib_lite.algorithms.off_policy.sac:SAC"),
+    "dqn": (DQNSettings, "rllib_lite.algorithms.off_policy.dqn:DQN"),
+    "bc": (BCSettings, "rllib_lite.algorithms.off_policy.bc:BC"),
+    "iql": (IQLSettings, "rllib_lite.algorithms.off_policy.iql:IQL"),
 }
 """For each name that `algorithm.type` takes, its settings and where its class is."""
 
@@ -159,9 +287,10 @@ def refuse_settings_of_others(section: object, chosen: type[AlgorithmSettings]) 
     given = section if isinstance(section, Mapping) and chosen is not UncheckedSettings else {}
     for name, (other, _) in _BUILT_IN.items():
         if keys := [key for key in given if key in other.model_fields.keys() - chosen.model_fields]:
+            own = given.get("type", "ppo")
             raise InputError(
-                f"algorithm.{keys[0]} is a setting of {name}, not of {given['type']}; leave it "
-                f"out, or replace the whole section with 'algorithm={{type: {given['type']}}}'"
+                f"algorithm.{keys[0]} is a setting of {name}, not of {own}; leave it "
+                f"out, or replace the whole section with 'algorithm={{type: {own}}}'"
             )
 
 

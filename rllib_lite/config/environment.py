@@ -15,6 +15,7 @@ from rllib_lite.config.section import Section
 from rllib_lite.encodings import known_encoding
 from rllib_lite.import_strings import is_import_string
 
+NO_ENVIRONMENT = "none"
 Encoding = Annotated[str, AfterValidator(known_encoding)] | None
 
 
@@ -51,7 +52,8 @@ Wrappers = Annotated[tuple[WrapperConfig, ...], BeforeValidator(_as_list)]
 
 class EnvConfig(Section):
     id: str = Field(min_length=1)
-    """A Gymnasium id, or module:callable importable from the working directory."""
+    """A Gymnasium id, or module:callable importable from the working directory. With `offline`
+    it may be left out."""
     kwargs: dict[str, JsonValue] = Field({})
     """Keyword arguments for the environment."""
     problems: str | None = Field(None, min_length=1)
@@ -74,6 +76,10 @@ class EnvConfig(Section):
     """Wrappers round the environment, the innermost first."""
     action_mask: bool = False
     """Take only the actions that the environment's mask allows."""
+
+    @property
+    def exists(self) -> bool:
+        return self.id != NO_ENVIRONMENT
 
 
 class EnvOverrides(Section):

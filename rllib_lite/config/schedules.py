@@ -79,6 +79,8 @@ def promotion(**settings: Any) -> Promotion:
 def check_comparable(config: Config) -> None:
     """A candidate is judged on what it was not trained on."""
     evaluation = config.evaluation
+    if not config.can_evaluate:
+        raise InputError("a candidate is judged by its return, which needs an env.id")
     if config.env.problems and not (evaluation.holdout or evaluation.problems):
         raise InputError(
             "a candidate must be judged on problems that it was not trained on; set "

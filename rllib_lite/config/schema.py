@@ -1,6 +1,7 @@
 """Every setting of a run. docs/configuration.md lists them, and a test keeps the two in step."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -15,16 +16,19 @@ from pydantic import (
 from rllib_lite.config.algorithms import (
     ESTIMATORS,
     AlgorithmSettings,
+    OfflineSettings,
     PPOSettings,
+    SamplingSettings,
     UncheckedSettings,
     refuse_settings_of_others,
     settings_class,
 )
-from rllib_lite.config.environment import EnvConfig
+from rllib_lite.config.environment import NO_ENVIRONMENT, EnvConfig
 from rllib_lite.config.evaluation import EvaluationConfig, StopConfig
 from rllib_lite.config.filtering import FilterConfig
 from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.language import LanguageConfig
+from rllib_lite.config.offline import OfflineConfig
 from rllib_lite.config.section import NAME_PATTERN, Section, named_or_imported
 from rllib_lite.import_strings import is_import_string
 
@@ -210,6 +214,8 @@ class Config(Section):
     """The environment."""
     rollout: RolloutConfig = RolloutConfig()
     """What one iteration collects."""
+    offline: OfflineConfig | None = None
+    """Logged steps to learn from, in place of collecting any."""
     filter: FilterConfig | None = None
     """Which groups to train on. null keeps all."""
     model: ModelConfig = ModelConfig()
@@ -235,6 +241,28 @@ class Config(Section):
     loggers: Operating[tuple[str, ...]] = ()
     """Where else each iteration's metrics go: tensorboard, mlflow, wandb or module:callable."""
 
+    @property
+    def can_evaluate(self) -> bool:
+        return self.evaluation.env.applied_to(self.env).exists
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults_that_suit(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, Mapping) or info.context == STORED:
+            return given
+        section = given.get("algorithm")
+        kind = type(section) if isinstance(section, AlgorithmSettings) else settings_class(section)
+        suits = dict(kind.suits)
+        if given.get("offline"):
+            suits |= {"filter": {"metric": "reward"}} if given.get("filter") else {}
+            given = {**given, "env": given.get("env") or {"id": NO_ENVIRONMENT}}
+        for name, defaults in suits.items():
+            if isinstance(own := given.get(name, {}), Mapping) and not own.get("id"):
+                if "envs" in defaults and isinstance(workers := own.get("workers"), int):
+                    defaults = {**defaults, "envs": max(defaults["envs"], workers)}
+                given = {**given, name: {**defaults, **own}}
+        return given
+
     @field_validator(
         "algorithm", mode="before", json_schema_input_type=PPOSettings | UncheckedSettings
     )
@@ -255,9 +283,50 @@ class Config(Section):
         return names
 
     @model_validator(mode="after")
+    def _stored_steps_suit_the_rest(self) -> Self:
+        if not isinstance(self.algorithm, SamplingSettings):
+            return self
+        unused = {
+            "language": self.language,
+            "dynamics": self.dynamics,
+            "filter": self.filter and not self.offline,
+            "rollout.mode=groups": self.rollout.mode == "groups",
+            "rollout.overlap": self.rollout.overlap and self.offline,
+            "model.memory": self.model.memory,
+            "learner.workers above 1": self.learner.workers > 1,
+            "learner.bf16": self.learner.bf16,
+            "learner.micro_batch_size": self.learner.micro_batch_size,
+        }
+        for key in (key for key, is_set in unused.items() if is_set):
+            raise ValueError(
+                f"{key} does not apply to {self.algorithm.type}, which draws single stored steps; "
+                "leave it out"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _logs_suit_the_rest(self) -> Self:
+        name, is_known = self.algorithm.type, not isinstance(self.algorithm, UncheckedSettings)
+        if is_known and isinstance(self.algorithm, OfflineSettings) != bool(self.offline):
+            raise ValueError(
+                f"{name} learns from its own rollouts; for offline.data, set algorithm.type to bc "
+                "or iql"
+                if self.offline
+                else f"{name} learns from logged steps; name them in offline.data"
+            )
+        if not (self.offline or self.env.exists):
+            raise ValueError("env.id is none, which only a run on offline.data can do with")
+        if self.offline and self.filter and self.filter.metric.startswith(("entropy", "reward_v")):
+            raise ValueError(
+                f"filter.metric is {self.filter.metric}, which a logged episode does not have; "
+                "give reward, length or module:function"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _collection_suits_the_rest(self) -> Self:
         rollout = self.rollout
-        if rollout.mode == "steps" and self.filter:
+        if rollout.mode == "steps" and self.filter and not self.offline:
             raise ValueError(
                 "a filter compares whole episodes in groups, but rollout.mode is steps; "
                 "set rollout.mode=groups or filter=null"
@@ -337,6 +406,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _stopping_has_evaluations(self) -> Self:
         for name, value in self.stop:
+            if value is not None and name != "seconds" and not self.can_evaluate:
+                raise ValueError(f"stop.{name} goes by evaluations, which need an env.id")
             if value is not None and name != "seconds" and not self.evaluation.every:
                 raise ValueError(
                     f"stop.{name} goes by periodic evaluations, but evaluation.every is null; "

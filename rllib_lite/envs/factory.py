@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rllib_lite.config import Config
 from rllib_lite.config.environment import EnvConfig, WrapperConfig
+from rllib_lite.envs.absent import AbsentEnv
 from rllib_lite.errors import FAILURES, EnvError, InputError, did_you_mean, own_traceback
 from rllib_lite.import_strings import (
     import_callable,
@@ -51,6 +52,8 @@ class EnvFactory:
     @classmethod
     def find(cls, config: EnvConfig, key: str = "env") -> "EnvFactory":
         wrappers = tuple(import_callable(own.id, f"{key}.wrappers") for own in config.wrappers)
+        if not config.exists:
+            return cls(config, AbsentEnv)
         if is_import_string(config.id):
             return cls(config, import_callable(config.id, f"{key}.id"), wrappers)
         module, _, name = config.id.rpartition(":")

@@ -1,14 +1,21 @@
-"""Writing a run's policy to a file of the user's choosing."""
+"""Writing a run's policy, or its rollouts, where the user chooses."""
 
 import contextlib
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
 from rllib_lite.agents import agent_for
+from rllib_lite.config.environment import EnvConfig
 from rllib_lite.errors import InputError
+from rllib_lite.logs.base import Wanted
+from rllib_lite.logs.minari_sets import write_minari
+from rllib_lite.logs.runs import RunLogs
 from rllib_lite.storage.history import History
 
 
@@ -25,6 +32,24 @@ def export_run(run_dir: Path, out: Path, best: bool) -> dict[str, Any]:
     with replacing(out.absolute()) as draft:
         facts = agent.export(policy, out.suffix.lower(), draft)
     return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **facts}
+
+
+def export_rollouts(run_dir: Path, name: str) -> dict[str, Any]:
+    """As the Minari data set `name`."""
+    if not re.fullmatch(r"([-\w]{2,}/)*[-\w]+-v\d+", name):
+        raise InputError(f"{name} is no id of a Minari data set; give one like pendulum/mine-v0")
+    logs = RunLogs(run_dir)
+    config, spaces = logs.history.config, logs.spaces()
+    # Minari can make the environment again only from a registration that says all of it.
+    is_plain = config.env == EnvConfig(id=config.env.id) and config.env.id in gym.registry
+    return write_minari(
+        name,
+        logs.pieces(Wanted(spaces, masks=False, rewards=True), Path()),
+        spaces,
+        env=config.env.id if is_plain else None,
+        algorithm_name=config.algorithm.type,
+        description=f"The rollouts of {config.name} on {config.env.id}, with seed {config.seed}.",
+    )
 
 
 @contextlib.contextmanager

@@ -91,7 +91,7 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -
         own = load_config(config, *point, f"seed={seed}")
         if own.env.id not in known:
             known.add(EnvFactory.find(own.env).config.id)
-        if (data := (own.env.problems, own.evaluation.problems)) not in digests:
+        if (data := (own.env.problems, own.evaluation.problems, own.offline)) not in digests:
             digests[data] = data_digests(own)
         identity = request_digest(own, digests[data], own.iterations)
         words = re.sub(r"[^\w.]+", "-", " ".join(map(str, values))).strip("-.")[:40]

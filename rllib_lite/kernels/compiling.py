@@ -6,10 +6,16 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
+
+from rllib_lite.kernels.layout import TILE
 
 F = TypeVar("F", bound=Callable[..., Any])
 Floats, Doubles, Ints = numba.float32[::1], numba.float64[::1], numba.int64[::1]
 Table = numba.float32[:, ::1]
+NO: Any = np.False_
+WHOLE_TILE: Any = np.int64(TILE)
+"""Both are NumPy's, since Numba compiles a function again for each constant of Python's."""
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

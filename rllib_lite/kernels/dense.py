@@ -1,17 +1,13 @@
 """The forward and backward pass of dense layers, for one tile of steps. `layout` has the forms."""
 
-from typing import Any
-
 import numpy as np
 from numpy import float32, ndarray
 
-from rllib_lite.kernels.compiling import inner
+from rllib_lite.kernels.compiling import NO, inner
 from rllib_lite.kernels.layout import ABOVE, AT, BELOW, INPUTS, LANES, OUTPUTS, ROWS, STRIDE, TILE
 from rllib_lite.kernels.vectors import multiply_add, narrow_block, turn_square, wide_block
 
 _ZERO, _ONE, _FLAT = float32(0), float32(1), float32(8)
-_REPLACES: Any = np.False_
-"""NumPy's, since Numba compiles a function again for each constant of Python's."""
 
 
 def _lambert(terms: int) -> list[tuple[float32, ...]]:
@@ -85,6 +81,14 @@ def load(values: ndarray, features: ndarray, row: int, column: int) -> None:
 
 
 @inner
+def clear_outputs(layers: ndarray, values: ndarray, errors: ndarray) -> None:
+    """Make the derivatives by the outputs zero, with the padding that `backward` reads."""
+    fresh = errors[layers[-1, ABOVE] : len(values)]
+    for at in range(len(fresh)):
+        fresh[at] = 0
+
+
+@inner
 def forward(layers: ndarray, weights: ndarray, values: ndarray, count: int, is_tanh: bool) -> int:
     """Of a tile's first `count` steps. Returns where in `values` the outputs lie."""
     out = 0
@@ -92,9 +96,7 @@ def forward(layers: ndarray, weights: ndarray, values: ndarray, count: int, is_t
         layer = layers[level]
         shape, out = (layer[OUTPUTS], count, 1 + layer[INPUTS]), layer[ABOVE] + TILE
         table = layer[AT], 1, layer[STRIDE]
-        _multiply(
-            shape, weights, table, values, (layer[BELOW], TILE), values, (out, TILE), _REPLACES
-        )
+        _multiply(shape, weights, table, values, (layer[BELOW], TILE), values, (out, TILE), NO)
         if level + 1 < len(layers) and count > 3 * LANES:
             _activate(values[out : out + layer[OUTPUTS] * TILE], is_tanh)
         elif level + 1 < len(layers):
@@ -112,28 +114,28 @@ def backward(
     gradient: ndarray,
     is_tanh: bool,
     adds: bool,
+    to_inputs: bool,
 ) -> None:
-    """After `forward`, given the derivatives by the outputs in the same place of `errors`."""
+    """After `forward`, given the derivatives by the outputs in the same place of `errors`.
+
+    An empty `gradient` is not computed. With `to_inputs`, `errors` gets those by the inputs too.
+    """
     turned = len(values)
     for level in range(len(layers) - 1, -1, -1):
         layer = layers[level]
         inputs, outputs, stride = layer[INPUTS], layer[OUTPUTS], layer[STRIDE]
         out, below = layer[ABOVE] + TILE, layer[BELOW] + TILE
-        for row in range(0, outputs, LANES):
-            for step in range(0, TILE, LANES):
-                turn_square(
-                    errors,
-                    out + row * TILE + step,
-                    TILE,
-                    errors,
-                    turned + step * stride + row,
-                    stride,
-                )
-        shape, read = (1 + inputs, outputs, TILE), (layer[BELOW], TILE, 1)
-        _multiply(
-            shape, values, read, errors, (turned, stride), gradient, (layer[AT], stride), adds
-        )
-        if level:
+        if len(gradient):
+            for row in range(0, outputs, LANES):
+                for step in range(0, TILE, LANES):
+                    here, there = out + row * TILE + step, turned + step * stride + row
+                    turn_square(errors, here, TILE, errors, there, stride)
+            shape, read = (1 + inputs, outputs, TILE), (layer[BELOW], TILE, 1)
+            _multiply(
+                shape, values, read, errors, (turned, stride), gradient, (layer[AT], stride), adds
+            )
+        if level or to_inputs:
             shape, table = (inputs, TILE, outputs), (layer[AT] + stride, stride, 1)
-            _multiply(shape, weights, table, errors, (out, TILE), errors, (below, TILE), _REPLACES)
+            _multiply(shape, weights, table, errors, (out, TILE), errors, (below, TILE), NO)
+        if level:
             _through_activation(errors[below : below + inputs * TILE], values[below:], is_tanh)

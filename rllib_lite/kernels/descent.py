@@ -6,16 +6,16 @@ takes a job only when it can begin, so one that is held up between jobs is not w
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
-import numpy as np
-from numpy import float32, ndarray
+from numpy import ndarray
 
 from rllib_lite.kernels import ppo
-from rllib_lite.kernels.compiling import Doubles, Floats, Ints, Table, entry, inner
-from rllib_lite.kernels.dense import backward, forward, load
-from rllib_lite.kernels.layout import ABOVE, LINE, TILE
+from rllib_lite.kernels.adam import adam, squared_norm
+from rllib_lite.kernels.compiling import NO, WHOLE_TILE, Doubles, Floats, Ints, Table, entry, inner
+from rllib_lite.kernels.dense import backward, clear_outputs, forward, load
+from rllib_lite.kernels.layout import LINE, TILE
 from rllib_lite.kernels.ppo import Coefficients
 from rllib_lite.kernels.vectors import count_up, count_up_from, give_way, read_counter
 
@@ -24,10 +24,6 @@ TAKEN, DONE, HALTED, COUNTERS = 0, 16, 32, 48
 """Jobs that have been taken, those that are done, and whether an update was refused."""
 LOSS, NORM, STEPPED = range(ppo.TERMS, ppo.TERMS + 3)
 """What an update's line of the history has after the terms."""
-_WHOLE: Any = np.int64(TILE)
-"""NumPy's, since Numba compiles a function again for each constant of Python's."""
-_NOTHING = float32(1e-30)
-"""A moment below this is zero, since smaller numbers are slow."""
 
 
 class Networks(NamedTuple):
@@ -100,16 +96,14 @@ def _gradient(
         steps = work.steps[start : min(start + TILE, end)]
         for column in range(TILE):  # Spare columns repeat the last step, and get no error.
             load(values, work.features, work.rows[min(start + column, end - 1)], column)
-        out = forward(layers, net.weights, values, _WHOLE, net.is_tanh)
-        fresh = errors[layers[-1, ABOVE] : len(values)]
-        for at in range(len(fresh)):
-            fresh[at] = 0
+        out = forward(layers, net.weights, values, WHOLE_TILE, net.is_tanh)
+        clear_outputs(layers, values, errors)
         given = values, errors, out, work.columns, steps, work.scales[update], loss, sums
         if network:
             ppo.critic_errors(*given)
         else:
             ppo.actor_errors(*given, net.starts, work.masks, net.weights[:loose], gradient, probs)
-        backward(layers, net.weights, values, errors, gradient, net.is_tanh, tile > first)
+        backward(layers, net.weights, values, errors, gradient, net.is_tanh, tile > first, NO)
 
 
 @inner
@@ -119,16 +113,7 @@ def _add_up(net: Networks, chunk: int, squares: ndarray) -> None:
         part = net.gradients[slab][chunk * CHUNK :]
         for at in range(len(total)):
             total[at] += part[at]
-    for at in range(LINE):
-        squares[at] = 0
-    for start in range(0, len(total), LINE):
-        line = total[start:]
-        for at in range(LINE):
-            squares[at] += line[at] * line[at]
-    norm = 0.0
-    for at in range(LINE):
-        norm += squares[at]
-    net.norms[chunk] = norm
+    net.norms[chunk] = squared_norm(total, squares)
 
 
 @inner
@@ -157,21 +142,10 @@ def _step(
     if has_strayed or not math.isfinite(line[LOSS] + norm):
         count_up(work.counters, HALTED)
         return
-    line[STEPPED], count = 1, rules.steps_before + update + 1
-    clip = float32(rules.max_norm / norm if norm > rules.max_norm else 1)
-    rate = float32(rules.rate / (1 - rules.beta1**count))
-    unbias, epsilon = float32(1 / math.sqrt(1 - rules.beta2**count)), float32(rules.epsilon)
-    forget1, forget2 = float32(1 - rules.beta1), float32(1 - rules.beta2)
-    at = chunk * CHUNK
-    weights, gradient = net.weights[at : at + CHUNK], net.gradients[0][at:]
-    means, squares = net.mean[at:], net.square[at:]
-    for at in range(len(weights)):
-        slope = clip * gradient[at]
-        mean = means[at] + forget1 * (slope - means[at])
-        square = squares[at] + forget2 * (slope * slope - squares[at])
-        means[at] = mean if abs(mean) > _NOTHING else float32(0)
-        squares[at] = square if square > _NOTHING else float32(0)
-        weights[at] -= rate * mean / (math.sqrt(square) * unbias + epsilon)
+    line[STEPPED], count, at = 1, rules.steps_before + update + 1, chunk * CHUNK
+    vectors = net.weights[at : at + CHUNK], net.gradients[0][at:], net.mean[at:], net.square[at:]
+    scale = rules.max_norm / norm if norm > rules.max_norm else 1.0
+    adam(*vectors, (rules.rate, rules.beta1, rules.beta2, rules.epsilon), count, scale)
 
 
 _LAYERS, _FLAGS, _SUMS = numba.int64[:, :, ::1], numba.boolean[:, ::1], numba.float64[:, ::1]

@@ -1,19 +1,23 @@
-"""Bringing a config's problems into the run directory, where every node can read any of them."""
+"""Bringing a config's data into the run directory, where every node can read any of it."""
 
 import contextlib
 import logging
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 
 from rllib_lite.config import Config
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, harmless
+from rllib_lite.logs.base import Wanted
 from rllib_lite.pipeline.identity import data_digests, data_sets_of
 from rllib_lite.problems.data_set import DataSet, MissingDataError
 from rllib_lite.problems.overlap import overlap
 from rllib_lite.problems.reading import Reading
 from rllib_lite.problems.table import Problem, ProblemTable, TableWriter
 from rllib_lite.seeds import is_held_out
+from rllib_lite.spaces import Spaces
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import PROBLEMS
 from rllib_lite.storage.records import ProblemSet, RunData
@@ -22,32 +26,43 @@ _log = logging.getLogger(__name__)
 _MOST_NAMED = 5
 
 
-def prepare_data(storage: Storage, config: Config, kept: RunData | None) -> RunData:
-    """The run's problems. `kept` is what a run that has begun was given: it must stay the same."""
+def prepare_data(
+    storage: Storage, config: Config, spaces: Spaces | None, kept: RunData | None
+) -> RunData:
+    """The run's data. `kept` is what a run that has begun was given: it must stay the same."""
     if kept and is_still_given(storage, config, kept):
         return kept
-    return _import_all(storage, config)
+    data = _import_all(storage, config)
+    if not config.offline:
+        return data
+    from rllib_lite.logs.importing import import_logs  # Imports torch.
+
+    spaces = spaces or EnvFactory.of_run(config).spaces()  # Raises what kept the trial from them.
+    rewards = getattr(config.algorithm, "reads_rewards", True) or config.filter is not None
+    logs = import_logs(storage, config.offline, Wanted(spaces, config.env.action_mask, rewards))
+    return data.model_copy(update={"logs": logs})
 
 
 def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
     """Whether the run's copy of its problems serves. Refuses other data than it began with."""
     damaged = [*filter(None, map(storage.damage, kept.files))]
     try:
-        data_sets = data_sets_of(config)
+        digests = data_digests(config)
     except MissingDataError as error:
         if damaged:
             raise
         _log.warning("%s The run goes on with its own copy.", error)
         return True
-    for key, data_set in data_sets.items():
-        if data_set.digest() != kept.digests.get(key):
+    for key, digest in digests.items():
+        if digest != kept.digests.get(key):
+            name = attrgetter(key)(config)
             raise InputError(
-                f"{storage.root} holds a run with other data: {key}, {data_set.name}, has changed. "
+                f"{storage.root} holds a run with other data: {key}, {name}, has changed. "
                 "To continue it, give the data that it began with. To train on the new data from "
                 f"its weights, give another --run-dir and --from {storage.root}"
             )
     if damaged:
-        _log.warning("%s. Reading the problems again.", damaged[0])
+        _log.warning("%s. Reading the data again.", damaged[0])
     return not damaged
 
 
@@ -117,7 +132,7 @@ def problem_counts(config: Config, data: RunData) -> dict[str, int]:
         "env.problems": training + evaluation * bool(config.evaluation.holdout),
         "evaluation.problems": evaluation,
     }
-    return {key: counts[key] for key in data.digests}
+    return {key: counts[key] for key in data.digests if key in counts}
 
 
 def warn_of_overlap(training: Path, held_out: Path) -> None:

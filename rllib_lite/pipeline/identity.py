@@ -14,6 +14,7 @@ from rllib_lite.config.section import NAME_PATTERN
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
 from rllib_lite.import_strings import is_import_string
+from rllib_lite.logs import logs_of
 from rllib_lite.pipeline.origins import is_origin
 from rllib_lite.problems.data_set import DataSet
 from rllib_lite.storage import storage_at
@@ -21,7 +22,7 @@ from rllib_lite.storage.history import History, read_entries
 from rllib_lite.user_code import Code, code_of
 
 RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
-_ANYWHERE = dict.fromkeys(("env.problems", "evaluation.problems"), "a data set")
+_ANYWHERE = dict.fromkeys(("env.problems", "evaluation.problems", "offline.data"), "a data set")
 _WHERE_AND_HOW_LONG = {"iterations", "name", "version", "cluster", "faults", "loggers"}
 """Fixed for good: stored sweeps, jobs and run directories are known by a digest of the rest."""
 
@@ -43,14 +44,18 @@ def data_sets_of(config: Config) -> dict[str, DataSet]:
 
 
 def data_digests(config: Config) -> dict[str, str]:
-    return {key: data_set.digest() for key, data_set in data_sets_of(config).items()}
+    digests = {key: data_set.digest() for key, data_set in data_sets_of(config).items()}
+    if config.offline:
+        digests["offline.data"] = fingerprint([own.digest() for own in logs_of(config.offline)])
+    return digests
 
 
 def _with_data(settings: dict[str, Any], data: Mapping[str, str]) -> dict[str, Any]:
     """`settings`, with what `data` says in place of where a data set lies."""
     for key, value in data.items():
-        if (section := settings.get(key.removesuffix(".problems"), {})).get("problems"):
-            section["problems"] = value
+        name, _, last = key.partition(".")
+        if (section := settings.get(name) or {}).get(last):
+            section[last] = value
     return settings
 
 

@@ -27,6 +27,8 @@ def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
             )
         elif run.has_iterations_left:
             _iterate(run, call, own)
+        elif not run.config.can_evaluate:
+            run.finish(None)
         else:
             problems, weights = run.data.evaluation, run.checkpoint.state
             count = problems.count if problems else run.config.evaluation.final_episodes
@@ -51,7 +53,12 @@ def _iterate(run: Run, call: Call, own: Iteration | None) -> None:
             run.config.iterations,
         )
         outcome = Outcome(
-            data.collected, data.persisted, data.selection, trained, others=data.others
+            data.collected,
+            data.persisted,
+            data.selection,
+            trained,
+            others=data.others,
+            drawn=data.drawn,
         )
     evaluation = _evaluate_if_due(run, call, iteration, outcome)
     if not own:
@@ -61,7 +68,7 @@ def _iterate(run: Run, call: Call, own: Iteration | None) -> None:
 
 def _evaluate_if_due(run: Run, call: Call, iteration: int, outcome: Outcome) -> Evaluation | None:
     settings, weights = run.config.evaluation, outcome.trained.state
-    if not settings.every or iteration % settings.every:
+    if not settings.every or iteration % settings.every or not run.config.can_evaluate:
         return None
     run.workers.collectors.wait_for_early()  # That is training's time.
     with run.clock.paused():

@@ -22,6 +22,7 @@ from rllib_lite.pipeline.stopping import has_iterations_left
 from rllib_lite.storage import Storage, layout, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import RunInputs
+from rllib_lite.storage.recovery import batches_kept
 from rllib_lite.storage.store import RunStore
 from rllib_lite.user_code import digests_of
 from rllib_lite.workers.provisioning import Workers
@@ -45,7 +46,7 @@ def open_run(
     """
     origin = Path(from_run) if from_run else None
     storage = storage_at(run_dir or default_run_dir(config, origin))
-    trial, loggers = try_out(config), Loggers(config.loggers)
+    trial, loggers = try_out(config, storage), Loggers(config.loggers)
     if origin and not storage.root.exists():
         weights_at(origin)  # Refused before any folder is made.
     with contextlib.ExitStack() as stack:
@@ -121,7 +122,7 @@ def _fresh(history: History, config: Config, trial: Trial, origin: Path | None) 
     return RunInputs(
         origin=name,
         start=start,
-        data=prepare_data(storage, config, None),
+        data=prepare_data(storage, config, trial.both_spaces, None),
         code=digests_of(trial.code),
         spaces=trial.spaces,
         uses_bounds=True,
@@ -132,11 +133,14 @@ def _continued(history: History, config: Config, trial: Trial, own_data: bool) -
     storage, stored = history.storage, history.inputs
     changes: dict[str, object] = {"steering": steering_after(history, config)}
     if not own_data or any(map(storage.damage, stored.data.files)):
-        changes["data"] = prepare_data(storage, config, stored.data)
+        changes["data"] = prepare_data(storage, config, stored.both_spaces, stored.data)
     if has_iterations_left(
         history.progress(), config
     ):  # Otherwise the old code is what made the result.
         changes |= {"code": digests_of(trial.code), "spaces": trial.spaces or stored.spaces}
-    if (kept := history.config.storage.keep_rollouts) and kept != config.storage.keep_rollouts:
+    kept, now = (
+        batches_kept(own.storage, source_for(config).reread) for own in (history.config, config)
+    )
+    if kept and kept != now:
         changes["pruned"] = max(stored.pruned, history.furthest - kept)
     return stored.model_copy(update=changes)

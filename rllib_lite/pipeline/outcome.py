@@ -33,6 +33,8 @@ class Outcome:
     imagined: Imagined | None = None
     others: Mapping[str, Measured] = field(default_factory=dict, kw_only=True)
     """The results of a source's own stages, by stage. The two fields above are short for two."""
+    drawn: int = field(default=0, kw_only=True)
+    """Logged steps that count in place of collected ones."""
 
     @property
     def measured(self) -> dict[str, Measured]:
@@ -51,7 +53,8 @@ class Outcome:
 
     @property
     def tally(self) -> Tally:
-        return Tally.total([collected.tally for collected in self.collected])
+        tallies = [collected.tally for collected in self.collected]
+        return Tally.total(tallies) if tallies else Tally(steps=self.drawn)
 
 
 def progress_after(

@@ -39,6 +39,7 @@ _log = logging.getLogger(__name__)
 
 QUICK_SECONDS = 3.0
 """A Prefect task for each stage costs up to 0.12 s an iteration, which is to stay under 5%."""
+_NO_RETURN = "it has no environment to be evaluated on, and so no return"
 _RESTARTED = (
     "{} cannot be restored: replaying an open episode from its seed and actions led elsewhere. "
     "Fresh episodes were started, so this run will not end on the weights of an undisturbed one. "
@@ -145,7 +146,8 @@ class Run:
         seconds = self.clock.lap()
         after = progress_after(before, checkpoint, outcome, evaluation, tally, seconds, self.config)
         after = self.agent.review(before, after, tally)
-        resolved = self._resolve(outcome.collected[-1].resolved | trained.resolved)
+        of_collectors = outcome.collected[-1].resolved if outcome.collected else {}
+        resolved = self._resolve(of_collectors | trained.resolved)
         after = after.model_copy(update={"resolved": resolved})
         metrics = metrics_of(after, outcome, evaluation, tally, seconds, self.agent.metrics(tally))
         self.store.commit(after, metrics)
@@ -186,7 +188,11 @@ class Run:
         self.workers.resolved = before | now
         return self.workers.resolved
 
-    def finish(self, evaluation: Evaluation) -> None:
+    def finish(self, evaluation: Evaluation | None) -> None:
+        if evaluation is None:
+            early = why_finished(self.progress, self.requested)
+            self.store.set_status("finished", reason=f"{early}; " * bool(early) + _NO_RETURN)
+            return
         for notice in evaluation.notices.values():
             _log.warning("%s", notice)
         if (
@@ -215,7 +221,9 @@ class Run:
             self.workers.collectors.wait_for_early()
             self.workers.collectors.forget_early()
             if any(map(self.storage.damage, self.data.files)):
-                self.data = prepare_data(self.storage, self.config, self.data)
+                self.data = prepare_data(
+                    self.storage, self.config, self.inputs.both_spaces, self.data
+                )
                 self.scorer.problems = self.data.evaluation
             self.store.recover()
             self.slow_down()

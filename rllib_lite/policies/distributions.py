@@ -16,11 +16,11 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rllib_lite.spaces import SpaceTree, is_nested, option_counts, side_by_side
+from rllib_lite.spaces import SpaceTree, is_nested, option_counts, real_bounds, side_by_side
 
-_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-_ENDLESS = {"float32": 1e18, "float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
-"""From which size a bound stands for infinity, as its dtype's largest value often does."""
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+ILLEGAL = -1e9
+"""The output for a masked action. Minus infinity would make NaN of its share of the entropy."""
 
 
 class Distribution(nn.Module):
@@ -167,13 +167,13 @@ class Gaussian(Distribution):
         return outputs.astype(dtype, copy=False).reshape(-1, *self.space.shape)
 
     def in_units(self, actions: Tensor) -> Tensor:
-        """`actions` in the units of the outputs, [n, size]."""
-        flat = actions.reshape(len(actions), self.size)
+        """`actions` in the units of the outputs, [n, entries]."""
+        flat = actions.reshape(len(actions), len(self._centre))
         return ((flat - self.centre) / self.scale).float() if self._is_scaled else flat
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         distance = (self.in_units(actions) - outputs) * (-self.log_std).exp()
-        normaliser = self.log_std.sum() + self.size * _HALF_LOG_2PI
+        normaliser = self.log_std.sum() + self.size * HALF_LOG_2PI
         log_prob = -0.5 * distance.square().sum(1) - normaliser
         return log_prob, (normaliser + 0.5 * self.size).expand_as(log_prob)
 
@@ -194,8 +194,7 @@ class Gaussian(Distribution):
 def _centre_and_scale(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The middle and half the width of each entry's range. An open range counts as 2 wide."""
     low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
-    endless = _ENDLESS.get(space.dtype.name, _ENDLESS["float32"])
-    has_low, has_high = low > -endless, high < endless
+    has_low, has_high = real_bounds(space)
     low = np.where(has_low, low, np.where(has_high, high - 2, -1))
     high = np.where(has_high, high, low + 2)
     return (low + high) / 2, np.where(high > low, (high - low) / 2, 1)

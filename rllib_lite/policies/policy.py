@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,20 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from rllib_lite.config.algorithms import Head
 from rllib_lite.config.schema import Config, DynamicsConfig, ModelConfig
 from rllib_lite.errors import InputError
 from rllib_lite.masks import mask_length
-from rllib_lite.policies.distributions import Gaussian, distribution_for
+from rllib_lite.policies.distributions import ILLEGAL, Distribution, Gaussian, distribution_for
 from rllib_lite.policies.dynamics import DynamicsModel
 from rllib_lite.policies.encoders import AsFloats
+from rllib_lite.policies.exploring import EpsilonGreedy, Squashed
 from rllib_lite.policies.inputs import given_leaves
 from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.networks import build_model, is_plain
 from rllib_lite.spaces import SpaceTree, is_nested, space_from_json, space_to_json
 
-_ILLEGAL = -1e9
-"""The logit of a masked action. Minus infinity would make NaN of its share of the entropy."""
+_HEADS: dict[str, Callable[[Any], Distribution]] = {"squashed": Squashed, "values": EpsilonGreedy}
 
 
 @contextlib.contextmanager
@@ -51,13 +52,19 @@ class Policy(nn.Module):
         seed: int = 0,
         dynamics: DynamicsConfig | None = None,
         is_masked: bool = False,
+        head: Head = "usual",
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.is_masked, self.action_tree = is_masked, SpaceTree(action_space)
         self.tree = SpaceTree(observation_space, mask_length(action_space) if is_masked else 0)
-        self._config, self.has_critic, self._dynamics = config, critic, dynamics
-        self.distribution = distribution_for(action_space, config.initial_log_std)
+        self.config, self.has_critic, self._dynamics = config, critic, dynamics
+        self.head = head
+        self.distribution = (
+            _HEADS[head](action_space)
+            if head in _HEADS
+            else distribution_for(action_space, config.initial_log_std)
+        )
         both = observation_space, action_space
         with seeded(seed):
             self.model = build_model(config, both, self.distribution.size, critic)
@@ -80,7 +87,8 @@ class Policy(nn.Module):
     @classmethod
     def for_run(cls, config: Config, both: tuple[Space[Any], Space[Any]], seed: int = 0) -> Policy:
         critic, is_masked = config.algorithm.has_critic, config.env.action_mask
-        return cls(*both, config.model, critic, seed, config.dynamics, is_masked)
+        head = config.algorithm.head
+        return cls(*both, config.model, critic, seed, config.dynamics, is_masked, head)
 
     def ignore_bounds(self) -> None:
         """Act as checkpoints of format 1 do: bytes are divided by 255, and actions not scaled."""
@@ -93,7 +101,7 @@ class Policy(nn.Module):
         """If they serve this network. Its first weights are drawn anew, alike on every CPU."""
         choices = spaces.Discrete | spaces.MultiDiscrete
         if is_plain(self.model) and isinstance(self.action_space, choices | spaces.Box):
-            self.is_compiled = True
+            self.is_compiled = self.head == "usual"
             with seeded(seed):
                 self.model.redraw()
 
@@ -158,9 +166,11 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         """What the distribution takes, [..., size], and the next state."""
         outputs, after = self.model(self.tree.unflatten(normalized), list(state))
-        if self.is_masked:
-            outputs = outputs.float().masked_fill(~normalized[-1], _ILLEGAL)
-        return outputs.float(), list(after)
+        return self.masked(outputs.float(), normalized), list(after)
+
+    def masked(self, outputs: Tensor, obs: Sequence[Tensor]) -> Tensor:
+        """The network's outputs, with the actions ruled out that are not legal."""
+        return outputs.masked_fill(~obs[-1], ILLEGAL) if self.is_masked else outputs
 
     def step(self, obs: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """`forward` for one step of raw observations, whether the policy is recurrent or not."""
@@ -185,11 +195,12 @@ class Policy(nn.Module):
         return {
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
-            "model": self._config.model_dump(mode="json"),
+            "model": self.config.model_dump(mode="json"),
             "critic": self.has_critic,
             "uses_bounds": self.uses_bounds,
             "action_mask": self.is_masked,
             "compiled": self.is_compiled,
+            "head": self.head,
             "dynamics": self._dynamics and self._dynamics.model_dump(mode="json"),
         }
 
@@ -202,6 +213,7 @@ class Policy(nn.Module):
             blueprint["critic"],
             dynamics=blueprint["dynamics"] and DynamicsConfig(**blueprint["dynamics"]),
             is_masked=blueprint.get("action_mask", False),
+            head=blueprint.get("head", "usual"),
         )
         policy.is_compiled = blueprint.get("compiled", False)
         if not blueprint.get("uses_bounds"):

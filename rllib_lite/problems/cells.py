@@ -7,7 +7,7 @@ from typing import Any
 
 from rllib_lite.problems.lines import TextFile, is_id
 
-_MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"))
+MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"))
 _TRUTH = {"true": True, "false": False}
 _SPACERS = "\u00a0\u202f'"
 # Codes, not quantities: 007, more digits than an int64 holds, 12E345 and +15551234567.
@@ -52,7 +52,7 @@ class Column:
     """The decimal marks by which some number has a fraction or an exponent."""
 
     def see(self, line: int, cell: str) -> None:
-        if cell.lower() in _MISSING:
+        if cell.lower() in MISSING:
             return
         self.filled += 1
         if _INTEGER.fullmatch(cell):
@@ -129,7 +129,7 @@ def _decimal_mark(file: TextFile, column: Column, in_file: set[str]) -> str:
 
 def _number(mark: str, column: Column) -> Callable[[str], Any]:
     kind, plain = float if mark in column.fractional else int, _PLAIN[mark]
-    return lambda cell: None if cell.lower() in _MISSING else kind(cell.translate(plain))
+    return lambda cell: None if cell.lower() in MISSING else kind(cell.translate(plain))
 
 
 def _other(file: TextFile, column: Column, is_text: bool) -> Callable[[str], Any]:

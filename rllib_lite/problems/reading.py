@@ -36,7 +36,7 @@ class Reading:
                 f"{data_set.name} mixes text files with Parquet or Arrow files; keep one kind there"
             )
         schema = _common_schema(data_set.files) if is_text == {False} else None
-        with _explaining(Path(data_set.name)):
+        with explaining(Path(data_set.name)):
             tables = Tables(
                 data_set.text_file(path)
                 for path in data_set.files
@@ -47,7 +47,7 @@ class Reading:
             if path is None:
                 yield from self._from_records(f"{data_set.name}, problem", data_set.generated())
             elif schema is None:
-                with _explaining(path):
+                with explaining(path):
                     is_json = format_of(path) == "json"
                     unit, rows = (
                         read_json(data_set.text_file(path))
@@ -56,7 +56,7 @@ class Reading:
                     )
                     yield from self._from_records(f"{path}, {unit}", rows)
             else:
-                with _explaining(path):
+                with explaining(path):
                     yield from self._from_columns(path, schema)
             # Writers of a Parquet folder leave empty parts as a matter of course.
             if len(self._places) == before and schema is None:
@@ -81,7 +81,7 @@ class Reading:
 
     def _from_columns(self, path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
         where, key, done = f"{path}, row", _id_key(schema.names, str(path)), 0
-        for batch in _batches(path):
+        for batch in record_batches(path, _PIECE_ROWS):
             batch = batch.select(schema.names).cast(schema, safe=False)
             for at in range(len(batch)) if batch.nbytes > RECORD_LIMIT else ():
                 if batch.slice(at, 1).nbytes > RECORD_LIMIT:
@@ -131,7 +131,7 @@ def _piece(ids: list[str], rows: pa.Array) -> pa.Table:
 
 
 @contextlib.contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def explaining(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
@@ -146,25 +146,25 @@ def _open_arrow(file: pa.NativeFile) -> Any:
     return pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
 
 
-def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+def record_batches(path: Path, rows: int) -> Iterator[pa.RecordBatch]:
     if format_of(path) == "parquet":
         # With a buffer, not even a row group is held whole.
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
-            yield from parquet.iter_batches(_PIECE_ROWS, use_threads=False)
+            yield from parquet.iter_batches(rows, use_threads=False)
         return
     with pa.memory_map(str(path)) as file:
         reader = _open_arrow(file)
         if isinstance(reader, pa.ipc.RecordBatchFileReader):
             reader = map(reader.get_batch, range(reader.num_record_batches))
         for batch in reader:
-            for start in range(0, len(batch), _PIECE_ROWS):
-                yield batch.slice(start, _PIECE_ROWS)
+            for start in range(0, len(batch), rows):
+                yield batch.slice(start, rows)
 
 
 def _common_schema(paths: Iterable[Path]) -> pa.Schema:
     common = None
     for path in paths:
-        with _explaining(path), pa.OSFile(str(path)) as file:
+        with explaining(path), pa.OSFile(str(path)) as file:
             found = (
                 pq.read_schema(file) if format_of(path) == "parquet" else _open_arrow(file).schema
             )

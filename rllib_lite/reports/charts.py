@@ -54,7 +54,7 @@ def curves(settings: Sequence[Setting], titles: Mapping[str, str]) -> bytes:
                 axes.fill_between(
                     curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0
                 )
-        axes.set(title=titles[metric], xlabel="environment steps")
+        axes.set(title=titles[metric], xlabel="steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.set_figheight(figure.get_figheight() + 0.22 * len(settings))
     lines, labels = [Line2D([], [], **style) for style in styles], [s.label for s in settings]

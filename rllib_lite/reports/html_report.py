@@ -24,6 +24,7 @@ _CURVES = {
     "eval_return": "Return in evaluation",
     "success_rate": "Success in training",
     "entropy": "Entropy",
+    "held_out_loss": "Loss on held-out episodes",
 }
 _MOST_CURVES = 12
 _HEAD = """<!doctype html>
@@ -62,7 +63,7 @@ def write_report(folders: Sequence[Path], out: Path) -> dict[str, object]:
 
 
 def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
-    yield _tag("h2", task)
+    yield _tag("h2", task if settings[0].judged_on.exists else "Logged steps")
     yield from (_tag("p", wording.winner(best)) for best in winners(settings))
     rows: list[Sequence[object]] = [
         (
@@ -74,7 +75,8 @@ def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
         )
         for rank, setting in enumerate(ranked(settings), 1)
     ]
-    rows += [("", one.label, "not finished", "", "") for one in settings if not one.returns]
+    why = "not finished" if settings[0].judged_on.exists else "no environment, so no return"
+    rows += [("", one.label, why, "", "") for one in settings if not one.returns]
     yield _table(("rank", "setting", "final return", "95% interval", "each seed"), rows)
     yield _tag(
         "p",

@@ -22,7 +22,9 @@ class Pace:
         parts = [
             f"{metrics['iteration']}/{self._total}",
             f"{metrics['env_steps']:,} steps" if in_all else "",
-            "return " + ("-" if self._return is None else f"{self._return:.4g}"),
+            f"held-out loss {metrics['held_out_loss']:.4g}"
+            if "held_out_loss" in metrics
+            else "return " + ("-" if self._return is None else f"{self._return:.4g}"),
             f"{steps / max(seconds, 1e-9):,.0f} steps/s",
             f"kept {metrics['groups_kept']}/{metrics['groups']}" if "groups" in metrics else "",
             f"{timedelta(seconds=round(left))} left",

@@ -38,6 +38,7 @@ def run_lines(summary: Summary) -> Lines:
             summary["eval_return"], summary["eval_interval"], summary["eval_success"]
         ),
         "info": figures(summary["eval_info"]),
+        "held out": None if (loss := summary["held_out_loss"]) is None else f"loss {loss:.4g}",
         "weights": (summary["weights_digest"] or "")[:16],
     }
 

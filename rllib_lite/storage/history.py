@@ -22,6 +22,7 @@ from rllib_lite.storage.layout import CHECKPOINTS, JOURNAL, iteration_of, state_
 from rllib_lite.storage.records import (
     Checkpoint,
     Evaluation,
+    File,
     Metrics,
     Progress,
     RunData,
@@ -58,6 +59,15 @@ def _parsed(line: bytes) -> Entry | None:
         except ValueError:
             continue
     return None
+
+
+def batches_since(storage: Storage, first: int, until: int) -> list[File]:
+    """Those of iteration `first` and on, short of `until`. Holds no more of the journal."""
+    found = {
+        entry["iteration"]: [File(**batch) for batch in entry["progress"]["batches"]]
+        for entry in read_entries(storage, "iteration", since=first)
+    }
+    return [batch for number in range(first, until) for batch in found[number]]
 
 
 def stored_states(storage: Storage) -> list[int]:
@@ -194,7 +204,7 @@ class History:
         progress, status = self.progress(), self.status["status"]
         if status == "running" and not self._live:
             status = "interrupted"
-        final = self.status.get("evaluation")
+        final, last = self.status.get("evaluation"), next(reversed(self.iterations.values()), {})
         latest = (progress.eval_return, progress.eval_success) if progress else (None, None)
         return Summary(
             status=status,
@@ -207,6 +217,7 @@ class History:
             eval_interval=final["return_interval"] if final else None,
             eval_success=final["success_rate"] if final else latest[1],
             eval_info=final.get("info", {}) if final else {},
+            held_out_loss=(last.get("metrics") or {}).get("held_out_loss"),
             weights_digest=progress.checkpoint.weights_digest if progress else None,
             run_dir=str(self.storage.root),
         )

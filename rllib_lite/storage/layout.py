@@ -12,11 +12,17 @@ ROLLOUTS = "rollouts"
 EVALUATIONS = "evaluations"
 IMAGINED = "imagined"
 PROBLEMS = "problems"
+OFFLINE = "offline"
+HELD_OUT = f"{OFFLINE}/held-out"
 SCRATCH = ".scratch"
 
 
 def batch_name(iteration: int, round: int) -> str:
     return f"{ROLLOUTS}/{iteration:06}{f'-{round}' if round else ''}.arrow"
+
+
+def logs_name(number: int, is_held_out: bool) -> str:
+    return f"{HELD_OUT if is_held_out else f'{OFFLINE}/training'}-{number:06}.arrow"
 
 
 def part_name(iteration: int, round: int, rank: int) -> str:

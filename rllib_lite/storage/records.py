@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from rllib_lite.spaces import Spaces, space_from_json
+
 Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
 Metrics = dict[str, int | float | bool | None]
 Notices = dict[str, str]
@@ -34,16 +36,17 @@ class ProblemSet(Record):
 
 
 class RunData(Record):
-    """The problems of a run."""
+    """The problems of a run, and its logged steps."""
 
     digests: dict[str, str] = {}
     """The digests of the user's own files, by the setting that names them."""
     training: ProblemSet | None = None
     evaluation: ProblemSet | None = None
+    logs: tuple[File, ...] = ()
 
     @property
     def files(self) -> tuple[File, ...]:
-        return tuple({own.file: None for own in (self.training, self.evaluation) if own})
+        return (*{own.file: None for own in (self.training, self.evaluation) if own}, *self.logs)
 
 
 class Steer(Record):
@@ -72,6 +75,12 @@ class RunInputs(Record):
     pruned: int = 0
     """Up to this iteration, batches were removed under an earlier `storage.keep_rollouts`."""
     steering: tuple[Steer, ...] = ()
+
+    @property
+    def both_spaces(self) -> Spaces | None:
+        if not (own := self.spaces):
+            return None
+        return space_from_json(own["observation_space"]), space_from_json(own["action_space"])
 
 
 class Checkpoint(Record):
@@ -105,7 +114,7 @@ class Checkpoint(Record):
         """One iteration on, as far as its collections decide that."""
         own = {
             "iteration": self.next_iteration,
-            "open_episodes": collected[-1].open_episodes,
+            "open_episodes": collected[-1].open_episodes if collected else (),
             "rounds": self.rounds + len(collected),
         }
         return self.model_copy(update=own | changes)
@@ -291,6 +300,7 @@ class Summary(TypedDict):
     eval_interval: list[float] | None
     eval_success: float | None
     eval_info: dict[str, float]
+    held_out_loss: float | None
     weights_digest: str | None
     run_dir: str
 

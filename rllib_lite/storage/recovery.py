@@ -26,6 +26,12 @@ def check_journal(history: History) -> None:
     history.progress()
 
 
+def batches_kept(keep: StorageConfig, needed: int) -> int | None:
+    """Of how many iterations. Each kept checkpoint can go on with the `needed` before it."""
+    least = needed + keep.keep_checkpoints - 1 if needed else 0
+    return keep.keep_rollouts and max(keep.keep_rollouts, least)
+
+
 def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> int:
     """The iteration to go on from, or -1 to start over. Warns of all damage that it finds.
 
@@ -36,7 +42,7 @@ def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> 
     if not history.iterations:
         return -1
     storage, last = history.storage, max(history.iterations)
-    pruned = max(last - (keep.keep_rollouts or last), history.inputs.pruned)
+    pruned = max(last - (batches_kept(keep, needed) or last), history.inputs.pruned)
     damaged = _damaged_batches(history, pruned)
     oldest_remade = last + 1 - max(keep.keep_checkpoints - 1, needed)
     if lost := [damage for number, damage in damaged if number < oldest_remade]:
@@ -49,10 +55,13 @@ def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> 
     limit = min((number - 1 for number, _ in damaged if number >= oldest_remade), default=last)
 
     on_disk = {int(name) for name in storage.names(CHECKPOINTS) if name.isdecimal()}
-    found = -1
+    found, gone = -1, [*range(1, pruned + 1), *(number for number, _ in damaged)]
     for number in sorted((on_disk | {last}) & set(history.iterations), reverse=True):
         progress = history.progress(number)
         if number > limit or not progress:
+            continue
+        # An older checkpoint reads older batches again, which may be gone.
+        if 0 < number < last and needed and any(number - needed < own <= number for own in gone):
             continue
         bad = [*filter(None, map(storage.damage, progress.checkpoint.files))]
         findings += bad[:1]

@@ -11,7 +11,7 @@ from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import RUN_VERSION, Entry, History, read_entries
 from rllib_lite.storage.journal import Journal, line_of
 from rllib_lite.storage.records import File, Metrics, Progress, Result, Status
-from rllib_lite.storage.recovery import last_sound_iteration
+from rllib_lite.storage.recovery import batches_kept, last_sound_iteration
 
 R = TypeVar("R", bound=Result)
 
@@ -115,10 +115,13 @@ class RunStore:
         self._stages = {entry["key"]: entry for entry in entries}
 
     def _prune(self, progress: Progress) -> None:
+        batches = batches_kept(self._keep, self.earlier_batches.maxlen or 0)
+        # Listing thousands of batches takes longer than a quick iteration.
+        is_due = batches and progress.iteration % (batches // 100 + 1) == 0
         for folder, keep in (
             (layout.CHECKPOINTS, self._keep.keep_checkpoints),
             (layout.IMAGINED, self._keep.keep_checkpoints),
-            (layout.ROLLOUTS, self._keep.keep_rollouts),
+            (layout.ROLLOUTS, batches if is_due else None),
             (layout.SCRATCH, 0),
         ):
             for name in self.storage.names(folder) if keep is not None else ():

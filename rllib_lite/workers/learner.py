@@ -18,7 +18,8 @@ from rllib_lite.seeds import derive_seed
 from rllib_lite.storage.checkpoints import State, read_state, weights_digest, write_state
 from rllib_lite.storage.layout import SCRATCH, state_name
 from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection, Trained
-from rllib_lite.workers.filtering import select, selected_rows
+from rllib_lite.workers.feeds import feed_for
+from rllib_lite.workers.filtering import select
 from rllib_lite.workers.hardware import device_of, learner_hardware, thread_notices, threads_of
 from rllib_lite.workers.roles import Assignment
 
@@ -65,13 +66,11 @@ class LearnerRole:
     ) -> Trained | None:
         """Rank 0 writes the new state and returns it; `adopt` then tells the others of it."""
         iteration, trainer = checkpoint.next_iteration, self.change(checkpoint.state)
-        batch = selected_rows(self.storage, batches, selection) if batches else None
-        if trainer.backend.threads and (
-            trainer.backend.is_exact or not self.config.learner.threads
-        ):
-            torch.set_num_threads(trainer.backend.threads)
+        if trainer.threads:
+            torch.set_num_threads(trainer.threads)
+        batch, stored, metrics = self._feed.read(iteration, batches, selection)
         started = time.perf_counter()
-        metrics: Metrics = {**trainer.update(batch, iteration)} if batch else {"updates": 0}
+        metrics |= trainer.update(batch, iteration, stored) if batch or stored else {"updates": 0}
         if self._peers.rank:
             return None
         work = {
@@ -99,8 +98,7 @@ class LearnerRole:
         state = State(self._trainer.state(), self.agent.blueprint(self._trainer.learner.policy))
         self._state = write_state(self.storage, name, state, iteration)
         digest = weights_digest(state.weights)
-        backend = type(self._trainer.backend).__name__
-        resolved = self._hardware | {"learner threads": self.threads, "back end": backend}
+        resolved = self._hardware | {"learner threads": self.threads, "back end": self._trainer.way}
         return Trained(state=self._state, weights_digest=digest, metrics=metrics, resolved=resolved)
 
     def close(self) -> None:
@@ -113,8 +111,11 @@ class LearnerRole:
         return cast(T, self._helpers[kind])
 
     def _trainer_of(self, policy: nn.Module) -> Trainer:
+        """It gets a new feed, since what the last one holds goes with that trainer's state."""
         backend = self.agent.backend(policy.to(self._device), self._device)
-        return Trainer(self.config, policy, backend, self._device, self._peers)
+        trainer = Trainer(self.config, policy, backend, self._device, self._peers)
+        self._feed = feed_for(self.config, self.storage, trainer.learner)
+        return trainer
 
 
 def meet_peers(path: Path, device: str, rank: int, size: int, timeout: float) -> Peers:

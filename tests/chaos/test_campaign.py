@@ -36,6 +36,18 @@ RECIPES = {
     "cartpole-ppo": ("CartPole-v1", "iterations=400"),
     "cartpole-grpo": ("CartPole-v1", "iterations=150", "rollout.groups=8", "filter.max_skips=150"),
     "lunarlander-ppo": ("LunarLander-v3", "iterations=120", "rollout.envs=8", "learner.workers=2"),
+    "pendulum-sac": (
+        "Pendulum-v1",
+        "iterations=120",
+        "rollout.steps=16",
+        "algorithm.replay_steps=400",
+    ),
+    "cartpole-dqn": (
+        "CartPole-v1",
+        "iterations=200",
+        "rollout.steps=64",
+        "storage.keep_rollouts=1",
+    ),
 }
 # As a share of the run, which must not end before a slow fault lands.
 LAST_MOMENT = 0.6
@@ -124,6 +136,17 @@ def test_real_simulators_are_killed_and_resumed(tmp_path, prefect, undisturbed, 
         inflict(["kill -9"], victim, 10)
         assert victim.finish()["weights_digest"] == undisturbed(*arguments)
         assert "cannot be restored" not in victim.said
+
+
+@pytest.mark.parametrize("recipe", ["pendulum-sac", "cartpole-dqn", "pendulum-iql"])
+def test_runs_on_stored_steps_are_killed_and_resumed(tmp_path, prefect, undisturbed, recipe):
+    arguments = (recipe, "iterations=40", "evaluation.final_episodes=1")
+    if recipe == "pendulum-iql":
+        train(load_config("pendulum-ppo", "iterations=2", *IN_PROCESS), tmp_path / "logs")
+        arguments += (f"offline.data={tmp_path / 'logs'}", "algorithm.updates=30")
+    with Victim(tmp_path / "victim", arguments, prefect) as victim:
+        inflict(["kill -9", "learner killed"], victim, 40)
+        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
 
 
 def test_a_steered_run_is_killed_and_resumed(tmp_path, prefect):

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from rllib_lite import load_config
 from rllib_lite.config import Config
+from rllib_lite.config.algorithms import settings_class
 from rllib_lite.config.explaining import walk_fields
 from rllib_lite.config.kinds import Kind, kind_of
 from rllib_lite.config.loading import config_text
@@ -127,3 +129,12 @@ def test_every_setting_is_described_and_documented():
             kind = next(iter(kinds - {Kind.DEFINING}), Kind.DEFINING)
             assert f"| `{key}` | {kind} |" in page
             assert " ".join(field.description.split()) in page
+
+
+@pytest.mark.parametrize("name", ["sac", "dqn", "bc", "iql"])
+def test_every_algorithms_page_has_its_settings(name):
+    page = (Path(__file__).parents[2] / f"docs/{name}.md").read_text()
+    for key, field in settings_class({"type": name}).model_fields.items():
+        if key not in ("type", "window"):
+            row = f"`algorithm.{key}` | {kind_of(field)} | `{json.dumps(field.default)}` | "
+            assert row + " ".join(field.description.split()) in page

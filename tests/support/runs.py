@@ -75,3 +75,28 @@ def dial(folder, *overrides):
     settings = ("iterations=3", "algorithm.learning_rate=0.05", "evaluation.every=null")
     env = f"env={{id: 'toy_envs:Dial', kwargs: {{flipped: '{folder / 'flipped'}'}}}}"
     return small(*settings, env, "algorithm.normalize_rewards=false", *overrides)
+
+
+def off_policy(name, *overrides):
+    """A run of a moment, whose window of three batches turns over."""
+    own = {"type": name, "replay_steps": 40, "learning_starts": 20, "minibatch_size": 8}
+    settings = {
+        "iterations": 7,
+        "env": {"id": "CartPole-v1" if name == "dqn" else "Pendulum-v1", "max_episode_steps": 11},
+        "rollout": {"envs": 2, "steps": 8},
+        "model": {"hidden": [16]},
+        "algorithm": own | {"updates_per_step": 0.25},
+        "evaluation": {"every": 3, "episodes": 2, "final_episodes": 2},
+    }
+    return load_config(settings, *IN_PROCESS, *overrides)
+
+
+def offline(data, *overrides, name="bc"):
+    settings = {
+        "iterations": 2,
+        "offline": {"data": str(data)},
+        "model": {"hidden": [16]},
+        "algorithm": {"type": name, "updates": 4, "minibatch_size": 16},
+        "evaluation": {"every": None, "final_episodes": 2},
+    }
+    return load_config(settings, *IN_PROCESS, *overrides)

@@ -11,9 +11,10 @@ import numpy as np
 
 from rllib_lite.agents.base import Player, Sizes, Traits, Transcripts
 from rllib_lite.agents.control.sizes import control_sizes
-from rllib_lite.agents.control.starting import check_start
-from rllib_lite.agents.control.trial import checked_spaces, trial_episodes
+from rllib_lite.agents.control.starting import check_other_head, check_start
+from rllib_lite.agents.control.trial import check_head, checked_spaces, trial_episodes
 from rllib_lite.config import Config
+from rllib_lite.config.algorithms import SamplingSettings
 from rllib_lite.config.schema import LONGEST_EPISODE
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.lanes import CUT_OFF, LimitedLanes
@@ -49,6 +50,7 @@ class ControlAgent:
 
     def try_out(self, factory: EnvFactory) -> Traits:
         config, spaces = self._config, checked_spaces(factory, self._config.model)
+        check_head(config.algorithm, spaces[1])
         if config.env.backend == "envpool":
             PoolLanes(factory, 1)
         if not config.model.id:
@@ -58,6 +60,11 @@ class ControlAgent:
 
         policy = Policy.for_run(config, spaces)
         ModelTrial(policy, config.model.id, policy.has_critic).run()
+        if policy.initial_state() and isinstance(config.algorithm, SamplingSettings):
+            raise InputError(
+                f"{config.model.id} is recurrent, but {config.algorithm.type} draws single stored "
+                "steps; give a model without initial_state, or use ppo"
+            )
         return Traits(*spaces, is_recurrent=bool(policy.initial_state()))
 
     def trial_episodes(
@@ -70,17 +77,23 @@ class ControlAgent:
 
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         check_start(self._config.model, theirs, traits)
+        check_other_head(self._config, theirs)
         if theirs.get("action_mask") and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
 
     def warm_up(self, learns: bool) -> None:
         model = self._config.model
-        if not (model.id or model.memory or model.cnn == "nature"):
+        if learns and isinstance(self._config.algorithm, SamplingSettings):
+            why_unavailable("passes")
+        elif self._config.algorithm.head == "usual" and not (
+            model.id or model.memory or model.cnn == "nature"
+        ):
             why_unavailable("descent" if learns else "acting")
 
     def new_policy(
         self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
     ) -> Policy:
+        from rllib_lite.agents.control.other_heads import for_head_of
         from rllib_lite.agents.starting_weights import take_weights
         from rllib_lite.policies.policy import Policy
 
@@ -90,7 +103,8 @@ class ControlAgent:
         if not (start.blueprint.get("uses_bounds") if start else uses_bounds):
             policy.ignore_bounds()
         if start:
-            take_weights(policy, start.weights, optional=("model.critic", "dynamics_model"))
+            weights = for_head_of(policy, start)
+            take_weights(policy, weights, optional=("model.critic", "dynamics_model"))
         return policy
 
     def stored_policy(self, state: State) -> Policy:

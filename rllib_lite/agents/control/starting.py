@@ -3,16 +3,13 @@
 import logging
 from typing import Any
 
-from gymnasium import Space
-
 from rllib_lite.agents.base import Traits
-from rllib_lite.config.schema import ModelConfig
+from rllib_lite.config.schema import Config, ModelConfig
 from rllib_lite.errors import InputError, StartingWeightsError
-from rllib_lite.spaces import SpaceTree, space_from_json, space_to_json
+from rllib_lite.spaces import Spaces, SpaceTree, space_from_json, space_to_json
 from rllib_lite.storage.state_files import Blueprint
 
 _log = logging.getLogger(__name__)
-Spaces = tuple[Space[Any], Space[Any]]
 
 
 def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
@@ -41,6 +38,24 @@ def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
                     f"{name} is {space_from_json(theirs[name])} there and {space} here. Keep that "
                     "run's spaces"
                 )
+
+
+def check_other_head(config: Config, theirs: Blueprint) -> None:
+    """Only Box actions are computed otherwise: with the highest value or logit it is the same."""
+    is_squashed = config.algorithm.head == "squashed"
+    if is_squashed == (theirs.get("head") == "squashed"):
+        return
+    there, here = ("clipped", "squashed by tanh")[:: 1 if is_squashed else -1]
+    difference = f"actions are {there} there and {here} here"
+    if config.model.id:
+        raise StartingWeightsError(f"{difference}, which takes other outputs of {config.model.id}")
+    if not theirs.get("uses_bounds"):
+        raise StartingWeightsError(f"{difference}, and those weights ignore the actions' bounds")
+    _log.warning(
+        "The policy starts out a little changed: %s. Actions near the middle of their range stay "
+        "the same, and others move by up to an eighth of it.",
+        difference,
+    )
 
 
 def check_same_meaning(training: Spaces, evaluation: Spaces) -> None:

@@ -8,15 +8,17 @@ from collections.abc import Generator
 from typing import Any
 
 import numpy as np
-from gymnasium import Wrapper
+from gymnasium import Space, Wrapper
+from gymnasium.spaces import Box, Discrete
 
-from rllib_lite.agents.control.starting import Spaces, check_same_meaning
+from rllib_lite.agents.control.starting import check_same_meaning
+from rllib_lite.config.algorithms import AlgorithmSettings
 from rllib_lite.config.schema import ModelConfig
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.lanes import SeparateLanes
 from rllib_lite.errors import InputError
 from rllib_lite.problems.table import Problem
-from rllib_lite.spaces import SpaceTree, option_counts, side_by_side
+from rllib_lite.spaces import Spaces, SpaceTree, option_counts, real_bounds, side_by_side
 
 _log = logging.getLogger(__name__)
 _STEPS, _STEPS_WITH_WRAPPERS = 4, 32
@@ -37,6 +39,18 @@ def checked_spaces(factory: EnvFactory, model: ModelConfig) -> Spaces:
                 f"but observation_space is {spaces[0]}; set model.cnn=small"
             )
     return spaces
+
+
+def check_head(settings: AlgorithmSettings, space: Space[Any]) -> None:
+    if settings.head == "values" and not isinstance(space, Discrete):
+        wanted, other = "Discrete actions", "sac or ppo" if isinstance(space, Box) else "ppo"
+    elif settings.head == "squashed" and not (
+        isinstance(space, Box) and np.all(real_bounds(space))
+    ):
+        wanted, other = "a Box with bounds", "dqn or ppo" if isinstance(space, Discrete) else "ppo"
+    else:
+        return
+    raise InputError(f"{settings.type} takes {wanted}, but action_space is {space}; use {other}")
 
 
 def trial_episodes(factory: EnvFactory, problem: Problem | None) -> Generator[object, None, None]:

@@ -28,7 +28,7 @@ class DryRun(TypedDict):
 
 def dry_run(config: Config, run_dir: Path, origin: Path | None, is_named: bool = True) -> DryRun:
     """Makes the checks of `open_run`. The problems are read into a temporary folder."""
-    storage, trial = storage_at(run_dir), try_out(config)
+    trial = try_out(config, storage := storage_at(run_dir))
     Loggers(config.loggers)
     check_folder(storage)
     if storage.is_held():
@@ -39,10 +39,11 @@ def dry_run(config: Config, run_dir: Path, origin: Path | None, is_named: bool =
     with tempfile.TemporaryDirectory() as folder:
         data, kept = (history.data, storage) if history.has_begun else (None, storage_at(folder))
         if data is None or not is_still_given(storage, config, data):
-            data = prepare_data(kept := storage_at(folder), config, None)
+            data = prepare_data(kept := storage_at(folder), config, trial.both_spaces, None)
         try_episode(config, trial.factory, first_problem(kept, data))
     rollout, planned = config.rollout, source_for(config).planned_steps
     steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
+    steps = planned if data.logs else steps
     return DryRun(
         config=config.model_dump(mode="json"),
         run_dir=str(run_dir.absolute()),

@@ -19,7 +19,9 @@ from rllib_lite.pipeline.checks.limits import check_sizes
 from rllib_lite.pipeline.identity import code_in
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.problems.table import Problem
-from rllib_lite.spaces import space_to_json
+from rllib_lite.spaces import Spaces, space_to_json
+from rllib_lite.storage import Storage
+from rllib_lite.storage.history import History
 from rllib_lite.user_code import Code
 
 _log = logging.getLogger(__name__)
@@ -31,6 +33,11 @@ class Trial:
     factory: EnvFactory
     traits: Traits
     code: Code
+
+    @property
+    def both_spaces(self) -> Spaces | None:
+        observation, action = self.traits.observation_space, self.traits.action_space
+        return None if observation is None or action is None else (observation, action)
 
     @property
     def spaces(self) -> dict[str, object] | None:
@@ -52,9 +59,13 @@ def look_at_environment(config: Config) -> Trial:
     return Trial(factory, traits, code_in(config, factory))
 
 
-def try_out(config: Config) -> Trial:
-    """The run's environment, tried with its agent and its source."""
-    factory, traits, source = EnvFactory.of_run(config), Traits(), source_for(config)
+def try_out(config: Config, storage: Storage | None = None) -> Trial:
+    """The run's environment, tried with its agent and its source. `storage` may hold the run."""
+    source, traits = source_for(config), Traits()
+    history = History(storage) if storage and not config.env.exists else None
+    factory = source.environment(
+        history.inputs.both_spaces if history and history.has_begun else None
+    )
     with contextlib.suppress(EnvError):
         source.check(traits := agent_for(config).try_out(factory))
     check_sizes(config, agent_for(config).sizes(traits) | source.sizes(traits))
@@ -63,7 +74,7 @@ def try_out(config: Config) -> Trial:
 
 def try_episode(config: Config, factory: EnvFactory, problem: Problem | None) -> None:
     """Play the start of an episode, and then again to see whether its seed decides it."""
-    if _repeats(config, factory, problem):
+    if not config.env.exists or _repeats(config, factory, problem):
         return
     for count, wrapper in reversed([*enumerate(config.env.wrappers)]):
         with contextlib.suppress(InputError):  # It may take the wrapper to make it playable.

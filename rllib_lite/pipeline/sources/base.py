@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rllib_lite.agents.base import Sizes, Traits
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.stages import Call
+from rllib_lite.spaces import Spaces
 from rllib_lite.storage.records import Checkpoint, Collected, File, Measured, Persisted, Selection
 
 
@@ -23,6 +25,8 @@ class Produced:
     persisted: Sequence[Persisted]
     selection: Selection
     others: Mapping[str, Measured] = field(default_factory=dict)
+    drawn: int = 0
+    """Logged steps that count in place of collected ones."""
 
 
 class Source(Protocol):
@@ -30,6 +34,9 @@ class Source(Protocol):
     """How many earlier iterations' batches it reads again, which must be sound."""
     planned_steps: int | None
     """The steps that an iteration trains on, unless that depends on the episodes' lengths."""
+
+    def environment(self, known: Spaces | None) -> EnvFactory:
+        """`known` are the spaces that the run has had so far, if it has begun."""
 
     def check(self, traits: Traits) -> None:
         """Refuse an environment or a model that it cannot work with."""

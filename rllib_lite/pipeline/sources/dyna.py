@@ -14,13 +14,14 @@ from gymnasium import spaces
 from rllib_lite.agents.base import WEIGHT_BYTES, Sizes, Traits
 from rllib_lite.config import Config
 from rllib_lite.config.schema import DynamicsConfig
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced, Source
 from rllib_lite.pipeline.stages import Call
-from rllib_lite.spaces import is_nested
+from rllib_lite.spaces import Spaces, is_nested
 from rllib_lite.storage.records import File, Imagined, Trained
 from rllib_lite.workers.handles import Handle
 
@@ -39,6 +40,9 @@ class Dyna:
             "real": real.planned_steps,
             "nothing": 0,
         }[self._trains_on]
+
+    def environment(self, known: Spaces | None) -> EnvFactory:
+        return self._real.environment(known)
 
     def check(self, traits: Traits) -> None:
         space = traits.observation_space

@@ -4,25 +4,34 @@ from collections.abc import Sequence
 
 from rllib_lite.agents.base import Sizes, Traits
 from rllib_lite.config import Config
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced
 from rllib_lite.pipeline.stages import Call, Collection, collect, filter, persist
+from rllib_lite.spaces import Spaces, SpaceTree
 from rllib_lite.storage.records import Collected, Persisted, Selection
 
 
 class Rollouts:
-    reread = 0
-
     def __init__(self, config: Config) -> None:
         rollout, self._config = config.rollout, config
         self.planned_steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
+        self.reread = config.algorithm.batches_read(rollout.envs * rollout.steps) - 1
+
+    def environment(self, known: Spaces | None) -> EnvFactory:
+        return EnvFactory.of_run(self._config)
 
     def check(self, traits: Traits) -> None:
         """Whatever the agent can play will do."""
 
     def sizes(self, traits: Traits) -> Sizes:
-        return {}
+        space, batches = traits.observation_space, min(self.reread + 1, self._config.iterations)
+        if space is None or not self.reread:
+            return {}
+        steps = batches * (self.planned_steps or 0)
+        size = sum(leaf.empty().nbytes for leaf in SpaceTree(space).leaves)
+        return {f"algorithm.replay_steps comes to {steps:,} steps of {size:,} bytes": steps * size}
 
     def produce(self, run: Run, call: Call) -> Produced:
         cache, collectors, learners = run.cache, run.workers.collectors, run.workers.learners

@@ -1,0 +1,68 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from rllib_lite.algorithms.learner import Learner
+from rllib_lite.algorithms.off_policy.networks import Network
+from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
+from rllib_lite.algorithms.off_policy.updates import repeat
+from rllib_lite.algorithms.optimizer import FlatAdam
+from rllib_lite.config.algorithms import SACSettings
+from rllib_lite.policies.exploring import Squashed
+
+
+class SAC:
+    Settings = SACSettings
+
+    def __init__(self, settings: SACSettings, learner: Learner) -> None:
+        self.settings, self.learner = settings, learner
+        self.actor = Network.of_policy(learner)
+        self.critics = Network.critics(learner, settings.critic_hidden)
+        self.targets = self.critics.target()
+        self.log_temperature = nn.ParameterList(
+            [torch.tensor(math.log(settings.initial_temperature))]
+        )
+        self.temperature_optimizer = FlatAdam(self.log_temperature)
+
+    def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
+        if experience.updates:  # Until now, actions were uniformly random.
+            self._distribution.random_share.zero_()
+        minibatches = experience.minibatches(gamma=self.settings.gamma)
+        return repeat(self._step, minibatches, self.learner)
+
+    def _step(self, steps: Transitions) -> dict[str, Tensor]:
+        settings, rate = self.settings, self.settings.learning_rate
+        with torch.no_grad():
+            temperature = self.log_temperature[0].exp()
+            next_action, next_log_prob = self._distribution.sample(self.actor(steps.next_obs))
+            next_value = self.targets(steps.next_obs, next_action).amin(0)
+            target = steps.reward + steps.discount * (next_value - temperature * next_log_prob)
+        critic_loss = (self.critics(steps.obs, steps.units) - target).square().mean()
+        self.critics.descend(critic_loss, rate)
+        self.targets.follow(self.critics, settings.tau)
+
+        action, log_prob = self._distribution.sample(self.actor(steps.obs))
+        value = self.critics(steps.obs, action, frozen=True).min(0).values.mean()
+        entropy = -log_prob.mean()
+        actor_loss = -(value + temperature * entropy)
+        self.actor.descend(actor_loss, rate)
+
+        # The temperature's loss is its logarithm times the entropy's excess over the target.
+        wanted = -action.shape[1] if settings.target_entropy is None else settings.target_entropy
+        self.temperature_optimizer.gradient.copy_(entropy.detach() - wanted)
+        self.temperature_optimizer.step(rate)
+        return {
+            "critic_loss": critic_loss,
+            "actor_loss": actor_loss,
+            "value": value,
+            "entropy": entropy,
+            "temperature": temperature,
+        }
+
+    @property
+    def _distribution(self) -> Squashed:
+        return cast(Squashed, self.learner.control.distribution)

@@ -1,0 +1,20 @@
+"""What stands in for the environment of a run that has only logged steps."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from rllib_lite.errors import InputError
+from rllib_lite.spaces import Spaces
+
+
+class AbsentEnv(gym.Env[Any, Any]):
+    """It has the data's spaces, and cannot be played."""
+
+    def __init__(self, spaces: Spaces | None = None) -> None:
+        if spaces is None:
+            raise InputError(
+                "this run has no environment, so it has no return. To score it, run its train "
+                "command again with evaluation.env.id set"
+            )
+        self.observation_space, self.action_space = spaces

@@ -1,0 +1,27 @@
+"""Logged steps, as `offline.data` names them. Only reading their episodes may import torch."""
+
+from pathlib import Path
+
+from rllib_lite.config.offline import OfflineConfig
+from rllib_lite.errors import InputError
+from rllib_lite.logs.base import Logs
+from rllib_lite.logs.minari_sets import MinariLogs, minari_folder
+from rllib_lite.logs.runs import RunLogs
+from rllib_lite.logs.tables import TableLogs
+from rllib_lite.problems.data_set import DataSet
+from rllib_lite.storage.layout import JOURNAL
+
+
+def logs_of(offline: OfflineConfig) -> list[Logs]:
+    return [_find(name, offline) for name in offline.names]
+
+
+def _find(name: str, offline: OfflineConfig) -> Logs:
+    path = Path(name).expanduser()
+    if (path / JOURNAL).is_file():
+        return RunLogs(path)
+    if folder := minari_folder(name):
+        return MinariLogs(folder)
+    if inside := sorted(path.glob(f"*/{JOURNAL}")):
+        raise InputError(f"{name} is a folder of runs; list them, as in [{inside[0].parent}, ...]")
+    return TableLogs(DataSet.find(name, "offline.data", offline.data_encoding), offline)

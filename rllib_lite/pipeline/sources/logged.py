@@ -1,0 +1,54 @@
+"""The `Source` that collects nothing: the learner draws from the run's copy of `offline.data`."""
+
+import dataclasses
+from functools import partial
+
+from rllib_lite.agents.base import Sizes, Traits
+from rllib_lite.config import Config
+from rllib_lite.config.offline import OfflineConfig
+from rllib_lite.envs.absent import AbsentEnv
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.errors import InputError
+from rllib_lite.logs import logs_of
+from rllib_lite.pipeline.outcome import Outcome
+from rllib_lite.pipeline.run import Run
+from rllib_lite.pipeline.sources.base import Produced
+from rllib_lite.pipeline.stages import Call
+from rllib_lite.spaces import Spaces
+from rllib_lite.storage.records import Selection
+
+
+class Logged:
+    reread = 0
+
+    def __init__(self, config: Config, offline: OfflineConfig) -> None:
+        self._config, self._offline, settings = config, offline, config.algorithm
+        self.planned_steps: int | None = (settings.count_updates(0) or 0) * (
+            settings.steps_per_update or 0
+        )
+
+    def environment(self, known: Spaces | None) -> EnvFactory:
+        factory = EnvFactory.of_run(self._config)
+        if self._config.env.exists:
+            if self._offline.observation_space or self._offline.action_space:
+                raise InputError(
+                    "the environment has spaces of its own; leave those of offline out"
+                )
+            return factory
+        if known is None:
+            first = logs_of(self._offline)[0]
+            known = factory.for_evaluation.spaces() if factory.for_evaluation else first.spaces()
+        return dataclasses.replace(factory, source=partial(AbsentEnv, known))
+
+    def check(self, traits: Traits) -> None:
+        """The data is held to the spaces while it is read."""
+
+    def sizes(self, traits: Traits) -> Sizes:
+        return {}
+
+    def produce(self, run: Run, call: Call) -> Produced:
+        drawn = self.planned_steps or 0
+        return Produced(run.checkpoint, run.data.logs, [], [], Selection(), drawn=drawn)
+
+    def look_ahead(self, run: Run, outcome: Outcome) -> None:
+        """There is nothing to collect."""

@@ -1,0 +1,9 @@
+# Behaviour cloning on Pendulum. Set offline.data to a run's folder, or to your logs.
+iterations: 40
+env:
+  id: Pendulum-v1
+offline:
+  data: runs/pendulum
+algorithm:
+  type: bc
+  learning_rate: 1e-3

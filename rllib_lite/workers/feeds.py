@@ -1,0 +1,177 @@
+"""What an update reads: the latest batch, a window over the run's own, or logged steps."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from rllib_lite.algorithms.learner import Learner
+from rllib_lite.algorithms.off_policy.replay import Replay, StoredSteps, step_bytes
+from rllib_lite.config import Config
+from rllib_lite.config.algorithms import OfflineSettings, ReplaySettings
+from rllib_lite.config.offline import OfflineConfig
+from rllib_lite.data.arrow import read_joined
+from rllib_lite.data.batch import Batch
+from rllib_lite.errors import InputError
+from rllib_lite.filters.scores import Episodes, score_groups
+from rllib_lite.filters.selection import KEPT, judge
+from rllib_lite.seeds import derive_seed
+from rllib_lite.storage import Storage
+from rllib_lite.storage.history import batches_since
+from rllib_lite.storage.layout import HELD_OUT
+from rllib_lite.storage.records import File, Metrics, Selection
+from rllib_lite.workers.filtering import selected_rows
+
+_READ_BYTES, _READ_FILES = 2**20, 128
+"""Small batches are read many at a time, up to so much of the window and so many."""
+
+
+class Fed(NamedTuple):
+    collected: Batch | None
+    stored: StoredSteps | None
+    metrics: Metrics
+
+
+class Feed(Protocol):
+    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
+        """It is called for one iteration after another, beginning with any."""
+
+
+def feed_for(config: Config, storage: Storage, learner: Learner) -> Feed:
+    if isinstance(config.algorithm, ReplaySettings):
+        return _Window(config, config.algorithm, storage, learner)
+    if isinstance(config.algorithm, OfflineSettings) and config.offline:
+        return _Logs(config, config.algorithm, config.offline, storage, learner)
+    return _Latest(storage)
+
+
+class _Latest(NamedTuple):
+    storage: Storage
+
+    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
+        return Fed(selected_rows(self.storage, batches, selection) if batches else None, None, {})
+
+
+class _Window:
+    """The same after a resume as if it had been kept, since a step's place follows its number."""
+
+    def __init__(
+        self, config: Config, settings: ReplaySettings, storage: Storage, learner: Learner
+    ) -> None:
+        self._config, self._settings = config, settings
+        self._storage, self._learner = storage, learner
+        self._steps = config.rollout.envs * config.rollout.steps
+        self._replay: Replay | None = None
+
+    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
+        if self._replay is None:
+            self._replay = self._until(iteration)
+        replay, settings, before = self._replay, self._settings, self._replay.steps
+        replay.add(batch := selected_rows(self._storage, batches, selection))
+        if replay.steps != iteration * self._steps:
+            raise InputError(
+                f"{settings.type} keeps every step, so iteration {iteration} must give it one "
+                f"whole batch of {self._steps} steps; it got {batch.num_steps}"
+            )
+        seed, size = derive_seed(self._config.seed, "replay", iteration), settings.minibatch_size
+        due = settings.updates_due(before, replay.steps)
+        stored = StoredSteps(replay, seed, self._learner.device, size, due, batch)
+        return Fed(batch, stored, {"replay_steps": len(replay)})
+
+    def _until(self, iteration: int) -> Replay:
+        count = min(self._settings.batches_read(self._steps), self._config.iterations)
+        first, policy = max(iteration - count + 1, 1), self._learner.control
+        replay = Replay(policy, count * self._steps, (first - 1) * self._steps)
+        files = batches_since(self._storage, first, iteration) if first < iteration else []
+        together = min(max(_READ_BYTES // (self._steps * replay.step_bytes), 1), _READ_FILES)
+        for at in range(0, len(files), together):
+            contents = map(self._storage.read, files[at : at + together])
+            replay.add(Batch(*read_joined(contents, Replay.fields(policy))))
+        return replay
+
+
+class _Logs:
+    """Holds all files that there is room for, and otherwise other ones in each iteration."""
+
+    def __init__(
+        self,
+        config: Config,
+        settings: OfflineSettings,
+        offline: OfflineConfig,
+        storage: Storage,
+        learner: Learner,
+    ) -> None:
+        self._config, self._settings = config, settings
+        self._storage, self._learner = storage, learner
+        self._room = offline.memory_mib * 2**20 // step_bytes(learner.control)
+        self._kept: dict[File, np.ndarray] = {}
+        """The length of each row that the filter keeps, and 0 for the others."""
+        self._metrics: Metrics = {}
+        self._held_out: Replay | None = None
+        self._training: tuple[list[File], Replay | None] = [], None
+
+    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
+        if not self._kept:
+            self._choose_rows(batches)
+            held_out = [file for file in self._kept if file.path.startswith(HELD_OUT)]
+            self._held_out = self._load(self._some(held_out, self._room // 8, 0))
+        training = [file for file in self._kept if not file.path.startswith(HELD_OUT)]
+        if (files := self._some(training, self._room, iteration)) != self._training[0]:
+            self._training = [], None  # Makes room first.
+            self._training = files, self._load(files, observes=iteration == 1)
+        if not (replay := self._training[1]):
+            raise InputError(
+                "the filter keeps no episode of offline.data to train on. It ranks only those "
+                "that are logged from their start to their end; keep a larger share, or set "
+                "filter=null"
+            )
+        settings, seed = self._settings, derive_seed(self._config.seed, "replay", iteration)
+        given = seed, self._learner.device, settings.minibatch_size, settings.updates
+        stored = StoredSteps(replay, *given, None, self._held_out)
+        return Fed(None, stored, self._metrics | {"logged_steps": len(replay)})
+
+    def _choose_rows(self, files: Sequence[File]) -> None:
+        """Each row is an episode and a group. A part of one has the return NaN, and no rank."""
+        lengths, scores, rules = [], [], self._config.filter
+        for batch in map(self._batch, files):
+            lengths.append(batch.lengths.numpy())
+            if rules:
+                episodes, totals = Episodes(batch), batch.rows["episode_return"].numpy()
+                episodes.returns = np.nan_to_num(totals)
+                scores.append(score_groups(episodes, rules.metric) + 0 * totals)
+        kept = np.concatenate(lengths)
+        if rules:
+            every = np.concatenate(scores)
+            ranked = np.flatnonzero(np.isfinite(every))
+            chosen = ranked[judge(every[ranked], rules.for_any_counts()) == KEPT]
+            kept *= np.isin(np.arange(len(kept)), chosen)
+            self._metrics = {
+                "groups": len(kept),
+                "groups_kept": len(chosen),
+                "groups_zero": 0 if rules.include_zero else int((every == 0).sum()),
+                "score_mean": float(every[ranked].mean()) if len(chosen) else 0,
+                "kept_score_mean": float(every[chosen].mean()) if len(chosen) else 0,
+            }
+        each = zip(files, np.split(kept, np.cumsum([*map(len, lengths)])[:-1]), strict=True)
+        self._kept = {file: own for file, own in each if own.any()}
+
+    def _some(self, files: Sequence[File], room: int, iteration: int) -> list[File]:
+        """Random ones that have at most `room` steps together, or else one."""
+        rng = np.random.default_rng(derive_seed(self._config.seed, "logs", iteration))
+        order = rng.permutation(len(files))
+        steps = np.cumsum([self._kept[files[at]].sum() for at in order])
+        return [files[at] for at in sorted(order[: max((steps <= room).sum(), 1)])]
+
+    def _load(self, files: Iterable[File], *, observes: bool = False) -> Replay | None:
+        policy, kept = self._learner.control, {file: self._kept[file] for file in files}
+        replay = Replay(policy, sum(int(own.sum()) for own in kept.values()))
+        for file, lengths in kept.items():
+            batch = self._batch(file)
+            replay.add(batch := batch if lengths.all() else batch[lengths > 0])
+            if observes:
+                on_device = batch.to(self._learner.device).steps
+                policy.observe([on_device[leaf.key("obs")] for leaf in policy.tree.leaves])
+        return replay or None
+
+    def _batch(self, file: File) -> Batch:
+        return Batch.read(self._storage.fetch(file))
