@@ -81,6 +81,13 @@ def load(values: ndarray, features: ndarray, row: int, column: int) -> None:
 
 
 @inner
+def load_tile(values: ndarray, features: ndarray, first: int, count: int) -> None:
+    """Spare columns repeat the last row, and get no error."""
+    for column in range(TILE):
+        load(values, features, first + min(column, count - 1), column)
+
+
+@inner
 def clear_outputs(layers: ndarray, values: ndarray, errors: ndarray) -> None:
     """Make the derivatives by the outputs zero, with the padding that `backward` reads."""
     fresh = errors[layers[-1, ABOVE] : len(values)]

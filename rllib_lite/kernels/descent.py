@@ -1,8 +1,7 @@
 """Many updates of PPO in one call: gradients, clipping and Adam, on any number of threads.
 
 An update has three phases, each cut into fixed jobs: a network's gradient on a slab of the
-minibatch, the sum of the slabs over a chunk of the weights, and Adam on such a chunk. A thread
-takes a job only when it can begin, so one that is held up between jobs is not waited for.
+minibatch, the sum of the slabs over a chunk of the weights, and Adam on such a chunk.
 """
 
 import math
@@ -14,14 +13,13 @@ from numpy import ndarray
 from rllib_lite.kernels import ppo
 from rllib_lite.kernels.adam import adam, squared_norm
 from rllib_lite.kernels.compiling import NO, WHOLE_TILE, Doubles, Floats, Ints, Table, entry, inner
+from rllib_lite.kernels.crew import HALTED, finish, next_job
 from rllib_lite.kernels.dense import backward, clear_outputs, forward, load
 from rllib_lite.kernels.layout import LINE, TILE
 from rllib_lite.kernels.ppo import Coefficients
-from rllib_lite.kernels.vectors import count_up, count_up_from, give_way, read_counter
+from rllib_lite.kernels.vectors import count_up
 
 CHUNK = 64 * LINE
-TAKEN, DONE, HALTED, COUNTERS = 0, 16, 32, 48
-"""Jobs that have been taken, those that are done, and whether an update was refused."""
 LOSS, NORM, STEPPED = range(ppo.TERMS, ppo.TERMS + 3)
 """What an update's line of the history has after the terms."""
 
@@ -171,26 +169,18 @@ def descend(
     line: ndarray,
 ) -> None:
     """Returns once all is done. Each thread brings its own last four, as room to work in."""
-    counters, slabs, chunks = work.counters, len(net.sums), len(net.norms)
-    jobs = slabs + 2 * chunks
+    phases = len(net.sums), len(net.norms), len(net.norms)
     while True:
-        done, ticket = read_counter(counters, DONE), read_counter(counters, TAKEN)
-        update, job = divmod(ticket, jobs)
-        phase = 0 if job < slabs else slabs if job < slabs + chunks else slabs + chunks
-        if update == len(work.scales) or (job == 0 and read_counter(counters, HALTED)):
-            if done == ticket:
-                return
-            give_way()
-        elif done < update * jobs + phase:
-            give_way()
-        elif count_up_from(counters, TAKEN, ticket):
-            if job < slabs:
-                _gradient(net, work, loss, update, job, values, errors, floats)
-            elif phase == slabs:
-                _add_up(net, job - phase, floats)
-            else:
-                _step(net, work, loss, rules, update, job - phase, line)
-            count_up(counters, DONE)
+        update, phase, job = next_job(work.counters, phases, len(work.scales))
+        if update < 0:
+            return
+        if phase == 0:
+            _gradient(net, work, loss, update, job, values, errors, floats)
+        elif phase == 1:
+            _add_up(net, job, floats)
+        else:
+            _step(net, work, loss, rules, update, job, line)
+        finish(work.counters)
 
 
 @entry(numba.int64[:, ::1], Floats, Floats, numba.boolean, Table, Floats)

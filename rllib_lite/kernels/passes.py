@@ -6,8 +6,8 @@ import numba
 from numpy import ndarray
 
 from rllib_lite.kernels.adam import adam, squared_norm
-from rllib_lite.kernels.compiling import WHOLE_TILE, Floats, Table, entry
-from rllib_lite.kernels.dense import backward, clear_outputs, forward, load
+from rllib_lite.kernels.compiling import NO, WHOLE_TILE, Floats, Table, entry
+from rllib_lite.kernels.dense import backward, clear_outputs, forward, load_tile
 from rllib_lite.kernels.layout import ABOVE, TILE
 
 _NETWORK = numba.int64[:, ::1], Floats, numba.boolean, Table
@@ -24,16 +24,15 @@ def forward_rows(
 ) -> None:
     """`values` has a row for each tile if `backward_rows` is to follow, and else needs only one."""
     for first in range(0, len(features), TILE):
-        room = values[first // TILE % len(values)]
-        for column in range(TILE):  # Spare columns repeat the last row, and get no error.
-            load(room, features, min(first + column, len(features) - 1), column)
+        room, count = values[first // TILE % len(values)], min(len(features) - first, TILE)
+        load_tile(room, features, first, count)
         out = forward(layers, weights, room, WHOLE_TILE, is_tanh)
-        for column in range(min(len(features) - first, TILE)):
+        for column in range(count):
             for at in range(outputs.shape[1]):
                 outputs[first + column, at] = room[out + at * TILE + column]
 
 
-@entry(*_NETWORK, Floats, Table, Floats, numba.boolean, Table)
+@entry(*_NETWORK, Floats, Table, Floats, Table)
 def backward_rows(
     layers: ndarray,
     weights: ndarray,
@@ -42,10 +41,9 @@ def backward_rows(
     errors: ndarray,
     by_outputs: ndarray,
     gradient: ndarray,
-    adds: bool,
     by_features: ndarray,
 ) -> None:
-    """Fill or add to `gradient`, and fill `by_features`. Either may be empty."""
+    """Add to `gradient`, and fill `by_features`. Either may be empty."""
     out, width = layers[-1, ABOVE] + TILE, by_features.shape[1]
     for first in range(0, len(by_outputs), TILE):
         room, count = values[first // TILE], min(len(by_outputs) - first, TILE)
@@ -53,7 +51,7 @@ def backward_rows(
         for column in range(count):
             for at in range(by_outputs.shape[1]):
                 errors[out + at * TILE + column] = by_outputs[first + column, at]
-        backward(layers, weights, room, errors, gradient, is_tanh, adds or first > 0, width > 0)
+        backward(layers, weights, room, errors, gradient, is_tanh, not NO, width > 0)
         for column in range(count):
             for at in range(width):
                 by_features[first + column, at] = errors[(1 + at) * TILE + column]

@@ -15,6 +15,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from rllib_lite import load_config, load_policy
 from rllib_lite.algorithms import Network, Transitions, repeat
 from rllib_lite.algorithms.off_policy import networks
+from rllib_lite.algorithms.state import AlgorithmState
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.exports import export_run
@@ -133,6 +134,61 @@ def test_compiled_networks_equal_autograds(hidden, rows, inputs, activation):
         return values, gradients, sac.critics.state_dict()
 
     torch.testing.assert_close(results(None), results("no Numba"), atol=5e-5, rtol=1e-3)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(["sac", "dqn"]),
+    st.lists(st.sampled_from([1, 7, 16, 65]), max_size=2),
+    st.sampled_from([1, 30, 64, 65, 330]),
+    st.integers(1, 18),
+    st.integers(2, 5),
+    st.sampled_from(["tanh", "relu"]),
+)
+def test_whole_updates_in_the_kernels_equal_the_plain_ones(
+    name, hidden, rows, inputs, width, activation
+):
+    own = {
+        "sac": [
+            f"algorithm.critic_hidden={hidden}",
+            "algorithm.initial_temperature=0.3",
+            "algorithm.tau=0.1",
+        ],
+        "dqn": ["env.action_mask=true", "algorithm.target_every=2", "algorithm.max_grad_norm=0.1"],
+    }[name]
+    own += (
+        f"model.hidden={hidden}",
+        f"model.activation={activation}",
+        f"algorithm.minibatch_size={rows}",
+    )
+    action = spaces.Box(-1, 1, (width,)) if name == "sac" else spaces.Discrete(width)
+    with seeded(0):
+        obs, next_obs = ([torch.randn(3 * rows, inputs)] for _ in range(2))
+        units = torch.rand(3 * rows, width)
+        if name == "dqn":
+            next_obs.append(torch.rand(3 * rows, width) < 0.7)
+            units = torch.eye(width)[units.argmax(1)]
+        steps = Transitions(
+            obs, next_obs, units, units, torch.randn(3 * rows), torch.rand(3 * rows)
+        )
+    fast, plain = (
+        algorithm_for(name, action, *own, obs=spaces.Box(-1, 1, (inputs,))) for _ in "ab"
+    )
+    with seeded(1):
+        noise = torch.randn(2, 3 * rows, width).split(rows, 1)
+    draws = (half for pair in noise for half in pair)
+    minibatches = [steps.each(lambda t, at=at: t.split(rows)[at]) for at in range(3)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "randn_like", lambda _: next(draws))
+        after = getattr(plain, "_copy_if_due", dict)
+        expected = repeat(plain._step, minibatches, plain.learner, after)
+    with seeded(1):
+        assert fast.at_once([steps]) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    states = [
+        AlgorithmState(one, [one.learner]).save() | one.learner.policy.state_dict()
+        for one in (fast, plain)
+    ]
+    torch.testing.assert_close(*states, atol=2e-5, rtol=1e-3)
 
 
 def test_the_number_of_threads_changes_no_weight(tmp_path):

@@ -23,6 +23,7 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
 from rllib_lite.kernels import descent as kernel
 from rllib_lite.kernels import ppo
+from rllib_lite.kernels.crew import COUNTERS
 from rllib_lite.kernels.layout import LINE, TILE, aligned
 from rllib_lite.policies.distributions import Gaussian
 from rllib_lite.policies.packed import Packed
@@ -154,7 +155,7 @@ class CompiledBackend(AutogradBackend):
             ends,
             1 / np.add.reduceat(columns[:, ppo.WEIGHT].astype(float)[steps], ends[:-1]),
             np.zeros((len(minibatches), kernel.STEPPED + 1)),
-            np.zeros(kernel.COUNTERS, int),
+            np.zeros(COUNTERS, int),
         )
         size, networks = min(map(len, minibatches)), len(layout.layers)
         slabs = min(

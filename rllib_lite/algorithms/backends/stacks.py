@@ -1,9 +1,7 @@
 """Dense networks as one operation of autograd, computed by `kernels`, for any loss round them."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +10,7 @@ from torch import Tensor, nn
 
 from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam, Places
 from rllib_lite.kernels import passes
-from rllib_lite.kernels.layout import LINE, TILE, Layout, aligned, padded
-
-_SHARED_WORK = 2**23
-"""Rows times weights from which a pass is cut in two. That decides the order of its sums."""
-_HELPER = functools.cache(lambda: ThreadPoolExecutor(1, "kernel"))
-_FROZEN = np.zeros(0, np.float32)
+from rllib_lite.kernels.layout import LINE, TILE, Layout, aligned
 
 
 class Stacks:
@@ -26,101 +19,63 @@ class Stacks:
     Their parameters become views into the tables that the kernels read, so nothing is copied.
     """
 
-    def __init__(self, module: nn.Module, stacks: Sequence[Any], threads: int) -> None:
+    def __init__(self, module: nn.Module, stacks: Sequence[Any]) -> None:
         layers = [list(stack)[::2] for stack in stacks]
         inputs, *hidden = (layer.in_features for layer in layers[0])
-        self._outputs, self._is_shared = layers[0][-1].out_features, threads > 1
-        self._layout = layout = Layout(hidden, inputs, [self._outputs] * len(stacks), 0)
+        self._outputs = layers[0][-1].out_features
+        self.layout = layout = Layout(hidden, inputs, [self._outputs] * len(stacks), 0)
         places: Places = {}
         for own, entries in zip(layers, layout.layers.tolist(), strict=True):
             for layer, (at, _, _, stride, *_) in zip(own, entries, strict=True):
                 places |= {layer.bias: ((1,), at), layer.weight: ((1, stride), at + stride)}
         self.optimizer = FlatAdam(module, places, layout.size)
-        weights, means, squares = (own.numpy() for own in self.optimizer.vectors)
-        self._gradient, self._second = self.optimizer.gradient.numpy(), aligned(layout.size)
-        self._vectors = weights, self._gradient, means, squares, aligned(LINE)
-        is_tanh = any(isinstance(layer, nn.Tanh) for layer in stacks[0])
-        self._networks = [(own, weights, is_tanh) for own in layout.layers]
-        self._errors = layout.errors(), layout.errors()
+        self.weights, self.means, self.squares = (own.numpy() for own in self.optimizer.vectors)
+        self.is_tanh = any(isinstance(layer, nn.Tanh) for layer in stacks[0])
+        self._gradient, self._errors = self.optimizer.gradient.numpy(), layout.errors()
+        self._line, self._anchor = aligned(LINE), torch.zeros((), requires_grad=True)
         self._spare: dict[int, list[np.ndarray]] = {}
         """Room for the values of so many tiles, to be used again."""
-        self._anchor = torch.zeros((), requires_grad=True)
 
     def __call__(self, features: Tensor, frozen: bool) -> Tensor:
         """[stacks, rows, outputs]. If `frozen`, no gradient goes to the weights."""
         if torch.is_grad_enabled() and (features.requires_grad or not frozen):
             return _Pass.apply(features, self._anchor, self, frozen)
-        outputs, values = self.forward(features, keeps=False)
-        self._spare[values.shape[1]].append(values)
+        outputs, values = self.forward(features, tiles=1)
+        self._spare[1].append(values)
         return outputs
 
     def step(self, rate: float, max_norm: float | None) -> None:
         self.optimizer.steps_taken = count = self.optimizer.steps_taken + 1
-        passes.step(*self._vectors, (rate, *BETAS, EPSILON), count, max_norm or math.inf)
+        vectors = self.weights, self._gradient, self.means, self.squares, self._line
+        passes.step(*vectors, (rate, *BETAS, EPSILON), count, max_norm or math.inf)
 
-    def forward(self, features: Tensor, *, keeps: bool) -> tuple[Tensor, np.ndarray]:
-        """The outputs, and the values of all layers if it `keeps` them for `backward`."""
-        given = np.ascontiguousarray(features.numpy(force=True))
-        values = self._room(math.ceil(len(given) / TILE) if keeps else 2)
-        outputs = np.empty((len(self._networks), len(given), self._outputs), np.float32)
+    def room(self, tiles: int) -> np.ndarray:
+        """For the values of all layers, [stacks, tiles, ...]."""
+        if spare := self._spare.setdefault(tiles, []):
+            return spare.pop()
+        one, members = self.layout.values(), len(self.layout.layers)
+        room = aligned(members * tiles * len(one)).reshape(members, tiles, -1)
+        room[:] = one
+        return room
 
-        def job(side: int, member: int, rows: slice) -> None:
-            room = values[member, rows.start // TILE :] if keeps else values[0, side : side + 1]
-            passes.forward_rows(*self._networks[member], room, given[rows], outputs[member, rows])
-
-        self._run(job, len(given))
+    def forward(self, features: Tensor, tiles: int) -> tuple[Tensor, np.ndarray]:
+        """The outputs, and all values of the last `tiles` tiles."""
+        given, values = np.ascontiguousarray(features.numpy(force=True)), self.room(tiles)
+        outputs = np.empty((len(values), len(given), self._outputs), np.float32)
+        for layers, room, own in zip(self.layout.layers, values, outputs, strict=True):
+            passes.forward_rows(layers, self.weights, self.is_tanh, room, given, own)
         return torch.from_numpy(outputs), values
 
     def backward(self, values: np.ndarray, by_outputs: Tensor, frozen: bool, width: int) -> Tensor:
         """Add to the gradient. Returns the derivatives by the first `width` features."""
         given = np.ascontiguousarray(by_outputs.numpy())
         by_features = np.empty((*given.shape[:2], width), np.float32)
-
-        def job(side: int, member: int, rows: slice) -> None:
-            passes.backward_rows(
-                *self._networks[member],
-                values[member, rows.start // TILE :],
-                self._errors[side],
-                given[member, rows],
-                _FROZEN if frozen else self._second if rows.start else self._gradient,
-                not rows.start,
-                by_features[member, rows],
-            )
-
-        if self._run(job, given.shape[1]) and not frozen:
-            self._gradient[: len(self._second)] += self._second
+        gradient = self._gradient[:0] if frozen else self._gradient
+        for at, layers in enumerate(self.layout.layers):
+            network = layers, self.weights, self.is_tanh, values[at], self._errors
+            passes.backward_rows(*network, given[at], gradient, by_features[at])
         self._spare[values.shape[1]].append(values)
         return torch.from_numpy(by_features.sum(0))
-
-    def _run(self, job: Callable[[int, int, slice], None], rows: int) -> bool:
-        """Do `job` for all members and rows, on two sides. Returns whether the rows were cut."""
-        members, whole = range(len(self._networks)), slice(0, rows)
-        is_large = rows * self._layout.size >= _SHARED_WORK
-        if is_cut := is_large and len(members) == 1 and rows > TILE:
-            middle = padded(rows // 2, TILE)
-            sides = [[(0, slice(0, middle))], [(0, slice(middle, rows))]]
-        else:
-            sides = [[(member, whole) for member in members[side::2]] for side in (0, 1)]
-
-        def work(side: int) -> None:
-            for member, own in sides[side]:
-                job(side, member, own)
-
-        helped = _HELPER().submit(work, 1) if is_large and self._is_shared and sides[1] else None
-        work(0)
-        if helped and not helped.cancel():  # A helper that has not begun is not waited for.
-            helped.result()
-        else:
-            work(1)
-        return is_cut
-
-    def _room(self, tiles: int) -> np.ndarray:
-        if spare := self._spare.setdefault(tiles, []):
-            return spare.pop()
-        one, shape = self._layout.values(), (len(self._networks), tiles, -1)
-        room = aligned(len(self._networks) * tiles * len(one)).reshape(shape)
-        room[:] = one
-        return room
 
 
 class _Pass(torch.autograd.Function):
@@ -128,7 +83,7 @@ class _Pass(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, anchor: Tensor, stacks: Stacks, frozen: bool) -> Tensor:
-        outputs, values = stacks.forward(features, keeps=True)
+        outputs, values = stacks.forward(features, math.ceil(len(features) / TILE))
         ctx.kept = stacks, values, frozen, features.shape[1] * features.requires_grad
         return outputs
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.off_policy.networks import Network
+from rllib_lite.algorithms.off_policy.networks import Network, tables_for
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.config.algorithms import DQNSettings
@@ -18,15 +18,24 @@ class DQN:
         self.settings, self.learner = settings, learner
         self.values = Network.of_policy(learner)
         self.target = self.values.target()
-        self.since_copy = 0
+        self.at_once = None
+        if tables := tables_for("dqn", learner, self.values, self.target):
+            from rllib_lite.algorithms.backends.at_once import dqn_at_once  # Imports Numba.
+
+            self.at_once = dqn_at_once(settings, learner, tables)
 
     def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
         settings = self.settings
         left = max(1 - experience.steps / settings.epsilon_steps, 0)
         epsilon = settings.epsilon + left * (1 - settings.epsilon)
         self.learner.control.distribution.get_buffer("random_share").fill_(epsilon)
-        minibatches = experience.minibatches(gamma=settings.gamma, n_step=settings.n_step)
-        return repeat(self._step, minibatches, self.learner, self._count) | {"epsilon": epsilon}
+        gamma, n_step = settings.gamma, settings.n_step
+        if self.at_once:
+            metrics = self.at_once(experience.draws(gamma=gamma, n_step=n_step))
+        else:
+            minibatches = experience.minibatches(gamma=gamma, n_step=n_step)
+            metrics = repeat(self._step, minibatches, self.learner, self._copy_if_due)
+        return metrics | {"epsilon": epsilon}
 
     def _step(self, steps: Transitions) -> dict[str, Tensor]:
         with torch.no_grad():  # The policy chooses the next action, and the target values it.
@@ -38,8 +47,6 @@ class DQN:
         self.values.descend(loss, self.settings.learning_rate, self.settings.max_grad_norm)
         return {"loss": loss, "value": value}
 
-    def _count(self) -> None:
-        self.since_copy += 1
-        if self.since_copy >= self.settings.target_every:
+    def _copy_if_due(self) -> None:
+        if self.values.updates % self.settings.target_every == 0:
             self.target.follow(self.values)
-            self.since_copy = 0

@@ -48,7 +48,7 @@ class Network:
         if is_ours and learner.device.type == "cpu" and not why_unavailable("passes"):
             from rllib_lite.algorithms.backends.stacks import Stacks  # Imports Numba.
 
-            self._compiled = Stacks(module, self._stacks, learner.threads)
+            self._compiled = Stacks(module, self._stacks)
         self._optimizer = self._compiled.optimizer if self._compiled else FlatAdam(module)
         learner.is_all_compiled.append(bool(self._compiled) and not [*model.encoder.parameters()])
 
@@ -91,6 +91,11 @@ class Network:
             outputs = torch.stack([_through(stack, features, frozen) for stack in self._stacks])
         return outputs.squeeze(2 if self._is_critic else 0)
 
+    @property
+    def updates(self) -> int:
+        """How often it has descended."""
+        return self._optimizer.steps_taken
+
     def descend(self, loss: Tensor, rate: float, max_grad_norm: float | None = None) -> None:
         """One step of Adam down the gradient of `loss`, in which other networks are frozen."""
         loss.backward()
@@ -120,6 +125,12 @@ class Network:
         """The policy's own weights are saved anyway."""
         weights = [("weights", self._module)] * (self._module is not self._policy)
         return weights + [("optimizer", self._optimizer)] * (not self._is_target)
+
+
+def tables_for(kernel: str, learner: Learner, *networks: Network) -> list[Any]:
+    """Their `Stacks`, if this module of `kernels` can make whole updates of them. Else none."""
+    is_served = all(learner.is_all_compiled) and not why_unavailable(kernel)
+    return [network._compiled for network in networks] if is_served else []
 
 
 def _through(stack: nn.Module, features: Tensor, frozen: bool) -> Tensor:

@@ -18,8 +18,8 @@ from rllib_lite.policies.encoders import Encoder
 from rllib_lite.policies.policy import Policy
 from rllib_lite.seeds import derive_seed
 
-_DRAW_BYTES = 2**20
-"""Minibatches are drawn several at a time, up to this size."""
+_DRAW_BYTES, _DRAW_UPDATES = 2**20, 64
+"""Minibatches are drawn several at a time, up to this size and number."""
 _HELD_OUT_STEPS = 8192
 
 
@@ -181,15 +181,18 @@ class StoredSteps:
         places = rng.integers(len(self._replay), size=count)
         return self._replay.transitions(places, n_step, gamma, self._device)
 
+    def draws(self, *, gamma: float = 1, n_step: int = 1) -> Iterator[Transitions]:
+        """The rows of `minibatches`, several of them at a time."""
+        together = min(max(_DRAW_BYTES // (self._size * self._replay.step_bytes), 1), _DRAW_UPDATES)
+        for first in range(0, self.updates, together):
+            count = self._size * min(together, self.updates - first)
+            yield self.sample(count, -1 - first, gamma=gamma, n_step=n_step)
+
     def minibatches(self, *, gamma: float = 1, n_step: int = 1) -> Iterator[Transitions]:
         """One of `minibatch_size` steps for each update that is due."""
-        size = self._size
-        together = max(_DRAW_BYTES // (size * self._replay.step_bytes), 1)
-        for first in range(0, self.updates, together):
-            count = size * min(together, self.updates - first)
-            drawn = self.sample(count, -1 - first, gamma=gamma, n_step=n_step)
+        for drawn in self.draws(gamma=gamma, n_step=n_step):
             leaves = len(drawn.obs)
-            for own in zip(*(tensor.split(size) for tensor in drawn.tensors), strict=True):
+            for own in zip(*(tensor.split(self._size) for tensor in drawn.tensors), strict=True):
                 yield Transitions([*own[:leaves]], [*own[leaves:-4]], *own[-4:])
 
     def held_out(self, *, gamma: float = 1) -> Iterator[Transitions]:

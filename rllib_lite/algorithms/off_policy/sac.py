@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.off_policy.networks import Network
+from rllib_lite.algorithms.off_policy.networks import Network, tables_for
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.optimizer import FlatAdam
@@ -27,12 +27,19 @@ class SAC:
             [torch.tensor(math.log(settings.initial_temperature))]
         )
         self.temperature_optimizer = FlatAdam(self.log_temperature)
+        self.at_once = None
+        if tables := tables_for("sac", learner, self.actor, self.critics, self.targets):
+            from rllib_lite.algorithms.backends.at_once import sac_at_once  # Imports Numba.
+
+            optimizer = self.temperature_optimizer
+            self.at_once = sac_at_once(settings, learner, tables, optimizer, self._target_entropy)
 
     def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
         if experience.updates:  # Until now, actions were uniformly random.
             self._distribution.random_share.zero_()
-        minibatches = experience.minibatches(gamma=self.settings.gamma)
-        return repeat(self._step, minibatches, self.learner)
+        if self.at_once:
+            return self.at_once(experience.draws(gamma=self.settings.gamma))
+        return repeat(self._step, experience.minibatches(gamma=self.settings.gamma), self.learner)
 
     def _step(self, steps: Transitions) -> dict[str, Tensor]:
         settings, rate = self.settings, self.settings.learning_rate
@@ -52,8 +59,7 @@ class SAC:
         self.actor.descend(actor_loss, rate)
 
         # The temperature's loss is its logarithm times the entropy's excess over the target.
-        wanted = -action.shape[1] if settings.target_entropy is None else settings.target_entropy
-        self.temperature_optimizer.gradient.copy_(entropy.detach() - wanted)
+        self.temperature_optimizer.gradient.copy_(entropy.detach() - self._target_entropy)
         self.temperature_optimizer.step(rate)
         return {
             "critic_loss": critic_loss,
@@ -62,6 +68,11 @@ class SAC:
             "entropy": entropy,
             "temperature": temperature,
         }
+
+    @property
+    def _target_entropy(self) -> float:
+        given = self.settings.target_entropy
+        return -self._distribution.size / 2 if given is None else given
 
     @property
     def _distribution(self) -> Squashed:
