@@ -129,3 +129,11 @@ def test_a_base_model_that_has_moved_is_asked_for_and_found(tmp_path, monkeypatc
         load_policy(project / "run")
     monkeypatch.chdir(project)
     assert load_policy("run").config.model == str(project / "model")
+
+
+def test_a_stored_offline_run_goes_on_with_its_own_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "offline-v2", tmp_path / "run"))
+    before = History.of(".").summary()["held_out_loss"]
+    assert sum(Batch.read(path).num_steps for path in Path("offline").iterdir()) == 32
+    after = train(load_config("config.yaml", "iterations=3"), ".")
+    assert (after["iteration"], after["held_out_loss"]) == (3, pytest.approx(before, abs=0.05))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from dateutil import parser
 
 from rllib_lite.errors import InputError, harmless
 from rllib_lite.logs.columns import plain
@@ -109,7 +110,7 @@ class Blocks:
             elif own is None or not np.isnan(own).all():
                 odd.append(row)
         if odd:
-            wanted = "a number or a time like 2026-01-31 09:30:00" if is_time else "a number"
+            wanted = "a number, or a time whose month is clear, like 2026-01-31 09:30" if is_time else "a number"
             raise InputError(
                 harmless(
                     f"{self.place(block.file, block.lines[odd[0]])}: {name} is "
@@ -137,7 +138,8 @@ def _cell(cell: Any, number: Callable[[str], float]) -> np.ndarray | None:
     try:
         if isinstance(cell, str):
             text = cell.strip().lower()
-            words = re.findall(r"[^][()\s,;]+", text) if text.startswith(("[", "(")) else [text]
+            is_list = re.match(r"\[|\(.*,[ )]", text)  # Accountants write -1.5 as (1.5).
+            words = re.findall(r"[^][()\s,;]+", text) if is_list else [text]
             cell = [_WORDS[word] if word in _WORDS else number(word) for word in words]
         return np.ravel(np.array(cell, float))
     except (ValueError, TypeError, OverflowError):
@@ -147,5 +149,10 @@ def _cell(cell: Any, number: Callable[[str], float]) -> np.ndarray | None:
 def _time(text: str) -> float:
     with contextlib.suppress(ValueError):
         return float(text)
-    when = datetime.fromisoformat(text.upper())
+    try:
+        when = datetime.fromisoformat(text.upper())
+    except ValueError:
+        when, other = (parser.parse(text.upper(), dayfirst=first) for first in (False, True))
+        if not re.search(r"\d{4}", text) or (when != other and not text[:4].isdecimal()):
+            raise
     return when.replace(tzinfo=when.tzinfo or UTC).timestamp()

@@ -112,6 +112,13 @@ def test_other_forms_give_the_clean_result(read, caplog, name, form):
     assert ("has no column episode" in caplog.text) if form == "no episode" else not caplog.text
 
 
+@pytest.mark.parametrize("form", ["%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p", "%Y/%m/%d %H:%M", "%d %b %Y %H:%M"])
+def test_times_are_spelled_in_any_way_that_is_clear(read, form):
+    first = datetime(2026, 1, 30, 22)
+    rows = [row | {"step": f"{first + timedelta(hours=row['step']):{form}}"} for row in table()]
+    assert read(rows[::-1]) == CLEAN
+
+
 def test_a_spreadsheets_csv(tmp_path):
     text = (
         save(table(), tmp_path / "log.csv").read_text().upper().replace(",", ";").replace(".", ",")
@@ -209,7 +216,8 @@ def test_actions_beyond_their_bounds_are_clipped_and_counted(tmp_path, caplog):
             lambda rows: [*rows[:3], rows[3] | {"reward": "high"}],
             "line 5: reward is 'high'; give a number",
         ),
-        (lambda rows: [row | {"step": "27.12.2026"} for row in rows], "or a time like 2026-01-31"),
+        (lambda rows: [row | {"step": "01/02/2026"} for row in rows], "a time whose month is clear"),
+        (lambda rows: [row | {"reward": "(1.5)"} for row in rows], "reward is '.1.5.'; give a"),
         (lambda rows: [row | {"reward": None} for row in rows], "12 rows with a value missing"),
         (
             lambda rows: [row | {"state": 1} for row in rows],
