@@ -87,7 +87,7 @@ def offline() -> bool:
         lines = [line for line in History.of(source["run_dir"]).metrics() if line["episodes"]]
         returns, counts = ([line[key] for line in lines] for key in ("episode_return", "episodes"))
         found = {"the data": np.average(returns, weights=counts)}
-        for name in ("pendulum-bc", "pendulum-bc filter.ratio=0.1", "pendulum-iql"):
+        for name in ("pendulum-bc", "pendulum-bc filter.ratio=0.3", "pendulum-iql"):
             given = *name.split(), f"offline.data={source['run_dir']}"
             figures = [train(*given, f"seed={seed}")["eval_return"] for seed in range(3)]
             found[name] = statistics.median(figures)

@@ -293,15 +293,13 @@ class Config(Section):
             "rollout.mode=groups": self.rollout.mode == "groups",
             "rollout.overlap": self.rollout.overlap and self.offline,
             "model.memory": self.model.memory,
+            "model.initial_log_std": self.model.initial_log_std and self.algorithm.head != "usual",
             "learner.workers above 1": self.learner.workers > 1,
             "learner.bf16": self.learner.bf16,
             "learner.micro_batch_size": self.learner.micro_batch_size,
         }
         for key in (key for key, is_set in unused.items() if is_set):
-            raise ValueError(
-                f"{key} does not apply to {self.algorithm.type}, which draws single stored steps; "
-                "leave it out"
-            )
+            raise ValueError(f"{key} does not apply to {self.algorithm.type}; leave it out")
         return self
 
     @model_validator(mode="after")

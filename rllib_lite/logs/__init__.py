@@ -13,10 +13,18 @@ from rllib_lite.storage.layout import JOURNAL
 
 
 def logs_of(offline: OfflineConfig) -> list[Logs]:
-    return [_find(name, offline) for name in offline.names]
+    columns: dict[str, list[str]] = {}
+    found = [_find(name, offline, columns) for name in offline.names]
+    for key in ("columns", "observation_space", "action_space"):
+        is_set = getattr(offline, key) != OfflineConfig.model_fields[key].default
+        if is_set and not any(isinstance(own, TableLogs) for own in found):
+            raise InputError(
+                f"offline.{key} is for tables, and offline.data has none; leave it out"
+            )
+    return found
 
 
-def _find(name: str, offline: OfflineConfig) -> Logs:
+def _find(name: str, offline: OfflineConfig, columns: dict[str, list[str]]) -> Logs:
     path = Path(name).expanduser()
     if (path / JOURNAL).is_file():
         return RunLogs(path)
@@ -24,4 +32,4 @@ def _find(name: str, offline: OfflineConfig) -> Logs:
         return MinariLogs(folder)
     if inside := sorted(path.glob(f"*/{JOURNAL}")):
         raise InputError(f"{name} is a folder of runs; list them, as in [{inside[0].parent}, ...]")
-    return TableLogs(DataSet.find(name, "offline.data", offline.data_encoding), offline)
+    return TableLogs(DataSet.find(name, "offline.data", offline.data_encoding), offline, columns)

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from rllib_lite.errors import InputError, counted, harmless
-from rllib_lite.spaces import Spaces, space_to_json
+from rllib_lite.spaces import Spaces, SpaceTree, space_to_json
 
 _log = logging.getLogger(__name__)
 Ending = Literal["terminated", "truncated", "cut"]
@@ -19,6 +19,7 @@ Ending = Literal["terminated", "truncated", "cut"]
 class Piece:
     """Steps of one episode with no gap between them: as a rule, all of it."""
 
+    episode: int
     obs: list[np.ndarray]
     """Each leaf has one entry more than there are steps. An action mask is the last leaf."""
     actions: list[np.ndarray]
@@ -57,7 +58,12 @@ def warn(text: str) -> None:
 
 def check_same_form(name: object, theirs: Spaces, wanted: Spaces) -> None:
     for kind, there, here in zip(("observation", "action"), theirs, wanted, strict=True):
-        if _form(space_to_json(there)) != _form(space_to_json(here)):
+        is_alike = _form(space_to_json(there)) == _form(space_to_json(here))
+        if is_alike and kind == "action":  # Other bounds mean other units.
+            bounds = {leaf.path: np.array(leaf.bounds) for leaf in SpaceTree(there).leaves}
+            ours = SpaceTree(here).leaves
+            is_alike = all(np.allclose(bounds[leaf.path], np.array(leaf.bounds)) for leaf in ours)
+        if not is_alike:
             raise InputError(
                 f"{name} has the {kind}_space {there}, and this run {here}; give data of the same "
                 "environment, with the same wrappers"
@@ -67,6 +73,8 @@ def check_same_form(name: object, theirs: Spaces, wanted: Spaces) -> None:
 def _form(facts: object) -> object:
     if isinstance(facts, list):
         return [*map(_form, facts)]
+    if isinstance(facts, dict) and facts["type"] == "Dict":  # Minari sorts the keys.
+        return {key: _form(part) for key, part in facts["items"]}
     if isinstance(facts, dict):
         return {k: _form(v) for k, v in facts.items() if k not in ("low", "high", "dtype")}
     return facts

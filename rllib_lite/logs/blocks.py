@@ -110,7 +110,11 @@ class Blocks:
             elif own is None or not np.isnan(own).all():
                 odd.append(row)
         if odd:
-            wanted = "a number, or a time whose month is clear, like 2026-01-31 09:30" if is_time else "a number"
+            wanted = (
+                "a number, or a time whose month is clear, like 2026-01-31 09:30"
+                if is_time
+                else "a number"
+            )
             raise InputError(
                 harmless(
                     f"{self.place(block.file, block.lines[odd[0]])}: {name} is "

@@ -1,5 +1,6 @@
 """Checking logged steps against the run's spaces, and copying them into it as batches."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +24,8 @@ from rllib_lite.storage.records import File
 _FILE_BYTES = 2**23
 _PIECE_BYTES = 1024
 """What one takes in memory beside its steps."""
+_GOLDEN = (5**0.5 - 1) / 2
+"""Its multiples spread the held-out episodes evenly, and with no period."""
 _BEYOND = "with an action beyond its bounds"
 
 
@@ -34,14 +37,16 @@ def import_logs(storage: Storage, offline: OfflineConfig, wanted: Wanted) -> tup
     size = min(_FILE_BYTES, offline.memory_mib * 2**20 // 16)
     sides = [_Writer(storage, checks, size, is_held_out) for is_held_out in (False, True)]
     storage.remove(OFFLINE)
-    number = 0
+    numbers, episodes = itertools.count(), itertools.count(1)
     for logs in logs_of(offline):
+        broken: dict[int, bool] = {}  # The side of each episode that may have more pieces.
         with storage.draft(OFFLINE) as scratch:
             for piece in logs.pieces(wanted, scratch):
-                # Evenly spread, so that early and late episodes are on both sides.
-                before, after = (int(n * offline.holdout + 0.49) for n in (number, number + 1))
-                sides[after > before].add(number, checks.fitted(piece))
-                number += 1
+                if (side := broken.get(piece.episode)) is None:
+                    side = next(episodes) * _GOLDEN % 1 < offline.holdout
+                if piece.total is None:
+                    broken[piece.episode] = side
+                sides[side].add(next(numbers), checks.fitted(piece))
     checks.report()
     training, held_out = (side.close() for side in sides)
     if not training:

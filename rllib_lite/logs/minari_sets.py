@@ -86,6 +86,7 @@ class MinariLogs:
         end: Ending = "truncated" if episode.truncations[-1] else "cut"
         end = "terminated" if episode.terminations[-1] else end
         return Piece(
+            episode.id,
             [*map(np.asarray, obs.flatten(episode.observations))],
             [*map(np.asarray, actions.flatten(episode.actions))],
             episode.rewards,

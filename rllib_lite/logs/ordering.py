@@ -35,6 +35,7 @@ class Rows:
 
 
 class Stretch(NamedTuple):
+    episode: int
     steps: np.ndarray
     """The `number` of each step's row."""
     after: int | None
@@ -48,6 +49,8 @@ class Ordering:
 
     def __init__(self, roles: set[str], place: Callable[[int], str]) -> None:
         self._roles, self._place = roles, place
+        self._resumed = np.zeros(0, int)
+        """First rows of a file that may go on with the last file's episode."""
 
     def stretches(self, rows: Rows) -> Iterator[Stretch]:
         count, rows = len(rows.number), self._numbered(rows)
@@ -62,6 +65,7 @@ class Ordering:
             "give each episode its own id. Files that each count anew go in a list in offline.data",
         )
         is_gap, is_late = _gaps(rows.step, distance, is_first, is_last)
+        is_late |= np.isin(rows.number, self._resumed)
         # A last row may have nothing but the observation that the episode ended on.
         is_closing = is_last & ~is_first & rows.has_obs & ~rows.has_action
         is_final = np.where(np.roll(is_closing, -1), ~is_gap, is_last & ~is_closing)
@@ -103,8 +107,9 @@ class Ordering:
                 "terminated" if terminated[last] else "truncated" if is_cut_short else "cut"
             )
             is_whole = is_first[start] and not is_late[start] and end != "cut"
+            steps = rows.number[start : last + 1]
             yield Stretch(
-                rows.number[start : last + 1], after and rows.number[after], end, is_whole
+                int(rows.episode[start]), steps, after and rows.number[after], end, is_whole
             )
 
     def _numbered(self, rows: Rows) -> Rows:
@@ -118,6 +123,10 @@ class Ordering:
             pairs = rows.episode * (rows.file.max() + 1) + rows.file
             again = np.delete(starts, np.unique(pairs[starts], return_index=True)[1])
             self._refuse(again, "apart from the rest of their episode", _ORDER)
+            is_open = np.roll(~rows.terminated & ~rows.truncated, 1)
+            self._resumed = np.flatnonzero(
+                is_new & is_open & (np.diff(rows.episode, prepend=-1) == 0)
+            )
             return replace(rows, episode=pairs, step=rows.number.astype(float))
         is_new |= np.roll(rows.terminated | rows.truncated, 1)
         if "step" not in self._roles:
@@ -147,7 +156,7 @@ def _gaps(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows after which steps are missing, and the first rows before which some are."""
     inside = distance[~is_last]
-    usual = 1 if not len(inside) or inside.min() == 1 else np.median(inside)
+    usual = np.quantile(inside, 0.25, method="lower") if len(inside) else 1
     firsts = step[is_first]
     begins = firsts.min(initial=np.inf)
     is_counted_anew = 2 * (firsts == begins).sum() > len(firsts)  # Otherwise it is a clock.

@@ -10,6 +10,7 @@ import numpy as np
 from rllib_lite.errors import DamagedFileError, InputError
 from rllib_lite.logs.base import Ending, Piece, Wanted, check_same_form, warn
 from rllib_lite.masks import mask_length
+from rllib_lite.problems.data_set import MissingDataError
 from rllib_lite.spaces import Leaf, Spaces, SpaceTree, space_from_json
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import ROLLOUTS
@@ -35,7 +36,7 @@ class RunLogs:
         left = {f"{ROLLOUTS}/{name}" for name in self.history.storage.names(ROLLOUTS)}
         self._batches = [batch for batch in self._every if batch.path in left]
         if not self._batches:
-            raise InputError(f"{root} holds no rollouts; give a run that has collected some")
+            raise MissingDataError(f"{root} holds no rollouts to learn from.")
 
     def digest(self) -> str:
         return hashlib.sha256("".join(own.digest for own in self._batches).encode()).hexdigest()
@@ -50,7 +51,7 @@ class RunLogs:
         return space_from_json(facts["observation_space"]), space_from_json(facts["action_space"])
 
     def pieces(self, wanted: Wanted, scratch: Path) -> Iterator[Piece]:
-        check_same_form(self.root, spaces := self.spaces(), wanted.spaces)
+        check_same_form(self.root, self.spaces(), spaces := wanted.spaces)
         if wanted.masks and not self.history.config.env.action_mask:
             raise InputError(f"{self.root} has no action masks; set env.action_mask=false")
         if gone := len(self._every) - len(self._batches):
@@ -104,6 +105,7 @@ class RunLogs:
         ]
         is_whole = last.end != "cut" and last.length == len(taken[0])
         return Piece(
+            episode,
             obs,
             taken,
             np.concatenate(rewards),

@@ -1,7 +1,7 @@
 """A table of logged steps. Its values wait in a file while its rows are put in order."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rllib_lite.config.offline import OfflineConfig, SpaceConfig
-from rllib_lite.errors import InputError
+from rllib_lite.errors import InputError, harmless
 from rllib_lite.logs.base import Piece, Wanted, finding, warn
 from rllib_lite.logs.blocks import Block, Blocks
 from rllib_lite.logs.columns import VECTORS, find_roles
@@ -20,12 +20,22 @@ from rllib_lite.spaces import Spaces, is_nested
 
 _FLAGS = ("terminated", "truncated", "done")
 _MOST_CHOICES = 1000
+_JUMP = "whose next_obs is not the next row's obs", ". The episode is cut there"
+_LATE_REWARD = (
+    "with a reward and no action",
+    ". That is added to the step before. A row's reward must be for its own action",
+)
 Values = dict[str, np.ndarray]
 """By role, each [rows, width]."""
 
 
 class TableLogs:
-    def __init__(self, data_set: DataSet, settings: OfflineConfig) -> None:
+    """`shared` gets the vectors' columns of a list's first table, which all others follow."""
+
+    def __init__(
+        self, data_set: DataSet, settings: OfflineConfig, shared: dict[str, list[str]]
+    ) -> None:
+        self._shared = shared
         self._data_set, self._settings, self._name = data_set, settings, data_set.name
         self._widths: dict[str, int] = {}
 
@@ -65,7 +75,7 @@ class TableLogs:
                 "wrapper, or give a run directory"
             )
         roles = self._roles(("obs", "action", *["reward"] * wanted.rewards))
-        self._say_what_is_assumed(set(roles))
+        self._say_what_is_assumed(roles)
         obs, action = (math.prod(space.shape or ()) for space in wanted.spaces)
         widths = {"obs": obs, "action": action, "reward": 1, "next_obs": obs}
         widths = {role: width for role, width in widths.items() if role in roles}
@@ -75,33 +85,62 @@ class TableLogs:
         def place(number: int) -> str:
             return self._blocks.place(rows.file[number], lines[number])
 
-        jumps: list[int] = []
+        if roles.get("step") == ["t"] and not self._settings.columns.step:
+            falls = (np.diff(rows.step) < 0) & (np.diff(rows.episode) == 0)
+            if falls.any() and (rows.step % 1 > 0).any():
+                raise InputError(
+                    f"the column t of {self._name} may or may not be the time. If it is, set "
+                    "offline.columns.step=t, and otherwise rename it"
+                )
+        odd: dict[tuple[str, str], list[int]] = {_JUMP: [], _LATE_REWARD: []}
         for stretch in Ordering(set(roles), place).stretches(rows):
-            for own in _without_jumps(np.asarray(records), stretch, jumps):
-                yield _piece(np.asarray(records), own, wanted.spaces, place)
-        if jumps:
-            what = "whose next_obs is not the next row's obs"
-            warn(finding(len(jumps), "row", what, place(min(jumps)), ". The episode is cut there"))
+            for own in _without_jumps(np.asarray(records), stretch, odd[_JUMP]):
+                yield _piece(np.asarray(records), own, wanted.spaces, place, odd[_LATE_REWARD])
+        for (what, outcome), numbers in odd.items():
+            if numbers:
+                warn(finding(len(numbers), "row", what, place(min(numbers)), outcome))
 
     @cached_property
     def _blocks(self) -> Blocks:
         return Blocks(self._data_set)
 
     def _roles(self, required: tuple[str, ...]) -> dict[str, list[str]]:
-        return find_roles(self._name, self._blocks.names(), self._settings.columns, required)
+        roles = find_roles(self._name, self._names, self._settings.columns, required)
+        for role in roles.keys() & VECTORS:
+            if odd := set(roles[role]) ^ set(first := self._shared.setdefault(role, roles[role])):
+                raise InputError(
+                    f"{self._name} and the table before it differ in {harmless(min(odd))}; give "
+                    f"all tables the same columns for the {role}"
+                )
+            roles[role] = first
+        return roles
 
-    def _say_what_is_assumed(self, roles: set[str]) -> None:
+    @cached_property
+    def _names(self) -> list[str]:
+        return self._blocks.names()
+
+    def _say_what_is_assumed(self, roles: dict[str, list[str]]) -> None:
+        used = {name for own in roles.values() for name in own}
+        for role in (
+            role for role in ("obs", "action") if not getattr(self._settings.columns, role)
+        ):
+            stem = roles[role][0].rstrip("0123456789[]_.") + "_"
+            if left := [name for name in self._names if name.startswith(stem) and name not in used]:
+                warn(
+                    f"The {role} of {self._name} is without {harmless(', '.join(left)):.200}. If "
+                    f"it should not be, list its columns in offline.columns.{role}"
+                )
         if "episode" not in roles:
             warn(
                 f"{self._name} has no column episode, so each row is taken to follow the one above "
                 "until an episode ends. If it has one, name it in offline.columns.episode"
             )
-        if not roles & set(_FLAGS):
+        if not roles.keys() & _FLAGS:
             warn(
                 f"{self._name} has no column terminated, so all episodes count as ended by a time "
                 "limit. If it has one, name it in offline.columns.terminated"
             )
-        elif roles & set(_FLAGS) == {"done"}:
+        elif roles.keys() & _FLAGS == {"done"}:
             warn(
                 f"Where {self._name} says done, the episode counts as terminated. If that is a "
                 "time limit, name the column in offline.columns.truncated"
@@ -133,42 +172,39 @@ class TableLogs:
                         f"{', '.join(roles[role]):.200}, and its space {widths[role]}; correct "
                         f"offline.columns.{role}"
                     )
-                file.write(np.hstack([values[role] for role in widths]).tobytes())
                 count = len(block.lines)
+                flags = np.hstack([values.get(role, np.zeros((count, 1))) for role in _FLAGS])
+                if "next_obs" in values:  # Nothing follows a termination.
+                    is_needless = _endings(flags, roles)[0][:, None] & np.isnan(values["next_obs"])
+                    values["next_obs"] = np.where(is_needless, values["obs"], values["next_obs"])
+                file.write(np.hstack([values[role] for role in widths]).tobytes())
                 cells = block.columns.get(roles.get("episode", [""])[0], [None] * count)
                 cells = cells if isinstance(cells, list) else cells.to_pylist()
-                episodes = [labels.setdefault(_label(cell), len(labels)) for cell in cells]
-                steps, has = values.get("step", np.zeros((count, 1)))[:, 0], _present(values)
-                known = has["obs"], has["action"], np.all([has[role] for role in widths], 0)
-                flags = _endings(values, count)
-                kept.append(
-                    (
-                        block.lines,
-                        np.full(count, block.file, np.int32),
-                        episodes,
-                        steps,
-                        *flags,
-                        *known,
-                    )
-                )
-        lines, files, codes, *rest = map(np.concatenate, zip(*kept, strict=True))
+                codes = np.array([labels.setdefault(_label(cell), len(labels)) for cell in cells])
+                has = {role: np.isfinite(values[role]).all(1) for role in widths}
+                places = block.lines, np.full(count, block.file, np.int32), codes
+                steps, signs = values.get("step", np.zeros((count, 1)))[:, 0], np.sign(flags)
+                known = has["obs"], has["action"], np.all([*has.values()], 0)
+                kept.append((*places, steps, signs.astype(np.float16), *known))
+        lines, files, codes, steps, flags, has_obs, has_action, is_complete = map(
+            np.concatenate, zip(*kept, strict=True)
+        )
+        # A blank flag is false, unless its column spells false out elsewhere.
+        is_complete &= ~(np.isnan(flags) & (flags == 0).any(0)).any(1)
         ranks = np.full(len(labels), np.nan)
         ordered = sorted([*labels][1:], key=lambda label: (isinstance(label, str), label))
         ranks[[labels[label] for label in ordered]] = range(len(ordered))
-        return Rows(np.arange(len(lines)), files, ranks[codes], *rest), lines
+        places = np.arange(len(lines)), files, ranks[codes]
+        return Rows(
+            *places, steps, *_endings(flags, roles), has_obs, has_action, is_complete
+        ), lines
 
 
-def _present(values: Values) -> Values:
-    return {role: np.asarray(np.isfinite(own).all(1)) for role, own in values.items()}
-
-
-def _endings(values: Values, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _endings(flags: np.ndarray, roles: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
     """Terminated and truncated. `done` is whichever of them the table does not have."""
-    terminated, truncated, done = (
-        np.nan_to_num(values.get(role, np.zeros((count, 1)))[:, 0]) != 0 for role in _FLAGS
-    )
+    terminated, truncated, done = np.abs(flags.T) > 0
     return (
-        (terminated, truncated | done) if "terminated" in values else (done & ~truncated, truncated)
+        (terminated, truncated | done) if "terminated" in roles else (done & ~truncated, truncated)
     )
 
 
@@ -199,21 +235,29 @@ def _without_jumps(records: np.ndarray, stretch: Stretch, jumps: list[int]) -> I
         cuts = np.flatnonzero(~np.isclose(*pair, 1e-4, 1e-6).all(1))
     jumps += steps[cuts].tolist()
     *before, last = np.split(steps, cuts + 1)
-    yield from (Stretch(own, None, "cut", False) for own in before)
+    yield from (Stretch(stretch.episode, own, None, "cut", False) for own in before)
     yield stretch._replace(steps=last, is_whole=stretch.is_whole and not before)
 
 
 def _piece(
-    records: np.ndarray, stretch: Stretch, both: Spaces, place: Callable[[int], str]
+    records: np.ndarray,
+    stretch: Stretch,
+    both: Spaces,
+    place: Callable[[int], str],
+    late: list[int],
 ) -> Piece:
     steps, after, roles = stretch.steps, stretch.after, records.dtype.names or ()
     own, following = records[steps], records[steps[-1] if after is None else after]
     final = own["next_obs"][-1] if "next_obs" in roles else following["obs"]
     rewards = own["reward"][:, 0] if "reward" in roles else np.zeros(len(own))
-    total = rewards.sum() + (
-        np.nansum(following["reward"]) if "reward" in roles and after is not None else 0
-    )
+    total = rewards.sum()
+    if after is not None and "reward" in roles and (more := np.nansum(following["reward"])):
+        total += more
+        if stretch.end != "cut" and np.isnan(following["action"]).any():
+            rewards[-1] += more
+            late.append(after)
     return Piece(
+        stretch.episode,
         [np.vstack([own["obs"], final]).reshape(-1, *both[0].shape or ())],
         [own["action"].reshape(-1, *both[1].shape or ())],
         rewards,

@@ -106,7 +106,7 @@ def _adopt(
     for name in storage.names(layout.SCRATCH):
         if layout.iteration_of(name) is None:
             storage.remove(f"{layout.SCRATCH}/{name}")
-    store.recover(history)
+    store.recover(history, trains_on=has_iterations_left(history.progress(), config))
     return inputs
 
 

@@ -32,7 +32,9 @@ def batches_kept(keep: StorageConfig, needed: int) -> int | None:
     return keep.keep_rollouts and max(keep.keep_rollouts, least)
 
 
-def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> int:
+def last_sound_iteration(
+    history: History, keep: StorageConfig, needed: int, trains_on: bool
+) -> int:
     """The iteration to go on from, or -1 to start over. Warns of all damage that it finds.
 
     A damaged batch is remade by going back before it, if one of the latest checkpoints is that
@@ -45,6 +47,8 @@ def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> 
     pruned = max(last - (batches_kept(keep, needed) or last), history.inputs.pruned)
     damaged = _damaged_batches(history, pruned)
     oldest_remade = last + 1 - max(keep.keep_checkpoints - 1, needed)
+    if needed and not trains_on:  # Remaking one batch might take the whole run.
+        oldest_remade = last + 1
     if lost := [damage for number, damage in damaged if number < oldest_remade]:
         _log.warning(
             "%s%s. No kept checkpoint is old enough to remake that; training does not need it.",
@@ -70,9 +74,8 @@ def last_sound_iteration(history: History, keep: StorageConfig, needed: int) -> 
             break
     if findings:
         where = "the start" if found < 0 else f"the checkpoint of iteration {found}"
-        _log.warning(
-            "%s. Falling back to %s and remaking what follows.", "; ".join(findings), where
-        )
+        named = "; ".join(findings[:3]) + f"; and {len(findings) - 3:,} more" * (len(findings) > 3)
+        _log.warning("%s. Falling back to %s and remaking what follows.", named, where)
     return found
 
 

@@ -46,11 +46,11 @@ class RunStore:
         self._append("rewind", iteration=iteration)
         self.status = self.status | {"status": "running"}
 
-    def recover(self, history: History | None = None) -> None:
+    def recover(self, history: History | None = None, *, trains_on: bool = True) -> None:
         """Stand at the last iteration from which the run can go on."""
         self._journal.catch_up()
         history, reread = history or History(self.storage), self.earlier_batches.maxlen or 0
-        iteration = last_sound_iteration(history, self._keep, reread)
+        iteration = last_sound_iteration(history, self._keep, reread, trains_on)
         if history.iterations and iteration != max(history.iterations):
             self.rewind(iteration + 1)
             self.remade_until = max(history.iterations)

@@ -1,6 +1,6 @@
 """What an update reads: the latest batch, a window over the run's own, or logged steps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +24,8 @@ from rllib_lite.workers.filtering import selected_rows
 
 _READ_BYTES, _READ_FILES = 2**20, 128
 """Small batches are read many at a time, up to so much of the window and so many."""
+_Kept = dict[File, np.ndarray]
+"""The length of each row that the filter keeps, and 0 for the others."""
 
 
 class Fed(NamedTuple):
@@ -104,21 +106,21 @@ class _Logs:
         self._config, self._settings = config, settings
         self._storage, self._learner = storage, learner
         self._room = offline.memory_mib * 2**20 // step_bytes(learner.control)
-        self._kept: dict[File, np.ndarray] = {}
-        """The length of each row that the filter keeps, and 0 for the others."""
+        self._kept: _Kept | None = None
         self._metrics: Metrics = {}
         self._held_out: Replay | None = None
         self._training: tuple[list[File], Replay | None] = [], None
 
     def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
-        if not self._kept:
-            self._choose_rows(batches)
-            held_out = [file for file in self._kept if file.path.startswith(HELD_OUT)]
-            self._held_out = self._load(self._some(held_out, self._room // 8, 0))
-        training = [file for file in self._kept if not file.path.startswith(HELD_OUT)]
-        if (files := self._some(training, self._room, iteration)) != self._training[0]:
+        if self._kept is None:
+            held_out = [file for file in batches if file.path.startswith(HELD_OUT)]
+            kept, _ = self._filtered(held_out)
+            self._held_out = self._load(self._some(kept, self._room // 8, 0), kept)
+            training = [file for file in batches if not file.path.startswith(HELD_OUT)]
+            self._kept, self._metrics = self._filtered(training)
+        if (files := self._some(self._kept, self._room, iteration)) != self._training[0]:
             self._training = [], None  # Makes room first.
-            self._training = files, self._load(files, observes=iteration == 1)
+            self._training = files, self._load(files, self._kept, observes=iteration == 1)
         if not (replay := self._training[1]):
             raise InputError(
                 "the filter keeps no episode of offline.data to train on. It ranks only those "
@@ -130,8 +132,11 @@ class _Logs:
         stored = StoredSteps(replay, *given, None, self._held_out)
         return Fed(None, stored, self._metrics | {"logged_steps": len(replay)})
 
-    def _choose_rows(self, files: Sequence[File]) -> None:
+    def _filtered(self, files: Sequence[File]) -> tuple[_Kept, Metrics]:
         """Each row is an episode and a group. A part of one has the return NaN, and no rank."""
+        if not files:
+            return {}, {}
+        metrics: Metrics = {}
         lengths, scores, rules = [], [], self._config.filter
         for batch in map(self._batch, files):
             lengths.append(batch.lengths.numpy())
@@ -145,7 +150,7 @@ class _Logs:
             ranked = np.flatnonzero(np.isfinite(every))
             chosen = ranked[judge(every[ranked], rules.for_any_counts()) == KEPT]
             kept *= np.isin(np.arange(len(kept)), chosen)
-            self._metrics = {
+            metrics = {
                 "groups": len(kept),
                 "groups_kept": len(chosen),
                 "groups_zero": 0 if rules.include_zero else int((every == 0).sum()),
@@ -153,19 +158,20 @@ class _Logs:
                 "kept_score_mean": float(every[chosen].mean()) if len(chosen) else 0,
             }
         each = zip(files, np.split(kept, np.cumsum([*map(len, lengths)])[:-1]), strict=True)
-        self._kept = {file: own for file, own in each if own.any()}
+        return {file: own for file, own in each if own.any()}, metrics
 
-    def _some(self, files: Sequence[File], room: int, iteration: int) -> list[File]:
-        """Random ones that have at most `room` steps together, or else one."""
+    def _some(self, kept: _Kept, room: int, iteration: int) -> list[File]:
+        """Random files that have at most `room` steps together, or else one."""
         rng = np.random.default_rng(derive_seed(self._config.seed, "logs", iteration))
-        order = rng.permutation(len(files))
-        steps = np.cumsum([self._kept[files[at]].sum() for at in order])
+        files, order = list(kept), rng.permutation(len(kept))
+        steps = np.cumsum([kept[files[at]].sum() for at in order])
         return [files[at] for at in sorted(order[: max((steps <= room).sum(), 1)])]
 
-    def _load(self, files: Iterable[File], *, observes: bool = False) -> Replay | None:
-        policy, kept = self._learner.control, {file: self._kept[file] for file in files}
-        replay = Replay(policy, sum(int(own.sum()) for own in kept.values()))
-        for file, lengths in kept.items():
+    def _load(self, files: Sequence[File], kept: _Kept, *, observes: bool = False) -> Replay | None:
+        policy = self._learner.control
+        replay = Replay(policy, sum(int(kept[file].sum()) for file in files))
+        for file in files:
+            lengths = kept[file]
             batch = self._batch(file)
             replay.add(batch := batch if lengths.all() else batch[lengths > 0])
             if observes:

@@ -265,6 +265,8 @@ def test_dqn_keeps_to_its_schedule_and_is_evaluated_exported_and_promoted(tmp_pa
         [0.8, 0.6, 0.4, 0.2, 0.2]
     )
     assert [line["updates"] for line in metrics(run)] == [0, *[4] * 6]
+    train(config, tmp_path / "next", run)
+    assert [line["epsilon"] for line in metrics(tmp_path / "next")] == pytest.approx([0.2] * 7)
     assert evaluate(run, episodes=3, best=True)["episodes"] == 3
     export_run(run, tmp_path / "policy.pt2", best=False)
     obs = torch.randn(9, 4)

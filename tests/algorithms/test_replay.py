@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -143,6 +145,13 @@ def test_a_lost_batch_of_the_window_is_remade(tmp_path, caplog, lost):
         (run / "checkpoints/000006/state.safetensors").unlink()
     assert train(config, run)["weights_digest"] == train(config, tmp_path / "b")["weights_digest"]
     assert f"back to {'the start' if lost == 4 else 'the checkpoint of iteration 5'}" in caplog.text
+
+
+def test_a_finished_run_does_without_its_batches(tmp_path):
+    summary = train(config := off_policy("dqn"), tmp_path)
+    shutil.rmtree(tmp_path / "rollouts")
+    assert train(config, tmp_path) == summary
+    assert not (tmp_path / "rollouts").exists()
 
 
 def test_a_window_that_cannot_fit_is_refused_at_once(tmp_path):

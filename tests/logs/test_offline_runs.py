@@ -101,9 +101,10 @@ def test_cloning_follows_the_most_and_the_others_follow_the_best(tmp_path, name,
 
 def test_the_filter_ranks_only_whole_episodes(source, tmp_path):
     train(offline(source, "filter.ratio=0.25"), tmp_path)
-    best = joined(tmp_path, "offline/*").rows["episode_return"].sort().values[42:56]
+    best = joined(tmp_path, "offline/training*").rows["episode_return"]
+    best = best[best.isfinite()].sort().values[-12:]
     line = metrics(tmp_path)[0]
-    assert (line["groups"], line["groups_kept"]) == (60, 14)
+    assert (line["groups"], line["groups_kept"]) == (54, 12)
     assert line["kept_score_mean"] == pytest.approx(best.mean().item())
 
 
@@ -147,6 +148,13 @@ def test_several_runs_are_one_data_set_and_must_have_its_spaces(source, tmp_path
     with pytest.raises(InputError, match=r"has the observation_space Box.*and this run Box"):
         train(offline(source, "env.id=CartPole-v1"), tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
+    rescaled = (
+        "env.wrappers=[{'gymnasium.wrappers:RescaleAction': {min_action: -1, max_action: 1}}]"
+    )
+    with pytest.raises(InputError, match=r"has the action_space Box\(-2.0, 2.0"):
+        train(offline(source, PENDULUM, rescaled), tmp_path / "refused")
+    with pytest.raises(InputError, match=r"offline\.action_space is for tables"):
+        train(offline(source, "offline.action_space.n=2"), tmp_path / "refused")
 
 
 @pytest.mark.parametrize(
@@ -197,7 +205,10 @@ def test_minari_loads_our_export(source):
 def test_images_and_nested_spaces_go_through_minari_unchanged(tmp_path, env):
     train(small(f"env={{id: {env}}}", "iterations=1"), source := tmp_path / "source")
     export_rollouts(source, "mine-v0")
-    runs = [train(offline(own), tmp_path / str(n)) for n, own in enumerate((source, "mine-v0"))]
+    same = f"env={{id: {env}}}", "env.action_mask=false", "evaluation.env.id=none"
+    runs = [
+        train(offline(own, *same), tmp_path / str(n)) for n, own in enumerate((source, "mine-v0"))
+    ]
     assert runs[0]["weights_digest"] == runs[1]["weights_digest"]
 
 

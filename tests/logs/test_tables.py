@@ -112,7 +112,9 @@ def test_other_forms_give_the_clean_result(read, caplog, name, form):
     assert ("has no column episode" in caplog.text) if form == "no episode" else not caplog.text
 
 
-@pytest.mark.parametrize("form", ["%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p", "%Y/%m/%d %H:%M", "%d %b %Y %H:%M"])
+@pytest.mark.parametrize(
+    "form", ["%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p", "%Y/%m/%d %H:%M", "%d %b %Y %H:%M"]
+)
 def test_times_are_spelled_in_any_way_that_is_clear(read, form):
     first = datetime(2026, 1, 30, 22)
     rows = [row | {"step": f"{first + timedelta(hours=row['step']):{form}}"} for row in table()]
@@ -216,7 +218,10 @@ def test_actions_beyond_their_bounds_are_clipped_and_counted(tmp_path, caplog):
             lambda rows: [*rows[:3], rows[3] | {"reward": "high"}],
             "line 5: reward is 'high'; give a number",
         ),
-        (lambda rows: [row | {"step": "01/02/2026"} for row in rows], "a time whose month is clear"),
+        (
+            lambda rows: [row | {"step": "01/02/2026"} for row in rows],
+            "a time whose month is clear",
+        ),
         (lambda rows: [row | {"reward": "(1.5)"} for row in rows], "reward is '.1.5.'; give a"),
         (lambda rows: [row | {"reward": None} for row in rows], "12 rows with a value missing"),
         (
@@ -229,6 +234,56 @@ def test_actions_beyond_their_bounds_are_clipped_and_counted(tmp_path, caplog):
 def test_what_is_ambiguous_is_refused(read, change, message):
     with pytest.raises(InputError, match=message):
         read(change(table()))
+
+
+def test_a_missing_flag_joins_no_episodes_and_a_blank_one_is_false(read, caplog):
+    rows = without(table(), "episode", "step")
+    assert read([row | {"terminated": row["terminated"] or None} for row in rows]) == CLEAN
+    rows[3]["terminated"] = None
+    assert read(rows) == [([10, 11, 12, 13], "CUT", None), (*CLEAN[1][:2], None), CLEAN[2]]
+    assert "1 row with a missing or infinite value" in caplog.text
+
+
+def test_no_terminal_reward_is_lost(tmp_path, caplog):
+    rows = [row | {"next_obs_0": row["obs_0"] + 1, "next_obs_1": 0.5} for row in table()[:4]]
+    rows[3] |= {"next_obs_0": None, "next_obs_1": None}
+    assert (pieces(save(rows, tmp_path / "log.csv")), caplog.text) == (CLEAN[:1], "")
+    rows = table()[:4]
+    rows[3]["action"] = None
+    assert batch_from(save(rows, tmp_path / "log.csv")).steps["reward"].tolist() == [10, 11, 25]
+    assert "1 row with a reward and no action" in caplog.text
+
+
+def test_what_may_be_another_column_is_not_taken_in_silence(read, caplog):
+    with pytest.raises(InputError, match=r"column t of .* may or may not be the time"):
+        read(without([row | {"T": 20.5 - row["step"]} for row in table()], "step"))
+    assert read([row | {"obs_temp": 1} for row in table()]) == CLEAN
+    assert "is without obs_temp" in caplog.text
+
+
+def test_one_short_distance_makes_no_gaps_of_the_others(read):
+    rows = [row | {"step": 5 * row["step"]} for row in table()]
+    rows[3]["step"] = 11
+    assert read(rows) == CLEAN
+
+
+def test_the_tables_of_a_list_have_one_order_of_columns(tmp_path):
+    rows = [{key.replace("obs_0", "obs_a"): value for key, value in row.items()} for row in table()]
+    turned = [dict(reversed(row.items())) for row in rows]
+    paths = [str(save(own, tmp_path / f"{at}.csv")) for at, own in enumerate((rows, turned))]
+    both = logs_of(OfflineConfig(data=paths, columns={"obs": "obs_*"}))
+    firsts = [next(own.pieces(Wanted(SPACES, False, True), tmp_path / "spill")) for own in both]
+    assert [piece.obs[0][0].tolist() for piece in firsts] == [[10, 0.5]] * 2
+
+
+def test_an_episode_that_goes_on_in_the_next_file_has_no_return(tmp_path):
+    (tmp_path / "logs").mkdir()
+    for at in (0, 2):
+        save(without(table()[at : at + 2], "step"), tmp_path / f"logs/{at}.csv")
+    assert pieces(tmp_path / "logs") == [
+        ([10, 11], "CUT", None),
+        ([12, 13, 13], "TERMINATED", None),
+    ]
 
 
 def test_files_of_a_folder_are_not_joined_into_one_episode(tmp_path):

@@ -27,8 +27,10 @@ class DQN:
     def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
         settings = self.settings
         left = max(1 - experience.steps / settings.epsilon_steps, 0)
-        epsilon = settings.epsilon + left * (1 - settings.epsilon)
-        self.learner.control.distribution.get_buffer("random_share").fill_(epsilon)
+        share = self.learner.control.distribution.get_buffer("random_share")
+        # It is 1 in a new policy, and 0 in one that has its weights from another run.
+        falling = min(settings.epsilon + left * (1 - settings.epsilon), float(share))
+        share.fill_(epsilon := max(falling, settings.epsilon))
         gamma, n_step = settings.gamma, settings.n_step
         if self.at_once:
             metrics = self.at_once(experience.draws(gamma=gamma, n_step=n_step))

@@ -35,9 +35,9 @@ class Logged:
                     "the environment has spaces of its own; leave those of offline out"
                 )
             return factory
-        if known is None:
-            first = logs_of(self._offline)[0]
-            known = factory.for_evaluation.spaces() if factory.for_evaluation else first.spaces()
+        if known is None and factory.for_evaluation and not self._offline.action_space:
+            known = factory.for_evaluation.spaces()
+        known = known or logs_of(self._offline)[0].spaces()
         return dataclasses.replace(factory, source=partial(AbsentEnv, known))
 
     def check(self, traits: Traits) -> None:

@@ -1,5 +1,6 @@
 """The `Source` that plays the policy: collect -> persist -> filter, in one round or more."""
 
+import logging
 from collections.abc import Sequence
 
 from rllib_lite.agents.base import Sizes, Traits
@@ -11,6 +12,8 @@ from rllib_lite.pipeline.sources.base import Produced
 from rllib_lite.pipeline.stages import Call, Collection, collect, filter, persist
 from rllib_lite.spaces import Spaces, SpaceTree
 from rllib_lite.storage.records import Collected, Persisted, Selection
+
+_log = logging.getLogger(__name__)
 
 
 class Rollouts:
@@ -24,6 +27,13 @@ class Rollouts:
 
     def check(self, traits: Traits) -> None:
         """Whatever the agent can play will do."""
+        steps = self._config.iterations * (self.planned_steps or 0)
+        if steps < getattr(self._config.algorithm, "learning_starts", 0):
+            _log.warning(
+                "The run ends after %d steps, before algorithm.learning_starts, and so makes no "
+                "update. Raise iterations.",
+                steps,
+            )
 
     def sizes(self, traits: Traits) -> Sizes:
         space, batches = traits.observation_space, min(self.reread + 1, self._config.iterations)
