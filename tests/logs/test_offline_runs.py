@@ -205,9 +205,10 @@ def test_minari_loads_our_export(source):
 def test_images_and_nested_spaces_go_through_minari_unchanged(tmp_path, env):
     train(small(f"env={{id: {env}}}", "iterations=1"), source := tmp_path / "source")
     export_rollouts(source, "mine-v0")
-    same = f"env={{id: {env}}}", "env.action_mask=false", "evaluation.env.id=none"
+    same = f"env={{id: {env}}}", "env.action_mask=false"
     runs = [
-        train(offline(own, *same), tmp_path / str(n)) for n, own in enumerate((source, "mine-v0"))
+        train_to(2, offline(own, *same), tmp_path / str(n))
+        for n, own in enumerate((source, "mine-v0"))
     ]
     assert runs[0]["weights_digest"] == runs[1]["weights_digest"]
 
