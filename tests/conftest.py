@@ -88,10 +88,10 @@ def train_until(monkeypatch):
     def run(config, run_dir, iteration):
         update = Trainer.update
 
-        def failing(self, batch, number):
+        def failing(self, batch, number, stored):
             if number == iteration:
                 raise NonFiniteError("stopped by the test")
-            return update(self, batch, number)
+            return update(self, batch, number, stored)
 
         with monkeypatch.context() as patch, pytest.raises(NonFiniteError):
             patch.setattr(Trainer, "update", failing)

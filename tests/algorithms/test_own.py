@@ -92,7 +92,7 @@ def test_its_settings_are_stored_and_cannot_change(tmp_path):
         ([A2C, "algorithm.gamma=2"], "algorithm.gamma is 2; give 1 or less"),
         ([A2C, "algorithm.gama=1"], "Did you mean algorithm.gamma?"),
         (["algorithm.type=a2c:A2C"], "algorithm.gae_lambda is a setting of ppo, not of a2c:A2C"),
-        (["algorithm.type=PPO"], "give ppo or module:Class. Did you mean ppo?"),
+        (["algorithm.type=PPO"], "give ppo, sac, dqn, bc, iql or module:Class. Did you mean ppo?"),
         (["algorithm.type=a2c:A3C"], "a2c has no A3C. Did you mean A2C?"),
         (["algorithm.type=a2c:gae"], "name a class with a method update"),
         (["algorithm={type: toy_algorithms:Wrong}"], "algorithm.how is missing"),

@@ -26,8 +26,8 @@ def test_after_a_failed_update_the_earlier_stages_are_cached(tmp_path, train_unt
 def test_an_update_that_fails_half_way_is_not_applied_twice(tmp_path, monkeypatch, digest):
     update, failures = Trainer.update, {1, 4}
 
-    def failing_afterwards(self, batch, iteration):
-        result = update(self, batch, iteration)
+    def failing_afterwards(self, batch, iteration, stored):
+        result = update(self, batch, iteration, stored)
         if iteration in failures:
             failures.remove(iteration)
             raise MemoryError

@@ -1,14 +1,13 @@
 """Users' models, recurrent ones and DYNA, from config to stored run."""
 
 import json
-import shutil
 
 import gymnasium as gym
 import onnxruntime
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
-from below_flow import evaluate, train
+from below_flow import evaluate, train, train_to
 from PIL import Image
 from runs import cli, metrics, small
 
@@ -75,7 +74,7 @@ def test_imagined_steps_stay_apart_from_real_ones(tmp_path, caplog):
     assert Batch.read(tmp_path / "a/imagined/000006.arrow").lengths.tolist() == [3] * 10
 
     # Fitting reads every batch again, so even the oldest is remade.
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    train_to(5, config, tmp_path / "b")
     (tmp_path / "b/rollouts/000001.arrow").unlink()
     assert train(config, tmp_path / "b")["weights_digest"] == summary["weights_digest"]
     assert "Falling back to the start" in caplog.text
