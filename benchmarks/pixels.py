@@ -56,4 +56,4 @@ if __name__ == "__main__":
         small, large = (peak(steps, compression) for steps in STEPS)
         ratios.append((large - small) / more_bytes)
         print(f"| {compression} | {small >> 20:,} MiB | {large >> 20:,} MiB | {ratios[-1]:.2f} |")
-    sys.exit(max(ratios) >= TARGET)
+    sys.exit(bool(max(ratios) >= TARGET))
