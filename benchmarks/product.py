@@ -18,7 +18,10 @@ from rllib_lite.storage.history import History
 
 STAGES = ("collect", "persist", "filter", "update")
 # So that a config can name the modules of this folder and of the examples.
-_FOLDERS = [str(Path(__file__).parents[1] / name) for name in ("benchmarks", "examples")]
+_FOLDERS = [
+    str(Path(__file__).parents[1] / name)
+    for name in ("benchmarks", "benchmarks/language", "examples")
+]
 _PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *_FOLDERS]))
 
 

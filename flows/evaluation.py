@@ -46,12 +46,14 @@ def evaluate(
     workers: int | None = None,
     video: bool = False,
     encoding: str | None = None,
+    samples: int | None = None,
 ) -> EvaluationSummary:
     """Score a run's last checkpoint, or its best, playing each problem exactly once.
 
     Without `problems` it plays the run's held-out ones or, if it has none, 100 `episodes`.
     `workers` is by default the run's `rollout.workers`. `video` adds a GIF of the first episode.
-    `encoding` is that of `problems`.
+    `encoding` is that of `problems`. `samples` replaces the run's `evaluation.samples`.
     """
-    with open_evaluation(run_dir, episodes, problems, best, workers, video, encoding) as job:
+    request = run_dir, episodes, problems, best, workers, video, encoding, samples
+    with open_evaluation(*request) as job:
         return supervised_evaluation(job)

@@ -21,9 +21,9 @@ def load_policy(run_dir: str | os.PathLike[str], *, best: bool = False) -> Polic
     """
     # Imported here so that `import rllib_lite` does not load torch.
     from rllib_lite.agents import agent_for
-    from rllib_lite.storage.checkpoints import read_state
+    from rllib_lite.storage.checkpoints import read_weights
     from rllib_lite.storage.history import History
 
     history = History.of(run_dir)
-    state = read_state(history.storage, history.checkpoint(best=best).state)
+    state = read_weights(history.storage, history.checkpoint(best=best).state)
     return agent_for(history.config).stored_policy(state)

@@ -21,3 +21,14 @@ def t_bound(confidence: float, freedom: int) -> float:
     angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(freedom)), 8193)
     mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(confidence, mass / mass[-1], angles[1:]))
+
+
+def variance_ratio(groups: int, total: float, squares: float) -> float:
+    """The standard deviation of the groups' variances over their mean, from their two sums."""
+    return float(max(groups * squares / total**2 - 1, 0) ** 0.5) if total else 0.0
+
+
+def pass_at(k: int, tries: int, successes: int) -> float:
+    """The chance that `k` of the tries hold a success (Chen et al., 2021)."""
+    k = min(k, tries)
+    return 1 - math.comb(tries - successes, k) / math.comb(tries, k)

@@ -16,7 +16,9 @@ os.environ["DO_NOT_TRACK"] = "1"
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 HERE = Path(__file__).parent
-os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE / "support"), str(HERE.parent / "examples")])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    str(HERE / name) for name in ("support", "support/language", "../examples")
+)
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -11,6 +11,8 @@ import pytest
 from below_flow import train
 from runs import metrics, small
 
+from rllib_lite.agents.language.tools.box import Toolbox
+from rllib_lite.agents.language.tools.forms import PlainForm
 from rllib_lite.envs.order_execution import OrderExecution
 from rllib_lite.jobs.exports import export_run
 
@@ -119,6 +121,13 @@ def test_the_logger(importable, capsys):
     importable("comparing.md")
     train(small("iterations=1", "loggers=from_the_docs:Printer"), "run")
     assert capsys.readouterr().out == f"96 {metrics(Path('run'))[0]['entropy']}\n"
+
+
+def test_the_tool(importable):
+    importable("tools.md")
+    (schema,) = Toolbox(["from_the_docs:price"], 9).schemas
+    described = PlainForm().introduce([schema])[0].splitlines()
+    assert all(line in (ROOT / "docs/tools.md").read_text() for line in described)
 
 
 def test_the_algorithm(importable):

@@ -26,7 +26,7 @@ SOURCE = {
         # The policy holds the ensemble, since `load_policy` gives it as `dynamics_model`.
         (r"config\.dynamics|[\"']dynamics[\"']", ("pipeline/sources/", "policies/policy")),
         (r"PPOSettings|\.estimator\b(?! without)", ("algorithms/ppo", "algorithms/advantages")),
-        (r"config\.engine", ("agents/language/policy",)),
+        (r"\bVLLMEngine\(|\bTransformersEngine\(", ("agents/language/policy",)),
         (r"LocalStorage", ("storage/__init__", "storage/local", "jobs/champions")),
     ],
 )

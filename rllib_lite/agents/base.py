@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from rllib_lite.data.batch import Batch
     from rllib_lite.envs.factory import EnvFactory
     from rllib_lite.problems.table import Problem, ProblemTable
+    from rllib_lite.storage import Storage
     from rllib_lite.storage.checkpoints import State
     from rllib_lite.storage.history import History
-    from rllib_lite.storage.records import Metrics, Notices, Progress, Tally
+    from rllib_lite.storage.records import File, Metrics, Notices, Progress, Tally, Trained
     from rllib_lite.storage.state_files import Blueprint
 
 PolicyT = TypeVar("PolicyT")
+ADAPTER = "adapter"
 NextEpisode = Callable[["Episode"], "Episode | None"]
 """Given the episode that just ended, the one to take its lane, if any."""
 Sizes = dict[str, int]
@@ -62,11 +64,26 @@ class Player(Protocol):
     def close(self) -> None: ...
 
 
+class Examples(Protocol):
+    """`offline.data`, for an agent whose data is no steps."""
+
+    def store(self, storage: Storage) -> tuple[File, ...]:
+        """Check it, and copy it into the run."""
+
+    def of_iteration(
+        self, policy: Any, storage: Storage, files: Sequence[File]
+    ) -> Callable[[int], Any]:
+        """Gives what the algorithm reads in each iteration."""
+
+
 class Agent(Protocol[PolicyT]):
     is_large: bool
     """Whether collecting, like learning, is worth a GPU or several threads."""
     step_name: str
     """What the steps that are learned from are called."""
+
+    @property
+    def examples(self) -> Examples | None: ...
 
     # In the flow's process, before anything slow starts.
 
@@ -81,6 +98,12 @@ class Agent(Protocol[PolicyT]):
     def sizes(self, traits: Traits) -> Sizes:
         """The least memory that the policy and its experience take."""
 
+    def memory(self) -> Sizes:
+        """An estimate of what a large model takes on its device. It may take seconds."""
+
+    def digests(self) -> dict[str, str]:
+        """Of the user's files that the first weights come from, by setting."""
+
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         """Refuse to start from weights that would mean something else in this run."""
 
@@ -90,14 +113,18 @@ class Agent(Protocol[PolicyT]):
         """Load what a collector or a learner is going to need, while the others start too."""
 
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
+        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool, device: str
     ) -> PolicyT:
         """The first policy of a run, with the weights of `start` if that is given.
 
         `uses_bounds` is false in a run that began in format 1, and computes as that did.
         """
 
-    def stored_policy(self, state: State) -> PolicyT: ...
+    def stored_policy(self, state: State, device: str = "cpu") -> PolicyT:
+        """It is on the CPU, in a form that suits `device`."""
+
+    def playing_policy(self, state: State, device: str) -> PolicyT:
+        """The same, or as much of it as a collector needs."""
 
     def blueprint(self, policy: PolicyT) -> Blueprint: ...
 
@@ -125,14 +152,14 @@ class Agent(Protocol[PolicyT]):
 
     def metrics(self, tally: Tally) -> Metrics: ...
 
-    def review(self, before: Progress, after: Progress, tally: Tally) -> Progress:
+    def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
         """`after`, with what this agent keeps track of. Warns if the run has gone wrong."""
 
     def transcripts(self, history: History) -> Transcripts: ...
 
-    def check_export(self, out: Path) -> None: ...
+    def check_export(self, out: Path, adapter: bool) -> None: ...
 
-    def export(self, policy: PolicyT, ending: str, draft: Path) -> dict[str, object]:
-        """Write `draft`, and return what the command is to say of it."""
+    def export(self, policy: PolicyT, form: str, draft: Path) -> dict[str, object]:
+        """`form` is `ADAPTER` or an ending. Returns what the command is to say of `draft`."""
 
     def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None: ...

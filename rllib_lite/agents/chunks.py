@@ -6,6 +6,8 @@ import numpy as np
 
 Chunk = dict[str, np.ndarray]
 INFO = "info."
+TEXTS = ("answer", "transcript", "error")
+"""What a language model's episodes have beside their numbers."""
 
 
 def info_columns(chunk: Chunk) -> Chunk:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rllib_lite.agents.base import Player
-from rllib_lite.agents.chunks import INFO, joined
+from rllib_lite.agents.chunks import INFO, TEXTS, joined
 from rllib_lite.agents.collectors import fill_lanes
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.data.batch import Batch
@@ -42,6 +42,7 @@ def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
         "length": rows["episode_length"].numpy()[ended],
         "success": np.full(ended.sum(), np.nan) if success is None else success.numpy()[ended],
         "cut_off": np.zeros(ended.sum(), bool) if cut_off is None else cut_off.numpy()[ended] == 1,
+        **{name: batch.text[name][ended] for name in TEXTS if name in batch.text},
         **{
             INFO + name: values.numpy()[ended]
             for name, values in rows.get("info", {}).items()

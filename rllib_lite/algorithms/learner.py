@@ -64,8 +64,8 @@ class Learner:
         peers: Peers,
     ) -> None:
         self.policy, self.device, self.iterations = policy, device, config.iterations
-        self.is_off_policy = config.rollout.overlap
-        """Whether batches are collected by weights that are one version behind."""
+        self.is_off_policy = config.is_off_policy
+        """Whether batches are collected by weights that are one version behind, or by vLLM."""
         self._config, self._backend, self._peers = config, backend, peers
         self._piece_size = backend.micro_batch_size or max(
             config.algorithm.steps_per_update or 0, _LEAST_PIECE

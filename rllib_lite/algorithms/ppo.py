@@ -18,8 +18,6 @@ from rllib_lite.algorithms.reward_scaling import RewardScaler
 from rllib_lite.algorithms.samples import Columns, Prediction, Steps
 from rllib_lite.config.algorithms import PPOSettings
 
-_MOST_IMPORTANCE = 2.0
-
 
 @dataclass(frozen=True)
 class ClippedLoss:
@@ -38,7 +36,7 @@ class ClippedLoss:
         log_probs, entropy, values = prediction
         value_loss = (values - columns.get("target", values)).square()
         log_ratio = log_probs - columns["log_prob"]
-        ratio = log_ratio.exp()
+        ratio = self.ratio(log_ratio, columns)
         policy_loss = clipped_surrogate(ratio, columns["advantage"], self.clip_low, self.clip_high)
         return {
             "loss": policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy,
@@ -48,6 +46,20 @@ class ClippedLoss:
             "approx_kl": approximate_kl(log_ratio.detach()),
             "clip_fraction": ((ratio < 1 - self.clip_low) | (ratio > 1 + self.clip_high)).float(),
         }
+
+    def ratio(self, log_ratio: Tensor, columns: Columns) -> Tensor:
+        return log_ratio.exp()
+
+
+class SequenceLoss(ClippedLoss):
+    """GSPO (Zheng et al., 2025). An episode's tokens come together, and share one ratio."""
+
+    def ratio(self, log_ratio: Tensor, columns: Columns) -> Tensor:
+        _, episode, lengths = columns["episode"].unique(return_inverse=True, return_counts=True)
+        fixed = log_ratio.detach()
+        means = fixed.new_zeros(len(lengths)).index_add_(0, episode, fixed) / lengths
+        # The value is the episode's, and the gradient goes to each token.
+        return (means[episode] + log_ratio - fixed).exp()
 
 
 class PPO:
@@ -61,10 +73,9 @@ class PPO:
     def update(self, experience: Experience, iteration: int) -> dict[str, float]:
         settings, learner = self.settings, self.learner
         now = settings.scheduled_values(iteration, learner.iterations)
-        rate = now["learning_rate"]
-        loss = ClippedLoss(
-            now["clip_low"], now["clip_high"], settings.value_coef, now["entropy_coef"]
-        )
+        rate = now["learning_rate"] * min(iteration / (settings.warmup_iterations or 1), 1)
+        kind = SequenceLoss if settings.ratio == "sequence" else ClippedLoss
+        loss = kind(now["clip_low"], now["clip_high"], settings.value_coef, now["entropy_coef"])
         steps = learner.prepare(experience.latest())
         if not steps.batch.num_steps:
             return {"updates": 0, "learning_rate": rate}
@@ -98,14 +109,14 @@ class PPO:
         return steps.with_columns(advantage=advantages, target=targets), metrics
 
     def _with_importance_correction(self, steps: Steps) -> tuple[Steps, float]:
-        """The decoupled loss, for a batch that older weights collected (Hilton et al., 2022).
+        """The decoupled loss, for a batch of other probabilities (Hilton et al., 2022).
 
         The ratio is clipped round the present policy, and each step counts as much more as that
         policy is likelier to take it. Also returns the KL divergence between the two.
         """
         present, columns = self.learner.log_probs(steps), steps.samples.columns
         log_ratio = present - columns["log_prob"]
-        advantages = columns["advantage"] * log_ratio.exp().clamp(max=_MOST_IMPORTANCE)
+        advantages = columns["advantage"] * log_ratio.exp().clamp(max=self.settings.max_importance)
         staleness = float(approximate_kl(log_ratio).mean())
         return steps.with_columns(log_prob=present, advantage=advantages), staleness
 

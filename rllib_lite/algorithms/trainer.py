@@ -15,7 +15,6 @@ from rllib_lite.algorithms.base import Algorithm, Experience
 from rllib_lite.algorithms.learner import Learner, Peers
 from rllib_lite.algorithms.state import AlgorithmState
 from rllib_lite.config import Config
-from rllib_lite.config.algorithms import algorithm_class
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import FAILURES, Error, InputError, NonFiniteError, RunError, own_traceback
 from rllib_lite.policies.policy import seeded
@@ -49,7 +48,7 @@ class Trainer:
     ) -> None:
         self._config, self._peers, self.backend = config, peers, backend
         self.learner = Learner(config, policy, backend, device, peers)
-        kind = algorithm_class(config.algorithm.type)
+        kind = config.algorithm_class()
         # On a CPU the default device is left alone, since setting it slows every call to torch.
         on_device = contextlib.nullcontext() if device.type == "cpu" else device
         with self._running(derive_seed(config.seed, "algorithm")), on_device:

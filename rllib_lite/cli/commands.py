@@ -152,11 +152,14 @@ def evaluate(
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="The encoding of --problems, such as cp1251.")
     ] = None,
+    samples: Annotated[
+        int | None, typer.Option(metavar="K", help="Sample each problem K times, for pass@k.")
+    ] = None,
 ) -> None:
     """Score a run's policy on episodes that training never saw."""
     with terminal(as_json) as out:
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
-        request = run_dir, episodes, problems, best, workers, video, encoding
+        request = run_dir, episodes, problems, best, workers, video, encoding, samples
         with out.waiting("evaluating"), head_start() as server:
             from rllib_lite.jobs.evaluation import open_evaluation
 
@@ -182,16 +185,23 @@ def export(
             "--minari", help="Write the rollouts, as the Minari data set with the id OUT."
         ),
     ] = False,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a language model's LoRA adapter, for PEFT.")
+    ] = False,
 ) -> None:
     """Write a run's policy as a program that needs no rllib-lite, or its rollouts for Minari."""
     with terminal(as_json) as out:
-        if minari and best:
-            raise InputError("--best chooses a policy, and --minari writes rollouts; give one")
+        if minari and (best or adapter):
+            raise InputError(
+                "--best and --adapter are of a policy, and --minari writes rollouts; give one"
+            )
         with out.waiting("exporting"):
             from rllib_lite.jobs.exports import export_rollouts, export_run
 
             done = (
-                export_rollouts(run_dir, str(path)) if minari else export_run(run_dir, path, best)
+                export_rollouts(run_dir, str(path))
+                if minari
+                else export_run(run_dir, path, best, adapter)
             )
         out.result(done, minari_text if minari else export_text)
 

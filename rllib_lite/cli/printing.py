@@ -138,5 +138,9 @@ def plan_text(config: Config, step_name: str, plan: Mapping[str, Any]) -> str:
         lines.append(f"{algorithm.count_updates(size)} updates for every {size:,} {step_name} kept")
     notes = [f"Each of {config.iterations} iterations has", *(f"  {line}" for line in lines)]
     notes += [f"{key} holds {count:,} problems" for key, count in plan["problems"].items()]
+    if memory := plan["memory"]:
+        where = "the CPU" if config.learner.device == "cpu" else "a GPU"
+        notes.append(f"On {where} it takes at most about {sum(memory.values()) / 2**30:.1f} GiB:")
+        notes += [f"  {size / 2**30:.1f} for {what}" for what, size in memory.items()]
     notes.append(f"The run directory is {_short(plan['run_dir'])!r}")
     return dump_yaml(plan["config"]) + "\n" + "\n".join(f"# {note}" for note in notes)

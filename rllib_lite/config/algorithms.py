@@ -40,6 +40,9 @@ class AlgorithmSettings(Section):
     head: ClassVar[Head] = "usual"
     suits: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Defaults of other sections, in place of those that suit PPO."""
+    suits_language: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """The same with a language model."""
+    reads_rewards: ClassVar[bool] = True
 
     type: str = "ppo"
     """ppo, sac, dqn, bc, iql, or your own as module:Class. It decides this section's other keys."""
@@ -50,6 +53,11 @@ class AlgorithmSettings(Section):
     def has_critic(self) -> bool:
         """Whether the policy gets a value function."""
         return True
+
+    @property
+    def needs_whole_episodes(self) -> bool:
+        """Whether a language model's loss must see all tokens of an episode at once."""
+        return False
 
     @property
     def steps_per_update(self) -> int | None:
@@ -96,6 +104,12 @@ class PPOSettings(AlgorithmSettings):
     """Adam's step size."""
     learning_rate_schedule: Steering[Schedule] = "constant"
     """How the learning rate falls to zero over `iterations`."""
+    warmup_iterations: Steering[int] = Field(0, ge=0)
+    """The learning rate rises in equal steps over so many first iterations."""
+    ratio: Steering[Literal["step", "sequence"]] = "step"
+    """sequence is GSPO: a language model's tokens all get their episode's geometric mean ratio."""
+    max_importance: Steering[float] = Field(2.0, ge=1)
+    """Where importance weights are truncated, with `rollout.overlap` or vLLM."""
     clip_low: Steering[float] = Field(0.2, gt=0, le=1)
     """The probability ratio is clipped below at 1 - clip_low."""
     clip_high: Steering[float] = Field(0.2, gt=0)
@@ -129,6 +143,10 @@ class PPOSettings(AlgorithmSettings):
         return self.estimator == "gae"
 
     @property
+    def needs_whole_episodes(self) -> bool:
+        return self.ratio == "sequence"
+
+    @property
     def steps_per_update(self) -> int:
         return self.minibatch_size
 
@@ -152,7 +170,7 @@ class SamplingSettings(AlgorithmSettings):
     """What all algorithms share that draw their minibatches from stored steps."""
 
     minibatch_size: Steering[int] = Field(256, ge=1, le=2**16)
-    """Steps in one update."""
+    """Steps in one update, or a language model's conversations."""
     learning_rate: Steering[float] = Field(3e-4, gt=0)
     """Adam's step size."""
 
@@ -233,7 +251,6 @@ class OfflineSettings(SamplingSettings):
     """Extend this for an algorithm that learns from `offline.data`."""
 
     suits = {"model": _WIDE_NETWORK}  # noqa: RUF012
-    reads_rewards: ClassVar[bool] = True
 
     updates: Steering[int] = Field(250, ge=1)
     """Updates in each iteration."""
@@ -244,6 +261,7 @@ class OfflineSettings(SamplingSettings):
 
 class BCSettings(OfflineSettings):
     reads_rewards = False
+    suits_language = {"algorithm": {"minibatch_size": 8, "updates": 25}}  # noqa: RUF012
 
     type: str = "bc"
 
@@ -270,11 +288,14 @@ _BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {
     "iql": (IQLSettings, "rllib_lite.algorithms.off_policy.iql:IQL"),
 }
 """For each name that `algorithm.type` takes, its settings and where its class is."""
+_FOR_LANGUAGE = {"bc": "rllib_lite.algorithms.token_cloning:TokenCloning"}
 
 
-def algorithm_class(name: str) -> type:
+def algorithm_class(name: str, *, for_language: bool = False) -> type:
     """The class that `algorithm.type` names."""
-    found = import_callable(_BUILT_IN[name][1] if name in _BUILT_IN else name, "algorithm.type")
+    places = {known: own[1] for known, own in _BUILT_IN.items()}
+    places |= _FOR_LANGUAGE if for_language else {}
+    found = import_callable(places.get(name, name), "algorithm.type")
     if not (isinstance(found, type) and callable(getattr(found, "update", None))):
         raise InputError(
             f"algorithm.type is {name}; name a class with a method update(experience, iteration)"

@@ -9,7 +9,7 @@ from rllib_lite.config.section import Section
 
 class EvaluationConfig(Section):
     every: Operating[int | None] = Field(10, ge=1)
-    """Evaluate after every so many iterations. null evaluates at the end only."""
+    """Evaluate at the start and after every so many iterations. null evaluates at the end only."""
     episodes: Operating[int] = Field(10, ge=1)
     """Episodes in a periodic evaluation. With a data set, at most so many of its problems."""
     final_episodes: Operating[int] = Field(100, ge=1)
@@ -22,6 +22,8 @@ class EvaluationConfig(Section):
     """Instead, the share of `env.problems` that is kept from training and evaluated on."""
     deterministic: Operating[bool] = True
     """Take the most likely action instead of sampling one."""
+    samples: Operating[int] = Field(1, ge=1, le=1024)
+    """How often each problem is played. Above 1, actions are sampled, and pass@k is given."""
     max_episode_steps: Operating[int | None] = Field(None, ge=1)
     """Cut evaluation episodes off at this length. By default at 10,000 steps, unless the
     environment has a time limit."""
@@ -43,7 +45,7 @@ class EvaluationConfig(Section):
     def yardstick(self) -> str:
         """Scores can be compared only where this is the same. It is empty by default."""
         own = self.model_dump_json(
-            include={"env", "best_by", "lower_is_better"}, exclude_defaults=True
+            include={"env", "best_by", "lower_is_better", "samples"}, exclude_defaults=True
         )
         return "" if own == "{}" else own
 

@@ -1,18 +1,51 @@
 """The settings of a language-model agent."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.section import Section
+from rllib_lite.import_strings import is_import_string
+
+Texts = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+_TEMPLATE_CALL = {"messages", "conversation", "tools", "tokenize", "chat_template"}
+
+
+class CallsConfig(Section):
+    concurrency: int = Field(64, ge=0, le=1024)
+    """Most calls of reward functions and tools at a time, in each collector. 0 makes them one by
+    one in its main thread, with no timeout."""
+    timeout_seconds: float = Field(60, gt=0)
+    """A call that takes longer has failed."""
+    retries: int = Field(2, ge=0, le=20)
+    """How often a failed call is made again."""
+
+
+class VLLMConfig(Section):
+    url: str = Field("http://127.0.0.1:8000", pattern=r"^https?://[^@\s]+$")
+    """Where the server listens. Its key, if it has one, is read from `VLLM_API_KEY`."""
+    adapter_dir: str | None = None
+    """A folder that collectors and the server see at the same path. By default a temporary one,
+    for a server on the collectors' machine."""
+    wait_seconds: float = Field(600, gt=0)
+    """How long a server that is away is waited for."""
 
 
 class LanguageConfig(Section):
     model: str = Field(min_length=1)
     """A Hugging Face causal language model, by name or folder."""
-    engine: Literal["transformers"] = "transformers"
+    engine: Literal["transformers", "vllm"] = "transformers"
     """What generates the answers."""
+    vllm: Operating[VLLMConfig] = VLLMConfig()
+    """The server of `language.engine=vllm`."""
+    dtype: Operating[Literal["auto", "float32", "bfloat16"]] = "auto"
+    """Of the frozen weights under an adapter. auto is bfloat16 on a GPU, and float32 on a CPU."""
+    adapter: str | None = Field(None, min_length=1)
+    """The folder of a PEFT LoRA adapter to start from, whose shape replaces the next three."""
     lora_rank: int | None = Field(8, ge=1)
     """The rank of the LoRA adapter. null fine-tunes all weights."""
     lora_alpha: float = Field(16, gt=0)
@@ -20,7 +53,17 @@ class LanguageConfig(Section):
     lora_modules: tuple[str, ...] = ()
     """Names of the layers that get an adapter. By default all linear ones but the last."""
     system_prompt: str | None = None
-    """By default whatever the chat template puts there."""
+    """For prompts that have none. By default whatever the chat template puts there."""
+    chat_template_kwargs: dict[str, JsonValue] = Field({})
+    """Arguments for the chat template, such as `enable_thinking`."""
+    tools: Texts = ()
+    """Functions that the model may call, each as module:function."""
+    max_tool_rounds: int = Field(4, ge=1)
+    """How often the model may call tools before each answer."""
+    max_result_chars: int = Field(4000, ge=1)
+    """A tool's result is cut off at this length."""
+    calls: Operating[CallsConfig] = CallsConfig()
+    """How reward functions and tools are called."""
     think: bool = False
     """Answers take the form `<think>...</think><answer>...</answer>`."""
     actions_per_turn: int = Field(1, ge=1)
@@ -39,6 +82,12 @@ class LanguageConfig(Section):
     """How many earlier turns the model sees. null shows all."""
     temperature: float = Field(1.0, gt=0)
     """Logits are divided by this, in sampling and in training alike."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that together have this probability."""
+    stop: Texts = ()
+    """An answer ends with the first of these strings."""
+    mask_cut_answers: Steering[bool] = False
+    """An episode with an answer that `max_new_tokens` cut off carries no loss."""
     invalid_reward: Steering[Literal["error", "exclude"]] = "error"
     """What a reward of None, NaN or infinity does to its episode."""
     kl_coef: Steering[float] = Field(0.0, ge=0)
@@ -49,3 +98,27 @@ class LanguageConfig(Section):
     """Recompute activations in the backward pass, to save memory."""
     share_prefixes: Operating[bool] = True
     """Compute tokens that episodes have in common once, if the architecture allows it."""
+
+    @property
+    def is_served(self) -> bool:
+        return self.engine == "vllm"
+
+    @field_validator("tools")
+    @classmethod
+    def _are_functions(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in (name for name in names if not is_import_string(name)):
+            raise ValueError(f"give module:function, such as my_tools:{name.rpartition('.')[2]}")
+        return names
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.tools and self.legal_only:
+            raise ValueError("language.legal_only leaves no way to call language.tools; drop one")
+        if not self.lora_rank and (self.is_served or self.adapter or self.dtype == "bfloat16"):
+            raise ValueError(
+                "language.lora_rank is null, but vLLM, language.adapter and language.dtype are "
+                "for training an adapter; leave language.lora_rank out"
+            )
+        if taken := sorted(_TEMPLATE_CALL & self.chat_template_kwargs.keys()):
+            raise ValueError(f"language.chat_template_kwargs cannot set {taken[0]}; leave it out")
+        return self

@@ -49,7 +49,7 @@ class SpaceConfig(Section):
 class OfflineConfig(Section):
     data: str | tuple[str, ...] = Field(min_length=1)
     """A run directory, a Minari data set's folder or id, or a table of steps in any form that
-    `env.problems` takes. A list names several."""
+    `env.problems` takes. For a language model, conversations. A list names several."""
     data_encoding: Encoding = None
     """The encoding of a table's text files, as `env.problems_encoding`."""
     columns: ColumnsConfig = ColumnsConfig()

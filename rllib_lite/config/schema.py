@@ -13,13 +13,12 @@ from pydantic import (
     model_validator,
 )
 
+from rllib_lite.config.agreement import check_agreement
 from rllib_lite.config.algorithms import (
-    ESTIMATORS,
     AlgorithmSettings,
-    OfflineSettings,
     PPOSettings,
-    SamplingSettings,
     UncheckedSettings,
+    algorithm_class,
     refuse_settings_of_others,
     settings_class,
 )
@@ -215,7 +214,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     """What one iteration collects."""
     offline: OfflineConfig | None = None
-    """Logged steps to learn from, in place of collecting any."""
+    """Logged steps or example conversations to learn from, in place of collecting any."""
     filter: FilterConfig | None = None
     """Which groups to train on. null keeps all."""
     model: ModelConfig = ModelConfig()
@@ -245,6 +244,14 @@ class Config(Section):
     def can_evaluate(self) -> bool:
         return self.evaluation.env.applied_to(self.env).exists
 
+    @property
+    def is_off_policy(self) -> bool:
+        """Whether batches come from other probabilities than the learner's own."""
+        return self.rollout.overlap or bool(self.language and self.language.is_served)
+
+    def algorithm_class(self) -> type:
+        return algorithm_class(self.algorithm.type, for_language=bool(self.language))
+
     @model_validator(mode="before")
     @classmethod
     def _with_defaults_that_suit(cls, given: Any, info: ValidationInfo) -> Any:
@@ -252,7 +259,7 @@ class Config(Section):
             return given
         section = given.get("algorithm")
         kind = type(section) if isinstance(section, AlgorithmSettings) else settings_class(section)
-        suits = dict(kind.suits)
+        suits = dict(kind.suits_language if given.get("language") else kind.suits)
         if given.get("offline"):
             suits |= {"filter": {"metric": "reward"}} if given.get("filter") else {}
             given = {**given, "env": given.get("env") or {"id": NO_ENVIRONMENT}}
@@ -283,163 +290,6 @@ class Config(Section):
         return names
 
     @model_validator(mode="after")
-    def _stored_steps_suit_the_rest(self) -> Self:
-        if not isinstance(self.algorithm, SamplingSettings):
-            return self
-        unused = {
-            "language": self.language,
-            "dynamics": self.dynamics,
-            "filter": self.filter and not self.offline,
-            "rollout.mode=groups": self.rollout.mode == "groups",
-            "rollout.overlap": self.rollout.overlap and self.offline,
-            "model.memory": self.model.memory,
-            "model.initial_log_std": self.model.initial_log_std and self.algorithm.head != "usual",
-            "learner.workers above 1": self.learner.workers > 1,
-            "learner.bf16": self.learner.bf16,
-            "learner.micro_batch_size": self.learner.micro_batch_size,
-        }
-        for key in (key for key, is_set in unused.items() if is_set):
-            raise ValueError(f"{key} does not apply to {self.algorithm.type}; leave it out")
-        return self
-
-    @model_validator(mode="after")
-    def _logs_suit_the_rest(self) -> Self:
-        name, is_known = self.algorithm.type, not isinstance(self.algorithm, UncheckedSettings)
-        if is_known and isinstance(self.algorithm, OfflineSettings) != bool(self.offline):
-            raise ValueError(
-                f"{name} learns from its own rollouts; for offline.data, set algorithm.type to bc "
-                "or iql"
-                if self.offline
-                else f"{name} learns from logged steps; name them in offline.data"
-            )
-        if not (self.offline or self.env.exists):
-            raise ValueError("env.id is none, which only a run on offline.data can do with")
-        if self.offline and self.filter and self.filter.metric.startswith(("entropy", "reward_v")):
-            raise ValueError(
-                f"filter.metric is {self.filter.metric}, which a logged episode does not have; "
-                "give reward, length or module:function"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _collection_suits_the_rest(self) -> Self:
-        rollout = self.rollout
-        if rollout.mode == "steps" and self.filter and not self.offline:
-            raise ValueError(
-                "a filter compares whole episodes in groups, but rollout.mode is steps; "
-                "set rollout.mode=groups or filter=null"
-            )
-        if self.env.backend == "envpool" and (rollout.mode != "steps" or self.env.problems):
-            raise ValueError(
-                "EnvPool cannot reset to a given seed or problem, which groups and env.problems "
-                "need; set env.backend=gymnasium"
-            )
-        if self.env.backend == "envpool" and (self.env.wrappers or self.env.action_mask):
-            raise ValueError(
-                "EnvPool takes no wrappers and gives no masks; set env.backend=gymnasium"
-            )
-        for key in ("envs", "groups") if rollout.mode == "groups" else ("envs",):
-            if rollout.workers > (count := getattr(rollout, key)):
-                raise ValueError(
-                    f"rollout.workers is {rollout.workers} but rollout.{key} is {count}, which "
-                    f"leaves a worker idle; lower rollout.workers or raise rollout.{key}"
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _estimator_suits_the_collection(self) -> Self:
-        if not isinstance(self.algorithm, PPOSettings):
-            return self
-        rollout, estimator = self.rollout, self.algorithm.estimator
-        if rollout.mode == "steps" and estimator != "gae":
-            raise ValueError(
-                f"algorithm.estimator {estimator} needs whole episodes, but rollout.mode is "
-                "steps; set rollout.mode=groups or algorithm.estimator=gae"
-            )
-        if rollout.group_size == 1 and estimator in set(ESTIMATORS) - {"gae", "reinforce++"}:
-            raise ValueError(
-                f"rollout.group_size is 1, where every {estimator} advantage is zero; "
-                "give 2 or more"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _language_suits_the_rest(self) -> Self:
-        if not self.language:
-            return self
-        if self.rollout.mode != "groups":
-            raise ValueError("a language model plays whole episodes; set rollout.mode=groups")
-        unused = {
-            "model": self.model != ModelConfig(),
-            "dynamics": self.dynamics,
-            "env.action_mask": self.env.action_mask,
-            "algorithm.normalize_rewards": isinstance(self.algorithm, PPOSettings)
-            and self.algorithm.normalize_rewards,
-            "learner.micro_batch_size": self.learner.micro_batch_size,
-        }
-        for key in (key for key, is_set in unused.items() if is_set):
-            raise ValueError(f"{key} does not apply to a language model; see the language settings")
-        return self
-
-    @model_validator(mode="after")
-    def _dynamics_suit_the_rest(self) -> Self:
-        if not self.dynamics:
-            return self
-        if (keep := self.storage.keep_rollouts) and keep < self.dynamics.history:
-            raise ValueError(
-                f"dynamics.history is {self.dynamics.history} but storage.keep_rollouts is "
-                f"{keep}; keep at least as many batches as the ensemble is fitted to"
-            )
-        if self.dynamics.train_policy_on == "imagined" and self.env.action_mask:
-            raise ValueError("imagined steps have no mask; set dynamics.train_policy_on=real")
-        bootstraps = self.algorithm.has_critic and not self.filter and not self.model.memory
-        if self.dynamics.train_policy_on == "imagined" and not bootstraps:
-            raise ValueError(
-                "imagined rollouts start and stop in mid-episode, so they need "
-                "algorithm.estimator=gae, no filter and no model.memory; change those, or set "
-                "dynamics.train_policy_on=real"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _stopping_has_evaluations(self) -> Self:
-        for name, value in self.stop:
-            if value is not None and name != "seconds" and not self.can_evaluate:
-                raise ValueError(f"stop.{name} goes by evaluations, which need an env.id")
-            if value is not None and name != "seconds" and not self.evaluation.every:
-                raise ValueError(
-                    f"stop.{name} goes by periodic evaluations, but evaluation.every is null; "
-                    "give it a number, such as 10"
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _one_held_out_set(self) -> Self:
-        if self.evaluation.holdout and self.evaluation.problems:
-            raise ValueError(
-                "evaluation.holdout and evaluation.problems are both set; set one to null"
-            )
-        if self.evaluation.holdout and not self.env.problems:
-            raise ValueError(
-                "evaluation.holdout is a share of env.problems, which is not set; set that, or "
-                "evaluation.holdout=null"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _filter_suits_the_groups(self) -> Self:
-        if not self.filter:
-            return self
-        for key, other in (("num_groups", "groups"), ("group_size", "group_size")):
-            value, collected = getattr(self.filter, key), getattr(self.rollout, other)
-            if value not in (None, collected):
-                raise ValueError(
-                    f"filter.{key} is {value} but rollout.{other} is {collected}; "
-                    f"make them equal or leave filter.{key} out"
-                )
-        if self.filter.min_groups > (most := self.rollout.groups * self.filter.max_rounds):
-            raise ValueError(
-                f"filter.min_groups is {self.filter.min_groups} but at most {most} groups are "
-                "collected; raise filter.max_rounds or rollout.groups"
-            )
+    def _sections_agree(self) -> Self:
+        check_agreement(self)
         return self

@@ -11,6 +11,7 @@ from rllib_lite.data.proto import DataProto
 from rllib_lite.errors import InputError
 from rllib_lite.filters.scores import Episodes, score_groups
 from rllib_lite.filters.selection import KEPT, ZERO_SCORE, judge
+from rllib_lite.intervals import variance_ratio
 
 Rows = TypeVar("Rows", Batch, DataProto)
 
@@ -39,6 +40,7 @@ class Verdicts:
             "kept_score_mean": _mean(self.scores[kept]),
             "in_group_std": _mean(spread),
             "kept_in_group_std": _mean(spread[kept]),
+            "variance_ratio": variance_ratio(len(kept), (spread**2).sum(), (spread**4).sum()),
         }
 
 

@@ -34,6 +34,9 @@ def read_returns(results: Path, figure: str = "return") -> np.ndarray:
     values = table[figure].to_numpy().astype(float)
     if figure == "success":  # As in the success rate, an episode that does not say has failed.
         values[np.isnan(values) & table["return"].is_valid().to_numpy()] = 0
+    if "sample" in table.column_names:  # A problem counts once, with the mean of its samples.
+        each = np.ma.masked_invalid(values).reshape(-1, table["sample"].to_numpy().max() + 1)
+        return each.mean(1).filled(np.nan)
     return values
 
 

@@ -91,6 +91,7 @@ def open_evaluation(
     workers: int | None = None,
     video: bool = False,
     encoding: str | None = None,
+    samples: int | None = None,
     *,
     rival: Path | None = None,
     cluster: Provider | None = None,
@@ -103,13 +104,18 @@ def open_evaluation(
         raise InputError(
             "both episodes and problems are given; each problem plays once, so give one"
         )
-    for name, value, least in (("episodes", episodes, 1), ("workers", workers, 0)):
+    for name, value, least in (
+        ("episodes", episodes, 1),
+        ("workers", workers, 0),
+        ("samples", samples, 1),
+    ):
         if value is not None and value < least:
             raise InputError(f"{name} is {value}; give {least} or more")
     history = History.of(run_dir)
     player = History.of(rival) if rival else history
-    checkpoint, config = player.checkpoint(best=best), _config(history.config, problems)
+    checkpoint, config = player.checkpoint(best=best), _config(history.config, problems, samples)
     sizes = {f"episodes is {episodes or 0:,}": (episodes or 0) * RESULT_BYTES}
+    sizes[f"samples is {samples or 0:,}"] = (samples or 0) * (episodes or _EPISODES) * RESULT_BYTES
     check_total(config, sizes | {f"workers is {workers or 0:,}": (workers or 0) * WORKER_BYTES})
     if player.config.env.action_mask and not config.env.action_mask:
         raise InputError("the champion needs env.action_mask; set it, or give the job another name")
@@ -175,9 +181,11 @@ def _check_fit(player: History, blueprint: Blueprint, trial: Trial, rival: Path 
         _log.warning("%s changed since the run was trained. It is scored on the new code.", files)
 
 
-def _config(config: Config, problems: PathLike | None) -> Config:
+def _config(config: Config, problems: PathLike | None, samples: int | None) -> Config:
     # A KubeRay cluster is the training run's own: releasing it would pull it from under that run.
     changes: dict[str, object] = {"cluster": config.cluster.model_copy(update={"kuberay": None})}
     if problems is not None:
         changes["env"] = config.env.model_copy(update={"problems": str(problems)})
+    if samples:
+        changes["evaluation"] = config.evaluation.model_copy(update={"samples": samples})
     return config.model_copy(update=changes)

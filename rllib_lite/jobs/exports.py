@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 
 from rllib_lite.agents import agent_for
+from rllib_lite.agents.base import ADAPTER
 from rllib_lite.config.environment import EnvConfig
 from rllib_lite.errors import InputError
 from rllib_lite.logs.base import Wanted
@@ -19,18 +20,18 @@ from rllib_lite.logs.runs import RunLogs
 from rllib_lite.storage.history import History
 
 
-def export_run(run_dir: Path, out: Path, best: bool) -> dict[str, Any]:
+def export_run(run_dir: Path, out: Path, best: bool, adapter: bool = False) -> dict[str, Any]:
     history = History.of(run_dir)
     checkpoint, agent = history.checkpoint(best=best), agent_for(history.config)
-    agent.check_export(out)
+    agent.check_export(out, adapter)
     if not out.parent.is_dir():
         raise InputError(f"the folder {out.parent} does not exist; create it first")
     # Imported here, so that the errors above need not wait for torch.
-    from rllib_lite.storage.checkpoints import read_state
+    from rllib_lite.storage.checkpoints import read_weights
 
-    policy = agent.stored_policy(read_state(history.storage, checkpoint.state))
+    policy = agent.stored_policy(read_weights(history.storage, checkpoint.state))
     with replacing(out.absolute()) as draft:
-        facts = agent.export(policy, out.suffix.lower(), draft)
+        facts = agent.export(policy, ADAPTER if adapter else out.suffix.lower(), draft)
     return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **facts}
 
 

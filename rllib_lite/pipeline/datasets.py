@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, harmless
@@ -35,10 +36,12 @@ def prepare_data(
     data = _import_all(storage, config)
     if not config.offline:
         return data
+    if examples := agent_for(config).examples:
+        return data.model_copy(update={"logs": examples.store(storage)})
     from rllib_lite.logs.importing import import_logs  # Imports torch.
 
     spaces = spaces or EnvFactory.of_run(config).spaces()  # Raises what kept the trial from them.
-    rewards = getattr(config.algorithm, "reads_rewards", True) or config.filter is not None
+    rewards = config.algorithm.reads_rewards or config.filter is not None
     logs = import_logs(storage, config.offline, Wanted(spaces, config.env.action_mask, rewards))
     return data.model_copy(update={"logs": logs})
 

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rllib_lite.agents.chunks import Chunk, info_columns, joined
+from rllib_lite.agents.chunks import TEXTS, Chunk, info_columns, joined
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.config.evaluation import EvaluationConfig
 from rllib_lite.config.schema import LONGEST_EPISODE
 from rllib_lite.errors import EnvError, InputError
-from rllib_lite.intervals import mean_interval
+from rllib_lite.intervals import mean_interval, pass_at
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import results_name
 from rllib_lite.storage.records import Evaluation, File, Notices, ProblemSet
@@ -53,18 +53,26 @@ class Scorer:
     ) -> None:
         self._evaluators, self._storage, self.problems = evaluators, storage, problems
         self._limit = settings.max_episode_steps or LONGEST_EPISODE
-        self.rules = settings.deterministic, settings.max_episode_steps, settings.env.model_dump()
+        self.rules = (
+            settings.deterministic,
+            settings.max_episode_steps,
+            settings.env.model_dump(),
+            settings.samples,
+        )
         """The settings that decide what an episode scores."""
+        self._samples = settings.samples
         self._plan: Plan | None = None
         self._chunks: dict[int, Chunk] = {}
 
     def plan(self, iteration: int, weights: File, episodes: int) -> Plan:
         """With more problems than `episodes`, those played are spread evenly over the file."""
+        times = f"-times-{self._samples}" * (self._samples > 1)
         if (problems := self.problems) is None:
-            return Plan(weights, range(episodes), results_name(iteration, f"{episodes}-episodes"))
+            name = results_name(iteration, f"{episodes}-episodes{times}")
+            return Plan(weights, range(episodes), name)
         episodes = min(episodes, problems.count)
         numbers = [at * problems.count // episodes for at in range(episodes)]
-        label = f"{episodes}-problems-{problems.file.digest[:8]}"
+        label = f"{episodes}-problems-{problems.file.digest[:8]}{times}"
         return Plan(weights, numbers, results_name(iteration, label))
 
     def score(self, plan: Plan) -> Evaluation:
@@ -76,7 +84,9 @@ class Scorer:
         for at, chunk in self._evaluators.as_free(self._call(plan, start) for start in left):
             self._chunks[left[at]] = chunk
         chunks = [self._chunks[start] for start in starts]
-        evaluation = _stored(self._storage, plan.results, chunks, self.problems, self._limit)
+        evaluation = _stored(
+            self._storage, plan.results, chunks, self.problems, self._limit, self._samples
+        )
         self._plan, self._chunks = None, {}
         return evaluation
 
@@ -87,12 +97,17 @@ class Scorer:
 
 
 def _stored(
-    storage: Storage, name: str, chunks: Sequence[Chunk], problems: ProblemSet | None, limit: int
+    storage: Storage,
+    name: str,
+    chunks: Sequence[Chunk],
+    problems: ProblemSet | None,
+    limit: int,
+    samples: int,
 ) -> Evaluation:
     columns = joined(chunks)
-    ids = pa.array(columns["problem_id" if problems else "episode_id"])
+    ids = pa.array(columns["problem_id"] if problems else columns["episode_id"] // samples)
     success, excluded = columns["success"], np.isnan(columns["return"])
-    unknown, returns = np.isnan(success) | excluded, columns["return"][~excluded]
+    unknown = np.isnan(success) | excluded
     notices = _notices(columns, limit)
     if excluded.all():
         if "unanswered" in notices:
@@ -110,15 +125,26 @@ def _stored(
             "success": pa.array(success, mask=unknown),
             "seed": columns["seed"],
             **{name: pa.array(values) for name, values in info.items()},
+            "sample": columns["episode_id"] % samples,
+            **{name: pa.array(columns[name], pa.string()) for name in TEXTS if name in columns},
         },
         metadata=_METADATA,
     )
+    means = {name: values.mean() for name, values in info.items() if values.count()}
+    # A problem's samples are no independent evidence, so each problem counts once.
+    by_problem = np.ma.masked_array(columns["return"], excluded).reshape(-1, samples)
+    returns = by_problem.mean(1).compressed()
+    if samples > 1 and not unknown.all():
+        tries, wins = by_problem.count(1), ((success > 0) & ~excluded).reshape(-1, samples).sum(1)
+        for k in sorted({samples, *(2**n for n in range(samples.bit_length()))}):
+            pairs = zip(tries.tolist(), wins.tolist(), strict=True)
+            means[f"info.pass@{k}"] = np.mean([pass_at(k, n, won) for n, won in pairs if n])
     return Evaluation(
-        episodes=len(returns),
+        episodes=int((~excluded).sum()),
         mean_return=returns.mean(),
         return_interval=mean_interval(returns),
         success_rate=None if unknown.all() else np.nan_to_num(success[~excluded]).mean(),
-        info={name: values.mean() for name, values in info.items() if values.count()},
+        info=means,
         results=storage.write(name, lambda path: pq.write_table(table, path)),
         notices=notices,
     )
@@ -131,6 +157,8 @@ def _notices(columns: Chunk, limit: int) -> Notices:
         notices["invalid"] = (
             f"{invalid} evaluation episodes had an invalid reward and do not count."
         )
+    if errors := [*filter(None, columns.get("error", ()))]:
+        notices["invalid"] += f" For the first that failed, {errors[0]}"
     if unanswered.any():
         named = unanswered_text(columns["problem_id"][unanswered], columns["seed"][unanswered])
         notices["unanswered"] = f"In an evaluation of {count}, {named}"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
 from rllib_lite.config.kinds import operating
 from rllib_lite.config.section import NAME_PATTERN
@@ -47,7 +48,7 @@ def data_digests(config: Config) -> dict[str, str]:
     digests = {key: data_set.digest() for key, data_set in data_sets_of(config).items()}
     if config.offline:
         digests["offline.data"] = fingerprint([own.digest() for own in logs_of(config.offline)])
-    return digests
+    return digests | agent_for(config).digests()
 
 
 def _with_data(settings: dict[str, Any], data: Mapping[str, str]) -> dict[str, Any]:
@@ -94,7 +95,7 @@ def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
+        for inner in (*value, *value.values()) if isinstance(value, dict) else value:
             yield from _texts(inner)
 
 

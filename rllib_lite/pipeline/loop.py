@@ -1,6 +1,6 @@
 """The training loop, with any way of calling its stages.
 
-initialize -> [ produce -> train -> evaluate now and then -> commit ] -> evaluate
+initialize -> evaluate -> [ produce -> train -> evaluate now and then -> commit ] -> evaluate
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.stages import Call
-from rllib_lite.storage.records import Evaluation
+from rllib_lite.storage.records import Evaluation, File
 
 Iteration = Callable[[Run], Outcome]
 """A user's own stages, in place of the source's and of train."""
@@ -22,9 +22,9 @@ def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
         run.follow_steering()
         if run.store.progress is None:
             start, uses_bounds = run.inputs.start, run.inputs.uses_bounds
-            run.begin(
-                call(stages.initialize, 0, run.cache, run.workers.learners, start, uses_bounds)
-            )
+            first = call(stages.initialize, 0, run.cache, run.workers.learners, start, uses_bounds)
+            run.say(first.notices)
+            run.begin(first, _evaluate_if_due(run, call, 0, first.state))
         elif run.has_iterations_left:
             _iterate(run, call, own)
         elif not run.config.can_evaluate:
@@ -60,14 +60,14 @@ def _iterate(run: Run, call: Call, own: Iteration | None) -> None:
             others=data.others,
             drawn=data.drawn,
         )
-    evaluation = _evaluate_if_due(run, call, iteration, outcome)
+    evaluation = _evaluate_if_due(run, call, iteration, outcome.trained.state)
     if not own:
         source.look_ahead(run, outcome)
     run.commit(outcome, evaluation)
 
 
-def _evaluate_if_due(run: Run, call: Call, iteration: int, outcome: Outcome) -> Evaluation | None:
-    settings, weights = run.config.evaluation, outcome.trained.state
+def _evaluate_if_due(run: Run, call: Call, iteration: int, weights: File) -> Evaluation | None:
+    settings = run.config.evaluation
     if not settings.every or iteration % settings.every or not run.config.can_evaluate:
         return None
     run.workers.collectors.wait_for_early()  # That is training's time.

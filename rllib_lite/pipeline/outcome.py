@@ -74,11 +74,20 @@ def progress_after(
         "env_steps": before.env_steps + tally.steps,
         "train_seconds": before.train_seconds + seconds,
         "skips": skips,
+        "start": {},
     }
     if config.filter and skips >= config.filter.max_skips:
         changes["stop_reason"] = f"no group passed the filter {skips} times in a row: {why_empty}"
     after = before.model_copy(update=changes)
     return with_evaluation(after, evaluation, config) if evaluation else after
+
+
+def evaluation_metrics(evaluation: Evaluation | None) -> Metrics:
+    return {
+        "eval_return": evaluation.mean_return if evaluation else None,
+        "eval_success": evaluation.success_rate if evaluation else None,
+        **{f"eval_{name}": mean for name, mean in (evaluation.info if evaluation else {}).items()},
+    }
 
 
 def metrics_of(
@@ -99,10 +108,8 @@ def metrics_of(
         "episode_return": tally.return_sum / episodes if episodes else None,
         "episode_length": tally.length_sum / episodes if episodes else None,
         "success_rate": tally.successes / episodes if tally.judged else None,
-        "eval_return": evaluation.mean_return if evaluation else None,
-        "eval_success": evaluation.success_rate if evaluation else None,
+        **evaluation_metrics(evaluation),
         **{name: total / count for name, (total, count) in sorted(tally.info.items())},
-        **{f"eval_{name}": mean for name, mean in (evaluation.info if evaluation else {}).items()},
         "restarted_episodes": tally.restarted,
         "rounds": len(outcome.collected),
         "skipped": outcome.selection.why_empty is not None,

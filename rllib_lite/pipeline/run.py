@@ -14,7 +14,7 @@ from rllib_lite.pipeline.clock import Clock
 from rllib_lite.pipeline.datasets import prepare_data
 from rllib_lite.pipeline.evaluation import Scorer
 from rllib_lite.pipeline.identity import identity_of
-from rllib_lite.pipeline.outcome import Outcome, metrics_of, progress_after
+from rllib_lite.pipeline.outcome import Outcome, evaluation_metrics, metrics_of, progress_after
 from rllib_lite.pipeline.steering import config_at
 from rllib_lite.pipeline.stopping import has_iterations_left, why_finished, why_unscored
 from rllib_lite.storage.history import History
@@ -133,9 +133,14 @@ class Run:
                 self.storage.write(behind.path, self.storage.read(last.state), flush=False)
         return last.after(collected, behind=behind, **changes)
 
-    def begin(self, trained: Trained) -> None:
+    def begin(self, trained: Trained, evaluation: Evaluation | None) -> None:
+        """The evaluation is the curve's starting point, and no candidate for the best."""
         first = Checkpoint(iteration=0, state=trained.state, weights_digest=trained.weights_digest)
-        self.store.commit(Progress(checkpoint=first, resolved=self._resolve(trained.resolved)))
+        start = {f"start_{name}": own for name, own in evaluation_metrics(evaluation).items()}
+        resolved = self._resolve(trained.resolved)
+        self.store.commit(
+            Progress(checkpoint=first, resolved=resolved, start=start if evaluation else {})
+        )
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
         """Make an iteration count."""
@@ -145,29 +150,30 @@ class Run:
         )
         seconds = self.clock.lap()
         after = progress_after(before, checkpoint, outcome, evaluation, tally, seconds, self.config)
-        after = self.agent.review(before, after, tally)
+        after = self.agent.review(before, after, tally, trained)
         of_collectors = outcome.collected[-1].resolved if outcome.collected else {}
         resolved = self._resolve(of_collectors | trained.resolved)
         after = after.model_copy(update={"resolved": resolved})
         metrics = metrics_of(after, outcome, evaluation, tally, seconds, self.agent.metrics(tally))
+        metrics |= before.start
         self.store.commit(after, metrics)
         self._loggers.log(metrics)
         self.cache.waits_for_disk = sum(outcome.seconds.values()) >= QUICK_SECONDS
         for result in (*outcome.collected, trained):
-            self._say(result.notices)
+            self.say(result.notices)
         if evaluation:
-            self._say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
+            self.say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
         if evaluation and (why := why_unscored(evaluation, self.config.evaluation)):
-            self._say({"unscored": why})
+            self.say({"unscored": why})
         if tally.restarted:
             env = self.config.env
             wrapped = f", in the wrappers {', '.join(own.id for own in env.wrappers)},"
-            self._say({"restarted": _RESTARTED.format(env.id + wrapped * bool(env.wrappers))})
+            self.say({"restarted": _RESTARTED.format(env.id + wrapped * bool(env.wrappers))})
         for listener in self.listeners:
             listener(metrics)
         _log.info("iteration %d done", after.iteration, extra={"metrics": metrics})
 
-    def _say(self, notices: Notices) -> None:
+    def say(self, notices: Notices) -> None:
         for subject in notices.keys() - self._said:
             _log.warning("%s", notices[subject])
         self._said.update(notices)

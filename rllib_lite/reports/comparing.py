@@ -91,8 +91,7 @@ class Setting:
         """The mean and the range of the seeds, as far as half of them have come."""
         lines = []
         for run in self.runs:
-            points = [(line[against], line.get(metric)) for line in run.metrics()]
-            if known := [point for point in points if point[1] is not None]:
+            if known := run.points(metric, against):
                 lines.append(np.array(known, float).T)
         if not lines:
             return None

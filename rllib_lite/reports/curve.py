@@ -11,11 +11,11 @@ def draw_curve(history: History) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    config, metrics, summary = history.config, history.metrics(), history.summary()
+    config, summary = history.config, history.summary()
 
     def series(name: str) -> tuple[list[float], list[float]]:
-        points = [(line["env_steps"] or 0, line.get(name)) for line in metrics]
-        return [x for x, y in points if y is not None], [y for _, y in points if y is not None]
+        points = history.points(name)
+        return [x for x, _ in points], [y for _, y in points]
 
     # The filter of an offline run chooses once.
     heights = [3, 1] if config.filter and not config.offline else [3]

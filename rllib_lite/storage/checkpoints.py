@@ -10,9 +10,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from rllib_lite.errors import DamagedFileError
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.records import File
-from rllib_lite.storage.state_files import CHECKPOINT_VERSION, METADATA, Blueprint, blueprint_in
+from rllib_lite.storage.state_files import (
+    CHECKPOINT_VERSION,
+    METADATA,
+    Blueprint,
+    blueprint_in,
+    read_blueprint,
+)
 
 
 class State(NamedTuple):
@@ -50,6 +57,18 @@ def read_state(storage: Storage, file: File) -> State:
     data = storage.read(file)
     blueprint = blueprint_in(io.BytesIO(data), storage.root / file.path)
     return State(safetensors.torch.load(data), blueprint)
+
+
+def read_weights(storage: Storage, file: File) -> State:
+    """Only the policy's tensors. The optimiser's, which are twice as many, are never held."""
+    path = storage.fetch(file)
+    try:
+        blueprint = read_blueprint(path)
+        with safetensors.safe_open(path, "pt") as stored:
+            names = [name for name in stored.offset_keys() if name.startswith("policy.")]
+            return State({name: stored.get_tensor(name) for name in names}, blueprint)
+    except FileNotFoundError:
+        raise DamagedFileError(f"{path} is missing") from None
 
 
 def weights_digest(weights: dict[str, Tensor]) -> str:

@@ -187,6 +187,13 @@ class History:
     def metrics(self) -> list[Metrics]:
         return [entry["metrics"] for number, entry in self.iterations.items() if number]
 
+    def points(self, metric: str, against: str = "env_steps") -> list[tuple[float, float]]:
+        """A metric wherever it has a value. That of an evaluation begins at the first weights."""
+        lines = self.metrics()
+        pairs = [(0, line.get(f"start_{metric}")) for line in lines[:1]]
+        every = [*pairs, *((line[against] or 0, line.get(metric)) for line in lines)]
+        return [(x, y) for x, y in every if y is not None]
+
     def checkpoint(self, *, best: bool = False) -> Checkpoint:
         progress = self.progress()
         if progress and best:

@@ -143,6 +143,10 @@ class Tally(Record):
     overflows: int = 0
     groups: int = 0
     spread_sum: float = 0
+    variance_sum: float = 0
+    variance_squares: float = 0
+    cut_answers: int = 0
+    """Episodes with an answer that `language.max_new_tokens` ended."""
 
     @classmethod
     def total(cls, tallies: Sequence[Self]) -> Self:
@@ -280,6 +284,8 @@ class Progress(Record):
     stale_evaluations: int = 0
     """Periodic evaluations in a row that have not beaten the best."""
     eval_seconds: float = 0
+    start: Metrics = {}
+    """At iteration 0, the first weights' evaluation, which goes into the first line of metrics."""
     resolved: Resolved = {}
 
     @property

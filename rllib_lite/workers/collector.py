@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,10 +21,10 @@ from rllib_lite.errors import FAILURES
 from rllib_lite.policies.policy import seeded
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.seeds import derive_seed
-from rllib_lite.storage.checkpoints import read_state
+from rllib_lite.storage.checkpoints import read_weights
 from rllib_lite.storage.layout import open_episodes_name, part_name
 from rllib_lite.storage.records import Checkpoint, File, Part, Tally
-from rllib_lite.workers.hardware import device_of, threads_of
+from rllib_lite.workers.hardware import device_of, taking_turns, threads_of
 from rllib_lite.workers.roles import Assignment
 
 
@@ -56,7 +57,7 @@ class CollectorRole:
         storage, rank, iteration = self._storage, self._rank, checkpoint.next_iteration
         policy = self._load(checkpoint.state)
         saved = checkpoint.open_episodes[rank] if checkpoint.open_episodes else None
-        with self._closing_on_failure():
+        with self._closing_on_failure(), taking_turns(self._device, policy):
             collector, restarted = self._collector, 0
             if collector is None or saved != self._open_episodes:
                 self._close_collector()
@@ -91,10 +92,15 @@ class CollectorRole:
     ) -> dict[str, np.ndarray]:
         """Play the episodes or problems `numbers`. The outcome does not depend on the worker."""
         config, policy, table = self._config, self._load(weights), self._table(problems)
-        lanes = 1 if self._only else min(len(numbers), config.rollout.envs)
-        episodes = (evaluation_episode(config.seed, table, number) for number in numbers)
+        samples = config.evaluation.samples
+        lanes = 1 if self._only else min(len(numbers) * samples, config.rollout.envs)
+        episodes = (
+            replace(evaluation_episode(config.seed, table, number), id=number * samples + sample)
+            for number in numbers
+            for sample in range(samples)
+        )
         rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers[0]))
-        with self._closing_on_failure():
+        with self._closing_on_failure(), taking_turns(self._device, policy):
             if self._only:
                 self._close_collector()
                 if self._judging:
@@ -105,7 +111,7 @@ class CollectorRole:
                 factory = self._judging or self._factory
                 self._evaluator = self._agent.player(policy, factory, lanes, limit)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
-                greedy = config.evaluation.deterministic
+                greedy = config.evaluation.deterministic and samples == 1
                 return play_to_the_end(self._evaluator, episodes, None if greedy else rng)
 
     def close(self) -> None:
@@ -148,10 +154,10 @@ class CollectorRole:
 
     def _load(self, weights: File) -> nn.Module:
         if self._policy is None:
-            policy: nn.Module = self._agent.stored_policy(read_state(self._storage, weights))
-            self._policy = policy.to(self._device)
+            state = read_weights(self._storage, weights)
+            self._policy = self._agent.playing_policy(state, self._device)
         elif weights != self._weights:
-            self._policy.load_state_dict(read_state(self._storage, weights).weights)
+            self._policy.load_state_dict(read_weights(self._storage, weights).weights)
         self._weights = weights
         return self._policy
 

@@ -1,10 +1,12 @@
 """What an update reads: the latest batch, a window over the run's own, or logged steps."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from rllib_lite.agents import agent_for
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.replay import Replay, StoredSteps, step_bytes
 from rllib_lite.config import Config
@@ -40,6 +42,8 @@ class Feed(Protocol):
 
 
 def feed_for(config: Config, storage: Storage, learner: Learner) -> Feed:
+    if examples := agent_for(config).examples:
+        return _Examples(functools.partial(examples.of_iteration, learner.policy, storage))
     if isinstance(config.algorithm, ReplaySettings):
         return _Window(config, config.algorithm, storage, learner)
     if isinstance(config.algorithm, OfflineSettings) and config.offline:
@@ -52,6 +56,14 @@ class _Latest(NamedTuple):
 
     def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
         return Fed(selected_rows(self.storage, batches, selection) if batches else None, None, {})
+
+
+class _Examples:
+    def __init__(self, opened: Callable[[Sequence[File]], Callable[[int], Any]]) -> None:
+        self._opened = functools.cache(opened)
+
+    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
+        return Fed(None, self._opened(tuple(batches))(iteration), {})
 
 
 class _Window:

@@ -1,6 +1,10 @@
 """The device and the threads that a worker computes with."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
+from torch import nn
 
 from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
@@ -10,6 +14,7 @@ from rllib_lite.storage.records import Notices, Resolved
 from rllib_lite.workers.roles import Assignment
 
 _MOST_THREADS = 8
+_LARGE_MODEL = 400_000_000
 
 
 def device_of(assignment: Assignment) -> str:
@@ -51,3 +56,29 @@ def thread_notices(config: Config, threads: int) -> Notices:
         f"same weights. With {cores} core{'s' * (cores > 1)} here, learner.threads={cores} would "
         "be faster, and would round differently."
     }
+
+
+def device_notices(config: Config, device: torch.device, policy: nn.Module) -> Notices:
+    if config.learner.device != "auto" or device.type != "cpu":
+        return {}
+    if (size := sum(own.numel() for own in policy.parameters())) < _LARGE_MODEL:
+        return {}
+    return {
+        "device": f"A model of {size / 1e9:.1f} billion weights is trained on the CPU, which is "
+        f"slow: torch {torch.__version__} or Ray found no GPU for each worker. learner.device=cuda "
+        "says what is lacking, and learner.device=cpu accepts this."
+    }
+
+
+@contextlib.contextmanager
+def taking_turns(device: str, borrowed: nn.Module | None = None) -> Iterator[None]:
+    """Leave the GPU's memory to the other role afterwards. `borrowed` is on it only meanwhile."""
+    try:
+        if borrowed is not None and device != "cpu":
+            borrowed.to(device)
+        yield
+    finally:
+        if borrowed is not None and device != "cpu":
+            borrowed.to("cpu")
+        if device == "cuda":
+            torch.cuda.empty_cache()

@@ -15,12 +15,25 @@ from rllib_lite.agents import agent_for
 from rllib_lite.algorithms.learner import Peers
 from rllib_lite.algorithms.trainer import Trainer
 from rllib_lite.seeds import derive_seed
-from rllib_lite.storage.checkpoints import State, read_state, weights_digest, write_state
+from rllib_lite.storage.checkpoints import (
+    State,
+    read_state,
+    read_weights,
+    weights_digest,
+    write_state,
+)
 from rllib_lite.storage.layout import SCRATCH, state_name
 from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection, Trained
 from rllib_lite.workers.feeds import feed_for
 from rllib_lite.workers.filtering import select
-from rllib_lite.workers.hardware import device_of, learner_hardware, thread_notices, threads_of
+from rllib_lite.workers.hardware import (
+    device_notices,
+    device_of,
+    learner_hardware,
+    taking_turns,
+    thread_notices,
+    threads_of,
+)
 from rllib_lite.workers.roles import Assignment
 
 T = TypeVar("T")
@@ -52,10 +65,11 @@ class LearnerRole:
 
     def initialize(self, start: File | None, uses_bounds: bool) -> Trained:
         seed = derive_seed(self.config.seed, "weights")
-        weights = read_state(self.storage, start) if start else None
-        policy = self.agent.new_policy(self._factory, seed, weights, uses_bounds)
+        weights = read_weights(self.storage, start) if start else None
+        policy = self.agent.new_policy(self._factory, seed, weights, uses_bounds, self._device.type)
         self._trainer = self._trainer_of(policy)
-        return self.save(state_name(0), 0, {})
+        notices = device_notices(self.config, self._device, policy)
+        return self.save(state_name(0), 0, {}).model_copy(update={"notices": notices})
 
     def select(self, iteration: int, batches: Sequence[File]) -> Selection:
         assert self.config.filter is not None
@@ -70,12 +84,17 @@ class LearnerRole:
             torch.set_num_threads(trainer.threads)
         batch, stored, metrics = self._feed.read(iteration, batches, selection)
         started = time.perf_counter()
-        metrics |= trainer.update(batch, iteration, stored) if batch or stored else {"updates": 0}
+        # A small network's CUDA graphs and cached blocks are in nobody's way.
+        with taking_turns(self._device.type if self.agent.is_large else "cpu"):
+            metrics |= (
+                trainer.update(batch, iteration, stored) if batch or stored else {"updates": 0}
+            )
         if self._peers.rank:
             return None
         work = {
             "work_seconds": time.perf_counter() - started,
-            "notices": thread_notices(self.config, torch.get_num_threads()),
+            "notices": thread_notices(self.config, torch.get_num_threads())
+            | device_notices(self.config, self._device, trainer.learner.policy),
         }
         return self.save(state_name(iteration), iteration, metrics).model_copy(update=work)
 
@@ -88,7 +107,11 @@ class LearnerRole:
         if trainer is None or state != warm:
             stored = read_state(self.storage, state)
             # A new algorithm, since a failed update may have left attributes that no file has.
-            policy = trainer.learner.policy if trainer else self.agent.stored_policy(stored)
+            policy = (
+                trainer.learner.policy
+                if trainer
+                else self.agent.stored_policy(stored, self._device.type)
+            )
             self._trainer = trainer = self._trainer_of(policy)
             trainer.load(stored.tensors)
         return trainer

@@ -19,9 +19,11 @@ from below_flow import train, train_to
 from faults import FAULTS, flow_run_id, rides_out, small_disk
 from ray_nodes import free_port, listens
 from runs import IN_PROCESS, eventually
+from talk import warm_up, with_tools
 from victims import Victim
 
 from rllib_lite import load_config
+from rllib_lite.config.loading import config_text
 from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer
 
 pytestmark = pytest.mark.slow
@@ -120,6 +122,17 @@ def test_other_recipes_are_killed_and_resumed(tmp_path, prefect, undisturbed, re
     with Victim(tmp_path, arguments, prefect) as victim:
         inflict(["kill -9", "learner killed"], victim, iterations)
         assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+
+
+def test_a_run_with_tools_and_async_rewards_is_killed(tmp_path, prefect, undisturbed, tiny):
+    train(warm_up(tiny()), tmp_path / "start")
+    (tmp_path / "run.yaml").write_text(config_text(with_tools(tiny(), "iterations=60")))
+    arguments = (str(tmp_path / "run.yaml"), "--from", str(tmp_path / "start"))
+    with Victim(tmp_path / "victim", arguments, prefect) as victim:
+        inflict(["kill -9", "collector killed", "kill -9"], victim, 60)
+        summary = victim.finish()
+    assert summary["weights_digest"] == undisturbed(*arguments)
+    assert summary["eval_info"]["info.tool_calls"] == 1
 
 
 SIMULATORS = {

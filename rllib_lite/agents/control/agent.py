@@ -24,7 +24,7 @@ from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.kernels import why_unavailable
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.storage.history import History
-from rllib_lite.storage.records import Metrics, Notices, Progress, Tally
+from rllib_lite.storage.records import Metrics, Notices, Progress, Tally, Trained
 
 if TYPE_CHECKING:
     import torch
@@ -43,6 +43,7 @@ PROGRAM_ENDINGS = (".onnx", ".pt2")
 class ControlAgent:
     is_large = False  # A small network steps fastest on one thread of a CPU.
     step_name = "steps"
+    examples = None
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -90,8 +91,17 @@ class ControlAgent:
         ):
             why_unavailable("descent" if learns else "acting")
 
+    def memory(self) -> Sizes:
+        return {}
+
+    def digests(self) -> dict[str, str]:
+        return {}
+
+    def playing_policy(self, state: State, device: str) -> Policy:
+        return self.stored_policy(state)
+
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
+        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool, device: str
     ) -> Policy:
         from rllib_lite.agents.control.other_heads import for_head_of
         from rllib_lite.agents.starting_weights import take_weights
@@ -107,7 +117,7 @@ class ControlAgent:
             take_weights(policy, weights, optional=("model.critic", "dynamics_model"))
         return policy
 
-    def stored_policy(self, state: State) -> Policy:
+    def stored_policy(self, state: State, device: str = "cpu") -> Policy:
         from rllib_lite.policies.policy import Policy
 
         # A champion from before the job had masks plays with them too. They add no weights.
@@ -183,20 +193,22 @@ class ControlAgent:
     def metrics(self, tally: Tally) -> Metrics:
         return {}
 
-    def review(self, before: Progress, after: Progress, tally: Tally) -> Progress:
+    def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
         return after
 
     def transcripts(self, history: History) -> Transcripts:
         return {}
 
-    def check_export(self, out: Path) -> None:
+    def check_export(self, out: Path, adapter: bool) -> None:
+        if adapter:
+            raise InputError("only a language model has an adapter; drop --adapter")
         if out.suffix.lower() not in PROGRAM_ENDINGS:
             raise InputError(f"{out} has no known ending; give .onnx, or .pt2 for torch.export")
 
-    def export(self, policy: Policy, ending: str, draft: Path) -> dict[str, object]:
+    def export(self, policy: Policy, form: str, draft: Path) -> dict[str, object]:
         from rllib_lite.agents.control.exporting import export_policy
 
-        content, facts = export_policy(policy, ending)
+        content, facts = export_policy(policy, form)
         draft.write_bytes(content)
         return {side: facts[side] for side in ("inputs", "outputs")}
 

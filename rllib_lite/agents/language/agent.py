@@ -5,24 +5,33 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
-from collections.abc import Generator
+import math
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from rllib_lite.agents.base import WEIGHT_BYTES, Player, Sizes, Traits, Transcripts
+from rllib_lite.agents.base import ADAPTER, WEIGHT_BYTES, Player, Sizes, Traits, Transcripts
 from rllib_lite.agents.control.agent import PROGRAM_ENDINGS
+from rllib_lite.agents.language.examples import Examples, import_examples
+from rllib_lite.agents.language.finding import adapter_digest, check_adapter, find_model
+from rllib_lite.agents.language.tools.box import Toolbox
 from rllib_lite.agents.language.transcripts import best_and_worst
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.config import Config
+from rllib_lite.config.kinds import Kind, kind_of
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.text.session import Session
-from rllib_lite.errors import EnvError, InputError, StartingWeightsError
+from rllib_lite.errors import EnvError, InputError, StartingWeightsError, counted
 from rllib_lite.import_strings import require_extra
+from rllib_lite.intervals import variance_ratio
 from rllib_lite.problems.table import Problem, ProblemTable
+from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
-from rllib_lite.storage.records import Metrics, Notices, Progress, Tally
+from rllib_lite.storage.layout import HELD_OUT
+from rllib_lite.storage.records import File, Metrics, Notices, Progress, Tally, Trained
 
 if TYPE_CHECKING:
     import torch
@@ -37,21 +46,37 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _RECENT_SPREADS = 3
+_MOST_GAP = 0.5
+"""In bfloat16 it is about 0.04."""
 _LEAST_WEIGHTS_PER_RANK = 100_000
 """A model of 135 million weights has three times as many."""
 
 
 class LanguageAgent:
-    is_large = True
     step_name = "sampled tokens"
 
     def __init__(self, config: Config, language: LanguageConfig) -> None:
         self._config, self._language = config, language
+        self.is_large = not language.is_served
+        self.examples = _Conversations(config) if config.offline else None
 
     def try_out(self, factory: EnvFactory) -> Traits:
-        _find_language_model(self._language.model)
-        factory.make().close()
+        find_model(self._language.model)
+        check_adapter(self._language)
+        Toolbox(self._language.tools, 1)
+        if factory.config.exists:
+            factory.make().close()
         return Traits()
+
+    def digests(self) -> dict[str, str]:
+        folder = self._language.adapter
+        return {"language.adapter": adapter_digest(folder)} if folder else {}
+
+    def memory(self) -> Sizes:
+        from rllib_lite.agents.language.memory import estimate
+
+        device = "cpu" if self._config.learner.device == "cpu" else "cuda"
+        return estimate(self._config, self._language, device)
 
     def trial_episodes(
         self, factory: EnvFactory, problem: Problem | None
@@ -69,6 +94,8 @@ class LanguageAgent:
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         if "language" not in theirs:
             raise StartingWeightsError("they are no language model's. Give a run of this kind")
+        if self._language.adapter not in (None, theirs["language"].get("adapter")):
+            raise StartingWeightsError("language.adapter gives first weights too. Leave one out")
         for name in ("lora_rank", "lora_alpha")[: 2 if self._language.lora_rank else 1]:
             if (there := theirs["language"][name]) != (here := getattr(self._language, name)):
                 raise StartingWeightsError.of_setting(f"language.{name}", there, here)
@@ -77,21 +104,38 @@ class LanguageAgent:
         """The model is loaded with the policy."""
 
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool
+        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool, device: str
     ) -> LanguagePolicy:
         from rllib_lite.agents.starting_weights import take_weights
 
-        policy = _policy_class()(self._language, self._config.algorithm.has_critic, seed)
+        critic, like = self._config.algorithm.has_critic, start.blueprint if start else None
+        policy = _policy_class()(self._language, critic, seed, device, like)
         if start:
-            if start.blueprint.get("base") != policy.blueprint()["base"]:
+            if start.blueprint.get("base") != policy.base:
                 raise StartingWeightsError("it has another base model. Keep its `language.model`")
             take_weights(policy, start.weights, optional=("value_head",))
         return policy
 
-    def stored_policy(self, state: State) -> LanguagePolicy:
-        policy = _policy_class().from_blueprint(state.blueprint)
+    def stored_policy(self, state: State, device: str = "cpu") -> LanguagePolicy:
+        policy = _policy_class().from_blueprint(self._as_stored(state), state.blueprint, device)
         policy.load_state_dict(state.weights)
         return policy
+
+    def playing_policy(self, state: State, device: str) -> Any:
+        _policy_class()
+        from rllib_lite.agents.language.policy import speaker_for
+
+        policy = speaker_for(self._as_stored(state), state.blueprint, device)
+        policy.load_state_dict(state.weights)
+        return policy
+
+    def _as_stored(self, state: State) -> LanguageConfig:
+        """The checkpoint's defining settings, with the others as they are now."""
+        from rllib_lite.agents.language.loading import locate
+
+        stored, fields = state.blueprint["language"], LanguageConfig.model_fields.items()
+        now = {k: getattr(self._language, k) for k, own in fields if kind_of(own) != Kind.DEFINING}
+        return LanguageConfig(**stored | now | {"model": locate(stored["model"])})
 
     def blueprint(self, policy: LanguagePolicy) -> Blueprint:
         return policy.blueprint()
@@ -125,22 +169,45 @@ class LanguageAgent:
         returns, sizes = (
             groups.per_episode(batch.sum_per_row(r)) for r in (rewards, rewards.abs())
         )
+        spreads = groups.std(returns, sizes)
         return {
             "groups": len(groups),
             "overflows": int((batch.text["stop_reason"] == "context").sum()),
-            "spread_sum": groups.std(returns, sizes).sum(),
+            "spread_sum": spreads.sum(),
+            "variance_sum": (spreads**2).sum(),
+            "variance_squares": (spreads**4).sum(),
+            "cut_answers": int((batch.rows["info", "cut_answers"] > 0).sum()),
             "unreadable": int(batch.rows["info", "unreadable"].nansum()),
             "answer_tokens": int(batch.rows["info", "answer_tokens"].nansum()),
         }
 
     def notices(self, policy: LanguagePolicy, batch: Batch) -> Notices:
-        if not (unanswered := (batch.rows["episode_length"] == 0).numpy()).any():
-            return {}
-        problems, seeds = batch.text["problem_id"], batch.rows["seed"].numpy()
-        return {
-            "unanswered": unanswered_text(problems[unanswered], seeds[unanswered])
-            + " metrics.jsonl counts such episodes as unanswered_episodes."
-        }
+        from rllib_lite.agents.language.tools.forms import PlainForm
+
+        notices, language = {}, self._language
+        if (unanswered := (batch.rows["episode_length"] == 0).numpy()).any():
+            problems, seeds = batch.text["problem_id"], batch.rows["seed"].numpy()
+            notices["unanswered"] = (
+                unanswered_text(problems[unanswered], seeds[unanswered])
+                + " metrics.jsonl counts such episodes as unanswered_episodes."
+            )
+        if errors := [*filter(None, batch.text["error"])]:
+            notices["failed"] = (
+                f"Left out, and counted as excluded_episodes: {counted(len(errors), 'episode')} "
+                f"whose reward failed in every try. First, {errors[0]}"
+            )
+        cut = batch.rows["info", "cut_answers"]
+        if (cut > 0).sum() > cut.isfinite().sum() / 2:
+            notices["cut"] = (
+                f"Most answers were cut off at {language.max_new_tokens} tokens. If they need "
+                "more, raise language.max_new_tokens. metrics.jsonl has the share as cut_rate."
+            )
+        if language.tools and isinstance(policy.voice.form, PlainForm):
+            notices["tools"] = (
+                "The model's chat template has no form for tools that can be used, so they are "
+                "described in the prompt and called as CALL name(arguments)."
+            )
+        return notices
 
     def check(self, tally: Tally) -> None:
         if tally.excluded and not tally.episodes:
@@ -152,16 +219,31 @@ class LanguageAgent:
             )
 
     def metrics(self, tally: Tally) -> Metrics:
+        if not tally.episodes:
+            return {}
         return {
             "unreadable_rate": tally.unreadable / max(tally.length_sum, 1),
             "answer_tokens": tally.answer_tokens / tally.episodes,
+            "cut_rate": tally.cut_answers / tally.episodes,
             "in_group_std": tally.spread_sum / tally.groups,
+            "variance_ratio": variance_ratio(
+                tally.groups, tally.variance_sum, tally.variance_squares
+            ),
             "overflowed_episodes": tally.overflows + tally.unanswered,
             "unanswered_episodes": tally.unanswered,
             "excluded_episodes": tally.excluded,
         }
 
-    def review(self, before: Progress, after: Progress, tally: Tally) -> Progress:
+    def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
+        gap = trained.metrics.get("log_prob_gap") or 0
+        if self._language.is_served and gap > _MOST_GAP - math.log(self._language.top_p):
+            raise InputError(
+                f"vLLM's log-probabilities differ from the learner's by {gap:.2g} on average, "
+                "which is no rounding. Serve the same model, with --logprobs-mode "
+                "processed_logprobs, and train in another --run-dir"
+            )
+        if not tally.episodes:
+            return after
         (highest, *recent), spread = before.spreads or (0.0,), tally.spread_sum / tally.groups
         spreads = (max(highest, spread), *[*recent, spread][-_RECENT_SPREADS:])
         collapses = _has_collapsed(spreads) and not _has_collapsed(before.spreads)
@@ -179,19 +261,38 @@ class LanguageAgent:
     def transcripts(self, history: History) -> Transcripts:
         return best_and_worst(history)
 
-    def check_export(self, out: Path) -> None:
+    def check_export(self, out: Path, adapter: bool) -> None:
+        if adapter and not self._language.lora_rank:
+            raise InputError("this run trained all weights, so it has no adapter; drop --adapter")
         is_taken = out.exists() and not (out.is_dir() and not any(out.iterdir()))
         if is_taken or out.suffix.lower() in PROGRAM_ENDINGS:
             raise InputError(
                 f"a language model is exported as a folder, and {out} is no new or empty one"
             )
 
-    def export(self, policy: LanguagePolicy, ending: str, draft: Path) -> dict[str, object]:
-        policy.export(draft)
+    def export(self, policy: LanguagePolicy, form: str, draft: Path) -> dict[str, object]:
+        (policy.export_adapter if form == ADAPTER else policy.export)(draft)
         return {}
 
     def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:
         raise InputError("a text environment has no video; `rllib-lite show` prints transcripts")
+
+
+@dataclass(frozen=True)
+class _Conversations:
+    config: Config
+
+    def store(self, storage: Storage) -> tuple[File, ...]:
+        return import_examples(storage, self.config)
+
+    def of_iteration(
+        self, policy: Any, storage: Storage, files: Sequence[File]
+    ) -> Callable[[int], Examples]:
+        training, spare = (
+            [ProblemTable(storage.fetch(f)) for f in files if f.path.startswith(HELD_OUT) == side]
+            for side in (False, True)
+        )
+        return partial(Examples, policy.voice, self.config, training, spare)
 
 
 def _policy_class() -> type[LanguagePolicy]:
@@ -205,20 +306,3 @@ def _has_collapsed(spreads: tuple[float, ...]) -> bool:
     """Whether the in-group spread has stayed at a tenth of its highest, or less."""
     highest, *recent = spreads or (0.0,)
     return len(recent) == _RECENT_SPREADS and max(recent) <= highest / 10
-
-
-def _find_language_model(name: str) -> None:
-    require_extra("llm", "transformers", "peft")
-    import huggingface_hub as hub
-
-    if Path(name, "config.json").is_file():
-        return
-    try:
-        if not isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
-            hub.hf_hub_download(name, "config.json")
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"language.model is {name}, which is no folder with a config.json, and the hub does "
-            f"not give it either ({cause:.200})"
-        ) from None

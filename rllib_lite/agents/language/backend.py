@@ -63,9 +63,13 @@ class Answers:
     """The group of each row."""
     share_prefixes: bool
     device: torch.device
+    episodes: Sequence[int] | None = None
+    """The episode of each row, if a piece must hold whole ones."""
 
     def units(self, weights: Tensor) -> Tensor:
-        return torch.tensor(sorted(set(self.groups)), dtype=torch.long, device=self.device)
+        groups = np.repeat(self.groups, [len(row.tokens) for row in self.rows])
+        counting = np.unique(groups[weights.cpu().numpy() > 0])
+        return torch.tensor(counting, dtype=torch.long, device=self.device)
 
     def steps_of(self, units: Tensor) -> Tensor:
         return self._steps(self._rows_of(units))
@@ -74,11 +78,18 @@ class Answers:
         self, units: Tensor, size: int | None = None, rank: int = 0, learners: int = 1
     ) -> Iterator[tuple[Answers, Tensor]]:
         rows = self._rows_of(units)
-        contexts = [self.rows[row].context for row in rows]
-        every = list(packs(contexts, size, self.share_prefixes)) if size else [[*range(len(rows))]]
-        for own in ([rows[at] for at in pack] for pack in every[rank::learners]):
+        for own in (self._packed(rows, size) if size else [rows])[rank::learners]:
             taken, groups = [self.rows[row] for row in own], [self.groups[row] for row in own]
-            yield replace(self, rows=taken, groups=groups), self._steps(own)
+            yield replace(self, rows=taken, groups=groups, episodes=None), self._steps(own)
+
+    def _packed(self, rows: list[int], size: int) -> list[list[int]]:
+        together: dict[int, list[int]] = {}
+        for row in rows:
+            together.setdefault(self.episodes[row] if self.episodes else row, []).append(row)
+        alone = [own[0] for own in together.values() if len(own) == 1]
+        found = packs([self.rows[row].context for row in alone], size, self.share_prefixes)
+        several = [own for own in together.values() if len(own) > 1]
+        return [[alone[at] for at in pack] for pack in found] + several
 
     def _rows_of(self, units: Tensor) -> list[int]:
         return np.isin(self.groups, units.tolist()).nonzero()[0].tolist()
@@ -111,10 +122,10 @@ class TokenBackend:
         self._policy, self._device, self._bf16 = policy, device, config.learner.bf16
         self._budget = policy.config.token_budget
         self.micro_batch_size: int | None = self._budget
-        # Before the first update the weights are those that sampled, so the gap is only rounding.
-        self.first_update_terms: tuple[str, ...] = (
-            () if config.rollout.overlap else ("log_prob_gap",)
-        )
+        # Before the first update the weights are those that sampled, so the gap is the engine's.
+        is_fresh = not (config.rollout.overlap or config.offline)
+        self.first_update_terms: tuple[str, ...] = ("log_prob_gap",) * is_fresh
+        self._keeps_episodes = config.algorithm.needs_whole_episodes
         if policy.config.gradient_checkpointing:
             policy.model.activation_checkpointing_enable()
             policy.model.train()
@@ -122,18 +133,24 @@ class TokenBackend:
     def prepare(self, batch: Batch, piece_size: int) -> Steps:
         policy, found = self._policy, decisions_of(batch := batch.to("cpu"))
         sampled, rows = sampled_steps(batch).to(self._device), [own for _, own in found]
-        columns, values = (
-            columns_of(sampled, sampled.steps["action"]),
-            torch.zeros_like(sampled.steps["reward"]),
-        )
+        cut = sampled.rows.get(("info", "cut_answers"), None)
+        if policy.config.mask_cut_answers and cut is not None:
+            sampled.steps["loss_mask"] = sampled.per_step(cut == 0)
+        values = torch.zeros_like(sampled.steps["reward"])
+        columns = columns_of(sampled, sampled.steps["action"])
+        # An algorithm may replace `log_prob`.
+        columns["sampled_log_prob"] = columns["log_prob"]
+        columns["episode"] = sampled.per_step(sampled.rows["episode_id"])
         with self._autocast():
             if rows and policy.value_head:
                 values = self._values(assess_all(policy.network, rows, self._budget)[2])
             if rows and policy.config.kl_coef:
                 with policy.reference() as untrained:
                     columns["reference_log_prob"] = assess_all(untrained, rows, self._budget)[0]
-        groups = Groups.of(batch).group_of_row[[row for row, _ in found]].tolist()
-        answers = Answers(rows, groups, policy.network.shares, self._device)
+        at = [row for row, _ in found]
+        episodes = batch.rows["episode_id"][at].tolist() if self._keeps_episodes else None
+        groups = Groups.of(batch).group_of_row[at].tolist()
+        answers = Answers(rows, groups, policy.network.shares, self._device, episodes)
         return Steps(sampled, values, values.new_zeros(len(sampled)), Samples(answers, columns))
 
     def predict(self, samples: Samples[Answers], *, entropy_gradient: bool = False) -> Prediction:
@@ -153,7 +170,7 @@ class TokenBackend:
             kl = approximate_kl(columns["reference_log_prob"] - prediction.log_probs)
             terms |= {"loss": terms["loss"] + kl_coef * kl, "reference_kl": kl}
         if self.first_update_terms:
-            terms["log_prob_gap"] = (prediction.log_probs - columns["log_prob"]).abs()
+            terms["log_prob_gap"] = (prediction.log_probs - columns["sampled_log_prob"]).abs()
         return terms
 
     def backward(self, loss: Loss, samples: Samples[Answers], total: float) -> Sums:
@@ -172,7 +189,11 @@ class TokenBackend:
 
     def _values(self, hidden: Tensor) -> Tensor:
         head = self._policy.value_head
-        return head(hidden)[:, 0].float() if head else torch.zeros(len(hidden), device=self._device)
+        return (
+            head(hidden.float())[:, 0].float()
+            if head
+            else torch.zeros(len(hidden), device=self._device)
+        )
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, self._bf16)

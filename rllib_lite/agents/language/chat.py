@@ -2,13 +2,15 @@
 
 import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rllib_lite.envs.text.messages import Message
 from rllib_lite.errors import InputError
 
 Tokens = tuple[int, ...]
-Message = dict[str, str]
+Schemas = Sequence[dict[str, Any]]
+"""Tools, as chat templates take them."""
 
 _TODAY = datetime.date(2025, 1, 1)
 """For templates that print the date. A run must see the same prompts on any day."""
@@ -20,21 +22,38 @@ _PLAIN_TEMPLATE = (
 )
 
 
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
 class Chat:
     """A tokenizer and its chat template, or a plain one if it has none."""
 
-    def __init__(self, tokenizer: Any, end_tokens: int | Sequence[int] | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_tokens: int | Sequence[int] | None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer, self._arguments = tokenizer, arguments or {}
         if not tokenizer.chat_template:
             opens = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
             tokenizer.chat_template = "{{ bos_token }}" * opens + _PLAIN_TEMPLATE
-        self._template = _DATE_CALL.sub(
-            lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template()
+        self._template, self._with_tools = (
+            _DATE_CALL.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
+            for template in (tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}]))
         )
+        both = self._template + self._with_tools
+        for name in (name for name in self._arguments if name not in both):
+            raise InputError(
+                f"language.chat_template_kwargs has {name}, which the model's chat template does "
+                "not use; leave it out"
+            )
         added = {
             at: one.content
             for at, one in tokenizer.added_tokens_decoder.items()
-            if one.special or (one.content.strip() and one.content in self._template)
+            if one.special or (one.content.strip() and one.content in both)
         }
         self._special = re.compile("|".join(map(re.escape, added.values())) or "(?!)")
         probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Answer"}]
@@ -48,13 +67,17 @@ class Chat:
         others = [end_tokens] if isinstance(end_tokens, int) else end_tokens or ()
         self.stops = frozenset({self.end, tokenizer.eos_token_id, *others})
 
-    def render(self, messages: Sequence[Message], *, prompting: bool = True) -> str:
+    def render(
+        self, messages: Sequence[Message], *, prompting: bool = True, tools: Schemas = ()
+    ) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=prompting,
-                chat_template=self._template,
+                chat_template=self._with_tools if tools else self._template,
+                tools=list(tools) or None,
+                **self._arguments,
             )
         except Exception as error:
             raise InputError(
@@ -72,6 +95,9 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def without_markers(self, text: str) -> str:
+        return self._special.sub("", text)
 
     def as_text(self, text: str) -> str:
         """Break up what would be read as a control token, with a space of no width."""

@@ -2,30 +2,50 @@
 
 import contextlib
 import hashlib
+import json
 import warnings
 from pathlib import Path
 from typing import Any
 
 import peft
+import safetensors.torch
 import torch
 import transformers
 
+from rllib_lite.agents.language.finding import ADAPTER_SETTINGS, ADAPTER_WEIGHTS, adapter_settings
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.errors import InputError
+
+Lora = dict[str, Any]
+"""Arguments of `peft.LoraConfig`, as JSON."""
+_NOT_ITS_SHAPE = {
+    *("auto_mapping", "base_model_name_or_path", "inference_mode", "init_lora_weights"),
+    *("lora_dropout", "peft_type", "peft_version", "revision", "task_type"),
+}
 
 
 def load_tokenizer(name: str) -> Any:
     return _from_pretrained(transformers.AutoTokenizer, name)
 
 
-def load_model(name: str) -> Any:
-    """In float32 and without dropout, so that an update sees the policy that collected."""
-    config = _from_pretrained(transformers.AutoConfig, name)
+def load_settings(name: str) -> Any:
+    return _from_pretrained(transformers.AutoConfig, name)
+
+
+def dtype_on(device: str, config: LanguageConfig) -> torch.dtype:
+    """Of the base model. What is trained stays in float32."""
+    is_half = config.dtype == "bfloat16" or (config.dtype == "auto" and device == "cuda")
+    return torch.bfloat16 if is_half and config.lora_rank else torch.float32
+
+
+def load_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
+    """Without dropout, so that an update sees the policy that collected."""
+    config = load_settings(name)
     for key, value in config.to_dict().items():
         if "drop" in key and isinstance(value, float):
             setattr(config, key, 0.0)
     kind = transformers.AutoModelForCausalLM
-    return _from_pretrained(kind, name, config=config, dtype=torch.float32).eval()
+    return _from_pretrained(kind, name, config=config, dtype=dtype).eval()
 
 
 def locate(name: str) -> str:
@@ -42,25 +62,69 @@ def locate(name: str) -> str:
     )
 
 
-def with_adapter(model: Any, config: LanguageConfig) -> Any:
-    assert config.lora_rank
-    lora = peft.LoraConfig(
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha,
-        target_modules=list(config.lora_modules) or "all-linear",
-    )
+def lora_of(config: LanguageConfig) -> Lora:
+    """The shape of a new run's adapter."""
+    if not config.adapter:
+        modules = list(config.lora_modules) or "all-linear"
+        return {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": modules}
+    given, usual = adapter_settings(config.adapter), peft.LoraConfig().to_dict()
+    own = {k: v for k, v in given.items() if k in usual and v != usual[k] and v not in ([], {})}
+    shape = {key: given.get(key, usual[key]) for key in ("r", "lora_alpha")}
+    return shape | {key: value for key, value in own.items() if key not in _NOT_ITS_SHAPE}
+
+
+def with_adapter(model: Any, lora: Lora, name: str) -> Any:
+    if lora.get("target_modules") == "all-linear":
+        # A mixture's router can be a linear layer that returns several things.
+        routers = [at for at, own in model.named_modules() if "Router" in type(own).__name__]
+        lora = lora | ({"exclude_modules": routers} if routers else {})
     try:
         with warnings.catch_warnings(action="ignore"):  # peft tells how it handles GPT-2's layers.
-            return peft.get_peft_model(model, lora).eval()
+            return peft.get_peft_model(model, peft.LoraConfig(**lora, task_type="CAUSAL_LM")).eval()
     except ValueError as error:
-        raise InputError(f"language.lora_modules do not suit {config.model}: {error}") from None
+        raise InputError(f"language.lora_modules do not suit {name}: {error}") from None
 
 
-def fingerprint(model: Any, tokenizer: Any) -> str:
-    """A digest of the template and the first values of every weight, to tell releases apart."""
+def take_adapter(model: Any, config: LanguageConfig) -> None:
+    weights = Path(str(config.adapter), ADAPTER_WEIGHTS)
+    try:
+        found = peft.set_peft_model_state_dict(model, safetensors.torch.load_file(weights))
+        odd = [*found.unexpected_keys, *(key for key in found.missing_keys if "lora_" in key)]
+    except (RuntimeError, KeyError, safetensors.SafetensorError) as error:
+        odd = [" ".join(str(error).split())]
+    if odd:
+        raise InputError(
+            f"language.adapter {config.adapter} does not fit {config.model} ({odd[0]:.200}); set "
+            "language.model to the one that it was trained on"
+        )
+
+
+def write_adapter(lora: Lora, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    """A PEFT folder from a checkpoint's tensors, without the model."""
+    tensors = {
+        name.removeprefix("model.").replace(".modules_to_save", "").replace(".default", ""): own
+        for name, own in weights.items()
+        if name.startswith("model.")
+    }
+    safetensors.torch.save_file(tensors, folder / ADAPTER_WEIGHTS)
+    layers = {name.partition(".lora_")[0].rpartition(".")[2] for name in tensors if "lora_" in name}
+    settings = lora | {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "target_modules": sorted(layers),
+    }
+    (folder / ADAPTER_SETTINGS).write_text(json.dumps(settings))
+
+
+def fingerprint(model: Any, tokenizer: Any, *, rounded: bool) -> str:
+    """A digest of the template and the first values of every weight, to tell releases apart.
+
+    `rounded` makes it the same in bfloat16 as in float32.
+    """
     digest = hashlib.sha256(f"{len(tokenizer)} {tokenizer.chat_template}".encode())
     for _, weight in sorted(model.named_parameters()):
-        digest.update(weight.detach().flatten()[:256].numpy().data)
+        first = weight.detach().flatten()[:256]
+        digest.update((first.bfloat16().float() if rounded else first).numpy().data)
     return digest.hexdigest()[:32]
 
 

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from rllib_lite.agents.language.chat import Tokens
-from rllib_lite.agents.language.few_rows import tune_for_few_rows
+from rllib_lite.agents.language.engines.few_rows import tune_for_few_rows
 from rllib_lite.agents.language.packing import as_tree, side_by_side
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.cpu import is_intel
@@ -51,6 +51,8 @@ class Network:
         if "position_ids" not in self._takes:
             inputs.pop("position_ids", None)
         inputs = {k: v.to(self.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+        if (mask := inputs.get("attention_mask")) is not None and mask.is_floating_point():
+            inputs["attention_mask"] = mask.to(self._head.weight.dtype)
         with self._only(cells) as hidden:
             outputs = self.model(**{"use_cache": False, **inputs})
         logits = outputs.logits[0].float() / self._config.temperature
@@ -81,7 +83,7 @@ class Network:
         ]
         logits, hidden, _ = self.run([cell for cell, _ in distinct], **layout.inputs)
         log_probs = restricted(logits, [allowed for _, allowed in distinct])
-        entropy = entropy_of(log_probs if entropy_gradient else log_probs.detach())
+        entropy = _entropy_of(log_probs if entropy_gradient else log_probs.detach())
         # Indexing would add up the gradients of repeated entries in an order that varies.
         index = torch.tensor(which, device=self.device)
         tokens = index.new_tensor([token for row in rows for token in row.tokens])
@@ -105,8 +107,9 @@ class Network:
                 )
         except Exception:
             return False
-        simple = all(_key_value_layers(cache))
-        return simple and bool((tree - plain).abs().max() <= 1e-4 * plain.abs().max())
+        rounding = 1e-4 if self._head.weight.dtype == torch.float32 else 4e-2
+        is_same = bool((tree - plain).abs().max() <= rounding * plain.abs().max())
+        return is_same and all(_key_value_layers(cache))
 
 
 def _key_value_layers(cache: Any) -> list[bool]:
@@ -127,5 +130,5 @@ def restricted(logits: Tensor, allowed: Sequence[Tokens | None]) -> Tensor:
     return logits.log_softmax(1)
 
 
-def entropy_of(log_probs: Tensor) -> Tensor:
+def _entropy_of(log_probs: Tensor) -> Tensor:
     return -(log_probs.exp() * log_probs).sum(1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rllib_lite.agents.language.chat import Tokens
+from rllib_lite.agents.language.chat import Tokens, common_length
 
 
 @dataclass(frozen=True)
@@ -14,11 +14,6 @@ class Layout:
     inputs: dict[str, Tensor]
     cells: list[list[int]]
     """For each row, where its tokens lie in the flattened inputs."""
-
-
-def common_length(one: Tokens, other: Tokens) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
 
 
 def packs(rows: Sequence[Tokens], budget: int, shared: bool) -> Iterator[list[int]]:

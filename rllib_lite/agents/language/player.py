@@ -1,10 +1,9 @@
 """Playing text environments with a language model."""
 
-import contextlib
 import json
 import math
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,13 @@ import torch
 
 from rllib_lite.agents.base import NextEpisode
 from rllib_lite.agents.episodes import Episode, episode_fields, info_fields, row_info
-from rllib_lite.agents.language.dialogue import ContextFull, Dialogue
-from rllib_lite.agents.language.engine import Answer, Request
-from rllib_lite.agents.language.policy import LanguagePolicy
+from rllib_lite.agents.language.dialogue import ContextFull, Dialogue, Talking, converse
+from rllib_lite.agents.language.policy import Speaker
+from rllib_lite.agents.language.voice import Voice
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, Key, nest, offsets_of
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.text.prompts import Prompts
 from rllib_lite.envs.text.session import Session
 from rllib_lite.errors import EnvError
 from rllib_lite.seeds import derive_seed
@@ -29,19 +29,18 @@ _UNREADABLE = "That answer could not be read.\n"
 class PlayedEpisode:
     episode: Episode
     dialogue: Dialogue
-    end: End
-    stop_reason: str
-    info: dict[str, float]
-
-
-Playing = Generator[Request, Answer, PlayedEpisode]
+    end: End = End.TERMINATED
+    stop_reason: str = "environment"
+    info: dict[str, float] = field(default_factory=dict)
+    error: EnvError | None = None
+    """Why its reward function gave nothing."""
 
 
 class TextPlayer:
     """Each episode is a coroutine, and the engine answers all that are waiting at once."""
 
-    def __init__(self, policy: LanguagePolicy, factory: EnvFactory, count: int, bf16: bool) -> None:
-        self.policy, self._bf16, self._success_return = policy, bf16, factory.success_return
+    def __init__(self, policy: Speaker, factory: EnvFactory, count: int, bf16: bool) -> None:
+        self.policy, self._bf16, self._factory = policy, bf16, factory
         self.episodes: list[Episode | None] = [None] * count
         self._envs = factory.make_many(count)
 
@@ -56,77 +55,108 @@ class TextPlayer:
         policy_version: int = 0,
     ) -> Batch:
         """Play until no lane has an episode, whatever `steps` says. Without `rng`, act greedily."""
-        engine, played = self.policy.engine, list[PlayedEpisode]()
-        lanes = [self._lane(at, next_episode, rng, played) for at in range(len(self._envs))]
-        answers: list[Any] = [None] * len(lanes)
+        policy, plays = self.policy, list[_Play]()
+        lanes = [self._lane(at, next_episode, plays) for at in range(len(self._envs))]
         try:
-            while True:
-                waiting = {}
-                for lane, answer in zip(lanes, answers, strict=True):
-                    with contextlib.suppress(StopIteration):
-                        waiting[lane] = lane.send(answer)
-                if not (lanes := list(waiting)):
-                    return _as_batch(sorted(played, key=lambda one: one.episode.id), policy_version)
-                with torch.autocast(self.policy.network.device.type, torch.bfloat16, self._bf16):
-                    answers = engine.generate(list(waiting.values()))
+            with torch.autocast(policy.device.type, torch.bfloat16, self._bf16):
+                converse(lanes, policy.engine, rng)
+            played = [play.outcome() for play in sorted(plays, key=lambda own: own.episode.id)]
         finally:
-            engine.forget()
+            policy.voice.calls.cancel()
+            policy.engine.forget()
+        if 2 * len(errors := [own.error for own in played if own.error]) > len(played):
+            raise EnvError(f"{len(errors)} of {len(played)} rewards failed. First, {errors[0]}")
+        return as_batch(played, policy_version)
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
 
-    def _lane(
-        self,
-        lane: int,
-        next_episode: NextEpisode,
-        rng: np.random.Generator | None,
-        played: list[PlayedEpisode],
-    ) -> Generator[Request, Answer, None]:
+    def _lane(self, lane: int, next_episode: NextEpisode, plays: list["_Play"]) -> Talking[None]:
         while episode := self.episodes[lane]:
-            played.append((yield from self._episode(self._envs[lane], episode, rng)))
+            plays.append(play := _Play(self.policy.voice, self._factory, self._envs[lane], episode))
+            yield from play.turns()
             self.episodes[lane] = next_episode(episode)
 
-    def _episode(self, env: Any, episode: Episode, rng: np.random.Generator | None) -> Playing:
-        config = self.policy.config
+
+class _Play:
+    """One episode. Its last reward may still be under way when its lane has gone on."""
+
+    def __init__(self, voice: Voice, factory: EnvFactory, env: Any, episode: Episode) -> None:
+        self.episode, self._voice, self._config = episode, voice, voice.config
         # The difference tells a group's members apart, and is 0 in an evaluation.
         noise_seed = derive_seed(episode.seed, "luck", episode.id - episode.group)
-        session = Session(env, episode.seed, episode.problem, noise_seed)
-        dialogue = self.policy.dialogue(rng, session.instructions)
-        reason, unreadable, obs = None, 0, session.obs
-        while reason is None:
+        self._session = session = Session(env, episode.seed, episode.problem, noise_seed)
+        row = episode.problem.row if episode.problem else None
+        has_turns = voice.config.max_turns > 1 and not session.takes_any_answer
+        self._dialogue = Dialogue(voice, session.instructions, row, has_turns=has_turns)
+        self._is_plain = type(env.unwrapped).step is Prompts.step and not factory.wrappers
+        self._success_return, self._unreadable = factory.success_return, 0
+        self._reason: str | None = None
+        self._reward: Callable[[], float | EnvError] | None = None
+
+    def turns(self) -> Talking[None]:
+        config, session, obs = self._config, self._session, self._session.obs
+        while self._reason is None:
             try:
-                actions = yield from dialogue.turn(obs, session.legal)
+                actions = yield from self._dialogue.turn(obs, session.legal)
             except ContextFull:
-                reason = "context"
-                break
-            reward, readable = _take(session, actions)
-            reward -= 0 if readable else config.unreadable_penalty
-            unreadable += not readable
-            obs = session.obs if actions else _UNREADABLE + session.obs
-            episode.length, episode.total = episode.length + 1, episode.total + reward
-            if not abs(reward) <= np.finfo(np.float32).max:
-                reason, episode.total = self._exclude(episode, session), math.nan
-                break
-            dialogue.stretches[-1].rewards[len(dialogue.stretches[-1].tokens) - 1] = reward
-            if session.terminated or session.truncated:
-                reason = "environment"
-            elif episode.length == config.max_turns:
-                reason = "turns"
+                self._reason = "context"
+                return
+            readable = bool(actions)
+            if session.takes_any_answer:  # Saying nothing breaks no form, unless one is asked for.
+                readable = readable or not (
+                    config.think or (_last_answer(self._dialogue) or "").strip()
+                )
+                actions = actions or [""]
+            if self._is_plain:
+                self._unreadable += not readable
+                self._reward = session.score(actions[0], self._voice.calls)
+                return
+            reward, was_read = _take(session, actions)
+            self._unreadable += not (readable := readable and was_read)
+            self._credit(reward, readable)
+            obs = session.obs if actions else f"{_UNREADABLE}{_last_words(session.obs)}"
+
+    def outcome(self) -> PlayedEpisode:
+        episode, session, error = self.episode, self._session, None
+        if isinstance(reward := self._reward() if self._reward else None, EnvError):
+            error, self._reason, episode.length, episode.total = reward, "failed", 1, math.nan
+        elif reward is not None:
+            self._credit(reward, not self._unreadable)
         if not episode.length:  # It was never answered, so it has no score.
             episode.total = math.nan
         end = End.TERMINATED if session.terminated else End.TRUNCATED
         info = row_info(session.info, episode, end, self._success_return)
-        info |= {"unreadable": unreadable, "answer_tokens": dialogue.answer_tokens}
-        return PlayedEpisode(episode, dialogue, end, reason, info)
+        info |= {"unreadable": self._unreadable, **self._dialogue.counts}
+        return PlayedEpisode(episode, self._dialogue, end, str(self._reason), info, error)
 
-    def _exclude(self, episode: Episode, session: Session) -> str:
-        if self.policy.config.invalid_reward == "exclude":
-            return "invalid_reward"
-        raise EnvError(
-            f"the reward is None, NaN or infinite in episode {episode.id}, with {session.name}. "
-            "Return a number, or set language.invalid_reward=exclude"
-        )
+    def _credit(self, reward: float, readable: bool) -> None:
+        episode, session, stretch = self.episode, self._session, self._dialogue.stretches[-1]
+        reward -= 0 if readable else self._config.unreadable_penalty
+        episode.length, episode.total = episode.length + 1, episode.total + reward
+        if not abs(reward) <= np.finfo(np.float32).max:
+            if self._config.invalid_reward != "exclude":
+                raise EnvError(
+                    f"the reward is None, NaN or infinite in episode {episode.id}, with "
+                    f"{session.name}. Return a number, or set language.invalid_reward=exclude"
+                )
+            self._reason, episode.total = "invalid_reward", math.nan
+            return
+        stretch.rewards[len(stretch.tokens) - 1] = reward
+        if session.terminated or session.truncated:
+            self._reason = "environment"
+        elif episode.length == self._config.max_turns:
+            self._reason = "turns"
+
+
+def _last_words(said: str | list[dict[str, Any]]) -> str:
+    return said if isinstance(said, str) else said[-1]["content"]
+
+
+def _last_answer(dialogue: Dialogue) -> str | None:
+    answers = (m["content"] for m in reversed(dialogue.transcript()) if m["role"] == "assistant")
+    return next(answers, None)
 
 
 def _take(session: Session, actions: list[str]) -> tuple[float, bool]:
@@ -145,7 +175,7 @@ def _take(session: Session, actions: list[str]) -> tuple[float, bool]:
     return total, bool(actions)
 
 
-def _as_batch(played: list[PlayedEpisode], policy_version: int) -> Batch:
+def as_batch(played: list[PlayedEpisode], policy_version: int) -> Batch:
     """A row for each stretch. The last of an episode carries its outcome and its transcript."""
     rows = [(one, stretch) for one in played for stretch in one.dialogue.stretches]
     stretches = [stretch for _, stretch in rows]
@@ -174,6 +204,8 @@ def _as_batch(played: list[PlayedEpisode], policy_version: int) -> Batch:
     text = {
         "problem_id": [one.episode.problem and one.episode.problem.id for one, _ in rows],
         "transcript": [one and json.dumps(one.dialogue.transcript()) for one in last],
+        "answer": [one and _last_answer(one.dialogue) for one in last],
+        "error": [str(one.error) if one and one.error else None for one in last],
         "stop_reason": [one and one.stop_reason for one in last],
         "allowed_tokens": [json.dumps(stretch.allowed) for stretch in stretches],
     }

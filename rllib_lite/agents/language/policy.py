@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,64 +14,128 @@ from torch import Tensor, nn
 
 from rllib_lite.agents.language import loading
 from rllib_lite.agents.language.chat import Chat
-from rllib_lite.agents.language.dialogue import SEPARATOR, ContextFull, Dialogue
-from rllib_lite.agents.language.engine import Engine
+from rllib_lite.agents.language.dialogue import SEPARATOR, ContextFull, Dialogue, Talking, converse
+from rllib_lite.agents.language.engines.base import Engine
+from rllib_lite.agents.language.engines.in_process import TransformersEngine
+from rllib_lite.agents.language.engines.vllm import VLLMEngine
 from rllib_lite.agents.language.network import Network
-from rllib_lite.agents.language.transformers_engine import TransformersEngine
+from rllib_lite.agents.language.voice import Voice
 from rllib_lite.config.language import LanguageConfig
+from rllib_lite.envs.text.messages import Message, as_prompt
 from rllib_lite.errors import InputError
 from rllib_lite.policies.policy import seeded
+from rllib_lite.storage.state_files import Blueprint
 
-_ENGINES: dict[str, Callable[[Network, Chat], Engine]] = {"transformers": TransformersEngine}
-"""The one place that chooses a kind of engine."""
+
+class Speaker(Protocol):
+    """What a player needs of a policy."""
+
+    voice: Voice
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+
+def speaker_for(config: LanguageConfig, blueprint: Blueprint, device: str) -> nn.Module:
+    """The one place that chooses a kind of engine."""
+    if config.is_served:
+        return ServedPolicy(config, blueprint)
+    return LanguagePolicy.from_blueprint(config, blueprint, device)
+
+
+class ServedPolicy(nn.Module):
+    """A collector's, with vLLM. It holds the adapter alone, and never loads the model."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, config: LanguageConfig, blueprint: Blueprint) -> None:
+        super().__init__()
+        tokenizer, self._lora = loading.load_tokenizer(config.model), blueprint["lora"]
+        chat = Chat(tokenizer, blueprint["ends"], config.chat_template_kwargs)
+        self.voice = Voice(config, chat, blueprint["max_context"])
+        self.engine = VLLMEngine(config, chat)
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:  # type: ignore[override]
+        self.engine.adopt(partial(loading.write_adapter, self._lora, state))
 
 
 class LanguagePolicy(nn.Module):
     """Users call `act` and `reset`. Its state is only what is trained: with LoRA, the adapter."""
 
-    def __init__(self, config: LanguageConfig, critic: bool, seed: int = 0) -> None:
+    def __init__(
+        self,
+        config: LanguageConfig,
+        critic: bool,
+        seed: int = 0,
+        device: str = "cpu",
+        like: Blueprint | None = None,
+    ) -> None:
+        """It is made on the CPU, in the precision that suits `device`. `like` is of its weights."""
         super().__init__()
-        self.config, model = config, loading.load_model(config.model)
-        tokenizer = loading.load_tokenizer(config.model)
-        self._base = loading.fingerprint(model, tokenizer)
-        ends = getattr(model.generation_config, "eos_token_id", None)
-        self.chat = Chat(tokenizer, ends)
+        # A checkpoint of version 1 knows its base by the values in float32, and so stays in that.
+        self.config, self._is_rounded = config, like is None or like.get("rounded", False)
+        dtype = loading.dtype_on(device, config) if self._is_rounded else torch.float32
+        model, tokenizer = (
+            loading.load_model(config.model, dtype),
+            loading.load_tokenizer(config.model),
+        )
+        self.base = loading.fingerprint(model, tokenizer, rounded=self._is_rounded)
+        self._ends = getattr(model.generation_config, "eos_token_id", None)
+        self.chat = Chat(tokenizer, self._ends, config.chat_template_kwargs)
+        self._lora = config.lora_rank and ((like or {}).get("lora") or loading.lora_of(config))
         with seeded(seed):
-            self.model = loading.with_adapter(model, config) if config.lora_rank else model
+            self.model = (
+                loading.with_adapter(model, self._lora, config.model) if self._lora else model
+            )
             self.network = Network(self.model, config)
             self.value_head = nn.Linear(self.network.width, 1) if critic else None
+        if config.adapter and like is None:
+            loading.take_adapter(self.model, config)
         for parameter in self.value_head.parameters() if self.value_head else ():
             nn.init.zeros_(parameter)
-        self.engine = _ENGINES[config.engine](self.network, self.chat)
+        self.voice = Voice(config, self.chat, self.network.max_context)
+        self.engine = TransformersEngine(self.network, self.chat, config.top_p)
         self._dialogue: Dialogue | None = None
         self._legal: Sequence[str] = ()
 
-    def dialogue(self, rng: np.random.Generator | None, instructions: str = "") -> Dialogue:
-        return Dialogue(self.chat, self.config, self.network.max_context, rng, instructions)
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
 
     def reset(self) -> None:
         """Forget the conversation. Call it before each new episode."""
         self._dialogue, self._legal = None, ()
 
     def act(
-        self, obs: str, info: Mapping[str, Any] | None = None, *, deterministic: bool = True
+        self,
+        obs: str | list[Message],
+        info: Mapping[str, Any] | None = None,
+        *,
+        deterministic: bool = True,
     ) -> str:
-        """The action for an observation and its `info`. Empty if the answer cannot be read.
+        """The action for text or chat messages, after any tool calls. Empty if it is unreadable.
 
-        Several actions of one turn are joined by " || ".
+        Several actions of one turn are joined by " || ". `info["problem"]` goes to the tools.
         """
-        info, rng = info or {}, None if deterministic else np.random.default_rng()
-        self._dialogue = self._dialogue or self.dialogue(rng, info.get("instructions", ""))
+        info, actions = info or {}, list[str]()
+        self._dialogue = dialogue = self._dialogue or Dialogue(
+            self.voice, info.get("instructions", ""), info.get("problem")
+        )
         if (legal := info.get("legal_actions")) is not None:
             self._legal = list(legal)
-        turn, answer = self._dialogue.turn(obs, self._legal), None
+
+        def turn() -> Talking[None]:
+            heard = obs if isinstance(obs, str) else as_prompt(obs)
+            actions.extend((yield from dialogue.turn(heard, self._legal)))
+
         try:
-            while True:
-                (answer,) = self.engine.generate([turn.send(answer)])  # type: ignore[arg-type]
-        except StopIteration as finished:
-            return f" {SEPARATOR} ".join(finished.value)
+            converse([turn()], self.engine, None if deterministic else np.random.default_rng())
         except ContextFull:
             raise InputError("the conversation has outgrown the context; call reset") from None
+        return f" {SEPARATOR} ".join(actions)
 
     @contextlib.contextmanager
     def reference(self) -> Iterator[Network]:
@@ -92,6 +156,10 @@ class LanguagePolicy(nn.Module):
         merged.save_pretrained(folder)
         self.chat.tokenizer.save_pretrained(folder)
 
+    def export_adapter(self, folder: Path) -> None:
+        self.model.save_pretrained(folder, save_embedding_layers=False)
+        self.chat.tokenizer.save_pretrained(folder)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         return {name: p.detach() for name, p in self.named_parameters() if p.requires_grad}
 
@@ -106,15 +174,24 @@ class LanguagePolicy(nn.Module):
         settings = self.config.model_dump(mode="json")
         if Path(self.config.model).is_dir():  # So that it loads from any working directory.
             settings["model"] = str(Path(self.config.model).absolute())
-        return {"language": settings, "base": self._base, "critic": self.value_head is not None}
+        return {
+            "language": settings,
+            "base": self.base,
+            "rounded": self._is_rounded,
+            "critic": self.value_head is not None,
+            "lora": self._lora,
+            "ends": self._ends,
+            "max_context": self.network.max_context,
+        }
 
     @classmethod
-    def from_blueprint(cls, blueprint: dict[str, Any]) -> LanguagePolicy:
-        settings = blueprint["language"] | {"model": loading.locate(blueprint["language"]["model"])}
-        policy = cls(LanguageConfig(**settings), blueprint["critic"])
-        if policy._base != blueprint["base"]:
+    def from_blueprint(
+        cls, config: LanguageConfig, blueprint: Blueprint, device: str
+    ) -> LanguagePolicy:
+        policy = cls(config, blueprint["critic"], device=device, like=blueprint)
+        if policy.base != blueprint["base"]:
             raise InputError(
-                f"{policy.config.model} no longer has the weights or template that this run "
-                "began with; put those back, or start a new run"
+                f"{config.model} no longer has the weights or template that this run began with; "
+                "put those back, or start a new run"
             )
         return policy

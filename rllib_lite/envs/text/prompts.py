@@ -1,33 +1,43 @@
-"""The simplest case: a data set of prompts, and a function that scores an answer."""
+"""The simplest case: a data set of prompts, and functions that score an answer."""
 
 from typing import Any
 
+from rllib_lite.config.language import CallsConfig
 from rllib_lite.envs.text.base import TextEnv
+from rllib_lite.envs.text.calls import Calls, Failure
+from rllib_lite.envs.text.messages import as_prompt, unquoted
+from rllib_lite.envs.text.rewards import Named, Rewards
 from rllib_lite.errors import InputError
-from rllib_lite.import_strings import import_callable
 
 
 class Prompts(TextEnv):
-    """One turn. `reward` names a `function(answer, problem)`, and `column` holds the prompt."""
+    """One answer. `column` holds the prompt, as text or as chat messages.
 
-    def __init__(self, reward: str, column: str = "prompt") -> None:
-        self._reward, self._column = import_callable(reward, "env.kwargs.reward"), column
+    Unless it is wrapped or `step` is overridden, a player makes the calls of `rewards` itself,
+    side by side with those of other episodes.
+    """
+
+    def __init__(self, reward: Named, column: str = "prompt") -> None:
+        self.rewards, self._column = Rewards(reward, column), column
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[str, dict[str, Any]]:
+    ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         if (problem := (options or {}).get("problem")) is None:
             raise InputError("Prompts needs a data set; set env.problems")
-        if not isinstance(prompt := problem.get(self._column), str):
+        if not isinstance(prompt := unquoted(problem.get(self._column)), str | list):
             raise InputError(
-                f"it has no text in {self._column}; its columns are {', '.join(problem)}. "
-                "Name the right one in env.kwargs.column"
+                f"it has no text or messages in {self._column}; its columns are "
+                f"{', '.join(problem)}. Name the right one in env.kwargs.column"
             )
-        self._problem = problem
-        return prompt, {}
+        self.problem = problem | {self._column: prompt}
+        return prompt if isinstance(prompt, str) else as_prompt(prompt), {}
 
-    def step(self, action: str) -> tuple[str, Any, bool, bool, dict[str, Any]]:
-        reward = self._reward(action, self._problem)
-        is_verdict = isinstance(reward, bool) or str(getattr(reward, "dtype", "")).endswith("bool")
-        return "", reward, True, False, {"success": reward} if is_verdict else {}
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        calls = Calls(CallsConfig(concurrency=0, retries=0))
+        results = [calls.start(call)() for call in self.rewards.calls(action, self.problem)]
+        for failure in (own for own in results if isinstance(own, Failure)):
+            raise failure.error
+        reward, info = self.rewards.total(results)
+        return "", reward, True, False, info

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import TypedDict
 
+from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
 from rllib_lite.errors import BusyError
 from rllib_lite.loggers import Loggers
@@ -24,6 +25,8 @@ class DryRun(TypedDict):
     steps_per_iteration: int | None
     episodes_per_iteration: int | None
     updates_per_iteration: int | None
+    memory: dict[str, int]
+    """Estimated bytes on a language model's device, by what takes them."""
 
 
 def dry_run(config: Config, run_dir: Path, origin: Path | None, is_named: bool = True) -> DryRun:
@@ -51,4 +54,5 @@ def dry_run(config: Config, run_dir: Path, origin: Path | None, is_named: bool =
         steps_per_iteration=steps,
         episodes_per_iteration=None if steps else rollout.groups * rollout.group_size,
         updates_per_iteration=planned and config.algorithm.count_updates(planned),
+        memory=agent_for(config).memory(),
     )

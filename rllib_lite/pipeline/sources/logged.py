@@ -3,6 +3,7 @@
 import dataclasses
 from functools import partial
 
+from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Sizes, Traits
 from rllib_lite.config import Config
 from rllib_lite.config.offline import OfflineConfig
@@ -34,6 +35,8 @@ class Logged:
                 raise InputError(
                     "the environment has spaces of its own; leave those of offline out"
                 )
+            return factory
+        if agent_for(self._config).examples:
             return factory
         if known is None and factory.for_evaluation and not self._offline.action_space:
             known = factory.for_evaluation.spaces()

@@ -8,12 +8,13 @@ import torch
 import transformers
 from torch import Tensor
 
-from rllib_lite.agents.language.chat import Tokens
+from rllib_lite.agents.language.chat import Tokens, common_length
 from rllib_lite.agents.language.network import Network
-from rllib_lite.agents.language.packing import common_length
 
 _WORTH_A_PASS = 16
 """Tokens that sharing a prefix must save."""
+_MOST_KEPT_BYTES = 2**31
+"""Of finished rows. Any more are computed again in their next turn."""
 
 
 class Contexts:
@@ -27,6 +28,7 @@ class Contexts:
         self._network = network
         self._finished: dict[Tokens, list[Tensor]] = {}
         """Keys and values of each layer in turn, [heads, tokens, size]."""
+        self._kept_bytes = 0
         self._clear(0)
 
     def advance(self, contexts: Sequence[Tokens], parents: Sequence[int] | None) -> Tensor:
@@ -48,12 +50,15 @@ class Contexts:
     def remember(self, rows: Iterable[int]) -> None:
         """Keep these rows until the next batch has begun."""
         for row in rows if self._network.shares else ():
+            if self._kept_bytes >= _MOST_KEPT_BYTES:
+                return
             real = self._mask[row].nonzero()[:, 0].to(self._network.device)
-            self._finished[self._fed[row]] = [
+            self._finished[self._fed[row]] = parts = [
                 part[row].index_select(1, real)
                 for layer in self._cache.layers
                 for part in (layer.keys, layer.values)
             ]
+            self._kept_bytes += sum(part.nbytes for part in parts)
 
     def _begin(self, contexts: Sequence[Tokens]) -> None:
         self._clear(len(contexts))
@@ -68,9 +73,10 @@ class Contexts:
         ) >= _WORTH_A_PASS:
             self._recall([stem])
             self._feed([stem])
+            self._kept_bytes = 0
             self.remember([0])
         self._recall([context[:-1] for context in contexts])
-        self._finished = {}
+        self._finished, self._kept_bytes = {}, 0
 
     def _longest(self, known: list[Tokens], wanted: Tokens) -> tuple[Tokens, Tokens]:
         """As much of `wanted` as is remembered, and the context that has it."""
@@ -87,16 +93,17 @@ class Contexts:
             return
         self._fed = [prefix for prefix, _ in found]
         self._mask = _left_padded(self._fed)[1]
-        parts = []
-        for at, like in enumerate(self._finished[known[0]]):
-            parts.append(like.new_zeros(len(found), like.shape[0], width, like.shape[2]))
+        self._cache, likes = transformers.DynamicCache(), self._finished[known[0]]
+
+        def gathered(at: int) -> Tensor:
+            heads, _, size = likes[at].shape
+            part = likes[at].new_zeros(len(found), heads, width, size)
             for row, (prefix, source) in enumerate(found):
-                parts[-1][row, :, width - len(prefix) :] = self._finished[source][at][
-                    :, : len(prefix)
-                ]
-        self._cache = transformers.DynamicCache()
-        for layer, (keys, values) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
-            self._cache.update(keys, values, layer)
+                part[row, :, width - len(prefix) :] = self._finished[source][at][:, : len(prefix)]
+            return part
+
+        for layer in range(len(likes) // 2):
+            self._cache.update(gathered(2 * layer), gathered(2 * layer + 1), layer)
 
     def _feed(self, contexts: Sequence[Tokens]) -> Tensor:
         ids, real = _left_padded(

@@ -13,7 +13,7 @@ from product import peak_memory, train
 HERE = Path(__file__).parent
 
 
-def ours(workload: str, iterations: int) -> dict[str, list[float]]:
+def ours(workload: str, iterations: int, *overrides: str) -> dict[str, list[float]]:
     size, new_tokens = work.WORKLOADS[workload]
     run = train(
         "countdown-llm",
@@ -26,10 +26,21 @@ def ours(workload: str, iterations: int) -> dict[str, list[float]]:
         "algorithm.minibatch_size=100000",
         "learner.device=cpu",
         "evaluation.final_episodes=1",
+        *overrides,
     )
-    return {
-        name: [line[name] for line in run["metrics"][1:]] for name in ("seconds", "answer_tokens")
-    }
+    names = "seconds", "answer_tokens", "collect_seconds"
+    return {name: [line[name] for line in run["metrics"][1:]] for name in names}
+
+
+def waiting_for_rewards() -> float:
+    """How much longer a collection takes if each of its 64 rewards waits for 0.5 s."""
+    quick, slow = (
+        statistics.median(
+            ours("short", 3, f"env.kwargs.reward=llm_workloads:{name}")["collect_seconds"]
+        )
+        for name in ("reward", "slow_reward")
+    )
+    return slow - quick
 
 
 def theirs(python: str, workload: str, iterations: int) -> dict[str, list[float]]:
@@ -58,6 +69,7 @@ def main() -> None:
                 f"| {ratio:.1f} |",
                 flush=True,
             )
+    print(f"64 rewards of 0.5 s add {waiting_for_rewards():.2f} s to a collection")
 
 
 if __name__ == "__main__":

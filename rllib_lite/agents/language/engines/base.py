@@ -11,18 +11,20 @@ from rllib_lite.agents.language.chat import Tokens
 class Request:
     prompt: Tokens
     max_tokens: int
-    seed: int | None
-    """None takes the likeliest token."""
     choices: Sequence[Tokens] = ()
     """If given, the answer is one of these. None of them starts with another."""
-    stop_text: str = ""
+    stop_texts: Sequence[str] = ()
+    goes_on: bool = True
+    """Whether a later prompt may continue this answer."""
+    seed: int | None = None
+    """None takes the likeliest token."""
 
 
 @dataclass
 class Answer:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    """Under the temperature and the restriction."""
+    """Under the temperature and the restriction to `choices`."""
     entropies: list[float] = field(default_factory=list)
     allowed: list[Tokens | None] = field(default_factory=list)
     """What each token was chosen among. Where that is one token, nothing was sampled."""
@@ -35,4 +37,4 @@ class Engine(Protocol):
         """May keep what it computed for the next call, whose prompts often go on from these."""
 
     def forget(self) -> None:
-        """The weights have changed."""
+        """Drop what was kept."""

@@ -132,7 +132,7 @@ def test_the_recipes_run(tiny, tmp_path, name):
         ("env.id=CartPole-v1", "a language model needs a string"),
         ("language=null", "For text, set language.model"),
         ("language.lora_modules=[nothing]", "language.lora_modules do not suit"),
-        ("language.max_context=9", "no episode could take a single turn"),
+        ("language.max_context=9", "not one turn fits the context"),
         ("model.memory=gru", "model does not apply to a language model"),
     ],
 )
@@ -142,7 +142,7 @@ def test_bad_settings(tiny, tmp_path, setting, message):
 
 
 def test_corrected_language_settings_get_new_first_weights(tiny, tmp_path):
-    with pytest.raises(InputError, match="no episode could take a single turn"):
+    with pytest.raises(InputError, match="not one turn fits the context"):
         train(text_config(tiny(), *SHORT, "language.max_context=9"), tmp_path)
     train(text_config(tiny(), *SHORT, "language.lora_rank=2"), tmp_path)
     weights = load_policy(tmp_path).state_dict()

@@ -1,5 +1,6 @@
 """What our flow and TRL are both given. Imports nothing of either."""
 
+import time
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,3 +33,8 @@ def problems() -> list[dict[str, str]]:
 def reward(answer: str, problem: Any = None) -> float:
     """Anything that differs between answers will do."""
     return len(answer) % 7 / 7
+
+
+def slow_reward(answer: str, problem: Any) -> float:
+    time.sleep(0.5)
+    return reward(answer)

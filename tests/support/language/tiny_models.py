@@ -31,11 +31,17 @@ KINDS = {
         None,
     ),
     "alibi": (transformers.BloomConfig(**SIZES), None),
+    "mixture": (
+        transformers.Llama4TextConfig(
+            **LLAMA, head_dim=8, intermediate_size_mlp=48, num_local_experts=2
+        ),
+        None,
+    ),
     "recurrent": (transformers.MambaConfig(**SIZES, state_size=4), None),
 }
 
 
-def save_model(kind, folder):
+def save_model(kind, folder, own_template=None):
     """Its tokenizer has merges, so sampled tokens are often not those of their own text."""
     config, template = KINDS[kind]
     letters = ["\n", *map(chr, range(32, 127)), "\u200b"]
@@ -44,7 +50,10 @@ def save_model(kind, folder):
     core = tokenizers.Tokenizer(tokenizers.models.BPE({w: n for n, w in enumerate(words)}, merges))
     core.decoder = tokenizers.decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=own_template or template,
     )
     tokenizer.save_pretrained(folder)
     with torch.random.fork_rng():
@@ -63,13 +72,13 @@ def text_config(folder, *overrides, env="tiny_models:Doors"):
     return load_config(settings, *overrides)
 
 
-def text_collector(config):
+def text_collector(config, problems=None):
     """Its policy's adapter and value head are not zero, as after some training."""
     policy = LanguagePolicy(config.language, config.algorithm.has_critic)
     rng = torch.Generator().manual_seed(0)
     for tensor in policy.state_dict().values():
         tensor += 0.03 * torch.randn(tensor.shape, generator=rng)
-    return agent_for(config).collector(policy, EnvFactory.find(config.env), 0, None)
+    return agent_for(config).collector(policy, EnvFactory.find(config.env), 0, problems)
 
 
 class Doors(TextEnv):

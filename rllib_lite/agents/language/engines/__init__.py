@@ -1,0 +1,1 @@
+"""What generates a language model's answers."""

@@ -1,0 +1,144 @@
+"""Calling users' reward functions and tools side by side, with a timeout and retries."""
+
+import asyncio
+import functools
+import inspect
+import signal
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from rllib_lite.config.language import CallsConfig
+from rllib_lite.errors import FAILURES
+
+_BACKOFF_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    """The user's own."""
+    run: Callable[[], Any]
+    """Calls it with its arguments."""
+    final: tuple[type[BaseException], ...] = ()
+    """Errors that another try would only repeat."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: BaseException
+
+
+Pending = Callable[[], Any]
+"""Waits for a call, and gives its value or its `Failure`."""
+
+
+class Calls:
+    """Async functions share one event loop, and the others each get a thread.
+
+    Only the main thread may set an alarm, so a function that works with signals is called there.
+    """
+
+    def __init__(self, config: CallsConfig) -> None:
+        self._config, self._slots = config, asyncio.Semaphore(max(config.concurrency, 1))
+        self._in_main: set[int] = set()
+        self._under_way: set[Future[Any]] = set()
+
+    def start(self, call: Call) -> Pending:
+        if not self._config.concurrency or id(call.function) in self._in_main or _signals(call):
+            value = self._here(call)
+            return lambda: value
+        future = asyncio.run_coroutine_threadsafe(self._with_retries(call), _loop())
+        self._under_way.add(future)
+        return functools.partial(self._result, call, future)
+
+    def cancel(self) -> None:
+        """Give up the calls that nobody has waited for."""
+        while self._under_way:
+            self._under_way.pop().cancel()
+
+    def _result(self, call: Call, future: Future[Any]) -> Any:
+        value = future.result()
+        self._under_way.discard(future)
+        if not _needs_main_thread(value):
+            return value
+        self._in_main.add(id(call.function))
+        return self._here(call)
+
+    def _here(self, call: Call) -> Any:
+        for attempt in range(self._config.retries + 1):
+            time.sleep(_backoff(attempt))
+            if inspect.isawaitable(value := _tried(call)):
+                value = asyncio.run_coroutine_threadsafe(_awaited(value), _loop()).result()
+            if _is_settled(call, value):
+                break
+        return value
+
+    async def _with_retries(self, call: Call) -> Any:
+        seconds = self._config.timeout_seconds
+        for attempt in range(self._config.retries + 1):
+            await asyncio.sleep(_backoff(attempt))
+            try:
+                async with self._slots, asyncio.timeout(seconds):
+                    if inspect.isawaitable(value := await _in_thread(call)):
+                        value = await _awaited(value)
+            except TimeoutError:
+                value = Failure(TimeoutError(f"no answer in {seconds:g} s"))
+            if _is_settled(call, value) or _needs_main_thread(value):
+                break
+        return value
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for the process, since users' clients and locks belong to the loop of their first use."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="calls", daemon=True).start()
+    return loop
+
+
+def _in_thread(call: Call) -> Awaitable[Any]:
+    """No pool, in which a call that hangs would keep its place, and the process from ending."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=lambda: future.set_result(_tried(call)), daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def _tried(call: Call) -> Any:
+    try:
+        return call.run()
+    except FAILURES as error:
+        return Failure(error)
+
+
+async def _awaited(value: Awaitable[Any]) -> Any:
+    try:
+        return await value
+    except FAILURES as error:
+        return Failure(error)
+
+
+def _backoff(attempt: int) -> float:
+    return attempt and min(_BACKOFF_SECONDS * 2 ** (attempt - 1), 30)
+
+
+def _is_settled(call: Call, value: object) -> bool:
+    return not isinstance(value, Failure) or isinstance(value.error, call.final)
+
+
+def _needs_main_thread(value: object) -> bool:
+    error = value.error if isinstance(value, Failure) else None
+    return isinstance(error, ValueError) and "signal" in str(error) and "thread" in str(error)
+
+
+def _signals(call: Call) -> bool:
+    """Such a function may swallow the error that a thread would give it, and score wrongly."""
+    module = sys.modules.get(getattr(call.function, "__module__", ""))
+    names = vars(module) if module else {}
+    is_async = inspect.iscoroutinefunction(call.function)
+    return not is_async and (names.get("signal") is signal or names.get("alarm") is signal.alarm)

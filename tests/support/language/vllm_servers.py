@@ -1,0 +1,128 @@
+"""A stand-in for vLLM's routes on a tiny model, and the real server."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from runs import eventually
+
+
+class StandIn(ThreadingHTTPServer):
+    """Computes in bfloat16. At the completion numbered `restart_at` it forgets its adapters."""
+
+    request_queue_size = 64
+
+    def __init__(self, model, restart_at=None, offset=0.0):
+        super().__init__(("127.0.0.1", 0), _Routes)
+        self.model, self.restart_at, self.offset = str(model), restart_at, offset
+        self.adapters, self.loaded, self.count, self.lock = {}, [], 0, threading.Lock()
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def models(self):
+        return {"data": [{"id": self.model, "root": self.model, "parent": None}]}
+
+    def load_lora_adapter(self, lora_name, lora_path):
+        base = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.bfloat16)
+        self.adapters[lora_name] = peft.PeftModel.from_pretrained(base, lora_path)
+        self.loaded.append(lora_name)
+
+    def unload_lora_adapter(self, lora_name):
+        del self.adapters[lora_name]
+
+    @torch.no_grad()
+    def completions(self, model, prompt, max_tokens, allowed_token_ids, seed, temperature, **more):
+        self.count += 1
+        if self.count == self.restart_at:
+            self.adapters.clear()
+            raise ConnectionResetError
+        rng, tokens, log_probs = torch.Generator().manual_seed(seed or 0), [], []
+        while len(tokens) < max_tokens and not set(tokens) & set(more["stop_token_ids"]):
+            logits = self.adapters[model](torch.tensor([prompt + tokens])).logits[0, -1].float()
+            among = allowed_token_ids or [*range(len(logits))]
+            own = (logits[among] / (temperature or 1)).log_softmax(0)
+            at = int(own.exp().multinomial(1, generator=rng) if temperature else own.argmax())
+            tokens.append(among[at])
+            log_probs.append(float(own[at]) - self.offset)
+        return {"choices": [{"token_ids": tokens, "logprobs": {"token_logprobs": log_probs}}]}
+
+
+class _Routes(BaseHTTPRequestHandler):
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        try:
+            with self.server.lock:
+                status, answer = 200, getattr(self.server, self.path.removeprefix("/v1/"))(**asked)
+        except ConnectionResetError:
+            return
+        except KeyError as error:
+            status, answer = 404, f"{error} does not exist"
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *parts):
+        pass
+
+
+class Real:
+    """vLLM on the CPU, from the environment that `make vllm` installs."""
+
+    def __init__(self, model, log):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.model, self.log, self.url = model, log, f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        python = Path(__file__).parents[3] / ".venv-vllm/bin/python"
+        options = (
+            f"--host 127.0.0.1 --port {self.port} --model {self.model} --enforce-eager "
+            "--enable-lora --max-lora-rank 8 --logprobs-mode processed_logprobs --max-model-len 512"
+        )
+        variables = dict(
+            pair.split("=")
+            for pair in (
+                "VLLM_NO_USAGE_STATS=1",
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True",
+                "VLLM_CPU_KVCACHE_SPACE=1",
+                "VLLM_HOST_IP=127.0.0.1",
+                "GLOO_SOCKET_IFNAME=lo",
+                "VLLM_CPU_OMP_THREADS_BIND=nobind",
+                "HF_HUB_OFFLINE=1",
+            )
+        )
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                [python, "-m", "vllm.entrypoints.openai.api_server", *options.split()],
+                env=os.environ | variables,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        eventually(self.cards, 600, 1)
+
+    def cards(self):
+        assert self.process.poll() is None, self.log.read_text()[-3000:]
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/v1/models") as reply:
+            return json.load(reply)["data"]
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
