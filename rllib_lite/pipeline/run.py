@@ -136,11 +136,13 @@ class Run:
     def begin(self, trained: Trained, evaluation: Evaluation | None) -> None:
         """The evaluation is the curve's starting point, and no candidate for the best."""
         first = Checkpoint(iteration=0, state=trained.state, weights_digest=trained.weights_digest)
-        start = {f"start_{name}": own for name, own in evaluation_metrics(evaluation).items()}
-        resolved = self._resolve(trained.resolved)
-        self.store.commit(
-            Progress(checkpoint=first, resolved=resolved, start=start if evaluation else {})
-        )
+        progress = Progress(checkpoint=first, resolved=self._resolve(trained.resolved))
+        if evaluation:
+            start = {f"start_{name}": own for name, own in evaluation_metrics(evaluation).items()}
+            progress = progress.model_copy(
+                update={"start": start, "eval_seconds": evaluation.seconds}
+            )
+        self.store.commit(progress)
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
         """Make an iteration count."""

@@ -124,7 +124,7 @@ def test_a_deadline_holds_without_workers(scripted, in_thread):
 
     def run():
         with pytest.raises(ClusterError, match=r"0.3 s. If it is only slow, raise faults.collect"):
-            scripted("faults.collect_seconds=0.3", at=5, call=freeze)
+            scripted("faults.collect_seconds=0.3", "evaluation.every=null", at=5, call=freeze)
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(run).result() if in_thread else run()

@@ -86,7 +86,10 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
     assert (
         in_a_forms_words(advice) == "give another `name` and `from_run` a/champion, not --from-here"
     )
-    package, only_of_commands = Path(rllib_lite.__file__).parent, {"--port", "--dry-run"}
+    package, only_of_commands = (
+        Path(rllib_lite.__file__).parent,
+        {"--port", "--dry-run", "--adapter"},
+    )
     for path in package.rglob("*.py"):
         if path.parent.name != "cli":
             flags = re.findall(r"(?<=[ (`\"])--[a-z][a-z-]+", in_a_forms_words(path.read_text()))

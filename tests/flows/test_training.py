@@ -31,8 +31,8 @@ def test_a_run_leaves_its_files_and_shows_its_stages_as_tasks(tmp_path):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
     states = task_states(state)
-    first = ["provision", "initialize", "collect 1", "persist 1", "filter 1", "train 1"]
-    assert list(states)[:6] == first
+    first = ["provision", "initialize", "evaluate", "collect 1", "persist 1", "filter 1", "train 1"]
+    assert list(states)[:7] == first
     assert {"evaluate 6", "release"} <= set(states)
     assert set(states.values()) == {"Completed"}
 
@@ -52,7 +52,7 @@ def test_an_environment_that_always_raises_is_retried_and_then_fails_the_run(tmp
     config = small("env.id=toy_envs:Broken", "env.kwargs.how=raises", "faults.retries=2")
     with pytest.raises(EnvError, match=r"(?s)collector rank 0.*seed \d+.*toy_envs.py.*is closed"):
         train(config, tmp_path)
-    assert caplog.text.count("collect 1 failed, and is tried again") == 2
+    assert caplog.text.count("evaluate failed, and is tried again") == 2
 
 
 def test_a_fault_of_the_input_is_not_retried(tmp_path, caplog):
@@ -67,6 +67,6 @@ def test_a_fault_of_the_input_is_not_retried(tmp_path, caplog):
 def test_a_sources_own_stages_are_tasks_too(tmp_path):
     config = small("iterations=1", "dynamics.rollouts=10", recipe="pendulum-dyna")
     state = train(config, tmp_path, return_state=True)
-    assert list(task_states(state))[2:8] == [
+    assert list(task_states(state))[3:9] == [
         f"{stage} 1" for stage in ("collect", "persist", "filter", "fit", "imagine", "train")
     ]

@@ -170,8 +170,8 @@ def test_a_full_disk_fails_clearly_and_the_run_goes_on_later(tmp_path, monkeypat
 
 
 def test_retention_remembers_the_best_across_restarts(tmp_path, train_until, monkeypatch):
-
-    score, returns = Scorer.score, iter([9.0, 5.0, 1.0, 1.0])
+    # The first weights are never the best.
+    score, returns = Scorer.score, iter([99.0, 9.0, 5.0, 1.0, 1.0])
     monkeypatch.setattr(
         Scorer,
         "score",
