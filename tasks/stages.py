@@ -13,7 +13,7 @@ from rllib_lite.errors import in_brief
 from rllib_lite.jobs.evaluation import EvaluationJob
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.run import Run
-from rllib_lite.pipeline.stages import P, R, directly
+from rllib_lite.pipeline.stages import P, R, directly, initialize
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CURVE
@@ -43,7 +43,7 @@ class AsTasks:
     ) -> R:
         if stage not in self._tasks:
             reporting = functools.wraps(stage)(lambda *a, **k: reported(stage(*a, **k)))
-            name = stage.__name__ + (" {iteration}" if iteration else "")
+            name = stage.__name__ + ("" if stage is initialize else " {iteration}")
             self._tasks[stage] = StoppableTask(reporting, task_run_name=name, **self._options)
         return self._tasks[stage](iteration, *args, **kwargs)
 

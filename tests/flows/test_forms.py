@@ -90,6 +90,12 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
         Path(rllib_lite.__file__).parent,
         {"--port", "--dry-run", "--adapter"},
     )
+    only_of_commands |= {
+        "--enable-lora",
+        "--max-lora-rank",
+        "--logprobs-mode",
+        "--served-model-name",
+    }
     for path in package.rglob("*.py"):
         if path.parent.name != "cli":
             flags = re.findall(r"(?<=[ (`\"])--[a-z][a-z-]+", in_a_forms_words(path.read_text()))

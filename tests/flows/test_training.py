@@ -31,7 +31,15 @@ def test_a_run_leaves_its_files_and_shows_its_stages_as_tasks(tmp_path):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
     states = task_states(state)
-    first = ["provision", "initialize", "evaluate", "collect 1", "persist 1", "filter 1", "train 1"]
+    first = [
+        "provision",
+        "initialize",
+        "evaluate 0",
+        "collect 1",
+        "persist 1",
+        "filter 1",
+        "train 1",
+    ]
     assert list(states)[:7] == first
     assert {"evaluate 6", "release"} <= set(states)
     assert set(states.values()) == {"Completed"}
@@ -52,7 +60,7 @@ def test_an_environment_that_always_raises_is_retried_and_then_fails_the_run(tmp
     config = small("env.id=toy_envs:Broken", "env.kwargs.how=raises", "faults.retries=2")
     with pytest.raises(EnvError, match=r"(?s)collector rank 0.*seed \d+.*toy_envs.py.*is closed"):
         train(config, tmp_path)
-    assert caplog.text.count("evaluate failed, and is tried again") == 2
+    assert caplog.text.count("evaluate 0 failed, and is tried again") == 2
 
 
 def test_a_fault_of_the_input_is_not_retried(tmp_path, caplog):
