@@ -6,14 +6,14 @@ LANGUAGE := PYTHONPATH=$(CURDIR)/benchmarks $(BIN)/python benchmarks/language
 
 .PHONY: install demo test lint format learning learning-llm packaging chaos kuberay ui schedules infra
 .PHONY: endurance scaling bench bench-overheads bench-learner bench-llm bench-pixels bench-replay
-.PHONY: vllm gpu-check filter-trial
+.PHONY: vllm gpu-check filter-trial s3 bench-s3 bench-sweep
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
-		-e '.[atari,box2d,kubernetes,llm,minari,mlflow,mujoco,onnx,tensorboard,wandb,dev]'
+		-e '.[atari,box2d,kubernetes,llm,minari,mlflow,mujoco,onnx,s3,tensorboard,wandb,dev]'
 	# On all cores, where pip takes one. Some packages ship files that do not compile.
 	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib rllib_lite flows tasks || true
 	touch $@
@@ -73,6 +73,19 @@ kuberay: install
 	command -v kube-apiserver || test -d .tools/kube || \
 		micromamba create -q -y -p $(CURDIR)/.tools/kube -c conda-forge kubernetes-server etcd
 	PATH="$$PATH:$(CURDIR)/.tools/kube/bin" $(BIN)/pytest -m slow tests/cluster/test_kuberay.py
+
+# Needs SeaweedFS. If `weed` is not on the PATH, micromamba fetches it.
+.tools/s3:
+	command -v weed || micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge seaweedfs
+
+s3: install .tools/s3
+	PATH="$$PATH:$(CURDIR)/.tools/s3/bin" $(BIN)/pytest -m 'slow or not slow' -s tests/storage
+
+bench-s3: install .tools/s3
+	PATH="$$PATH:$(CURDIR)/.tools/s3/bin" PYTHONPATH=tests/support $(BIN)/python benchmarks/object_store.py
+
+bench-sweep: install
+	$(BIN)/python benchmarks/sweep.py
 
 # Needs chromium on the PATH. SCREENSHOTS=docs replaces the manual's pictures.
 ui: install

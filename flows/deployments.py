@@ -202,12 +202,17 @@ def sweep(
         str, Field(description="Its folder inside the runs folder, or else NAME-sweep.")
     ] = "",
     overrides: Overrides = [],
+    parallel: Annotated[
+        int, Field(description="Most members at a time, as far as the cluster has room.")
+    ] = 1,
 ) -> Any:
     """Train a grid of settings with several seeds, and write a report. Retry continues it."""
     config = _config(recipe, config_path, *overrides)
     folder = inside_runs_folder(name, "`name`") if (name := name.strip()) else None
     name_flow_run((folder or default_sweep_dir(config)).name)
-    result = run_sweep(config, parse_grid(list(filter(str.strip, grid))), tuple(seeds), folder)
+    result = run_sweep(
+        config, parse_grid(list(filter(str.strip, grid))), tuple(seeds), folder, parallel
+    )
     if isinstance(result, dict) and result["failed"]:
         return Failed(message=f"{result['failed']} of {len(result['members'])} members failed.")
     return result

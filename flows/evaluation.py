@@ -39,7 +39,7 @@ def _prepared(**request: Any) -> Iterator[Callable[[], EvaluationSummary]]:
 
 @hosted_flow(_prepared, lambda parameters: f"evaluate-{Path(parameters['run_dir']).name}")
 def evaluate(
-    run_dir: Path,
+    run_dir: Path | str,
     episodes: int | None = None,
     problems: Path | None = None,
     best: bool = False,

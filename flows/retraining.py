@@ -20,11 +20,13 @@ from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.retraining import run_tick
 from rllib_lite.pipeline.run import Run
 from rllib_lite.reports.artifacts import tick_summary
+from rllib_lite.storage.places import Location, Place, place
 from rllib_lite.tasks.page import publish
 
 
 @contextlib.contextmanager
-def _prepared(config: Config | str, job_dir: Path, **rules: Any) -> Iterator[None]:
+def _prepared(config: Config | str, job_dir: Location, **rules: Any) -> Iterator[None]:
+    place(job_dir)
     promotion(**rules)
     with prefect_server():
         yield
@@ -33,7 +35,7 @@ def _prepared(config: Config | str, job_dir: Path, **rules: Any) -> Iterator[Non
 @hosted_flow(_prepared, lambda parameters: f"retrain-{Path(parameters['job_dir']).name}")
 def retrain(
     config: Config | str,
-    job_dir: Path,
+    job_dir: Path | str,
     confidence: float = 0.95,
     skip_unchanged: bool = False,
     from_champion: bool = True,
@@ -53,7 +55,7 @@ def retrain(
         return run_retraining(load_config(config), job_dir, rules)
 
 
-def run_retraining(config: Config, job_dir: Path, rules: Promotion) -> dict[str, Any]:
+def run_retraining(config: Config, job_dir: Location, rules: Promotion) -> dict[str, Any]:
     job = Job(job_dir)
     try:
         with supervision.obeying_cancel():
@@ -65,7 +67,7 @@ def run_retraining(config: Config, job_dir: Path, rules: Promotion) -> dict[str,
 
 
 @contextlib.contextmanager
-def announcing_failure(job_dir: Path) -> Iterator[None]:
+def announcing_failure(job_dir: Location) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -78,10 +80,10 @@ class _PrefectHost:
     evaluate = staticmethod(run_evaluation)
     close_dead_flow_run = staticmethod(supervision.close_dead_flow_run)
 
-    def __init__(self, job_dir: Path) -> None:
-        self._name, self.flow_run_id = job_dir.name, flow_run.id
+    def __init__(self, job_dir: Location) -> None:
+        self._name, self.flow_run_id = place(job_dir).name, flow_run.id
 
-    def train(self, run: Run, name: str, start: Path | None) -> None:
+    def train(self, run: Run, name: str, start: Place | None) -> None:
         with supervision.in_subflow():
             train_open_run(run, start, name)
 

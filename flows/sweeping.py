@@ -2,42 +2,54 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect import get_run_logger
 
+from rllib_lite.cluster.nodes import cpu_count, gpu_count
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config, load_config
-from rllib_lite.errors import in_brief
+from rllib_lite.errors import InputError, in_brief
 from rllib_lite.flows.training import train_open_run
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.messages import warnings_shown
 from rllib_lite.hosting.server import prefect_server
 from rllib_lite.hosting.supervision import Cancellation, cancelled, in_subflow, obeying_cancel
+from rllib_lite.jobs.side_by_side import Room, side_by_side
 from rllib_lite.jobs.sweeps import (
     Grid,
     Member,
     default_sweep_dir,
     members_of,
     own_report,
-    owning_sweep_dir,
     refuse_if_all_would_be,
+    sweep_storage,
 )
+from rllib_lite.pipeline.identity import code_for
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.reports.artifacts import sweep_summary
 from rllib_lite.reports.html_report import write_report
+from rllib_lite.storage.places import Location, place
 from rllib_lite.tasks.page import publish
-from rllib_lite.workers.provisioning import shared_cluster
+from rllib_lite.workers.provisioning import shared_cluster, slots_of
 
 _log = logging.getLogger(__name__)
+_MOST_AT_ONCE = 256
 
 
 @contextlib.contextmanager
 def _prepared(
-    config: Config | str, grid: Grid | None, seeds: list[int], sweep_dir: Path | None
+    config: Config | str,
+    grid: Grid | None,
+    seeds: list[int],
+    sweep_dir: Location | None,
+    parallel: int,
 ) -> Iterator[None]:
+    place(sweep_dir or "")
     members_of(load_config(config), grid or {}, seeds, Path())
     with prefect_server():
         yield
@@ -48,33 +60,33 @@ def sweep(
     config: Config | str,
     grid: dict[str, list[Any]] | None = None,
     seeds: tuple[int, ...] = (0, 1, 2),
-    sweep_dir: Path | None = None,
+    sweep_dir: Path | str | None = None,
+    parallel: int = 1,
 ) -> dict[str, Any]:
-    """Train every combination of `grid`'s values with every seed, one after another.
+    """Train every combination of `grid`'s values with every seed, up to `parallel` at a time.
 
     Finished members are not redone, and one that fails does not stop the others. Returns
     `members`, the number that `failed`, the `winners`, and the path of the `report`.
     """
-    return run_sweep(load_config(config), grid or {}, seeds, sweep_dir)
+    return run_sweep(load_config(config), grid or {}, seeds, sweep_dir, parallel)
 
 
 def run_sweep(
-    config: Config, grid: Grid, seeds: tuple[int, ...], named: Path | None
+    config: Config, grid: Grid, seeds: tuple[int, ...], named: Location | None, parallel: int = 1
 ) -> dict[str, Any]:
     """Sweeps with no folder `named` share their config's, and so their finished members."""
-    folder = (named or default_sweep_dir(config)).absolute()
-    members, results = members_of(config, grid, seeds, folder), []
+    if not 1 <= parallel <= _MOST_AT_ONCE:
+        raise InputError(f"parallel is {parallel}; give 1 to {_MOST_AT_ONCE}")
+    folder = place(named or default_sweep_dir(config)).absolute()
+    members, storage = members_of(config, grid, seeds, folder), sweep_storage(folder)
     refuse_if_all_would_be(members)
-    sharing = shared_cluster(folder, *(member.config for member in members))
+    configs = [member.config for member in members]
+    code = code_for(own for own in configs if own.seed == configs[0].seed)
+    sharing = shared_cluster(storage, configs, code, min(parallel, len(members)))
     try:
-        with owning_sweep_dir(folder), warnings_shown(), obeying_cancel(), sharing as cluster:
-            for number, member in enumerate(members):
-                publish("progress", 100 * number / len(members))
-                note = f"{number + 1}/{len(members)}  {member.label}  seed {member.config.seed}"
-                _log.info("%s", note, extra={"news": True})
-                get_run_logger().info("member %s", note)
-                results.append(_run_member(member, cluster))
-            done = [Path(result["run_dir"]) for result in results if result["status"] != "failed"]
+        with storage.hold(), warnings_shown(), obeying_cancel(), sharing as cluster:
+            results = _Members(members, cluster, parallel).run()
+            done = [place(result["run_dir"]) for result in results if result["status"] != "failed"]
             out = folder / "report.html" if named else own_report(folder, members)
             report = write_report(done, out) if done else {}
     except Cancellation:
@@ -91,14 +103,56 @@ def run_sweep(
     return summary
 
 
-def _run_member(member: Member, cluster: Provider) -> dict[str, Any]:
-    try:
-        if member.is_done:
-            member.warn_if_from_older_code()
-        else:
-            with open_run(member.config, member.run_dir, cluster=cluster) as run, in_subflow():
+class _Members:
+    def __init__(self, members: Sequence[Member], cluster: Provider, parallel: int) -> None:
+        self._members, self._cluster, self._parallel = members, cluster, parallel
+        self._opening, self._ended = threading.Lock(), 0
+
+    def run(self) -> list[dict[str, Any]]:
+        jobs = [partial(self._one, at, member) for at, member in enumerate(self._members, 1)]
+        if self._parallel == 1 or all(member.is_done for member in self._members):
+            return [job() for job in jobs]
+        self._cluster.connect()
+        room = Room(self._parallel, cpu_count(), gpu_count())
+        needs = [_needs(member.config, room) for member in self._members]
+        if (fit := room.cpus // min(own.cpus for own in needs)) < min(room.runs, len(jobs)):
+            _log.warning(
+                "The cluster's %d CPUs hold %d members at a time. For more, raise cluster.cpus.",
+                *(room.cpus, fit),
+            )
+        return side_by_side([*zip(jobs, needs, strict=True)], room)
+
+    def _one(self, number: int, member: Member) -> dict[str, Any]:
+        publish("progress", 100 * self._ended / len(self._members))
+        note = f"{number}/{len(self._members)}  {member.label}  seed {member.config.seed}"
+        _log.info("%s", note, extra={"news": True})
+        get_run_logger().info("member %s", note)
+        try:
+            if member.is_done:
+                member.warn_if_from_older_code()
+            else:
+                self._train(member)
+        except Exception as error:
+            _log.warning(
+                "%s failed, and the sweep goes on: %s", member.run_dir.name, in_brief(error)
+            )
+            return member.result() | {"status": "failed", "reason": in_brief(error)}
+        finally:
+            self._ended += 1
+        return member.result()
+
+    def _train(self, member: Member) -> None:
+        """Members in one process would share its random generators, so each role gets its own."""
+        opening = open_run(
+            member.config, member.run_dir, cluster=self._cluster, apart=self._parallel > 1
+        )
+        with contextlib.ExitStack() as stack:
+            with self._opening:  # It tries the environment, which may allow only one instance.
+                run = stack.enter_context(opening)
+            with in_subflow():
                 train_open_run(run, name=member.run_dir.name)
-    except Exception as error:
-        _log.warning("%s failed, and the sweep goes on: %s", member.run_dir.name, in_brief(error))
-        return member.result() | {"status": "failed", "reason": in_brief(error)}
-    return member.result()
+
+
+def _needs(config: Config, room: Room) -> Room:
+    cpus, gpus = slots_of(config)
+    return Room(1, cpus, gpus * (config.learner.device != "cpu" and gpus <= room.gpus))

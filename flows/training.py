@@ -13,8 +13,9 @@ from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.server import prefect_server
 from rllib_lite.hosting.supervision import Cancellation, cancelled, supervised
 from rllib_lite.pipeline.loop import Iteration, advance
-from rllib_lite.pipeline.opening import PathLike, open_run
+from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
+from rllib_lite.storage.places import Location
 from rllib_lite.storage.records import Summary
 from rllib_lite.tasks import stages as tasks
 from rllib_lite.tasks.page import run_page
@@ -47,7 +48,7 @@ def _supervised(run: Run, own: Iteration | None = None) -> Summary:
 
 @contextlib.contextmanager
 def _prepared(
-    config: Config | str, run_dir: Path | None, from_run: Path | None
+    config: Config | str, run_dir: Location | None, from_run: Location | None
 ) -> Iterator[Callable[[], Summary]]:
     """Refuse bad input before anything slow starts, then start Prefect and Ray side by side."""
     with (
@@ -63,7 +64,7 @@ def run_name(config: Config) -> str:
 
 @hosted_flow(_prepared, lambda parameters: run_name(load_config(parameters["config"])))
 def train(
-    config: Config | str, run_dir: Path | None = None, from_run: Path | None = None
+    config: Config | str, run_dir: Path | str | None = None, from_run: Path | str | None = None
 ) -> Summary:
     """Train `config` in `run_dir`, or continue the run that is there. Returns its summary.
 
@@ -74,8 +75,8 @@ def train(
 
 def run_training(
     config: Config | str,
-    run_dir: PathLike | None = None,
-    from_run: PathLike | None = None,
+    run_dir: Location | None = None,
+    from_run: Location | None = None,
     *,
     iteration: Iteration | None = None,
 ) -> Summary:
@@ -88,8 +89,10 @@ def run_training(
         return _supervised(run, iteration)
 
 
-def train_open_run(run: Run, from_run: Path | None = None, name: str | None = None) -> Summary:
+def train_open_run(run: Run, from_run: Location | None = None, name: str | None = None) -> Summary:
     """The flow `train`, for a caller who has opened the run and has a server."""
     # A function, since Prefect takes a plain name for a template.
     flow = train.with_options(flow_run_name=lambda: name) if name else train
-    return flow.doing(partial(_supervised, run))(run.config, run.storage.root, from_run)
+    return flow.doing(partial(_supervised, run))(
+        run.config, str(run.storage.root), str(from_run) if from_run else None
+    )

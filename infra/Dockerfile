@@ -4,6 +4,10 @@
 FROM python:3.11-slim-bookworm
 
 ARG EXTRAS=box2d,llm,tensorboard
+# KubeRay probes a pod with wget, or else asks the agent that the extra kubernetes brings.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends wget \
+    && rm -rf /var/lib/apt/lists/*
 WORKDIR /opt/rllib-lite
 COPY pyproject.toml constraints.txt README.md ./
 COPY flows flows
@@ -12,7 +16,7 @@ COPY infra infra
 COPY rllib_lite rllib_lite
 # PyPI's torch runs on CUDA too. Ray's head asks cloud metadata addresses who it is unless that
 # file is in its home.
-RUN pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]" \
+RUN pip install --no-cache-dir -c constraints.txt ".[kubernetes,s3,${EXTRAS}]" \
     && useradd --create-home --uid 1000 runner \
     && echo '{}' > /home/runner/ray_bootstrap_config.yaml \
     && install -d -o runner /project

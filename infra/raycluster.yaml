@@ -1,8 +1,9 @@
 # The RayCluster that a run with `cluster.kuberay` creates. To change it, copy this file and name
 # the copy in `cluster.kuberay.template`.
 #
-# The run fills in the name and labels, every image that is left empty, the claim and mount path
-# of the volume `runs`, and the replicas, CPUs and GPUs of the first worker group.
+# The run fills in the name and labels, `rayVersion` and every image that is left empty, the claim
+# and mount path of the volume `runs`, and the size of the first worker group. It adds the other
+# settings of `cluster.kuberay` to every pod. With no claim, it takes the volume out.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata: {}
@@ -19,6 +20,7 @@ spec:
               - { name: RAY_USAGE_STATS_ENABLED, value: "0" }
             ports:
               - { name: gcs-server, containerPort: 6379 }
+              - { name: dashboard, containerPort: 8265 }
               - { name: client, containerPort: 10001 }
             resources:
               limits: { cpu: "1", memory: 4Gi }

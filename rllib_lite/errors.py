@@ -83,6 +83,18 @@ class DiskFullError(RunError):
     retryable = False
 
 
+class StoreError(RunError):
+    """An object store stayed away, or refused a request."""
+
+    retryable = False
+
+
+class LeaseLostError(RunError):
+    """Another process has taken a run in an object store over."""
+
+    retryable = False
+
+
 class DamagedFileError(RunError):
     """A file differs from its recorded digest. The flow remakes it instead of retrying."""
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import hashlib
 import importlib.util
+import shutil
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,9 @@ from rllib_lite.import_strings import look_in_working_directory
 
 _NOT_THEIRS = {"rllib_lite", "gymnasium", *sys.stdlib_module_names} - {"__main__"}
 _INSTALLED = {"site-packages", "dist-packages"}
+SHIPPED = ".rllib-lite-code"
+"""Marks the folder in which a cluster's nodes get it."""
+_MOST_SHIPPED_BYTES = 50 * 2**20
 
 
 class SourceFile(NamedTuple):
@@ -39,7 +43,7 @@ def code_of(modules: Iterable[str]) -> Code:
         if (is_installed and name not in named) or not path.is_file():
             continue
         source = path.read_bytes()
-        found[name] = SourceFile(path, hashlib.sha256(source).hexdigest()[:16])
+        found[name] = SourceFile(path, _digest(source))
         new = set() if is_installed else set(_imports(source, spec.parent or "")) - seen
         waiting += sorted(new)
         seen |= new
@@ -55,6 +59,42 @@ def changed_files(code: Code, known: Mapping[str, str]) -> str:
     return ", ".join(
         str(own.path) for name, own in code.items() if known.get(name, own.digest) != own.digest
     )
+
+
+def is_unchanged(code: Code) -> bool:
+    """Whether this machine has the same files at the same paths."""
+    with contextlib.suppress(OSError):
+        return all(_digest(own.path.read_bytes()) == own.digest for own in code.values())
+    return False
+
+
+def pack(code: Code, folder: Path) -> bool:
+    """Copy what is not installed, with all of each package. Returns whether there was any."""
+    tops = {}
+    for name, (path, _) in code.items():
+        if name != "__main__" and _INSTALLED.isdisjoint(path.parts):
+            depth = name.count(".") + (path.stem == "__init__")
+            top = path.parents[depth - 1] if depth else path
+            tops[top.name] = top
+    for top in tops.values():
+        every = [own for own in top.rglob("*") if own.is_file()] if top.is_dir() else [top]
+        files = [
+            own
+            for own in every
+            if not any(part.startswith((".", "__pycache__")) for part in own.relative_to(top).parts)
+        ]
+        is_large = sum(own.stat().st_size for own in files) > _MOST_SHIPPED_BYTES
+        for file in (own for own in files if own.suffix == ".py" or not is_large):
+            (target := folder / file.relative_to(top.parent)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            shutil.copyfile(file, target)
+    (folder / SHIPPED).touch()
+    return bool(tops)
+
+
+def _digest(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:16]
 
 
 def _find(name: str) -> ModuleSpec | None:

@@ -13,6 +13,9 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "RAY_AD
     del os.environ[name]
 PREFECT_HOME = os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="prefect-")
 os.environ["DO_NOT_TRACK"] = "1"
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 HERE = Path(__file__).parent
@@ -60,6 +63,34 @@ def ray_cluster():
     EMBEDDED.start(cpus=8, gpus=2)
     yield
     EMBEDDED.stop()
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    from stores.servers import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch, tmp_path):
+    """The address of an empty folder in a bucket, which this process is set up to reach."""
+    from stores.servers import BUCKET, variables
+
+    for name, value in (variables(s3_port) | {"RLLIB_LITE_CACHE_DIR": tmp_path / "cache"}).items():
+        monkeypatch.setenv(name, str(value))
+    return f"s3://{BUCKET}/{os.urandom(4).hex()}"
+
+
+@pytest.fixture
+def proxy(bucket, s3_port, monkeypatch):
+    """This process reaches the bucket through it."""
+    from stores.servers import Proxy
+
+    with Proxy(s3_port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.variables["AWS_ENDPOINT_URL"])
+        yield proxy
 
 
 @pytest.fixture(scope="session")

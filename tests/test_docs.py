@@ -1,5 +1,6 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
+import json
 import re
 import shutil
 import sys
@@ -13,6 +14,8 @@ from runs import metrics, small
 
 from rllib_lite.agents.language.tools.box import Toolbox
 from rllib_lite.agents.language.tools.forms import PlainForm
+from rllib_lite.cluster.manifests import manifest
+from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.envs.order_execution import OrderExecution
 from rllib_lite.jobs.exports import export_run
 
@@ -128,6 +131,20 @@ def test_the_tool(importable):
     (schema,) = Toolbox(["from_the_docs:price"], 9).schemas
     described = PlainForm().introduce([schema])[0].splitlines()
     assert all(line in (ROOT / "docs/tools.md").read_text() for line in described)
+
+
+def test_rollouts_in_a_bucket(run_examples, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+    train(small("iterations=2"), bucket)
+    assert sorted(run_examples("buckets.md")["returns"](bucket)["policy_version"]) == [0, 1]
+
+
+def test_the_way_to_a_cluster():
+    (section,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/cloud.md").read_text(), re.DOTALL)
+    cluster = small(f"cluster={json.dumps(parse_yaml(section, 'the page')['cluster'])}").cluster
+    assert manifest(cluster.kuberay, "s3://my-bucket/second", cluster.cpus, 0)["spec"][
+        "authOptions"
+    ]
 
 
 def test_the_algorithm(importable):

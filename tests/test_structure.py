@@ -27,7 +27,7 @@ SOURCE = {
         (r"config\.dynamics|[\"']dynamics[\"']", ("pipeline/sources/", "policies/policy")),
         (r"PPOSettings|\.estimator\b(?! without)", ("algorithms/ppo", "algorithms/advantages")),
         (r"\bVLLMEngine\(|\bTransformersEngine\(", ("agents/language/policy",)),
-        (r"LocalStorage", ("storage/__init__", "storage/local", "jobs/champions")),
+        (r"LocalStorage|S3Storage", ("storage/__init__", "storage/local", "storage/s3/storage")),
     ],
 )
 def test_only_a_seam_asks_what_kind_of_run_it_is(question, allowed):

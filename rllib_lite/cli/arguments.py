@@ -5,6 +5,11 @@ from typing import Annotated
 
 import typer
 
+from rllib_lite.config import Config, load_config
+from rllib_lite.config.yaml_text import parse_yaml
+from rllib_lite.errors import InputError
+from rllib_lite.storage.places import Address, place
+
 RecipeOrFile = Annotated[
     str, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe's name or a YAML file.")
 ]
@@ -17,3 +22,13 @@ Best = Annotated[
     bool, typer.Option("--best", help="Take the best-evaluated checkpoint, not the last.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def config_from(source: str, overrides: list[str] | None) -> Config:
+    """`source` may also be the config.yaml of a run in a bucket."""
+    if not isinstance(where := place(source), Address):
+        return load_config(source, *overrides or ())
+    text = where.read_bytes().decode(errors="replace") if where.is_file() else ""
+    if not isinstance(settings := parse_yaml(text, str(where)), dict):
+        raise InputError(f"{where} is no config; give the config.yaml of a run")
+    return load_config(settings, *overrides or ())

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rllib_lite.cli.arguments import Best, Json, Overrides, RecipeOrFile, RunDir
+from rllib_lite.cli.arguments import Best, Json, Overrides, RecipeOrFile, RunDir, config_from
 from rllib_lite.cli.printing import (
     evaluation_text,
     export_text,
@@ -18,12 +18,14 @@ from rllib_lite.cli.printing import (
     transcripts_text,
 )
 from rllib_lite.cli.terminal import Terminal, running_flow, terminal
-from rllib_lite.config import Config, load_config
+from rllib_lite.config import Config
 from rllib_lite.errors import Error, InputError, did_you_mean
 from rllib_lite.hosting.embedded_server import head_start, may_name_a_server
 from rllib_lite.pipeline.identity import default_run_dir, runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import HISTORY
+from rllib_lite.storage.places import Place, place
 
 app = typer.Typer(
     help="Reinforcement learning as a durable pipeline. Try: rllib-lite train cartpole-grpo",
@@ -40,7 +42,7 @@ def train(
     overrides: Overrides = None,
     run_dir: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where the run lives. By default under runs/."),
+        typer.Option(metavar="DIR", help="A folder or s3://BUCKET/PREFIX. By default under runs/."),
     ] = None,
     from_run: Annotated[
         Path | None,
@@ -57,23 +59,24 @@ def train(
 ) -> None:
     """Train a policy. The same command again continues the run."""
     with terminal(as_json) as out:
-        config = load_config(source, *overrides or ())
+        config = config_from(source, overrides)
+        named, origin = (place(own) if own else None for own in (run_dir, from_run))
         if dry_run:
             from rllib_lite.agents import agent_for
             from rllib_lite.pipeline.checks.dry_run import dry_run as plan_of
 
-            root = run_dir or default_run_dir(config, from_run)
-            plan = plan_of(config, root, from_run, bool(run_dir))
+            root = named or default_run_dir(config, origin)
+            plan = plan_of(config, root, origin, bool(named))
             if may_name_a_server():
                 from rllib_lite.hosting.server import check_named_server
 
                 check_named_server()
             out.result(plan, partial(plan_text, config, agent_for(config).step_name))
         else:
-            _train(out, config, run_dir, from_run)
+            _train(out, config, named, origin)
 
 
-def _train(out: Terminal, config: Config, run_dir: Path | None, from_run: Path | None) -> None:
+def _train(out: Terminal, config: Config, run_dir: Place | None, from_run: Place | None) -> None:
     with head_start() as server:
         from rllib_lite.cli.progress import showing_progress
         from rllib_lite.pipeline.opening import open_run
@@ -116,9 +119,9 @@ def show(run_dir: RunDir, as_json: Json = False) -> None:
     """Print where a run stands, or a retraining job's history. Safe while either goes on."""
     with terminal(as_json) as out:
         from rllib_lite.agents import agent_for
-        from rllib_lite.jobs.champions import HISTORY, Job
+        from rllib_lite.jobs.champions import Job
 
-        if (run_dir / HISTORY).is_file():
+        if (place(run_dir) / HISTORY).is_file():
             out.result(Job.of(run_dir).summary(), history_text)
             return
         history = History.of(run_dir)
@@ -159,7 +162,7 @@ def evaluate(
     """Score a run's policy on episodes that training never saw."""
     with terminal(as_json) as out:
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
-        request = run_dir, episodes, problems, best, workers, video, encoding, samples
+        request = str(place(run_dir)), episodes, problems, best, workers, video, encoding, samples
         with out.waiting("evaluating"), head_start() as server:
             from rllib_lite.jobs.evaluation import open_evaluation
 
@@ -224,8 +227,8 @@ def report(
         with out.waiting("drawing"):
             from rllib_lite.reports.html_report import write_report
 
-            written = write_report(run_dirs, path)
-        out.result(written, lambda _: f"Wrote {path}")
+            written = write_report([*map(place, run_dirs)], place(path))
+        out.result(written, lambda _: f"Wrote {place(path)}")
 
 
 @app.command()

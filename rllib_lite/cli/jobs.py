@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from rllib_lite.cli.arguments import Json, Overrides, RecipeOrFile
+from rllib_lite.cli.arguments import Json, Overrides, RecipeOrFile, config_from
 from rllib_lite.cli.printing import history_text, schedule_text, sweep_text, tick_text
 from rllib_lite.cli.progress import showing_runs
 from rllib_lite.cli.terminal import running_flow, terminal
-from rllib_lite.config import load_config
 from rllib_lite.config.schedules import check_comparable, load_schedules, promotion
 from rllib_lite.errors import InputError
 from rllib_lite.hosting.embedded_server import head_start
 from rllib_lite.pipeline.identity import RUNS_VARIABLE, runs_folder
+from rllib_lite.storage.places import place
 
 
 def serve(
@@ -34,7 +34,7 @@ def serve(
     """Start the Prefect UI, and run what is started there or is on a schedule."""
     with terminal(as_json=False) as out:
         schedules = load_schedules(schedules_file) if schedules_file else []
-        if (folder := (runs_dir or runs_folder()).absolute()).is_file():
+        if (folder := place(runs_dir or runs_folder()).absolute()).is_file():
             raise InputError(f"{folder} is a file; give a folder as --runs-dir")
         os.environ[RUNS_VARIABLE] = str(folder)
         with contextlib.ExitStack() as stack:
@@ -82,9 +82,9 @@ def retrain(
 ) -> None:
     """Train a candidate from the champion, and promote it if it is better. One tick, now."""
     with terminal(as_json) as out:
-        check_comparable(config := load_config(source, *overrides or ()))
+        check_comparable(config := config_from(source, overrides))
         promotion(confidence=confidence)
-        folder = job_dir or runs_folder() / f"{config.name}-job"
+        folder = str(place(job_dir or runs_folder() / f"{config.name}-job"))
         out.on_interrupt = "The same command continues the candidate."
         with head_start() as server, showing_runs(out), running_flow(server):
             from rllib_lite import flows
@@ -124,21 +124,25 @@ def sweep(
         typer.Option(metavar="DIR", help="Holds the runs. By default runs/NAME-sweep."),
     ] = None,
     as_json: Json = False,
+    parallel: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Most members at a time, on one cluster.")
+    ] = 1,
 ) -> None:
     """Train a grid of settings with several seeds. The same command again continues it."""
     with terminal(as_json) as out:
         from rllib_lite.jobs.sweeps import members_of, parse_grid
 
-        config, values = load_config(source, *overrides or ()), parse_grid(grid or ())
+        config, values = config_from(source, overrides), parse_grid(grid or ())
         try:
             numbers = tuple(int(seed) for seed in seeds.strip("[]").split(","))
         except ValueError:
             raise InputError(f"--seeds is {seeds}; give whole numbers, such as 0,1,2") from None
         members_of(config, values, numbers, Path())
+        folder = str(place(sweep_dir)) if sweep_dir else None
         out.on_interrupt = "The same command continues the sweep."
         with head_start() as server, showing_runs(out), running_flow(server):
             from rllib_lite import flows
 
-            result = flows.sweep(config, values, numbers, sweep_dir)
+            result = flows.sweep(config, values, numbers, folder, parallel)
         out.result(result, sweep_text)
     raise typer.Exit(bool(result["failed"]))

@@ -11,12 +11,12 @@ from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
 from rllib_lite.reports import wording
 from rllib_lite.storage.layout import CONFIG, CURVE
+from rllib_lite.storage.places import inside, place
 from rllib_lite.storage.records import EvaluationSummary, Summary
 
 
 def _short(path: str | Path) -> str:
-    path, here = Path(path), Path.cwd()
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+    return "." if place(path) == Path.cwd() else inside(place(path), Path.cwd()) or str(place(path))
 
 
 def _table(rows: Mapping[str, str | None]) -> str:
@@ -24,7 +24,7 @@ def _table(rows: Mapping[str, str | None]) -> str:
 
 
 def summary_text(summary: Summary) -> str:
-    root = Path(_short(summary["run_dir"]))
+    root = place(_short(summary["run_dir"]))
     run_dir = shlex.quote(str(root))
     resume = f"rllib-lite train {shlex.quote(str(root / CONFIG))} --run-dir {run_dir}"
     use = (

@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -13,6 +12,7 @@ from rich.table import Column
 
 from rllib_lite.cli.terminal import Terminal
 from rllib_lite.reports.pace import Pace
+from rllib_lite.storage.places import Place
 
 if TYPE_CHECKING:
     from rllib_lite.pipeline.run import Run
@@ -54,7 +54,7 @@ class _Display(logging.Handler):
 
 
 @contextlib.contextmanager
-def showing_progress(out: Terminal, run: "Run", root: Path) -> Iterator[None]:
+def showing_progress(out: Terminal, run: "Run", root: Place) -> Iterator[None]:
     config, done = run.config, run.iteration
     doing = (
         f"Continuing {config.name} after iteration {done}" if done else f"Training {config.name}"
@@ -77,7 +77,8 @@ class _Lines(logging.Handler):
         if getattr(record, "news", False):
             self._out.say(f"{time.strftime('%H:%M:%S')}  {record.getMessage()}")
         elif metrics.get("episodes") and time.monotonic() - self._last_line >= 5 * _LINE_SECONDS:
-            self._out.say("  iteration {iteration}  return {episode_return:.4g}".format(**metrics))
+            line = "  iteration {iteration}  return {episode_return:.4g}".format(**metrics)
+            self._out.say(f"{line}  in {getattr(record, 'run', '')}")
         else:
             return
         self._last_line = time.monotonic()

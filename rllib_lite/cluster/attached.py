@@ -2,10 +2,13 @@
 
 import ipaddress
 import socket
+import tempfile
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from rllib_lite.cluster.connecting import init, is_connected, shutdown
 from rllib_lite.errors import ClusterError, InputError
+from rllib_lite.user_code import Code, pack
 
 _KNOCK_SECONDS = 5
 
@@ -13,15 +16,18 @@ _KNOCK_SECONDS = 5
 class AttachedRay:
     """Only ever disconnects: the cluster goes on."""
 
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, address: str, code: Code | None = None) -> None:
+        self._address, self._code = address, code or {}
         self._was_connected = False
 
     def connect(self) -> None:
         if is_connected():
             return
         try:
-            init(self._address, loopback=self._address != "auto" and self._knock())
+            loopback = self._address != "auto" and self._knock()
+            with tempfile.TemporaryDirectory() as folder:
+                shipped = {"working_dir": folder} if pack(self._code, Path(folder)) else None
+                init(self._address, loopback=loopback, runtime_env=shipped)
         except Exception as error:
             self.release()
             # At first the address is the likely fault. Later it is the cluster, which may return.

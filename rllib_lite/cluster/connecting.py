@@ -75,3 +75,10 @@ def shutdown() -> None:
 
     ray.shutdown()
     worker._worker_logs_enabled = True
+
+
+def forget_token() -> None:
+    """Ray keeps the first token that it sees, and a cluster that is made again has another."""
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    AuthenticationTokenLoader.instance().reset_cache()

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import os
 import secrets
 import shutil
@@ -18,8 +19,18 @@ _OBJECT_STORE_BYTES = 512 * 2**20
 _LONGEST_TEMP_ROOT = 22
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees all of its host's cores, and is held to a quota of their time."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for files in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (
+                int(word) for own in files for word in (cgroup / own).read_text().split()
+            )
+            return min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
 
 
 class EmbeddedRay:

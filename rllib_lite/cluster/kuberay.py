@@ -1,84 +1,50 @@
 """A RayCluster that the run creates on Kubernetes, and deletes at its end."""
 
+import base64
 import contextlib
-import hashlib
 import json
-import math
-import re
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from rllib_lite.cluster.attached import AttachedRay
+from rllib_lite.cluster.connecting import environment, forget_token, is_connected
+from rllib_lite.cluster.manifests import SPEC_DIGEST
+from rllib_lite.cluster.nodes import node_count
 from rllib_lite.config.schema import KubeRayConfig
-from rllib_lite.config.yaml_text import read_yaml
-from rllib_lite.errors import ClusterError, InputError
+from rllib_lite.errors import ClusterError, Error, InputError, LeaseLostError
+from rllib_lite.user_code import Code
 
-_SPEC_DIGEST = "rllib-lite/spec-digest"
 _REQUEST_SECONDS = 20
 _POLL_SECONDS = 0.5
 
 
-def cluster_name(run_dir: Path) -> str:
-    """The same for one run directory, and short enough for the names that KubeRay derives."""
-    readable = re.sub(r"[^a-z0-9]+", "-", run_dir.name.lower())[:20].strip("-") or "run"
-    return f"rl-{readable}-{hashlib.sha256(bytes(run_dir.resolve())).hexdigest()[:10]}"
-
-
-def manifest(config: KubeRayConfig, run_dir: Path, cpus: int, gpus: int) -> dict[str, Any]:
-    """The template, filled in. The CPUs and GPUs are shared out over the nodes, rounding up."""
-    if not run_dir.is_relative_to(config.mount_path):
-        raise InputError(
-            f"the run directory {run_dir} is outside cluster.kuberay.mount_path, "
-            f"{config.mount_path}, so the workers would not see it; give a --run-dir inside"
-        )
-    path = Path(config.template or Path(__file__).with_name("raycluster.yaml"))
-    body = read_yaml(path)
-    try:
-        groups = body["spec"]["workerGroupSpecs"]
-        for group in (body["spec"]["headGroupSpec"], *groups):
-            _fill_pod(group["template"]["spec"], config)
-        groups[0].update(replicas=config.nodes, minReplicas=config.nodes, maxReplicas=config.nodes)
-        resources = groups[0]["template"]["spec"]["containers"][0].setdefault("resources", {})
-        for name, total in (("cpu", cpus), ("nvidia.com/gpu", gpus)):
-            for side in ("limits", "requests") if total else ():
-                resources.setdefault(side, {})[name] = str(math.ceil(total / config.nodes))
-        metadata = body.setdefault("metadata", {})
-        metadata["name"] = cluster_name(run_dir)
-        metadata.setdefault("labels", {})["app.kubernetes.io/managed-by"] = "rllib-lite"
-        digest = hashlib.sha256(json.dumps(body["spec"], sort_keys=True).encode()).hexdigest()
-        metadata.setdefault("annotations", {})[_SPEC_DIGEST] = digest
-    except (LookupError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{path} is not a RayCluster with a head and a worker group ({error!r}); "
-            "start from infra/raycluster.yaml"
-        ) from None
-    return body
-
-
-def _fill_pod(pod: dict[str, Any], config: KubeRayConfig) -> None:
-    for container in pod["containers"]:
-        container["image"] = container.get("image") or config.image
-        for mount in container.get("volumeMounts", ()):
-            if mount["name"] == "runs":
-                mount["mountPath"] = config.mount_path
-    for volume in pod.get("volumes", ()):
-        if volume["name"] == "runs" and "persistentVolumeClaim" in volume:
-            volume["persistentVolumeClaim"]["claimName"] = config.volume_claim
-
-
 class KubeRay:
-    def __init__(self, config: KubeRayConfig, body: dict[str, Any], timeout: float) -> None:
+    def __init__(
+        self,
+        config: KubeRayConfig,
+        body: dict[str, Any],
+        timeout: float,
+        code: Code,
+        is_lost: Callable[[], bool],
+    ) -> None:
         self._config, self._body, self._timeout = config, body, timeout
-        self._name = body["metadata"]["name"]
-        self._api = _custom_objects(config)
-        self._attached: AttachedRay | None = None
+        self._name, self._code, self._is_lost = body["metadata"]["name"], code, is_lost
+        self._objects, self._core = _clients(config)
+        self._connection = contextlib.ExitStack()
         self._exists = False
 
     def connect(self) -> None:
+        """Waits for all pods. The operator is slow to notice a lost one, so Ray is asked too."""
         deadline = time.monotonic() + self._timeout
-        while not (address := _client_address(found := self._ensure())):
+        while True:
+            if address := _client_address(found := self._ensure(), self._config.nodes):
+                # A connection that works stays, since other members of a sweep are using it.
+                if not (is_connected() and node_count()):
+                    self._attach(address, found)
+                if node_count() > self._config.nodes:
+                    return
             if time.monotonic() > deadline:
                 raise ClusterError(
                     f"RayCluster {self._name} was not ready after {self._timeout:g} s "
@@ -86,10 +52,26 @@ class KubeRay:
                     f"raycluster {self._name}`, or raise faults.provision_seconds"
                 )
             time.sleep(_POLL_SECONDS)
-        self._detach()  # The head may be a new pod, even at the same address.
-        self._attached = AttachedRay(address)
+
+    def release(self) -> None:
+        self._connection.close()
+        is_ours = True
+        with contextlib.suppress(Error):  # A store that is away is no reason to keep paying.
+            is_ours = not (self._exists and self._is_lost())
+        if self._exists and is_ours:
+            self._request("delete", self._name)
+        self._exists = False
+
+    def _attach(self, address: str, cluster: dict[str, Any]) -> None:
+        self._connection.close()
+        if token := self._token(cluster):
+            variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+            self._connection.enter_context(environment(variables))
+            forget_token()
+        attached = AttachedRay(address, self._code)
+        self._connection.callback(attached.release)
         try:
-            self._attached.connect()
+            attached.connect()
         except InputError as error:
             raise ClusterError(
                 f"RayCluster {self._name} is ready, but cannot attach to Ray at {address}: "
@@ -97,39 +79,53 @@ class KubeRay:
                 "where it reaches the cluster's pods"
             ) from None
 
-    def release(self) -> None:
-        self._detach()
-        if self._exists:
-            self._request("delete", self._name)
-            self._exists = False
-
-    def _detach(self) -> None:
-        attached, self._attached = self._attached, None
-        if attached:
-            attached.release()
+    def _token(self, cluster: dict[str, Any]) -> str | None:
+        """The operator keeps it in a Secret."""
+        options = cluster["spec"].get("authOptions")
+        if options is None or options.get("mode", "token") != "token":
+            return None
+        name, namespace = options.get("secretName") or self._name, self._config.namespace
+        secret = self._asking(
+            f"get the Secret {name}", partial(self._core.read_namespaced_secret, name, namespace)
+        )
+        if not (secret and (token := (secret.data or {}).get("auth_token"))):
+            raise ClusterError(f"the Secret {name} in the namespace {namespace} has no auth_token")
+        return base64.b64decode(token).decode()
 
     def _ensure(self) -> dict[str, Any]:
         """The run's cluster, which a killed process may have left. Empty while it is replaced."""
+        if self._is_lost():
+            raise LeaseLostError(
+                f"another process has taken over the run and RayCluster {self._name}"
+            )
         found = self._request("get", self._name) or self._request("create", self._body)
         self._exists = True
-        metadata, wanted = found["metadata"], self._body["metadata"]["annotations"][_SPEC_DIGEST]
+        metadata, wanted = found["metadata"], self._body["metadata"]["annotations"][SPEC_DIGEST]
         if metadata.get("deletionTimestamp"):
             return {}
-        if metadata.get("annotations", {}).get(_SPEC_DIGEST) != wanted:
+        if metadata.get("annotations", {}).get(SPEC_DIGEST) != wanted:
             self._request("delete", self._name)
             return {}
+        if "authOptions" in self._body["spec"] and "authOptions" not in found["spec"]:
+            raise InputError(  # Kubernetes drops what the operator's schema lacks, without a word.
+                "this KubeRay has no token mode; upgrade it to 1.5.1 or later, or turn "
+                "cluster.kuberay.token_auth off"
+            )
         return found
 
     def _request(self, verb: str, subject: Any) -> Any:
+        call = getattr(self._objects, f"{verb}_namespaced_custom_object")
+        where = ("ray.io", "v1", self._config.namespace, "rayclusters")
+        return self._asking(f"{verb} RayCluster {self._name}", partial(call, *where, subject))
+
+    def _asking(self, doing: str, call: Callable[..., Any]) -> Any:
         from kubernetes.client import ApiException
 
-        call = getattr(self._api, f"{verb}_namespaced_custom_object")
-        where = ("ray.io", "v1", self._config.namespace, "rayclusters")
-        doing = f"{verb} RayCluster {self._name} in the namespace {self._config.namespace}"
+        doing += f" in the namespace {self._config.namespace}"
         try:
-            return call(*where, subject, _request_timeout=_REQUEST_SECONDS)
+            return call(_request_timeout=_REQUEST_SECONDS)
         except ApiException as error:
-            if error.status == 404 and verb != "create":
+            if error.status == 404 and not doing.startswith("create"):
                 return None
             said = error.reason
             with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -141,7 +137,7 @@ class KubeRay:
             raise ClusterError(f"Kubernetes could not be reached to {doing}: {error}") from None
 
 
-def _custom_objects(config: KubeRayConfig) -> Any:
+def _clients(config: KubeRayConfig) -> tuple[Any, Any]:
     try:
         import kubernetes
     except ImportError:
@@ -161,14 +157,15 @@ def _custom_objects(config: KubeRayConfig) -> Any:
                 f"cluster.kuberay found no Kubernetes credentials ({error}); set KUBECONFIG, or "
                 "run in a pod with a service account"
             ) from None
-    return kubernetes.client.CustomObjectsApi(kubernetes.client.ApiClient(settings))
+    client = kubernetes.client.ApiClient(settings)
+    return kubernetes.client.CustomObjectsApi(client), kubernetes.client.CoreV1Api(client)
 
 
 def _conditions(cluster: dict[str, Any]) -> Iterator[dict[str, str]]:
     yield from cluster.get("status", {}).get("conditions", ())
 
 
-def _client_address(cluster: dict[str, Any]) -> str | None:
+def _client_address(cluster: dict[str, Any], nodes: int) -> str | None:
     status = cluster.get("status", {})
     true = {
         condition["type"] for condition in _conditions(cluster) if condition["status"] == "True"
@@ -179,6 +176,9 @@ def _client_address(cluster: dict[str, Any]) -> str | None:
         if true
         else status.get("state") == "ready"
     )
+    # `RayClusterProvisioned` stays true while a pod is replaced. A count of 0 is left out.
+    if true and "desiredWorkerReplicas" in status:
+        ready = ready and status.get("readyWorkerReplicas", 0) >= nodes
     host, port = status.get("head", {}).get("serviceIP"), status.get("endpoints", {}).get("client")
     if not (ready and host):
         return None
@@ -189,4 +189,6 @@ def _waiting_for(cluster: dict[str, Any]) -> str:
     messages = [
         condition["message"] for condition in _conditions(cluster) if condition.get("message")
     ]
+    if wanted := (status := cluster.get("status", {})).get("desiredWorkerReplicas"):
+        messages.append(f"{status.get('readyWorkerReplicas', 0)} of {wanted} workers are ready")
     return "; ".join(messages) or "the operator has reported nothing"

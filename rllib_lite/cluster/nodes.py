@@ -12,6 +12,22 @@ def gpu_count() -> int:
     return int(ray.cluster_resources().get("GPU", 0))
 
 
+def cpu_count() -> int:
+    import ray
+
+    return int(ray.cluster_resources().get("CPU", 0))
+
+
+def node_count() -> int:
+    """Those that are alive, the head among them. 0 if it does not answer."""
+    import ray
+
+    try:
+        return sum(node["Alive"] for node in ray.nodes())
+    except Exception:
+        return 0
+
+
 def try_on_nodes(
     steps: Sequence[Callable[[], object]], timeout: float
 ) -> dict[str, tuple[int, str]]:

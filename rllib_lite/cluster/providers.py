@@ -1,14 +1,31 @@
 """Where a run's Ray comes from."""
 
-from pathlib import Path
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from rllib_lite.cluster.attached import AttachedRay
 from rllib_lite.cluster.connecting import is_connected
 from rllib_lite.cluster.embedded import EMBEDDED, usable_cores
-from rllib_lite.cluster.kuberay import KubeRay, manifest
+from rllib_lite.cluster.kuberay import KubeRay
+from rllib_lite.cluster.manifests import manifest
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError
+from rllib_lite.user_code import Code
+
+
+@dataclass(frozen=True)
+class Needs:
+    folder: str
+    """Of the run, job or sweep that the cluster is for."""
+    cpus: int
+    gpus: int
+    """How many processes of one run reserve a CPU, and how many could use a GPU."""
+    code: Code
+    is_lost: Callable[[], bool]
+    """Whether another process has taken the folder over, and with it the cluster."""
+    at_once: int = 1
 
 
 class Provider(Protocol):
@@ -44,14 +61,14 @@ class Lent(CallersRay):
     """Another's cluster, which a run may bring up or replace but does not release."""
 
     def __init__(self, owner: Provider) -> None:
-        self._owner = owner
+        self._owner, self._connecting = owner, threading.Lock()
 
     def connect(self) -> None:
-        self._owner.connect()
+        with self._connecting:
+            self._owner.connect()
 
 
-def choose_provider(config: Config, run_dir: Path, slots: int, gpu_slots: int) -> Provider:
-    """`slots` is how many processes will each reserve a CPU, and `gpu_slots` could use a GPU."""
+def choose_provider(config: Config, needs: Needs) -> Provider:
     cluster = config.cluster
     if is_connected():
         if cluster.kuberay or cluster.address not in (None, "auto", _connected_address()):
@@ -61,13 +78,17 @@ def choose_provider(config: Config, run_dir: Path, slots: int, gpu_slots: int) -
             )
         return CallersRay()
     if cluster.address:
-        return AttachedRay(cluster.address)
+        return AttachedRay(cluster.address, needs.code)
     if cluster.kuberay:
-        gpus = cluster.gpus or gpu_slots * (config.learner.device == "cuda")
-        body = manifest(cluster.kuberay, run_dir, cluster.cpus or slots, gpus)
-        return KubeRay(cluster.kuberay, body, config.faults.provision_seconds)
+        gpus = cluster.gpus or needs.gpus * needs.at_once * (config.learner.device == "cuda")
+        body = manifest(
+            cluster.kuberay, needs.folder, cluster.cpus or needs.cpus * needs.at_once, gpus
+        )
+        return KubeRay(
+            cluster.kuberay, body, config.faults.provision_seconds, needs.code, needs.is_lost
+        )
     # Ray's CPUs are only a count: more workers than cores suit environments that mostly wait.
-    return OwnRay(cluster.cpus or max(slots, usable_cores()), cluster.gpus)
+    return OwnRay(cluster.cpus or max(needs.cpus, usable_cores()), cluster.gpus)
 
 
 def _connected_address() -> str:

@@ -1,17 +1,13 @@
 """The settings of a language-model agent."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from rllib_lite.config.kinds import Operating, Steering
-from rllib_lite.config.section import Section
+from rllib_lite.config.section import Section, Texts
 from rllib_lite.import_strings import is_import_string
 
-Texts = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
 _TEMPLATE_CALL = {"messages", "conversation", "tools", "tokenize", "chat_template"}
 
 

@@ -28,7 +28,7 @@ from rllib_lite.config.filtering import FilterConfig
 from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.config.offline import OfflineConfig
-from rllib_lite.config.section import NAME_PATTERN, Section, named_or_imported
+from rllib_lite.config.section import NAME_PATTERN, Section, Texts, named_or_imported
 from rllib_lite.import_strings import is_import_string
 
 CONFIG_VERSION = 1
@@ -166,12 +166,26 @@ class FaultsConfig(Section):
 class KubeRayConfig(Section):
     image: str = Field(min_length=1)
     """An image with this Python, Ray and rllib-lite, and with the environment."""
-    volume_claim: str = Field(min_length=1)
-    """A ReadWriteMany PersistentVolumeClaim that holds the run directory."""
+    volume_claim: str | None = Field(None, min_length=1)
+    """A ReadWriteMany PersistentVolumeClaim that holds the run directory, unless a bucket does."""
     mount_path: str = "/runs"
     """Where the flow's own machine, and so every node, mounts that volume."""
     nodes: int = Field(1, ge=1)
     """Worker pods. `cluster.cpus` and `cluster.gpus` are shared out over them."""
+    memory: str | None = Field(None, pattern=r"^\d+(\.\d+)?[MGT]i?$")
+    """Of each worker pod, such as 16Gi. By default the template's."""
+    node_selector: dict[str, str] = Field({})
+    """Labels that the pods' nodes must have."""
+    tolerations: tuple[dict[str, JsonValue], ...] = ()
+    """The pods' tolerations, as Kubernetes writes them."""
+    service_account: str | None = None
+    """That of the pods."""
+    secrets: Texts = ()
+    """Names of Secrets whose keys become the pods' variables, such as the `AWS_*` ones."""
+    image_pull_secrets: Texts = ()
+    """Names of Secrets for the image's registry."""
+    token_auth: bool = False
+    """Have the operator put the cluster behind a token. Needs KubeRay 1.5.1 or later."""
     namespace: str = "default"
     """Where the RayCluster is created."""
     context: str | None = None

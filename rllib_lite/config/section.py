@@ -1,15 +1,20 @@
 """What all sections of a config share."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from rllib_lite.errors import did_you_mean
 from rllib_lite.import_strings import is_import_string
 
 NAME_PATTERN = r"^\w[\w.-]{0,79}$"
 """What can name a folder."""
+Texts = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+"""A list, or one alone."""
 
 
 class Section(BaseModel):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-from pathlib import Path
 from typing import Any
 from uuid import UUID
 
@@ -14,9 +13,9 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.runtime import flow_run
 
 from rllib_lite.errors import InputError, did_you_mean
-from rllib_lite.jobs.champions import CHAMPION
 from rllib_lite.pipeline.identity import inside_runs_folder, runs_folder
-from rllib_lite.storage.layout import CHECKPOINTS, JOURNAL
+from rllib_lite.storage.layout import CHAMPION, CHECKPOINTS, HISTORY, JOURNAL
+from rllib_lite.storage.places import Place, followed, inside, modified, place
 
 _LABEL = "rllib-lite.run-dir"
 _MOST_LISTED = 20
@@ -49,15 +48,15 @@ def name_flow_run(name: str) -> None:
             client.set_flow_run_name(flow_run.id, name)
 
 
-def record_run_dir(client: SyncPrefectClient, root: Path) -> None:
+def record_run_dir(client: SyncPrefectClient, root: Place) -> None:
     client.update_flow_run_labels(UUID(flow_run.id), {_LABEL: str(root)})
 
 
-def find_run(name: str, key: str) -> Path:
+def find_run(name: str, key: str) -> Place:
     """What the field `key` names: a path inside the runs folder, or a flow run that trained."""
     refusal = None
     try:
-        if (path := inside_runs_folder(name, key)).exists():
+        if followed(path := inside_runs_folder(name, key)).exists():
             return path
     except InputError as error:
         refusal = error
@@ -65,7 +64,7 @@ def find_run(name: str, key: str) -> Path:
         either = {"operator": "or_", "name": {"any_": [name]}, "tags": {"all_": [name]}}
         named = FlowRunFilter.model_validate(either)
         labels = [run.labels.get(_LABEL) for run in client.read_flow_runs(flow_run_filter=named)]
-    found = sorted({Path(str(label)) for label in labels if label and Path(str(label)).exists()})
+    found = [own for own in map(place, sorted({str(one) for one in labels if one})) if own.exists()]
     if len(found) == 1:
         return found[0]
     if found:
@@ -80,22 +79,20 @@ def find_run(name: str, key: str) -> Path:
     raise InputError(f"{refusal or unknown}.{did_you_mean(name, names)} {known}")
 
 
-def latest_run() -> Path:
+def latest_run() -> Place:
     for run in _runs():
-        if any(run.glob(f"{CHECKPOINTS}/*")):
+        if any(followed(run).glob(f"{CHECKPOINTS}/*")):
             return run
     raise InputError(f"no run in {runs_folder()} has a checkpoint; train one first")
 
 
-def _runs() -> list[Path]:
+def _runs() -> list[Place]:
     """With the champions, and the last to be written first."""
-    journals = [
-        *runs_folder().glob(f"*/{JOURNAL}"),
-        *runs_folder().glob(f"*/{CHAMPION}/{JOURNAL}"),
-    ]
-    return [path.parent for path in sorted(journals, key=lambda path: -path.stat().st_mtime)]
+    runs = [journal.parent for journal in runs_folder().glob(f"*/{JOURNAL}")]
+    champions = (history.parent / CHAMPION for history in runs_folder().glob(f"*/{HISTORY}"))
+    runs += [own for own in champions if (followed(own) / JOURNAL).is_file()]
+    return sorted(runs, key=lambda run: -modified(followed(run) / JOURNAL))
 
 
-def _as_name(run: Path) -> str:
-    run, folder = run.absolute(), runs_folder().absolute()
-    return str(run.relative_to(folder) if run.is_relative_to(folder) else run)
+def _as_name(run: Place) -> str:
+    return inside(run.absolute(), runs_folder().absolute()) or str(run.absolute())

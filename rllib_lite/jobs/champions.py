@@ -12,21 +12,19 @@ import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.comparison import Comparison
-from rllib_lite.storage import layout
+from rllib_lite.storage import layout, storage_at
 from rllib_lite.storage.history import History
-from rllib_lite.storage.local import LocalStorage
-from rllib_lite.storage.lock import file_lock, hold_lock
+from rllib_lite.storage.layout import CANDIDATES, CHAMPION, CHAMPIONS, HISTORY
+from rllib_lite.storage.places import Location, Place, place
 from rllib_lite.storage.records import Record
 
 HISTORY_VERSION = 2
-HISTORY, CHAMPION, CHAMPIONS, CANDIDATES = "history.json", "champion", "champions", "candidates"
 
 
 class Tick(Record):
@@ -76,14 +74,16 @@ class Ledger(BaseModel):
 
 
 class Job:
-    def __init__(self, root: Path) -> None:
-        self.root = root.absolute()
-        self._storage = LocalStorage(self.root)
+    def __init__(self, root: Location) -> None:
+        self.storage = storage_at(root)
+        self.root = self.storage.root
 
     @classmethod
-    def of(cls, folder: Path) -> Job:
+    def of(cls, folder: Location) -> Job:
         """Given the job's folder or its champion."""
-        root = folder.parent if folder.name == CHAMPION and folder.is_symlink() else folder
+        root = folder = place(folder)
+        if folder.name == CHAMPION and (folder.parent / HISTORY).is_file():
+            root = folder.parent
         if not (root / HISTORY).is_file():
             raise InputError(
                 f"{folder} has no {HISTORY}; give the folder of a retraining job, such as "
@@ -94,13 +94,13 @@ class Job:
     @contextlib.contextmanager
     def ticking(self) -> Iterator[None]:
         """Be the only tick. The system drops the lock of one that is killed."""
-        names = {name for name in self._storage.names() if name[0] != "."}
+        names = {name for name in self.storage.names() if name[0] != "."}
         if names and HISTORY not in names:
             raise InputError(
                 f"{self.root} holds other files and no {HISTORY}; give the retraining job a new "
                 "name or an empty folder"
             )
-        with hold_lock(self.root):
+        with self.storage.hold():
             with self.editing():
                 pass
             yield
@@ -125,17 +125,17 @@ class Job:
     @contextlib.contextmanager
     def editing(self) -> Iterator[Ledger]:
         """Under a lock of its own, so that a rollback need not wait for a tick's training."""
-        with self._storage.writing(HISTORY), file_lock(self.root / ".history.lock"):
+        with self.storage.exclusively(".history.lock") as storage:
             yield (ledger := self.read())
             ledger.version = HISTORY_VERSION
-            self._storage.write(HISTORY, ledger.model_dump_json(indent=1).encode())
+            storage.write(HISTORY, ledger.model_dump_json(indent=1).encode())
             if ledger.champion:
-                self._storage.point(CHAMPION, f"{CHAMPIONS}/{ledger.champion:06}")
+                storage.point(CHAMPION, f"{CHAMPIONS}/{ledger.champion:06}")
 
-    def candidate(self, tick: int) -> Path:
+    def candidate(self, tick: int) -> Place:
         return self.root / CANDIDATES / f"{tick:06}"
 
-    def champion(self, tick: int) -> Path:
+    def champion(self, tick: int) -> Place:
         return self.root / CHAMPIONS / f"{tick:06}"
 
     def describe(self, entry: Event) -> dict[str, Any]:
@@ -161,9 +161,9 @@ class Job:
         kept = [progress.checkpoint.state, history.final_evaluation.results]
         for file in (*kept, *([data.evaluation.file] if data.evaluation else [])):
             copy = partial(shutil.copyfile, history.storage.fetch(file))
-            self._storage.write(f"{folder}/{file.path}", copy)
-        copy = partial(shutil.copyfile, history.storage.root / layout.CONFIG)
-        self._storage.write(f"{folder}/{layout.CONFIG}", copy)
+            self.storage.write(f"{folder}/{file.path}", copy)
+        config = (history.storage.root / layout.CONFIG).read_bytes()
+        self.storage.write(f"{folder}/{layout.CONFIG}", config)
         alone = progress.model_dump() | {"batches": [], "best_iteration": progress.iteration}
         entries = (
             history.settings | {"champion": True, "start": None},
@@ -171,12 +171,12 @@ class Job:
             history.status,
         )
         journal = "".join(f"{json.dumps(entry)}\n" for entry in entries)
-        self._storage.write(f"{folder}/{layout.JOURNAL}", journal.encode())
+        self.storage.write(f"{folder}/{layout.JOURNAL}", journal.encode())
 
     def prune(self, keep: int) -> None:
         """Delete all but the latest candidates' run directories. Champions stay."""
-        for name in [name for name in self._storage.names(CANDIDATES) if name.isdecimal()][:-keep]:
-            self._storage.remove(f"{CANDIDATES}/{name}")
+        for name in [name for name in self.storage.names(CANDIDATES) if name.isdecimal()][:-keep]:
+            self.storage.remove(f"{CANDIDATES}/{name}")
 
     def roll_back(self, to: int | None) -> None:
         """To the champion of tick `to`, by default the one that the present champion beat."""

@@ -19,12 +19,12 @@ from rllib_lite.pipeline.checks.limits import RESULT_BYTES, WORKER_BYTES, check_
 from rllib_lite.pipeline.checks.trial import Trial, look_at_environment
 from rllib_lite.pipeline.datasets import import_problems, warn_of_overlap
 from rllib_lite.pipeline.evaluation import Plan, Scorer
-from rllib_lite.pipeline.opening import PathLike
 from rllib_lite.problems.data_set import DataSet
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
+from rllib_lite.storage.places import Location, Place
 from rllib_lite.storage.records import EvaluationSummary
 from rllib_lite.storage.state_files import Blueprint, read_blueprint
 from rllib_lite.user_code import changed_files
@@ -84,16 +84,16 @@ class EvaluationJob:
 
 @contextlib.contextmanager
 def open_evaluation(
-    run_dir: PathLike,
+    run_dir: Location,
     episodes: int | None = None,
-    problems: PathLike | None = None,
+    problems: Location | None = None,
     best: bool = False,
     workers: int | None = None,
     video: bool = False,
     encoding: str | None = None,
     samples: int | None = None,
     *,
-    rival: Path | None = None,
+    rival: Place | None = None,
     cluster: Provider | None = None,
 ) -> Iterator[EvaluationJob]:
     """Check the request and read its problems, before anything slow starts.
@@ -128,20 +128,20 @@ def open_evaluation(
         weights = storage.write(
             f"{own}/weights", player.storage.read(checkpoint.state), flush=False
         )
-        _check_fit(player, read_blueprint(storage.root / weights.path), trial, rival)
+        _check_fit(player, read_blueprint(storage.fetch(weights)), trial, rival)
         chosen, training = history.data.evaluation, history.data.training
         if problems is not None:
             data_set = DataSet.find(str(problems), "problems", encoding)
             (chosen,) = import_problems(storage, data_set, f"{own}/problems")
             if training and not history.storage.damage(training.file):
-                warn_of_overlap(
-                    history.storage.root / training.file.path, storage.root / chosen.file.path
-                )
+                warn_of_overlap(history.storage.fetch(training.file), storage.fetch(chosen.file))
         elif chosen and storage is not history.storage:
             copy = partial(shutil.copyfile, history.storage.fetch(chosen.file))
             chosen = chosen.model_copy(update={"file": storage.write(f"{own}/problems", copy)})
         evaluators = config.rollout.workers if workers is None else workers
-        team = Workers(config, storage, trial.factory, cluster, evaluators=evaluators)
+        team = Workers(
+            config, storage, trial.factory, cluster, code=trial.code, evaluators=evaluators
+        )
         stack.callback(team.release)
         scorer = Scorer(team.evaluators, storage, chosen, config.evaluation)
         count = episodes or (chosen.count if chosen else _EPISODES)
@@ -168,7 +168,7 @@ def _writable(storage: Storage, folder: str) -> Storage:
     return storage
 
 
-def _check_fit(player: History, blueprint: Blueprint, trial: Trial, rival: Path | None) -> None:
+def _check_fit(player: History, blueprint: Blueprint, trial: Trial, rival: Place | None) -> None:
     try:
         agent_for(player.config).check_start(blueprint, trial.traits)
     except StartingWeightsError as error:
@@ -181,7 +181,7 @@ def _check_fit(player: History, blueprint: Blueprint, trial: Trial, rival: Path 
         _log.warning("%s changed since the run was trained. It is scored on the new code.", files)
 
 
-def _config(config: Config, problems: PathLike | None, samples: int | None) -> Config:
+def _config(config: Config, problems: Location | None, samples: int | None) -> Config:
     # A KubeRay cluster is the training run's own: releasing it would pull it from under that run.
     changes: dict[str, object] = {"cluster": config.cluster.model_copy(update={"kuberay": None})}
     if problems is not None:

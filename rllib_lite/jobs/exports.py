@@ -17,10 +17,14 @@ from rllib_lite.errors import InputError
 from rllib_lite.logs.base import Wanted
 from rllib_lite.logs.minari_sets import write_minari
 from rllib_lite.logs.runs import RunLogs
+from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
+from rllib_lite.storage.places import Location, Place, place
 
 
-def export_run(run_dir: Path, out: Path, best: bool, adapter: bool = False) -> dict[str, Any]:
+def export_run(run_dir: Location, out: Path, best: bool, adapter: bool = False) -> dict[str, Any]:
+    if not isinstance(place(out), Path):
+        raise InputError(f"{place(out)} is in a bucket; export to a local path")
     history = History.of(run_dir)
     checkpoint, agent = history.checkpoint(best=best), agent_for(history.config)
     agent.check_export(out, adapter)
@@ -35,11 +39,11 @@ def export_run(run_dir: Path, out: Path, best: bool, adapter: bool = False) -> d
     return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **facts}
 
 
-def export_rollouts(run_dir: Path, name: str) -> dict[str, Any]:
+def export_rollouts(run_dir: Location, name: str) -> dict[str, Any]:
     """As the Minari data set `name`."""
     if not re.fullmatch(r"([-\w]{2,}/)*[-\w]+-v\d+", name):
         raise InputError(f"{name} is no id of a Minari data set; give one like pendulum/mine-v0")
-    logs = RunLogs(run_dir)
+    logs = RunLogs(place(run_dir))
     config, spaces = logs.history.config, logs.spaces()
     # Minari can make the environment again only from a registration that says all of it.
     is_plain = config.env == EnvConfig(id=config.env.id) and config.env.id in gym.registry
@@ -54,7 +58,12 @@ def export_rollouts(run_dir: Path, name: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def replacing(out: Path) -> Iterator[Path]:
+def replacing(out: Place) -> Iterator[Path]:
+    if not isinstance(out, Path):
+        with (storage := storage_at(out.parent)).draft(out.name) as draft:
+            yield draft
+            storage.write(out.name, draft.replace)
+        return
     folder = out.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         folder.mkdir()

@@ -1,25 +1,24 @@
 """One tick of a retraining job: train a candidate, and promote it if it beats the champion."""
 
-import contextlib
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Protocol
 
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import Promotion, check_comparable
-from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, NonFiniteError, StartingWeightsError, in_brief
 from rllib_lite.jobs.champions import Event, Job, Tick
 from rllib_lite.jobs.comparison import Comparison, compare_by, read_returns
 from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
-from rllib_lite.pipeline.identity import code_in, data_digests, request_digest
+from rllib_lite.pipeline.identity import code_for, data_digests, request_digest
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
 from rllib_lite.problems.lines import is_id
 from rllib_lite.problems.table import ProblemTable
+from rllib_lite.storage import file_at
 from rllib_lite.storage.history import History
+from rllib_lite.storage.places import Place, inside
 from rllib_lite.storage.records import EvaluationSummary
 from rllib_lite.user_code import digests_of
 from rllib_lite.workers.provisioning import shared_cluster
@@ -34,7 +33,7 @@ class Host(Protocol):
 
     flow_run_id: str | None
 
-    def train(self, run: Run, name: str, start: Path | None) -> None: ...
+    def train(self, run: Run, name: str, start: Place | None) -> None: ...
 
     def evaluate(self, job: EvaluationJob) -> EvaluationSummary: ...
 
@@ -49,7 +48,7 @@ def run_tick(config: Config, job: Job, rules: Promotion, host: Host) -> Event:
     with job.ticking():
         pending = job.read().pending
         configs = [config, *([load_config(pending.config)] if pending else [])]
-        with shared_cluster(job.root, *configs) as cluster:
+        with shared_cluster(job.storage, configs, code_for(configs)) as cluster:
             return _Retraining(job, rules, host, cluster).tick(config)
 
 
@@ -58,9 +57,7 @@ class _Retraining:
         self._job, self._rules, self._host, self._cluster = job, rules, host, cluster
 
     def tick(self, config: Config) -> Event:
-        code: dict[str, str] = {}
-        with contextlib.suppress(InputError):  # Training raises it again, into the job's history.
-            code = digests_of(code_in(config, EnvFactory.of_run(config)))
+        code = digests_of(code_for([config]))
         inputs = request_digest(config, data_digests(config), config.iterations, *code.items())
         if left := self._job.read().pending:
             self._host.close_dead_flow_run(left.flow_run_id)
@@ -98,7 +95,7 @@ class _Retraining:
         with job.editing() as ledger:
             update = attempt | {"flow_run_id": self._host.flow_run_id}
             ledger.pending = tick = tick.model_copy(update=update)
-        run = str(job.candidate(tick.number).relative_to(job.root))
+        run = str(inside(job.candidate(tick.number), job.root))
         _log.info("Tick %d: training in %s", tick.number, run, extra={"news": True})
         try:
             self._train(tick)
@@ -160,14 +157,15 @@ class _Retraining:
                     ledger.pending = None
                     return event
 
-    def _compare(self, candidate: History, champion: Path | None) -> Comparison:
+    def _compare(self, candidate: History, champion: Place | None) -> Comparison:
         """The candidate's side is the evaluation that ended its run."""
         assert candidate.final_evaluation
         ours, theirs = candidate.storage.fetch(candidate.final_evaluation.results), None
         if champion:
             root, count = candidate.storage.root, len(read_returns(ours))
             with open_evaluation(root, count, rival=champion, cluster=self._cluster) as evaluation:
-                theirs = Path(self._host.evaluate(evaluation)["results"])
+                storage, results = file_at(self._host.evaluate(evaluation)["results"])
+                theirs = storage.fetch(results)
         return compare_by(candidate.config.evaluation, ours, theirs, self._rules.confidence)
 
 

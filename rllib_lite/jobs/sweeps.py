@@ -5,22 +5,20 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
-from rllib_lite.jobs.champions import HISTORY
 from rllib_lite.pipeline.checks.admission import warn_of_changed_code
 from rllib_lite.pipeline.checks.trial import try_out
 from rllib_lite.pipeline.identity import code_in, data_digests, request_digest, runs_folder
+from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import History
-from rllib_lite.storage.layout import JOURNAL
-from rllib_lite.storage.lock import hold_lock
+from rllib_lite.storage.layout import HISTORY, JOURNAL
+from rllib_lite.storage.places import Place
 
 Grid = Mapping[str, Sequence[Any]]
 _MOST_MEMBERS = 10_000
@@ -32,7 +30,7 @@ _SHOWN = re.compile(r"/([^/<]*seed-\d+-[0-9a-f]{8})</td>")
 class Member:
     label: str
     config: Config
-    run_dir: Path
+    run_dir: Place
 
     def result(self) -> dict[str, Any]:
         facts = {"label": self.label, "seed": self.config.seed, "run_dir": str(self.run_dir)}
@@ -68,7 +66,7 @@ def parse_grid(lines: Sequence[str]) -> dict[str, list[Any]]:
     return grid
 
 
-def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -> list[Member]:
+def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) -> list[Member]:
     """A member's folder goes by its settings and data, so a grid may grow between two sweeps."""
     for key, values in {**grid, "seeds": seeds}.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
@@ -82,6 +80,8 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -
     members: dict[str, Member] = {}
     digests: dict[object, dict[str, str]] = {}
     known: set[str] = set()
+    # By their digests alone, since the words before those change with the grid's keys.
+    begun = {own.name.rpartition("seed-")[2]: own for own in folder.glob("*seed-*")}
     # Seed by seed, so that a sweep which is cut short has tried every combination.
     for seed, *values in itertools.product(seeds, *grid.values()):
         point = [
@@ -96,8 +96,7 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Path) -
         identity = request_digest(own, digests[data], own.iterations)
         words = re.sub(r"[^\w.]+", "-", " ".join(map(str, values))).strip("-.")[:40]
         name = f"{words}-seed-{seed}-{identity[:8]}".lstrip("-")
-        # By its digest alone, since the words before it change with the grid's keys.
-        run_dir = next(folder.glob(f"*seed-{seed}-{identity[:8]}"), folder / name).absolute()
+        run_dir = begun.get(f"{seed}-{identity[:8]}", folder / name).absolute()
         members.setdefault(identity, Member(" ".join(point) or own.name, own, run_dir))
     return list(members.values())
 
@@ -115,21 +114,23 @@ def refuse_if_all_would_be(members: Sequence[Member]) -> None:
     raise refusals[0]
 
 
-def default_sweep_dir(config: Config) -> Path:
+def default_sweep_dir(config: Config) -> Place:
     return runs_folder() / f"{config.name}-sweep"
 
 
-def own_report(folder: Path, members: Sequence[Member]) -> Path:
+def own_report(folder: Place, members: Sequence[Member]) -> Place:
     """The first report in a shared folder that is missing, or shows none but these members."""
     ours = {member.run_dir.name for member in members}
     for number in itertools.count(1):
         path = folder / ("report.html" if number == 1 else f"report-{number}.html")
-        if not path.exists() or ours >= set(_SHOWN.findall(path.read_text("utf-8", "replace"))):
+        if not path.exists() or ours >= set(
+            _SHOWN.findall(path.read_bytes().decode(errors="replace"))
+        ):
             break
     return path
 
 
-def owning_sweep_dir(folder: Path) -> AbstractContextManager[None]:
+def sweep_storage(folder: Place) -> Storage:
     if (folder / JOURNAL).exists() or (folder / HISTORY).exists():
         raise InputError(f"{folder} holds a run or a job; give the sweep a folder of its own")
-    return hold_lock(folder)
+    return storage_at(folder)

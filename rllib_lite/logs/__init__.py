@@ -1,6 +1,6 @@
 """Logged steps, as `offline.data` names them. Only reading their episodes may import torch."""
 
-from pathlib import Path
+import os
 
 from rllib_lite.config.offline import OfflineConfig
 from rllib_lite.errors import InputError
@@ -10,6 +10,7 @@ from rllib_lite.logs.runs import RunLogs
 from rllib_lite.logs.tables import TableLogs
 from rllib_lite.problems.data_set import DataSet
 from rllib_lite.storage.layout import JOURNAL
+from rllib_lite.storage.places import followed, place
 
 
 def logs_of(offline: OfflineConfig) -> list[Logs]:
@@ -25,11 +26,11 @@ def logs_of(offline: OfflineConfig) -> list[Logs]:
 
 
 def _find(name: str, offline: OfflineConfig, columns: dict[str, list[str]]) -> Logs:
-    path = Path(name).expanduser()
+    path = followed(place(os.path.expanduser(name)))  # noqa: PTH111 - it may be an address
     if (path / JOURNAL).is_file():
         return RunLogs(path)
     if folder := minari_folder(name):
         return MinariLogs(folder)
-    if inside := sorted(path.glob(f"*/{JOURNAL}")):
-        raise InputError(f"{name} is a folder of runs; list them, as in [{inside[0].parent}, ...]")
+    if inside := sorted(str(journal.parent) for journal in path.glob(f"*/{JOURNAL}")):
+        raise InputError(f"{name} is a folder of runs; list them, as in [{inside[0]}, ...]")
     return TableLogs(DataSet.find(name, "offline.data", offline.data_encoding), offline, columns)

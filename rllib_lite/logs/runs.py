@@ -14,6 +14,7 @@ from rllib_lite.problems.data_set import MissingDataError
 from rllib_lite.spaces import Leaf, Spaces, SpaceTree, space_from_json
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import ROLLOUTS
+from rllib_lite.storage.places import Place
 from rllib_lite.storage.records import File
 from rllib_lite.storage.state_files import read_blueprint
 
@@ -29,7 +30,7 @@ class _Row(NamedTuple):
 
 
 class RunLogs:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Place) -> None:
         self.root, self.history = root, History.of(root)
         entries = self.history.iterations.values()
         self._every = [File(**own) for entry in entries for own in entry["progress"]["batches"]]

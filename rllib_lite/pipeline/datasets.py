@@ -70,7 +70,7 @@ def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
 
 
 def first_problem(storage: Storage, data: RunData) -> Problem | None:
-    return ProblemTable(storage.root / data.training.file.path)[0] if data.training else None
+    return ProblemTable(storage.fetch(data.training.file))[0] if data.training else None
 
 
 def _import_all(storage: Storage, config: Config) -> RunData:
@@ -91,7 +91,7 @@ def _import_all(storage: Storage, config: Config) -> RunData:
             "evaluation.holdout or evaluation.problems."
         )
     if training and evaluation:
-        warn_of_overlap(storage.root / training.file.path, storage.root / evaluation.file.path)
+        warn_of_overlap(storage.fetch(training.file), storage.fetch(evaluation.file))
     return RunData(digests=digests, training=training, evaluation=evaluation or training)
 
 

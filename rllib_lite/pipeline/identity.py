@@ -1,10 +1,11 @@
 """Which configs describe the same run."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from rllib_lite.pipeline.origins import is_origin
 from rllib_lite.problems.data_set import DataSet
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History, read_entries
-from rllib_lite.user_code import Code, code_of
+from rllib_lite.storage.places import Place, followed, inside, place
+from rllib_lite.user_code import Code, SourceFile, code_of
 
 RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
 _ANYWHERE = dict.fromkeys(("env.problems", "evaluation.problems", "offline.data"), "a data set")
@@ -91,6 +93,15 @@ def code_in(config: Config, factory: EnvFactory) -> Code:
     return code_of([*factory.modules, *named])
 
 
+def code_for(configs: Iterable[Config]) -> Code:
+    """That of all of them. One that cannot be imported is refused when it is trained."""
+    found: dict[str, SourceFile] = {}
+    for config in configs:
+        with contextlib.suppress(InputError):
+            found |= code_in(config, EnvFactory.of_run(config))
+    return found
+
+
 def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -99,11 +110,11 @@ def _texts(value: object) -> Iterator[str]:
             yield from _texts(inner)
 
 
-def runs_folder() -> Path:
-    return Path(os.environ.get(RUNS_VARIABLE) or "runs")
+def runs_folder() -> Place:
+    return place(os.environ.get(RUNS_VARIABLE) or "runs")
 
 
-def inside_runs_folder(name: str, key: str) -> Path:
+def inside_runs_folder(name: str, key: str) -> Place:
     """The folder that a form's field `key` names. It cannot lead out of the runs folder."""
     path = runs_folder() / name
     if not all(re.fullmatch(NAME_PATTERN, part) for part in name.split("/")):
@@ -111,17 +122,19 @@ def inside_runs_folder(name: str, key: str) -> Path:
             f"{key} is {name!r}; name a folder inside {runs_folder()} with up to 80 letters, "
             "digits, dots, dashes and underscores, a letter or digit first"
         )
-    if not path.resolve().is_relative_to(runs_folder().resolve()):
+    if inside(path.resolve(), runs_folder().resolve()) is None:
         raise InputError(f"{key} is {name!r}, a link that leaves {runs_folder()}; give another")
     return path
 
 
-def default_run_dir(config: Config, from_run: Path | None = None) -> Path:
+def default_run_dir(config: Config, from_run: Place | None = None) -> Place:
     """The same for the same command and data, so that running it again continues the run."""
     digests, folder = data_digests(config), runs_folder()
-    origin = from_run and from_run.resolve()
+    origin = from_run and followed(from_run).resolve()
     # Runs of format 1 are named by the request and by the whole path of their origin.
-    older = sorted(folder.glob(f"{config.name}-{'?' * 8}")) if origin else []
+    older = (
+        [*map(place, sorted(map(str, folder.glob(f"{config.name}-{'?' * 8}"))))] if origin else []
+    )
     for path in older or [folder / f"{config.name}-{request_digest(config, digests, None)[:8]}"]:
         if (first := next(read_entries(storage_at(path), "run"), {})).get("version") == 1:
             was = first.get("from")
@@ -132,6 +145,6 @@ def default_run_dir(config: Config, from_run: Path | None = None) -> Path:
                 return path
     # Inside the project, the origin goes by a path that stays the same when the project moves.
     for base in (folder.resolve(), Path.cwd().resolve()):
-        if origin and origin.is_relative_to(base):
-            origin = origin.relative_to(base)
+        if origin and (name := inside(origin, base)):
+            origin = Path(name)
     return folder / f"{config.name}-{identity_of(config, digests, origin and str(origin))[:8]}"

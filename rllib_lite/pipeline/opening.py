@@ -1,9 +1,7 @@
 """Starting a run in a directory, or taking up the one that is there."""
 
 import contextlib
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
@@ -21,30 +19,31 @@ from rllib_lite.pipeline.steering import steering_after
 from rllib_lite.pipeline.stopping import has_iterations_left
 from rllib_lite.storage import Storage, layout, storage_at
 from rllib_lite.storage.history import History
+from rllib_lite.storage.places import Location, Place, followed, place
 from rllib_lite.storage.records import RunInputs
 from rllib_lite.storage.recovery import batches_kept
 from rllib_lite.storage.store import RunStore
 from rllib_lite.user_code import digests_of
 from rllib_lite.workers.provisioning import Workers
 
-PathLike = str | os.PathLike[str]
-
 
 @contextlib.contextmanager
 def open_run(
     config: Config,
-    run_dir: PathLike | None = None,
-    from_run: PathLike | None = None,
+    run_dir: Location | None = None,
+    from_run: Location | None = None,
     *,
     own_data: bool = False,
     cluster: Provider | None = None,
+    apart: bool = False,
 ) -> Iterator[Run]:
     """Own the run directory, standing at its last sound checkpoint. Nothing slow starts yet.
 
     With `own_data`, a run goes on with its copy of a data set that has since changed. `cluster`
-    is one that other runs share. The workers are released at the end, whatever happens.
+    is one that other runs share, and `apart` keeps every role out of this process. The workers
+    are released at the end, whatever happens.
     """
-    origin = Path(from_run) if from_run else None
+    origin = place(from_run) if from_run else None
     storage = storage_at(run_dir or default_run_dir(config, origin))
     trial, loggers = try_out(config, storage), Loggers(config.loggers)
     if origin and not storage.root.exists():
@@ -56,7 +55,7 @@ def open_run(
             stack.callback(store.close)
             inputs = _adopt(store, history, config, trial, origin, own_data)
             try_episode(config, trial.factory, first_problem(storage, inputs.data))
-        workers = Workers(config, storage, trial.factory, cluster)
+        workers = Workers(config, storage, trial.factory, cluster, code=trial.code, apart=apart)
         workers.resolved = last.resolved if (last := history.progress()) else {}
         stack.callback(workers.release)
         code = fingerprint(digests_of(trial.code), trial.spaces)
@@ -84,7 +83,7 @@ def _adopt(
     history: History,
     config: Config,
     trial: Trial,
-    origin: Path | None,
+    origin: Place | None,
     own_data: bool,
 ) -> RunInputs:
     """Record the request in the journal, if it is news, and stand where the run can go on."""
@@ -103,19 +102,21 @@ def _adopt(
         store.declare(config=settings, **inputs.model_dump(by_alias=True))
         history = History(storage)
     storage.write(layout.CONFIG, config_text(config).encode())
-    for name in storage.names(layout.SCRATCH):
-        if layout.iteration_of(name) is None:
-            storage.remove(f"{layout.SCRATCH}/{name}")
+    left = [name for name in storage.names(layout.SCRATCH) if layout.iteration_of(name) is None]
+    storage.remove(*(f"{layout.SCRATCH}/{name}" for name in left))
     store.recover(history, trains_on=has_iterations_left(history.progress(), config))
     return inputs
 
 
-def _fresh(history: History, config: Config, trial: Trial, origin: Path | None) -> RunInputs:
+def _fresh(history: History, config: Config, trial: Trial, origin: Place | None) -> RunInputs:
     storage, stored = history.storage, history.inputs
     name, start = stored.origin, stored.start
     if origin:
         other, state = weights_at(origin)
-        name, start = str(origin.resolve()), storage.write(layout.START, other.read(state))
+        name, start = (
+            str(followed(origin).resolve()),
+            storage.write(layout.START, other.read(state)),
+        )
     elif history.status.get("start_refused"):
         name, start = None, None
         storage.remove(layout.START)

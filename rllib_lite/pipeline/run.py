@@ -87,8 +87,9 @@ class Run:
         return self.progress.checkpoint
 
     def path(self, file: File) -> Path:
-        """Where a stage's file lies."""
-        return self.storage.root / file.path
+        """A local path of a stage's file. For a run in a bucket, open it soon: it is a copy."""
+        where = self.storage.root / file.path
+        return where if isinstance(where, Path) else self.storage.fetch(file)
 
     @property
     def iteration(self) -> int:
@@ -173,7 +174,11 @@ class Run:
             self.say({"restarted": _RESTARTED.format(env.id + wrapped * bool(env.wrappers))})
         for listener in self.listeners:
             listener(metrics)
-        _log.info("iteration %d done", after.iteration, extra={"metrics": metrics})
+        _log.info(
+            "iteration %d done",
+            after.iteration,
+            extra={"metrics": metrics, "run": self.storage.root.name},
+        )
 
     def say(self, notices: Notices) -> None:
         for subject in notices.keys() - self._said:
@@ -245,7 +250,7 @@ class Run:
         try:
             settings = self.requested.model_dump(mode="json")
             with self._loggers.opened(
-                self.storage.root, settings, lambda: History(self.storage).metrics()
+                self.storage.workspace(), settings, lambda: History(self.storage).metrics()
             ):
                 yield
         except BaseException as error:

@@ -64,6 +64,10 @@ class DataSet:
             if not path.is_file() or path.suffix.lower() not in FORMATS | _IF_NAMED:
                 raise InputError(f"{key} is {name}; give a {_KNOWN} file, with that ending")
             return cls(name, key, (path,), (), encoding)
+        if name.lower().startswith("s3:/"):
+            raise MissingDataError(
+                f"{key} is {name}, but only run directories are read from a bucket; download it."
+            )
         if is_import_string(name):
             return cls(name, key)
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()

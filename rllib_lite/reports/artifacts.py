@@ -4,7 +4,6 @@ import base64
 import json
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from rllib_lite.agents import agent_for
@@ -12,6 +11,7 @@ from rllib_lite.reports import markdown, wording
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.storage import layout
 from rllib_lite.storage.history import History
+from rllib_lite.storage.places import Place
 from rllib_lite.storage.records import EvaluationSummary
 
 _MOST_ROWS, _BAR_CELLS = 200, 20
@@ -80,7 +80,7 @@ def sweep_summary(sweep: Mapping[str, Any]) -> str:
     return "\n\n".join([*verdicts, where, members])
 
 
-def summary_under_way(name: str, root: Path) -> str:
+def summary_under_way(name: str, root: Place) -> str:
     lines = {"status": "running", "progress": "see the Logs tab", "run directory": str(root)}
     return _facts(name, dict(lines))
 

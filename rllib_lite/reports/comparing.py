@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,12 +12,12 @@ import numpy as np
 from rllib_lite.config.environment import EnvConfig
 from rllib_lite.errors import InputError
 from rllib_lite.intervals import mean_interval
-from rllib_lite.jobs.champions import CANDIDATES
 from rllib_lite.jobs.comparison import read_returns
 from rllib_lite.reports.labels import differing_keys, labels_of
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
-from rllib_lite.storage.layout import JOURNAL
+from rllib_lite.storage.layout import CANDIDATES, JOURNAL
+from rllib_lite.storage.places import Place
 
 _RESAMPLES, _MOST_EPISODES, _MOST_POINTS = 2000, 1000, 400
 _NO_DIFFERENCE = {"name", "seed", "version", "cluster", "faults", "loggers"}
@@ -72,7 +71,7 @@ class Setting:
             if evaluation := run.final_evaluation:
                 own = np.array([evaluation.mean_return if figure == "return" else np.nan])
                 if not run.storage.damage(evaluation.results):
-                    own = read_returns(run.storage.root / evaluation.results.path, figure)
+                    own = read_returns(run.storage.fetch(evaluation.results), figure)
                 if np.isfinite(own).any():
                     found[run.config.seed] = own[np.isfinite(own)]
         return found
@@ -172,9 +171,9 @@ def bootstrap_interval(returns: Sequence[np.ndarray]) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def find_runs(folders: Sequence[Path]) -> list[History]:
+def find_runs(folders: Sequence[Place]) -> list[History]:
     """A folder of runs, such as a sweep's or a retraining job's, stands for those inside it."""
-    found: dict[Path, History] = {}
+    found: dict[Place, History] = {}
     for folder in folders:
         journals = [*folder.glob(f"{CANDIDATES}/*/{JOURNAL}")] or [*folder.glob(f"*/{JOURNAL}")]
         inside = (

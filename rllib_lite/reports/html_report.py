@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
-from pathlib import Path
 
 from rllib_lite.agents import agent_for
 from rllib_lite.agents.chunks import INFO
@@ -18,6 +17,7 @@ from rllib_lite.reports.comparing import (
     ranked,
     winners,
 )
+from rllib_lite.storage.places import Place
 
 _CURVES = {
     "episode_return": "Return in training",
@@ -45,7 +45,7 @@ pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap; overflow-wrap:
 """
 
 
-def write_report(folders: Sequence[Path], out: Path) -> dict[str, object]:
+def write_report(folders: Sequence[Place], out: Place) -> dict[str, object]:
     runs = find_runs(folders)
     settings, differing = gather(runs)
     parts = [_tag("h1", f"{counted(len(runs), 'run')}, {counted(len(settings), 'setting')}")]

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from rllib_lite.storage.places import Place
 from rllib_lite.storage.records import File
 
+T = TypeVar("T")
+R = TypeVar("R")
 Content = bytes | Callable[[Path], object]
 """A file's bytes, or a function that writes them to the path that it is given."""
 
@@ -14,7 +17,11 @@ Content = bytes | Callable[[Path], object]
 class Storage(Protocol):
     """Names are relative to the run directory. Workers get a pickled copy of this object."""
 
-    root: Path
+    how_to_share: str
+    """What lets a node use it."""
+
+    @property
+    def root(self) -> Place: ...
 
     def write(self, name: str, content: Content, *, flush: bool = True) -> File:
         """Leave `name` holding either what it did before or all of `content`.
@@ -39,14 +46,25 @@ class Storage(Protocol):
     def damage(self, file: File) -> str | None:
         """What is wrong with `file`, or None if it matches its digest."""
 
-    def is_untouched(self, name: str, size: int, since: float) -> bool:
-        """Whether `name` has this size and is no newer than `since`. Reads none of it."""
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """`map`, for calls of these methods. Where each is a request, several are under way."""
+
+    def stats(self, folder: str) -> dict[str, tuple[int, float]]:
+        """The size of each file, and a time at or after which it was last changed."""
 
     def names(self, folder: str = "") -> list[str]: ...
 
-    def remove(self, name: str) -> None: ...
+    def remove(self, *names: str) -> None:
+        """Files or folders, if they exist."""
 
-    def append(self, name: str, line: bytes, *, flush: bool) -> None: ...
+    def append(self, name: str, line: bytes, *, flush: bool) -> None:
+        """For the owner. In a store, only the journal's lines are sure to be durable."""
+
+    def point(self, name: str, target: str) -> None:
+        """Make `name` a link to `target`, where there are links."""
+
+    def workspace(self) -> Path:
+        """For the owner: a local folder whose files come to be in the run directory."""
 
     def lines(self, name: str) -> Iterator[bytes]:
         """The lines of `name`, or none if it does not exist."""
@@ -54,4 +72,10 @@ class Storage(Protocol):
     def hold(self) -> AbstractContextManager[None]:
         """Own the run directory, making it if need be. Raises `BusyError` if another does."""
 
+    def exclusively(self, lock: str) -> AbstractContextManager["Storage"]:
+        """Wait for a short turn at the lock of this name. Gives the storage to write with."""
+
     def is_held(self) -> bool: ...
+
+    def is_lost(self) -> bool:
+        """Whether another has taken over what this one holds."""

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,9 +14,10 @@ from pydantic_core import from_json
 
 from rllib_lite.config import Config
 from rllib_lite.config.loading import stored_config
-from rllib_lite.errors import InputError
+from rllib_lite.errors import DamagedFileError, InputError, in_brief
 from rllib_lite.storage import Storage, storage_at
-from rllib_lite.storage.layout import CHECKPOINTS, JOURNAL, iteration_of, state_name
+from rllib_lite.storage.layout import CHECKPOINTS, JOURNAL, JOURNAL_PART, iteration_of, state_name
+from rllib_lite.storage.places import Location, followed, place
 from rllib_lite.storage.records import (
     Checkpoint,
     Evaluation,
@@ -42,13 +41,34 @@ def read_entries(storage: Storage, *kinds: str, since: int = 0) -> Iterator[Entr
     """
     # Each line starts with its kind and soon names its iteration, so few need be parsed.
     starts = tuple(f'{{"kind": "{kind}"'.encode() for kind in kinds)
-    for line in storage.lines(JOURNAL):
+    for line in _journal_lines(storage):
         if not (line.startswith(starts) and line.endswith(b"\n")):
             continue
         if since and (named := _ITERATION.search(line)) and int(named[1]) < since:
             continue
         if entry := _parsed(line):
             yield entry
+
+
+def _journal_lines(storage: Storage) -> Iterator[bytes]:
+    """A journal that has been in a bucket begins by naming its older parts."""
+    lines, parts = storage.lines(JOURNAL), []
+    for line in lines:
+        if line.startswith(JOURNAL_PART):
+            parts.append(line)
+            continue
+        yield from _lines_of(storage, parts) if parts else ()
+        parts = []
+        yield line
+    yield from _lines_of(storage, parts) if parts else ()
+
+
+def _lines_of(storage: Storage, parts: list[bytes]) -> Iterator[bytes]:
+    try:
+        for content in storage.each(storage.read, map(File.model_validate_json, parts)):
+            yield from content.splitlines(keepends=True)
+    except (DamagedFileError, ValidationError) as error:
+        raise damaged_journal(storage, in_brief(error)) from None
 
 
 def _parsed(line: bytes) -> Entry | None:
@@ -129,10 +149,9 @@ class History:
             raise damaged_journal(self.storage, "a line of it has been altered") from None
 
     @classmethod
-    def of(cls, run_dir: str | os.PathLike[str]) -> History:
-        root = Path(run_dir).absolute()
-        if root.is_symlink():  # Once, since a champion may be switched between two reads.
-            root = root.resolve()
+    def of(cls, run_dir: Location) -> History:
+        # Followed once, since a champion may be switched between two reads.
+        root = followed((run_dir := place(run_dir)).absolute())
         if not (history := cls(storage_at(root))).settings:
             if stored_states(history.storage):
                 raise damaged_journal(history.storage, "it does not say which run this is")

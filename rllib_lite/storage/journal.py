@@ -1,14 +1,13 @@
 """Writing a run directory's journal: a line comes after the files that it names are durable."""
 
-import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import Entry
 from rllib_lite.storage.layout import JOURNAL
-from rllib_lite.storage.records import File
+from rllib_lite.storage.records import File, line_of
 
 
 class Journal:
@@ -28,6 +27,10 @@ class Journal:
         )
         return entry
 
+    def afterwards(self, work: Callable[[], None]) -> None:
+        """Do `work` in the thread, before the next line is written."""
+        self._under_way.append(self._writer.submit(work))
+
     def catch_up(self) -> None:
         under_way, self._under_way = self._under_way, []
         for error in [line.exception() for line in under_way]:
@@ -45,7 +48,3 @@ class Journal:
 
 def _entry(kind: str, facts: dict[str, object]) -> Entry:
     return {"kind": kind, "time": time.time(), **facts}
-
-
-def line_of(value: object) -> bytes:
-    return json.dumps(value).encode() + b"\n"

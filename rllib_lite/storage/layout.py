@@ -15,6 +15,14 @@ PROBLEMS = "problems"
 OFFLINE = "offline"
 HELD_OUT = f"{OFFLINE}/held-out"
 SCRATCH = ".scratch"
+JOURNAL_PART = b'{"kind": "part"'
+"""Begins a line of the journal that stands for the lines of another file."""
+HISTORY, CHAMPION, CHAMPIONS, CANDIDATES = "history.json", "champion", "champions", "candidates"
+"""Of a retraining job."""
+
+
+def journal_part_name(digest: str) -> str:
+    return f"journal/{digest[:32]}.jsonl"
 
 
 def batch_name(iteration: int, round: int) -> str:

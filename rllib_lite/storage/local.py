@@ -2,22 +2,25 @@
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rllib_lite.errors import DamagedFileError, DiskFullError, InputError, RunError
-from rllib_lite.storage.base import Content
+from rllib_lite.storage.base import Content, R, Storage, T
 from rllib_lite.storage.layout import SCRATCH
-from rllib_lite.storage.lock import hold_lock, is_locked
+from rllib_lite.storage.lock import file_lock, hold_lock, is_locked
 from rllib_lite.storage.records import File
 
 
 class LocalStorage:
+    how_to_share = "put the run directory in a bucket, or where every node mounts it at that path"
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -26,13 +29,7 @@ class LocalStorage:
         target = self.root / name
         with self.draft(name) as temporary:
             self._make_folder(target.parent, flush=flush)
-            if isinstance(content, bytes):
-                temporary.write_bytes(content)
-                digest = hashlib.sha256(content).hexdigest()
-            else:
-                content(temporary)
-                digest = _digest(temporary)
-            file = File(path=name, digest=digest, size=temporary.stat().st_size)
+            file = filled(temporary, name, content)
             if flush:
                 _flush(temporary)
             temporary.replace(target)
@@ -43,7 +40,7 @@ class LocalStorage:
     @contextlib.contextmanager
     def draft(self, name: str) -> Iterator[Path]:
         temporary = self.root / SCRATCH / f"{secrets.token_hex(8)}.tmp"
-        with self.writing(name):
+        with explaining_writes(self.root / name):
             try:
                 self._make_folder(temporary.parent)
                 yield temporary
@@ -66,43 +63,45 @@ class LocalStorage:
         names = [Path(file.path) for file in files if not file.path.startswith(SCRATCH)]
         for name in (*names, *{folder for own in names for folder in own.parents}):
             # One that is gone is found out by whoever needs it.
-            with self.writing(str(name)), contextlib.suppress(FileNotFoundError):
+            with explaining_writes(self.root / name), contextlib.suppress(FileNotFoundError):
                 _flush(self.root / name)
 
     def point(self, name: str, target: str) -> None:
         """Make `name` a link to `target`, with no moment at which it leads nowhere."""
         with self.draft(name) as link:
             link.symlink_to(target)
+            if not (self.root / name).is_symlink():  # A copy of the job may have followed it.
+                self.remove(name)
             link.replace(self.root / name)
             _flush(self.root)
 
-    @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[None]:
-        """Explain a failure to write `name`."""
-        try:
-            yield
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise DiskFullError(
-                    f"the disk is full: there is no room for {self.root / name}. Nothing is "
-                    "damaged. Make room, then run the same command to continue"
-                ) from None
-            raise RunError(f"cannot write {self.root / name}: {error.strerror or error}") from None
-
     def damage(self, file: File) -> str | None:
         path = self.root / file.path
-        try:
-            intact = path.stat().st_size == file.size and _digest(path) == file.digest
-        except FileNotFoundError:
-            return f"{path} is missing"
-        return None if intact else f"{path} does not match its digest"
+        for is_last in (False, True):
+            try:
+                if digest_of(path) == file.digest:
+                    return None
+                found = "does not match its digest"
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE, errno.ENOTDIR):
+                    raise
+                found = "is missing"
+            # NFS remembers what a name led to, or that it led nowhere, until its folder is opened.
+            for folder in () if is_last else reversed(Path(file.path).parents):
+                with contextlib.suppress(OSError):
+                    os.scandir(self.root / folder).close()
+        return f"{path} {found}"
 
-    def is_untouched(self, name: str, size: int, since: float) -> bool:
-        try:
-            stat = os.stat(f"{self.root}/{name}")  # noqa: PTH116 - five times as fast
-        except FileNotFoundError:
-            return False
-        return stat.st_size == size and stat.st_mtime <= since
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        return map(function, items)
+
+    def stats(self, folder: str) -> dict[str, tuple[int, float]]:
+        found = {}
+        with contextlib.suppress(FileNotFoundError):
+            for entry in os.scandir(self.root / folder):
+                with contextlib.suppress(FileNotFoundError):
+                    found[f"{folder}/{entry.name}"] = entry.stat().st_size, entry.stat().st_mtime
+        return found
 
     def fetch(self, file: File) -> Path:
         if damage := self.damage(file):
@@ -110,11 +109,11 @@ class LocalStorage:
         return self.root / file.path
 
     def read(self, file: File) -> bytes:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             data = (self.root / file.path).read_bytes()
             if hashlib.sha256(data).hexdigest() == file.digest:
                 return data
-        raise DamagedFileError(self.damage(file))
+        return self.fetch(file).read_bytes()
 
     def names(self, folder: str = "") -> list[str]:
         path = self.root / folder
@@ -125,15 +124,18 @@ class LocalStorage:
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
 
-    def remove(self, name: str) -> None:
-        path = self.root / name
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+    def remove(self, *names: str) -> None:
+        for path in (self.root / name for name in names):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            elif not path.name.startswith(".nfs"):  # NFS keeps a deleted file so, while it is open.
+                path.unlink(missing_ok=True)
 
     def append(self, name: str, line: bytes, *, flush: bool) -> None:
-        with self.writing(name), (self.root / name).open("a+b", buffering=0) as file:
+        with (
+            explaining_writes(self.root / name),
+            (self.root / name).open("a+b", buffering=0) as file,
+        ):
             size = file.tell()
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
                 line = b"\0\n" + line  # Spoil a torn line for good: readers have passed it over.
@@ -141,7 +143,7 @@ class LocalStorage:
                 while line:
                     line = line[file.write(line) :]
                 if flush:
-                    os.fsync(file.fileno())
+                    _sync(file.fileno())
             except OSError:
                 file.truncate(size)
                 raise
@@ -154,8 +156,19 @@ class LocalStorage:
     def hold(self) -> AbstractContextManager[None]:
         return hold_lock(self.root)
 
+    @contextlib.contextmanager
+    def exclusively(self, lock: str) -> Iterator[Storage]:
+        with explaining_writes(self.root / lock), file_lock(self.root / lock):
+            yield self
+
     def is_held(self) -> bool:
         return is_locked(self.root)
+
+    def is_lost(self) -> bool:
+        return False
+
+    def workspace(self) -> Path:
+        return self.root
 
     def _make_folder(self, folder: Path, *, flush: bool = False) -> None:
         if not folder.is_dir():
@@ -167,7 +180,29 @@ class LocalStorage:
                 _flush(folder.parent)
 
 
-def _digest(path: Path) -> str:
+def filled(path: Path, name: str, content: Content) -> File:
+    """Write `content` to `path`, and describe it as the file `name`."""
+    if isinstance(content, bytes):
+        digest, size = hashlib.sha256(content).hexdigest(), path.write_bytes(content)
+        return File(path=name, digest=digest, size=size)
+    content(path)
+    return File(path=name, digest=digest_of(path), size=path.stat().st_size)
+
+
+@contextlib.contextmanager
+def explaining_writes(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(
+                f"the disk is full: there is no room for {path}. Nothing is damaged. Make room, "
+                "then run the same command to continue"
+            ) from None
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -175,6 +210,15 @@ def _digest(path: Path) -> str:
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    """On macOS, `fsync` stops at the drive's cache. Some mounts there know nothing better."""
+    if full := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, full)
+            return
+    os.fsync(descriptor)

@@ -36,8 +36,12 @@ def hold_lock(root: Path) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"cannot use {root}: {error.strerror}; give another folder") from None
         with contextlib.suppress(OSError):  # The owner's name is a courtesy; the disk may be full.
-            (root / LOCK).write_text(f"process {os.getpid()} on {socket.gethostname()}\n")
+            (root / LOCK).write_text(own_name() + "\n")
         yield
+
+
+def own_name() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
 
 
 def is_locked(root: Path) -> bool:
@@ -47,6 +51,6 @@ def is_locked(root: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError:  # It is not there, or the mount has no locks, and so no owner either.
         pass
     return False

@@ -1,5 +1,6 @@
 """The small references that pass between stages and are kept in the journal."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
@@ -13,6 +14,10 @@ Notices = dict[str, str]
 """Warnings by their subject. A process gives only the first on each."""
 Resolved = dict[str, int | str]
 """What the config leaves open, and yet decides how a result rounds: threads, device and so on."""
+
+
+def line_of(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
 
 
 class Record(BaseModel):

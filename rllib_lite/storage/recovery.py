@@ -4,7 +4,7 @@ import logging
 
 from rllib_lite.config.schema import StorageConfig
 from rllib_lite.storage.history import History, damaged_journal, stored_states
-from rllib_lite.storage.layout import CHECKPOINTS
+from rllib_lite.storage.layout import CHECKPOINTS, ROLLOUTS
 from rllib_lite.storage.records import File
 
 _log = logging.getLogger(__name__)
@@ -33,19 +33,19 @@ def batches_kept(keep: StorageConfig, needed: int) -> int | None:
 
 
 def last_sound_iteration(
-    history: History, keep: StorageConfig, needed: int, trains_on: bool
+    history: History, keep: StorageConfig, needed: int, trains_on: bool, doubted: int = 0
 ) -> int:
     """The iteration to go on from, or -1 to start over. Warns of all damage that it finds.
 
     A damaged batch is remade by going back before it, if one of the latest checkpoints is that
     old or it is of the last `needed` iterations, which training reads again. An older batch is
-    only reported.
+    only reported. The latest `doubted` iterations' batches are read, however they look.
     """
     if not history.iterations:
         return -1
     storage, last = history.storage, max(history.iterations)
     pruned = max(last - (batches_kept(keep, needed) or last), history.inputs.pruned)
-    damaged = _damaged_batches(history, pruned)
+    damaged = _damaged_batches(history, pruned, last - max(doubted, keep.keep_checkpoints))
     oldest_remade = last + 1 - max(keep.keep_checkpoints - 1, needed)
     if needed and not trains_on:  # Remaking one batch might take the whole run.
         oldest_remade = last + 1
@@ -79,13 +79,14 @@ def last_sound_iteration(
     return found
 
 
-def _damaged_batches(history: History, after: int) -> list[tuple[int, str]]:
-    """Reads only the batches whose size or time has changed, so that resuming stays quick."""
-    storage = history.storage
-    return [
-        (number, damage)
-        for number, entry in history.iterations.items()
-        for batch in (entry["progress"]["batches"] if number > after else ())
-        if not storage.is_untouched(batch["path"], batch["size"], entry["time"])
-        if (damage := storage.damage(File(**batch)))
-    ]
+def _damaged_batches(history: History, after: int, trusted_until: int) -> list[tuple[int, str]]:
+    """Of older batches, reads those whose size or time has changed, so resuming stays quick."""
+    storage, suspects = history.storage, []
+    stats = storage.stats(ROLLOUTS)
+    for number, entry in history.iterations.items():
+        for batch in entry["progress"]["batches"] if number > after else ():
+            size, changed = stats.get(batch["path"], (-1, 0))
+            if number > trusted_until or size != batch["size"] or changed > entry["time"]:
+                suspects.append((number, File(**batch)))
+    found = storage.each(storage.damage, [batch for _, batch in suspects])
+    return [(number, damage) for (number, _), damage in zip(suspects, found, strict=True) if damage]

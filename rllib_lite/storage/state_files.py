@@ -14,7 +14,7 @@ Blueprint = dict[str, Any]
 """All that it takes to build a policy without its environment, as JSON."""
 
 
-def blueprint_in(file: BinaryIO, path: Path) -> Blueprint:
+def blueprint_in(file: BinaryIO, path: object) -> Blueprint:
     try:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(length, _LONGEST_HEADER)))

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from rllib_lite.config.schema import StorageConfig
-from rllib_lite.errors import Error
+from rllib_lite.errors import DamagedFileError, Error
 from rllib_lite.storage import layout
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import RUN_VERSION, Entry, History, read_entries
-from rllib_lite.storage.journal import Journal, line_of
-from rllib_lite.storage.records import File, Metrics, Progress, Result, Status
+from rllib_lite.storage.journal import Journal
+from rllib_lite.storage.records import File, Metrics, Progress, Result, Status, line_of
 from rllib_lite.storage.recovery import batches_kept, last_sound_iteration
 
 R = TypeVar("R", bound=Result)
@@ -47,10 +47,14 @@ class RunStore:
         self.status = self.status | {"status": "running"}
 
     def recover(self, history: History | None = None, *, trains_on: bool = True) -> None:
-        """Stand at the last iteration from which the run can go on."""
+        """Stand at the last iteration from which the run can go on.
+
+        Without a `history`, that is after damage was met.
+        """
         self._journal.catch_up()
-        history, reread = history or History(self.storage), self.earlier_batches.maxlen or 0
-        iteration = last_sound_iteration(history, self._keep, reread, trains_on)
+        reread = self.earlier_batches.maxlen or 0
+        doubted, history = 0 if history else reread + 1, history or History(self.storage)
+        iteration = last_sound_iteration(history, self._keep, reread, trains_on, doubted)
         if history.iterations and iteration != max(history.iterations):
             self.rewind(iteration + 1)
             self.remade_until = max(history.iterations)
@@ -82,8 +86,10 @@ class RunStore:
     def commit(self, progress: Progress, metrics: Metrics | None = None) -> None:
         """Finish an iteration. What it makes needless is deleted only after that is durable."""
         number = progress.iteration
-        for file in progress.checkpoint.files:
-            self.storage.fetch(file)  # Raises if it is damaged.
+        for damage in filter(
+            None, self.storage.each(self.storage.damage, progress.checkpoint.files)
+        ):
+            raise DamagedFileError(damage)
         self._append(
             "iteration",
             [behind] if (behind := progress.checkpoint.behind) else [],
@@ -98,7 +104,7 @@ class RunStore:
         }
         if metrics:  # A copy for people and their tools, which `recover` rebuilds.
             self.storage.append(layout.METRICS, line_of(metrics), flush=False)
-        self._prune(progress)
+        self._journal.afterwards(lambda: self._prune(progress))
 
     def set_status(self, status: Status, **facts: object) -> None:
         self.status = self._append("status", (), status=status, **facts)
@@ -118,6 +124,7 @@ class RunStore:
         batches = batches_kept(self._keep, self.earlier_batches.maxlen or 0)
         # Listing thousands of batches takes longer than a quick iteration.
         is_due = batches and progress.iteration % (batches // 100 + 1) == 0
+        needless = []
         for folder, keep in (
             (layout.CHECKPOINTS, self._keep.keep_checkpoints),
             (layout.IMAGINED, self._keep.keep_checkpoints),
@@ -128,4 +135,5 @@ class RunStore:
                 number = layout.iteration_of(name)
                 best = folder == layout.CHECKPOINTS and number == progress.best_iteration
                 if number is not None and number <= progress.iteration - (keep or 0) and not best:
-                    self.storage.remove(f"{folder}/{name}")
+                    needless.append(f"{folder}/{name}")
+        self.storage.remove(*needless)

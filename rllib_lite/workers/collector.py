@@ -74,15 +74,17 @@ class CollectorRole:
                 played = collector.collect(iteration, checkpoint.rounds + round)
             seconds = time.perf_counter() - started
             batch, unscored = _scored(played)
-            part = self._stored(part_name(iteration, round, rank), batch)
+            batches = {part_name(iteration, round, rank): batch}
             if (left_open := collector.save()) is not None:
-                self._open_episodes = self._stored(open_episodes_name(iteration, rank), left_open)
+                batches[open_episodes_name(iteration, rank)] = left_open
+            part, *rest = storage.each(lambda name: self._stored(name, batches[name]), batches)
+            self._open_episodes = rest[0] if rest else None
         tally = _tally(batch, restarted=restarted, **unscored, **self._agent.tally(batch))
         notices = self._agent.notices(policy, played)
         return Part(part, self._open_episodes, tally, seconds, notices, self.threads)
 
     def merge(self, name: str, parts: Sequence[File]) -> File:
-        paths = [self._storage.fetch(part) for part in parts]
+        paths = [*self._storage.each(self._storage.fetch, parts)]
         if is_compressed(paths[0]):
             return self._storage.write(name, partial(join_compressed, paths), flush=False)
         return self._stored(name, Batch.concat([Batch.read(path) for path in paths]))

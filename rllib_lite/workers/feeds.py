@@ -1,6 +1,7 @@
 """What an update reads: the latest batch, a window over the run's own, or logged steps."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -98,9 +99,10 @@ class _Window:
         replay = Replay(policy, count * self._steps, (first - 1) * self._steps)
         files = batches_since(self._storage, first, iteration) if first < iteration else []
         together = min(max(_READ_BYTES // (self._steps * replay.step_bytes), 1), _READ_FILES)
-        for at in range(0, len(files), together):
-            contents = map(self._storage.read, files[at : at + together])
-            replay.add(Batch(*read_joined(contents, Replay.fields(policy))))
+        contents = self._storage.each(self._storage.read, files)
+        for _ in range(0, len(files), together):
+            some = itertools.islice(contents, together)
+            replay.add(Batch(*read_joined(some, Replay.fields(policy))))
         return replay
 
 

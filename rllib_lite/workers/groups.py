@@ -1,9 +1,7 @@
 """A role's workers as one object, whose calls are functions that mypy checks against the role."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Generic, Protocol
 
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
@@ -11,7 +9,7 @@ from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.waiting import References, wait_for
 from rllib_lite.errors import Error
 from rllib_lite.workers.deadlines import deadline
-from rllib_lite.workers.roles import Assignment, MakeRole, R, RoleT, RoleWorker
+from rllib_lite.workers.roles import Assignment, Caller, MakeRole, R, RoleT, RoleWorker
 
 CLOSE_SECONDS = 5
 
@@ -38,8 +36,10 @@ class Group(Protocol[RoleT]):
 
 
 class RemoteGroup(Generic[RoleT]):
-    def __init__(self, name: str, pool: RayResourcePool, size: int, timeout: float) -> None:
-        worker = RayClassWithInitArgs(RoleWorker, name, (str(Path.cwd()), sys.path))
+    def __init__(
+        self, name: str, pool: RayResourcePool, size: int, timeout: float, caller: Caller
+    ) -> None:
+        worker = RayClassWithInitArgs(RoleWorker, name, caller)
         self._group = RayWorkerGroup(pool, worker, name, world_size=size, timeout=timeout)
         self._name, self.size = name, size
 

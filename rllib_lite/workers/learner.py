@@ -1,18 +1,13 @@
 """A learner process: makes the first weights, filters, and trains."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
-from datetime import timedelta
-from pathlib import Path
 from typing import Self, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from rllib_lite.agents import agent_for
-from rllib_lite.algorithms.learner import Peers
 from rllib_lite.algorithms.trainer import Trainer
 from rllib_lite.seeds import derive_seed
 from rllib_lite.storage.checkpoints import (
@@ -22,7 +17,7 @@ from rllib_lite.storage.checkpoints import (
     weights_digest,
     write_state,
 )
-from rllib_lite.storage.layout import SCRATCH, state_name
+from rllib_lite.storage.layout import state_name
 from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection, Trained
 from rllib_lite.workers.feeds import feed_for
 from rllib_lite.workers.filtering import select
@@ -34,6 +29,7 @@ from rllib_lite.workers.hardware import (
     thread_notices,
     threads_of,
 )
+from rllib_lite.workers.meeting import meet_peers
 from rllib_lite.workers.roles import Assignment
 
 T = TypeVar("T")
@@ -52,7 +48,6 @@ class LearnerRole:
         self.threads = threads_of(assignment, "learner", world_size)
         self._factory, self._device = assignment.factory, torch.device(device_of(assignment))
         self._peers = meet_peers(
-            self.storage.root / SCRATCH / f"learners-{assignment.nonce}",
             self._device.type,
             rank,
             world_size,
@@ -139,22 +134,3 @@ class LearnerRole:
         trainer = Trainer(self.config, policy, backend, self._device, self._peers)
         self._feed = feed_for(self.config, self.storage, trainer.learner)
         return trainer
-
-
-def meet_peers(path: Path, device: str, rank: int, size: int, timeout: float) -> Peers:
-    """Learners find each other through a file, since torch's TCP store listens everywhere."""
-    if size == 1:
-        return Peers()
-    if os.environ["MASTER_ADDR"] in ("127.0.0.1", "::1"):
-        # Both would otherwise listen on the address of the machine's name.
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo0" if os.uname().sysname == "Darwin" else "lo")
-    path.parent.mkdir(exist_ok=True)
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo",
-        store=dist.FileStore(str(path), size),
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=timeout),
-    )
-    return Peers(rank, size, dist.all_reduce)

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import secrets
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rllib_lite.agents import agent_for
 from rllib_lite.cluster import RayResourcePool
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.nodes import gpu_count
-from rllib_lite.cluster.providers import Lent, Provider, choose_provider
+from rllib_lite.cluster.providers import Lent, Needs, Provider, choose_provider
 from rllib_lite.cluster.waiting import wait_for
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import Error, InputError
 from rllib_lite.storage import Storage
 from rllib_lite.storage.records import Resolved
+from rllib_lite.user_code import Code
 from rllib_lite.workers.groups import CLOSE_SECONDS, Group, LocalGroup, RemoteGroup
 from rllib_lite.workers.handles import Handle, guarding
 from rllib_lite.workers.preflight import check_nodes
-from rllib_lite.workers.roles import Assignment, RoleT, make_collector, make_learner
+from rllib_lite.workers.roles import Assignment, Caller, RoleT, make_collector, make_learner
 
 if TYPE_CHECKING:
     from rllib_lite.workers.collector import CollectorRole
@@ -31,17 +30,24 @@ if TYPE_CHECKING:
 _PLACEMENT_SECONDS = 10
 
 
+def slots_of(config: Config) -> tuple[int, int]:
+    """Those of a run whose roles all have processes of their own."""
+    return _slots(config, max(config.rollout.workers, 1), max(config.learner.workers, 1))
+
+
 def _slots(config: Config, collectors: int, learners: int) -> tuple[int, int]:
     """The CPUs that a run reserves, and the GPUs that it could use. Its two roles share them."""
     return max(collectors, learners), max(collectors * agent_for(config).is_large, learners)
 
 
 @contextlib.contextmanager
-def shared_cluster(folder: Path, *configs: Config) -> Iterator[Provider]:
+def shared_cluster(
+    owner: Storage, configs: Sequence[Config], code: Code, at_once: int = 1
+) -> Iterator[Provider]:
     """One cluster for all of these runs, which starts when the first of them needs it."""
-    slots = (_slots(own, own.rollout.workers, own.learner.workers) for own in configs)
-    cpus, gpus = map(max, zip(*slots, strict=True))
-    provider = choose_provider(configs[0], folder, max(cpus, 1), gpus)
+    cpus, gpus = map(max, zip(*map(slots_of, configs), strict=True))
+    needs = Needs(str(owner.root), cpus, gpus, code, owner.is_lost, at_once)
+    provider = choose_provider(configs[0], needs)
     try:
         yield Lent(provider)
     finally:
@@ -61,12 +67,18 @@ class Workers:
         factory: EnvFactory,
         cluster: Provider | None = None,
         *,
+        code: Code,
         evaluators: int | None = None,
+        apart: bool = False,
     ) -> None:
         self._config, self._storage, self._factory = config, storage, factory
         self.faults, self._learns = config.faults, evaluators is None
-        self._size = config.rollout.workers if evaluators is None else evaluators
-        self._cpus, self._gpus = _slots(config, self._size, config.learner.workers * self._learns)
+        self._size = max(config.rollout.workers, int(apart)) if evaluators is None else evaluators
+        self._learner_count, self._caller = (
+            max(config.learner.workers, int(apart)),
+            Caller.here(code),
+        )
+        self._cpus, self._gpus = _slots(config, self._size, self._learner_count * self._learns)
         self.resolved: Resolved = {}
         self._shared, self._provider = cluster, cluster
         self._collectors: Group[CollectorRole] | None = None
@@ -80,12 +92,14 @@ class Workers:
             return
         with guarding(self, "provision_seconds", always_dismiss=True):
             if self._cpus:  # Otherwise every role runs in this process.
-                self._provider = self._provider or choose_provider(
-                    self._config, self._storage.root, self._cpus, self._gpus
+                storage, caller = self._storage, self._caller
+                needs = Needs(
+                    str(storage.root), self._cpus, self._gpus, caller.code, storage.is_lost
                 )
+                self._provider = self._provider or choose_provider(self._config, needs)
                 self._provider.connect()
                 if not EMBEDDED.running:  # Its one node is this machine.
-                    check_nodes(self._storage, self._factory, self.faults.provision_seconds)
+                    check_nodes(storage, self._factory, caller, self.faults.provision_seconds)
             self._build()
 
     def dismiss(self) -> None:
@@ -132,20 +146,19 @@ class Workers:
                 [1] * self._gpus, True, cpus_per_process=0, timeout=_PLACEMENT_SECONDS
             )
         may_use_gpu = use_gpu or (not self._gpus and config.learner.device != "cpu")
-        nonce = secrets.token_hex(8)
-        given = Assignment(config, self._storage, self._factory, may_use_gpu, nonce, self.resolved)
+        given = Assignment(config, self._storage, self._factory, may_use_gpu, self.resolved)
         pool = fast if agent_for(config).is_large else cpus
         # Not waited for until both have begun, so that all workers import torch at the same time.
         self._collectors = self._group("collector", pool, self._size)
         starting = {**self._collectors.begin(make_collector, given)}
         if self._learns:
-            self._learners = self._group("learner", fast, config.learner.workers)
+            self._learners = self._group("learner", fast, self._learner_count)
             starting |= self._learners.begin(make_learner, given)
         wait_for(starting, self.faults.provision_seconds)
 
     def _group(self, name: str, pool: RayResourcePool, size: int) -> Group[RoleT]:
         timeout = self.faults.provision_seconds
-        return RemoteGroup(name, pool, size, timeout) if size else LocalGroup(name)
+        return RemoteGroup(name, pool, size, timeout, self._caller) if size else LocalGroup(name)
 
     def _wants_gpus(self) -> bool:
         device, needed = self._config.learner.device, self._gpus

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from rllib_lite.cluster import Worker
@@ -17,6 +18,7 @@ from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import FAILURES, EnvError, Error, RunError
 from rllib_lite.storage import Storage
 from rllib_lite.storage.records import Resolved
+from rllib_lite.user_code import SHIPPED, Code, is_unchanged
 from rllib_lite.workers.memory import give_memory_back, keep_freed_memory, loading
 
 if TYPE_CHECKING:
@@ -32,8 +34,6 @@ class Assignment:
     storage: Storage
     factory: EnvFactory
     may_use_gpu: bool
-    nonce: str
-    """Differs each time the workers are built."""
     resolved: Resolved
     """What the run's earlier workers resolved, to be used again where that is possible."""
 
@@ -65,19 +65,38 @@ def make_learner(assignment: Assignment, rank: int, world_size: int) -> LearnerR
     return LearnerRole(assignment, rank, world_size)
 
 
-def follow_caller(working_dir: str, import_path: Sequence[str]) -> None:
-    """Let a worker find the user's modules and files where the flow's process does."""
-    with contextlib.suppress(OSError):
-        os.chdir(working_dir)
-    sys.path.extend(entry for entry in (working_dir, *import_path) if entry not in sys.path)
+@dataclass(frozen=True)
+class Caller:
+    """Where the flow's process finds the user's modules and files."""
+
+    working_dir: str
+    import_path: Sequence[str]
+    code: Code
+
+    @classmethod
+    def here(cls, code: Code) -> Caller:
+        return cls(str(Path.cwd()), sys.path, code)
+
+    def follow(self) -> None:
+        """A node that has the same code in the same place takes that, with the files beside it."""
+        shipped = [entry for entry in sys.path if Path(entry, SHIPPED).exists()]
+        shipped = [str(Path(entry).absolute()) for entry in shipped]
+        with contextlib.suppress(OSError):
+            os.chdir(self.working_dir)
+        own = [
+            entry
+            for entry in dict.fromkeys((*sys.path, self.working_dir, *self.import_path))
+            if entry not in shipped
+        ]
+        sys.path[:] = [*own, *shipped] if is_unchanged(self.code) else [*shipped, *own]
 
 
 class RoleWorker(Worker, Generic[RoleT]):
-    def __init__(self, name: str, caller: tuple[str, Sequence[str]] | None = None) -> None:
+    def __init__(self, name: str, caller: Caller | None = None) -> None:
         self._name = name
         self._has_own_process = caller is not None
         if caller:
-            follow_caller(*caller)
+            caller.follow()
             keep_freed_memory()
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> None:

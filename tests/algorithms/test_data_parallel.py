@@ -9,8 +9,8 @@ from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerG
 
 
 @pytest.fixture(scope="module")
-def learners(ray_cluster, tmp_path_factory):
-    worker = RayClassWithInitArgs(SharedUpdate, tmp_path_factory.mktemp("meeting"))
+def learners(ray_cluster):
+    worker = RayClassWithInitArgs(SharedUpdate)
     with RayWorkerGroup(RayResourcePool([2]), worker, timeout=120) as group:
         yield group
 

@@ -10,6 +10,8 @@ from ray_nodes import RayNodes, free_port, kill_tree
 from runs import SMALL, cli
 from victims import Victim
 
+from rllib_lite.cluster.embedded import usable_cores
+
 TWO = ("cartpole-ppo", *SMALL, "rollout.workers=2", "learner.workers=2", "learner.device=cpu")
 PLACES = """
 import json, sys
@@ -78,12 +80,17 @@ def test_a_run_finishes_though_its_node_is_removed(nodes, tmp_path, prefect, cli
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("unshare"), reason="hides a folder in a mount namespace")
 @pytest.mark.parametrize(
-    ("hidden", "message"), [("runs", "cannot write to"), ("code", "cannot import the environment")]
+    ("hidden", "message"),
+    [("runs", "cannot write to"), ("site-packages", "cannot import the environment")],
 )
 def test_the_node_that_lacks_something_is_named(nodes, tmp_path, prefect, hidden, message):
-    for name in ("runs", "code"):
+    for name in ("runs", "code", "site-packages"):
         (tmp_path / name).mkdir()
-    (tmp_path / "code/mine.py").write_text("import toy_envs\nclass Mine(toy_envs.Counter): pass\n")
+    (tmp_path / "site-packages/needed.py").touch()
+    (tmp_path / "code/mine.py").write_text(
+        f"import sys, toy_envs\nsys.path.append('{tmp_path}/site-packages')\nimport needed\n"
+        "class Mine(toy_envs.Counter): pass\n"
+    )
     nodes.head(cpus=2)
     nodes.worker(cpus=2, hiding=tmp_path / hidden)
     arguments = (
@@ -97,3 +104,47 @@ def test_the_node_that_lacks_something_is_named(nodes, tmp_path, prefect, hidden
     assert "error: node " in done.stderr
     assert done.stderr.count(message) == 1
     assert not list(tmp_path.glob("runs/a/rollouts/*"))
+
+
+@pytest.mark.slow
+def test_an_edit_reaches_a_node_that_has_none_of_the_users_code(nodes, tmp_path, prefect):
+    (package := tmp_path / "code/mine").mkdir(parents=True)
+    (package / "envs.py").write_text(
+        "import pathlib, toy_envs, rates\n"
+        "n = int(pathlib.Path(__file__).with_name('n').read_text())\n"
+        "def make(): return toy_envs.Counter(reward=rates.RATE * n)\n"
+    )
+    (package / "n").write_text("5")
+    nodes.head(cpus=0)
+    nodes.worker(cpus=1, hiding=tmp_path / "code")
+    for rate in (1, 2):
+        (tmp_path / "code/rates.py").write_text(f"RATE = {rate}{' ' * rate}")
+        own = "env.id=mine.envs:make", f"cluster.address={nodes.address}", "--json", "--run-dir"
+        done = cli(
+            "train",
+            "cartpole-ppo",
+            *SMALL,
+            *own,
+            tmp_path / str(rate),
+            cwd=package.parent,
+            env=prefect | nodes.client_env,
+        )
+        assert json.loads(done.stdout).get("eval_return") == 15 * rate, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_cores_go_by_the_containers_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == cores

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -103,3 +104,19 @@ def test_a_process_worker_completes_a_run_against_postgresql(tmp_path, postgres)
             assert api.ended(flow_run)["type"] == "COMPLETED"
         assert not (tmp_path / "home/prefect.db").exists()
         assert len(list(tmp_path.glob("runs/pooled/rollouts/*.arrow"))) == 3
+
+
+@pytest.mark.slow
+def test_the_images_pins_have_builds_for_arm64():
+    pins = dict(
+        line.split("==") for line in (INFRA.parent / "constraints.txt").read_text().splitlines()[1:]
+    )
+    lacking = []
+    for name, version in pins.items():
+        listing = httpx.get(
+            f"https://pypi.org/simple/{name.lower()}/", follow_redirects=True, timeout=60
+        ).text
+        tags = r"(none-any|(cp311|abi3|none)-manylinux[\w.]*aarch64)"
+        built = rf"-{re.escape(version)}-[\w.-]*{tags}\.whl"
+        lacking += [] if re.search(built, listing) else [name]
+    assert lacking == []

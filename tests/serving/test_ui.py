@@ -14,8 +14,8 @@ import pytest
 from runs import cli, eventually, metrics
 from served import Served
 
-from rllib_lite.jobs.champions import CANDIDATES
 from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import CANDIDATES
 
 pytestmark = pytest.mark.slow
 

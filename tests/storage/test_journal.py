@@ -1,7 +1,7 @@
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import read_entries
-from rllib_lite.storage.journal import line_of
 from rllib_lite.storage.layout import JOURNAL
+from rllib_lite.storage.records import line_of
 
 
 def test_entries_since_an_iteration_are_found_on_both_sides_of_a_rewind(tmp_path):

@@ -62,10 +62,10 @@ def update_alone(config, policy, batch, peers=None):
 
 
 class SharedUpdate(Worker):
-    def __init__(self, folder):
-        from rllib_lite.workers.learner import meet_peers
+    def __init__(self):
+        from rllib_lite.workers.meeting import meet_peers
 
-        self.peers = meet_peers(folder / "meeting", "cpu", self.rank, self.world_size, 60)
+        self.peers = meet_peers("cpu", self.rank, self.world_size, 60)
 
     def update(self, *case):
         return update_alone(*case, self.peers)

@@ -31,7 +31,7 @@ class Victim(contextlib.AbstractContextManager):
         self.env |= {"TRAP": str(folder / "trap"), "BOUNDARY": str(folder / "boundary")}
         self.env["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(SUPPORT / "hooks")])
         self.process, self.family = None, set()
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
 
     def start(self):
         with (self.folder / "out").open("w") as out, (self.folder / "err").open("a") as err:
@@ -102,7 +102,7 @@ class Victim(contextlib.AbstractContextManager):
             self.start()
         assert self.process.wait(600) == 0, self.said
         summary = json.loads((self.folder / "out").read_text())
-        lines = (self.run_dir / "metrics.jsonl").read_text().splitlines()
+        lines = (self.run_dir / "metrics.jsonl").read_bytes().splitlines()
         expected = list(range(1, summary["iteration"] + 1))
         assert [json.loads(line)["iteration"] for line in lines] == expected
         return summary

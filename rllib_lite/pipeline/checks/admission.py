@@ -16,6 +16,7 @@ from rllib_lite.spaces import space_from_json
 from rllib_lite.storage import Storage, layout
 from rllib_lite.storage.history import History
 from rllib_lite.storage.lock import LOCK
+from rllib_lite.storage.places import Place
 from rllib_lite.storage.recovery import check_journal
 from rllib_lite.storage.state_files import read_blueprint
 from rllib_lite.user_code import Code, changed_files
@@ -26,14 +27,15 @@ _log = logging.getLogger(__name__)
 def check_folder(storage: Storage) -> None:
     """Refuse a folder that a run cannot be kept in, or would do harm to."""
     root, names = storage.root, set(storage.names())
-    nearest = next(path for path in (root, *root.parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(
-            f"cannot use {root}: {nearest} is no folder that can be written to; give another"
-        )
+    if isinstance(root, Path):
+        nearest = next(path for path in (root, *root.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(
+                f"cannot use {root}: {nearest} is no folder that can be written to; give another"
+            )
     if not storage.is_held():  # A live run writes on while it is read.
         check_journal(History(storage))
-    if layout.JOURNAL not in names and names - {LOCK, "lost+found"}:
+    if layout.JOURNAL not in names and names - {LOCK, layout.SCRATCH, "lost+found"}:
         raise InputError(
             f"{root} holds other files and no {layout.JOURNAL}, so it is not a run directory; "
             "give a new or empty folder"
@@ -41,7 +43,7 @@ def check_folder(storage: Storage) -> None:
 
 
 def admit(
-    history: History, config: Config, trial: Trial, origin: Path | None, is_named: bool
+    history: History, config: Config, trial: Trial, origin: Place | None, is_named: bool
 ) -> None:
     """`is_named` says whether the user chose the directory, and so may steer its run."""
     root = history.storage.root

@@ -1,7 +1,6 @@
 """What `--dry-run` checks and says."""
 
 import tempfile
-from pathlib import Path
 from typing import TypedDict
 
 from rllib_lite.agents import agent_for
@@ -14,6 +13,7 @@ from rllib_lite.pipeline.datasets import first_problem, is_still_given, prepare_
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
+from rllib_lite.storage.places import Place
 
 
 class DryRun(TypedDict):
@@ -29,7 +29,7 @@ class DryRun(TypedDict):
     """Estimated bytes on a language model's device, by what takes them."""
 
 
-def dry_run(config: Config, run_dir: Path, origin: Path | None, is_named: bool = True) -> DryRun:
+def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool = True) -> DryRun:
     """Makes the checks of `open_run`. The problems are read into a temporary folder."""
     trial = try_out(config, storage := storage_at(run_dir))
     Loggers(config.loggers)

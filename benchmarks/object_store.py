@@ -1,0 +1,99 @@
+"""What a bucket costs: an iteration with 20 ms added to each request, and resuming a long run.
+
+SeaweedFS and the proxy that adds the time share this machine's cores with the run.
+"""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from stores.servers import BUCKET, Proxy, s3_server, variables
+
+from rllib_lite.storage.history import History
+
+DELAY_SECONDS, PAIRS, LONG = 0.02, 3, 5000
+# Episodes of one length, so that every iteration has the same work to do: about a second's.
+ABOUT_A_SECOND = ("pendulum-ppo", "iterations=16", "rollout.envs=8", "rollout.steps=5000")
+TINY = ("pendulum-ppo", "rollout.envs=1", "rollout.steps=8", "algorithm.epochs=1")
+IN_PROCESS = ("rollout.workers=0", "learner.workers=0")
+
+
+def train(run_dir: object, *arguments: str) -> float:
+    """The command's seconds."""
+    command = [sys.executable, "-m", "rllib_lite", "train", *arguments, "--run-dir", str(run_dir)]
+    started = time.perf_counter()
+    done = subprocess.run(
+        [*command, "evaluation={every: null, final_episodes: 1}"], capture_output=True
+    )
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return time.perf_counter() - started
+
+
+def iteration_seconds(run_dir: object) -> float:
+    """From one commit to the next, so that nothing is left out."""
+    train(run_dir, *ABOUT_A_SECOND)
+    times = [entry["time"] for entry in History.of(str(run_dir)).iterations.values()][2:-1]
+    return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def overhead(folder: Path) -> bool:
+    pairs = [
+        (iteration_seconds(folder / f"disk-{n}"), iteration_seconds(f"s3://{BUCKET}/{n}"))
+        for n in range(PAIRS)
+    ]
+    ratio = statistics.median(bucket / disk for disk, bucket in pairs)
+    shown = json.dumps([[round(seconds, 3) for seconds in pair] for pair in pairs])
+    print(
+        f"seconds an iteration, on the disk and in the bucket: {shown}; {ratio - 1:+.1%}",
+        flush=True,
+    )
+    return ratio < 1.1
+
+
+def resuming(folder: Path, direct: dict[str, str], delayed: dict[str, str]) -> bool:
+    os.environ |= direct
+    for count in (10, LONG):
+        train(f"s3://{BUCKET}/after-{count}", *TINY, *IN_PROCESS, f"iterations={count}")
+    os.environ |= delayed
+    seconds: dict[int, list[float]] = {10: [], LONG: []}
+    for more in range(1, PAIRS + 1):
+        for count, own in seconds.items():
+            shutil.rmtree(folder / "cache")  # As on another machine.
+            own.append(
+                train(
+                    f"s3://{BUCKET}/after-{count}", *TINY, *IN_PROCESS, f"iterations={count + more}"
+                )
+            )
+    short, long = map(statistics.median, seconds.values())
+    print(
+        f"the command for one more iteration: {short:.1f} s after 10, {long:.1f} s after {LONG:,}"
+    )
+    return long - short < 5
+
+
+def main(folder: Path) -> bool:
+    if not shutil.which("weed"):
+        sys.exit("this needs SeaweedFS; run make bench-s3")
+    (folder / "s3").mkdir()
+    with s3_server(folder / "s3") as port, Proxy(port) as proxy:
+        proxy.meddle = lambda request, forward: time.sleep(DELAY_SECONDS) or forward()
+        os.environ |= proxy.variables | {"RLLIB_LITE_CACHE_DIR": str(folder / "cache")}
+        parts = {
+            "overhead": lambda: overhead(folder),
+            "resuming": lambda: resuming(folder, variables(port), proxy.variables),
+        }
+        met = [parts[name]() for name in sys.argv[1:] or parts]
+    return all(met)
+
+
+if __name__ == "__main__":
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as scratch:
+        sys.exit(not main(Path(scratch).absolute()))

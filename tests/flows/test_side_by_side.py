@@ -1,0 +1,100 @@
+"""Sweeps whose members run at the same time."""
+
+import json
+import signal
+import threading
+import time
+
+import pytest
+from below_flow import train
+from runs import IN_PROCESS, SMALL, eventually, small
+from victims import Victim
+
+from rllib_lite import load_config
+from rllib_lite.flows import sweep
+from rllib_lite.jobs.side_by_side import Room, side_by_side
+from rllib_lite.storage.history import History
+
+
+@pytest.mark.parametrize(
+    ("needs", "most"),
+    [(Room(1, 1, 0), 3), (Room(1, 2, 0), 2), (Room(1, 1, 1), 1), (Room(1, 9, 0), 1)],
+)
+def test_no_more_run_at_once_than_there_is_room_for(needs, most):
+    together, meeting = set(), threading.Barrier(most)
+
+    def job():
+        together.add(threading.get_ident())
+        meeting.wait(20)
+        time.sleep(0.02)
+        count = len(together)
+        meeting.wait(20)
+        together.remove(threading.get_ident())
+        return count
+
+    assert side_by_side([(job, needs)] * 6, Room(3, 4, 1)) == [most] * 6
+
+
+def test_ctrl_c_reaches_every_member():
+    stopped, meeting = (
+        [],
+        threading.Barrier(
+            2, lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        ),
+    )
+
+    def job():
+        try:
+            time.sleep(0.1)
+            meeting.wait(20)
+            eventually(lambda: False, 20)
+        except KeyboardInterrupt:
+            stopped.append(1)
+
+    with pytest.raises(KeyboardInterrupt):
+        side_by_side([(job, Room(1, 1, 0))] * 3, Room(2, 2, 0))
+    assert stopped == [1, 1]
+
+
+def test_members_overlap_and_end_as_they_would_alone(tmp_path, prefect, ray_cluster, digest):
+    members = sweep(small(), {}, [0, 1], tmp_path / "sweep", parallel=2)["members"]
+    alone = [digest, train(small("seed=1"), tmp_path / "alone")["weights_digest"]]
+    assert [member["weights_digest"] for member in members] == alone
+    runs = [History.of(member["run_dir"]) for member in members]
+    assert max(run.settings["time"] for run in runs) < min(run.status["time"] for run in runs)
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_stopped_and_killed_continues(tmp_path, prefect):
+    arguments = ("cartpole-ppo", *SMALL, "iterations=400")
+    with Victim(tmp_path, (), prefect) as victim:
+        victim.arguments = [
+            "sweep",
+            *arguments,
+            "--sweep-dir",
+            victim.run_dir,
+            "--parallel=2",
+            "--json",
+        ]
+
+        def done():
+            return sum(
+                own.read_text().count("\n") for own in victim.run_dir.glob("*/metrics.jsonl")
+            )
+
+        for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+            goal = done() + 200
+            victim.start()
+            eventually(lambda goal=goal: done() > goal, 120)
+            victim.descendants()
+            victim.process.send_signal(stop)
+            assert victim.process.wait(10) == status
+        victim.start()
+        assert victim.process.wait(600) == 0, victim.said
+        assert "Traceback" not in victim.said
+    for member in json.loads((tmp_path / "out").read_text())["members"]:
+        config = load_config(*arguments, *IN_PROCESS, f"seed={member['seed']}")
+        assert (
+            train(config, tmp_path / str(member["seed"]))["weights_digest"]
+            == member["weights_digest"]
+        )
