@@ -10,7 +10,7 @@ from typing import Any
 
 from rllib_lite.cluster.attached import AttachedRay
 from rllib_lite.cluster.connecting import environment, forget_token, is_connected
-from rllib_lite.cluster.manifests import SPEC_DIGEST
+from rllib_lite.cluster.manifests import NO_TOKEN, SPEC_DIGEST, has_operators_token, head_variables
 from rllib_lite.cluster.nodes import node_count
 from rllib_lite.config.schema import KubeRayConfig
 from rllib_lite.errors import ClusterError, Error, InputError, LeaseLostError
@@ -64,10 +64,12 @@ class KubeRay:
 
     def _attach(self, address: str, cluster: dict[str, Any]) -> None:
         self._connection.close()
-        if token := self._token(cluster):
-            variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+        if has_operators_token(spec := cluster["spec"]):
+            variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self._token(spec)}
             self._connection.enter_context(environment(variables))
             forget_token()
+        elif NO_TOKEN in head_variables(spec):
+            self._connection.enter_context(environment({NO_TOKEN["name"]: NO_TOKEN["value"]}))
         attached = AttachedRay(address, self._code)
         self._connection.callback(attached.release)
         try:
@@ -79,12 +81,12 @@ class KubeRay:
                 "where it reaches the cluster's pods"
             ) from None
 
-    def _token(self, cluster: dict[str, Any]) -> str | None:
+    def _token(self, spec: dict[str, Any]) -> str:
         """The operator keeps it in a Secret."""
-        options = cluster["spec"].get("authOptions")
-        if options is None or options.get("mode", "token") != "token":
-            return None
-        name, namespace = options.get("secretName") or self._name, self._config.namespace
+        name, namespace = (
+            spec["authOptions"].get("secretName") or self._name,
+            self._config.namespace,
+        )
         secret = self._asking(
             f"get the Secret {name}", partial(self._core.read_namespaced_secret, name, namespace)
         )

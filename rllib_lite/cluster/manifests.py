@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from rllib_lite.config.yaml_text import read_yaml
 from rllib_lite.errors import InputError
 
 SPEC_DIGEST = "rllib-lite/spec-digest"
+NO_TOKEN = {"name": "RAY_AUTH_MODE", "value": "disabled"}
+"""Ray wants a token unless it is told this, and does not start without one."""
 _VOLUME = "runs"
 
 
@@ -38,8 +41,10 @@ def manifest(config: KubeRayConfig, folder: str | Path, cpus: int, gpus: int) ->
         spec.setdefault("rayVersion", importlib.metadata.version("ray"))
         if config.token_auth:
             spec["authOptions"] = spec.get("authOptions", {}) | {"mode": "token"}
-        for group in (spec["headGroupSpec"], *groups):
-            _fill_pod(group["template"]["spec"], config)
+        is_open = not (has_operators_token(spec) or _has_own_token(spec))
+        for pod in (group["template"]["spec"] for group in (spec["headGroupSpec"], *groups)):
+            _fill_pod(pod, config)
+            _extend(pod["containers"][0], "env", [dict(NO_TOKEN)] * is_open)
         groups[0].update(replicas=config.nodes, minReplicas=config.nodes, maxReplicas=config.nodes)
         resources = groups[0]["template"]["spec"]["containers"][0].setdefault("resources", {})
         shares = {
@@ -60,6 +65,21 @@ def manifest(config: KubeRayConfig, folder: str | Path, cpus: int, gpus: int) ->
             "start from infra/raycluster.yaml"
         ) from None
     return body
+
+
+def has_operators_token(spec: dict[str, Any]) -> bool:
+    return "authOptions" in spec and spec["authOptions"].get("mode", "token") == "token"
+
+
+def head_variables(spec: dict[str, Any]) -> list[dict[str, Any]]:
+    return spec["headGroupSpec"]["template"]["spec"]["containers"][0].get("env", [])
+
+
+def _has_own_token(spec: dict[str, Any]) -> bool:
+    """Whether the template, or the flow's own process, says how to authenticate."""
+    names = [*(own["name"] for own in head_variables(spec)), *os.environ]
+    is_named = any(name.startswith("RAY_AUTH_") for name in names)
+    return is_named and os.environ.get(NO_TOKEN["name"]) != NO_TOKEN["value"]
 
 
 def _check_folder(config: KubeRayConfig, folder: str | Path) -> None:

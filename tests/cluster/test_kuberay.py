@@ -17,7 +17,7 @@ from ray_nodes import RayNodes, kill_tree
 from runs import SMALL, cli, eventually
 from victims import Victim
 
-from rllib_lite.cluster.manifests import cluster_name, manifest
+from rllib_lite.cluster.manifests import cluster_name, head_variables, manifest
 from rllib_lite.config.schema import KubeRayConfig
 from rllib_lite.errors import InputError
 from rllib_lite.storage.places import place
@@ -106,7 +106,9 @@ def test_both_forms_of_the_operators_probes_pass(images_ray, tmp_path, token):
         "HOME": str(tmp_path),
         "RAY_USAGE_STATS_ENABLED": "0",
     }
-    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token} if token else {}
+    spec = manifest(KubeRayConfig(image="a", token_auth=bool(token)), "s3://runs/a", 1, 0)["spec"]
+    env |= {own["name"]: own["value"] for own in head_variables(spec)}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token} if token else {}  # The operator's.
     # A network of its own, as a pod has, but one that leads nowhere. All in it dies with it.
     pod = [
         "unshare",
@@ -210,8 +212,8 @@ def on_kuberay(folder, *overrides):
 def test_a_run_creates_its_cluster_finds_it_again_and_deletes_it(kube, tmp_path, prefect):
     arguments = on_kuberay(tmp_path, "iterations=150", "evaluation.every=null")
     with (
-        RayNodes() as nodes,
-        Victim(tmp_path, arguments, prefect | kube.env | nodes.client_env) as victim,
+        RayNodes(token=False) as nodes,
+        Victim(tmp_path, arguments, prefect | kube.env) as victim,
     ):
         victim.start()
         uid = kube.operate(nodes)

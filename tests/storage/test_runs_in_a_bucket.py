@@ -72,7 +72,7 @@ def test_a_stored_run_is_used_in_place(bucket, tmp_path, digest, s3_port):
         rollouts = ds.dataset(
             f"{run[5:]}/rollouts", format="arrow", filesystem=arrow_client(s3_port)
         )
-        assert duckdb.from_arrow(rollouts).sum("len(reward)").fetchone() == (4 * 96,)
+        assert duckdb.from_arrow(rollouts).sum("len(reward)").fetchall() == [(4 * 96,)]
 
 
 def test_damage_in_the_bucket_is_remade_and_a_window_is_read_again(bucket, tmp_path, caplog):
@@ -97,8 +97,9 @@ def test_a_refused_run_leaves_nothing_and_other_objects_are_left_alone(bucket):
 
 def test_champions(bucket, tmp_path, monkeypatch, prefect):
     job = f"{bucket}/nightly"
-    first = retrain(dial(tmp_path), job)
     (tmp_path / "flipped").touch()
+    first = retrain(dial(tmp_path, "algorithm.learning_rate=1e-3"), job)
+    (tmp_path / "flipped").unlink()
     second = retrain(dial(tmp_path, "iterations=12"), job, keep_runs=1)
     assert (first["event"], second["event"]) == ("promoted", "promoted")
     assert str(History.of(second["champion_path"]).storage.root) == f"{job}/champions/000002"

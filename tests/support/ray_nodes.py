@@ -46,13 +46,13 @@ def kill_tree(process):
 
 
 class RayNodes(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, token=True):
         super().__init__()
         self.home = Path(self.enter_context(tempfile.TemporaryDirectory("", "rn-", "/tmp", True)))
         # docs/architecture.md explains what keeps Ray from calling out.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
         self.client_env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
-        self.env = os.environ | self.client_env
+        self.env = os.environ | (self.client_env if token else {"RAY_AUTH_MODE": "disabled"})
         self.env |= {
             "HOME": str(self.home),
             "RAY_USAGE_STATS_ENABLED": "0",
