@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from prefect import get_run_logger
 from rllib_lite.cluster.nodes import cpu_count, gpu_count
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config, load_config
-from rllib_lite.errors import InputError, in_brief
+from rllib_lite.errors import InputError, LeaseLostError, in_brief
 from rllib_lite.flows.training import train_open_run
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.messages import warnings_shown
@@ -33,6 +32,7 @@ from rllib_lite.pipeline.identity import code_for
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.reports.artifacts import sweep_summary
 from rllib_lite.reports.html_report import write_report
+from rllib_lite.storage import Storage
 from rllib_lite.storage.places import Location, place
 from rllib_lite.tasks.page import publish
 from rllib_lite.workers.provisioning import shared_cluster, slots_of
@@ -82,10 +82,11 @@ def run_sweep(
     refuse_if_all_would_be(members)
     configs = [member.config for member in members]
     code = code_for(own for own in configs if own.seed == configs[0].seed)
-    sharing = shared_cluster(storage, configs, code, min(parallel, len(members)))
+    sharing = shared_cluster(storage, configs, code, at_once := min(parallel, len(members)))
     try:
         with storage.hold(), warnings_shown(), obeying_cancel(), sharing as cluster:
-            results = _Members(members, cluster, parallel).run()
+            results = _Members(members, storage, cluster, at_once).run()
+            _stop_if_lost(storage)
             done = [place(result["run_dir"]) for result in results if result["status"] != "failed"]
             out = folder / "report.html" if named else own_report(folder, members)
             report = write_report(done, out) if done else {}
@@ -104,9 +105,11 @@ def run_sweep(
 
 
 class _Members:
-    def __init__(self, members: Sequence[Member], cluster: Provider, parallel: int) -> None:
+    def __init__(
+        self, members: Sequence[Member], storage: Storage, cluster: Provider, parallel: int
+    ) -> None:
         self._members, self._cluster, self._parallel = members, cluster, parallel
-        self._opening, self._ended = threading.Lock(), 0
+        self._storage, self._ended = storage, 0
 
     def run(self) -> list[dict[str, Any]]:
         jobs = [partial(self._one, at, member) for at, member in enumerate(self._members, 1)]
@@ -123,6 +126,7 @@ class _Members:
         return side_by_side([*zip(jobs, needs, strict=True)], room)
 
     def _one(self, number: int, member: Member) -> dict[str, Any]:
+        _stop_if_lost(self._storage)
         publish("progress", 100 * self._ended / len(self._members))
         note = f"{number}/{len(self._members)}  {member.label}  seed {member.config.seed}"
         _log.info("%s", note, extra={"news": True})
@@ -133,6 +137,7 @@ class _Members:
             else:
                 self._train(member)
         except Exception as error:
+            _stop_if_lost(self._storage)
             _log.warning(
                 "%s failed, and the sweep goes on: %s", member.run_dir.name, in_brief(error)
             )
@@ -143,16 +148,20 @@ class _Members:
 
     def _train(self, member: Member) -> None:
         """Members in one process would share its random generators, so each role gets its own."""
-        opening = open_run(
-            member.config, member.run_dir, cluster=self._cluster, apart=self._parallel > 1
-        )
-        with contextlib.ExitStack() as stack:
-            with self._opening:  # It tries the environment, which may allow only one instance.
-                run = stack.enter_context(opening)
-            with in_subflow():
-                train_open_run(run, name=member.run_dir.name)
+        with (
+            open_run(
+                member.config, member.run_dir, cluster=self._cluster, apart=self._parallel > 1
+            ) as run,
+            in_subflow(),
+        ):
+            train_open_run(run, name=member.run_dir.name)
+
+
+def _stop_if_lost(storage: Storage) -> None:
+    if storage.is_lost():
+        raise LeaseLostError(f"another process has taken {storage.root} over, so this one stops")
 
 
 def _needs(config: Config, room: Room) -> Room:
-    cpus, gpus = slots_of(config)
+    cpus, gpus = slots_of(config, apart=True)
     return Room(1, cpus, gpus * (config.learner.device != "cpu" and gpus <= room.gpus))

@@ -147,7 +147,7 @@ class Agent(Protocol[PolicyT]):
 
     # On what a run has done.
 
-    def check(self, tally: Tally) -> None:
+    def check(self, tally: Tally, notices: Notices) -> None:
         """Refuse a collection that nothing can be learned from."""
 
     def metrics(self, tally: Tally) -> Metrics: ...

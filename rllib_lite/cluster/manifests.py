@@ -77,9 +77,9 @@ def head_variables(spec: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _has_own_token(spec: dict[str, Any]) -> bool:
     """Whether the template, or the flow's own process, says how to authenticate."""
-    names = [*(own["name"] for own in head_variables(spec)), *os.environ]
-    is_named = any(name.startswith("RAY_AUTH_") for name in names)
-    return is_named and os.environ.get(NO_TOKEN["name"]) != NO_TOKEN["value"]
+    names = [own["name"] for own in head_variables(spec)]
+    names += [] if os.environ.get(NO_TOKEN["name"]) == NO_TOKEN["value"] else os.environ
+    return any(name.startswith("RAY_AUTH_") for name in names)
 
 
 def _check_folder(config: KubeRayConfig, folder: str | Path) -> None:

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 
+from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 
 from rllib_lite.pipeline.identity import runs_folder
@@ -36,6 +37,8 @@ class _Warnings(APILogHandler):
         self._reword = reword
 
     def emit(self, record: logging.LogRecord) -> None:
+        if not (FlowRunContext.get() or TaskRunContext.get()):  # A thread of the storage's.
+            return
         own = copy.copy(record)
         own.msg, own.args = self._reword(record.getMessage()), None
         super().emit(own)

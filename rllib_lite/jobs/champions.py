@@ -58,6 +58,8 @@ class Ledger(BaseModel):
     version: int = HISTORY_VERSION
     history: list[Event] = []
     pending: Tick | None = None
+    edits: int = 0
+    """So that no two versions are alike, and a store can tell which one a write was meant for."""
 
     @property
     def champion(self) -> int | None:
@@ -127,7 +129,7 @@ class Job:
         """Under a lock of its own, so that a rollback need not wait for a tick's training."""
         with self.storage.exclusively(".history.lock") as storage:
             yield (ledger := self.read())
-            ledger.version = HISTORY_VERSION
+            ledger.version, ledger.edits = HISTORY_VERSION, ledger.edits + 1
             storage.write(HISTORY, ledger.model_dump_json(indent=1).encode())
             if ledger.champion:
                 storage.point(CHAMPION, f"{CHAMPIONS}/{ledger.champion:06}")

@@ -84,11 +84,10 @@ class Scorer:
         for at, chunk in self._evaluators.as_free(self._call(plan, start) for start in left):
             self._chunks[left[at]] = chunk
         chunks = [self._chunks[start] for start in starts]
-        evaluation = _stored(
+        self._plan, self._chunks = None, {}
+        return _stored(
             self._storage, plan.results, chunks, self.problems, self._limit, self._samples
         )
-        self._plan, self._chunks = None, {}
-        return evaluation
 
     def _call(self, plan: Plan, start: int) -> Callable[[CollectorRole], Chunk]:
         weights, numbers = plan.weights, plan.numbers[start : start + _CHUNK]
@@ -109,6 +108,8 @@ def _stored(
     success, excluded = columns["success"], np.isnan(columns["return"])
     unknown = np.isnan(success) | excluded
     notices = _notices(columns, limit)
+    if 2 * len(errors := [*filter(None, columns.get("error", ()))]) > len(excluded):
+        raise EnvError(f"{len(errors)} of {len(excluded)} rewards failed. First, {errors[0]}")
     if excluded.all():
         if "unanswered" in notices:
             raise InputError(f"no evaluation episode has a score. {notices['unanswered']}")
@@ -134,7 +135,11 @@ def _stored(
     # A problem's samples are no independent evidence, so each problem counts once.
     by_problem = np.ma.masked_array(columns["return"], excluded).reshape(-1, samples)
     returns = by_problem.mean(1).compressed()
-    if samples > 1 and not unknown.all():
+    if unknown.all() and np.isin(by_problem.compressed(), (0, 1)).all():
+        success = columns["return"]
+    if samples > 1 and np.isnan(success).all():
+        notices["pass@k"] = "pass@k needs success; return a bool, or set env.success_return."
+    elif samples > 1:
         tries, wins = by_problem.count(1), ((success > 0) & ~excluded).reshape(-1, samples).sum(1)
         for k in sorted({samples, *(2**n for n in range(samples.bit_length()))}):
             pairs = zip(tries.tolist(), wins.tolist(), strict=True)

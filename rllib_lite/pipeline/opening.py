@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
@@ -64,9 +65,10 @@ def open_run(
 
 @contextlib.contextmanager
 def _claiming(storage: Storage, stack: contextlib.ExitStack) -> Iterator[None]:
-    """Hold the directory until `stack` closes. A new one is removed if the run is refused."""
+    """Hold the directory until `stack` closes. A new folder is removed if the run is refused."""
     check_folder(storage)
-    is_new = not storage.root.exists()
+    # Not in a bucket, where a deletion could reach the run of one who has taken over.
+    is_new = isinstance(storage.root, Path) and not storage.root.exists()
     stack.enter_context(storage.hold())
     if layout.JOURNAL not in storage.names():
         storage.append(layout.JOURNAL, b"", flush=False)

@@ -140,9 +140,7 @@ class Run:
         progress = Progress(checkpoint=first, resolved=self._resolve(trained.resolved))
         if evaluation:
             start = {f"start_{name}": own for name, own in evaluation_metrics(evaluation).items()}
-            progress = progress.model_copy(
-                update={"start": start, "eval_seconds": evaluation.seconds}
-            )
+            progress = progress.model_copy(update={"start": start})
         self.store.commit(progress)
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:

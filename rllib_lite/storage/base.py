@@ -17,6 +17,8 @@ Content = bytes | Callable[[Path], object]
 class Storage(Protocol):
     """Names are relative to the run directory. Workers get a pickled copy of this object."""
 
+    is_remote: bool
+    """Whether each call takes a request."""
     how_to_share: str
     """What lets a node use it."""
 

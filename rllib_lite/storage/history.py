@@ -124,6 +124,8 @@ class History:
         """The entries of finished iterations, in order. Iteration 0 is the first weights."""
         self.furthest = -1
         """The highest iteration that was ever finished, also if the run has gone back since."""
+        self.checked_at = 0.0
+        """When the last attempt began, which was just after its batches had been checked."""
         with self._readable():
             for entry in read_entries(storage, "run", "status", "iteration", "rewind"):
                 self._take(entry)
@@ -134,6 +136,8 @@ class History:
             self.settings, self.status = entry, {"status": "running"}
         elif entry["kind"] == "status":
             self.status = entry
+            if entry["status"] == "running":
+                self.checked_at = entry.get("time", 0)
         else:
             while self.iterations and next(reversed(self.iterations)) >= entry["iteration"]:
                 self.iterations.popitem()

@@ -15,6 +15,11 @@ PROBLEMS = "problems"
 OFFLINE = "offline"
 HELD_OUT = f"{OFFLINE}/held-out"
 SCRATCH = ".scratch"
+OURS = {
+    *(CONFIG, JOURNAL, METRICS, CURVE, START, CHECKPOINTS, ROLLOUTS, EVALUATIONS, IMAGINED),
+    *(PROBLEMS, OFFLINE, SCRATCH, ".lock", "groups", "journal", "tensorboard", "wandb"),
+}
+"""Any other name in a run directory is a logger's, which may want to read it again."""
 JOURNAL_PART = b'{"kind": "part"'
 """Begins a line of the journal that stands for the lines of another file."""
 HISTORY, CHAMPION, CHAMPIONS, CANDIDATES = "history.json", "champion", "champions", "candidates"

@@ -19,6 +19,7 @@ from rllib_lite.storage.records import File
 
 
 class LocalStorage:
+    is_remote = False
     how_to_share = "put the run directory in a bucket, or where every node mounts it at that path"
 
     def __init__(self, root: Path) -> None:

@@ -141,6 +141,8 @@ class Tally(Record):
     """Open episodes that could not be restored and were replaced by fresh ones."""
     excluded: int = 0
     """Episodes left out for an invalid reward. This and the rest are of language models."""
+    failed: int = 0
+    """Those of them whose reward function failed."""
     unanswered: int = 0
     """Episodes left out because not even one turn fitted the context."""
     unreadable: int = 0

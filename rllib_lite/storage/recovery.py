@@ -86,7 +86,11 @@ def _damaged_batches(history: History, after: int, trusted_until: int) -> list[t
     for number, entry in history.iterations.items():
         for batch in entry["progress"]["batches"] if number > after else ():
             size, changed = stats.get(batch["path"], (-1, 0))
-            if number > trusted_until or size != batch["size"] or changed > entry["time"]:
+            if (
+                number > trusted_until
+                or size != batch["size"]
+                or changed > max(entry["time"], history.checked_at)
+            ):
                 suspects.append((number, File(**batch)))
     found = storage.each(storage.damage, [batch for _, batch in suspects])
     return [(number, damage) for (number, _), damage in zip(suspects, found, strict=True) if damage]

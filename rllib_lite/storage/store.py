@@ -104,7 +104,10 @@ class RunStore:
         }
         if metrics:  # A copy for people and their tools, which `recover` rebuilds.
             self.storage.append(layout.METRICS, line_of(metrics), flush=False)
-        self._journal.afterwards(lambda: self._prune(progress))
+        if self.storage.is_remote:  # It takes a dozen requests.
+            self._journal.afterwards(lambda: self._prune(progress))
+        else:
+            self._prune(progress)
 
     def set_status(self, status: Status, **facts: object) -> None:
         self.status = self._append("status", (), status=status, **facts)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from torch import nn
 
 from rllib_lite.agents import agent_for
@@ -171,6 +172,8 @@ def _scored(batch: Batch) -> tuple[Batch, dict[str, int]]:
         return batch, {}
     answered = rows["episode_length"] > 0
     kinds = {"excluded": unscored & answered, "unanswered": unscored & ~answered}
+    if "error" in batch.text:
+        kinds["failed"] = torch.from_numpy(batch.text["error"].astype(bool))
     return batch[~unscored], {
         name: len(rows["episode_id"][own].unique()) for name, own in kinds.items()
     }

@@ -48,6 +48,7 @@ class LearnerRole:
         self.threads = threads_of(assignment, "learner", world_size)
         self._factory, self._device = assignment.factory, torch.device(device_of(assignment))
         self._peers = meet_peers(
+            assignment.key,
             self._device.type,
             rank,
             world_size,

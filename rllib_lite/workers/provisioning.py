@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -30,9 +31,11 @@ if TYPE_CHECKING:
 _PLACEMENT_SECONDS = 10
 
 
-def slots_of(config: Config) -> tuple[int, int]:
-    """Those of a run whose roles all have processes of their own."""
-    return _slots(config, max(config.rollout.workers, 1), max(config.learner.workers, 1))
+def slots_of(config: Config, *, apart: bool) -> tuple[int, int]:
+    """`apart` gives every role a process of its own."""
+    return _slots(
+        config, *(max(role.workers, int(apart)) for role in (config.rollout, config.learner))
+    )
 
 
 def _slots(config: Config, collectors: int, learners: int) -> tuple[int, int]:
@@ -45,8 +48,8 @@ def shared_cluster(
     owner: Storage, configs: Sequence[Config], code: Code, at_once: int = 1
 ) -> Iterator[Provider]:
     """One cluster for all of these runs, which starts when the first of them needs it."""
-    cpus, gpus = map(max, zip(*map(slots_of, configs), strict=True))
-    needs = Needs(str(owner.root), cpus, gpus, code, owner.is_lost, at_once)
+    cpus, gpus = map(max, zip(*(slots_of(own, apart=at_once > 1) for own in configs), strict=True))
+    needs = Needs(str(owner.root), max(cpus, 1), gpus, code, owner.is_lost, at_once)
     provider = choose_provider(configs[0], needs)
     try:
         yield Lent(provider)
@@ -146,7 +149,9 @@ class Workers:
                 [1] * self._gpus, True, cpus_per_process=0, timeout=_PLACEMENT_SECONDS
             )
         may_use_gpu = use_gpu or (not self._gpus and config.learner.device != "cpu")
-        given = Assignment(config, self._storage, self._factory, may_use_gpu, self.resolved)
+        given = Assignment(
+            config, self._storage, self._factory, may_use_gpu, secrets.token_hex(32), self.resolved
+        )
         pool = fast if agent_for(config).is_large else cpus
         # Not waited for until both have begun, so that all workers import torch at the same time.
         self._collectors = self._group("collector", pool, self._size)

@@ -34,6 +34,8 @@ class Assignment:
     storage: Storage
     factory: EnvFactory
     may_use_gpu: bool
+    key: str
+    """A secret by which the learners know each other."""
     resolved: Resolved
     """What the run's earlier workers resolved, to be used again where that is possible."""
 

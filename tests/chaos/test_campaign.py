@@ -31,6 +31,7 @@ SEED = int(os.environ.get("CHAOS_SEED", 0))
 COMMON = (
     "faults.collect_seconds=8",
     "faults.train_seconds=8",
+    "faults.evaluate_seconds=8",
     "evaluation.every=2",
     "evaluation.episodes=2",
 )

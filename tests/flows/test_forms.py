@@ -93,6 +93,7 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
     only_of_commands |= {
         "--enable-lora",
         "--max-lora-rank",
+        "--max-model-len",
         "--logprobs-mode",
         "--served-model-name",
     }

@@ -1,14 +1,12 @@
 """Users' prompts and reward functions."""
 
 import json
-import sys
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
-import talk
 from below_flow import train
 from runs import IN_PROCESS, metrics
 from talk import PROMPTS, SEEN, prompted
@@ -90,6 +88,11 @@ def test_an_empty_answer_is_scored_and_ends_the_episode(tiny, think, total, wrap
     assert returns(batch) == pytest.approx([total] * 6)
     assert batch.rows["episode_length"].tolist() == [1] * 6
     assert [answer for answer, _ in SEEN] == [""] * 6
+
+
+def test_one_of_several_functions_may_not_apply(tiny):
+    batch = prompted(tiny(), ["talk:not_mine", "talk:length"], says=FOREVER).collect(1, 0)
+    assert returns(batch) == [2.5] * 6
 
 
 def test_functions_are_weighted_and_their_parts_become_info(tiny):
@@ -174,12 +177,11 @@ def test_one_failure_costs_one_episode_and_many_fail_the_stage(tiny, tmp_path, c
 
 def test_a_function_that_sets_an_alarm_gets_the_main_thread(tiny, tmp_path, monkeypatch):
     (tmp_path / "alarmed.py").write_text(
-        "import signal, talk\n"
+        "import talk\n"
         "def score(answer, problem):\n"
         "    try: return talk.sets_an_alarm(answer, problem)\n"
         "    except Exception: return 0\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    assert "signal" not in vars(sys.modules[talk.__name__])
     for name in ("talk:sets_an_alarm", "alarmed:score"):
         assert returns(prompted(tiny(), name, says=FOREVER).collect(1, 0)) == [1] * 6

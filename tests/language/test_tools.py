@@ -165,3 +165,26 @@ def test_the_recipes_questions_need_the_right_tool_and_are_held_out():
     for row in lookup.held_out():
         facts = [tool(row["id"]) for tool in (lookup.price, lookup.stock, lookup.shelf)]
         assert facts.count(row["answer"]) == 1
+
+
+def test_an_episode_whose_results_fill_the_context_is_scored_as_empty(tiny):
+    row, says = {"prompt": "Go", "times": 999}, ['CALL echo("x")'] * 2
+    batch = prompted(
+        tiny(), "talk:length", TOOLS, "language.max_context=400", says=says, row=row
+    ).collect(1, 0)
+    assert batch.rows["episode_return"].tolist() == pytest.approx([0.4] * 6)
+    assert set(batch.text["stop_reason"]) == {"context"}
+
+
+def test_a_result_that_cannot_be_printed_is_a_failed_call(tiny):
+    says = ["CALL power(9999)", "no"] * 2
+    batch = prompted(tiny(), "talk:length", "language.tools=talk:power", says=says).collect(1, 0)
+    assert said(batch)[1][1].startswith("Error: ValueError")
+
+
+def test_a_prompt_may_explain_think_tokens_and_a_result_may_not(tiny):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny())
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.chat_template += "{# <think> #}"
+    texts = [Chat(tokenizer, None).as_text("<think><s>", is_prompt=own) for own in (True, False)]
+    assert texts == ["<think><\u200bs>", "<\u200bthink><\u200bs>"]

@@ -190,6 +190,16 @@ def test_from_a_peft_adapter_to_one(tiny, tmp_path):
     assert (logits - theirs(TOKENS).logits).abs().max() > 0.1
 
 
+def test_an_adapter_with_whole_layers_keeps_the_model_in_float32(tiny, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny())
+    peft.get_peft_model(base, peft.LoraConfig(modules_to_save=["lm_head"])).save_pretrained(
+        tmp_path
+    )
+    settings = f"language.adapter={tmp_path}", "language.dtype=bfloat16"
+    policy = text_collector(text_config(tiny(), *settings)).player.policy
+    assert {own.dtype for own in policy.parameters()} == {torch.float32}
+
+
 def test_an_example_is_trained_on_its_answers_alone(tiny):
     voice = text_collector(text_config(tiny())).player.policy.voice
     turns = [

@@ -27,7 +27,12 @@ from rllib_lite.storage.places import place
 pytestmark = pytest.mark.slow
 RUN = (
     *("cartpole-ppo", *SMALL, "env.id=toy_envs:Trapped", "env.kwargs.id=CartPole-v1"),
-    *("faults.collect_seconds=20", "faults.train_seconds=20", "faults.backoff_seconds=0.5"),
+    *(
+        "faults.collect_seconds=20",
+        "faults.train_seconds=20",
+        "faults.evaluate_seconds=20",
+        "faults.backoff_seconds=0.5",
+    ),
     # So that a length which is chosen at the end changes nothing before it.
     *("algorithm.learning_rate_schedule=constant", "algorithm.clip_schedule=constant"),
 )
@@ -61,7 +66,8 @@ class Machine(Victim):
 
 
 @pytest.fixture
-def machine(tmp_path, prefect, bucket, s3_port):
+def machine(tmp_path, prefect, bucket, s3_port, monkeypatch):
+    monkeypatch.setenv("TRAP", str(tmp_path / "never set"))
     with contextlib.ExitStack() as stack:
         yield lambda name, *arguments: stack.enter_context(
             Machine(tmp_path / name, arguments, prefect, bucket, s3_port)

@@ -139,9 +139,13 @@ def test_turns_at_a_lock_lose_no_update(storage):
 
 
 def test_the_workspace_comes_to_be_in_the_run(root):
-    for before in ([], ["mine"]):
+    for text in "ab":
         with (storage := storage_at(root)).hold():
             (folder := storage.workspace() / "loggers").mkdir(exist_ok=True)
-            assert [path.name for path in folder.iterdir()] == before
-            (folder / "mine").write_text("id")
-        assert (storage.root / "loggers/mine").read_bytes() == b"id"
+            (folder / "mine").write_text(text)
+            with (folder.parent / "mine.csv").open("a") as file:
+                file.write(text)
+    assert [(storage.root / own).read_bytes() for own in ("loggers/mine", "mine.csv")] == [
+        b"b",
+        b"ab",
+    ]

@@ -14,7 +14,7 @@ from stores.objects import client, contents, download, upload
 from stores.servers import SECRET, arrow_client
 
 from rllib_lite import flows, load_policy
-from rllib_lite.errors import InputError
+from rllib_lite.errors import InputError, LeaseLostError
 from rllib_lite.hosting.run_names import find_run, latest_run
 from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.exports import export_run
@@ -84,15 +84,15 @@ def test_damage_in_the_bucket_is_remade_and_a_window_is_read_again(bucket, tmp_p
     assert "000005.arrow does not match its digest" in caplog.text
 
 
-def test_a_refused_run_leaves_nothing_and_other_objects_are_left_alone(bucket):
+def test_a_refused_run_can_be_corrected_and_other_objects_are_left_alone(bucket):
     with pytest.raises(InputError, match="does not exist"):
         train(small("env.problems=none.csv"), f"{bucket}/a")
-    assert contents(bucket) == {}
+    assert train(small("iterations=1"), f"{bucket}/a")["iteration"] == 1
     client(bucket).put("notes/a.txt", b"mine")
     with pytest.raises(InputError, match="holds other files"):
         train(small(), bucket)
     with pytest.raises(InputError, match="only run directories are read from a bucket"):
-        train(offline(f"{bucket}/notes/a.txt"), f"{bucket}/a")
+        train(offline(f"{bucket}/notes/a.txt"), f"{bucket}/b")
 
 
 def test_champions(bucket, tmp_path, monkeypatch, prefect):
@@ -120,3 +120,13 @@ def test_the_commands_and_a_sweep(bucket, prefect):
         "train", f"{run}/config.yaml", "iterations=3", "--run-dir", run, "--json", env=prefect
     )
     assert json.loads(done.stdout)["iteration"] == 3, done.stderr
+
+
+def test_a_sweep_that_has_lost_its_lease_begins_no_member(bucket, prefect, monkeypatch):
+    def frozen_meanwhile(run, name):
+        client(bucket).put(".lock", b"{}")
+
+    monkeypatch.setattr("rllib_lite.flows.sweeping.train_open_run", frozen_meanwhile)
+    with pytest.raises(LeaseLostError):
+        flows.sweep(small(), {}, [0, 1], bucket)
+    assert len({name.partition("/")[0] for name in contents(bucket)} - {".lock"}) == 1

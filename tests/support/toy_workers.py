@@ -65,7 +65,7 @@ class SharedUpdate(Worker):
     def __init__(self):
         from rllib_lite.workers.meeting import meet_peers
 
-        self.peers = meet_peers("cpu", self.rank, self.world_size, 60)
+        self.peers = meet_peers("a key", "cpu", self.rank, self.world_size, 60)
 
     def update(self, *case):
         return update_alone(*case, self.peers)

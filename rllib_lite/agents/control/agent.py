@@ -187,7 +187,7 @@ class ControlAgent:
                 )
         return notices
 
-    def check(self, tally: Tally) -> None:
+    def check(self, tally: Tally, notices: Notices) -> None:
         """The player has refused anything unusable at the step where it came."""
 
     def metrics(self, tally: Tally) -> Metrics:

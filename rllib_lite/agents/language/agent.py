@@ -96,8 +96,9 @@ class LanguageAgent:
             raise StartingWeightsError("they are no language model's. Give a run of this kind")
         if self._language.adapter not in (None, theirs["language"].get("adapter")):
             raise StartingWeightsError("language.adapter gives first weights too. Leave one out")
-        for name in ("lora_rank", "lora_alpha")[: 2 if self._language.lora_rank else 1]:
-            if (there := theirs["language"][name]) != (here := getattr(self._language, name)):
+        ours = self._language.model_dump(mode="json")
+        for name in ("lora_rank", "lora_alpha", "lora_modules")[: 3 if ours["lora_rank"] else 1]:
+            if (there := theirs["language"][name]) != (here := ours[name]):
                 raise StartingWeightsError.of_setting(f"language.{name}", there, here)
 
     def warm_up(self, learns: bool) -> None:
@@ -209,7 +210,10 @@ class LanguageAgent:
             )
         return notices
 
-    def check(self, tally: Tally) -> None:
+    def check(self, tally: Tally, notices: Notices) -> None:
+        if 2 * tally.failed > (count := tally.episodes + tally.excluded):
+            first = notices["failed"].partition("First, ")[2]
+            raise EnvError(f"{tally.failed} of {count} rewards failed. First, {first}")
         if tally.excluded and not tally.episodes:
             raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
         if tally.unanswered and not tally.episodes:

@@ -14,6 +14,8 @@ Schemas = Sequence[dict[str, Any]]
 
 _TODAY = datetime.date(2025, 1, 1)
 """For templates that print the date. A run must see the same prompts on any day."""
+_EXPLAINED = re.compile("</?(think|tool_call)>")
+"""Tokens that prompts tell the model to write. They begin no turn."""
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | title }}:\n{{ message.content }}"
@@ -99,6 +101,11 @@ class Chat:
     def without_markers(self, text: str) -> str:
         return self._special.sub("", text)
 
-    def as_text(self, text: str) -> str:
+    def as_text(self, text: str, *, is_prompt: bool = True) -> str:
         """Break up what would be read as a control token, with a space of no width."""
-        return self._special.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
+
+        def broken(found: re.Match[str]) -> str:
+            is_spared = is_prompt and _EXPLAINED.fullmatch(found[0])
+            return found[0] if is_spared else f"{found[0][0]}\u200b{found[0][1:]}"
+
+        return self._special.sub(broken, text)

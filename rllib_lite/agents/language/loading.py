@@ -73,6 +73,11 @@ def lora_of(config: LanguageConfig) -> Lora:
     return shape | {key: value for key, value in own.items() if key not in _NOT_ITS_SHAPE}
 
 
+def trains_the_base(lora: Lora) -> bool:
+    """Such an adapter has copies of whole layers, which would be trained in their precision."""
+    return any(lora.get(key) for key in ("modules_to_save", "trainable_token_indices", "bias"))
+
+
 def with_adapter(model: Any, lora: Lora, name: str) -> Any:
     if lora.get("target_modules") == "all-linear":
         # A mixture's router can be a linear layer that returns several things.

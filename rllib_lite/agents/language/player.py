@@ -64,8 +64,6 @@ class TextPlayer:
         finally:
             policy.voice.calls.cancel()
             policy.engine.forget()
-        if 2 * len(errors := [own.error for own in played if own.error]) > len(played):
-            raise EnvError(f"{len(errors)} of {len(played)} rewards failed. First, {errors[0]}")
         return as_batch(played, policy_version)
 
     def close(self) -> None:
@@ -101,13 +99,14 @@ class _Play:
             try:
                 actions = yield from self._dialogue.turn(obs, session.legal)
             except ContextFull:
-                self._reason = "context"
-                return
+                # Leaving out an episode that has been begun would reward filling the context.
+                self._reason, actions = "context", []
+                if self.episode.length or not self._dialogue.counts["answer_tokens"]:
+                    return
             readable = bool(actions)
             if session.takes_any_answer:  # Saying nothing breaks no form, unless one is asked for.
-                readable = readable or not (
-                    config.think or (_last_answer(self._dialogue) or "").strip()
-                )
+                said = (_last_answer(self._dialogue) or "").strip()
+                readable = readable or not (config.think or said or self._reason)
                 actions = actions or [""]
             if self._is_plain:
                 self._unreadable += not readable
@@ -145,9 +144,9 @@ class _Play:
             return
         stretch.rewards[len(stretch.tokens) - 1] = reward
         if session.terminated or session.truncated:
-            self._reason = "environment"
+            self._reason = self._reason or "environment"
         elif episode.length == self._config.max_turns:
-            self._reason = "turns"
+            self._reason = self._reason or "turns"
 
 
 def _last_words(said: str | list[dict[str, Any]]) -> str:

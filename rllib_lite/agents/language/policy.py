@@ -77,7 +77,9 @@ class LanguagePolicy(nn.Module):
         super().__init__()
         # A checkpoint of version 1 knows its base by the values in float32, and so stays in that.
         self.config, self._is_rounded = config, like is None or like.get("rounded", False)
-        dtype = loading.dtype_on(device, config) if self._is_rounded else torch.float32
+        self._lora = config.lora_rank and ((like or {}).get("lora") or loading.lora_of(config))
+        is_frozen = self._is_rounded and not loading.trains_the_base(self._lora or {})
+        dtype = loading.dtype_on(device, config) if is_frozen else torch.float32
         model, tokenizer = (
             loading.load_model(config.model, dtype),
             loading.load_tokenizer(config.model),
@@ -85,7 +87,6 @@ class LanguagePolicy(nn.Module):
         self.base = loading.fingerprint(model, tokenizer, rounded=self._is_rounded)
         self._ends = getattr(model.generation_config, "eos_token_id", None)
         self.chat = Chat(tokenizer, self._ends, config.chat_template_kwargs)
-        self._lora = config.lora_rank and ((like or {}).get("lora") or loading.lora_of(config))
         with seeded(seed):
             self.model = (
                 loading.with_adapter(model, self._lora, config.model) if self._lora else model

@@ -1,6 +1,7 @@
 """All that a conversation needs of a model, but for its weights."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -31,11 +32,16 @@ class Voice:
         """A message from outside: an assistant's calls become text, and others' text stays text."""
         if message["role"] != "assistant":
             texts = {key: message[key] for key in ("role", "name", "content") if key in message}
-            return {key: self.chat.as_text(str(text)) for key, text in texts.items()}
+            is_prompt = message["role"] != "tool"
+            return {
+                k: self.chat.as_text(str(text), is_prompt=is_prompt) for k, text in texts.items()
+            }
         calls = [call_in(own) for own in message.get("tool_calls", ())]
         if not all(calls):
             raise InputError(f"{message['tool_calls']!r:.80} lacks a tool's name or arguments")
         written = self.form.write([*filter(None, calls)]) if calls else ""
+        if message["content"]:  # Some templates begin any answer with empty thoughts.
+            written = re.sub(r"^<think>\s*</think>\s*", "", written)
         return {
             "role": "assistant",
             "content": "\n".join(filter(None, (message["content"], written))),

@@ -10,12 +10,14 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from rllib_lite.config.language import CallsConfig
 from rllib_lite.errors import FAILURES
 
 _BACKOFF_SECONDS = 0.25
+_NEEDS_MAIN_THREAD = object()
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ Pending = Callable[[], Any]
 class Calls:
     """Async functions share one event loop, and the others each get a thread.
 
-    Only the main thread may set an alarm, so a function that works with signals is called there.
+    Only the main thread may set an alarm, so a function that tries to is called again there.
     """
 
     def __init__(self, config: CallsConfig) -> None:
@@ -49,7 +51,7 @@ class Calls:
         self._under_way: set[Future[Any]] = set()
 
     def start(self, call: Call) -> Pending:
-        if not self._config.concurrency or id(call.function) in self._in_main or _signals(call):
+        if not self._config.concurrency or id(call.function) in self._in_main:
             value = self._here(call)
             return lambda: value
         future = asyncio.run_coroutine_threadsafe(self._with_retries(call), _loop())
@@ -64,7 +66,7 @@ class Calls:
     def _result(self, call: Call, future: Future[Any]) -> Any:
         value = future.result()
         self._under_way.discard(future)
-        if not _needs_main_thread(value):
+        if value is not _NEEDS_MAIN_THREAD:
             return value
         self._in_main.add(id(call.function))
         return self._here(call)
@@ -88,7 +90,7 @@ class Calls:
                         value = await _awaited(value)
             except TimeoutError:
                 value = Failure(TimeoutError(f"no answer in {seconds:g} s"))
-            if _is_settled(call, value) or _needs_main_thread(value):
+            if _is_settled(call, value):
                 break
         return value
 
@@ -105,7 +107,7 @@ def _in_thread(call: Call) -> Awaitable[Any]:
     """No pool, in which a call that hangs would keep its place, and the process from ending."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
-    threading.Thread(target=lambda: future.set_result(_tried(call)), daemon=True).start()
+    threading.Thread(target=lambda: future.set_result(_tried_in_thread(call)), daemon=True).start()
     return asyncio.wrap_future(future)
 
 
@@ -131,14 +133,14 @@ def _is_settled(call: Call, value: object) -> bool:
     return not isinstance(value, Failure) or isinstance(value.error, call.final)
 
 
-def _needs_main_thread(value: object) -> bool:
-    error = value.error if isinstance(value, Failure) else None
-    return isinstance(error, ValueError) and "signal" in str(error) and "thread" in str(error)
+def _tried_in_thread(call: Call) -> Any:
+    """Watches for `signal.signal`, whose error a function may well swallow, and score wrongly."""
+    handlers = []
 
+    def watch(frame: FrameType, event: str, argument: object) -> None:
+        if frame.f_code is signal.signal.__code__:
+            handlers.append(frame.f_lineno)
 
-def _signals(call: Call) -> bool:
-    """Such a function may swallow the error that a thread would give it, and score wrongly."""
-    module = sys.modules.get(getattr(call.function, "__module__", ""))
-    names = vars(module) if module else {}
-    is_async = inspect.iscoroutinefunction(call.function)
-    return not is_async and (names.get("signal") is signal or names.get("alarm") is signal.alarm)
+    sys.settrace(watch)
+    value = _tried(call)
+    return _NEEDS_MAIN_THREAD if handlers else value

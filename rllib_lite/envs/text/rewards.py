@@ -36,8 +36,8 @@ class Rewards:
         return [Call(own, partial(self._call, own, answer, problem)) for own in self._functions]
 
     def total(self, results: Sequence[Any]) -> tuple[float, dict[str, Any]]:
-        """The reward, NaN if any function gave None, and the parts. The first says `success`."""
-        total, info = 0.0, dict[str, Any]()
+        """The reward, NaN if every function gave None, and the parts. The first says `success`."""
+        terms, info = list[float](), dict[str, Any]()
         for name, weight, result in zip(self._names, self._weights.values(), results, strict=True):
             result = result[0] if isinstance(result, list) and len(result) == 1 else result
             parts = dict(result) if isinstance(result, Mapping) else {"score": result}
@@ -49,8 +49,8 @@ class Rewards:
                 parts.setdefault("success", score)
             info |= {f"{name}.{key}" if key in info else key: own for key, own in parts.items()}
             info |= {name: value} if len(results) > 1 else {}
-            total += weight * value
-        return total, info
+            terms += [] if score is None else [weight * value]
+        return sum(terms) if terms else math.nan, info
 
     def _call(self, function: Callable[..., Any], answer: str, problem: Mapping[str, Any]) -> Any:
         row, takes = copy.deepcopy(problem), _parameters(function)

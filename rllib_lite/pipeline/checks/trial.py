@@ -7,6 +7,7 @@ to this machine: the workers will tell.
 import contextlib
 import itertools
 import logging
+import threading
 import time
 from dataclasses import dataclass
 
@@ -26,6 +27,8 @@ from rllib_lite.user_code import Code
 
 _log = logging.getLogger(__name__)
 _REPEATS, _REPEAT_SECONDS = 3, 1
+_TRYING = threading.Lock()
+"""An environment may allow one instance to a process, and a sweep opens runs in threads."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def try_out(config: Config, storage: Storage | None = None) -> Trial:
     factory = source.environment(
         history.inputs.both_spaces if history and history.has_begun else None
     )
-    with contextlib.suppress(EnvError):
+    with _TRYING, contextlib.suppress(EnvError):
         source.check(traits := agent_for(config).try_out(factory))
     check_sizes(config, agent_for(config).sizes(traits) | source.sizes(traits))
     return Trial(factory, traits, code_in(config, factory))
@@ -85,7 +88,7 @@ def try_episode(config: Config, factory: EnvFactory, problem: Problem | None) ->
 
 def _repeats(config: Config, factory: EnvFactory, problem: Problem | None) -> bool:
     episodes = agent_for(config).trial_episodes(factory, problem)
-    with contextlib.suppress(EnvError), contextlib.closing(episodes):
+    with _TRYING, contextlib.suppress(EnvError), contextlib.closing(episodes):
         first, deadline = next(episodes), time.monotonic() + _REPEAT_SECONDS
         for again in itertools.islice(episodes, _REPEATS):
             if again != first:

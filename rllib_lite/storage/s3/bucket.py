@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import re
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -20,6 +21,7 @@ T = TypeVar("T")
 OUTAGE_VARIABLE = "RLLIB_LITE_OUTAGE_SECONDS"
 _OUTAGE_SECONDS, _FIRST_CONTACT_SECONDS, _REQUEST_SECONDS = 900, 4, 10
 _SLOWEST_BYTES_PER_SECOND = 2**18
+_LEAST_PART, _MOST_PARTS, _PARTS_AT_ONCE = 2**23, 9000, 4
 _DIGEST = "sha256"
 """A key of an object's metadata. It tells our own write from another's, and spares downloads."""
 _CREDENTIALS = (
@@ -53,6 +55,8 @@ class Bucket:
         require_extra("s3", "obstore")
         self.name, self.is_known = name, False
         """Whether it has answered before. If not, silence is more likely a wrong address."""
+        self._is_given_up = False
+        """Whether an outage has outlasted our patience. Each request then gets one try."""
 
     def head(self, key: str) -> Meta | None:
         return self._request(key, lambda store: _meta(store.get(key, options={"head": True})))
@@ -77,14 +81,27 @@ class Bucket:
 
         return self._request(key, read, size)
 
-    def put(
-        self, key: str, content: bytes | Path, digest: str, allowed: Callable[[], None]
-    ) -> None:
-        def write(store: Any) -> object:
-            allowed()
-            return store.put(key, content, attributes={_DIGEST: digest})
+    def put(self, key: str, path: Path, digest: str, allowed: Callable[[], None]) -> None:
+        """In parts, which nobody sees before the last request."""
+        import obstore
 
-        self._request(key, write, _size(content))
+        part = max(_LEAST_PART, path.stat().st_size // _MOST_PARTS)
+
+        def write(_: object) -> None:
+            store = _store(self.name, part * _PARTS_AT_ONCE, retries=3)
+            writer = obstore.open_writer(
+                store,
+                key,
+                attributes={_DIGEST: digest},
+                buffer_size=part,
+                max_concurrency=_PARTS_AT_ONCE,
+            )
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, writer, part)
+            allowed()
+            writer.close()
+
+        self._request(key, write)
 
     def swap(self, key: str, content: bytes, etag: str | None) -> str | None:
         """Write if `key` has this ETag, or without one if it is absent. Returns the new ETag."""
@@ -139,9 +156,10 @@ class Bucket:
 
         started, pause, is_told = time.monotonic(), 0.05, False
         while True:
-            store = _store(self.name, 2 ** (size // _SLOWEST_BYTES_PER_SECOND).bit_length())
+            store = _store(self.name, size)
             try:
-                result, self.is_known = call(store), True
+                result = call(store)
+                self.is_known, self._is_given_up = True, False
                 return result
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
                 raise _Conflict from None
@@ -161,8 +179,12 @@ class Bucket:
                 advice = _ADVICE.get(
                     status, "Check AWS_REGION, AWS_ENDPOINT_URL and the credentials"
                 )
-                raise kind(f"the store refuses {where} ({cause}). {advice}")
-            if waited > (_outage_seconds() if self.is_known else _FIRST_CONTACT_SECONDS):
+                raise (InputError if status == 501 else kind)(
+                    f"the store refuses {where} ({cause}). {advice}"
+                )
+            patience = _outage_seconds() if self.is_known else _FIRST_CONTACT_SECONDS
+            if self._is_given_up or waited > patience:
+                self._is_given_up = self.is_known
                 raise kind(
                     f"the store has not answered for {where} in {waited:.0f} s ({cause}). Nothing "
                     "is damaged. Check AWS_ENDPOINT_URL and the network, and run the same command"
@@ -190,18 +212,24 @@ def _cause(error: BaseException) -> tuple[int | None, str]:
     if status:
         number = int(status[1] or 301)
         return number, f"{number} {code[1]}" if code else str(number)
+    if "AccessDenied" in text:  # A deletion is refused inside an answer that is a success.
+        return 403, "AccessDenied"
     if re.search(r"InvalidPath|NotSupported|UnknownConfig", type(error).__name__):
         return 400, type(error).__name__
     return None, "timed out" if re.search(r"(?i)timed? ?out", text) else "no connection"
 
 
-def _store(bucket: str, extra_seconds: int) -> Any:
+def _store(bucket: str, size: int, retries: int = 0) -> Any:
+    """Retries are ours as a rule, since each must ask for the lease again."""
+    extra_seconds = 2 ** (size // _SLOWEST_BYTES_PER_SECOND).bit_length()
     settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    return _client(bucket, _REQUEST_SECONDS + extra_seconds, settings, os.getpid())
+    return _client(bucket, _REQUEST_SECONDS + extra_seconds, retries, settings, os.getpid())
 
 
 @functools.lru_cache(maxsize=32)
-def _client(bucket: str, seconds: int, settings: tuple[tuple[str, str], ...], pid: int) -> Any:
+def _client(
+    bucket: str, seconds: int, retries: int, settings: tuple[tuple[str, str], ...], pid: int
+) -> Any:
     from obstore import exceptions
     from obstore.store import S3Store
 
@@ -212,7 +240,7 @@ def _client(bucket: str, seconds: int, settings: tuple[tuple[str, str], ...], pi
     if not (is_chosen or is_public or any(given.keys() >= {*own} for own in _CREDENTIALS)):
         raise InputError(
             f"s3://{bucket} needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. "
-            "For a profile, `aws configure export-credentials --format env` prints them. To take "
+            "For a profile, `aws configure export-credentials` prints them. To take "
             "an EC2 instance's role from its metadata address, set AWS_EC2_METADATA_DISABLED=false"
         )
     endpoints = [value for name, value in given.items() if name.startswith("AWS_ENDPOINT")]
@@ -222,14 +250,10 @@ def _client(bucket: str, seconds: int, settings: tuple[tuple[str, str], ...], pi
         "allow_http": any(own.startswith("http://") for own in endpoints),
         "timeout": timedelta(seconds=seconds),
     }
-    try:  # Retries are ours, since each must ask for the lease again.
-        return S3Store(bucket, client_options=options, retry_config={"max_retries": 0})
+    try:
+        return S3Store(bucket, client_options=options, retry_config={"max_retries": retries})
     except exceptions.BaseError as error:
         raise InputError(f"the AWS_* variables cannot be used ({type(error).__name__})") from None
-
-
-def _size(content: bytes | Path) -> int:
-    return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
 def _listed(meta: Any, digest: str | None = None) -> Meta:

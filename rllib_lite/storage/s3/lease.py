@@ -145,15 +145,10 @@ class Lease:
 
 def refuse_without_conditional_writes(bucket: Bucket, key: str) -> None:
     """Some stores take the headers and ignore them. `key` is free to be written and deleted."""
-    try:
-        first = bucket.swap(key, b"1", None)
-        second = first and bucket.swap(key, b"2", first)
-        is_sound = second and not (bucket.swap(key, b"3", None) or bucket.swap(key, b"4", first))
-    except StoreError as error:
-        raise InputError(str(error)) from None
-    finally:
-        with contextlib.suppress(Error):
-            bucket.delete([key], lambda: None)
+    first = bucket.swap(key, b"1", None)
+    second = first and bucket.swap(key, b"2", first)
+    is_sound = second and not (bucket.swap(key, b"3", None) or bucket.swap(key, b"4", first))
+    bucket.delete([key], lambda: None)
     if not is_sound:
         raise InputError(
             f"s3://{bucket.name} does not honour conditional writes (If-Match and If-None-Match), "

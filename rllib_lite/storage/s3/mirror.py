@@ -21,8 +21,8 @@ class Mirror:
         upload: Callable[[str, bytes], object],
     ) -> None:
         self.folder, self._download, self._upload = folder, download, upload
-        self._sent: dict[Path, tuple[int, float]] = {}
-        """The size and the time of each file's last upload."""
+        self._sent: dict[Path, tuple[tuple[int, int], float]] = {}
+        """How each file looked at its last upload, and when that was."""
         self._sending = threading.Lock()
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -31,7 +31,9 @@ class Mirror:
         if not (path := self.folder / name).exists():
             with self._sending:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                self._sent[path] = path.write_bytes(self._download(name) or b""), time.monotonic()
+                if (content := self._download(name)) is not None:
+                    path.write_bytes(content)
+                    self._sent[path] = _look(path), time.monotonic()
         return path
 
     def drop(self, name: str) -> None:
@@ -61,9 +63,11 @@ class Mirror:
                 name, now = path.relative_to(self.folder), time.monotonic()
                 if name.parts[0] == _LOCAL or not path.is_file():
                     continue
-                size, at = self._sent.get(path, (0, 0))
-                if path.stat().st_size != size and (
-                    everything or now > at + size / _BYTES_PER_SECOND
-                ):
-                    self._upload(str(name), content := path.read_bytes())
-                    self._sent[path] = len(content), now
+                look, (sent, at) = _look(path), self._sent.get(path, ((0, 0), 0))
+                if look != sent and (everything or now > at + sent[0] / _BYTES_PER_SECOND):
+                    self._upload(str(name), path.read_bytes())
+                    self._sent[path] = look, now
+
+
+def _look(path: Path) -> tuple[int, int]:
+    return (stat := path.stat()).st_size, stat.st_mtime_ns

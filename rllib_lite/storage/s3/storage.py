@@ -15,7 +15,7 @@ from typing import Any
 
 from rllib_lite.errors import DamagedFileError, LeaseLostError, RunError
 from rllib_lite.storage.base import Content, R, Storage, T
-from rllib_lite.storage.layout import JOURNAL, SCRATCH
+from rllib_lite.storage.layout import JOURNAL, OURS, SCRATCH
 from rllib_lite.storage.local import filled
 from rllib_lite.storage.lock import LOCK
 from rllib_lite.storage.places import Address
@@ -33,17 +33,18 @@ _UPLOAD_SECONDS = 120
 
 
 class S3Storage:
+    is_remote = True
     how_to_share = "give every node the AWS_* variables and the extra s3"
 
-    def __init__(self, root: Address, claim: Claim | None = None) -> None:
+    def __init__(self, root: Address, claim: Claim | None = None, is_known: bool = False) -> None:
         self.root, self._bucket, self._claim, self._cache = root, root.store, claim, Cache()
-        self._bucket.is_known |= claim is not None
+        self._bucket.is_known |= is_known
         self._lease: Lease | None = None
         self._tail: Tail | None = None
         self._mirror: Mirror | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return S3Storage, (self.root, self._claim)
+        return S3Storage, (self.root, self._claim, self._bucket.is_known)
 
     def write(self, name: str, content: Content, *, flush: bool = True) -> File:
         if self._mirror:
@@ -152,8 +153,9 @@ class S3Storage:
 
     def workspace(self) -> Path:
         assert self._mirror
-        for name in self.names("loggers"):
-            self._mirror.path(f"loggers/{name}")
+        for name in (name for name in self.names() if name not in OURS):
+            for inner in self._bucket.listing(self._key(name)) or [""]:
+                self._mirror.path(f"{name}/{inner}".removesuffix("/"))
         return self._mirror.folder
 
     @contextlib.contextmanager

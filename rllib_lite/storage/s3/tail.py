@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from rllib_lite.errors import StoreError
 from rllib_lite.storage.layout import JOURNAL, JOURNAL_PART, journal_part_name
 from rllib_lite.storage.places import Address
 from rllib_lite.storage.records import File, line_of
@@ -86,5 +87,7 @@ class Tail:
     def _set_aside(self, lines: bytes) -> bytes:
         digest = hashlib.sha256(lines).hexdigest()
         file = File(path=journal_part_name(digest), digest=digest, size=len(lines))
-        self._bucket.put((self._root / file.path).key, lines, digest, lambda: None)
+        key = (self._root / file.path).key
+        if not (self._bucket.swap(key, lines, None) or self._bucket.head(key)):
+            raise StoreError(f"cannot write {self._root / file.path}; run the same command again")
         return line_of({"kind": "part", **file.model_dump()})

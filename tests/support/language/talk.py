@@ -57,6 +57,15 @@ def in_parts(answer, problem):
     return {"score": True, "form": 0.25, "depth": {"inner": 3}, "why": "text is left out"}
 
 
+def not_mine(completions):
+    return [None]
+
+
+def power(a: int):
+    """Nine to the a."""
+    return 9**a
+
+
 def without_score(answer, problem):
     return {"points": 1}
 

@@ -94,7 +94,7 @@ class VLLMEngine:
                     adapter = {"lora_name": folder.name, "lora_path": str(folder)}
                     self._patiently("load_lora_adapter", adapter)
             except _Refused as refusal:
-                raise InputError(
+                raise (InputError if refusal.status < 500 else RunError)(
                     f"vLLM at {self._url} does not take the adapter ({refusal}). {HOW_TO_SERVE}. "
                     "On another machine it must see language.vllm.adapter_dir, and a key goes in "
                     "VLLM_API_KEY"
@@ -143,7 +143,10 @@ class VLLMEngine:
                 return json.loads(self._patiently("completions", asked))["choices"][0]
             except _Refused as refusal:
                 if refusal.status != http.HTTPStatus.NOT_FOUND:
-                    raise RunError(f"vLLM at {self._url} refuses a prompt: {refusal}") from None
+                    raise RunError(
+                        f"vLLM at {self._url} refuses a prompt ({refusal}). If it is too long, set "
+                        "language.max_context to the server's --max-model-len"
+                    ) from None
                 self._load(seen)  # The server has restarted.
         raise RunError(f"vLLM at {self._url} keeps losing its adapter; give one server's address")
 
@@ -156,7 +159,7 @@ class VLLMEngine:
             except (_Refused, OSError, http.client.HTTPException) as error:
                 # An engine that is dying answers 500, and so does an adapter that is too large.
                 is_answer = isinstance(error, _Refused) and (
-                    error.status < 500 or (path == "load_lora_adapter" and "rank" in str(error))
+                    error.status < 500 or path == "load_lora_adapter"
                 )
                 if is_answer:
                     raise

@@ -98,10 +98,11 @@ class Toolbox:
         yield
         messages = []
         for call, result in zip(made, started, strict=True):
-            if isinstance(value := result if isinstance(result, str) else result(), Failure):
+            if isinstance(
+                text := _as_text(result if isinstance(result, str) else result()), Failure
+            ):
                 counts["failed_calls"] += 1
-                value = f"Error: {type(value.error).__name__}: {value.error}"
-            text = value if isinstance(value, str) else _as_json(value)
+                text = f"Error: {type(text.error).__name__}: {text.error}"
             text = text[: self._most_chars] + " [cut off]" * (len(text) > self._most_chars)
             text = text.encode(errors="replace").decode()
             messages.append({"role": "tool", "name": call.name if call else "", "content": text})
@@ -127,8 +128,12 @@ class Toolbox:
             return f"Error: the call is malformed: {error}."
 
 
-def _as_json(value: object) -> str:
-    try:
+def _as_text(value: object) -> str | Failure:
+    if isinstance(value, str | Failure):
+        return value
+    with contextlib.suppress(Exception):
         return json.dumps(value, default=str, ensure_ascii=False)
-    except (TypeError, ValueError):
+    try:
         return str(value)
+    except Exception as error:  # Such as a number with too many digits.
+        return Failure(error)

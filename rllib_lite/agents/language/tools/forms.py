@@ -107,6 +107,9 @@ class TemplateForm:
         self._schemas = [{"type": "function", "function": tool}]
         said = {"role": "assistant", "content": (text := self.write([trial]))}
         result = self.results([{"role": "tool", "name": _NAME, "content": _RESULT}])
+        # A later turn too, since earlier calls stay text, and some templates count roles.
+        later = [{"role": "assistant", "content": "Answer"}, HELLO]
+        chat.render([HELLO, said, *result, *later], tools=self._schemas)
         shown = chat.render([HELLO, said, *result], tools=self._schemas)
         if not (_ABOUT in shown and _RESULT in shown and _NAME in text):
             raise ValueError("the template drops tools, calls or results")
