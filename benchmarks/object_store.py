@@ -3,7 +3,6 @@
 SeaweedFS and the proxy that adds the time share this machine's cores with the run.
 """
 
-import json
 import os
 import shutil
 import statistics
@@ -19,7 +18,7 @@ from rllib_lite.storage.history import History
 
 DELAY_SECONDS, PAIRS, LONG = 0.02, 3, 5000
 # Episodes of one length, so that every iteration has the same work to do: about a second's.
-ABOUT_A_SECOND = ("pendulum-ppo", "iterations=16", "rollout.envs=8", "rollout.steps=5000")
+ABOUT_A_SECOND = ("pendulum-ppo", "iterations=16", "rollout.envs=8", "rollout.steps=3800")
 TINY = ("pendulum-ppo", "rollout.envs=1", "rollout.steps=8", "algorithm.epochs=1")
 IN_PROCESS = ("rollout.workers=0", "learner.workers=0")
 
@@ -36,25 +35,22 @@ def train(run_dir: object, *arguments: str) -> float:
     return time.perf_counter() - started
 
 
-def iteration_seconds(run_dir: object) -> float:
-    """From one commit to the next, so that nothing is left out."""
+def iteration_seconds(run_dir: object) -> tuple[float, float]:
+    """From one commit to the next, and the part of that in which no worker plays or computes."""
     train(run_dir, *ABOUT_A_SECOND)
-    times = [entry["time"] for entry in History.of(str(run_dir)).iterations.values()][2:-1]
-    return (times[-1] - times[0]) / (len(times) - 1)
+    first, *rest = [*History.of(str(run_dir)).iterations.values()][2:-1]
+    whole = (rest[-1]["time"] - first["time"]) / len(rest)
+    return whole, whole - statistics.mean(entry["metrics"]["work_seconds"] for entry in rest)
 
 
 def overhead(folder: Path) -> bool:
-    pairs = [
-        (iteration_seconds(folder / f"disk-{n}"), iteration_seconds(f"s3://{BUCKET}/{n}"))
-        for n in range(PAIRS)
-    ]
-    ratio = statistics.median(bucket / disk for disk, bucket in pairs)
-    shown = json.dumps([[round(seconds, 3) for seconds in pair] for pair in pairs])
-    print(
-        f"seconds an iteration, on the disk and in the bucket: {shown}; {ratio - 1:+.1%}",
-        flush=True,
-    )
-    return ratio < 1.1
+    ratios = []
+    for n in range(PAIRS):
+        disk, bucket = iteration_seconds(folder / f"{n}"), iteration_seconds(f"s3://{BUCKET}/{n}")
+        ratios.append(bucket[0] / disk[0])
+        print("disk {:.3f} s ({:.3f} waiting), bucket {:.3f} s ({:.3f})".format(*disk, *bucket))
+    print(f"an iteration in the bucket: {statistics.median(ratios) - 1:+.1%}", flush=True)
+    return statistics.median(ratios) < 1.1
 
 
 def resuming(folder: Path, direct: dict[str, str], delayed: dict[str, str]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 MEMBER = (
     "pendulum-ppo",
-    "iterations=40",
+    "iterations=24",
     "rollout.envs=8",
     "rollout.steps=5000",
     "learner.threads=1",

@@ -30,6 +30,8 @@ class File(Record):
     digest: str
     """SHA-256."""
     size: int
+    original: str | None = Field(None, exclude=True, repr=False)
+    """Where the same bytes lie while a copy to `path` may still be under way."""
 
 
 class ProblemSet(Record):

@@ -11,7 +11,7 @@ from rllib_lite.errors import BusyError, DamagedFileError
 from rllib_lite.storage import file_at, storage_at
 from rllib_lite.storage.history import read_entries
 from rllib_lite.storage.layout import JOURNAL
-from rllib_lite.storage.records import line_of
+from rllib_lite.storage.records import File, line_of
 from rllib_lite.storage.s3 import lease, tail
 from rllib_lite.storage.s3 import storage as in_s3
 
@@ -43,7 +43,10 @@ def test_what_is_written_is_read_here_and_on_a_worker(storage, root, monkeypatch
     assert [*worker.each(worker.read, files * 20)] == [b"new", b""] * 20
     assert worker.fetch(files[0]).read_bytes() == b"new"
     assert storage.read(worker.write("a/b.bin", b"theirs")) == b"theirs"
-    assert storage.read(storage.copy(files[1], "d/e.bin")) == b""
+    copy = storage.copy(files[1], "d/e.bin")
+    assert worker.read(pickle.loads(pickle.dumps(copy))) == b""
+    storage.make_durable([copy])
+    assert worker.damage(File(**copy.model_dump())) is None
     assert file_at(f"{root}/c.bin")[1] == files[1]
 
 

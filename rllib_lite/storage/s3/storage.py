@@ -7,7 +7,7 @@ import secrets
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -39,6 +39,7 @@ class S3Storage:
     def __init__(self, root: Address, claim: Claim | None = None, is_known: bool = False) -> None:
         self.root, self._bucket, self._claim, self._cache = root, root.store, claim, Cache()
         self._bucket.is_known |= is_known
+        self._copier, self._copies = ThreadPoolExecutor(1, "copy"), dict[str, Future[None]]()
         self._lease: Lease | None = None
         self._tail: Tail | None = None
         self._mirror: Mirror | None = None
@@ -76,17 +77,29 @@ class S3Storage:
         return self._cache.draft()
 
     def copy(self, file: File, name: str) -> File:
+        """It is made while the next stage works, which reads the original if it comes first."""
+        self._copies[name] = self._copier.submit(self._copy, file, name)
+        return file.model_copy(update={"path": name, "original": file.path})
+
+    def _copy(self, file: File, name: str) -> None:
         if not LARGEST_SWAP < file.size < _LARGEST_COPY:
-            return self.write(name, partial(shutil.copyfile, self.fetch(file)))
-        if not self._bucket.copy(self._key(file.path), self._key(name), file.size, self._check):
+            self.write(name, partial(shutil.copyfile, self.fetch(file)))
+        elif not self._bucket.copy(self._key(file.path), self._key(name), file.size, self._check):
             raise DamagedFileError(f"{self.root / file.path} is missing")
-        return file.model_copy(update={"path": name})
 
     def make_durable(self, files: Iterable[File]) -> None:
         """An object is durable once it is written."""
+        for file in files:
+            if copying := self._copies.pop(file.path, None):
+                copying.result()
 
     def fetch(self, file: File) -> Path:
-        return self._cache.find(file) or self._download(file)
+        if path := self._cache.find(file):
+            return path
+        if file.original:
+            with contextlib.suppress(DamagedFileError):
+                return self._download(file.model_copy(update={"path": file.original}))
+        return self._download(file)
 
     def _download(self, file: File) -> Path:
         with self._cache.draft() as draft:
@@ -101,8 +114,9 @@ class S3Storage:
 
     def damage(self, file: File) -> str | None:
         """In the bucket, whatever the cache has. What another tool has written is downloaded."""
-        found = self._bucket.head(self._key(file.path))
         try:
+            self.make_durable([file])
+            found = self._bucket.head(self._key(file.path))
             if not (found and (found.size, found.digest) == (file.size, file.digest)):
                 self._download(file)
         except DamagedFileError as error:
