@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from below_flow import evaluate, retrain, train
+from stores.objects import upload
 
 from rllib_lite import load_config, load_policy
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.champions import Job
 from rllib_lite.storage.history import History
+from rllib_lite.storage.s3 import lease
 
 SAMPLES = Path(__file__).parent / "samples"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
@@ -122,6 +124,26 @@ def test_a_stored_language_run_opens_and_goes_on(tmp_path, monkeypatch):
     stored = History.of("run").summary()
     assert evaluate("run", episodes=2)["mean_return"] == pytest.approx(stored["eval_return"])
     assert train(load_config("run/config.yaml", "iterations=3"), "run")["iteration"] == 3
+
+
+def test_a_stored_warm_up_and_a_run_with_chat_data_and_tools_go_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(project := shutil.copytree(SAMPLES / "language-v2", tmp_path / "project"))
+    shutil.copytree(SAMPLES / "language-v1/model", project / "model")
+    assert History.of("run").points("eval_return") == [(0, 0), (891, 0)]
+    assert evaluate("run", episodes=2)["info"]["info.length"] == 19.5
+    for name in ("warm-up", "run"):
+        assert train(load_config(f"{name}/config.yaml", "iterations=3"), name)["iteration"] == 3
+    assert "Be brief." in Batch.read(Path("run/rollouts/000003.arrow")).text["transcript"][0]
+
+
+def test_a_run_as_its_owner_left_it_in_a_bucket_goes_on_in_either(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.5)
+    sample, ends = SAMPLES / "bucket-v2", set()
+    for run_dir in (upload(sample, bucket), shutil.copytree(sample, tmp_path / "run")):
+        assert History.of(run_dir).summary()["weights_digest"].startswith("4e6c0670ecef333a")
+        summary = train(load_config(sample / "config.yaml"), run_dir)
+        ends.add((summary["env_steps"], summary["weights_digest"]))
+    assert [steps for steps, _ in ends] == [288]
 
 
 def test_a_base_model_that_has_moved_is_asked_for_and_found(tmp_path, monkeypatch):
