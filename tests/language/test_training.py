@@ -221,7 +221,8 @@ def test_an_example_is_trained_on_its_answers_alone(tiny):
     ("row", "message"),
     [
         ({"text": "a"}, "with id 0: it has text; give messages"),
-        ({"messages": [{"role": "user", "content": "a"}]}, "no answer of the assistant"),
+        ({"messages": [{"role": " User", "content": "a"}]}, "no answer of the assistant"),
+        ({"prompt": "a", "completion": " "}, "its completion is empty"),
         ({"prompt": "a", "completion": "b" * 99}, "more than 50 tokens"),
     ],
 )

@@ -32,7 +32,10 @@ def example_in(row: dict[str, Any]) -> tuple[list[Message], list[Message]]:
         roles = [message["role"] for message in messages]
         first = roles.index("assistant") if "assistant" in roles else len(roles)
         prompt, rest = messages[:first], messages[first:]
-    elif row.get("prompt") is not None and row.get("completion") is not None:
+    elif "prompt" in row and "completion" in row:
+        for name in ("prompt", "completion"):
+            if row[name] is None or not str(row[name]).strip():
+                raise InputError(f"its {name} is empty; fill it in, or remove the row")
         prompt, rest = (
             as_messages(cell) if isinstance(cell, list) else [{"role": role, "content": str(cell)}]
             for role, cell in (

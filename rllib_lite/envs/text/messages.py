@@ -39,7 +39,8 @@ def as_prompt(value: object) -> list[Message]:
 
 
 def _message(given: object) -> Message:
-    if not isinstance(given, Mapping) or (role := str(given.get("role")).lower()) not in _ROLES:
+    role = str(given.get("role")).strip().lower() if isinstance(given, Mapping) else None
+    if not isinstance(given, Mapping) or role not in _ROLES:
         raise InputError(
             f"{given!r:.80} is no chat message; give each a content, and a role of "
             + ", ".join(_ROLES)
