@@ -16,9 +16,9 @@ from stores.servers import BUCKET, Proxy, s3_server, variables
 
 from rllib_lite.storage.history import History
 
-DELAY_SECONDS, PAIRS, LONG = 0.02, 3, 5000
-# Episodes of one length, so that every iteration has the same work to do: about a second's.
-ABOUT_A_SECOND = ("pendulum-ppo", "iterations=16", "rollout.envs=8", "rollout.steps=3800")
+DELAY_SECONDS, PAIRS, LONG = 0.02, 9, 5000
+# Episodes of one length, so that every iteration has the same work to do.
+STEADY = ("pendulum-ppo", "iterations=14", "rollout.envs=8")
 TINY = ("pendulum-ppo", "rollout.envs=1", "rollout.steps=8", "algorithm.epochs=1")
 IN_PROCESS = ("rollout.workers=0", "learner.workers=0")
 
@@ -35,18 +35,22 @@ def train(run_dir: object, *arguments: str) -> float:
     return time.perf_counter() - started
 
 
-def iteration_seconds(run_dir: object) -> tuple[float, float]:
+def iteration_seconds(run_dir: object, steps: int) -> tuple[float, float]:
     """From one commit to the next, and the part of that in which no worker plays or computes."""
-    train(run_dir, *ABOUT_A_SECOND)
+    train(run_dir, *STEADY, f"rollout.steps={steps}")
     first, *rest = [*History.of(str(run_dir)).iterations.values()][2:-1]
     whole = (rest[-1]["time"] - first["time"]) / len(rest)
     return whole, whole - statistics.mean(entry["metrics"]["work_seconds"] for entry in rest)
 
 
 def overhead(folder: Path) -> bool:
-    ratios = []
+    """On iterations that take this machine a second, and so are the worst of those that count."""
+    trial, ratios = iteration_seconds(folder / "trial", 4000)[0], []
+    steps = round(4000 * 1.05 / trial)
     for n in range(PAIRS):
-        disk, bucket = iteration_seconds(folder / f"{n}"), iteration_seconds(f"s3://{BUCKET}/{n}")
+        disk, bucket = (
+            iteration_seconds(f"{root}/{n}", steps) for root in (folder, f"s3://{BUCKET}")
+        )
         ratios.append(bucket[0] / disk[0])
         print("disk {:.3f} s ({:.3f} waiting), bucket {:.3f} s ({:.3f})".format(*disk, *bucket))
     print(f"an iteration in the bucket: {statistics.median(ratios) - 1:+.1%}", flush=True)
@@ -59,7 +63,7 @@ def resuming(folder: Path, direct: dict[str, str], delayed: dict[str, str]) -> b
         train(f"s3://{BUCKET}/after-{count}", *TINY, *IN_PROCESS, f"iterations={count}")
     os.environ |= delayed
     seconds: dict[int, list[float]] = {10: [], LONG: []}
-    for more in range(1, PAIRS + 1):
+    for more in range(1, 4):
         for count, own in seconds.items():
             shutil.rmtree(folder / "cache")  # As on another machine.
             own.append(

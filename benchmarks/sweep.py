@@ -9,7 +9,7 @@ from typing import Any
 
 MEMBER = (
     "pendulum-ppo",
-    "iterations=24",
+    "iterations=36",
     "rollout.envs=8",
     "rollout.steps=5000",
     "learner.threads=1",

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Protocol
 
-from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from rllib_lite.cluster import RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.waiting import References, wait_for
 from rllib_lite.errors import Error
 from rllib_lite.workers.deadlines import deadline
-from rllib_lite.workers.roles import Assignment, Caller, MakeRole, R, RoleT, RoleWorker
+from rllib_lite.workers.roles import Assignment, MakeRole, R, RoleT, RoleWorker
 
 CLOSE_SECONDS = 5
 
@@ -36,12 +36,8 @@ class Group(Protocol[RoleT]):
 
 
 class RemoteGroup(Generic[RoleT]):
-    def __init__(
-        self, name: str, pool: RayResourcePool, size: int, timeout: float, caller: Caller
-    ) -> None:
-        worker = RayClassWithInitArgs(RoleWorker, name, caller)
-        self._group = RayWorkerGroup(pool, worker, name, world_size=size, timeout=timeout)
-        self._name, self.size = name, size
+    def __init__(self, name: str, processes: RayWorkerGroup) -> None:
+        self._name, self._group, self.size = name, processes, processes.world_size
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
         return self._to_all(RoleWorker.begin, make, assignment)
@@ -51,13 +47,14 @@ class RemoteGroup(Generic[RoleT]):
 
     def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
         self._group.timeout = timeout
-        return self._group.execute_rank_zero_sync(RoleWorker.run.__name__, call)
+        return self._group.execute_rank_zero_sync(RoleWorker.run.__name__, self._name, call)
 
     def as_free(
         self, calls: Iterable[Callable[[RoleT], R]], timeout: float
     ) -> Iterator[tuple[int, R]]:
         self._group.timeout = timeout
-        return self._group.execute_as_free(RoleWorker.run.__name__, ([call] for call in calls))
+        named = ([self._name, call] for call in calls)
+        return self._group.execute_as_free(RoleWorker.run.__name__, named)
 
     def send(self, call: Callable[[RoleT], object]) -> References:
         return self._to_all(RoleWorker.run, call) if EMBEDDED.reachable() else {}
@@ -66,7 +63,7 @@ class RemoteGroup(Generic[RoleT]):
         self._group.close()
 
     def _to_all(self, method: Callable[..., object], *args: object) -> References:
-        references = self._group.execute_all_async(method.__name__, *args)
+        references = self._group.execute_all_async(method.__name__, self._name, *args)
         return {f"{self._name} rank {rank}": own for rank, own in enumerate(references)}
 
 
@@ -76,12 +73,12 @@ class LocalGroup(Generic[RoleT]):
     size = 1
 
     def __init__(self, name: str) -> None:
-        self._name, self._worker = name, RoleWorker[RoleT](name)
+        self._name, self._worker = name, RoleWorker[RoleT]()
         self._is_built = False
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
         with deadline(assignment.config.faults.provision_seconds, f"the {self._name}"):
-            self._worker.begin(make, assignment)
+            self._worker.begin(self._name, make, assignment)
         self._is_built = True
         return {}
 
@@ -90,7 +87,7 @@ class LocalGroup(Generic[RoleT]):
 
     def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
         with deadline(timeout, f"the {self._name}"):
-            return self._worker.run(call)
+            return self._worker.run(self._name, call)
 
     def as_free(
         self, calls: Iterable[Callable[[RoleT], R]], timeout: float

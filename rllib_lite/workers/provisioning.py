@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rllib_lite.agents import agent_for
-from rllib_lite.cluster import RayResourcePool
+from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.nodes import gpu_count
 from rllib_lite.cluster.providers import Lent, Needs, Provider, choose_provider
@@ -22,7 +22,14 @@ from rllib_lite.user_code import Code
 from rllib_lite.workers.groups import CLOSE_SECONDS, Group, LocalGroup, RemoteGroup
 from rllib_lite.workers.handles import Handle, guarding
 from rllib_lite.workers.preflight import check_nodes
-from rllib_lite.workers.roles import Assignment, Caller, RoleT, make_collector, make_learner
+from rllib_lite.workers.roles import (
+    Assignment,
+    Caller,
+    RoleT,
+    RoleWorker,
+    make_collector,
+    make_learner,
+)
 
 if TYPE_CHECKING:
     from rllib_lite.workers.collector import CollectorRole
@@ -32,7 +39,7 @@ _PLACEMENT_SECONDS = 10
 
 
 def slots_of(config: Config, *, apart: bool) -> tuple[int, int]:
-    """`apart` gives every role a process of its own."""
+    """`apart` keeps every role out of the flow's process."""
     return _slots(
         config, *(max(role.workers, int(apart)) for role in (config.rollout, config.learner))
     )
@@ -82,6 +89,8 @@ class Workers:
             Caller.here(code),
         )
         self._cpus, self._gpus = _slots(config, self._size, self._learner_count * self._learns)
+        # Beside other runs, a second process would import torch on a core that is not this run's.
+        self._takes_one_process = apart and self._cpus == 1 and not config.rollout.overlap
         self.resolved: Resolved = {}
         self._shared, self._provider = cluster, cluster
         self._collectors: Group[CollectorRole] | None = None
@@ -153,17 +162,31 @@ class Workers:
             config, self._storage, self._factory, may_use_gpu, secrets.token_hex(32), self.resolved
         )
         pool = fast if agent_for(config).is_large else cpus
+        is_shared = self._takes_one_process and not use_gpu
+        shared = self._processes("member", cpus, 1) if is_shared else None
         # Not waited for until both have begun, so that all workers import torch at the same time.
-        self._collectors = self._group("collector", pool, self._size)
+        self._collectors = self._group("collector", pool, self._size, shared)
         starting = {**self._collectors.begin(make_collector, given)}
         if self._learns:
-            self._learners = self._group("learner", fast, self._learner_count)
+            self._learners = self._group("learner", fast, self._learner_count, shared)
             starting |= self._learners.begin(make_learner, given)
         wait_for(starting, self.faults.provision_seconds)
 
-    def _group(self, name: str, pool: RayResourcePool, size: int) -> Group[RoleT]:
-        timeout = self.faults.provision_seconds
-        return RemoteGroup(name, pool, size, timeout, self._caller) if size else LocalGroup(name)
+    def _group(
+        self, name: str, pool: RayResourcePool, size: int, shared: RayWorkerGroup | None
+    ) -> Group[RoleT]:
+        return (
+            RemoteGroup(name, shared or self._processes(name, pool, size))
+            if size
+            else LocalGroup(name)
+        )
+
+    def _processes(self, name: str, pool: RayResourcePool, size: int) -> RayWorkerGroup:
+        worker, timeout = (
+            RayClassWithInitArgs(RoleWorker, self._caller),
+            self.faults.provision_seconds,
+        )
+        return RayWorkerGroup(pool, worker, name, world_size=size, timeout=timeout)
 
     def _wants_gpus(self) -> bool:
         device, needed = self._config.learner.device, self._gpus

@@ -94,36 +94,41 @@ class Caller:
 
 
 class RoleWorker(Worker, Generic[RoleT]):
-    def __init__(self, name: str, caller: Caller | None = None) -> None:
-        self._name = name
+    """It holds a role by its name, or two that take turns."""
+
+    def __init__(self, caller: Caller | None = None) -> None:
+        self._roles: dict[str, RoleT] = {}
         self._has_own_process = caller is not None
         if caller:
             caller.follow()
             keep_freed_memory()
 
-    def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> None:
+    def begin(self, name: str, make: MakeRole[RoleT], assignment: Assignment) -> None:
         """Apart from `__init__`, since unpickling the assignment may import the user's code."""
-        with self._explaining(), loading() if self._has_own_process else contextlib.nullcontext():
-            self._role = make(assignment, self.rank, self.world_size)
+        with (
+            self._explaining(name),
+            loading() if self._has_own_process else contextlib.nullcontext(),
+        ):
+            self._roles[name] = make(assignment, self.rank, self.world_size)
 
-    def run(self, call: Callable[[RoleT], R]) -> R:
+    def run(self, name: str, call: Callable[[RoleT], R]) -> R:
         import torch
 
         # Ray gives an actor one thread, and a calling program has a number of its own.
         before, started = torch.get_num_threads(), time.monotonic()
-        torch.set_num_threads(self._role.threads)
+        torch.set_num_threads(self._roles[name].threads)
         try:
-            with self._explaining():
-                return call(self._role)
+            with self._explaining(name):
+                return call(self._roles[name])
         finally:
             torch.set_num_threads(before)
             if self._has_own_process and time.monotonic() - started > _WORTH_TIDYING_SECONDS:
                 give_memory_back()
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining(self, name: str) -> Iterator[None]:
         """Only the package's errors leave a worker, so the flow can always unpickle them."""
-        who = f"{self._name} rank {self.rank}"
+        who = f"{name} rank {self.rank}"
         try:
             yield
         except EnvError as error:
