@@ -15,8 +15,9 @@ COPY tasks tasks
 COPY infra infra
 COPY rllib_lite rllib_lite
 # PyPI's torch runs on CUDA too. Ray's head asks cloud metadata addresses who it is unless that
-# file is in its home.
-RUN pip install --no-cache-dir -c constraints.txt ".[kubernetes,s3,${EXTRAS}]" \
+# file is in its home. Box2D has no build for Linux on arm64.
+RUN if [ "$(uname -m)" = aarch64 ]; then EXTRAS="${EXTRAS#box2d,}"; fi \
+    && pip install --no-cache-dir -c constraints.txt ".[kubernetes,s3,${EXTRAS}]" \
     && useradd --create-home --uid 1000 runner \
     && echo '{}' > /home/runner/ray_bootstrap_config.yaml \
     && install -d -o runner /project

@@ -106,7 +106,6 @@ def test_a_process_worker_completes_a_run_against_postgresql(tmp_path, postgres)
         assert len(list(tmp_path.glob("runs/pooled/rollouts/*.arrow"))) == 3
 
 
-@pytest.mark.slow
 def test_the_images_pins_have_builds_for_arm64():
     pins = dict(
         line.split("==") for line in (INFRA.parent / "constraints.txt").read_text().splitlines()[1:]
@@ -119,4 +118,4 @@ def test_the_images_pins_have_builds_for_arm64():
         tags = r"(none-any|(cp311|abi3|none)-manylinux[\w.]*aarch64)"
         built = rf"-{re.escape(version)}-[\w.-]*{tags}\.whl"
         lacking += [] if re.search(built, listing) else [name]
-    assert lacking == []
+    assert lacking == ["Box2D"]  # Which the Dockerfile leaves out there.
