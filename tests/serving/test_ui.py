@@ -66,7 +66,8 @@ def submit(page, recipe, name, *overrides, picture_name=None, deployment="train"
         page.get_by_role("option", name=recipe).click()
     page.get_by_role("textbox", name="name (Optional)").fill(name)
     for label, text in dict(fields).items():
-        page.get_by_role("textbox", name=label).first.fill(text)
+        role = "spinbutton" if text.isdigit() else "textbox"
+        page.get_by_role(role, name=label).first.fill(text)
     for override in overrides:
         key, text = override if isinstance(override, tuple) else ("overrides", override)
         add = page.get_by_role("button", name="Add item").nth(0 if key == "grid" else -1)
@@ -88,6 +89,7 @@ def artifact(page, served, flow_run, key):
     assert served.api.ended(flow_run)["type"] == "COMPLETED"
     visit(page, served, flow_run, "Artifacts")
     page.get_by_role("link").filter(has=page.get_by_role("heading", name=key)).click()
+    page.get_by_text("Show Raw Data").wait_for()  # The page before has cells too.
     page.get_by_role("cell").first.wait_for()
     if folder := os.environ.get("PAGES"):
         page.screenshot(path=Path(folder, f"{served.api.flow_run(flow_run)['name']}.png"))
@@ -170,8 +172,11 @@ def test_a_tick_and_a_sweep_say_who_won(served, page):
         text = artifact(page, served, tick, "summary")
     assert re.search(r"candidate\s+return .*champion\s+return .*same 10 unseen", text, re.S)
     grid = "grid", "algorithm.learning_rate=[0.001, 0.00101]"
-    sweep = submit(page, "cartpole-ppo", "", grid, *quick, deployment="sweep")
+    sweep = submit(
+        page, "cartpole-ppo", "", grid, *quick, deployment="sweep", fields={"parallel": "2"}
+    )
     text = artifact(page, served, sweep, "summary")
+    assert served.api.flow_run(sweep)["parameters"]["parallel"] == 2
     assert re.search(r"Best on CartPole-v1: algorithm.learning_rate=.*interval.*within noise", text)
 
 
