@@ -89,8 +89,7 @@ class Workers:
             Caller.here(code),
         )
         self._cpus, self._gpus = _slots(config, self._size, self._learner_count * self._learns)
-        # Beside other runs, a second process would import torch on a core that is not this run's.
-        self._takes_one_process = apart and self._cpus == 1 and not config.rollout.overlap
+        self._is_apart = apart
         self.resolved: Resolved = {}
         self._shared, self._provider = cluster, cluster
         self._collectors: Group[CollectorRole] | None = None
@@ -162,7 +161,8 @@ class Workers:
             config, self._storage, self._factory, may_use_gpu, secrets.token_hex(32), self.resolved
         )
         pool = fast if agent_for(config).is_large else cpus
-        is_shared = self._takes_one_process and not use_gpu
+        # Beside other runs, a second process would import torch on a core that is not this run's.
+        is_shared = self._is_apart and self._cpus == 1 and not (use_gpu or config.rollout.overlap)
         shared = self._processes("member", cpus, 1) if is_shared else None
         # Not waited for until both have begun, so that all workers import torch at the same time.
         self._collectors = self._group("collector", pool, self._size, shared)
@@ -175,17 +175,13 @@ class Workers:
     def _group(
         self, name: str, pool: RayResourcePool, size: int, shared: RayWorkerGroup | None
     ) -> Group[RoleT]:
-        return (
-            RemoteGroup(name, shared or self._processes(name, pool, size))
-            if size
-            else LocalGroup(name)
-        )
+        if not size:
+            return LocalGroup(name)
+        return RemoteGroup(name, shared or self._processes(name, pool, size))
 
     def _processes(self, name: str, pool: RayResourcePool, size: int) -> RayWorkerGroup:
-        worker, timeout = (
-            RayClassWithInitArgs(RoleWorker, self._caller),
-            self.faults.provision_seconds,
-        )
+        worker = RayClassWithInitArgs(RoleWorker, self._caller)
+        timeout = self.faults.provision_seconds
         return RayWorkerGroup(pool, worker, name, world_size=size, timeout=timeout)
 
     def _wants_gpus(self) -> bool:
