@@ -24,12 +24,19 @@ from rllib_lite.flows.evaluation import run_evaluation
 from rllib_lite.flows.retraining import announcing_failure, run_retraining
 from rllib_lite.flows.sweeping import run_sweep
 from rllib_lite.flows.training import run_name, run_training
+from rllib_lite.hosting.forms import mask_credentials_in_form
 from rllib_lite.hosting.messages import in_a_forms_words, warnings_shown
-from rllib_lite.hosting.run_names import find_run, latest_run, name_flow_run
+from rllib_lite.hosting.run_names import (
+    FoundRun,
+    find_run,
+    flow_runs_own_folder,
+    latest_run,
+    name_flow_run,
+)
 from rllib_lite.hosting.server import patience
 from rllib_lite.jobs.evaluation import open_evaluation
 from rllib_lite.jobs.sweeps import default_sweep_dir, parse_grid
-from rllib_lite.pipeline.identity import inside_runs_folder
+from rllib_lite.pipeline.folders import inside_runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.tasks.page import clear_earlier_attempt
 
@@ -52,6 +59,7 @@ def _deployed(function: Callable[..., Any]) -> Flow[..., Any]:
     def explained(*args: Any, **kwargs: Any) -> Any:
         try:
             with patience(), warnings_shown(in_a_forms_words):
+                mask_credentials_in_form()
                 clear_earlier_attempt()
                 return function(*args, **kwargs)
         except Error as error:
@@ -92,8 +100,8 @@ def train(
     name: Annotated[
         str,
         Field(
-            description="Its folder inside the runs folder, or else one made from the "
-            "settings. The same name and settings continue a run."
+            description="Its folder inside the runs folder. The same name and settings continue "
+            "a run. Without a name, each submit is a new run."
         ),
     ] = "",
     iterations: Annotated[
@@ -119,7 +127,8 @@ def train(
     config = _config(recipe, config_path, *given, *overrides)
     if not name:
         name_flow_run(run_name(config))
-    origin = find_run(from_run.strip(), "`from_run`") if from_run.strip() else None
+        run_dir = flow_runs_own_folder(config.name)
+    origin = find_run(from_run.strip(), "`from_run`").weights if from_run.strip() else None
     return run_training(config, run_dir, origin)
 
 
@@ -142,13 +151,18 @@ def evaluate(
     encoding: Annotated[
         str, Field(description="The encoding of the problems, such as cp1251. Usually not needed.")
     ] = "",
+    checkpoint: Annotated[
+        str, Field(description="first, best, last or an iteration. Without one, the run's result.")
+    ] = "",
 ) -> Any:
     """Score a run's policy on episodes that training never saw."""
-    run_dir = find_run(name, "`name`") if (name := name.strip()) else latest_run()
+    name = name.strip()
+    run_dir, iteration = find_run(name, "`name`") if name else FoundRun(latest_run())
     name_flow_run(f"evaluate-{name.replace('/', '-') or run_dir.name}")
     get_run_logger().info("Evaluating %s", run_dir)
     request = run_dir, episodes or None, problems.strip() or None, best
-    with open_evaluation(*request, encoding=encoding.strip() or None) as job:
+    chosen = checkpoint.strip() or (None if best else iteration)
+    with open_evaluation(*request, encoding=encoding.strip() or None, checkpoint=chosen) as job:
         return run_evaluation(job)
 
 

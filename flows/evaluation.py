@@ -47,13 +47,16 @@ def evaluate(
     video: bool = False,
     encoding: str | None = None,
     samples: int | None = None,
+    checkpoint: str | int | None = None,
 ) -> EvaluationSummary:
-    """Score a run's last checkpoint, or its best, playing each problem exactly once.
+    """Score one checkpoint of a run, playing each problem exactly once.
 
+    `checkpoint` is "first", "best", "last" or an iteration. By default it is the last, or with
+    `best` the best.
     Without `problems` it plays the run's held-out ones or, if it has none, 100 `episodes`.
     `workers` is by default the run's `rollout.workers`. `video` adds a GIF of the first episode.
     `encoding` is that of `problems`. `samples` replaces the run's `evaluation.samples`.
     """
-    request = run_dir, episodes, problems, best, workers, video, encoding, samples
+    request = run_dir, episodes, problems, best, workers, video, encoding, samples, checkpoint
     with open_evaluation(*request) as job:
         return supervised_evaluation(job)

@@ -19,6 +19,7 @@ from rllib_lite.hosting.server import prefect_server
 from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.retraining import run_tick
 from rllib_lite.pipeline.run import Run
+from rllib_lite.redaction import redacted
 from rllib_lite.reports.artifacts import tick_summary
 from rllib_lite.storage.places import Location, Place, place
 from rllib_lite.tasks.page import publish
@@ -26,6 +27,8 @@ from rllib_lite.tasks.page import publish
 
 @contextlib.contextmanager
 def _prepared(config: Config | str, job_dir: Location, **rules: Any) -> Iterator[None]:
+    if not isinstance(config, str):
+        load_config(config)  # Refuses a credential before Prefect stores the flow's parameters.
     place(job_dir)
     promotion(**rules)
     with prefect_server():
@@ -72,7 +75,9 @@ def announcing_failure(job_dir: Location) -> Iterator[None]:
         yield
     except Exception as error:
         if not isinstance(error, BusyError):
-            _PrefectHost(job_dir).announce("failed", {"reason": str(error) or repr(error)})
+            _PrefectHost(job_dir).announce(
+                "failed", {"reason": redacted(str(error) or repr(error))}
+            )
         raise
 
 

@@ -24,11 +24,12 @@ from rllib_lite.jobs.sweeps import (
     Member,
     default_sweep_dir,
     members_of,
-    own_report,
+    points_of,
     refuse_if_all_would_be,
+    report_path,
     sweep_storage,
 )
-from rllib_lite.pipeline.identity import code_for
+from rllib_lite.pipeline.dependencies import code_for
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.reports.artifacts import sweep_summary
 from rllib_lite.reports.html_report import write_report
@@ -50,7 +51,7 @@ def _prepared(
     parallel: int,
 ) -> Iterator[None]:
     place(sweep_dir or "")
-    members_of(load_config(config), grid or {}, seeds, Path())
+    points_of(load_config(config), grid or {}, seeds)
     with prefect_server():
         yield
 
@@ -78,7 +79,9 @@ def run_sweep(
     if not 1 <= parallel <= _MOST_AT_ONCE:
         raise InputError(f"parallel is {parallel}; give 1 to {_MOST_AT_ONCE}")
     folder = place(named or default_sweep_dir(config)).absolute()
-    members, storage = members_of(config, grid, seeds, folder), sweep_storage(folder)
+    storage = sweep_storage(folder)
+    with warnings_shown():
+        members = members_of(config, grid, seeds, folder)
     refuse_if_all_would_be(members)
     configs = [member.config for member in members]
     code = code_for(own for own in configs if own.seed == configs[0].seed)
@@ -88,7 +91,7 @@ def run_sweep(
             results = _Members(members, storage, cluster, at_once).run()
             _stop_if_lost(storage)
             done = [place(result["run_dir"]) for result in results if result["status"] != "failed"]
-            out = folder / "report.html" if named else own_report(folder, members)
+            out = report_path(folder, members, is_shared=not named)
             report = write_report(done, out) if done else {}
     except Cancellation:
         return cancelled("Start it again to continue the sweep.")
@@ -132,9 +135,7 @@ class _Members:
         _log.info("%s", note, extra={"news": True})
         get_run_logger().info("member %s", note)
         try:
-            if member.is_done:
-                member.warn_if_from_older_code()
-            else:
+            if not member.is_done:
                 self._train(member)
         except Exception as error:
             _stop_if_lost(self._storage)

@@ -8,7 +8,7 @@ kind: Role
 metadata: { name: rllib-lite }
 rules:
   - { apiGroups: [ray.io], resources: [rayclusters], verbs: [get, create, delete] }
-  # Only for cluster.kuberay.token_auth. It opens all Secrets of the namespace.
+  # For the cluster's token. It opens all Secrets of the namespace.
   - { apiGroups: [""], resources: [secrets], verbs: [get] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -14,16 +14,21 @@ if TYPE_CHECKING:
 __all__ = ["load_config", "load_policy"]
 
 
-def load_policy(run_dir: str | os.PathLike[str], *, best: bool = False) -> Policy | LanguagePolicy:
-    """The policy of a run's last checkpoint, or of its best-evaluated one.
+def load_policy(
+    run_dir: str | os.PathLike[str], *, best: bool = False, checkpoint: str | int | None = None
+) -> Policy | LanguagePolicy:
+    """The policy of a run. It needs neither Ray, Prefect nor the environment to `act(obs)`.
 
-    Needs neither Ray, Prefect nor the environment: `load_policy(run_dir).act(obs)`.
+    `checkpoint` is "first", "best", "last" or an iteration, and by default the last.
+    `best=True` is short for `checkpoint="best"`.
     """
     # Imported here so that `import rllib_lite` does not load torch.
     from rllib_lite.agents import agent_for
     from rllib_lite.storage.checkpoints import read_weights
     from rllib_lite.storage.history import History
+    from rllib_lite.storage.retention.pins import checkpoint_choice
 
     history = History.of(run_dir)
-    state = read_weights(history.storage, history.checkpoint(best=best).state)
+    weights = history.checkpoint(checkpoint_choice(checkpoint, best)).weights
+    state = read_weights(history.storage, weights)
     return agent_for(history.config).stored_policy(state)

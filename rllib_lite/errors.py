@@ -1,10 +1,13 @@
 """Errors whose message is meant for the user as it stands: no traceback is printed for them."""
 
+import contextlib
 import difflib
 import json
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from rllib_lite.redaction import redacted
 
 _CALLERS = (
     "rllib_lite.",
@@ -25,6 +28,10 @@ class Error(Exception):
 
     retryable = True
 
+    def __init__(self, *args: object) -> None:
+        # Now and not when it is shown: that may be in a process which has not read the secret.
+        super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
+
     def __str__(self) -> str:
         return harmless(super().__str__())
 
@@ -44,7 +51,7 @@ class StartingWeightsError(InputError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason = redacted(reason)
 
     @classmethod
     def of_setting(cls, key: str, there: object, here: object) -> "StartingWeightsError":
@@ -122,10 +129,24 @@ def own_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_CALLERS):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return redacted("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+
+
+@contextlib.contextmanager
+def redacting_errors() -> Iterator[None]:
+    """Let no exception out whose traceback shows a secret, since Prefect and Ray store those."""
+    try:
+        yield
+    except Exception as error:
+        whole_traceback = "".join(traceback.format_exception(error))
+        if redacted(whole_traceback) == whole_traceback:
+            raise
+        if isinstance(error, Error):  # Its own message is masked, but not that of its cause.
+            raise error from None
+        raise RunError(whole_traceback.rstrip()) from None
 
 
 def in_brief(error: object) -> str:
     """The first and the last line of a message, without the traceback between them."""
     first, *rest = str(error).strip().splitlines() or [repr(error)]
-    return " ".join([first, *rest[-1:]])
+    return redacted(" ".join([first, *rest[-1:]]))

@@ -13,6 +13,7 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "RAY_AD
     del os.environ[name]
 PREFECT_HOME = os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="prefect-")
 os.environ["DO_NOT_TRACK"] = "1"
+os.environ["RLLIB_LITE_CACHE_DIR"] = f"{PREFECT_HOME}/cache"
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

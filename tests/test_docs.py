@@ -20,7 +20,7 @@ from rllib_lite.envs.order_execution import OrderExecution
 from rllib_lite.jobs.exports import export_run
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
@@ -91,7 +91,7 @@ def test_examples_on_a_stored_run(run_examples, page, sample, name):
 
 
 def test_the_exported_policy_acts(run_examples):
-    export_run(stored_run("recurrent", "mine"), Path("policy.onnx"), best=False)
+    export_run(stored_run("recurrent", "mine"), Path("policy.onnx"))
     assert run_examples("export.md")["actions"].tolist() in ([0], [1])
 
 

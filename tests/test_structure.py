@@ -21,7 +21,7 @@ SOURCE = {
     [
         (
             r"config\.language\b(?! import)|[\"']language[\"']",
-            ("agents/__init__", "agents/language/"),
+            ("agents/__init__", "agents/language/", "migrations"),
         ),
         # The policy holds the ensemble, since `load_policy` gives it as `dynamics_model`.
         (r"config\.dynamics|[\"']dynamics[\"']", ("pipeline/sources/", "policies/policy")),

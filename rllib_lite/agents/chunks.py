@@ -1,6 +1,7 @@
 """Facts of finished episodes, as columns with a row for each. Needs no torch."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -8,6 +9,21 @@ Chunk = dict[str, np.ndarray]
 INFO = "info."
 TEXTS = ("answer", "transcript", "error")
 """What a language model's episodes have beside their numbers."""
+MOST_INFO_KEYS = 256
+"""Each key of `info` is a column, so without a limit a new key at every step would fill a disk."""
+KEYS_LEFT_OUT = "keys_left_out"
+"""A key of our own in `info`: how many of the row's keys were beyond that limit."""
+KEYS_LEFT_OUT_NOTICE = (
+    f"The environment's info has more than {MOST_INFO_KEYS} different keys. The most frequent "
+    f"{MOST_INFO_KEYS} are kept, and the rest are left out; info.{KEYS_LEFT_OUT} counts those. Put "
+    "what varies into the values, and not into the keys."
+)
+
+
+def info_keys_kept(counts: Mapping[str, int], always: Collection[str]) -> list[str]:
+    """The keys that get a column, in order of name: `always`, and the most frequent others."""
+    others = sorted(counts.keys() - set(always), key=lambda key: (-counts[key], key))
+    return sorted({*others[:MOST_INFO_KEYS], *counts.keys() & set(always)})
 
 
 def info_columns(chunk: Chunk) -> Chunk:
@@ -15,8 +31,26 @@ def info_columns(chunk: Chunk) -> Chunk:
 
 
 def joined(chunks: Sequence[Chunk]) -> Chunk:
-    """A scalar of `info` that some of them lack is NaN there."""
-    return {
-        name: np.concatenate([own.get(name, np.full(len(own["seed"]), np.nan)) for own in chunks])
-        for name in sorted({name for chunk in chunks for name in chunk})
-    }
+    """The rows of all `chunks`. A scalar of `info` that some of them lack is NaN there."""
+    counts: Counter[str] = Counter()
+    for chunk in chunks:
+        for name, values in info_columns(chunk).items():
+            counts[name] += int(np.isfinite(values).sum())
+    kept = info_keys_kept(counts, always=(f"{INFO}success", INFO + KEYS_LEFT_OUT))
+    if len(kept) < len(counts):
+        chunks = [_with_only(kept, chunk) for chunk in chunks]
+    columns = {}
+    for name in sorted({name for chunk in chunks for name in chunk}):
+        parts = [chunk.get(name, np.full(len(chunk["seed"]), np.nan)) for chunk in chunks]
+        columns[name] = np.concatenate(parts)
+    return columns
+
+
+def _with_only(kept: Collection[str], chunk: Chunk) -> Chunk:
+    """`chunk` with no other columns of `info` than `kept`, and a count of what that leaves out."""
+    dropped = info_columns(chunk).keys() - set(kept)
+    left_out = np.nan_to_num(chunk.get(INFO + KEYS_LEFT_OUT, np.zeros(len(chunk["seed"]))))
+    for name in dropped:
+        left_out = left_out + np.isfinite(chunk[name])
+    others = {name: values for name, values in chunk.items() if name not in dropped}
+    return others | {INFO + KEYS_LEFT_OUT: left_out}

@@ -1,12 +1,15 @@
 """An episode in play, and the columns that it gives a batch."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from rllib_lite.agents.chunks import KEYS_LEFT_OUT, info_keys_kept
 from rllib_lite.data.fields import End, Key
 from rllib_lite.envs.contract import Info, as_number
+from rllib_lite.envs.lanes import CUT_OFF
 from rllib_lite.problems.table import Problem
 
 _DEEPEST = 8
@@ -36,9 +39,23 @@ def episode_fields(episodes: list[Episode]) -> dict[Key, np.ndarray]:
     }
 
 
-def info_fields(infos: list[dict[str, float]]) -> dict[Key, np.ndarray]:
-    names = sorted({name for info in infos for name in info})
-    return {("info", name): np.array([info.get(name, np.nan) for info in infos]) for name in names}
+def info_fields(
+    infos: list[dict[str, float]], always: Collection[str] = ()
+) -> dict[Key, np.ndarray]:
+    """A column for each key of `infos`, with NaN where a row lacks it.
+
+    Only the most frequent keys get one, beside our own and those that the caller `always` needs.
+    """
+    counts = Counter(name for info in infos for name in info)
+    names = info_keys_kept(counts, always=("success", CUT_OFF, *always))
+    fields: dict[Key, np.ndarray] = {}
+    for name in names:
+        fields["info", name] = np.array([info.get(name, np.nan) for info in infos])
+    if len(names) < len(counts):
+        kept = set(names)
+        left_out = [len(info.keys() - kept) for info in infos]
+        fields["info", KEYS_LEFT_OUT] = np.array(left_out, float)
+    return fields
 
 
 def _scalars(info: Info, prefix: str, depth: int) -> Iterator[tuple[str, float]]:

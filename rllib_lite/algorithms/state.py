@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from rllib_lite.errors import InputError
+from rllib_lite.redaction import redacted
 
 _OUTLINE = "@outline"
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
@@ -58,6 +59,10 @@ class AlgorithmState:
             return ["constant"]
         if isinstance(value, np.generic):
             return ["numpy", value.dtype.name, value.item()]
+        if isinstance(value, str) and redacted(value) != value:
+            return [
+                "constant"
+            ]  # It holds a secret, which the algorithm sets again when it is made.
         if value is None or isinstance(value, bool | int | float | str):
             return ["value", value]
         if isinstance(value, Tensor | np.ndarray):

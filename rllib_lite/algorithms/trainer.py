@@ -5,21 +5,26 @@ import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from rllib_lite.algorithms.backend import Backend
 from rllib_lite.algorithms.base import Algorithm, Experience
 from rllib_lite.algorithms.learner import Learner, Peers
 from rllib_lite.algorithms.state import AlgorithmState
+from rllib_lite.arguments.placeholders import resolved
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import FAILURES, Error, InputError, NonFiniteError, RunError, own_traceback
 from rllib_lite.policies.policy import seeded
 from rllib_lite.seeds import derive_seed
 from rllib_lite.storage.checkpoints import section
+
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,15 @@ class _LatestBatch:
 
     def latest(self) -> Batch:
         return self.batch
+
+
+def _with_secrets(settings: SettingsT) -> SettingsT:
+    """`settings` as the algorithm is to get them, with `${secret:NAME}` filled in."""
+    values = {
+        name: _with_secrets(value) if isinstance(value, BaseModel) else resolved(value)
+        for name, value in settings
+    }
+    return settings.model_copy(update=values)
 
 
 def _sum(tensor: Tensor) -> float:
@@ -52,7 +66,7 @@ class Trainer:
         # On a CPU the default device is left alone, since setting it slows every call to torch.
         on_device = contextlib.nullcontext() if device.type == "cpu" else device
         with self._running(derive_seed(config.seed, "algorithm")), on_device:
-            self.algorithm: Algorithm = kind(config.algorithm, self.learner)
+            self.algorithm: Algorithm = kind(_with_secrets(config.algorithm), self.learner)
         self._state = AlgorithmState(self.algorithm, (self.learner, policy))
         self._checked: dict[str, Tensor] | None = None
         """The state after the last update, until it has been asked for."""

@@ -18,9 +18,12 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1."),
 ]
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run directory.")]
-Best = Annotated[
-    bool, typer.Option("--best", help="Take the best-evaluated checkpoint, not the last.")
+Best = Annotated[bool, typer.Option("--best", help="Short for --checkpoint best.")]
+CheckpointName = Annotated[
+    str | None,
+    typer.Option(metavar="WHICH", help="first, best, last or an iteration. By default the last."),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Write over a file that is not our own.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 

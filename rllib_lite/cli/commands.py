@@ -7,7 +7,16 @@ from typing import Annotated
 
 import typer
 
-from rllib_lite.cli.arguments import Best, Json, Overrides, RecipeOrFile, RunDir, config_from
+from rllib_lite.cli.arguments import (
+    Best,
+    CheckpointName,
+    Force,
+    Json,
+    Overrides,
+    RecipeOrFile,
+    RunDir,
+    config_from,
+)
 from rllib_lite.cli.printing import (
     evaluation_text,
     export_text,
@@ -16,16 +25,18 @@ from rllib_lite.cli.printing import (
     plan_text,
     summary_text,
     transcripts_text,
+    unpinned_text,
 )
 from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config
 from rllib_lite.errors import Error, InputError, did_you_mean
 from rllib_lite.hosting.embedded_server import head_start, may_name_a_server
-from rllib_lite.pipeline.identity import default_run_dir, runs_folder
+from rllib_lite.pipeline.folders import default_run_dir, runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.history import History
-from rllib_lite.storage.layout import HISTORY
+from rllib_lite.storage.layout import HISTORY, JOURNAL
 from rllib_lite.storage.places import Place, place
+from rllib_lite.storage.retention.pins import checkpoint_choice
 
 app = typer.Typer(
     help="Reinforcement learning as a durable pipeline. Try: rllib-lite train cartpole-grpo",
@@ -49,7 +60,7 @@ def train(
         typer.Option(
             "--from",
             metavar="RUN_DIR",
-            help="Start from this run's last weights, or from a state file.",
+            help="Start from this run's last weights, or from a checkpoint's folder.",
         ),
     ] = None,
     dry_run: Annotated[
@@ -121,7 +132,8 @@ def show(run_dir: RunDir, as_json: Json = False) -> None:
         from rllib_lite.agents import agent_for
         from rllib_lite.jobs.champions import Job
 
-        if (place(run_dir) / HISTORY).is_file():
+        folder = place(run_dir)
+        if (folder / HISTORY).is_file() and not (folder / JOURNAL).is_file():
             out.result(Job.of(run_dir).summary(), history_text)
             return
         history = History.of(run_dir)
@@ -158,11 +170,22 @@ def evaluate(
     samples: Annotated[
         int | None, typer.Option(metavar="K", help="Sample each problem K times, for pass@k.")
     ] = None,
+    checkpoint: CheckpointName = None,
 ) -> None:
     """Score a run's policy on episodes that training never saw."""
     with terminal(as_json) as out:
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
-        request = str(place(run_dir)), episodes, problems, best, workers, video, encoding, samples
+        request = (
+            str(place(run_dir)),
+            episodes,
+            problems,
+            best,
+            workers,
+            video,
+            encoding,
+            samples,
+            checkpoint,
+        )
         with out.waiting("evaluating"), head_start() as server:
             from rllib_lite.jobs.evaluation import open_evaluation
 
@@ -191,22 +214,41 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write a language model's LoRA adapter, for PEFT.")
     ] = False,
+    checkpoint: CheckpointName = None,
+    force: Force = False,
 ) -> None:
     """Write a run's policy as a program that needs no rllib-lite, or its rollouts for Minari."""
     with terminal(as_json) as out:
-        if minari and (best or adapter):
+        if minari and (best or checkpoint or adapter):
             raise InputError(
-                "--best and --adapter are of a policy, and --minari writes rollouts; give one"
+                "--best, --checkpoint and --adapter are of a policy, and --minari writes rollouts; "
+                "give one"
             )
+        choice = checkpoint_choice(checkpoint, best)
         with out.waiting("exporting"):
             from rllib_lite.jobs.exports import export_rollouts, export_run
 
             done = (
                 export_rollouts(run_dir, str(path))
                 if minari
-                else export_run(run_dir, path, best, adapter)
+                else export_run(run_dir, path, choice, adapter=adapter, force=force)
             )
         out.result(done, minari_text if minari else export_text)
+
+
+@app.command()
+def unpin(
+    run_dir: RunDir,
+    checkpoint: Annotated[
+        str, typer.Argument(metavar="CHECKPOINT", help="first, best, last or an iteration.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Release a checkpoint that `show` lists as pinned, and delete it if it is an old one."""
+    with terminal(as_json) as out:
+        from rllib_lite.jobs import unpinning
+
+        out.result(unpinning.unpin(run_dir, checkpoint_choice(checkpoint)), unpinned_text)
 
 
 @app.command()
@@ -219,6 +261,7 @@ def report(
         Path, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")
     ] = Path("report.html"),
     as_json: Json = False,
+    force: Force = False,
 ) -> None:
     """Compare runs on one self-contained HTML page."""
     with terminal(as_json) as out:
@@ -227,7 +270,7 @@ def report(
         with out.waiting("drawing"):
             from rllib_lite.reports.html_report import write_report
 
-            written = write_report([*map(place, run_dirs)], place(path))
+            written = write_report([*map(place, run_dirs)], place(path), force)
         out.result(written, lambda _: f"Wrote {place(path)}")
 
 

@@ -14,7 +14,7 @@ from rllib_lite.cli.terminal import running_flow, terminal
 from rllib_lite.config.schedules import check_comparable, load_schedules, promotion
 from rllib_lite.errors import InputError
 from rllib_lite.hosting.embedded_server import head_start
-from rllib_lite.pipeline.identity import RUNS_VARIABLE, runs_folder
+from rllib_lite.pipeline.folders import RUNS_VARIABLE, runs_folder
 from rllib_lite.storage.places import place
 
 
@@ -130,14 +130,14 @@ def sweep(
 ) -> None:
     """Train a grid of settings with several seeds. The same command again continues it."""
     with terminal(as_json) as out:
-        from rllib_lite.jobs.sweeps import members_of, parse_grid
+        from rllib_lite.jobs.sweeps import parse_grid, points_of
 
         config, values = config_from(source, overrides), parse_grid(grid or ())
         try:
             numbers = tuple(int(seed) for seed in seeds.strip("[]").split(","))
         except ValueError:
             raise InputError(f"--seeds is {seeds}; give whole numbers, such as 0,1,2") from None
-        members_of(config, values, numbers, Path())
+        points_of(config, values, numbers)
         folder = str(place(sweep_dir)) if sweep_dir else None
         out.on_interrupt = "The same command continues the sweep."
         with head_start() as server, showing_runs(out), running_flow(server):

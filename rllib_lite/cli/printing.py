@@ -111,6 +111,13 @@ def export_text(exported: Mapping[str, Any]) -> str:
     )
 
 
+def unpinned_text(unpinned: Mapping[str, Any]) -> str:
+    checkpoint = f"The checkpoint of iteration {unpinned['iteration']}"
+    if unpinned["deleted"]:
+        return f"{checkpoint} is deleted."
+    return f"{checkpoint} is no longer pinned. It stays while it is one of the latest."
+
+
 def minari_text(exported: Mapping[str, Any]) -> str:
     counts = {name: f"{exported[name]:,}" for name in ("episodes", "steps")}
     return _table({"data set": exported["id"], **counts, "files": _short(exported["path"])})

@@ -16,6 +16,7 @@ from rich.console import Console
 
 from rllib_lite.errors import Error, InputError, harmless
 from rllib_lite.hosting.embedded_server import EmbeddedServer
+from rllib_lite.redaction import redacted
 from rllib_lite.workers.memory import loading
 
 Facts = TypeVar("Facts", bound=Mapping[str, Any])
@@ -37,7 +38,7 @@ class Terminal(logging.Handler):
         print(harmless(text), file=self._stdout, flush=True)
 
     def say(self, text: str, style: str | None = None) -> None:
-        self.console.print(harmless(text), style=style, soft_wrap=True)
+        self.console.print(harmless(redacted(text)), style=style, soft_wrap=True)
 
     def waiting(self, text: str) -> contextlib.AbstractContextManager[object]:
         """A spinner, on a terminal."""

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from rllib_lite.cluster.connecting import init, is_connected, shutdown
 from rllib_lite.errors import ClusterError, InputError
-from rllib_lite.user_code import Code, pack
+from rllib_lite.user_code.modules import Code, pack
 
 _KNOCK_SECONDS = 5
 

@@ -14,10 +14,15 @@ from rllib_lite.cluster.manifests import NO_TOKEN, SPEC_DIGEST, has_operators_to
 from rllib_lite.cluster.nodes import node_count
 from rllib_lite.config.schema import KubeRayConfig
 from rllib_lite.errors import ClusterError, Error, InputError, LeaseLostError
-from rllib_lite.user_code import Code
+from rllib_lite.redaction import hide
+from rllib_lite.user_code.modules import Code
 
 _REQUEST_SECONDS = 20
 _POLL_SECONDS = 0.5
+_WITHOUT_TOKEN = (
+    "upgrade KubeRay to 1.5.1 or later, or set cluster.kuberay.token_auth=false, with which anyone "
+    "who reaches the head can run code there"
+)
 
 
 class KubeRay:
@@ -91,8 +96,13 @@ class KubeRay:
             f"get the Secret {name}", partial(self._core.read_namespaced_secret, name, namespace)
         )
         if not (secret and (token := (secret.data or {}).get("auth_token"))):
-            raise ClusterError(f"the Secret {name} in the namespace {namespace} has no auth_token")
-        return base64.b64decode(token).decode()
+            raise InputError(
+                f"the operator has made no Secret {name} with an auth_token in the namespace "
+                f"{namespace}; {_WITHOUT_TOKEN}"
+            )
+        decoded = base64.b64decode(token).decode()
+        hide(decoded)
+        return decoded
 
     def _ensure(self) -> dict[str, Any]:
         """The run's cluster, which a killed process may have left. Empty while it is replaced."""
@@ -100,7 +110,11 @@ class KubeRay:
             raise LeaseLostError(
                 f"another process has taken over the run and RayCluster {self._name}"
             )
-        found = self._request("get", self._name) or self._request("create", self._body)
+        found = self._request("get", self._name)
+        if not found:
+            # A dry run first, so that no cluster starts without the token that was asked for.
+            self._check_token_mode(self._request("create", self._body, dry_run="All"))
+            found = self._request("create", self._body)
         self._exists = True
         metadata, wanted = found["metadata"], self._body["metadata"]["annotations"][SPEC_DIGEST]
         if metadata.get("deletionTimestamp"):
@@ -108,17 +122,20 @@ class KubeRay:
         if metadata.get("annotations", {}).get(SPEC_DIGEST) != wanted:
             self._request("delete", self._name)
             return {}
-        if "authOptions" in self._body["spec"] and "authOptions" not in found["spec"]:
-            raise InputError(  # Kubernetes drops what the operator's schema lacks, without a word.
-                "this KubeRay has no token mode; upgrade it to 1.5.1 or later, or turn "
-                "cluster.kuberay.token_auth off"
-            )
+        self._check_token_mode(found)
         return found
 
-    def _request(self, verb: str, subject: Any) -> Any:
+    def _check_token_mode(self, cluster: dict[str, Any]) -> None:
+        """Kubernetes drops what the operator's schema lacks, without a word."""
+        if "authOptions" in self._body["spec"] and "authOptions" not in cluster["spec"]:
+            raise InputError(f"this KubeRay cannot put a cluster behind a token; {_WITHOUT_TOKEN}")
+
+    def _request(self, verb: str, subject: Any, **options: str) -> Any:
         call = getattr(self._objects, f"{verb}_namespaced_custom_object")
         where = ("ray.io", "v1", self._config.namespace, "rayclusters")
-        return self._asking(f"{verb} RayCluster {self._name}", partial(call, *where, subject))
+        return self._asking(
+            f"{verb} RayCluster {self._name}", partial(call, *where, subject, **options)
+        )
 
     def _asking(self, doing: str, call: Callable[..., Any]) -> Any:
         from kubernetes.client import ApiException

@@ -39,7 +39,7 @@ def manifest(config: KubeRayConfig, folder: str | Path, cpus: int, gpus: int) ->
         spec, groups = body["spec"], body["spec"]["workerGroupSpecs"]
         # The operator chooses its probes by this, and offers tokens only with it.
         spec.setdefault("rayVersion", importlib.metadata.version("ray"))
-        if config.token_auth:
+        if config.token_auth and not _template_sets_auth(spec):
             spec["authOptions"] = spec.get("authOptions", {}) | {"mode": "token"}
         is_open = not (has_operators_token(spec) or _has_own_token(spec))
         for pod in (group["template"]["spec"] for group in (spec["headGroupSpec"], *groups)):
@@ -75,11 +75,17 @@ def head_variables(spec: dict[str, Any]) -> list[dict[str, Any]]:
     return spec["headGroupSpec"]["template"]["spec"]["containers"][0].get("env", [])
 
 
+def _template_sets_auth(spec: dict[str, Any]) -> bool:
+    """Whether the user's template says how the head authenticates."""
+    return any(variable["name"].startswith("RAY_AUTH_") for variable in head_variables(spec))
+
+
 def _has_own_token(spec: dict[str, Any]) -> bool:
     """Whether the template, or the flow's own process, says how to authenticate."""
-    names = [own["name"] for own in head_variables(spec)]
-    names += [] if os.environ.get(NO_TOKEN["name"]) == NO_TOKEN["value"] else os.environ
-    return any(name.startswith("RAY_AUTH_") for name in names)
+    if _template_sets_auth(spec):
+        return True
+    is_disabled_here = os.environ.get(NO_TOKEN["name"]) == NO_TOKEN["value"]
+    return not is_disabled_here and any(name.startswith("RAY_AUTH_") for name in os.environ)
 
 
 def _check_folder(config: KubeRayConfig, folder: str | Path) -> None:

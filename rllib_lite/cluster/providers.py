@@ -12,7 +12,7 @@ from rllib_lite.cluster.kuberay import KubeRay
 from rllib_lite.cluster.manifests import manifest
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError
-from rllib_lite.user_code import Code
+from rllib_lite.user_code.modules import Code
 
 
 @dataclass(frozen=True)

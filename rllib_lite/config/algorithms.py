@@ -76,6 +76,10 @@ class AlgorithmSettings(Section):
         """How many of the latest batches an update reads, if each has `steps` steps."""
         return 1
 
+    def critic_layers(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        """For each setting that shapes networks beside the policy: how many, and their widths."""
+        return {}
+
 
 class UncheckedSettings(AlgorithmSettings):
     """A stored run's settings for a user's algorithm, whose code is not needed to read the run."""
@@ -222,6 +226,9 @@ class SACSettings(ReplaySettings):
     target_entropy: Steering[float | None] = None
     """What the temperature steers the entropy to. By default -1 for each entry of an action."""
 
+    def critic_layers(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        return {"critic_hidden": (2, self.critic_hidden)}
+
 
 class DQNSettings(ReplaySettings):
     head = "values"
@@ -278,6 +285,9 @@ class IQLSettings(OfflineSettings):
     """A state's value is this expectile of its logged actions' values. 0.5 is their mean."""
     sharpness: Steering[float] = Field(3.0, ge=0)
     """How much more a better action is imitated, per standard deviation of the advantages."""
+
+    def critic_layers(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        return {"critic_hidden": (3, self.critic_hidden)}
 
 
 _BUILT_IN: dict[str, tuple[type[AlgorithmSettings], str]] = {

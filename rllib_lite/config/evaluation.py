@@ -1,10 +1,16 @@
 """How a run is scored, and when it has done enough."""
 
+from typing import Any
+
 from pydantic import Field, field_validator
 
+from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config.environment import Encoding, EnvOverrides
 from rllib_lite.config.kinds import Operating
 from rllib_lite.config.section import Section
+
+Yardstick = dict[str, Any]
+"""A way of evaluating: see `EvaluationConfig.yardstick`."""
 
 
 class EvaluationConfig(Section):
@@ -42,12 +48,13 @@ class EvaluationConfig(Section):
         return value
 
     @property
-    def yardstick(self) -> str:
-        """Scores can be compared only where this is the same. It is empty by default."""
-        own = self.model_dump_json(
-            include={"env", "best_by", "lower_is_better", "samples"}, exclude_defaults=True
-        )
-        return "" if own == "{}" else own
+    def yardstick(self) -> Yardstick:
+        """The settings that decide a periodic score. Scores compare only where these are equal."""
+        names = {"best_by", "lower_is_better", "episodes", "samples"}
+        names |= {"deterministic", "max_episode_steps"}
+        env = self.env.model_dump(mode="json", exclude_defaults=True)
+        env = comparable({"env": env})["env"]
+        return self.model_dump(mode="json", include=names) | {"env": env}
 
 
 class StopConfig(Section):

@@ -10,9 +10,10 @@ from pydantic import ValidationError
 
 from rllib_lite.config.algorithms import settings_class
 from rllib_lite.config.explaining import explain
-from rllib_lite.config.schema import CONFIG_VERSION, STORED, Config
+from rllib_lite.config.schema import STORED, Config
 from rllib_lite.config.yaml_text import dump_yaml, parse_yaml, read_yaml
 from rllib_lite.errors import InputError, did_you_mean
+from rllib_lite.migrations import CONFIG_VERSION, current_config
 from rllib_lite.recipes import recipe_paths
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -29,6 +30,7 @@ def load_config(source: ConfigSource, *overrides: str) -> Config:
         settings = dict(source)
     else:
         settings = _read(os.fspath(source))
+    settings = current_config(settings)
     for override in overrides:
         settings = _overridden(settings, override)
     return _validated(settings, None)
@@ -36,7 +38,7 @@ def load_config(source: ConfigSource, *overrides: str) -> Config:
 
 def stored_config(settings: Mapping[str, Any]) -> Config:
     """The config of a stored run. It imports none of the user's code, which may be elsewhere."""
-    return _validated(settings, STORED)
+    return _validated(current_config(settings), STORED)
 
 
 def _validated(settings: Mapping[str, Any], context: str | None) -> Config:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
+from rllib_lite.arguments.placeholders import read_secret, secret_names
 from rllib_lite.config.explaining import explain
 from rllib_lite.config.loading import load_config
 from rllib_lite.config.schema import Config
@@ -128,5 +129,8 @@ def _checked(entry: Any, folder: Path) -> Schedule:
     beside = folder / Path(schedule.config).expanduser()
     if beside.is_file() or beside.suffix:
         schedule = schedule.model_copy(update={"config": str(beside)})
-    check_comparable(load_config(schedule.config, *schedule.overrides))
+    config = load_config(schedule.config, *schedule.overrides)
+    check_comparable(config)
+    for name in secret_names(config.model_dump(mode="json")):
+        read_secret(name)  # Now, and not at the first tick in the middle of the night.
     return schedule

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from rllib_lite.arguments.credentials import hide_credentials, refuse_credentials
 from rllib_lite.config.agreement import check_agreement
 from rllib_lite.config.algorithms import (
     AlgorithmSettings,
@@ -30,8 +31,8 @@ from rllib_lite.config.language import LanguageConfig
 from rllib_lite.config.offline import OfflineConfig
 from rllib_lite.config.section import NAME_PATTERN, Section, Texts, named_or_imported
 from rllib_lite.import_strings import is_import_string
+from rllib_lite.migrations import CONFIG_VERSION
 
-CONFIG_VERSION = 1
 LONGEST_EPISODE = 10_000
 """Where an episode that is played to its end is cut off, if nothing else limits it."""
 STORED = "stored"
@@ -141,7 +142,7 @@ class LearnerConfig(Section):
 
 class StorageConfig(Section):
     keep_checkpoints: int = Field(3, ge=1)
-    """How many of the latest checkpoints to keep. The best-evaluated one is kept as well."""
+    """How many of the latest checkpoints to keep. Pinned ones are kept as well."""
     keep_rollouts: int | None = Field(None, ge=1)
     """Keep the batches of only this many latest iterations. null keeps all."""
     compression: Literal["auto", "zstd", "none"] = "auto"
@@ -184,8 +185,9 @@ class KubeRayConfig(Section):
     """Names of Secrets whose keys become the pods' variables, such as the `AWS_*` ones."""
     image_pull_secrets: Texts = ()
     """Names of Secrets for the image's registry."""
-    token_auth: bool = False
-    """Have the operator put the cluster behind a token. Needs KubeRay 1.5.1 or later."""
+    token_auth: bool = True
+    """Have the operator put the cluster behind a token. Needs KubeRay 1.5.1 or later. Without
+    one, anyone who reaches the head can run code there."""
     namespace: str = "default"
     """Where the RayCluster is created."""
     context: str | None = None
@@ -263,6 +265,11 @@ class Config(Section):
         """Whether batches come from other probabilities than the learner's own."""
         return self.rollout.overlap or bool(self.language and self.language.is_served)
 
+    @property
+    def base_model(self) -> str | None:
+        """The name or the folder of a pretrained model that the run builds on."""
+        return self.language.model if self.language else None
+
     def algorithm_class(self) -> type:
         return algorithm_class(self.algorithm.type, for_language=bool(self.language))
 
@@ -306,4 +313,12 @@ class Config(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         check_agreement(self)
+        return self
+
+    @model_validator(mode="after")
+    def _keeps_secrets(self, info: ValidationInfo) -> Self:
+        settings = self.model_dump(mode="json")
+        if info.context != STORED:
+            refuse_credentials(settings)
+        hide_credentials(settings)
         return self

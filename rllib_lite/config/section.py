@@ -21,7 +21,11 @@ class Section(BaseModel):
     """Frozen, with unknown keys refused. A field's docstring is its description."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,  # The input may hold a credential.
     )
 
     @field_validator("*", mode="before")

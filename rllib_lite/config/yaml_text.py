@@ -4,11 +4,10 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML, MappingNode, SafeConstructor, SafeRepresenter, ScalarNode
+from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, SafeRepresenter, ScalarNode
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.resolver import VersionedResolver
 
@@ -18,6 +17,7 @@ from rllib_lite.errors import InputError
 _log = logging.getLogger(__name__)
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000
+_MAX_CHARACTERS = 4_000_000
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -37,7 +37,52 @@ class _DecimalResolver(VersionedResolver):
         return {None: [(_TAG + name, re.compile(f"({form})$")) for name, form in _SCALARS.items()]}
 
 
+class _Size(NamedTuple):
+    values: int
+    characters: int
+
+
+def _expanded_size(node: Node, path: tuple[str, ...], sizes: dict[int, _Size]) -> _Size:
+    """The size of `node` with its aliases and merge keys written out. Refuses one too large.
+
+    `sizes` holds the nodes that have been measured, so that an alias costs no time.
+    """
+    if id(node) in sizes:
+        return sizes[id(node)]
+    values = 1
+    characters = 0
+    if isinstance(node, ScalarNode):
+        characters = len(node.value)
+        children = []
+    elif isinstance(node, MappingNode):
+        children = [(key, path) for key, _ in node.value]
+        for key, value in node.value:
+            name = key.value if isinstance(key, ScalarNode) else "?"
+            children.append((value, (*path, name)))
+    else:
+        children = [(item, path) for item in node.value]
+    for child, child_path in children:
+        size = _expanded_size(child, child_path, sizes)
+        values += size.values
+        characters += size.characters
+    if values > _MAX_VALUES or characters > _MAX_CHARACTERS:
+        setting = ".".join(name for name in path if name != "<<") or "the whole"
+        raise MarkedYAMLError(
+            problem=f"with aliases and merge keys written out, {setting:.200} has {values:,} "
+            f"values and {characters:,} characters. The limits are {_MAX_VALUES:,} values and "
+            f"{_MAX_CHARACTERS:,} characters; put large data into a file, and name that",
+            problem_mark=node.start_mark,
+        )
+    sizes[id(node)] = _Size(values, characters)
+    return sizes[id(node)]
+
+
 class _Constructor(SafeConstructor):
+    def construct_document(self, node: Node) -> Any:
+        """Measure first: building 30 lines of merge keys can take hours."""
+        _expanded_size(node, (), {})
+        return super().construct_document(node)
+
     def construct_mapping(self, node: MappingNode, deep: bool = False) -> Any:
         """Refuse a repeated key, which ruamel.yaml lets pass beside a merge key."""
         lines: dict[str, int] = {}
@@ -82,11 +127,13 @@ def parse_yaml(text: str, source: str) -> Any:
     """The value of `text`. `source` names it in errors."""
     try:
         with warnings.catch_warnings(action="ignore"):  # It remarks on YAML 1.1's habits.
-            return _unshare(_yaml().load(text), iter(range(_MAX_VALUES)))
+            return _unshare(_yaml().load(text))
     except MarkedYAMLError as error:
         mark, problem = error.problem_mark, error.problem or ""
         if mark and text[mark.index : mark.index + 1] == "\t":
             problem = "a tab; YAML is indented with spaces"
+        elif mark and text[max(mark.index - 1, 0) : mark.index + 1] == "${":
+            problem = 'a placeholder inside {...} or [...] needs quotes, as in "${secret:NAME}"'
         elif error.context and error.context_mark:
             problem += f" ({error.context} from line {error.context_mark.line + 1})"
         raise InputError(
@@ -98,14 +145,12 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InputError(f"{source} nests too deeply, or an alias refers to itself") from None
 
 
-def _unshare(value: Any, budget: Iterator[int]) -> Any:
+def _unshare(value: Any) -> Any:
     """Copy what aliases share, so that an override changes one place only."""
-    if next(budget, None) is None:
-        raise ValueError(f"its aliases expand to more than {_MAX_VALUES:,} values")
     if isinstance(value, dict):
-        return {key: _unshare(item, budget) for key, item in value.items()}
+        return {key: _unshare(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_unshare(item, budget) for item in value]
+        return [_unshare(item) for item in value]
     return value
 
 

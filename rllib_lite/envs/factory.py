@@ -1,7 +1,6 @@
 """From `env.id` to environments, in this process or on a worker."""
 
 import contextlib
-import copy
 import dataclasses
 import inspect
 import re
@@ -13,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from rllib_lite.arguments.placeholders import resolved
 from rllib_lite.config import Config
 from rllib_lite.config.environment import EnvConfig, WrapperConfig
 from rllib_lite.envs.absent import AbsentEnv
@@ -145,7 +145,8 @@ class EnvFactory:
             ) from None
 
     def _make(self) -> gym.Env[Any, Any]:
-        config, kwargs = self.config, copy.deepcopy(self.config.kwargs)
+        config = self.config
+        kwargs = resolved(config.kwargs)
         if isinstance(self.source, EnvSpec):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)
@@ -167,7 +168,7 @@ class EnvFactory:
             return None
         limit = config.max_episode_steps or spec.max_episode_steps
         spec = dataclasses.replace(spec, max_episode_steps=limit, kwargs=dict(spec.kwargs))
-        kwargs: dict[str, Any] = copy.deepcopy(config.kwargs)
+        kwargs = resolved(config.kwargs)
         return gym.make_vec(spec, count, "vector_entry_point", **kwargs)
 
     def spaces(self) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -222,7 +223,7 @@ def _wrapped(
 ) -> gym.Env[Any, Any]:
     """A wrapper that fails to be made does so for what it was given, so no retry will help."""
     try:
-        wrapped = wrap(env, **copy.deepcopy(named.kwargs))
+        wrapped = wrap(env, **resolved(named.kwargs))
     except InputError:
         raise
     except FAILURES as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rllib_lite.arguments.placeholders import resolved
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.lanes import StepResults
 from rllib_lite.errors import InputError, did_you_mean
@@ -45,7 +46,9 @@ class PoolLanes:
         try:
             with warnings.catch_warnings(action="ignore"):
                 options = {"num_envs": count, "num_threads": 1, "seed": seed}
-                return envpool.make_gymnasium(config.id, **options, **limit, **config.kwargs)
+                return envpool.make_gymnasium(
+                    config.id, **options, **limit, **resolved(config.kwargs)
+                )
         except TypeError as error:
             raise InputError(f"EnvPool's {config.id} refuses env.kwargs: {error}") from None
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 
-from rllib_lite.pipeline.identity import runs_folder
+from rllib_lite.pipeline.folders import runs_folder
+from rllib_lite.redaction import redacted
 
 _FIELDS = {
     "a --run-dir inside": "`serve` a runs folder inside",
@@ -40,7 +41,7 @@ class _Warnings(APILogHandler):
         if not (FlowRunContext.get() or TaskRunContext.get()):  # A thread of the storage's.
             return
         own = copy.copy(record)
-        own.msg, own.args = self._reword(record.getMessage()), None
+        own.msg, own.args = redacted(self._reword(record.getMessage())), None
         super().emit(own)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from coolname.data import config as word_lists
@@ -13,8 +13,9 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.runtime import flow_run
 
 from rllib_lite.errors import InputError, did_you_mean
-from rllib_lite.pipeline.identity import inside_runs_folder, runs_folder
-from rllib_lite.storage.layout import CHAMPION, CHECKPOINTS, HISTORY, JOURNAL
+from rllib_lite.pipeline.folders import inside_runs_folder, runs_folder
+from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import CHAMPION, CHECKPOINTS, HISTORY, JOURNAL, checkpoint_folder
 from rllib_lite.storage.places import Place, followed, inside, modified, place
 
 _LABEL = "rllib-lite.run-dir"
@@ -52,21 +53,53 @@ def record_run_dir(client: SyncPrefectClient, root: Place) -> None:
     client.update_flow_run_labels(UUID(flow_run.id), {_LABEL: str(root)})
 
 
-def find_run(name: str, key: str) -> Place:
+def flow_runs_own_folder(config_name: str) -> Place:
+    """A folder that only this flow run trains in. Retry keeps the flow run, and so the folder."""
+    with get_client(sync_client=True) as client:
+        recorded = client.read_flow_run(UUID(flow_run.id)).labels.get(_LABEL)
+    if recorded and flow_run.run_count > 1:
+        return place(str(recorded))
+    # The end of the id, since its start is a time. Longer than a digest, so no command takes it.
+    return runs_folder() / f"{config_name[:60]}-{flow_run.id[-12:]}"
+
+
+class FoundRun(NamedTuple):
+    run_dir: Place
+    iteration: int | None = None
+    """Where the flow run of that name finished, if another has trained the folder on since."""
+
+    @property
+    def weights(self) -> Place:
+        """What `--from` takes for it."""
+        if self.iteration is None:
+            return self.run_dir
+        return self.run_dir / checkpoint_folder(self.iteration)
+
+
+def _result_of(run_dir: Place, flow_run_ids: set[str]) -> FoundRun:
+    history = History.of(run_dir)
+    ends = [ending.iteration for ending in history.endings if ending.flow_run_id in flow_run_ids]
+    if ends and ends[-1] != max(history.iterations, default=0):
+        return FoundRun(run_dir, ends[-1])
+    return FoundRun(run_dir)
+
+
+def find_run(name: str, key: str) -> FoundRun:
     """What the field `key` names: a path inside the runs folder, or a flow run that trained."""
     refusal = None
     try:
         if followed(path := inside_runs_folder(name, key)).exists():
-            return path
+            return FoundRun(path)
     except InputError as error:
         refusal = error
     with get_client(sync_client=True) as client:
         either = {"operator": "or_", "name": {"any_": [name]}, "tags": {"all_": [name]}}
         named = FlowRunFilter.model_validate(either)
-        labels = [run.labels.get(_LABEL) for run in client.read_flow_runs(flow_run_filter=named)]
+        flow_runs = client.read_flow_runs(flow_run_filter=named)
+    labels = [run.labels.get(_LABEL) for run in flow_runs]
     found = [own for own in map(place, sorted({str(one) for one in labels if one})) if own.exists()]
     if len(found) == 1:
-        return found[0]
+        return _result_of(found[0], {str(run.id) for run in flow_runs})
     if found:
         raise InputError(
             f"{key} is {name!r}, the name of flow runs in {len(found)} folders; give one of "

@@ -12,19 +12,25 @@ import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from rllib_lite.arguments.credentials import hide_credentials
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.comparison import Comparison
+from rllib_lite.redaction import redacted
 from rllib_lite.storage import layout, storage_at
-from rllib_lite.storage.history import History
+from rllib_lite.storage.history import History, read_entries
 from rllib_lite.storage.layout import CANDIDATES, CHAMPION, CHAMPIONS, HISTORY
+from rllib_lite.storage.ownership import check_lock_file, has_our_journal
 from rllib_lite.storage.places import Location, Place, place
-from rllib_lite.storage.records import Record
+from rllib_lite.storage.records import File, Record
+from rllib_lite.storage.retention.pruning import remove_run
 
-HISTORY_VERSION = 2
+HISTORY_VERSION = 3
+_HISTORY_LOCK = ".history.lock"
 
 
 class Tick(Record):
@@ -50,6 +56,10 @@ class Event(Record):
     run: str | None = None
     inputs: str | None = None
     data: dict[str, str] = Field({})
+    files: str = ""
+    """A digest of the files that the arguments of the user's code name, less the `outputs`."""
+    outputs: list[str] = Field([])
+    """The paths among those that the code writes to."""
     verdict: Comparison | None = None
     reason: str | None = None
 
@@ -102,6 +112,9 @@ class Job:
                 f"{self.root} holds other files and no {HISTORY}; give the retraining job a new "
                 "name or an empty folder"
             )
+        self.read()  # Refuses a history.json of the user's, before any lock file is made.
+        check_lock_file(self.storage)
+        check_lock_file(self.storage, _HISTORY_LOCK)
         with self.storage.hold():
             with self.editing():
                 pass
@@ -111,28 +124,63 @@ class Job:
         path = self.root / HISTORY
         try:
             facts = json.loads(path.read_bytes())
-            if facts["version"] <= HISTORY_VERSION:
+            version = facts["version"]
+            if not {"history", "pending"} <= facts.keys():
+                raise ValueError
+            if version <= HISTORY_VERSION:
                 return Ledger(**facts)
         except FileNotFoundError:
             return Ledger()
-        except (ValueError, LookupError, TypeError):
+        except (OSError, ValueError, LookupError, TypeError):
             raise InputError(
-                f"{path} is damaged; restore it. Every champion is still in {CHAMPIONS}/"
+                f"{path} is not the history of a retraining job; give the job a new or empty "
+                f"folder. If it is one, and damaged, restore it: every champion is in {CHAMPIONS}/"
             ) from None
         raise InputError(
-            f"{path} has format version {facts['version']}, and this rllib-lite reads up to "
+            f"{path} has format version {version}, and this rllib-lite reads up to "
             f"{HISTORY_VERSION}; upgrade rllib-lite"
         )
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Ledger]:
         """Under a lock of its own, so that a rollback need not wait for a tick's training."""
-        with self.storage.exclusively(".history.lock") as storage:
-            yield (ledger := self.read())
-            ledger.version, ledger.edits = HISTORY_VERSION, ledger.edits + 1
+        self.read()
+        check_lock_file(self.storage, _HISTORY_LOCK)
+        with self.storage.exclusively(_HISTORY_LOCK) as storage:
+            ledger = self.read()
+            self._check_champion_link()
+            yield ledger
+            ledger.version = HISTORY_VERSION
+            ledger.edits += 1
             storage.write(HISTORY, ledger.model_dump_json(indent=1).encode())
             if ledger.champion:
                 storage.point(CHAMPION, f"{CHAMPIONS}/{ledger.champion:06}")
+
+    def _check_champion_link(self) -> None:
+        """Refuse to go on if setting the link `champion` would replace something of the user's."""
+        link = self.root / CHAMPION
+        if not isinstance(link, Path):
+            return
+        if link.is_symlink():
+            is_ours = link.readlink().parent.name == CHAMPIONS
+        elif link.is_dir():  # A copy of the job may have followed the link.
+            folder = storage_at(link)
+            is_champion = next(read_entries(folder, "run"), {}).get("champion")
+            is_ours = bool(is_champion) and all(map(layout.is_run_file, folder.files()))
+        else:
+            is_ours = not link.exists()
+        if not is_ours:
+            raise InputError(
+                f"{link} is where the job keeps the link to its champion, and holds something "
+                "else. Nothing was changed. Move it away, or give the job another folder"
+            )
+
+    def free_tick(self, ledger: Ledger) -> int:
+        """The next tick's number. It skips one whose folders the user has taken."""
+        number = ledger.next_tick
+        while self.candidate(number).exists() or self.champion(number).exists():
+            number += 1
+        return number
 
     def candidate(self, tick: int) -> Place:
         return self.root / CANDIDATES / f"{tick:06}"
@@ -152,33 +200,53 @@ class Job:
         return {
             "champion": ledger.champion,
             "champion_path": ledger.champion and str(self.root / CHAMPION),
-            "history": [entry.model_dump() for entry in ledger.history],
+            "history": [self._redacted(entry).model_dump() for entry in ledger.history],
         }
 
+    def _redacted(self, entry: Event) -> Event:
+        """The reason of a failed tick may quote a credential that an earlier release stored."""
+        if entry.event != "failed" or not entry.reason:
+            return entry
+        for run in read_entries(storage_at(self.candidate(entry.tick)), "run"):
+            hide_credentials(run["config"])
+        return entry.model_copy(update={"reason": redacted(entry.reason)})
+
     def copy_out(self, tick: int) -> None:
-        """Make a candidate's end a run directory of its own, which outlasts the candidate's."""
-        history, folder = History.of(self.candidate(tick)), f"{CHAMPIONS}/{tick:06}"
-        progress, data = history.progress(), history.data
-        assert progress and history.final_evaluation
-        kept = [progress.checkpoint.state, history.final_evaluation.results]
-        for file in (*kept, *([data.evaluation.file] if data.evaluation else [])):
+        """Make a candidate's result a run directory of its own, which outlasts the candidate's.
+
+        It gets the last checkpoint, which is the one that was judged, and the other pinned ones.
+        """
+        history = History.of(self.candidate(tick))
+        assert history.final_evaluation
+        folder = f"{CHAMPIONS}/{tick:06}"
+        pinned = [pin["iteration"] for pin in history.pins()]
+        iterations = sorted({*pinned, history.checkpoint().iteration})
+        files: list[File] = [history.checkpoint(number).weights for number in iterations]
+        files.append(history.final_evaluation.results)
+        if history.data.evaluation:
+            files.append(history.data.evaluation.file)
+        for file in files:
             copy = partial(shutil.copyfile, history.storage.fetch(file))
             self.storage.write(f"{folder}/{file.path}", copy)
         config = (history.storage.root / layout.CONFIG).read_bytes()
         self.storage.write(f"{folder}/{layout.CONFIG}", config)
-        alone = progress.model_dump() | {"batches": [], "best_iteration": progress.iteration}
-        entries = (
-            history.settings | {"champion": True, "start": None},
-            history.iterations[progress.iteration] | {"progress": alone},
-            history.status,
-        )
+
+        entries = [history.settings | {"champion": True, "start": None, "named_files": None}]
+        for number in iterations:
+            entry = history.iterations[number]
+            entries.append(entry | {"progress": entry["progress"] | {"batches": []}})
+        entries.append(history.status)
         journal = "".join(f"{json.dumps(entry)}\n" for entry in entries)
         self.storage.write(f"{folder}/{layout.JOURNAL}", journal.encode())
 
     def prune(self, keep: int) -> None:
-        """Delete all but the latest candidates' run directories. Champions stay."""
-        for name in [name for name in self.storage.names(CANDIDATES) if name.isdecimal()][:-keep]:
-            self.storage.remove(f"{CANDIDATES}/{name}")
+        """Delete the runs of all but the latest `keep` candidates. Champions stay."""
+        present = set(self.storage.names(CANDIDATES))
+        ticks = sorted({entry.tick for entry in self.read().history if entry.run})
+        candidates = [tick for tick in ticks if f"{tick:06}" in present]
+        for tick in candidates[:-keep]:
+            if has_our_journal(storage_at(self.candidate(tick))):
+                remove_run(self.storage, f"{CANDIDATES}/{tick:06}")
 
     def roll_back(self, to: int | None) -> None:
         """To the champion of tick `to`, by default the one that the present champion beat."""
@@ -195,7 +263,7 @@ class Job:
                 lack = "earlier champion" if to is None else f"champion of tick {to}"
                 raise InputError(f"{self.root} has no {lack}. The ticks that promoted: {known}")
             history = History.of(self.champion(wanted))
-            history.storage.fetch(history.checkpoint().state)
+            history.storage.fetch(history.checkpoint().weights)
             if wanted != ledger.champion:
                 reason = f"in place of tick {ledger.champion}"
                 ledger.history.append(

@@ -14,10 +14,11 @@ from rllib_lite.agents import agent_for
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import InputError, RunError, StartingWeightsError
+from rllib_lite.errors import InputError, RunError, StartingWeightsError, redacting_errors
 from rllib_lite.pipeline.checks.limits import RESULT_BYTES, WORKER_BYTES, check_total
 from rllib_lite.pipeline.checks.trial import Trial, look_at_environment
 from rllib_lite.pipeline.datasets import import_problems, warn_of_overlap
+from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.evaluation import Plan, Scorer
 from rllib_lite.problems.data_set import DataSet
 from rllib_lite.problems.table import ProblemTable
@@ -26,8 +27,8 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.places import Location, Place
 from rllib_lite.storage.records import EvaluationSummary
+from rllib_lite.storage.retention.pins import checkpoint_choice
 from rllib_lite.storage.state_files import Blueprint, read_blueprint
-from rllib_lite.user_code import changed_files
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
@@ -70,13 +71,13 @@ class EvaluationJob:
         """Record the plan's first episode, in this process."""
         # Imported here, since the flow's process otherwise does without torch.
         from rllib_lite.agents.evaluation import evaluation_episode
-        from rllib_lite.storage.checkpoints import read_state
+        from rllib_lite.storage.checkpoints import read_weights
 
         storage, plan, problems = self._storage, self._plan, self._scorer.problems
         table = ProblemTable(storage.fetch(problems.file)) if problems else None
         episode = evaluation_episode(self.config.seed, table, plan.numbers[0])
         draw = partial(
-            agent_for(self.config).film, read_state(storage, plan.weights), factory, episode
+            agent_for(self.config).film, read_weights(storage, plan.weights), factory, episode
         )
         gif = storage.write(plan.results.removesuffix(".parquet") + ".gif", draw)
         self._video = str(storage.root / gif.path)
@@ -92,6 +93,7 @@ def open_evaluation(
     video: bool = False,
     encoding: str | None = None,
     samples: int | None = None,
+    checkpoint: str | int | None = None,
     *,
     rival: Place | None = None,
     cluster: Provider | None = None,
@@ -113,21 +115,23 @@ def open_evaluation(
             raise InputError(f"{name} is {value}; give {least} or more")
     history = History.of(run_dir)
     player = History.of(rival) if rival else history
-    checkpoint, config = player.checkpoint(best=best), _config(history.config, problems, samples)
+    played = player.checkpoint(checkpoint_choice(checkpoint, best))
+    config = _config(history.config, problems, samples)
     sizes = {f"episodes is {episodes or 0:,}": (episodes or 0) * RESULT_BYTES}
     sizes[f"samples is {samples or 0:,}"] = (samples or 0) * (episodes or _EPISODES) * RESULT_BYTES
     check_total(config, sizes | {f"workers is {workers or 0:,}": (workers or 0) * WORKER_BYTES})
     if player.config.env.action_mask and not config.env.action_mask:
         raise InputError("the champion needs env.action_mask; set it, or give the job another name")
-    trial = look_at_environment(config)
-    with contextlib.ExitStack() as stack:
+    with redacting_errors(), contextlib.ExitStack() as stack:
+        dependencies = Dependencies.of(config)
+        trial = look_at_environment(config)
+        if not rival:
+            _warn_of_changes(history, dependencies)
         # A copy, because a live run deletes its older checkpoints.
         own = f"{EVALUATIONS}/.{secrets.token_hex(8)}"
         storage = _writable(history.storage, own)
         stack.callback(storage.remove, own)
-        weights = storage.write(
-            f"{own}/weights", player.storage.read(checkpoint.state), flush=False
-        )
+        weights = storage.write(f"{own}/weights", player.storage.read(played.weights), flush=False)
         _check_fit(player, read_blueprint(storage.fetch(weights)), trial, rival)
         chosen, training = history.data.evaluation, history.data.training
         if problems is not None:
@@ -140,16 +144,21 @@ def open_evaluation(
             chosen = chosen.model_copy(update={"file": storage.write(f"{own}/problems", copy)})
         evaluators = config.rollout.workers if workers is None else workers
         team = Workers(
-            config, storage, trial.factory, cluster, code=trial.code, evaluators=evaluators
+            config,
+            storage,
+            trial.factory,
+            cluster,
+            code=dependencies.modules,
+            evaluators=evaluators,
         )
         stack.callback(team.release)
         scorer = Scorer(team.evaluators, storage, chosen, config.evaluation)
         count = episodes or (chosen.count if chosen else _EPISODES)
-        plan = scorer.plan(checkpoint.iteration, weights, count)
+        plan = scorer.plan(played.iteration, weights, count)
         # Never the name of one of the run's own evaluations, whose digests its journal holds.
         name = f"champion-{rival.name}.parquet" if rival else f"evaluate-{Path(plan.results).name}"
         plan = dataclasses.replace(plan, results=f"{EVALUATIONS}/{name}")
-        job = EvaluationJob(config, storage, team, scorer, checkpoint.iteration, plan)
+        job = EvaluationJob(config, storage, team, scorer, played.iteration, plan)
         if video:
             job.film(trial.factory.for_evaluation or trial.factory)
         yield job
@@ -177,8 +186,17 @@ def _check_fit(player: History, blueprint: Blueprint, trial: Trial, rival: Place
             + error.reason
             + ", or give the job another name" * bool(rival)
         ) from None
-    if not rival and (files := changed_files(trial.code, player.inputs.code)):
-        _log.warning("%s changed since the run was trained. It is scored on the new code.", files)
+
+
+def _warn_of_changes(history: History, dependencies: Dependencies) -> None:
+    changes = dependencies.changes_since(history)
+    for kind, names in (("code", changes.code), ("data", changes.data)):
+        if names:
+            _log.warning(
+                "%s changed since the run was trained. It is scored on the new %s.",
+                in_words(names),
+                kind,
+            )
 
 
 def _config(config: Config, problems: Location | None, samples: int | None) -> Config:

@@ -1,10 +1,6 @@
 """Writing a run's policy, or its rollouts, where the user chooses."""
 
-import contextlib
 import re
-import secrets
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +10,38 @@ from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import ADAPTER
 from rllib_lite.config.environment import EnvConfig
 from rllib_lite.errors import InputError
+from rllib_lite.jobs.outputs import check_replaceable, replacing
 from rllib_lite.logs.base import Wanted
 from rllib_lite.logs.minari_sets import write_minari
 from rllib_lite.logs.runs import RunLogs
-from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
-from rllib_lite.storage.places import Location, Place, place
+from rllib_lite.storage.places import Location, place
+from rllib_lite.storage.retention.pins import Choice
 
 
-def export_run(run_dir: Location, out: Path, best: bool, adapter: bool = False) -> dict[str, Any]:
+def export_run(
+    run_dir: Location,
+    out: Path,
+    choice: Choice = "last",
+    *,
+    adapter: bool = False,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Write the policy of one checkpoint to `out`. `force` lets it replace a file of the user's."""
     if not isinstance(place(out), Path):
         raise InputError(f"{place(out)} is in a bucket; export to a local path")
     history = History.of(run_dir)
-    checkpoint, agent = history.checkpoint(best=best), agent_for(history.config)
+    checkpoint = history.checkpoint(choice)
+    agent = agent_for(history.config)
     agent.check_export(out, adapter)
+    check_replaceable(out, force)
     if not out.parent.is_dir():
         raise InputError(f"the folder {out.parent} does not exist; create it first")
     # Imported here, so that the errors above need not wait for torch.
     from rllib_lite.storage.checkpoints import read_weights
 
-    policy = agent.stored_policy(read_weights(history.storage, checkpoint.state))
-    with replacing(out.absolute()) as draft:
+    policy = agent.stored_policy(read_weights(history.storage, checkpoint.weights))
+    with replacing(out.absolute(), force) as draft:
         facts = agent.export(policy, ADAPTER if adapter else out.suffix.lower(), draft)
     return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **facts}
 
@@ -55,21 +62,3 @@ def export_rollouts(run_dir: Location, name: str) -> dict[str, Any]:
         algorithm_name=config.algorithm.type,
         description=f"The rollouts of {config.name} on {config.env.id}, with seed {config.seed}.",
     )
-
-
-@contextlib.contextmanager
-def replacing(out: Place) -> Iterator[Path]:
-    if not isinstance(out, Path):
-        with (storage := storage_at(out.parent)).draft(out.name) as draft:
-            yield draft
-            storage.write(out.name, draft.replace)
-        return
-    folder = out.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        folder.mkdir()
-        yield folder / "draft"
-        (folder / "draft").replace(out)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -4,23 +4,40 @@ import logging
 from collections.abc import Mapping
 from typing import Protocol
 
+from rllib_lite.arguments.placeholders import with_placeholders_of
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config, load_config
+from rllib_lite.config.loading import stored_config
 from rllib_lite.config.schedules import Promotion, check_comparable
-from rllib_lite.errors import InputError, NonFiniteError, StartingWeightsError, in_brief
+from rllib_lite.errors import (
+    InputError,
+    NonFiniteError,
+    StartingWeightsError,
+    in_brief,
+    redacting_errors,
+)
 from rllib_lite.jobs.champions import Event, Job, Tick
 from rllib_lite.jobs.comparison import Comparison, compare_by, read_returns
 from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
-from rllib_lite.pipeline.identity import code_for, data_digests, request_digest
+from rllib_lite.pipeline.dependencies import (
+    Dependencies,
+    code_for,
+    in_words,
+    inputs_fingerprint,
+    stored_inputs_fingerprint,
+)
+from rllib_lite.pipeline.identity import data_digests, request_digest
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
 from rllib_lite.problems.lines import is_id
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.storage import file_at
+from rllib_lite.redaction import redacted
+from rllib_lite.storage import file_at, storage_at
 from rllib_lite.storage.history import History
+from rllib_lite.storage.inputs import read_outputs
 from rllib_lite.storage.places import Place, inside
 from rllib_lite.storage.records import EvaluationSummary
-from rllib_lite.user_code import digests_of
+from rllib_lite.user_code.modules import digests_of
 from rllib_lite.workers.provisioning import shared_cluster
 
 _log = logging.getLogger(__name__)
@@ -45,9 +62,11 @@ class Host(Protocol):
 def run_tick(config: Config, job: Job, rules: Promotion, host: Host) -> Event:
     """Work that a killed tick left is finished first."""
     check_comparable(config)
-    with job.ticking():
+    with redacting_errors(), job.ticking():
         pending = job.read().pending
-        configs = [config, *([load_config(pending.config)] if pending else [])]
+        configs = [config]
+        if pending:
+            configs.append(stored_config(pending.config))
         with shared_cluster(job.storage, configs, code_for(configs)) as cluster:
             return _Retraining(job, rules, host, cluster).tick(config)
 
@@ -57,27 +76,79 @@ class _Retraining:
         self._job, self._rules, self._host, self._cluster = job, rules, host, cluster
 
     def tick(self, config: Config) -> Event:
-        code = digests_of(code_for([config]))
+        try:
+            dependencies = Dependencies.of(config)
+        except InputError:  # Training is refused likewise, and the history then says why.
+            dependencies = Dependencies({}, {}, [], {})
+        code = digests_of(dependencies.modules)
         inputs = request_digest(config, data_digests(config), config.iterations, *code.items())
-        if left := self._job.read().pending:
-            self._host.close_dead_flow_run(left.flow_run_id)
-        if left and left.attempts < _MOST_ATTEMPTS:
-            # Where it runs, and with what deadlines, may be just what has been corrected.
-            now = config.model_dump(mode="json", include={"cluster", "faults", "loggers"})
-            left = left.model_copy(update={"config": left.config | now})
-            if left.inputs == inputs and (left.start == self._start() or not left.failed):
-                return self._train_and_judge(left)
-            if not left.failed:
-                self._finish_if_possible(left)
+        left = self._left_to_finish(config)
+        if left and left.inputs == inputs and (left.start == self._start() or not left.failed):
+            return self._train_and_judge(left)
+        if left and not left.failed:
+            self._finish_if_possible(left)
         ledger = self._job.read()
-        if self._rules.skip_unchanged and (last := ledger.last_judged) and last.inputs == inputs:
-            reason = f"config, code and data are those of tick {last.tick}"
-            return Event(event="skipped", tick=last.tick, champion=ledger.champion, reason=reason)
-        number = ledger.next_tick
+        last = ledger.last_judged
+        if self._rules.skip_unchanged and last and last.inputs == inputs:
+            files = inputs_fingerprint(dependencies.definitions, dependencies.files, last.outputs)
+            if files == last.files:
+                reason = f"config, code and data are those of tick {last.tick}"
+                return Event(
+                    event="skipped", tick=last.tick, champion=ledger.champion, reason=reason
+                )
+        number = self._job.free_tick(ledger)
         # A new seed, so that a job does not select its champions on the same episodes for ever.
         settings = config.model_dump(mode="json") | {"seed": config.seed + number - 1}
         tick = Tick(number=number, config=settings, start=self._start(), inputs=inputs)
         return self._train_and_judge(tick)
+
+    def _left_to_finish(self, config: Config) -> Tick | None:
+        """The tick that an earlier attempt began and did not judge, if it can go on."""
+        left = self._job.read().pending
+        if not left:
+            return None
+        self._host.close_dead_flow_run(left.flow_run_id)
+        if left.attempts >= _MOST_ATTEMPTS:
+            self._give_up(left, f"it has had {_MOST_ATTEMPTS} attempts")
+            return None
+        now = config.model_dump(mode="json")
+        settings = with_placeholders_of(left.config, now)
+        # Where it runs, and with what deadlines, may be just what has been corrected.
+        settings |= {section: now[section] for section in ("cluster", "faults", "loggers")}
+        changed = self._changed_under(left, stored_config(settings))
+        if changed:
+            self._give_up(left, f"{in_words(changed)} changed before it was judged")
+            return None
+        return left.model_copy(update={"config": settings})
+
+    def _changed_under(self, tick: Tick, config: Config) -> list[str]:
+        """The user's files whose change keeps the candidate of `tick` from going on."""
+        history = History(storage_at(self._job.candidate(tick.number)))
+        if not history.has_begun:
+            return []
+        try:
+            changes = Dependencies.of(config).changes_since(history)
+        except InputError:  # Training it will say what is wrong.
+            return []
+        return changes.data + changes.code if history.ending else changes.data
+
+    def _give_up(self, tick: Tick, reason: str) -> None:
+        """Record that `tick` will never be judged. One that has failed is on record already."""
+        _log.warning("Tick %d is given up: %s.", tick.number, reason)
+        with self._job.editing() as ledger:
+            ledger.pending = None
+            if not tick.failed:
+                ledger.history.append(self._failure(tick, ledger.champion, reason))
+
+    def _failure(self, tick: Tick, champion: int | None, reason: str) -> Event:
+        return Event(
+            event="failed",
+            tick=tick.number,
+            champion=champion,
+            run=str(inside(self._job.candidate(tick.number), self._job.root)),
+            inputs=tick.inputs,
+            reason=reason,
+        )
 
     def _start(self) -> int | None:
         return self._job.read().champion if self._rules.from_champion else None
@@ -86,7 +157,7 @@ class _Retraining:
         try:
             self._train_and_judge(tick)
         except Exception as error:
-            self._host.announce("failed", {"reason": str(error) or repr(error)})
+            self._host.announce("failed", {"reason": redacted(str(error) or repr(error))})
             _log.warning("Tick %d could not be finished: %s", tick.number, in_brief(error))
 
     def _train_and_judge(self, tick: Tick) -> Event:
@@ -104,16 +175,7 @@ class _Retraining:
             with job.editing() as ledger:
                 hopeless = isinstance(error, InputError | NonFiniteError)
                 ledger.pending = None if hopeless else tick.model_copy(update={"failed": True})
-                ledger.history.append(
-                    Event(
-                        event="failed",
-                        tick=tick.number,
-                        champion=ledger.champion,
-                        run=run,
-                        inputs=tick.inputs,
-                        reason=in_brief(error),
-                    )
-                )
+                ledger.history.append(self._failure(tick, ledger.champion, in_brief(error)))
             raise
         self._host.announce(event.event, job.describe(event))
         if self._rules.keep_runs:
@@ -151,6 +213,8 @@ class _Retraining:
                         run=run,
                         inputs=tick.inputs,
                         data=history.data.digests,
+                        files=stored_inputs_fingerprint(history),
+                        outputs=sorted(read_outputs(history.storage)),
                         verdict=comparison,
                     )
                     ledger.history.append(event)

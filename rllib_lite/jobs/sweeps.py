@@ -1,23 +1,34 @@
 """A sweep's members, every combination of a grid's values with every seed, and its folder."""
 
+import contextlib
 import itertools
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from rllib_lite.arguments.placeholders import with_placeholders_of
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import InputError
-from rllib_lite.pipeline.checks.admission import warn_of_changed_code
+from rllib_lite.errors import InputError, redacting_errors
+from rllib_lite.jobs.outputs import is_our_output
 from rllib_lite.pipeline.checks.trial import try_out
-from rllib_lite.pipeline.identity import code_in, data_digests, request_digest, runs_folder
+from rllib_lite.pipeline.dependencies import Dependencies
+from rllib_lite.pipeline.folders import (
+    folders_matching,
+    run_to_continue,
+    runs_folder,
+    unused_folder,
+)
+from rllib_lite.pipeline.identity import data_digests, request_digest
 from rllib_lite.storage import Storage, storage_at
-from rllib_lite.storage.history import History
+from rllib_lite.storage.history import History, read_entries
 from rllib_lite.storage.layout import HISTORY, JOURNAL
+from rllib_lite.storage.ownership import check_lock_file
 from rllib_lite.storage.places import Place
 
 Grid = Mapping[str, Sequence[Any]]
@@ -31,6 +42,8 @@ class Member:
     label: str
     config: Config
     run_dir: Place
+    must_be_opened: bool = False
+    """Whether its run has yet to record the files that its arguments name."""
 
     def result(self) -> dict[str, Any]:
         facts = {"label": self.label, "seed": self.config.seed, "run_dir": str(self.run_dir)}
@@ -42,13 +55,11 @@ class Member:
 
     @property
     def is_done(self) -> bool:
+        if self.must_be_opened:
+            return False
         result = self.result()
         long_enough = result.get("iteration", 0) >= self.config.iterations or result["reason"]
         return result["status"] == "stopped" or bool(result["status"] == "finished" and long_enough)
-
-    def warn_if_from_older_code(self) -> None:
-        code = code_in(self.config, EnvFactory.of_run(self.config))
-        warn_of_changed_code(History.of(self.run_dir), code, trains_on=False)
 
 
 def parse_grid(lines: Sequence[str]) -> dict[str, list[Any]]:
@@ -66,8 +77,17 @@ def parse_grid(lines: Sequence[str]) -> dict[str, list[Any]]:
     return grid
 
 
-def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) -> list[Member]:
-    """A member's folder goes by its settings and data, so a grid may grow between two sweeps."""
+class Point(NamedTuple):
+    """One combination of a grid's values with one seed."""
+
+    label: str
+    words: str
+    """The values, as the start of a folder's name."""
+    config: Config
+
+
+def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Point]:
+    """The grid's distinct points, by a digest of their settings and data. Refuses a bad grid."""
     for key, values in {**grid, "seeds": seeds}.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise InputError(f"{key} is {values!r}; give a list of one value or more")
@@ -77,30 +97,72 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) 
             raise InputError(f"{key} is in the grid, but all members share one cluster")
     if (count := math.prod(map(len, (*grid.values(), seeds)))) > _MOST_MEMBERS:
         raise InputError(f"the sweep has {count:,} members; give at most {_MOST_MEMBERS:,}")
-    members: dict[str, Member] = {}
+    points: dict[str, Point] = {}
     digests: dict[object, dict[str, str]] = {}
-    known: set[str] = set()
-    # By their digests alone, since the words before those change with the grid's keys.
-    begun = {own.name.rpartition("seed-")[2]: own for own in folder.glob("*seed-*")}
+    checked_envs: set[str] = set()
     # Seed by seed, so that a sweep which is cut short has tried every combination.
     for seed, *values in itertools.product(seeds, *grid.values()):
-        point = [
+        overrides = [
             f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
             for key, value in zip(grid, values, strict=True)
         ]
-        own = load_config(config, *point, f"seed={seed}")
-        if own.env.id not in known:
-            known.add(EnvFactory.find(own.env).config.id)
-        if (data := (own.env.problems, own.evaluation.problems, own.offline)) not in digests:
-            digests[data] = data_digests(own)
-        identity = request_digest(own, digests[data], own.iterations)
+        point = load_config(config, *overrides, f"seed={seed}")
+        if point.env.id not in checked_envs:
+            checked_envs.add(EnvFactory.find(point.env).config.id)
+        data = (point.env.problems, point.evaluation.problems, point.offline)
+        if data not in digests:
+            digests[data] = data_digests(point)
+        identity = request_digest(point, digests[data], point.iterations)
         words = re.sub(r"[^\w.]+", "-", " ".join(map(str, values))).strip("-.")[:40]
-        name = f"{words}-seed-{seed}-{identity[:8]}".lstrip("-")
-        run_dir = begun.get(f"{seed}-{identity[:8]}", folder / name).absolute()
-        members.setdefault(identity, Member(" ".join(point) or own.name, own, run_dir))
-    return list(members.values())
+        points.setdefault(identity, Point(" ".join(overrides) or point.name, words, point))
+    return points
 
 
+def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) -> list[Member]:
+    """A member keeps its run while its settings, data and code stay, so a grid may grow."""
+    folder = folder.absolute()
+    points = points_of(config, grid, seeds)
+    begun = _begun_runs(folder, config)
+    dependencies: dict[str, Dependencies] = {}
+    members = []
+    for identity, point in points.items():
+        run_dirs = begun.get(identity[:8], [])
+        if run_dirs and point.label not in dependencies:
+            dependencies[point.label] = Dependencies.of(point.config)
+        runs = [History(storage_at(run_dir)) for run_dir in run_dirs]
+        run = run_to_continue(runs, dependencies[point.label]) if runs else None
+        if run:
+            names_files = any(dependencies[point.label].files.values())
+            must_be_opened = names_files and not run.inputs.named_files
+            members.append(Member(point.label, point.config, run.storage.root, must_be_opened))
+        else:
+            prefix = f"{point.words}-seed-{point.config.seed}".lstrip("-")
+            members.append(
+                Member(point.label, point.config, unused_folder(folder, prefix, identity))
+            )
+    return members
+
+
+def _begun_runs(folder: Place, config: Config) -> dict[str, list[Place]]:
+    """The runs in a sweep's folder, by the start of the digest that `points_of` gives them."""
+    runs = defaultdict(list)
+    settings = config.model_dump(mode="json")
+    for run_dir in folders_matching(folder, "*seed-*"):
+        first = next(read_entries(storage_at(run_dir), "run"), None)
+        if not first:
+            continue
+        digests = {run_dir.name[-8:]}
+        # The name has another digest after a change of code, or once a key has become a secret.
+        with contextlib.suppress(InputError, LookupError):
+            began_with = load_config(with_placeholders_of(first["config"], settings))
+            identity = request_digest(began_with, first["data"]["digests"], began_with.iterations)
+            digests.add(identity[:8])
+        for digest in digests:
+            runs[digest].append(run_dir)
+    return runs
+
+
+@redacting_errors()
 def refuse_if_all_would_be(members: Sequence[Member]) -> None:
     """A fault that no value of the grid cures is told once, and not for each member."""
     refusals = []
@@ -118,19 +180,27 @@ def default_sweep_dir(config: Config) -> Place:
     return runs_folder() / f"{config.name}-sweep"
 
 
-def own_report(folder: Place, members: Sequence[Member]) -> Place:
-    """The first report in a shared folder that is missing, or shows none but these members."""
-    ours = {member.run_dir.name for member in members}
+def report_path(folder: Place, members: Sequence[Member], *, is_shared: bool) -> Place:
+    """The first of report.html, report-2.html and so on that this sweep may write.
+
+    It may replace a report of ours. In a folder that several sweeps share, that report must show
+    none but these members.
+    """
+    names = {member.run_dir.name for member in members}
     for number in itertools.count(1):
         path = folder / ("report.html" if number == 1 else f"report-{number}.html")
-        if not path.exists() or ours >= set(
-            _SHOWN.findall(path.read_bytes().decode(errors="replace"))
-        ):
+        if not path.exists():
             break
+        if is_our_output(path):
+            shown = _SHOWN.findall(path.read_bytes().decode(errors="replace"))
+            if not is_shared or names.issuperset(shown):
+                break
     return path
 
 
 def sweep_storage(folder: Place) -> Storage:
     if (folder / JOURNAL).exists() or (folder / HISTORY).exists():
         raise InputError(f"{folder} holds a run or a job; give the sweep a folder of its own")
-    return storage_at(folder)
+    storage = storage_at(folder)
+    check_lock_file(storage)
+    return storage

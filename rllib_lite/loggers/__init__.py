@@ -12,6 +12,7 @@ from rllib_lite.loggers.base import Attempt, Line, Logger, numbers_of
 from rllib_lite.loggers.mlflow import MLflow
 from rllib_lite.loggers.tensorboard import TensorBoard
 from rllib_lite.loggers.wandb import WeightsAndBiases
+from rllib_lite.redaction import redacted
 
 __all__ = ["Logger"]
 _log = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class Loggers:
         try:
             yield
         except FAILURES as error:
-            _log.warning("The logger %s failed, and the run goes on without it: %r", name, error)
+            cause = redacted(repr(error))
+            _log.warning("The logger %s failed, and the run goes on without it: %s", name, cause)
             with contextlib.suppress(Exception):
                 self._open.pop(name).close()

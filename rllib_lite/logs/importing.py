@@ -20,6 +20,7 @@ from rllib_lite.spaces import Leaf, SpaceTree
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import OFFLINE, logs_name
 from rllib_lite.storage.records import File
+from rllib_lite.storage.retention.pruning import remove_run_files
 
 _FILE_BYTES = 2**23
 _PIECE_BYTES = 1024
@@ -36,7 +37,7 @@ def import_logs(storage: Storage, offline: OfflineConfig, wanted: Wanted) -> tup
     checks = _Checks(obs, SpaceTree(action).leaves)
     size = min(_FILE_BYTES, offline.memory_mib * 2**20 // 16)
     sides = [_Writer(storage, checks, size, is_held_out) for is_held_out in (False, True)]
-    storage.remove(OFFLINE)
+    remove_run_files(storage, OFFLINE)
     numbers, episodes = itertools.count(), itertools.count(1)
     for logs in logs_of(offline):
         broken: dict[int, bool] = {}  # The side of each episode that may have more pieces.

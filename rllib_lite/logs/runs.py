@@ -46,7 +46,7 @@ class RunLogs:
         history = self.history
         if known := history.inputs.both_spaces:
             return known
-        facts = read_blueprint(history.storage.fetch(history.checkpoint().state))
+        facts = read_blueprint(history.storage.fetch(history.checkpoint().weights))
         if "action_space" not in facts:
             raise InputError(f"{self.root} holds a language model's tokens; give a control run")
         return space_from_json(facts["observation_space"]), space_from_json(facts["action_space"])

@@ -11,7 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rllib_lite.agents.chunks import TEXTS, Chunk, info_columns, joined
+from rllib_lite.agents.chunks import (
+    INFO,
+    KEYS_LEFT_OUT,
+    KEYS_LEFT_OUT_NOTICE,
+    TEXTS,
+    Chunk,
+    info_columns,
+    joined,
+)
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.config.evaluation import EvaluationConfig
 from rllib_lite.config.schema import LONGEST_EPISODE
@@ -167,6 +175,8 @@ def _notices(columns: Chunk, limit: int) -> Notices:
     if unanswered.any():
         named = unanswered_text(columns["problem_id"][unanswered], columns["seed"][unanswered])
         notices["unanswered"] = f"In an evaluation of {count}, {named}"
+    if INFO + KEYS_LEFT_OUT in columns:
+        notices["info keys"] = KEYS_LEFT_OUT_NOTICE
     if cut_off := columns["cut_off"].sum():
         notices["cut off"] = (
             f"{cut_off} of {count} evaluation episodes had not ended after {limit:,} steps, and "

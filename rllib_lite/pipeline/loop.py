@@ -3,14 +3,17 @@
 initialize -> evaluate -> [ produce -> train -> evaluate now and then -> commit ] -> evaluate
 """
 
+import logging
 from collections.abc import Callable
 
 from rllib_lite.pipeline import stages
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
-from rllib_lite.pipeline.stages import Call
+from rllib_lite.pipeline.stages import Call, Collection
 from rllib_lite.storage.records import Evaluation, File
+
+_log = logging.getLogger(__name__)
 
 Iteration = Callable[[Run], Outcome]
 """A user's own stages, in place of the source's and of train."""
@@ -24,15 +27,35 @@ def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
             start, uses_bounds = run.inputs.start, run.inputs.uses_bounds
             first = call(stages.initialize, 0, run.cache, run.workers.learners, start, uses_bounds)
             run.say(first.notices)
-            run.begin(first, _evaluate_if_due(run, call, 0, first.state))
+            run.begin(first, _evaluate_if_due(run, call, 0, first.weights))
+        elif run.store.damaged_batches:
+            _remake_batches(run, call)
         elif run.has_iterations_left:
             _iterate(run, call, own)
         elif not run.config.can_evaluate:
             run.finish(None)
         else:
-            problems, weights = run.data.evaluation, run.checkpoint.state
+            problems, weights = run.data.evaluation, run.checkpoint.weights
             count = problems.count if problems else run.config.evaluation.final_episodes
             run.finish(call(stages.evaluate, run.iteration, run.cache, run.scorer, weights, count))
+
+
+def _remake_batches(run: Run, call: Call) -> None:
+    """Collect damaged batches again where their checkpoints are there, and give up the others."""
+    lost = []
+    for batch in run.store.damaged_batches:
+        remade = None
+        if batch.collected_from:
+            request = Collection(batch.collected_from, batch.round, run.training_problems)
+            collectors = run.workers.collectors
+            remade = call(
+                stages.remake, batch.iteration, run.cache, collectors, request, batch.file
+            )
+        if remade and remade.batch:
+            _log.warning("%s. It has been collected again.", batch.damage)
+        else:
+            lost.append(batch)
+    run.store.go_on_without(lost)
 
 
 def _iterate(run: Run, call: Call, own: Iteration | None) -> None:
@@ -60,7 +83,7 @@ def _iterate(run: Run, call: Call, own: Iteration | None) -> None:
             others=data.others,
             drawn=data.drawn,
         )
-    evaluation = _evaluate_if_due(run, call, iteration, outcome.trained.state)
+    evaluation = _evaluate_if_due(run, call, iteration, outcome.trained.weights)
     if not own:
         source.look_ahead(run, outcome)
     run.commit(outcome, evaluation)

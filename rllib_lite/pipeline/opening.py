@@ -1,31 +1,38 @@
 """Starting a run in a directory, or taking up the one that is there."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
 from rllib_lite.config.loading import config_text
-from rllib_lite.errors import InputError
+from rllib_lite.errors import Error, InputError, redacting_errors
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.checks.admission import admit, check_folder
 from rllib_lite.pipeline.checks.trial import Trial, try_episode, try_out
 from rllib_lite.pipeline.datasets import first_problem, prepare_data
-from rllib_lite.pipeline.identity import default_run_dir, fingerprint
-from rllib_lite.pipeline.origins import weights_at
+from rllib_lite.pipeline.dependencies import Dependencies, in_words
+from rllib_lite.pipeline.folders import default_run_dir
+from rllib_lite.pipeline.identity import fingerprint
+from rllib_lite.pipeline.origins import starting_weights, weights_at
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.steering import steering_after
 from rllib_lite.pipeline.stopping import has_iterations_left
 from rllib_lite.storage import Storage, layout, storage_at
 from rllib_lite.storage.history import History
+from rllib_lite.storage.inputs import read_listing, read_outputs, record_output, write_listing
 from rllib_lite.storage.places import Location, Place, followed, place
-from rllib_lite.storage.records import RunInputs
-from rllib_lite.storage.recovery import batches_kept
+from rllib_lite.storage.records import File, RunInputs
+from rllib_lite.storage.retention.pruning import batches_kept, remove_run
 from rllib_lite.storage.store import RunStore
-from rllib_lite.user_code import digests_of
+from rllib_lite.user_code.named_files import named_paths
+from rllib_lite.user_code.writes import WriteWatch
 from rllib_lite.workers.provisioning import Workers
+
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -44,23 +51,51 @@ def open_run(
     is one that other runs share, and `apart` keeps every role out of this process. The workers
     are released at the end, whatever happens.
     """
-    origin = place(from_run) if from_run else None
-    storage = storage_at(run_dir or default_run_dir(config, origin))
-    trial, loggers = try_out(config, storage), Loggers(config.loggers)
-    if origin and not storage.root.exists():
-        weights_at(origin)  # Refused before any folder is made.
-    with contextlib.ExitStack() as stack:
+    with redacting_errors(), contextlib.ExitStack() as stack:
+        origin = place(from_run) if from_run else None
+        dependencies = Dependencies.of(config)
+        storage = storage_at(run_dir or default_run_dir(config, origin, dependencies))
+        outputs = set(dependencies.outputs)
+        trial_watch = WriteWatch(dependencies.paths, outputs.add)
+        with trial_watch.watching():
+            trial = try_out(config, storage)
+        loggers = Loggers(config.loggers)
+        if origin and not storage.root.exists():
+            weights_at(origin)  # Refused before any folder is made.
+
         with _claiming(storage, stack):
-            admit(history := History(storage), config, trial, origin, bool(run_dir))
+            history = History(storage)
+            admit(history, config, trial, dependencies, origin, is_named=bool(run_dir))
             store = RunStore(history, config.storage, source_for(config).reread)
             stack.callback(store.close)
-            inputs = _adopt(store, history, config, trial, origin, own_data)
-            try_episode(config, trial.factory, first_problem(storage, inputs.data))
-        workers = Workers(config, storage, trial.factory, cluster, code=trial.code, apart=apart)
-        workers.resolved = last.resolved if (last := history.progress()) else {}
+            if history.has_begun:
+                inputs = _continued(history, config, trial, dependencies, own_data)
+            else:
+                inputs = _fresh(history, config, trial, dependencies, origin)
+            _adopt(store, history, config, inputs)
+            with trial_watch.watching():
+                try_episode(config, trial.factory, first_problem(storage, inputs.data))
+            if inputs != history.inputs and (dependencies.files or dependencies.definitions):
+                outputs |= dependencies.outputs_of_trial(Dependencies.of(config))
+            _record_outputs(storage, outputs)
+
+        workers = Workers(
+            config,
+            storage,
+            trial.factory,
+            cluster,
+            code=dependencies.modules,
+            watched=dependencies.paths,
+            apart=apart,
+        )
+        last = history.progress()
+        workers.resolved = last.resolved if last else {}
+        code = fingerprint(dependencies.code_fingerprint(), trial.spaces)
+        run = Run(config, store, workers, loggers, inputs, code)
+        if not run.is_over:
+            stack.callback(_record_outputs_of_training, run, dependencies)
         stack.callback(workers.release)
-        code = fingerprint(digests_of(trial.code), trial.spaces)
-        yield Run(config, store, workers, loggers, inputs, code)
+        yield run
 
 
 @contextlib.contextmanager
@@ -76,74 +111,110 @@ def _claiming(storage: Storage, stack: contextlib.ExitStack) -> Iterator[None]:
         yield
     except InputError:
         if is_new:
-            storage.remove("")
+            remove_run(storage, "")
         raise
 
 
-def _adopt(
-    store: RunStore,
-    history: History,
-    config: Config,
-    trial: Trial,
-    origin: Place | None,
-    own_data: bool,
-) -> RunInputs:
+def _adopt(store: RunStore, history: History, config: Config, inputs: RunInputs) -> None:
     """Record the request in the journal, if it is news, and stand where the run can go on."""
-    storage, stored = store.storage, history.inputs
-    if history.has_begun:
-        inputs = _continued(history, config, trial, own_data)
-    else:
-        inputs = _fresh(history, config, trial, origin)
+    storage = store.storage
     settings = config.model_dump(mode="json")
-    if not history.settings or (inputs, settings) != (
-        stored,
-        history.config.model_dump(mode="json"),
-    ):
+    is_news = (
+        not history.settings
+        or inputs != history.inputs
+        or settings != history.config.model_dump(mode="json")
+    )
+    if is_news:
         if history.iterations and not history.has_begun:
             store.rewind(0)
         store.declare(config=settings, **inputs.model_dump(by_alias=True))
         history = History(storage)
     storage.write(layout.CONFIG, config_text(config).encode())
-    left = [name for name in storage.names(layout.SCRATCH) if layout.iteration_of(name) is None]
-    storage.remove(*(f"{layout.SCRATCH}/{name}" for name in left))
-    store.recover(history, trains_on=has_iterations_left(history.progress(), config))
-    return inputs
+    drafts = filter(layout.is_early_file, storage.files(layout.SCRATCH))
+    storage.remove(*drafts)
+    trains_on = has_iterations_left(history.progress(), config, history.ending)
+    store.recover(history, trains_on=trains_on)
 
 
-def _fresh(history: History, config: Config, trial: Trial, origin: Place | None) -> RunInputs:
-    storage, stored = history.storage, history.inputs
-    name, start = stored.origin, stored.start
+def _fresh(
+    history: History, config: Config, trial: Trial, dependencies: Dependencies, origin: Place | None
+) -> RunInputs:
+    """The inputs of a run that has stored no batch yet."""
+    storage = history.storage
+    origin_name = history.inputs.origin
+    start = history.inputs.start
     if origin:
-        other, state = weights_at(origin)
-        name, start = (
-            str(followed(origin).resolve()),
-            storage.write(layout.START, other.read(state)),
-        )
+        origin_name = str(followed(origin).resolve())
+        start = storage.write(layout.START, starting_weights(origin))
     elif history.status.get("start_refused"):
-        name, start = None, None
+        origin_name = None
+        start = None
         storage.remove(layout.START)
     return RunInputs(
-        origin=name,
+        origin=origin_name,
         start=start,
         data=prepare_data(storage, config, trial.both_spaces, None),
-        code=digests_of(trial.code),
+        code=dependencies.code_digests,
+        named_files=write_listing(storage, dependencies.files) if dependencies.files else None,
         spaces=trial.spaces,
-        uses_bounds=True,
     )
 
 
-def _continued(history: History, config: Config, trial: Trial, own_data: bool) -> RunInputs:
-    storage, stored = history.storage, history.inputs
+def _continued(
+    history: History, config: Config, trial: Trial, dependencies: Dependencies, own_data: bool
+) -> RunInputs:
+    """The inputs with which a run that has begun goes on."""
+    storage = history.storage
+    stored = history.inputs
     changes: dict[str, object] = {"steering": steering_after(history, config)}
     if not own_data or any(map(storage.damage, stored.data.files)):
         changes["data"] = prepare_data(storage, config, stored.both_spaces, stored.data)
-    if has_iterations_left(
-        history.progress(), config
-    ):  # Otherwise the old code is what made the result.
-        changes |= {"code": digests_of(trial.code), "spaces": trial.spaces or stored.spaces}
-    kept, now = (
-        batches_kept(own.storage, source_for(config).reread) for own in (history.config, config)
-    )
-    if kept and kept != now:
-        changes["pruned"] = max(stored.pruned, history.furthest - kept)
+    # Otherwise the old code is what made the result.
+    if not history.ending or has_iterations_left(history.progress(), config, history.ending):
+        changes["code"] = dependencies.code_digests
+        changes["spaces"] = trial.spaces or stored.spaces
+    changes["named_files"] = _continued_listing(history, dependencies)
+    reread = source_for(config).reread
+    kept_before = batches_kept(history.config.storage, reread)
+    if kept_before and kept_before != batches_kept(config.storage, reread):
+        changes["pruned"] = max(stored.pruned, history.furthest - kept_before)
     return stored.model_copy(update=changes)
+
+
+def _continued_listing(history: History, dependencies: Dependencies) -> File | None:
+    """The run's list of named files, brought up to date with edited code and newly named paths."""
+    storage = history.storage
+    listing = read_listing(storage, history.inputs.named_files)
+    unlisted = {text: files for text, files in dependencies.files.items() if text not in listing}
+    existing = [text for text, files in unlisted.items() if files]
+    if dependencies.changes_since(history).code:
+        return write_listing(storage, dependencies.files) if dependencies.files else None
+    if not existing:
+        return history.inputs.named_files
+    if not listing and unlisted.keys() <= _texts_of(history.config):
+        _log.warning(
+            "The run has no record of what %s held when it was trained, so it takes that to be "
+            "unchanged. If it has changed, give another --run-dir.",
+            in_words(existing),
+        )
+    return write_listing(storage, listing | unlisted)
+
+
+def _texts_of(config: Config) -> set[str]:
+    return {path.text for path in named_paths(config)}
+
+
+def _record_outputs_of_training(run: Run, before: Dependencies) -> None:
+    if not (before.files or before.definitions):
+        return
+    with contextlib.suppress(Error):  # The disk may be why the run has ended.
+        at_start = read_listing(run.storage, run.inputs.named_files)
+        after = Dependencies.of(run.requested)
+        _record_outputs(run.storage, before.outputs_of_training(after, at_start))
+        before.share_outputs(read_outputs(run.storage))
+
+
+def _record_outputs(storage: Storage, outputs: Iterable[str]) -> None:
+    if outputs:
+        for output in set(outputs) - read_outputs(storage):
+            record_output(storage, output)

@@ -1,26 +1,41 @@
-"""What `--from` names: a run's last weights, or a checkpoint's state file."""
+"""What `--from` names: a run's last weights, or a checkpoint's folder or weights file."""
 
 import contextlib
+import hashlib
 
 from rllib_lite.errors import Error
 from rllib_lite.storage import Storage, file_at
 from rllib_lite.storage.history import History
+from rllib_lite.storage.layout import WEIGHTS
 from rllib_lite.storage.places import Place, followed, place
 from rllib_lite.storage.records import File
+from rllib_lite.storage.state_files import redacted_weights
 
 
 def weights_at(origin: Place) -> tuple[Storage, File]:
     if origin.is_file():
         return file_at(origin)
+    if (origin / WEIGHTS).is_file():
+        return file_at(origin / WEIGHTS)
     history = History.of(origin)
-    return history.storage, history.checkpoint().state
+    return history.storage, history.checkpoint().weights
+
+
+def starting_weights(origin: Place) -> bytes:
+    """The weights file of `origin`, as a run that starts from it keeps it."""
+    storage, file = weights_at(origin)
+    return redacted_weights(storage.read(file), storage.root / file.path)
 
 
 def has_start_of(history: History, origin: Place) -> bool | None:
     """Whether the run began with the weights that `origin` has now. None if it has none."""
     with contextlib.suppress(Error):
         start = history.inputs.start
-        return bool(start and start.digest == weights_at(origin)[1].digest)
+        if not start:
+            return False
+        if start.digest == weights_at(origin)[1].digest:
+            return True
+        return start.digest == hashlib.sha256(starting_weights(origin)).hexdigest()
     return None
 
 

@@ -17,6 +17,7 @@ from rllib_lite.pipeline.identity import identity_of
 from rllib_lite.pipeline.outcome import Outcome, evaluation_metrics, metrics_of, progress_after
 from rllib_lite.pipeline.steering import config_at
 from rllib_lite.pipeline.stopping import has_iterations_left, why_finished, why_unscored
+from rllib_lite.redaction import redacted
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import behind_name
 from rllib_lite.storage.records import (
@@ -98,7 +99,7 @@ class Run:
 
     @property
     def has_iterations_left(self) -> bool:
-        return has_iterations_left(self.store.progress, self.requested)
+        return has_iterations_left(self.store.progress, self.requested, self.store.ending)
 
     @property
     def is_over(self) -> bool:
@@ -126,17 +127,27 @@ class Run:
     def training_problems(self) -> File | None:
         return self.data.training.file if self.data.training else None
 
-    def next_checkpoint(self, collected: Sequence[Collected], **changes: object) -> Checkpoint:
-        last, behind = self.checkpoint, None
+    def next_checkpoint(
+        self, collected: Sequence[Collected], trained: Trained | None = None
+    ) -> Checkpoint:
+        """The checkpoint after this iteration. Until it is `trained`, that has the old weights."""
+        last = self.checkpoint
+        behind = None
         if self.config.rollout.overlap:  # A copy, so that it outlasts the pruning of `last`.
-            behind = last.state.model_copy(update={"path": behind_name(last.next_iteration)})
+            behind = last.weights.model_copy(update={"path": behind_name(last.next_iteration)})
             if self.storage.damage(behind):
-                self.storage.write(behind.path, self.storage.read(last.state), flush=False)
-        return last.after(collected, behind=behind, **changes)
+                self.storage.write(behind.path, self.storage.read(last.weights), flush=False)
+        checkpoint = last.after(collected, behind=behind)
+        return checkpoint.with_state(trained) if trained else checkpoint
 
     def begin(self, trained: Trained, evaluation: Evaluation | None) -> None:
         """The evaluation is the curve's starting point, and no candidate for the best."""
-        first = Checkpoint(iteration=0, state=trained.state, weights_digest=trained.weights_digest)
+        first = Checkpoint(
+            iteration=0,
+            weights=trained.weights,
+            learner=trained.learner,
+            weights_digest=trained.weights_digest,
+        )
         progress = Progress(checkpoint=first, resolved=self._resolve(trained.resolved))
         if evaluation:
             start = {f"start_{name}": own for name, own in evaluation_metrics(evaluation).items()}
@@ -146,9 +157,7 @@ class Run:
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
         """Make an iteration count."""
         before, trained, tally = self.progress, outcome.trained, outcome.tally
-        checkpoint = self.next_checkpoint(
-            outcome.collected, state=trained.state, weights_digest=trained.weights_digest
-        )
+        checkpoint = self.next_checkpoint(outcome.collected, trained)
         seconds = self.clock.lap()
         after = progress_after(before, checkpoint, outcome, evaluation, tally, seconds, self.config)
         after = self.agent.review(before, after, tally, trained)
@@ -180,7 +189,7 @@ class Run:
 
     def say(self, notices: Notices) -> None:
         for subject in notices.keys() - self._said:
-            _log.warning("%s", notices[subject])
+            _log.warning("%s", redacted(notices[subject]))
         self._said.update(notices)
 
     def _resolve(self, now: Resolved) -> Resolved:
@@ -200,20 +209,23 @@ class Run:
         return self.workers.resolved
 
     def finish(self, evaluation: Evaluation | None) -> None:
+        early = why_finished(self.progress, self.requested, self.store.ending)
         if evaluation is None:
-            early = why_finished(self.progress, self.requested)
-            self.store.set_status("finished", reason=f"{early}; " * bool(early) + _NO_RETURN)
+            reason = early or _NO_RETURN
+            if _NO_RETURN not in reason:
+                reason += f"; {_NO_RETURN}"
+            self.store.set_status("finished", reason=reason)
             return
         for notice in evaluation.notices.values():
             _log.warning("%s", notice)
-        if (
-            why := why_unscored(evaluation, self.config.evaluation)
-        ) and self.progress.best_return is None:
-            raise InputError(f"{why} Give one of those, and the same run is finished with it")
+        settings = self.config.evaluation
+        unscored = why_unscored(evaluation, settings)
+        if unscored and not self.progress.best_under(settings.yardstick):
+            raise InputError(f"{unscored} Give one of those, and the same run is finished with it")
         stuck = self.progress.stop_reason
         self.store.set_status(
             "stopped" if stuck else "finished",
-            reason=stuck or why_finished(self.progress, self.requested),
+            reason=stuck or early,
             evaluation=evaluation.model_dump(),
         )
 
@@ -256,7 +268,7 @@ class Run:
                 if isinstance(error, StartingWeightsError):
                     self.store.set_status("failed", reason=str(error), start_refused=True)
                 elif isinstance(error, Exception):
-                    self.store.set_status("failed", reason=str(error) or repr(error))
+                    self.store.set_status("failed", reason=redacted(str(error) or repr(error)))
                 else:
                     self.store.set_status("interrupted")
             raise

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
 from rllib_lite.agents.base import Agent
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.evaluation import Scorer
-from rllib_lite.storage.layout import batch_name
+from rllib_lite.storage.layout import batch_name, part_name
 from rllib_lite.storage.records import (
     Checkpoint,
     Collected,
@@ -17,6 +17,7 @@ from rllib_lite.storage.records import (
     File,
     Part,
     Persisted,
+    Remade,
     Result,
     Selection,
     Tally,
@@ -132,6 +133,32 @@ def persist(
     return cache.once(Persisted, cache.key("persist", parts), iteration, make)
 
 
+def remake(
+    iteration: int,
+    cache: StageCache,
+    collectors: Handle[CollectorRole],
+    request: Collection,
+    batch: File,
+) -> Remade:
+    """Collect a damaged `batch` again, and put it back if it comes out the same, byte for byte.
+
+    Until then only scratch files are written, so no checkpoint is at risk.
+    """
+    parts = collectors.all(
+        lambda collector: collector.collect_again(
+            request.checkpoint, request.round, request.problems
+        )
+    )
+    collected = parts[0]
+    if len(parts) > 1:
+        name = part_name(iteration, request.round, len(parts))
+        collected = collectors.first(lambda collector: collector.merge(name, parts))
+    if collected.digest != batch.digest:
+        return Remade(batch=None)
+    cache.storage.make_durable([cache.storage.copy(collected, batch.path)])
+    return Remade(batch=batch)
+
+
 def filter(
     iteration: int,
     cache: StageCache,
@@ -159,14 +186,14 @@ def train(
     iterations: int,
 ) -> Trained:
     """Update the state of `checkpoint` on the selected rows. Schedules span `iterations`."""
-    inputs = (checkpoint.state, *batches, *selection.files)
-    key = cache.key("train", inputs, iterations)
+    inputs = (*checkpoint.state, *batches, *selection.files)
+    key = cache.key("train", inputs, iterations, checkpoint.first_batch)
 
     def make() -> Trained:
         trained, *others = learners.all(lambda own: own.train(checkpoint, batches, selection))
         assert trained is not None
         if others:
-            learners.all(lambda learner: learner.adopt(trained.state))
+            learners.all(lambda learner: learner.adopt(trained.files))
         return trained
 
     return cache.once(Trained, key, iteration, make)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rllib_lite.arguments.placeholders import comparable, with_placeholders_of
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.kinds import Kind, kind_at
 from rllib_lite.pipeline.identity import computing_settings
@@ -34,10 +35,19 @@ def differences(before: object, after: object, key: str = "") -> Iterator[Change
         yield Change(key, before, after)
 
 
+def setting_changes(stored: Config, given: Config) -> list[Change]:
+    """How `given` differs from a stored run's config, in all but the operating settings.
+
+    A data set may move, and `prepare_data` compares what it holds. A secret is no difference.
+    """
+    after = computing_settings(given)
+    before = with_placeholders_of(computing_settings(stored), after)
+    return list(differences(comparable(before), comparable(after)))
+
+
 def changes_of(kind: Kind, stored: Config, given: Config) -> list[Change]:
-    """A data set may move. `prepare_data` compares what it holds."""
-    every = differences(computing_settings(stored), computing_settings(given))
-    return [change for change in every if kind_at(given, change.key) == kind]
+    changes = setting_changes(stored, given)
+    return [change for change in changes if kind_at(given, change.key) == kind]
 
 
 def steering_after(history: History, given: Config) -> tuple[Steer, ...]:

@@ -6,7 +6,7 @@ Both follow from the progress and the present config, so a run goes on if its ru
 from rllib_lite.config import Config
 from rllib_lite.config.evaluation import EvaluationConfig
 from rllib_lite.errors import InputError, counted, did_you_mean
-from rllib_lite.storage.records import Evaluation, Progress
+from rllib_lite.storage.records import Best, Ending, Evaluation, Progress
 
 
 def _figures(evaluation: Evaluation) -> dict[str, float]:
@@ -32,47 +32,69 @@ def with_evaluation(progress: Progress, evaluation: Evaluation, config: Config) 
             "last info, or set env.success_return"
         )
     score = _figures(evaluation).get(settings.best_by)
-    best = progress.best_return if progress.yardstick == settings.yardstick else None
-    gain = -1.0 if score is None else 1.0 if best is None else (score - best) * _sign(settings)
+    best = _best_after(progress.best_under(settings.yardstick), score, progress.iteration, settings)
+    bests = [other for other in progress.bests if other.yardstick != settings.yardstick]
+    if best:
+        bests.append(best)
     changes = {
         "eval_return": evaluation.mean_return,
         "eval_success": evaluation.success_rate,
         "eval_seconds": progress.eval_seconds + evaluation.seconds,
         "yardstick": settings.yardstick,
-        "best_return": score if gain >= 0 else best,
-        "stale_evaluations": 0 if gain > 0 or best is None else progress.stale_evaluations + 1,
+        "bests": tuple(bests),
     }
-    if gain >= 0:
-        changes["best_iteration"] = progress.iteration
     return progress.model_copy(update=changes)
 
 
-def _sign(settings: EvaluationConfig) -> int:
-    return -1 if settings.lower_is_better else 1
+def _best_after(
+    best: Best | None, score: float | None, iteration: int, settings: EvaluationConfig
+) -> Best | None:
+    """The best so far, once `iteration` has scored `score`. Of two equal ones, the later wins."""
+    if best is None:
+        if score is None:
+            return None
+        return Best(yardstick=settings.yardstick, iteration=iteration, score=score)
+    changes: dict[str, float] = {"stale_evaluations": best.stale_evaluations + 1}
+    if score is not None:
+        gain = best.score - score if settings.lower_is_better else score - best.score
+        if gain >= 0:
+            changes |= {"iteration": iteration, "score": score}
+        if gain > 0:
+            changes["stale_evaluations"] = 0
+    return best.model_copy(update=changes)
 
 
-def why_finished(progress: Progress, config: Config) -> str | None:
-    """The rule of `stop` that is met, if any."""
-    stop, spent = config.stop, progress.train_seconds + progress.eval_seconds
+def why_finished(progress: Progress, config: Config, ending: Ending | None) -> str | None:
+    """The rule of `stop` that is met, if any.
+
+    `ending` is how the run ended earlier at this iteration, if it did. A rule that was met then
+    stays met until `stop` changes, whatever else does.
+    """
+    stop = config.stop
+    if ending and ending.met_stop_rules == stop.model_dump() and not progress.stop_reason:
+        return ending.reason
+    spent = progress.train_seconds + progress.eval_seconds
     if stop.seconds and spent >= stop.seconds:
         return f"it has taken {spent:.1f} s, and stop.seconds is {stop.seconds:g}"
     if progress.yardstick != config.evaluation.yardstick:
         return None
     for name in ("eval_return", "eval_success"):
-        target, value = getattr(stop, name), getattr(progress, name)
+        target = getattr(stop, name)
+        value = getattr(progress, name)
         if target is not None and value is not None and value >= target:
             return f"an evaluation gave {value:.5g}, and stop.{name} is {target:g}"
-    if stop.patience and progress.stale_evaluations >= stop.patience:
+    best = progress.best_under(config.evaluation.yardstick)
+    if stop.patience and best and best.stale_evaluations >= stop.patience:
         return (
-            f"{counted(progress.stale_evaluations, 'evaluation')} in a row did not beat that of "
-            f"iteration {progress.best_iteration}, and stop.patience is {stop.patience}"
+            f"{counted(best.stale_evaluations, 'evaluation')} in a row did not beat that of "
+            f"iteration {best.iteration}, and stop.patience is {stop.patience}"
         )
     return None
 
 
-def has_iterations_left(progress: Progress | None, config: Config) -> bool:
-    return not progress or not (
-        progress.iteration >= config.iterations
-        or progress.stop_reason
-        or why_finished(progress, config)
-    )
+def has_iterations_left(progress: Progress | None, config: Config, ending: Ending | None) -> bool:
+    if progress is None:
+        return True
+    if progress.iteration >= config.iterations or progress.stop_reason:
+        return False
+    return not why_finished(progress, config, ending)

@@ -1,6 +1,5 @@
 """The built-in models, and building the one that a config names."""
 
-import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,6 +8,7 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor, nn
 
+from rllib_lite.arguments.placeholders import resolved
 from rllib_lite.config.schema import ModelConfig
 from rllib_lite.errors import FAILURES, InputError, own_traceback
 from rllib_lite.import_strings import import_callable
@@ -107,8 +107,9 @@ def build_model(
             config.cnn,
         )
     build = import_callable(config.id, "model.id")
+    kwargs = resolved(config.kwargs)
     try:
-        model = build(*spaces, output_size, **copy.deepcopy(config.kwargs))
+        model = build(*spaces, output_size, **kwargs)
     except FAILURES as error:
         raise InputError(
             f"{config.id} cannot be built from (observation_space, action_space, output_size) "

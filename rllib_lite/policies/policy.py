@@ -212,10 +212,10 @@ class Policy(nn.Module):
             ModelConfig(**blueprint["model"]),
             blueprint["critic"],
             dynamics=blueprint["dynamics"] and DynamicsConfig(**blueprint["dynamics"]),
-            is_masked=blueprint.get("action_mask", False),
-            head=blueprint.get("head", "usual"),
+            is_masked=blueprint["action_mask"],
+            head=blueprint["head"],
         )
-        policy.is_compiled = blueprint.get("compiled", False)
-        if not blueprint.get("uses_bounds"):
+        policy.is_compiled = blueprint["compiled"]
+        if not blueprint["uses_bounds"]:
             policy.ignore_bounds()
         return policy

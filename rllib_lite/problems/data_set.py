@@ -1,6 +1,5 @@
 """What a setting such as `env.problems` names: a file, a folder of them, or a function."""
 
-import functools
 import hashlib
 import json
 import logging
@@ -11,6 +10,7 @@ from typing import Any
 
 from rllib_lite.encodings import known_encoding
 from rllib_lite.errors import FAILURES, Error, InputError, did_you_mean, own_traceback
+from rllib_lite.file_digests import file_digests
 from rllib_lite.import_strings import import_callable, is_import_string
 from rllib_lite.problems.lines import NumberedRow, TextFile
 
@@ -78,12 +78,12 @@ class DataSet:
     def digest(self) -> str:
         """SHA-256 of the data, wherever it lies."""
         digest = hashlib.sha256()
-        for path in self.files:
-            try:
-                stat = path.stat()
-                digest.update(_file_digest(path.resolve(), stat.st_ino, stat.st_ctime_ns))
-            except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror}") from None
+        with file_digests(self.name) as digests:
+            for path in self.files:
+                try:
+                    digest.update(bytes.fromhex(digests.of(path)))
+                except OSError as error:
+                    raise InputError(f"cannot read {path}: {error.strerror}") from None
         for _, row in () if self.files else self.generated():
             digest.update(as_json(row).encode())
         return digest.hexdigest()
@@ -126,9 +126,3 @@ def _as_list(value: Any) -> Any:
             f"a problem holds a {type(value).__name__}; give numbers, text, lists, dicts or arrays"
         )
     return value.tolist()
-
-
-@functools.lru_cache(maxsize=4096)
-def _file_digest(path: Path, inode: int, changed: int) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -1,6 +1,7 @@
 """Runs gathered into settings, each with its seeds, and the figures that compare them."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from rllib_lite.arguments.credentials import without_credentials
+from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config.environment import EnvConfig
 from rllib_lite.errors import InputError
 from rllib_lite.intervals import mean_interval
 from rllib_lite.jobs.comparison import read_returns
+from rllib_lite.pipeline.dependencies import stored_inputs_fingerprint
+from rllib_lite.pipeline.identity import fingerprint
 from rllib_lite.reports.labels import differing_keys, labels_of
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
@@ -193,17 +198,16 @@ def find_runs(folders: Sequence[Place]) -> list[History]:
 
 def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
     """The settings, and the keys in which they differ."""
+    described = [_values_of(run) for run in runs]
+    code_and_files: dict[str, set[str]] = defaultdict(set)
+    for run, values in zip(runs, described, strict=True):
+        code_and_files[json.dumps(values)].add(_code_and_files(run))
+    # They are named only where nothing else tells two runs apart.
+    if any(len(versions) > 1 for versions in code_and_files.values()):
+        for run, values in zip(runs, described, strict=True):
+            values["code_and_files"] = _code_and_files(run)
     settings: dict[str, Setting] = {}
-    for run in runs:
-        config = run.config.model_dump(mode="json", exclude=_NO_DIFFERENCE)
-        data = {key: digest[:8] for key, digest in run.data.digests.items()}
-        more: dict[str, object] = {"data": data or None, "from": run.inputs.origin}
-        more["steered"] = [
-            {"until": steer.iteration - 1, **steer.before}
-            for steer in run.inputs.steering
-            if steer.before.keys() - {"iterations"}
-        ] or None
-        values = dict(_flat(config | more))
+    for run, values in zip(runs, described, strict=True):
         settings.setdefault(json.dumps(values), Setting(values)).add(run)
     every = list(settings.values())
     rows = [setting.values for setting in every]
@@ -211,6 +215,25 @@ def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
     for number, (setting, name) in enumerate(zip(every, names, strict=True), 1):
         setting.name, setting.label = name, f"{number}. {name}" if len(every) > 1 else name
     return every, differing_keys(rows)
+
+
+def _values_of(run: History) -> dict[str, str]:
+    """What a run was trained with, as text by dotted key, with any credential masked."""
+    config = without_credentials(run.config.model_dump(mode="json", exclude=_NO_DIFFERENCE))
+    data = {key: digest[:8] for key, digest in run.data.digests.items()}
+    steered = [
+        {"until": steer.iteration - 1, **steer.before}
+        for steer in run.inputs.steering
+        if steer.before.keys() - {"iterations"}
+    ]
+    more = {"data": data or None, "from": run.inputs.origin, "steered": steered or None}
+    return dict(_flat(comparable(config) | more))
+
+
+def _code_and_files(run: History) -> str:
+    """A short digest. A script is left out, since editing its seed makes no other setting."""
+    modules = {name: digest for name, digest in run.inputs.code.items() if "__main__" not in name}
+    return fingerprint(modules, stored_inputs_fingerprint(run))[:8]
 
 
 def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

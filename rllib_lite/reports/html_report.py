@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
 from rllib_lite.agents import agent_for
-from rllib_lite.agents.chunks import INFO
+from rllib_lite.agents.chunks import INFO, MOST_INFO_KEYS
 from rllib_lite.errors import counted
-from rllib_lite.jobs.exports import replacing
+from rllib_lite.jobs.outputs import REPORT_TITLE, check_replaceable, replacing
+from rllib_lite.redaction import redacted
 from rllib_lite.reports import charts, wording
 from rllib_lite.reports.comparing import (
     Setting,
@@ -33,7 +34,8 @@ _HEAD = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
       content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>rllib-lite report</title>
+"""
+_STYLE = """
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem;
        color: #1c1c1c; background: white }
@@ -45,7 +47,9 @@ pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap; overflow-wrap:
 """
 
 
-def write_report(folders: Sequence[Place], out: Place) -> dict[str, object]:
+def write_report(folders: Sequence[Place], out: Place, force: bool = False) -> dict[str, object]:
+    """Compare the runs in `folders` on the page `out`. `force` lets it replace a user's file."""
+    check_replaceable(out, force)
     runs = find_runs(folders)
     settings, differing = gather(runs)
     parts = [_tag("h1", f"{counted(len(runs), 'run')}, {counted(len(settings), 'setting')}")]
@@ -56,8 +60,10 @@ def write_report(folders: Sequence[Place], out: Place) -> dict[str, object]:
         parts += _results(task, [setting for setting in settings if setting.task == task])
     for section in (_differences(settings, differing), _time(settings), _rest(settings)):
         parts += section
-    with replacing(out.absolute()) as draft:
-        draft.write_text(_HEAD + "\n".join(parts) + "\n", "utf-8", "replace")
+    with replacing(out.absolute(), force) as draft:
+        draft.write_text(
+            _HEAD + REPORT_TITLE + _STYLE + "\n".join(parts) + "\n", "utf-8", "replace"
+        )
     counts = {"runs": len(runs), "settings": len(settings)}
     return {"report": str(out.absolute()), **counts, "winners": winners(settings)}
 
@@ -92,7 +98,11 @@ def _own_figures(settings: Sequence[Setting]) -> Iterator[str]:
     runs = [run for setting in settings for run in setting.runs]
     keys = {name for run in runs for line in run.metrics() for name in line}
     keys |= {name for run in runs if run.final_evaluation for name in run.final_evaluation.info}
-    if names := sorted(name for name in keys - {"info.success"} if name.startswith(INFO)):
+    names = sorted(name for name in keys - {"info.success"} if name.startswith(INFO))
+    if len(names) > MOST_INFO_KEYS:
+        yield _tag("p", f"Of {len(names):,} keys of info, the first {MOST_INFO_KEYS} are shown.")
+        names = names[:MOST_INFO_KEYS]
+    if names:
         yield _tag("h3", "The environment's own figures")
         means = {name: [setting.figure(name) for setting in settings] for name in names}
         rows = [[name] + ["" if x is None else f"{x:.5g}" for x in means[name]] for name in names]
@@ -157,7 +167,7 @@ def _rest(settings: Sequence[Setting]) -> Iterator[str]:
 
 
 def _tag(name: str, text: object) -> str:
-    return f"<{name}>{escape(str(text))}</{name}>"
+    return f"<{name}>{escape(redacted(str(text)))}</{name}>"
 
 
 def _table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

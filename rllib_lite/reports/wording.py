@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rllib_lite.errors import counted
-from rllib_lite.storage.records import EvaluationSummary, Summary
+from rllib_lite.storage.records import EvaluationSummary, Pin, Summary
 
 Lines = dict[str, str | None]
 _MOST_FIGURES = 12
@@ -40,7 +40,12 @@ def run_lines(summary: Summary) -> Lines:
         "info": figures(summary["eval_info"]),
         "held out": None if (loss := summary["held_out_loss"]) is None else f"loss {loss:.4g}",
         "weights": (summary["weights_digest"] or "")[:16],
+        "pinned": "; ".join(map(_pin, summary["pinned"])),
     }
+
+
+def _pin(pin: Pin) -> str:
+    return f"{pin['iteration']} ({', '.join(pin['reasons'])})"
 
 
 def evaluation_lines(evaluation: EvaluationSummary) -> Lines:

@@ -56,8 +56,14 @@ class Storage(Protocol):
 
     def names(self, folder: str = "") -> list[str]: ...
 
+    def files(self, folder: str = "") -> Iterator[str]:
+        """The names of all files in `folder`, at any depth, relative to the run directory."""
+
     def remove(self, *names: str) -> None:
-        """Files or folders, if they exist."""
+        """Delete files, or folders with all that is in them, if they exist."""
+
+    def remove_if_empty(self, folder: str) -> None:
+        """Delete `folder` and the folders inside it, as far as they hold no file."""
 
     def append(self, name: str, line: bytes, *, flush: bool) -> None:
         """For the owner. In a store, only the journal's lines are sure to be durable."""

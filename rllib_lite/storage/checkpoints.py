@@ -1,8 +1,9 @@
-"""A learner's state as one safetensors file. docs/formats.md describes the format."""
+"""Writing and reading a checkpoint's tensors. docs/formats.md describes the files."""
 
 import hashlib
 import io
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import safetensors.numpy
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 
 from rllib_lite.errors import DamagedFileError
+from rllib_lite.migrations import CHECKPOINT_VERSION
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.records import File
 from rllib_lite.storage.state_files import (
-    CHECKPOINT_VERSION,
     METADATA,
     Blueprint,
     blueprint_in,
@@ -38,12 +39,27 @@ def section(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
 
-def write_state(storage: Storage, name: str, state: State, iteration: int) -> File:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in state.tensors.items()}
-    facts = {"format": "checkpoint", "version": CHECKPOINT_VERSION, "iteration": iteration}
-    # Under one key: safetensors orders several at random, and equal states must give equal files.
-    metadata = {METADATA: json.dumps(facts | {"policy": state.blueprint})}
-    return storage.write(name, _serialized(tensors, metadata), flush=False)
+def write_state(
+    storage: Storage, names: tuple[str, str], state: State, iteration: int
+) -> tuple[File, ...]:
+    """Write the policy to the first of `names`, and any state of the algorithm to the second."""
+    weights: dict[str, Tensor] = {}
+    learner: dict[str, Tensor] = {}
+    for name, tensor in state.tensors.items():
+        part = weights if name.startswith("policy.") else learner
+        part[name] = tensor.cpu().contiguous()
+    facts = {"version": CHECKPOINT_VERSION, "iteration": iteration}
+    files = {names[0]: (weights, {"format": "checkpoint", **facts, "policy": state.blueprint})}
+    if learner:
+        files[names[1]] = (learner, {"format": "learner", **facts})
+
+    def write(name: str) -> File:
+        tensors, description = files[name]
+        # Under one key: safetensors orders several at random, and equal states must be equal files.
+        metadata = {METADATA: json.dumps(description)}
+        return storage.write(name, _serialized(tensors, metadata), flush=False)
+
+    return tuple(storage.each(write, files))
 
 
 def _serialized(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
@@ -53,14 +69,18 @@ def _serialized(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
         return safetensors.torch.save({name: t.clone() for name, t in tensors.items()}, metadata)
 
 
-def read_state(storage: Storage, file: File) -> State:
-    data = storage.read(file)
-    blueprint = blueprint_in(io.BytesIO(data), storage.root / file.path)
-    return State(safetensors.torch.load(data), blueprint)
+def read_state(storage: Storage, files: Sequence[File]) -> State:
+    """All tensors of a checkpoint. The first of `files` holds the weights."""
+    content = storage.read(files[0])
+    blueprint = blueprint_in(io.BytesIO(content), storage.root / files[0].path)
+    tensors = safetensors.torch.load(content)
+    for file in files[1:]:
+        tensors |= safetensors.torch.load(storage.read(file))
+    return State(tensors, blueprint)
 
 
 def read_weights(storage: Storage, file: File) -> State:
-    """Only the policy's tensors. The optimiser's, which are twice as many, are never held."""
+    """Only the policy's tensors, whatever else the file holds."""
     path = storage.fetch(file)
     try:
         blueprint = read_blueprint(path)

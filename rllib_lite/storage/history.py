@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,24 +13,37 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from rllib_lite.arguments.credentials import hide_credentials
 from rllib_lite.config import Config
 from rllib_lite.config.loading import stored_config
 from rllib_lite.errors import DamagedFileError, InputError, in_brief
+from rllib_lite.migrations import JOURNAL_VERSION, current_entries
+from rllib_lite.redaction import redacted
 from rllib_lite.storage import Storage, storage_at
-from rllib_lite.storage.layout import CHECKPOINTS, JOURNAL, JOURNAL_PART, iteration_of, state_name
+from rllib_lite.storage.layout import (
+    CHECKPOINTS,
+    JOURNAL,
+    JOURNAL_PART,
+    WEIGHTS,
+    iteration_of,
+    weights_name,
+)
 from rllib_lite.storage.places import Location, followed, place
 from rllib_lite.storage.records import (
     Checkpoint,
+    Ending,
     Evaluation,
     File,
     Metrics,
+    Pin,
     Progress,
     RunData,
     RunInputs,
     Summary,
 )
+from rllib_lite.storage.retention.pins import Choice, describe_yardstick, pin_reasons
 
-RUN_VERSION = 2
+_log = logging.getLogger(__name__)
 Entry = dict[str, Any]
 _ITERATION = re.compile(rb'"iteration": (\d+)')
 
@@ -37,15 +51,23 @@ _ITERATION = re.compile(rb'"iteration": (\d+)')
 def read_entries(storage: Storage, *kinds: str, since: int = 0) -> Iterator[Entry]:
     """The journal's entries of the given kinds, less those of iterations before `since`.
 
-    A line that a crash tore is passed over.
+    They come in the current format. A line that a crash tore is passed over.
     """
+    for entry in current_entries(_stored_entries(storage, {"run", *kinds}, since)):
+        if entry["kind"] in kinds:
+            yield entry
+
+
+def _stored_entries(storage: Storage, kinds: set[str], since: int) -> Iterator[Entry]:
     # Each line starts with its kind and soon names its iteration, so few need be parsed.
     starts = tuple(f'{{"kind": "{kind}"'.encode() for kind in kinds)
     for line in _journal_lines(storage):
         if not (line.startswith(starts) and line.endswith(b"\n")):
             continue
-        if since and (named := _ITERATION.search(line)) and int(named[1]) < since:
-            continue
+        if since and not line.startswith(b'{"kind": "run"'):
+            iteration = _ITERATION.search(line)
+            if iteration and int(iteration[1]) < since:
+                continue
         if entry := _parsed(line):
             yield entry
 
@@ -90,21 +112,23 @@ def batches_since(storage: Storage, first: int, until: int) -> list[File]:
     return [batch for number in range(first, until) for batch in found[number]]
 
 
-def stored_states(storage: Storage) -> list[int]:
-    """The iterations whose state file is there, in order, whatever the journal says."""
-    numbers = (iteration_of(name) for name in storage.names(CHECKPOINTS))
-    return [
-        number
-        for number in numbers
-        if number is not None
-        if "state.safetensors" in storage.names(f"{CHECKPOINTS}/{number:06}")
-    ]
+def stored_iterations(storage: Storage) -> list[int]:
+    """The iterations whose weights are there, in order, whatever the journal says."""
+    iterations = []
+    for name in storage.files(CHECKPOINTS):
+        folder, _, file = name.removeprefix(f"{CHECKPOINTS}/").partition("/")
+        iteration = iteration_of(folder)
+        if iteration is not None and file == WEIGHTS:
+            iterations.append(iteration)
+    return sorted(iterations)
 
 
 def damaged_journal(storage: Storage, how: str) -> InputError:
     way_out = "give another --run-dir"
-    if states := stored_states(storage):
-        way_out += f" and --from {storage.root / state_name(states[-1])} to start from its weights"
+    if states := stored_iterations(storage):
+        way_out += (
+            f" and --from {storage.root / weights_name(states[-1])} to start from its weights"
+        )
     return InputError(
         f"{storage.root / JOURNAL} is damaged: {how}. Nothing was changed. Restore it from a "
         f"copy, or {way_out}"
@@ -126,18 +150,28 @@ class History:
         """The highest iteration that was ever finished, also if the run has gone back since."""
         self.checked_at = 0.0
         """When the last attempt began, which was just after its batches had been checked."""
+        self.endings: list[Ending] = []
+        """Each time that the run was reported as finished or stopped, in order."""
+        self.unpinned: set[int] = set()
+        """The iterations whose checkpoints the user has released for pruning."""
+        self._flow_run_id: str | None = None
         with self._readable():
-            for entry in read_entries(storage, "run", "status", "iteration", "rewind"):
+            for entry in read_entries(storage, "run", "status", "iteration", "rewind", "unpin"):
                 self._take(entry)
 
     def _take(self, entry: Entry) -> None:
+        self._check_version(entry["version"])
         if entry["kind"] == "run":
-            self._check_version(entry["version"])
             self.settings, self.status = entry, {"status": "running"}
         elif entry["kind"] == "status":
             self.status = entry
             if entry["status"] == "running":
                 self.checked_at = entry.get("time", 0)
+                self._flow_run_id = entry.get("flow_run_id")
+            elif entry["status"] in ("finished", "stopped") and self.iterations and self.settings:
+                self._take_ending(entry)
+        elif entry["kind"] == "unpin":
+            self.unpinned.add(entry["iteration"])
         else:
             while self.iterations and next(reversed(self.iterations)) >= entry["iteration"]:
                 self.iterations.popitem()
@@ -145,11 +179,26 @@ class History:
                 self.iterations[entry["iteration"]] = entry
                 self.furthest = max(self.furthest, entry["iteration"])
 
+    def _take_ending(self, status: Entry) -> None:
+        config = self.settings["config"]
+        iteration = next(reversed(self.iterations))
+        checkpoint = self.iterations[iteration]["progress"]["checkpoint"]
+        ended_early = iteration < config["iterations"]
+        ending = Ending(
+            iteration=iteration,
+            weights_digest=checkpoint["weights_digest"],
+            reason=status.get("reason"),
+            met_stop_rules=config.get("stop") if ended_early else None,
+            flow_run_id=self._flow_run_id,
+        )
+        self.endings.append(ending)
+        self.unpinned.discard(iteration)
+
     @contextlib.contextmanager
     def _readable(self) -> Iterator[None]:
         try:
             yield
-        except (KeyError, TypeError, ValidationError):
+        except (KeyError, TypeError, AttributeError, ValidationError):
             raise damaged_journal(self.storage, "a line of it has been altered") from None
 
     @classmethod
@@ -157,7 +206,7 @@ class History:
         # Followed once, since a champion may be switched between two reads.
         root = followed((run_dir := place(run_dir)).absolute())
         if not (history := cls(storage_at(root))).settings:
-            if stored_states(history.storage):
+            if stored_iterations(history.storage):
                 raise damaged_journal(history.storage, "it does not say which run this is")
             inside = sorted(path.parent.name for path in root.glob(f"*/{JOURNAL}"))
             raise InputError(
@@ -168,10 +217,10 @@ class History:
         return history
 
     def _check_version(self, version: int) -> None:
-        if version > RUN_VERSION:
+        if version > JOURNAL_VERSION:
             raise InputError(
                 f"{self.storage.root} has run format version {version}, and this rllib-lite reads "
-                f"up to {RUN_VERSION}; upgrade rllib-lite"
+                f"up to {JOURNAL_VERSION}; upgrade rllib-lite"
             )
 
     @cached_property
@@ -217,18 +266,76 @@ class History:
         every = [*pairs, *((line[against] or 0, line.get(metric)) for line in lines)]
         return [(x, y) for x, y in every if y is not None]
 
-    def checkpoint(self, *, best: bool = False) -> Checkpoint:
+    @property
+    def results(self) -> dict[int, Ending]:
+        """The endings whose weights are still part of the run, by iteration."""
+        results = {}
+        for ending in self.endings:
+            progress = self.progress(ending.iteration)
+            if progress and progress.checkpoint.weights_digest == ending.weights_digest:
+                results[ending.iteration] = ending
+        return results
+
+    @property
+    def ending(self) -> Ending | None:
+        """How the run ended at the iteration where it now stands, if it has ended there."""
+        return self.results.get(next(reversed(self.iterations), -1))
+
+    def pins(self) -> list[Pin]:
+        """The checkpoints that are there and that pruning keeps, in order."""
         progress = self.progress()
-        if progress and best:
-            if progress.best_iteration is None:
-                raise InputError(
-                    f"{self.storage.root} has had no periodic evaluation, so it has no best "
-                    "checkpoint; take the last one"
-                )
-            progress = self.progress(progress.best_iteration)
         if not progress:
-            raise InputError(f"{self.storage.root} has no checkpoint yet; train it first")
+            return []
+        reasons = pin_reasons(progress, self.results, self.unpinned)
+        return [
+            Pin(iteration=iteration, reasons=reasons[iteration])
+            for iteration in stored_iterations(self.storage)
+            if iteration in reasons
+        ]
+
+    def checkpoint(self, choice: Choice = "last") -> Checkpoint:
+        """The first, the best or the last checkpoint, or that of an iteration."""
+        root = self.storage.root
+        last = self.progress()
+        if not last:
+            raise InputError(f"{root} has no checkpoint yet; train it first")
+        if choice == "last":
+            return last.checkpoint
+        if choice == "first":
+            iteration = 0
+        elif choice == "best":
+            iteration = self._best_iteration(last)
+        else:
+            iteration = choice
+        kept = [number for number in stored_iterations(self.storage) if number in self.iterations]
+        progress = self.progress(iteration)
+        if not progress or iteration not in kept:
+            which = f"of iteration {iteration}"
+            if isinstance(choice, str):
+                which += f", the {choice} one"
+            raise InputError(
+                f"{root} does not have the checkpoint {which}. It has those of the iterations "
+                + ", ".join(map(str, kept[-30:]))
+            )
         return progress.checkpoint
+
+    def _best_iteration(self, last: Progress) -> int:
+        """The best by the run's present way of evaluating, or else by the latest that was used."""
+        best = last.best_under(self.config.evaluation.yardstick)
+        if best:
+            return best.iteration
+        if not last.bests:
+            raise InputError(
+                f"{self.storage.root} holds no checkpoint that a periodic evaluation found best; "
+                "take the last one"
+            )
+        best = last.bests[-1]
+        _log.warning(
+            "No checkpoint has been scored with the present evaluation settings. This is the best "
+            "%s.",
+            describe_yardstick(best.yardstick),
+        )
+        return best.iteration
 
     def summary(self) -> Summary:
         progress, status = self.progress(), self.status["status"]
@@ -238,7 +345,7 @@ class History:
         latest = (progress.eval_return, progress.eval_success) if progress else (None, None)
         return Summary(
             status=status,
-            reason=self.status.get("reason"),
+            reason=self._reason(),
             iteration=progress.iteration if progress else 0,
             iterations=self.settings["config"]["iterations"],
             env_steps=progress.env_steps if progress else 0,
@@ -249,5 +356,14 @@ class History:
             eval_info=final.get("info", {}) if final else {},
             held_out_loss=(last.get("metrics") or {}).get("held_out_loss"),
             weights_digest=progress.checkpoint.weights_digest if progress else None,
+            pinned=self.pins(),
             run_dir=str(self.storage.root),
         )
+
+    def _reason(self) -> str | None:
+        """Why the run ended. The traceback of a failure may quote a credential of its config."""
+        reason = self.status.get("reason")
+        if not reason:
+            return None
+        hide_credentials(self.settings["config"])
+        return redacted(reason)

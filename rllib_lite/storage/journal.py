@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from rllib_lite.migrations import JOURNAL_VERSION
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import Entry
 from rllib_lite.storage.layout import JOURNAL
@@ -47,4 +48,4 @@ class Journal:
 
 
 def _entry(kind: str, facts: dict[str, object]) -> Entry:
-    return {"kind": kind, "time": time.time(), **facts}
+    return {"kind": kind, "time": time.time(), "version": JOURNAL_VERSION, **facts}

@@ -8,16 +8,19 @@ METRICS = "metrics.jsonl"
 CURVE = "curve.png"
 START = "start.safetensors"
 CHECKPOINTS = "checkpoints"
+WEIGHTS = "state.safetensors"
+"""The file in a checkpoint's folder that holds the policy."""
 ROLLOUTS = "rollouts"
 EVALUATIONS = "evaluations"
 IMAGINED = "imagined"
 PROBLEMS = "problems"
 OFFLINE = "offline"
 HELD_OUT = f"{OFFLINE}/held-out"
+INPUTS = "inputs"
 SCRATCH = ".scratch"
 OURS = {
     *(CONFIG, JOURNAL, METRICS, CURVE, START, CHECKPOINTS, ROLLOUTS, EVALUATIONS, IMAGINED),
-    *(PROBLEMS, OFFLINE, SCRATCH, ".lock", "groups", "journal", "tensorboard", "wandb"),
+    *(PROBLEMS, OFFLINE, INPUTS, SCRATCH, ".lock", "groups", "journal", "tensorboard", "wandb"),
 }
 """Any other name in a run directory is a logger's, which may want to read it again."""
 JOURNAL_PART = b'{"kind": "part"'
@@ -46,16 +49,26 @@ def verdicts_name(iteration: int) -> str:
     return f"groups/{iteration:06}.parquet"
 
 
-def state_name(iteration: int) -> str:
-    return f"{CHECKPOINTS}/{iteration:06}/state.safetensors"
+def checkpoint_folder(iteration: int) -> str:
+    return f"{CHECKPOINTS}/{iteration:06}"
+
+
+def weights_name(iteration: int) -> str:
+    return f"{checkpoint_folder(iteration)}/{WEIGHTS}"
+
+
+def state_names(iteration: int) -> tuple[str, str]:
+    """The names of a checkpoint's weights and of its learner's state."""
+    return weights_name(iteration), f"{checkpoint_folder(iteration)}/learner.safetensors"
 
 
 def behind_name(iteration: int) -> str:
     return f"{CHECKPOINTS}/{iteration:06}/behind.safetensors"
 
 
-def fitted_name(iteration: int) -> str:
-    return f"{SCRATCH}/{iteration:06}.safetensors"
+def fitted_names(iteration: int) -> tuple[str, str]:
+    """As `state_names`, for the state between fitting DYNA's model and training the policy."""
+    return f"{SCRATCH}/{iteration:06}.safetensors", f"{SCRATCH}/{iteration:06}-0.safetensors"
 
 
 def imagined_name(iteration: int) -> str:
@@ -70,7 +83,46 @@ def results_name(iteration: int, label: str) -> str:
     return f"{EVALUATIONS}/{iteration:06}-{label}.parquet"
 
 
+def named_files_name(digest: str) -> str:
+    return f"{INPUTS}/files-{digest[:16]}.json"
+
+
+def written_name(digest: str) -> str:
+    return f"{INPUTS}/written-{digest[:16]}.json"
+
+
 def iteration_of(name: str) -> int | None:
     """The iteration that a file or folder of ours belongs to, by its last name."""
-    match = re.fullmatch(r"(\d{6,})((-\d+)*\.arrow|\.safetensors)?", name)
+    match = re.fullmatch(r"([0-9]{6,})((-[0-9]+)*\.(arrow|safetensors))?", name)
     return int(match[1]) if match else None
+
+
+_FILES_BEFORE_THE_JOURNAL = rf"""
+    \.lock | start\.safetensors
+    | {PROBLEMS}/(training|evaluation)\.arrow
+    | {OFFLINE}/(training|held-out)-\d{{6,}}\.arrow
+    | {INPUTS}/(files|written)-[0-9a-f]{{16}}\.json
+    | \.scratch/(probe-)?[0-9a-f]{{16}}\.tmp
+"""
+_LATER_FILES = rf"""
+    journal\.jsonl | journal/[0-9a-f]{{32}}\.jsonl | config\.yaml | metrics\.jsonl | curve\.png
+    | {CHECKPOINTS}/\d{{6,}}/((state|learner|behind)\.safetensors|episodes-\d+\.arrow)
+    | {ROLLOUTS}/\d{{6,}}(-\d+)?\.arrow | {IMAGINED}/\d{{6,}}\.arrow | groups/\d{{6,}}\.parquet
+    | {EVALUATIONS}/(evaluate-)?\d{{6,}}-\d+-(episodes|problems)[-\w]*\.(parquet|gif)
+    | {EVALUATIONS}/champion-\d{{6,}}\.parquet | {EVALUATIONS}/\.[0-9a-f]{{16}}/(weights|problems)
+    | \.scratch/\d{{6,}}(-\d+)*\.(arrow|safetensors)
+    | tensorboard/events\.out\.tfevents\.\d+\.rllib-lite | loggers/\.?(mlflow|wandb|wandb-step)
+    | wandb/.+
+"""
+_EARLY_FILE = re.compile(_FILES_BEFORE_THE_JOURNAL, re.VERBOSE | re.ASCII)
+_RUN_FILE = re.compile(f"{_FILES_BEFORE_THE_JOURNAL} | {_LATER_FILES}", re.VERBOSE | re.ASCII)
+
+
+def is_run_file(name: str) -> bool:
+    """Whether a run writes a file of this name. Any other is the user's, and is never deleted."""
+    return bool(_RUN_FILE.fullmatch(name))
+
+
+def is_early_file(name: str) -> bool:
+    """Whether a run writes a file of this name before the first line of its journal."""
+    return bool(_EARLY_FILE.fullmatch(name))

@@ -125,6 +125,26 @@ class LocalStorage:
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
 
+    def files(self, folder: str = "") -> Iterator[str]:
+        try:
+            with os.scandir(self.root / folder) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            raise InputError(f"cannot read {self.root / folder}: {error.strerror}") from None
+        for entry in entries:
+            name = f"{folder}/{entry.name}" if folder else entry.name
+            if not entry.is_dir(follow_symlinks=False):
+                yield name
+            elif name != "lost+found":  # The root of a volume has it, and only root may read it.
+                yield from self.files(name)
+
+    def remove_if_empty(self, folder: str) -> None:
+        for path, _, _ in os.walk(self.root / folder, topdown=False):
+            with contextlib.suppress(OSError):
+                Path(path).rmdir()
+
     def remove(self, *names: str) -> None:
         for path in (self.root / name for name in names):
             if path.is_dir():

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,13 @@ def hold_lock(root: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):  # The owner's name is a courtesy; the disk may be full.
             (root / LOCK).write_text(own_name() + "\n")
         yield
+
+
+def is_our_lock(content: bytes) -> bool:
+    """Whether a file called .lock holds what we write there: an owner's name, or a lease."""
+    return bool(
+        re.fullmatch(rb'(process \d+ on .*\n|\{\}|\{"version": \d+, "token": .*)?', content)
+    )
 
 
 def own_name() -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from rllib_lite.config.evaluation import Yardstick
 from rllib_lite.spaces import Spaces, space_from_json
 
 Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
@@ -66,7 +67,7 @@ class Steer(Record):
 
 
 class RunInputs(Record):
-    """What a run depends on beside its config. The defaults are what run format 1 leaves out."""
+    """What a run depends on beside its config."""
 
     model_config = ConfigDict(populate_by_name=True)
 
@@ -75,9 +76,11 @@ class RunInputs(Record):
     """The weights that the run was started from, with `--from`."""
     data: RunData = RunData()
     code: dict[str, str] = {}
-    """The digests of the user's modules."""
+    """The digests of the user's modules, and of what they defined in a notebook."""
+    named_files: File | None = None
+    """The list of the files that the arguments of the user's code name, with their digests."""
     spaces: dict[str, Any] | None = None
-    uses_bounds: bool = False
+    uses_bounds: bool = True
     """Whether first weights that are random scale bytes and actions by their bounds."""
     pruned: int = 0
     """Up to this iteration, batches were removed under an earlier `storage.keep_rollouts`."""
@@ -91,31 +94,54 @@ class RunInputs(Record):
 
 
 class Checkpoint(Record):
-    """The state of a run after `iteration` iterations."""
+    """The manifest of a run's state after `iteration` iterations: which files hold what."""
 
     iteration: int
-    state: File
-    """Weights, optimiser and normalisers."""
+    weights: File
+    """The policy with its observation statistics. Acting needs no other file."""
+    learner: tuple[File, ...] = ()
+    """The algorithm's state, such as optimisers and critics, which only training reads."""
     open_episodes: tuple[File, ...] = ()
-    """One for each collector, in steps mode."""
+    """One file for each collector, in steps mode."""
     weights_digest: str
     rounds: int = 0
     """Rounds collected so far, and so in groups mode the position in the data."""
     behind: File | None = None
-    """With `rollout.overlap`, the state before this one, which collects the next batch."""
+    """With `rollout.overlap`, the weights before these, which collect the next batch."""
+    first_batch: int = 1
+    """Training reads no batch of an earlier iteration than this, because one of them was lost."""
 
     @property
     def next_iteration(self) -> int:
         return self.iteration + 1
 
     @property
+    def state(self) -> tuple[File, ...]:
+        """The files that a learner loads."""
+        return (self.weights, *self.learner)
+
+    @property
     def files(self) -> tuple[File, ...]:
-        return (self.state, *self.open_episodes, *([self.behind] if self.behind else []))
+        return (*self.state, *self.open_episodes, *([self.behind] if self.behind else []))
 
     def for_collectors(self) -> "Checkpoint":
         """What the next batch depends on, and nothing else."""
-        only = {"state": self.behind or self.state, "behind": None, "weights_digest": ""}
-        return self.model_copy(update=only)
+        return Checkpoint(
+            iteration=self.iteration,
+            weights=self.behind or self.weights,
+            open_episodes=self.open_episodes,
+            weights_digest="",
+            rounds=self.rounds,
+        )
+
+    def with_state(self, trained: "Trained") -> "Checkpoint":
+        """This checkpoint with the weights and the learner's state that an update gave."""
+        changes = {
+            "weights": trained.weights,
+            "learner": trained.learner,
+            "weights_digest": trained.weights_digest,
+        }
+        return self.model_copy(update=changes)
 
     def after(self, collected: Sequence["Collected"], **changes: object) -> "Checkpoint":
         """One iteration on, as far as its collections decide that."""
@@ -239,13 +265,23 @@ class Selection(Measured):
         return (self.verdicts,) if self.verdicts else ()
 
 
+class Remade(Result):
+    batch: File | None
+    """None if collecting again gave another batch than the one that was lost."""
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (self.batch,) if self.batch else ()
+
+
 class Trained(Measured):
-    state: File
+    weights: File
+    learner: tuple[File, ...] = ()
     weights_digest: str
 
     @property
     def files(self) -> tuple[File, ...]:
-        return (self.state,)
+        return (self.weights, *self.learner)
 
 
 class Imagined(Measured):
@@ -271,6 +307,28 @@ class Evaluation(Result):
         return (self.results,)
 
 
+class Best(Record):
+    """The best periodic evaluation so far, under one way of evaluating."""
+
+    yardstick: Yardstick
+    iteration: int
+    score: float
+    """The mean of `evaluation.best_by`, which is the return by default."""
+    stale_evaluations: int = 0
+    """Periodic evaluations in a row that have not beaten it."""
+
+
+class Ending(Record):
+    """A point at which the run was reported as finished or stopped. It may have gone on since."""
+
+    iteration: int
+    weights_digest: str
+    reason: str | None
+    met_stop_rules: dict[str, Any] | None
+    """The section `stop` of its config, if the run ended before `iterations` were done."""
+    flow_run_id: str | None
+
+
 class Progress(Record):
     """All that a run needs to go on from the end of an iteration."""
 
@@ -285,13 +343,10 @@ class Progress(Record):
     """A language model's highest in-group spread of returns so far, and then the latest few."""
     eval_return: float | None = None
     eval_success: float | None = None
-    best_iteration: int | None = None
-    best_return: float | None = None
-    """Its mean of `evaluation.best_by`, which is the return by default."""
-    yardstick: str = ""
-    """How the best and the latest evaluation were scored."""
-    stale_evaluations: int = 0
-    """Periodic evaluations in a row that have not beaten the best."""
+    yardstick: Yardstick | None = None
+    """How the latest periodic evaluation was scored."""
+    bests: tuple[Best, ...] = ()
+    """One for each way of evaluating that the run has had. The latest way comes last."""
     eval_seconds: float = 0
     start: Metrics = {}
     """At iteration 0, the first weights' evaluation, which goes into the first line of metrics."""
@@ -300,6 +355,16 @@ class Progress(Record):
     @property
     def iteration(self) -> int:
         return self.checkpoint.iteration
+
+    def best_under(self, yardstick: Yardstick) -> Best | None:
+        return next((best for best in self.bests if best.yardstick == yardstick), None)
+
+
+class Pin(TypedDict):
+    """A checkpoint that pruning keeps, and why."""
+
+    iteration: int
+    reasons: list[str]
 
 
 class Summary(TypedDict):
@@ -317,6 +382,7 @@ class Summary(TypedDict):
     eval_info: dict[str, float]
     held_out_loss: float | None
     weights_digest: str | None
+    pinned: list[Pin]
     run_dir: str
 
 

@@ -1,12 +1,14 @@
-"""What a checkpoint's state file says of itself. Needs no torch."""
+"""The description of its policy that a weights file carries. Needs no torch."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from rllib_lite.arguments.credentials import hide_credentials, without_credentials
 from rllib_lite.errors import InputError
+from rllib_lite.migrations import CHECKPOINT_VERSION, current_policy
 
-CHECKPOINT_VERSION = 2
 METADATA = "rllib_lite"
 _LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
@@ -32,9 +34,25 @@ def blueprint_in(file: BinaryIO, path: object) -> Blueprint:
             f"{path} has checkpoint format version {version}, and this rllib-lite reads up to "
             f"{CHECKPOINT_VERSION}; upgrade rllib-lite"
         )
-    return blueprint
+    hide_credentials({"model": blueprint.get("model")})
+    return current_policy(blueprint, version)
 
 
 def read_blueprint(path: Path) -> Blueprint:
     with path.open("rb") as file:
         return blueprint_in(file, path)
+
+
+def redacted_weights(content: bytes, path: object) -> bytes:
+    """The weights file `content`, less any credential that an earlier release wrote into it."""
+    blueprint = blueprint_in(io.BytesIO(content), path)
+    if without_credentials(blueprint) == blueprint:
+        return content
+    tensors_start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:tensors_start])
+    facts = json.loads(header["__metadata__"][METADATA])
+    facts["policy"] = without_credentials(facts["policy"])
+    header["__metadata__"][METADATA] = json.dumps(facts)
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # The tensors must stay aligned.
+    return len(text).to_bytes(8, "little") + text + content[tensors_start:]

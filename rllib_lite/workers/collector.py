@@ -12,7 +12,7 @@ from torch import nn
 
 from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Player
-from rllib_lite.agents.chunks import info_columns
+from rllib_lite.agents.chunks import KEYS_LEFT_OUT, KEYS_LEFT_OUT_NOTICE, info_columns
 from rllib_lite.agents.collectors import Collector
 from rllib_lite.agents.evaluation import evaluation_episode, finished_episodes, play_to_the_end
 from rllib_lite.data.arrow import is_compressed, join_compressed
@@ -55,34 +55,56 @@ class CollectorRole:
 
     def collect(self, checkpoint: Checkpoint, round: int, problems: File | None) -> Part:
         """Play this rank's part of the next batch."""
-        storage, rank, iteration = self._storage, self._rank, checkpoint.next_iteration
-        policy = self._load(checkpoint.state)
-        saved = checkpoint.open_episodes[rank] if checkpoint.open_episodes else None
+        iteration = checkpoint.next_iteration
+        policy = self._load(checkpoint.weights)
         with self._closing_on_failure(), taking_turns(self._device, policy):
-            collector, restarted = self._collector, 0
-            if collector is None or saved != self._open_episodes:
-                self._close_collector()
-                if self._only and self._judging:
-                    self._close_evaluator()
-                collector = self._agent.collector(
-                    policy, self._factory, rank, self._table(problems)
-                )
-                self._collector = collector
-                restarted = collector.restore(Batch.read(storage.fetch(saved)) if saved else None)
-
+            collector, restarted = self._collector_at(checkpoint, policy, problems)
             started = time.perf_counter()
-            with seeded(derive_seed(self._config.seed, "model", iteration, round, rank)):
-                played = collector.collect(iteration, checkpoint.rounds + round)
+            played = self._play(collector, checkpoint, round)
             seconds = time.perf_counter() - started
             batch, unscored = _scored(played)
-            batches = {part_name(iteration, round, rank): batch}
-            if (left_open := collector.save()) is not None:
-                batches[open_episodes_name(iteration, rank)] = left_open
-            part, *rest = storage.each(lambda name: self._stored(name, batches[name]), batches)
+            batches = {part_name(iteration, round, self._rank): batch}
+            left_open = collector.save()
+            if left_open is not None:
+                batches[open_episodes_name(iteration, self._rank)] = left_open
+            part, *rest = self._storage.each(
+                lambda name: self._stored(name, batches[name]), batches
+            )
             self._open_episodes = rest[0] if rest else None
         tally = _tally(batch, restarted=restarted, **unscored, **self._agent.tally(batch))
         notices = self._agent.notices(policy, played)
+        if played.rows.get(("info", KEYS_LEFT_OUT), None) is not None:
+            notices["info keys"] = KEYS_LEFT_OUT_NOTICE
         return Part(part, self._open_episodes, tally, seconds, notices, self.threads)
+
+    def collect_again(self, checkpoint: Checkpoint, round: int, problems: File | None) -> File:
+        """Play this rank's part of an earlier batch, and write no file of any checkpoint."""
+        policy = self._load(checkpoint.weights)
+        with self._closing_on_failure(), taking_turns(self._device, policy):
+            collector, _ = self._collector_at(checkpoint, policy, problems)
+            batch, _ = _scored(self._play(collector, checkpoint, round))
+            self._close_collector()  # Its open episodes now equal no file.
+        return self._stored(part_name(checkpoint.next_iteration, round, self._rank), batch)
+
+    def _collector_at(
+        self, checkpoint: Checkpoint, policy: nn.Module, problems: File | None
+    ) -> tuple[Collector, int]:
+        """A collector in the open episodes of `checkpoint`, and how many it could not restore."""
+        saved = checkpoint.open_episodes[self._rank] if checkpoint.open_episodes else None
+        if self._collector is not None and saved == self._open_episodes:
+            return self._collector, 0
+        self._close_collector()
+        if self._only and self._judging:
+            self._close_evaluator()
+        table = self._table(problems)
+        self._collector = self._agent.collector(policy, self._factory, self._rank, table)
+        open_episodes = Batch.read(self._storage.fetch(saved)) if saved else None
+        return self._collector, self._collector.restore(open_episodes)
+
+    def _play(self, collector: Collector, checkpoint: Checkpoint, round: int) -> Batch:
+        iteration = checkpoint.next_iteration
+        with seeded(derive_seed(self._config.seed, "model", iteration, round, self._rank)):
+            return collector.collect(iteration, checkpoint.rounds + round)
 
     def merge(self, name: str, parts: Sequence[File]) -> File:
         paths = [*self._storage.each(self._storage.fetch, parts)]

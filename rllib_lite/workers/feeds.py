@@ -22,7 +22,7 @@ from rllib_lite.seeds import derive_seed
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import batches_since
 from rllib_lite.storage.layout import HELD_OUT
-from rllib_lite.storage.records import File, Metrics, Selection
+from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection
 from rllib_lite.workers.filtering import selected_rows
 
 _READ_BYTES, _READ_FILES = 2**20, 128
@@ -38,8 +38,8 @@ class Fed(NamedTuple):
 
 
 class Feed(Protocol):
-    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
-        """It is called for one iteration after another, beginning with any."""
+    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+        """The data for the update after `checkpoint`. Iterations come in order, from any."""
 
 
 def feed_for(config: Config, storage: Storage, learner: Learner) -> Feed:
@@ -55,7 +55,7 @@ def feed_for(config: Config, storage: Storage, learner: Learner) -> Feed:
 class _Latest(NamedTuple):
     storage: Storage
 
-    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
+    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
         return Fed(selected_rows(self.storage, batches, selection) if batches else None, None, {})
 
 
@@ -63,8 +63,8 @@ class _Examples:
     def __init__(self, opened: Callable[[Sequence[File]], Callable[[int], Any]]) -> None:
         self._opened = functools.cache(opened)
 
-    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
-        return Fed(None, self._opened(tuple(batches))(iteration), {})
+    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+        return Fed(None, self._opened(tuple(batches))(checkpoint.next_iteration), {})
 
 
 class _Window:
@@ -78,9 +78,10 @@ class _Window:
         self._steps = config.rollout.envs * config.rollout.steps
         self._replay: Replay | None = None
 
-    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
+    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+        iteration = checkpoint.next_iteration
         if self._replay is None:
-            self._replay = self._until(iteration)
+            self._replay = self._until(iteration, checkpoint.first_batch)
         replay, settings, before = self._replay, self._settings, self._replay.steps
         replay.add(batch := selected_rows(self._storage, batches, selection))
         if replay.steps != iteration * self._steps:
@@ -93,9 +94,9 @@ class _Window:
         stored = StoredSteps(replay, seed, self._learner.device, size, due, batch)
         return Fed(batch, stored, {"replay_steps": len(replay)})
 
-    def _until(self, iteration: int) -> Replay:
+    def _until(self, iteration: int, first_batch: int) -> Replay:
         count = min(self._settings.batches_read(self._steps), self._config.iterations)
-        first, policy = max(iteration - count + 1, 1), self._learner.control
+        first, policy = max(iteration - count + 1, first_batch), self._learner.control
         replay = Replay(policy, count * self._steps, (first - 1) * self._steps)
         files = batches_since(self._storage, first, iteration) if first < iteration else []
         together = min(max(_READ_BYTES // (self._steps * replay.step_bytes), 1), _READ_FILES)
@@ -125,7 +126,8 @@ class _Logs:
         self._held_out: Replay | None = None
         self._training: tuple[list[File], Replay | None] = [], None
 
-    def read(self, iteration: int, batches: Sequence[File], selection: Selection) -> Fed:
+    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+        iteration = checkpoint.next_iteration
         if self._kept is None:
             held_out = [file for file in batches if file.path.startswith(HELD_OUT)]
             kept, _ = self._filtered(held_out)

@@ -17,7 +17,7 @@ from rllib_lite.storage.checkpoints import (
     weights_digest,
     write_state,
 )
-from rllib_lite.storage.layout import state_name
+from rllib_lite.storage.layout import state_names
 from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection, Trained
 from rllib_lite.workers.feeds import feed_for
 from rllib_lite.workers.filtering import select
@@ -56,7 +56,7 @@ class LearnerRole:
         )
         self._hardware = learner_hardware(self.config, self._device, world_size)
         self._trainer: Trainer | None = None
-        self._state: File | None = None
+        self._state: tuple[File, ...] = ()
         self._helpers: dict[object, object] = {}
 
     def initialize(self, start: File | None, uses_bounds: bool) -> Trained:
@@ -65,7 +65,7 @@ class LearnerRole:
         policy = self.agent.new_policy(self._factory, seed, weights, uses_bounds, self._device.type)
         self._trainer = self._trainer_of(policy)
         notices = device_notices(self.config, self._device, policy)
-        return self.save(state_name(0), 0, {}).model_copy(update={"notices": notices})
+        return self.save(state_names(0), 0, {}).model_copy(update={"notices": notices})
 
     def select(self, iteration: int, batches: Sequence[File]) -> Selection:
         assert self.config.filter is not None
@@ -78,7 +78,7 @@ class LearnerRole:
         iteration, trainer = checkpoint.next_iteration, self.change(checkpoint.state)
         if trainer.threads:
             torch.set_num_threads(trainer.threads)
-        batch, stored, metrics = self._feed.read(iteration, batches, selection)
+        batch, stored, metrics = self._feed.read(checkpoint, batches, selection)
         started = time.perf_counter()
         # A small network's CUDA graphs and cached blocks are in nobody's way.
         with taking_turns(self._device.type if self.agent.is_large else "cpu"):
@@ -92,14 +92,16 @@ class LearnerRole:
             "notices": thread_notices(self.config, torch.get_num_threads())
             | device_notices(self.config, self._device, trainer.learner.policy),
         }
-        return self.save(state_name(iteration), iteration, metrics).model_copy(update=work)
+        return self.save(state_names(iteration), iteration, metrics).model_copy(update=work)
 
-    def adopt(self, state: File) -> None:
+    def adopt(self, state: tuple[File, ...]) -> None:
         self._state = state
 
-    def change(self, state: File) -> Trainer:
+    def change(self, state: tuple[File, ...]) -> Trainer:
         """The trainer in `state`. It counts as equal to no file until it is saved."""
-        trainer, warm, self._state = self._trainer, self._state, None
+        trainer = self._trainer
+        warm = self._state
+        self._state = ()
         if trainer is None or state != warm:
             stored = read_state(self.storage, state)
             # A new algorithm, since a failed update may have left attributes that no file has.
@@ -112,13 +114,19 @@ class LearnerRole:
             trainer.load(stored.tensors)
         return trainer
 
-    def save(self, name: str, iteration: int, metrics: Metrics) -> Trained:
+    def save(self, names: tuple[str, str], iteration: int, metrics: Metrics) -> Trained:
         assert self._trainer is not None
         state = State(self._trainer.state(), self.agent.blueprint(self._trainer.learner.policy))
-        self._state = write_state(self.storage, name, state, iteration)
+        self._state = write_state(self.storage, names, state, iteration)
         digest = weights_digest(state.weights)
         resolved = self._hardware | {"learner threads": self.threads, "back end": self._trainer.way}
-        return Trained(state=self._state, weights_digest=digest, metrics=metrics, resolved=resolved)
+        return Trained(
+            weights=self._state[0],
+            learner=self._state[1:],
+            weights_digest=digest,
+            metrics=metrics,
+            resolved=resolved,
+        )
 
     def close(self) -> None:
         """It holds nothing open."""

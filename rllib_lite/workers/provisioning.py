@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rllib_lite.agents import agent_for
+from rllib_lite.arguments.placeholders import read_secret, secret_names
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.nodes import gpu_count
@@ -18,7 +20,8 @@ from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import Error, InputError
 from rllib_lite.storage import Storage
 from rllib_lite.storage.records import Resolved
-from rllib_lite.user_code import Code
+from rllib_lite.user_code.modules import Code
+from rllib_lite.user_code.named_files import NamedPath
 from rllib_lite.workers.groups import CLOSE_SECONDS, Group, LocalGroup, RemoteGroup
 from rllib_lite.workers.handles import Handle, guarding
 from rllib_lite.workers.preflight import check_nodes
@@ -78,6 +81,7 @@ class Workers:
         cluster: Provider | None = None,
         *,
         code: Code,
+        watched: Sequence[NamedPath] = (),
         evaluators: int | None = None,
         apart: bool = False,
     ) -> None:
@@ -90,6 +94,7 @@ class Workers:
         )
         self._cpus, self._gpus = _slots(config, self._size, self._learner_count * self._learns)
         self._is_apart = apart
+        self._watched = watched
         self.resolved: Resolved = {}
         self._shared, self._provider = cluster, cluster
         self._collectors: Group[CollectorRole] | None = None
@@ -158,7 +163,13 @@ class Workers:
             )
         may_use_gpu = use_gpu or (not self._gpus and config.learner.device != "cpu")
         given = Assignment(
-            config, self._storage, self._factory, may_use_gpu, secrets.token_hex(32), self.resolved
+            config,
+            self._storage,
+            self._factory,
+            may_use_gpu,
+            secrets.token_hex(32),
+            self.resolved,
+            self._watched,
         )
         pool = fast if agent_for(config).is_large else cpus
         # Beside other runs, a second process would import torch on a core that is not this run's.
@@ -180,7 +191,13 @@ class Workers:
         return RemoteGroup(name, shared or self._processes(name, pool, size))
 
     def _processes(self, name: str, pool: RayResourcePool, size: int) -> RayWorkerGroup:
-        worker = RayClassWithInitArgs(RoleWorker, self._caller)
+        caller = self._caller
+        if EMBEDDED.running:
+            # Our own Ray may have started before a secret was set. Other clusters are sent none.
+            variables = secret_names(self._config.model_dump(mode="json"))
+            values = {variable: read_secret(variable) for variable in variables}
+            caller = dataclasses.replace(caller, variables=values)
+        worker = RayClassWithInitArgs(RoleWorker, caller)
         timeout = self.faults.provision_seconds
         return RayWorkerGroup(pool, worker, name, world_size=size, timeout=timeout)
 

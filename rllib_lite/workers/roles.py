@@ -7,18 +7,23 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
+from rllib_lite.arguments.credentials import hide_credentials
 from rllib_lite.cluster import Worker
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import FAILURES, EnvError, Error, RunError
+from rllib_lite.errors import FAILURES, EnvError, Error, RunError, redacting_errors
 from rllib_lite.storage import Storage
+from rllib_lite.storage.inputs import record_output
 from rllib_lite.storage.records import Resolved
-from rllib_lite.user_code import SHIPPED, Code, is_unchanged
+from rllib_lite.user_code.modules import SHIPPED, Code, is_unchanged
+from rllib_lite.user_code.named_files import NamedPath
+from rllib_lite.user_code.writes import WriteWatch
 from rllib_lite.workers.memory import give_memory_back, keep_freed_memory, loading
 
 if TYPE_CHECKING:
@@ -38,6 +43,8 @@ class Assignment:
     """A secret by which the learners know each other."""
     resolved: Resolved
     """What the run's earlier workers resolved, to be used again where that is possible."""
+    watched: Sequence[NamedPath] = ()
+    """The paths among the user's arguments. The run records which of them its code writes to."""
 
 
 class Role(Protocol):
@@ -74,6 +81,8 @@ class Caller:
     working_dir: str
     import_path: Sequence[str]
     code: Code
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Environment variables that a worker sets for itself."""
 
     @classmethod
     def here(cls, code: Code) -> Caller:
@@ -81,6 +90,7 @@ class Caller:
 
     def follow(self) -> None:
         """A node that has the same code in the same place takes that, with the files beside it."""
+        os.environ.update(self.variables)
         shipped = [entry for entry in sys.path if Path(entry, SHIPPED).exists()]
         shipped = [str(Path(entry).absolute()) for entry in shipped]
         with contextlib.suppress(OSError):
@@ -98,6 +108,7 @@ class RoleWorker(Worker, Generic[RoleT]):
 
     def __init__(self, caller: Caller | None = None) -> None:
         self._roles: dict[str, RoleT] = {}
+        self._watch = WriteWatch([], lambda output: None)
         self._has_own_process = caller is not None
         if caller:
             caller.follow()
@@ -105,8 +116,11 @@ class RoleWorker(Worker, Generic[RoleT]):
 
     def begin(self, name: str, make: MakeRole[RoleT], assignment: Assignment) -> None:
         """Apart from `__init__`, since unpickling the assignment may import the user's code."""
+        hide_credentials(assignment.config.model_dump(mode="json"))
+        self._watch = WriteWatch(assignment.watched, partial(record_output, assignment.storage))
         with (
             self._explaining(name),
+            self._watch.watching(),
             loading() if self._has_own_process else contextlib.nullcontext(),
         ):
             self._roles[name] = make(assignment, self.rank, self.world_size)
@@ -118,7 +132,7 @@ class RoleWorker(Worker, Generic[RoleT]):
         before, started = torch.get_num_threads(), time.monotonic()
         torch.set_num_threads(self._roles[name].threads)
         try:
-            with self._explaining(name):
+            with self._explaining(name), self._watch.watching():
                 return call(self._roles[name])
         finally:
             torch.set_num_threads(before)
@@ -129,11 +143,12 @@ class RoleWorker(Worker, Generic[RoleT]):
     def _explaining(self, name: str) -> Iterator[None]:
         """Only the package's errors leave a worker, so the flow can always unpickle them."""
         who = f"{name} rank {self.rank}"
-        try:
-            yield
-        except EnvError as error:
-            raise EnvError(f"on {who}, {error}") from error.__cause__
-        except Error:
-            raise
-        except FAILURES as error:
-            raise RunError(f"{who} failed:\n{traceback.format_exc().rstrip()}") from error
+        with redacting_errors():
+            try:
+                yield
+            except EnvError as error:
+                raise EnvError(f"on {who}, {error}") from error.__cause__
+            except Error:
+                raise
+            except FAILURES as error:
+                raise RunError(f"{who} failed:\n{traceback.format_exc().rstrip()}") from error

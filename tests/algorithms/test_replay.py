@@ -10,10 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import IN_PROCESS, metrics, off_policy
 
+from rllib_lite import load_policy
 from rllib_lite.algorithms.off_policy.replay import Replay, StoredSteps
+from rllib_lite.data import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.errors import InputError
 from rllib_lite.policies.policy import Policy
+from rllib_lite.storage.checkpoints import weights_digest
 
 CPU = torch.device("cpu")
 SPACES = spaces.Box(-1e6, 1e6, (1,)), spaces.Box(0, 4, (1,))
@@ -118,13 +121,15 @@ def test_a_run_that_is_resumed_after_every_iteration_ends_on_the_same_weights(tm
     parts, whole = (train(config, tmp_path / own) for own in ("parts", "whole"))
     assert parts["weights_digest"] == whole["weights_digest"]
     assert [line["replay_steps"] for line in metrics(tmp_path / "parts")] == [16, 32, *[48] * 5]
-    states = {path.read_bytes() for path in tmp_path.glob("*/checkpoints/000007/state.safetensors")}
+    states = {
+        path.read_bytes() for path in tmp_path.glob("*/checkpoints/000007/learner.safetensors")
+    }
     assert len(states) == 1  # With the temperature, the critics and the optimisers.
 
 
 def test_no_checkpoint_grows_with_the_window(tmp_path):
     train(off_policy("dqn", "storage.keep_checkpoints=9", "algorithm.target_every=1"), tmp_path)
-    assert len({path.stat().st_size for path in tmp_path.glob("checkpoints/*/state*")}) == 1
+    assert len({path.stat().st_size for path in tmp_path.glob("checkpoints/*/learner*")}) == 1
 
 
 def test_pruning_leaves_the_window_of_each_kept_checkpoint(tmp_path):
@@ -136,15 +141,44 @@ def test_pruning_leaves_the_window_of_each_kept_checkpoint(tmp_path):
     assert train(config, run)["weights_digest"] == whole["weights_digest"]
 
 
-@pytest.mark.parametrize("lost", [4, 6])
-def test_a_lost_batch_of_the_window_is_remade(tmp_path, caplog, lost):
-    config = off_policy("dqn", "storage={keep_rollouts: 1, keep_checkpoints: 2}")
+@pytest.mark.parametrize("setting", ["seed=0", "rollout.overlap=true"])
+def test_the_latest_batch_is_collected_again_and_no_checkpoint_is_touched(
+    tmp_path, caplog, setting
+):
+    config = off_policy("dqn", "storage={keep_rollouts: 1, keep_checkpoints: 2}", setting)
     train_to(6, config, run := tmp_path / "run")
-    (run / f"rollouts/{lost:06}.arrow").unlink()
-    if lost == 4:  # Only the older checkpoint reads it, so that one is of no use.
-        (run / "checkpoints/000006/state.safetensors").unlink()
+    (run / "rollouts/000006.arrow").unlink()
+    written_at = (run / "checkpoints/000006/state.safetensors").stat().st_mtime_ns
     assert train(config, run)["weights_digest"] == train(config, tmp_path / "b")["weights_digest"]
-    assert f"back to {'the start' if lost == 4 else 'the checkpoint of iteration 5'}" in caplog.text
+    assert "000006.arrow is missing. It has been collected again" in caplog.text
+    assert (run / "checkpoints/000006/state.safetensors").stat().st_mtime_ns == written_at
+
+
+def test_a_finished_run_is_extended_without_a_batch_that_is_gone(tmp_path, caplog):
+    def config(iterations):
+        return off_policy(
+            "dqn", f"iterations={iterations}", "algorithm.replay_steps=96", "evaluation.every=null"
+        )
+
+    first = train(config(7), run := tmp_path / "run")
+    (run / "rollouts/000004.arrow").unlink()
+    shutil.copytree(run, tmp_path / "resumed")
+    extended = train(config(11), run)
+    assert "without the steps of the iterations up to 4" in caplog.text
+    assert [line["replay_steps"] for line in metrics(run)][6:] == [96, 64, 80, 96, 96]
+    assert weights_digest(load_policy(run, checkpoint=7).state_dict()) == first["weights_digest"]
+    for iteration in (8, 9, 10):
+        train_to(iteration, config(11), tmp_path / "resumed")
+    assert train(config(11), tmp_path / "resumed")["weights_digest"] == extended["weights_digest"]
+    assert caplog.text.count("is missing") == 2
+
+
+def test_a_buffer_that_starts_late_draws_only_steps_that_it_holds(tmp_path):
+    train(off_policy("dqn", "iterations=1"), tmp_path)
+    replay = Replay(load_policy(tmp_path), capacity=48, skipped=40)
+    replay.add(Batch.read(tmp_path / "rollouts/000001.arrow"))
+    places = replay.random_places(np.random.default_rng(0), 1000)
+    assert set(places) == {*range(40, 48), *range(8)}
 
 
 def test_a_finished_run_does_without_its_batches(tmp_path):

@@ -1,6 +1,7 @@
 """The KubeRay provider. In the slow tests a real API server answers, and we play the operator."""
 
 import contextlib
+import copy
 import importlib.metadata
 import json
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import kubernetes
 import pytest
-from kube.api import api_server
+from kube.api import RAY_CLUSTERS, api_server
 from ray_nodes import RayNodes, kill_tree
 from runs import SMALL, cli, eventually
 from victims import Victim
@@ -55,7 +56,6 @@ EVERYTHING = {
     "service_account": "trainer",
     "secrets": ["aws"],
     "image_pull_secrets": ["registry"],
-    "token_auth": True,
 }
 
 
@@ -90,7 +90,7 @@ def test_a_users_template_keeps_what_it_says(tmp_path):
     spec = manifest(
         KubeRayConfig(image="a", template=str(tmp_path / "a.yaml")), "s3://runs/a", 1, 0
     )["spec"]
-    assert (spec["rayVersion"], "authOptions" in spec) == ("2.9.0", False)
+    assert (spec["rayVersion"], "authOptions" in spec) == ("2.9.0", True)
     assert spec["headGroupSpec"]["template"]["spec"]["volumes"][0]["persistentVolumeClaim"] == {
         "claimName": "mine"
     }
@@ -210,7 +210,9 @@ def on_kuberay(folder, *overrides):
 
 @pytest.mark.slow
 def test_a_run_creates_its_cluster_finds_it_again_and_deletes_it(kube, tmp_path, prefect):
-    arguments = on_kuberay(tmp_path, "iterations=150", "evaluation.every=null")
+    arguments = on_kuberay(
+        tmp_path, "iterations=150", "evaluation.every=null", "cluster.kuberay.token_auth=false"
+    )
     with (
         RayNodes(token=False) as nodes,
         Victim(tmp_path, arguments, prefect | kube.env) as victim,
@@ -292,6 +294,29 @@ def test_a_cluster_that_cannot_be_had_is_explained(
     done = cli("train", *arguments, "--run-dir", tmp_path / "run", env=prefect | kube.env)
     assert (done.returncode, message in done.stderr) == (status, True), done.stderr
     assert kube.clusters() == []
+
+
+@pytest.mark.slow
+def test_an_operator_without_tokens_is_refused_before_any_cluster_is_made(tmp_path, prefect):
+    old = copy.deepcopy(RAY_CLUSTERS)
+    anything = {"x-kubernetes-preserve-unknown-fields": True}
+    fields = dict.fromkeys(("rayVersion", "headGroupSpec", "workerGroupSpecs"), anything)
+    schema = {"type": "object", "properties": {"spec": {"type": "object", "properties": fields}}}
+    old["spec"]["versions"][0]["schema"] = {"openAPIV3Schema": schema}
+    with api_server(tmp_path, old) as client:
+        kube = Kube(client, tmp_path / "kubeconfig")
+        eventually(lambda: kube.clusters() == [])
+        version = kube.objects.list_namespaced_custom_object(*WHERE)["metadata"]["resourceVersion"]
+        arguments = (*on_kuberay(tmp_path), "--run-dir", tmp_path / "run")
+        done = cli("train", *arguments, env=prefect | kube.env)
+        assert (done.returncode, "cluster.kuberay.token_auth=false" in done.stderr) == (2, True)
+        watch = kubernetes.watch.Watch().stream(
+            kube.objects.list_namespaced_custom_object,
+            *WHERE,
+            resource_version=version,
+            timeout_seconds=1,
+        )
+        assert list(watch) == []
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def test_codes_stay_text_and_merge_keys_merge(tmp_path):
         (b"\x00\x81\xff", "is not text"),
         ("a: &a [*a]\n", "refers to itself"),
         ("env: !!python/object/apply:os.getcwd []\n", "could not determine a constructor"),
-        (TEXT + "version: 2\n", "format version 2, and this rllib-lite reads up to 1"),
+        (TEXT + "version: 3\n", "format version 3, and this rllib-lite reads up to 2"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):

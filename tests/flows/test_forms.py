@@ -88,7 +88,7 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
     )
     package, only_of_commands = (
         Path(rllib_lite.__file__).parent,
-        {"--port", "--dry-run", "--adapter"},
+        {"--port", "--dry-run", "--adapter", "--force"},
     )
     only_of_commands |= {
         "--enable-lora",
@@ -113,6 +113,21 @@ def test_a_typed_name_that_looks_drawn_still_finds_its_run(runs_folder):
     named = deployments.train.with_options(flow_run_name="fast-cheetah")
     named(name="mine", iterations=1, overrides=[*SMALL[1:], *IN_PROCESS])
     assert deployments.evaluate("fast-cheetah", 2)["results"].startswith(f"{runs_folder}/mine")
+
+
+def submit(run_name, **fields):
+    flow = deployments.train.with_options(flow_run_name=run_name)
+    return flow(overrides=[*SMALL[1:], *IN_PROCESS], **fields)
+
+
+@pytest.mark.parametrize("name", ["", "shared"])
+def test_a_second_submit_leaves_the_result_of_the_first(name):
+    first = submit(f"First{name}", name=name, iterations=1)
+    second = submit(f"Second{name}", name=name, iterations=5)
+    assert (first["run_dir"] == second["run_dir"]) == bool(name)
+    scored = deployments.evaluate(f"First{name}", 3)
+    assert (scored["iteration"], scored["mean_return"]) == (1, first["eval_return"])
+    assert deployments.evaluate(f"Second{name}", 1, checkpoint="first")["iteration"] == 0
 
 
 def test_every_field_is_described_and_shows_its_default():

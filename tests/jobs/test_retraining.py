@@ -45,7 +45,7 @@ def test_a_job_from_its_first_champion_to_a_rollback(tmp_path):
     flipped.touch()
     assert retrain(config, job_dir, from_champion=False, keep_runs=1)["event"] == "rejected"
     assert [path.name for path in (job_dir / "candidates").iterdir()] == ["000003"]
-    assert load_policy(champion).act(0) == load_policy(champion, best=True).act(0) == 1
+    assert load_policy(champion).act(0) == 1
     assert evaluate(champion, 2)["mean_return"] > 1
     with pytest.raises(InputError, match="is a champion, which never changes"):
         train(dial(tmp_path, "iterations=12", "seed=1"), champion)
@@ -53,7 +53,7 @@ def test_a_job_from_its_first_champion_to_a_rollback(tmp_path):
     moved = shutil.move(job_dir, tmp_path / "moved")
     assert json.loads(cli("rollback", moved, "--json").stdout)["champion"] == 1
     assert load_policy(moved / "champion").act(0) == 0
-    assert export_run(moved / "champion", tmp_path / "policy.pt2", False)["iteration"] == 3
+    assert export_run(moved / "champion", tmp_path / "policy.pt2")["iteration"] == 3
     with pytest.raises(InputError, match=r"no earlier champion. The ticks that promoted: 1, 2"):
         Job.of(moved).roll_back(None)
     Job.of(moved / "champion").roll_back(2)

@@ -15,7 +15,7 @@ from tiny_models import text_config
 from rllib_lite import load_policy
 from rllib_lite.envs.text.prompts import Prompts
 from rllib_lite.errors import EnvError, InputError
-from rllib_lite.pipeline.checks.trial import try_out
+from rllib_lite.pipeline.dependencies import Dependencies
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "3 + 4?"}]
 VERL = {
@@ -108,7 +108,7 @@ def test_functions_are_weighted_and_their_parts_become_info(tiny):
 
 def test_the_code_of_weighted_functions_is_the_runs(tiny):
     config = text_config(tiny(), "env.kwargs={reward: {'talk:length': 1}}", env=PROMPTS)
-    assert "talk" in try_out(config).code
+    assert "talk" in Dependencies.of(config).modules
 
 
 @pytest.mark.parametrize(

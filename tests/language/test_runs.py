@@ -63,7 +63,7 @@ def test_show_prints_transcripts_as_text(trained):
 
 
 def test_the_exported_model_is_the_trained_one(trained, tiny, tmp_path):
-    export_run(trained[0], tmp_path / "merged", best=False)
+    export_run(trained[0], tmp_path / "merged")
     tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")(
         "Say 1", return_tensors="pt"
     )
@@ -75,8 +75,10 @@ def test_the_exported_model_is_the_trained_one(trained, tiny, tmp_path):
         logits, load_policy(trained[0]).model(**tokens).logits, rtol=0, atol=1e-4
     )
     assert (logits - base(**tokens).logits).abs().max() > 0.5
-    with pytest.raises(InputError, match="no new or empty one"):
-        export_run(trained[0], tmp_path / "merged", best=False)
+    export_run(trained[0], tmp_path / "merged", adapter=True)
+    assert not (tmp_path / "merged/model.safetensors").exists()
+    with pytest.raises(InputError, match="add --force"):
+        export_run(trained[0], tmp_path)
 
 
 def test_a_run_in_parts_ends_on_the_same_weights_and_counts_exclusions(tiny, tmp_path, caplog):

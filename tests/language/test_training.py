@@ -30,8 +30,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.intervals import pass_at, variance_ratio
 from rllib_lite.jobs.comparison import read_returns
 from rllib_lite.jobs.exports import export_run
-from rllib_lite.pipeline.identity import default_run_dir
-from rllib_lite.storage.checkpoints import read_weights
+from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.storage.history import History
 from rllib_lite.workers import hardware
 
@@ -184,7 +183,7 @@ def test_from_a_peft_adapter_to_one(tiny, tmp_path):
     assert default_run_dir(config) != before
     shutil.rmtree(adapter)
     train(config, run)
-    export_run(run, tmp_path / "out", best=False, adapter=True)
+    export_run(run, tmp_path / "out", adapter=True)
     logits = peft.PeftModel.from_pretrained(base(), tmp_path / "out")(TOKENS).logits
     torch.testing.assert_close(logits, load_policy(run).model(TOKENS).logits)
     assert (logits - theirs(TOKENS).logits).abs().max() > 0.1
@@ -252,9 +251,8 @@ def test_frozen_weights_in_bfloat16(tiny, tmp_path):
     assert policy.network.shares
 
     history = History.of(tmp_path)
-    state = history.checkpoint().state
-    everything = safetensors.torch.load(history.storage.read(state))
-    assert 3 * len(read_weights(history.storage, state).tensors) <= len(everything)
+    weights = safetensors.torch.load(history.storage.read(history.checkpoint().weights))
+    assert all(name.startswith("policy.") for name in weights)
 
 
 @pytest.mark.parametrize(("reward", "most"), [("talk:length", 2**31), (None, 1)])

@@ -16,7 +16,7 @@ from rllib_lite import load_policy
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.exports import export_rollouts
-from rllib_lite.pipeline.identity import default_run_dir
+from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.reports.html_report import write_report
 from rllib_lite.storage.history import History

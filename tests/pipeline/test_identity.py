@@ -17,7 +17,9 @@ from rllib_lite.config.kinds import Kind, kind_of
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.sweeps import members_of, refuse_if_all_would_be
 from rllib_lite.pipeline.checks.dry_run import dry_run
-from rllib_lite.pipeline.identity import computing_settings, default_run_dir, identity_of
+from rllib_lite.pipeline.folders import default_run_dir
+from rllib_lite.pipeline.identity import computing_settings, identity_of
+from rllib_lite.reports.html_report import write_report
 from rllib_lite.storage.history import History
 from rllib_lite.storage.local import LocalStorage
 
@@ -127,14 +129,55 @@ def test_an_unfinished_run_goes_on_with_edited_code_and_says_so(project, caplog)
     assert "sim.py" not in caplog.text
 
 
-def test_a_finished_run_says_each_time_that_its_code_is_older(project, caplog):
-    folder = train(SHOP)["run_dir"]
+def test_edited_code_trains_a_new_run_and_leaves_the_finished_one(project, caplog):
+    first = train(SHOP)
     project(reward=2)
-    assert [train(SHOP)["eval_return"] for _ in range(2)] == [3, 3]
-    assert caplog.text.count("is from older code") == 2
-    assert "To train again, give another --run-dir" in caplog.text
-    assert evaluate(folder, 2)["mean_return"] == 6
+    second = train(SHOP)
+    assert (first["eval_return"], second["eval_return"]) == (3, 6)
+    assert f"prices.py changed since {first['run_dir']} was trained" in caplog.text
+    assert train(SHOP) == second
+    assert History.of(first["run_dir"]).summary() == first
+    assert evaluate(first["run_dir"], 2)["mean_return"] == 6
     assert "prices.py changed since the run was trained" in caplog.text
+    project(reward=1)
+    assert train(SHOP) == first
+
+
+def test_a_finished_run_that_is_named_refuses_edited_code(project, tmp_path):
+    train(SHOP, "mine")
+    project(reward=2)
+    before = contents(tmp_path / "mine")
+    with pytest.raises(InputError, match=r"older code: .*prices.py changed.*another --run-dir"):
+        train(SHOP, "mine")
+    assert contents(tmp_path / "mine") == before
+    assert train(load_config(SHOP, "iterations=3"), "mine")["eval_return"] == 6
+
+
+def test_a_sweep_trains_its_members_anew_after_an_edit(project, tmp_path):
+    def member():
+        (only,) = members_of(SHOP, {}, [0], tmp_path / "sweep")
+        return only
+
+    train(SHOP, first := member().run_dir)
+    assert member().is_done
+    project(reward=2)
+    assert not member().is_done
+    assert train(SHOP, member().run_dir)["eval_return"] == 6
+    assert member().is_done
+    assert member().run_dir != first
+    assert write_report([tmp_path / "sweep"], tmp_path / "report.html")["settings"] == 2
+
+
+def test_other_starting_weights_make_a_new_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(small("iterations=1"), "base")
+    config = small("iterations=1", "seed=1")
+    first = train(config, None, "base")
+    train(small("iterations=2"), "base")
+    assert train(config, None, "base")["weights_digest"] != first["weights_digest"]
+    with pytest.raises(InputError, match="base has other weights now"):
+        train(config, first["run_dir"], "base")
+    assert train(config, first["run_dir"], "base/checkpoints/000001") == first
 
 
 def test_an_edit_is_a_change_for_skip_unchanged(project):
@@ -252,6 +295,13 @@ def test_a_read_only_run_is_evaluated(finished, monkeypatch, caplog, tmp_path):
     ("recipe", "setting", "named"),
     [
         ("cartpole-ppo", "model.hidden=[1000000,1000000]", r"model.hidden is \[1000000, 1000000\]"),
+        ("pendulum-sac", "algorithm.critic_hidden=[90000,90000,90000]", "critic_hidden is .90000"),
+        (
+            "pendulum-sac",
+            "algorithm={type: sac, minibatch_size: 65536, critic_hidden: [5000000]}",
+            "critic_hidden is",
+        ),
+        ("cartpole-ppo", "evaluation={final_episodes: 1e8, samples: 1000}", "samples is 1,000"),
         ("cartpole-ppo", "rollout.envs=1000000000", "rollout.envs is 1,000,000,000"),
         ("cartpole-ppo", "rollout.steps=10000000000", "rollout.steps is 10,000,000,000"),
         ("cartpole-ppo", "learner.workers=100000", "learner.workers is 100,000"),

@@ -73,11 +73,15 @@ def test_imagined_steps_stay_apart_from_real_ones(tmp_path, caplog):
     assert [line["imagined_steps"] for line in metrics(tmp_path / "a")] == [30] * 6
     assert Batch.read(tmp_path / "a/imagined/000006.arrow").lengths.tolist() == [3] * 10
 
-    # Fitting reads every batch again, so even the oldest is remade.
+    # Fitting reads every batch again, and the first weights can still play the oldest.
     train_to(5, config, tmp_path / "b")
     (tmp_path / "b/rollouts/000001.arrow").unlink()
     assert train(config, tmp_path / "b")["weights_digest"] == summary["weights_digest"]
-    assert "Falling back to the start" in caplog.text
+    assert "000001.arrow is missing. It has been collected again" in caplog.text
+    train_to(5, config, tmp_path / "c")
+    (tmp_path / "c/rollouts/000002.arrow").unlink()
+    assert train(config, tmp_path / "c")["status"] == "finished"
+    assert "without the steps of the iterations up to 2" in caplog.text
 
 
 def test_learning_the_dynamics_alone_leaves_the_policy(tmp_path):

@@ -12,7 +12,7 @@ from runs import cli, metrics, small
 
 from rllib_lite import flows, load_config
 from rllib_lite.errors import InputError
-from rllib_lite.pipeline.identity import default_run_dir
+from rllib_lite.pipeline.folders import default_run_dir
 
 GROUPS = ("rollout.mode=groups", "algorithm.estimator=grpo")
 STEADY = ("algorithm.learning_rate_schedule=constant", "algorithm.clip_schedule=constant")

@@ -94,6 +94,7 @@ def test_a_second_process_is_refused_and_show_tells_live_from_dead(tmp_path):
     "name",
     [
         "checkpoints/000004/state.safetensors",
+        "checkpoints/000004/learner.safetensors",
         "checkpoints/000004/episodes-0.arrow",
         "rollouts/000005.arrow",
         "rollouts/000004.arrow",
@@ -132,7 +133,7 @@ def test_an_old_batch_that_is_gone_is_reported_and_costs_nothing(tmp_path, train
     assert train(small(), tmp_path)["status"] == "finished"
     stages = read_entries(History.of(tmp_path).storage, "stage")
     assert [one["iteration"] for one in stages if one["stage"] == "train"] == [1, 2, 3, 4, 5, 6]
-    assert "000001.arrow is missing. No kept checkpoint is old enough" in caplog.text
+    assert "000001.arrow is missing. The run does not need that" in caplog.text
 
 
 def test_torn_lines_are_passed_over(tmp_path, train_until, digest):
@@ -147,13 +148,13 @@ def test_torn_lines_are_passed_over(tmp_path, train_until, digest):
 def test_newer_formats_are_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         for module in (checkpoints, state_files):
-            patch.setattr(module, "CHECKPOINT_VERSION", 3)
+            patch.setattr(module, "CHECKPOINT_VERSION", 9)
         train(small("iterations=1"), tmp_path)
-    with pytest.raises(InputError, match="checkpoint format version 3"):
+    with pytest.raises(InputError, match="checkpoint format version 9"):
         train(small(), tmp_path)
     journal = tmp_path / "journal.jsonl"
     journal.write_text(
-        journal.read_text().replace('"version": 2, "config"', '"version": 9, "config"')
+        journal.read_text().replace('"version": 3, "config"', '"version": 9, "config"')
     )
     with pytest.raises(InputError, match="run format version 9"):
         train(small(), tmp_path)
@@ -181,6 +182,7 @@ def test_retention_remembers_the_best_across_restarts(tmp_path, train_until, mon
     train_until(config, tmp_path, 4)
     train(config, tmp_path)
     assert [path.name for path in sorted(tmp_path.glob("checkpoints/*"))] == [
+        "000000",
         "000002",
         "000005",
         "000006",

@@ -105,7 +105,7 @@ def test_a_figure_chooses_the_best_checkpoint_and_the_champion(tmp_path):
             ),
             folder,
         )
-        return History.of(folder).progress().best_return
+        return History.of(folder).progress().bests[-1].score
 
     assert (best(), best(*thrifty) <= 3) == (7, True)
     with pytest.raises(InputError, match=r"needs info.fuel.*Did you mean info.cost.fuel"):
@@ -176,5 +176,5 @@ def test_a_figure_that_only_some_evaluations_have_fails_no_run(tmp_path, caplog)
     best = set()
     for seed in range(4):
         train(small(*settings, f"seed={seed}"), tmp_path / f"{seed}")
-        best.add(History.of(tmp_path / f"{seed}").progress().best_return)
+        best.add(History.of(tmp_path / f"{seed}").progress().bests[-1].score)
     assert (best, "no episode of this evaluation has" in caplog.text) == ({None, 7}, True)

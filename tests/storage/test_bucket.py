@@ -169,11 +169,14 @@ def test_the_metadata_address_is_asked_only_by_choice(bucket, proxy, monkeypatch
 def test_the_cache_is_bounded_and_never_believed(bucket, monkeypatch, tmp_path):
     monkeypatch.setenv("RLLIB_LITE_CACHE_GIB", str(50_000 / 2**30))
     monkeypatch.setattr(cache, "IN_USE_SECONDS", 0)
+    (users_file := tmp_path / "cache/files/notes.txt").parent.mkdir(parents=True)
+    users_file.write_bytes(bytes(100_000))
     storage = storage_at(bucket)
     files = [storage.write(f"{n}.bin", bytes([n]) * 10_000) for n in range(20)]
     for n, file in enumerate(files):
         assert storage.read(file) == bytes([n]) * 10_000
-        assert len([*(tmp_path / "cache/files").iterdir()]) <= 5
+        assert len([*(tmp_path / "cache/files").glob("*.bin")]) <= 5
+    assert users_file.exists()
     storage.fetch(files[0]).write_bytes(bytes([1]) * 10_000)
     assert storage.read(files[0]) == bytes(10_000)
     client(bucket).delete("0.bin")

@@ -111,7 +111,7 @@ def damaging(what, how):
         victim.signal_all(signal.SIGKILL)
         victim.process.wait()
         progress, store = History.of(victim.run_dir).progress(), client(victim.run_dir)
-        file = progress.batches[-1] if what == "batch" else progress.checkpoint.state
+        file = progress.batches[-1] if what == "batch" else progress.checkpoint.weights
         if how == "deleted":
             store.delete(file.path)
         else:

@@ -8,6 +8,7 @@ import pytest
 from stores.objects import client
 
 from rllib_lite.errors import BusyError, DamagedFileError
+from rllib_lite.migrations import JOURNAL_VERSION
 from rllib_lite.storage import file_at, storage_at
 from rllib_lite.storage.history import read_entries
 from rllib_lite.storage.layout import JOURNAL
@@ -105,7 +106,7 @@ def test_more_names_than_fit_a_page(storage):
 
 def test_lines_keep_their_order_over_owners_and_a_torn_one_is_passed_over(root, monkeypatch):
     monkeypatch.setattr(tail, "LONGEST_BYTES", 100)
-    entries = [{"kind": "stage", "n": number} for number in range(60)]
+    entries = [{"kind": "stage", "version": JOURNAL_VERSION, "n": number} for number in range(60)]
     for start in (0, 20, 40):
         with (storage := storage_at(root)).hold():
             for entry in entries[start : start + 20]:

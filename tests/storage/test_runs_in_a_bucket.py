@@ -54,7 +54,7 @@ def test_a_stored_run_is_used_in_place(bucket, tmp_path, digest, s3_port):
 
     assert load_policy(run, best=True).act([0, 0, 0, 0]) in (0, 1)
     assert place(evaluate(run, 2, workers=0)["results"]).is_file()
-    assert export_run(Path(run), tmp_path / "policy.pt2", best=False)["iteration"] == 6
+    assert export_run(Path(run), tmp_path / "policy.pt2")["iteration"] == 6
     assert write_report([place(bucket)], place(f"{bucket}/report.html"))["runs"] == 1
     assert train(offline(run), f"{bucket}/cloned")["iteration"] == 2
     for at, origin in enumerate((run, f"{run}/checkpoints/000006/state.safetensors")):
@@ -107,7 +107,9 @@ def test_champions(bucket, tmp_path, monkeypatch, prefect):
     for champion in (f"{job}/champion", download(job, tmp_path / "copy") / "champion"):
         assert History.of(champion).storage.root.name == "000001"
     monkeypatch.setenv("RLLIB_LITE_RUNS_DIR", bucket)
-    assert str(latest_run()) == str(find_run("nightly/champion", "name")) == f"{job}/champion"
+    assert (
+        str(latest_run()) == str(find_run("nightly/champion", "name").run_dir) == f"{job}/champion"
+    )
 
 
 def test_the_commands_and_a_sweep(bucket, prefect):

@@ -87,7 +87,7 @@ def damaging(folder, how):
     def fault(victim):
         victim.kill()
         progress = History.of(victim.run_dir).progress()
-        file = progress.batches[-1] if folder == "batch" else progress.checkpoint.state
+        file = progress.batches[-1] if folder == "batch" else progress.checkpoint.weights
         path = victim.run_dir / file.path
         data = path.read_bytes()
         path.unlink()
@@ -151,10 +151,11 @@ FAULTS = {
             "the batch": "*/rollouts/*",
             "the verdicts": "*/groups/*",
             "the checkpoint": "*/state.safetensors",
+            "the learner's state": "*/learner.safetensors",
             "an evaluation": "*/evaluations/*",
             "the journal": "*/journal.jsonl",
             "the metrics": "*/metrics.jsonl",
         }.items()
     },
-    "kill -9 while pruning": at_write("*/checkpoints/??????", "after"),
+    "kill -9 while pruning": at_write("*/checkpoints/??????", "before"),
 }

@@ -100,3 +100,22 @@ def offline(data, *overrides, name="bc"):
         "evaluation": {"every": None, "final_episodes": 2},
     }
     return load_config(settings, *IN_PROCESS, *overrides)
+
+
+def brief(env, *overrides, **kwargs):
+    """A run of a few hundredths of a second on `env`, which is made with `kwargs`."""
+    settings = {
+        "name": "brief",
+        "iterations": 2,
+        "env": {"id": env, "kwargs": kwargs},
+        "rollout": {"envs": 2, "steps": 8},
+        "algorithm": {"epochs": 1},
+        "evaluation": {"every": 1, "episodes": 2, "final_episodes": 2},
+        "faults": {"retries": 0},
+    }
+    return load_config(settings, *IN_PROCESS, *overrides)
+
+
+def files_in(folder):
+    """The bytes of every file at any depth, by its path."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -4,6 +4,7 @@ import enum
 import importlib
 import inspect
 import json
+import re
 
 import typer.main
 from pydantic import BaseModel
@@ -16,7 +17,11 @@ ONLY = {"rllib_lite.tasks.Run": {"config", "checkpoint", "path"}, "rllib_lite.ta
 def parameters(function):
     found = inspect.signature(getattr(function, "fn", function)).parameters.values()
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        [
+            p.name,
+            p.kind.name,
+            None if p.default is p.empty else re.sub(" at 0x.*>", ">", repr(p.default)),
+        ]
         for p in found
         if p.name != "self"
     ]

@@ -13,6 +13,7 @@ from rllib_lite.agents.base import Player, Sizes, Traits, Transcripts
 from rllib_lite.agents.control.sizes import control_sizes
 from rllib_lite.agents.control.starting import check_other_head, check_start
 from rllib_lite.agents.control.trial import check_head, checked_spaces, trial_episodes
+from rllib_lite.arguments.placeholders import with_placeholders_of
 from rllib_lite.config import Config
 from rllib_lite.config.algorithms import SamplingSettings
 from rllib_lite.config.schema import LONGEST_EPISODE
@@ -79,7 +80,7 @@ class ControlAgent:
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         check_start(self._config.model, theirs, traits)
         check_other_head(self._config, theirs)
-        if theirs.get("action_mask") and not self._config.env.action_mask:
+        if theirs["action_mask"] and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
 
     def warm_up(self, learns: bool) -> None:
@@ -110,7 +111,7 @@ class ControlAgent:
         policy = Policy.for_run(self._config, factory.spaces(), seed)
         if uses_bounds:
             policy.use_kernels(seed)
-        if not (start.blueprint.get("uses_bounds") if start else uses_bounds):
+        if not (start.blueprint["uses_bounds"] if start else uses_bounds):
             policy.ignore_bounds()
         if start:
             weights = for_head_of(policy, start)
@@ -122,7 +123,10 @@ class ControlAgent:
 
         # A champion from before the job had masks plays with them too. They add no weights.
         masked = {"action_mask": True} if self._config.env.action_mask else {}
-        policy = Policy.from_blueprint(state.blueprint | masked)
+        # The checkpoint may name a secret otherwise than the config does now.
+        stored = {"model": state.blueprint["model"]}
+        model = with_placeholders_of(stored, {"model": self._config.model.model_dump(mode="json")})
+        policy = Policy.from_blueprint(state.blueprint | masked | model)
         policy.load_state_dict(state.weights)
         return policy
 
@@ -204,6 +208,8 @@ class ControlAgent:
             raise InputError("only a language model has an adapter; drop --adapter")
         if out.suffix.lower() not in PROGRAM_ENDINGS:
             raise InputError(f"{out} has no known ending; give .onnx, or .pt2 for torch.export")
+        if out.is_dir():
+            raise InputError(f"{out} is a folder; give the name of a file")
 
     def export(self, policy: Policy, form: str, draft: Path) -> dict[str, object]:
         from rllib_lite.agents.control.exporting import export_policy

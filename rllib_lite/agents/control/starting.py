@@ -4,6 +4,8 @@ import logging
 from typing import Any
 
 from rllib_lite.agents.base import Traits
+from rllib_lite.arguments.credentials import without_credentials
+from rllib_lite.arguments.placeholders import comparable, with_placeholders_of
 from rllib_lite.config.schema import Config, ModelConfig
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.spaces import Spaces, SpaceTree, space_from_json, space_to_json
@@ -21,18 +23,20 @@ def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
     for name in shaping + ["memory_size"] * bool(model.memory):
         if (there := getattr(before, name)) != (here := getattr(model, name)):
             raise StartingWeightsError.of_setting(f"model.{name}", there, here)
-    if (before.id, before.kwargs) != (model.id, model.kwargs):
+    ours = {"model": model.model_dump(mode="json", include={"id", "kwargs"})}
+    stored = {"model": before.model_dump(mode="json", include={"id", "kwargs"})}
+    if comparable(with_placeholders_of(stored, ours)) != comparable(ours):
         _log.warning(
             "The weights were learned with model.id %s and model.kwargs %s. If the model now "
             "computes something else from them, the run starts from a ruined policy.",
             before.id,
-            before.kwargs,
+            without_credentials(stored)["model"]["kwargs"],
         )
     for name in ("observation_space", "action_space"):
         if (space := getattr(traits, name)) is not None:
             SpaceTree(space)  # Refuses one of a kind that has no JSON.
             # The bounds of observations that are not bytes enter into nothing.
-            scales = name == "action_space", bool(theirs.get("uses_bounds"))
+            scales = name == "action_space", theirs["uses_bounds"]
             if _meaning(theirs[name], *scales) != _meaning(space_to_json(space), *scales):
                 raise StartingWeightsError(
                     f"{name} is {space_from_json(theirs[name])} there and {space} here. Keep that "
@@ -43,13 +47,13 @@ def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
 def check_other_head(config: Config, theirs: Blueprint) -> None:
     """Only Box actions are computed otherwise: with the highest value or logit it is the same."""
     is_squashed = config.algorithm.head == "squashed"
-    if is_squashed == (theirs.get("head") == "squashed"):
+    if is_squashed == (theirs["head"] == "squashed"):
         return
     there, here = ("clipped", "squashed by tanh")[:: 1 if is_squashed else -1]
     difference = f"actions are {there} there and {here} here"
     if config.model.id:
         raise StartingWeightsError(f"{difference}, which takes other outputs of {config.model.id}")
-    if not theirs.get("uses_bounds"):
+    if not theirs["uses_bounds"]:
         raise StartingWeightsError(f"{difference}, and those weights ignore the actions' bounds")
     _log.warning(
         "The policy starts out a little changed: %s. Actions near the middle of their range stay "

@@ -268,10 +268,9 @@ class LanguageAgent:
     def check_export(self, out: Path, adapter: bool) -> None:
         if adapter and not self._language.lora_rank:
             raise InputError("this run trained all weights, so it has no adapter; drop --adapter")
-        is_taken = out.exists() and not (out.is_dir() and not any(out.iterdir()))
-        if is_taken or out.suffix.lower() in PROGRAM_ENDINGS:
+        if out.suffix.lower() in PROGRAM_ENDINGS:
             raise InputError(
-                f"a language model is exported as a folder, and {out} is no new or empty one"
+                f"a language model is exported as a folder; give one in place of {out}"
             )
 
     def export(self, policy: LanguagePolicy, form: str, draft: Path) -> dict[str, object]:

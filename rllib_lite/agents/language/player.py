@@ -194,11 +194,13 @@ def as_batch(played: list[PlayedEpisode], policy_version: int) -> Batch:
         ("entropy",): joined("entropies", np.float32),
         ("loss_mask",): joined("sampled", bool),
     }
+    infos = [{key: float(value) for key, value in one.info.items()} if one else {} for one in last]
+    our_counts = {"unreadable", *(name for one, _ in rows for name in one.dialogue.counts)}
     fields: dict[Key, Any] = {
         **episode_fields([one.episode for one, _ in rows]),
         ("policy_version",): np.full(len(rows), policy_version),
         ("end",): np.array([one.end if one else End.CUT for one in last], np.int8),
-        **info_fields([{k: float(v) for k, v in one.info.items()} if one else {} for one in last]),
+        **info_fields(infos, always=our_counts),
     }
     text = {
         "problem_id": [one.episode.problem and one.episode.problem.id for one, _ in rows],

@@ -76,7 +76,7 @@ class LanguagePolicy(nn.Module):
         """It is made on the CPU, in the precision that suits `device`. `like` is of its weights."""
         super().__init__()
         # A checkpoint of version 1 knows its base by the values in float32, and so stays in that.
-        self.config, self._is_rounded = config, like is None or like.get("rounded", False)
+        self.config, self._is_rounded = config, like is None or like["rounded"]
         self._lora = config.lora_rank and ((like or {}).get("lora") or loading.lora_of(config))
         is_frozen = self._is_rounded and not loading.trains_the_base(self._lora or {})
         dtype = loading.dtype_on(device, config) if is_frozen else torch.float32

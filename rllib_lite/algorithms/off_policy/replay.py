@@ -55,6 +55,7 @@ class Replay:
     def __init__(self, policy: Policy, capacity: int, skipped: int = 0) -> None:
         """`skipped` steps came before the first that is going to be added."""
         self._policy, self.capacity, self.steps = policy, capacity, skipped
+        self._skipped = skipped
         self._obs = [leaf.empty(capacity) for leaf in policy.tree.leaves]
         blank = policy.distribution.blank(1)
         self._actions = np.zeros((capacity, *blank.shape[1:]), blank.dtype)
@@ -78,7 +79,14 @@ class Replay:
         return [*obs, *actions, ("reward",), ("episode_id",), ("end",)]
 
     def __len__(self) -> int:
-        return min(self.steps, self.capacity)
+        return min(self.steps - self._skipped, self.capacity)
+
+    def random_places(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """The places of `count` steps, drawn uniformly with replacement."""
+        places = rng.integers(len(self), size=count)
+        if len(self) == self.capacity:
+            return places
+        return (self._skipped + places) % self.capacity
 
     def add(self, batch: Batch) -> None:
         """Put the steps of `batch` in place of the oldest."""
@@ -178,7 +186,7 @@ class StoredSteps:
     def sample(self, count: int, seed: int, *, gamma: float = 1, n_step: int = 1) -> Transitions:
         """Drawn with replacement, by the run's seed, the iteration and `seed`."""
         rng = np.random.default_rng(derive_seed(self._seed, "sample", seed))
-        places = rng.integers(len(self._replay), size=count)
+        places = self._replay.random_places(rng, count)
         return self._replay.transitions(places, n_step, gamma, self._device)
 
     def draws(self, *, gamma: float = 1, n_step: int = 1) -> Iterator[Transitions]:

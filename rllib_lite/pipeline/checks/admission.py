@@ -9,43 +9,60 @@ from rllib_lite.config import Config
 from rllib_lite.config.kinds import Kind
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.checks.trial import Trial
+from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.origins import has_start_of, is_origin, weights_at
 from rllib_lite.pipeline.steering import changes_of, differences
 from rllib_lite.pipeline.stopping import has_iterations_left, why_finished
+from rllib_lite.redaction import redacted
 from rllib_lite.spaces import space_from_json
-from rllib_lite.storage import Storage, layout
+from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
-from rllib_lite.storage.lock import LOCK
+from rllib_lite.storage.ownership import check_lock_file, foreign_file
 from rllib_lite.storage.places import Place
-from rllib_lite.storage.recovery import check_journal
+from rllib_lite.storage.recovery import check_journal, last_sound_iteration
 from rllib_lite.storage.state_files import read_blueprint
-from rllib_lite.user_code import Code, changed_files
 
 _log = logging.getLogger(__name__)
 
 
 def check_folder(storage: Storage) -> None:
     """Refuse a folder that a run cannot be kept in, or would do harm to."""
-    root, names = storage.root, set(storage.names())
+    root = storage.root
     if isinstance(root, Path):
         nearest = next(path for path in (root, *root.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(
                 f"cannot use {root}: {nearest} is no folder that can be written to; give another"
             )
-    if not storage.is_held():  # A live run writes on while it is read.
-        check_journal(History(storage))
-    if layout.JOURNAL not in names and names - {LOCK, layout.SCRATCH, "lost+found"}:
+    check_lock_file(storage)
+    if storage.is_held():  # A live run writes on while it is read, and its lock will refuse us.
+        return
+    history = History(storage)
+    check_journal(history)
+    if history.settings:
+        history.config  # noqa: B018 - Raises if the journal only resembles one of ours.
+        return
+    foreign = foreign_file(storage)
+    if foreign:
         raise InputError(
-            f"{root} holds other files and no {layout.JOURNAL}, so it is not a run directory; "
-            "give a new or empty folder"
+            f"{root} holds other files, such as {foreign}, and is not a run directory; give a new "
+            "or empty folder"
         )
 
 
 def admit(
-    history: History, config: Config, trial: Trial, origin: Place | None, is_named: bool
+    history: History,
+    config: Config,
+    trial: Trial,
+    dependencies: Dependencies,
+    origin: Place | None,
+    *,
+    is_named: bool,
 ) -> None:
-    """`is_named` says whether the user chose the directory, and so may steer its run."""
+    """Refuse a request that does not suit the stored run, before anything is changed.
+
+    `is_named` says whether the user chose the directory, and so may steer its run.
+    """
     root = history.storage.root
     if history.settings.get("champion"):
         raise InputError(
@@ -64,38 +81,52 @@ def admit(
             f"{root} holds a run that did not start from {origin}; leave --from out to continue "
             "it, or give another --run-dir"
         )
+    trains_on = has_iterations_left(history.progress(), config, history.ending)
+    is_finished = bool(history.ending) and not trains_on
+    _check_dependencies(history, dependencies, is_finished)
     if origin and has_start_of(history, origin) is False:
-        _log.warning(
-            "%s has other weights now than those that this run started from. To start from the "
-            "present ones, give another --run-dir.",
-            origin,
-        )
+        _other_start(history, origin, is_finished)
+    if history.results:
+        last_sound_iteration(history, trains_on)  # Refuses to go back over a result.
     _admit_steering(history, config, is_named)
-    trains_on = has_iterations_left(history.progress(), config)
-    warn_of_changed_code(history, trial.code, trains_on=trains_on)
     if trains_on:
         _warn_of_stretched_schedules(history, config)
         _warn_of_other_scoring(history, config)
 
 
-def warn_of_changed_code(history: History, code: Code, *, trains_on: bool) -> None:
-    if not (files := changed_files(code, history.inputs.code)):
-        return
-    root, done = history.storage.root, max(history.iterations, default=0)
-    if trains_on:
+def _check_dependencies(history: History, dependencies: Dependencies, is_finished: bool) -> None:
+    root = history.storage.root
+    changes = dependencies.changes_since(history)
+    if changes.data:
+        raise InputError(
+            f"{root} holds a run with other data: {in_words(changes.data)} changed. To continue "
+            "it, put back the data that it began with. For a run on the new data, give another "
+            f"--run-dir, and --from {root} to start from these weights. If that is no data, write "
+            "its path in the config as ${literal:PATH}"
+        )
+    if changes.code and is_finished:
+        raise InputError(
+            f"{root} holds a finished run of older code: {in_words(changes.code)} changed since. "
+            "To train with the new code, give another --run-dir. To see the old result, run: "
+            f"rllib-lite show {root}"
+        )
+    if changes.code:
         _log.warning(
             "%s changed after iteration %d of this run, which goes on with the new code. To train "
             "on that alone, give another --run-dir.",
-            files,
-            done,
+            in_words(changes.code),
+            max(history.iterations, default=0),
         )
-    else:
-        _log.warning(
-            "The result in %s is from older code: %s changed since. To train again, give another "
-            "--run-dir, or remove that folder.",
-            root,
-            files,
-        )
+
+
+def _other_start(history: History, origin: Place, is_finished: bool) -> None:
+    message = (
+        f"{origin} has other weights now than those that {history.storage.root} started from. To "
+        "start from the present ones, give another --run-dir"
+    )
+    if is_finished:
+        raise InputError(f"{message}. For the old result, leave --from out")
+    _log.warning("%s.", message)
 
 
 def _refuse_other_settings(history: History, given: Config) -> None:
@@ -120,8 +151,14 @@ def _admit_steering(history: History, given: Config, is_named: bool) -> None:
             f"{root} holds this run, which has been steered since: {changes}. To continue it, give "
             f"the values that you want and --run-dir {root}"
         )
-    if (progress := history.progress()) and not has_iterations_left(progress, given):
-        lift = "change `stop`" if why_finished(progress, given) else "raise `iterations`"
+    if (progress := history.progress()) and not has_iterations_left(
+        progress, given, history.ending
+    ):
+        lift = (
+            "change `stop`"
+            if why_finished(progress, given, history.ending)
+            else "raise `iterations`"
+        )
         way_on = "" if progress.stop_reason else f"To train on with the new values, {lift}. "
         raise InputError(
             f"{root} holds a run that has ended, with other settings: {changes}. {way_on}For a new "
@@ -132,8 +169,8 @@ def _admit_steering(history: History, given: Config, is_named: bool) -> None:
 
 def _refuse_other_spaces(history: History, trial: Trial) -> None:
     storage, stored, progress = history.storage, history.inputs.spaces, history.progress()
-    if not stored and trial.spaces and progress and not storage.damage(progress.checkpoint.state):
-        stored = read_blueprint(storage.fetch(progress.checkpoint.state))  # A run of format 1.
+    if not stored and trial.spaces and progress and not storage.damage(progress.checkpoint.weights):
+        stored = read_blueprint(storage.fetch(progress.checkpoint.weights))  # A run of format 1.
     for name, space in (trial.spaces or {}).items():
         if stored and stored[name] != space:
             raise InputError(
@@ -163,13 +200,14 @@ def _warn_of_stretched_schedules(history: History, config: Config) -> None:
 
 
 def _warn_of_other_scoring(history: History, config: Config) -> None:
-    scoring = {"episodes", "deterministic", "max_episode_steps"}
-    before, now = (own.evaluation.model_dump(include=scoring) for own in (history.config, config))
+    before = history.config.evaluation.yardstick
+    now = config.evaluation.yardstick
     progress = history.progress()
-    if progress and progress.best_iteration is not None and before != now:
+    best = progress and progress.best_under(before)
+    if best and before != now:
         _log.warning(
-            "%s. Later evaluations must beat the best so far, of iteration %d, which was scored "
-            "the old way.",
-            "; ".join(map(str, differences(before, now, "evaluation"))),
-            progress.best_iteration,
+            "%s. Later evaluations are compared only with those that are scored this way. The best "
+            "under the old way, of iteration %d, stays pinned.",
+            redacted("; ".join(map(str, differences(before, now, "evaluation")))),
+            best.iteration,
         )

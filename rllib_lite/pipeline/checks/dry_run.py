@@ -5,11 +5,12 @@ from typing import TypedDict
 
 from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
-from rllib_lite.errors import BusyError
+from rllib_lite.errors import BusyError, redacting_errors
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.checks.admission import admit, check_folder
 from rllib_lite.pipeline.checks.trial import try_episode, try_out
 from rllib_lite.pipeline.datasets import first_problem, is_still_given, prepare_data, problem_counts
+from rllib_lite.pipeline.dependencies import Dependencies
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
@@ -29,16 +30,20 @@ class DryRun(TypedDict):
     """Estimated bytes on a language model's device, by what takes them."""
 
 
+@redacting_errors()
 def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool = True) -> DryRun:
     """Makes the checks of `open_run`. The problems are read into a temporary folder."""
-    trial = try_out(config, storage := storage_at(run_dir))
+    storage = storage_at(run_dir)
+    dependencies = Dependencies.of(config)
+    trial = try_out(config, storage)
     Loggers(config.loggers)
     check_folder(storage)
     if storage.is_held():
         raise BusyError(
             f"{storage.root} is in use by another process. Wait for it, or use another folder"
         )
-    admit(history := History(storage), config, trial, origin, is_named)
+    history = History(storage)
+    admit(history, config, trial, dependencies, origin, is_named=is_named)
     with tempfile.TemporaryDirectory() as folder:
         data, kept = (history.data, storage) if history.has_begun else (None, storage_at(folder))
         if data is None or not is_still_given(storage, config, data):

@@ -35,7 +35,10 @@ def check_sizes(config: Config, sizes: Sizes) -> None:
     if not (config.env.problems or evaluation.problems):
         for key in ("episodes", "final_episodes"):
             count = getattr(evaluation, key)
-            sizes[f"evaluation.{key} is {count:,}"] = count * RESULT_BYTES
+            names = f"evaluation.{key} is {count:,}"
+            if evaluation.samples > 1:
+                names += f" and evaluation.samples is {evaluation.samples:,}"
+            sizes[names] = count * evaluation.samples * RESULT_BYTES
     check_total(config, sizes)
 
 

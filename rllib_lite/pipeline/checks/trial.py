@@ -17,13 +17,11 @@ from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import EnvError, InputError
 from rllib_lite.pipeline.checks.limits import check_sizes
-from rllib_lite.pipeline.identity import code_in
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.problems.table import Problem
 from rllib_lite.spaces import Spaces, space_to_json
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
-from rllib_lite.user_code import Code
 
 _log = logging.getLogger(__name__)
 _REPEATS, _REPEAT_SECONDS = 3, 1
@@ -35,7 +33,6 @@ _TRYING = threading.Lock()
 class Trial:
     factory: EnvFactory
     traits: Traits
-    code: Code
 
     @property
     def both_spaces(self) -> Spaces | None:
@@ -59,7 +56,7 @@ def look_at_environment(config: Config) -> Trial:
         contextlib.closing((factory.for_evaluation or factory).make()) as env,
     ):
         traits = Traits(getattr(env, "observation_space", None), getattr(env, "action_space", None))
-    return Trial(factory, traits, code_in(config, factory))
+    return Trial(factory, traits)
 
 
 def try_out(config: Config, storage: Storage | None = None) -> Trial:
@@ -72,7 +69,7 @@ def try_out(config: Config, storage: Storage | None = None) -> Trial:
     with _TRYING, contextlib.suppress(EnvError):
         source.check(traits := agent_for(config).try_out(factory))
     check_sizes(config, agent_for(config).sizes(traits) | source.sizes(traits))
-    return Trial(factory, traits, code_in(config, factory))
+    return Trial(factory, traits)
 
 
 def try_episode(config: Config, factory: EnvFactory, problem: Problem | None) -> None:

@@ -74,10 +74,10 @@ class Dyna:
         iteration = data.checkpoint.next_iteration
         real = [file for own in (*run.store.earlier_batches, data.batches) for file in own]
         fitted = call(fit, iteration, run.cache, learners, data.checkpoint.state, real)
-        checkpoint = data.checkpoint.model_copy(update={"state": fitted.state})
+        checkpoint = data.checkpoint.with_state(fitted)
         data = replace(data, checkpoint=checkpoint, others={"fit": fitted})
         if self._trains_on == "imagined":
-            imagined = call(imagine, iteration, run.cache, learners, fitted.state, real)
+            imagined = call(imagine, iteration, run.cache, learners, fitted.weights, real)
             others = {**data.others, "imagine": imagined}
             return replace(data, batches=[imagined.batch], others=others)
         return data if self._trains_on == "real" else replace(data, batches=[])
@@ -90,7 +90,7 @@ def fit(
     iteration: int,
     cache: StageCache,
     learners: Handle[LearnerRole],
-    state: File,
+    state: tuple[File, ...],
     real: Sequence[File],
 ) -> Trained:
     """Fit the dynamics in `state` to the `real` batches."""
@@ -98,22 +98,22 @@ def fit(
     def make() -> Trained:
         return learners.first(lambda learner: _worker(learner).fit(iteration, state, real))
 
-    return cache.once(Trained, cache.key("fit", (state, *real)), iteration, make)
+    return cache.once(Trained, cache.key("fit", (*state, *real)), iteration, make)
 
 
 def imagine(
     iteration: int,
     cache: StageCache,
     learners: Handle[LearnerRole],
-    state: File,
+    weights: File,
     real: Sequence[File],
 ) -> Imagined:
-    """Play the policy in `state` inside its own dynamics, from `real` observations."""
+    """Play the policy in `weights` inside its own dynamics, from `real` observations."""
 
     def make() -> Imagined:
-        return learners.first(lambda learner: _worker(learner).imagine(iteration, state, real))
+        return learners.first(lambda learner: _worker(learner).imagine(iteration, weights, real))
 
-    key = cache.key("imagine", (state, *real))
+    key = cache.key("imagine", (weights, *real))
     return cache.once(Imagined, key, iteration, make)
 
 

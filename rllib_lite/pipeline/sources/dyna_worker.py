@@ -7,8 +7,8 @@ from rllib_lite.pipeline.sources.fitting import Transitions, fit
 from rllib_lite.pipeline.sources.imagination import imagine
 from rllib_lite.policies.policy import Policy, seeded
 from rllib_lite.seeds import derive_seed
-from rllib_lite.storage.checkpoints import read_state
-from rllib_lite.storage.layout import fitted_name, imagined_name
+from rllib_lite.storage.checkpoints import read_weights
+from rllib_lite.storage.layout import fitted_names, imagined_name
 from rllib_lite.storage.records import File, Imagined, Trained
 from rllib_lite.workers.learner import LearnerRole
 
@@ -18,15 +18,15 @@ class DynaWorker:
         self._learner, self._config, self._storage = learner, learner.config, learner.storage
         self._transitions: dict[File, Transitions] = {}
 
-    def fit(self, iteration: int, state: File, real: Sequence[File]) -> Trained:
+    def fit(self, iteration: int, state: tuple[File, ...], real: Sequence[File]) -> Trained:
         config, policy = self._config, self._learner.change(state).learner.policy
         assert config.dynamics and isinstance(policy, Policy) and policy.dynamics_model
         data, seed = self._read(real, policy), derive_seed(config.seed, "fit", iteration)
         metrics = fit(policy.dynamics_model, data, config.dynamics, seed)
-        return self._learner.save(fitted_name(iteration), iteration, {**metrics})
+        return self._learner.save(fitted_names(iteration), iteration, {**metrics})
 
-    def imagine(self, iteration: int, state: File, real: Sequence[File]) -> Imagined:
-        policy = self._learner.agent.stored_policy(read_state(self._storage, state))
+    def imagine(self, iteration: int, weights: File, real: Sequence[File]) -> Imagined:
+        policy = self._learner.agent.stored_policy(read_weights(self._storage, weights))
         with seeded(derive_seed(self._config.seed, "model in imagination", iteration)):
             batch = imagine(self._config, policy, self._read(real, policy).obs.numpy(), iteration)
         reward = float(batch.steps["reward"].mean())

@@ -11,7 +11,7 @@ from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced
 from rllib_lite.pipeline.stages import Call, Collection, collect, filter, persist
 from rllib_lite.spaces import Spaces, SpaceTree
-from rllib_lite.storage.records import Collected, Persisted, Selection
+from rllib_lite.storage.records import Collected, Persisted, Selection, Trained
 
 _log = logging.getLogger(__name__)
 
@@ -64,9 +64,11 @@ class Rollouts:
 
     def look_ahead(self, run: Run, outcome: Outcome) -> None:
         if not outcome.selection.why_empty:  # A run may stop after an iteration that was skipped.
-            self._collect_early(run, outcome.collected, state=outcome.trained.state)
+            self._collect_early(run, outcome.collected, outcome.trained)
 
-    def _collect_early(self, run: Run, collected: Sequence[Collected], **changes: object) -> None:
+    def _collect_early(
+        self, run: Run, collected: Sequence[Collected], trained: Trained | None = None
+    ) -> None:
         """Have the collectors begin on the next batch, as soon as its weights are known.
 
         Nothing is recorded. The next collect stage makes the same call, and finds it under way.
@@ -74,5 +76,5 @@ class Rollouts:
         following = collected[-1].iteration + 1
         # Collecting again would write over the files of a stage that is recorded.
         if following <= self._config.iterations and not run.store.has_recorded(following):
-            checkpoint = run.next_checkpoint(collected, **changes).for_collectors()
+            checkpoint = run.next_checkpoint(collected, trained).for_collectors()
             run.workers.collectors.send_early(Collection(checkpoint, 0, run.training_problems))

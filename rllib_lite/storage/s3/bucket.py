@@ -1,20 +1,21 @@
 """Requests to an S3 bucket: their credentials, their retries, and what a refusal means."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
 import random
 import re
-import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from rllib_lite.errors import InputError, StoreError
 from rllib_lite.import_strings import require_extra
+from rllib_lite.storage.s3.credentials import Profile, store_options
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,17 +25,15 @@ _SLOWEST_BYTES_PER_SECOND = 2**18
 _LEAST_PART, _MOST_PARTS, _PARTS_AT_ONCE = 2**23, 9000, 4
 _DIGEST = "sha256"
 """A key of an object's metadata. It tells our own write from another's, and spares downloads."""
-_CREDENTIALS = (
-    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
-    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
-    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
-    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
-)
-_ADVICE = {
+_ADVICE: dict[int | None, str] = {
     403: "Check the AWS_* credentials, and their rights to list, get, put and delete there",
     404: "Create the bucket, or check its name",
     501: "The store must have conditional writes",
 }
+_EXPIRED_ADVICE = (
+    "Nothing is damaged. Renew the credentials and run the same command. Those of AWS_PROFILE are "
+    "renewed while a run goes on, and those in variables cannot be"
+)
 
 
 class Meta(NamedTuple):
@@ -46,6 +45,10 @@ class Meta(NamedTuple):
 
 class _Conflict(Exception):
     """A conditional write found another version."""
+
+
+class _UploadFailed(Exception):
+    """A request of a multipart upload failed. Its text is the store's answer."""
 
 
 class Bucket:
@@ -82,24 +85,43 @@ class Bucket:
         return self._request(key, read, size)
 
     def put(self, key: str, path: Path, digest: str, allowed: Callable[[], None]) -> None:
-        """In parts, which nobody sees before the last request."""
+        """Upload `path` in parts, which nobody sees before the last request.
+
+        `allowed` raises if the object may no longer be replaced. It is called before that request.
+        """
         import obstore
 
-        part = max(_LEAST_PART, path.stat().st_size // _MOST_PARTS)
+        size = path.stat().st_size
+        part_size = max(_LEAST_PART, size // _MOST_PARTS)
+
+        def is_there() -> bool:
+            found = self.head(key)
+            return found is not None and (found.size, found.digest) == (size, digest)
 
         def write(_: object) -> None:
-            store = _store(self.name, part * _PARTS_AT_ONCE, retries=3)
+            store = _store(self.name, part_size * _PARTS_AT_ONCE, retries=3)
             writer = obstore.open_writer(
                 store,
                 key,
                 attributes={_DIGEST: digest},
-                buffer_size=part,
+                buffer_size=part_size,
                 max_concurrency=_PARTS_AT_ONCE,
             )
             with path.open("rb") as file:
-                shutil.copyfileobj(file, writer, part)
+                for part in iter(functools.partial(file.read, part_size), b""):
+                    with _uploading():
+                        writer.write(part)
             allowed()
-            writer.close()
+            try:
+                with _uploading():
+                    writer.close()
+            except _UploadFailed:
+                # S3 answers 404 for a completed upload as for an aborted one.
+                if is_there():
+                    return
+                raise
+            if not is_there():
+                raise _UploadFailed("the object is not there after its upload")
 
         self._request(key, write)
 
@@ -154,31 +176,42 @@ class Bucket:
         """None if there is no such object."""
         from obstore import exceptions
 
-        started, pause, is_told = time.monotonic(), 0.05, False
+        started = time.monotonic()
+        pause = 0.05
+        is_told = False
+        has_renewed_credentials = False
         while True:
             store = _store(self.name, size)
             try:
                 result = call(store)
-                self.is_known, self._is_given_up = True, False
+                self.is_known = True
+                self._is_given_up = False
                 return result
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
                 raise _Conflict from None
-            except (exceptions.BaseError, FileNotFoundError) as error:
+            except (exceptions.BaseError, FileNotFoundError, _UploadFailed) as error:
                 status, cause = _cause(error)
                 if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in cause:
                     self.is_known = True
                     return None
-            where, waited = f"s3://{self.name}/{key}", time.monotonic() - started
+                if isinstance(error, _UploadFailed) and status == 404 and "Bucket" not in cause:
+                    status = None  # The store has dropped the upload, so it is begun again.
+            where = f"s3://{self.name}/{key}"
+            waited = time.monotonic() - started
             kind = StoreError if self.is_known else InputError
-            if (
-                status
-                and status not in (408, 409, 429)
-                and (status < 500 or status == 501)
-                and "Timeout" not in cause
-            ):
+            profile = store.credential_provider
+            if isinstance(profile, Profile):
+                cause = profile.failure or cause
+                if status in (400, 401, 403) and not has_renewed_credentials:
+                    has_renewed_credentials = True  # Another program may have rewritten it.
+                    _client.cache_clear()
+                    continue
+            if _is_final(status, cause):
                 advice = _ADVICE.get(
                     status, "Check AWS_REGION, AWS_ENDPOINT_URL and the credentials"
                 )
+                if "Expired" in cause:
+                    advice = _EXPIRED_ADVICE
                 raise (InputError if status == 501 else kind)(
                     f"the store refuses {where} ({cause}). {advice}"
                 )
@@ -195,6 +228,22 @@ class Bucket:
                 )
                 is_told = True
             time.sleep((pause := min(2 * pause, 4)) * random.SystemRandom().uniform(0.5, 1))
+
+
+@contextlib.contextmanager
+def _uploading() -> Iterator[None]:
+    """obstore's writer raises plain `OSError`s, which would pass for faults of the local disk."""
+    try:
+        yield
+    except OSError as error:
+        raise _UploadFailed(str(error)) from None
+
+
+def _is_final(status: int | None, cause: str) -> bool:
+    """Whether the store would give the same answer however long we waited."""
+    if status is None or status in (408, 409, 429) or "Timeout" in cause:
+        return False
+    return status < 500 or status == 501
 
 
 def _outage_seconds() -> float:
@@ -233,25 +282,22 @@ def _client(
     from obstore import exceptions
     from obstore.store import S3Store
 
-    given = {name: value.lower() for name, value in settings if value}
-    is_chosen = given.get("AWS_EC2_METADATA_DISABLED") == "false"
-    is_public = given.get("AWS_SKIP_SIGNATURE") in ("true", "1")
-    # With none of these, obstore would ask the cloud's metadata address.
-    if not (is_chosen or is_public or any(given.keys() >= {*own} for own in _CREDENTIALS)):
-        raise InputError(
-            f"s3://{bucket} needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. "
-            "For a profile, `aws configure export-credentials` prints them. To take "
-            "an EC2 instance's role from its metadata address, set AWS_EC2_METADATA_DISABLED=false"
-        )
-    endpoints = [value for name, value in given.items() if name.startswith("AWS_ENDPOINT")]
-    if not all(re.match(r"https?://[\w\[][^\s@]*$", own) for own in endpoints):
+    variables = {name: value for name, value in settings if value}
+    access = store_options(bucket, variables)
+    endpoints = [value for name, value in variables.items() if name.startswith("AWS_ENDPOINT")]
+    if "endpoint" in access:
+        endpoints.append(access["endpoint"])
+    endpoints = [endpoint.lower() for endpoint in endpoints]
+    if not all(re.match(r"https?://[\w\[][^\s@]*$", endpoint) for endpoint in endpoints):
         raise InputError("AWS_ENDPOINT_URL is no address; give one such as https://s3.example.com")
     options: Any = {
         "allow_http": any(own.startswith("http://") for own in endpoints),
         "timeout": timedelta(seconds=seconds),
     }
     try:
-        return S3Store(bucket, client_options=options, retry_config={"max_retries": retries})
+        return S3Store(
+            bucket, client_options=options, retry_config={"max_retries": retries}, **access
+        )
     except exceptions.BaseError as error:
         raise InputError(f"the AWS_* variables cannot be used ({type(error).__name__})") from None
 

@@ -2,28 +2,30 @@
 
 import contextlib
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from rllib_lite.errors import InputError
+from rllib_lite.machine_cache import CACHE_VARIABLE, cache_root
 from rllib_lite.storage.local import digest_of, explaining_writes
 from rllib_lite.storage.records import File
 
-FOLDER_VARIABLE, SIZE_VARIABLE = "RLLIB_LITE_CACHE_DIR", "RLLIB_LITE_CACHE_GIB"
+SIZE_VARIABLE = "RLLIB_LITE_CACHE_GIB"
 IN_USE_SECONDS = 30
 """A file stays at least so long after it was handed out, so that it can be opened."""
 _DRAFT_SECONDS = 86_400
+_CACHED_FILE = re.compile(r"[0-9a-f]{64}(\.\w+)?|[0-9a-f]{16}\.tmp")
 
 
 def cache_folder(name: str) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rllib-lite")
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or usual).absolute() / name
+    folder = cache_root() / name
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"cannot use {folder}: {error.strerror}; set {FOLDER_VARIABLE}") from None
+        raise InputError(f"cannot use {folder}: {error.strerror}; set {CACHE_VARIABLE}") from None
     return folder
 
 
@@ -64,9 +66,11 @@ class Cache:
         return cache_folder("files") / f"{file.digest}{PurePosixPath(file.path).suffix}"
 
     def _trim(self, folder: Path) -> None:
-        """The least recently used go first."""
+        """Delete the least recently used of our files. The user may keep others there."""
         found, now = [], time.time()
         for entry in os.scandir(folder):
+            if not (_CACHED_FILE.fullmatch(entry.name) and entry.is_file()):
+                continue
             with contextlib.suppress(FileNotFoundError):
                 found.append((entry.stat().st_mtime, max(entry.stat().st_size, 4096), entry.name))
         total = sum(size for _, size, _ in found)

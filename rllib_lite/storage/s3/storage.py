@@ -141,6 +141,13 @@ class S3Storage:
         # Not by its children, since some stores go on listing a folder that has been emptied.
         return sorted({name.partition("/")[0] for name in self._bucket.listing(self._key(folder))})
 
+    def files(self, folder: str = "") -> Iterator[str]:
+        for name in sorted(self._bucket.listing(self._key(folder))):
+            yield f"{folder}/{name}" if folder else name
+
+    def remove_if_empty(self, folder: str) -> None:
+        """A bucket has no folders."""
+
     def remove(self, *names: str) -> None:
         keys = [self._key(name) for name in names]
         folders = [key for key in keys if not Path(key).suffix or key == self.root.key]

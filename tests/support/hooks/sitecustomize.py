@@ -15,7 +15,7 @@ reached = []
 
 
 def kill_at_boundary(event, arguments):
-    if event not in ("os.rename", "open", "shutil.rmtree") or arguments[0] == ORDER:
+    if event not in ("os.rename", "open", "os.rmdir") or arguments[0] == ORDER:
         return
     if not reached and os.access(ORDER, os.F_OK):
         if event == "open" and not arguments[2] & os.O_APPEND:

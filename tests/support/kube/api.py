@@ -35,7 +35,7 @@ RAY_CLUSTERS = {
 
 
 @contextlib.contextmanager
-def api_server(folder):
+def api_server(folder, definition=RAY_CLUSTERS):
     """Gives a client. `folder`/kubeconfig has the contexts `admin` and `nobody`."""
     etcd, peer, port = (free_port() for _ in range(3))
     key = rsa.generate_private_key(65537, 2048).private_bytes(
@@ -82,5 +82,5 @@ def api_server(folder):
                 return client
 
         client = eventually(connect)
-        kubernetes.client.ApiextensionsV1Api(client).create_custom_resource_definition(RAY_CLUSTERS)
+        kubernetes.client.ApiextensionsV1Api(client).create_custom_resource_definition(definition)
         yield client

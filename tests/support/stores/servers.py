@@ -70,7 +70,7 @@ class StandIn(_Server):
     """One bucket in memory, which lists 50 keys to a page."""
 
     def __init__(self):
-        self.objects, self.lock = {}, threading.Lock()
+        self.objects, self.uploads, self.lock = {}, {}, threading.Lock()
         super().__init__()
 
     def answer(self, request):
@@ -79,6 +79,8 @@ class StandIn(_Server):
         if bucket != BUCKET:
             return error(404, "NoSuchBucket")
         with self.lock:
+            if "upload" in url.query.partition("prefix=")[0]:
+                return self._upload(key, request, dict(parse_qsl(url.query)))
             if request.command == "POST":
                 keys = re.findall("<Key>(.*?)</Key>", request.body.decode())
                 gone = [f"<Deleted><Key>{own}</Key></Deleted>" for own in keys]
@@ -99,6 +101,22 @@ class StandIn(_Server):
                 headers | {"content-range": f"bytes {first}-{last}/{len(body)}"},
                 body[first : last + 1],
             )
+
+    def _upload(self, key, request, query):
+        """One request of a multipart upload."""
+        if "uploadId" not in query:
+            self.uploads[name := os.urandom(8).hex()] = request.headers, {}
+            return 200, {}, f"<Result><UploadId>{name}</UploadId></Result>".encode()
+        if query["uploadId"] not in self.uploads:
+            return error(404, "NoSuchUpload")
+        if request.command == "PUT":
+            self.uploads[query["uploadId"]][1][int(query["partNumber"])] = request.body
+            return 200, {"etag": f'"{query["partNumber"]}"'}, b""
+        headers, parts = self.uploads.pop(query["uploadId"])
+        if request.command == "DELETE":
+            return 204, {}, b""
+        _, etag, _ = self._put(key, headers, b"".join(parts[number] for number in sorted(parts)))
+        return 200, {}, f"<Result><ETag>{etag['etag']}</ETag></Result>".encode()
 
     def _put(self, key, asked, body):
         etag = self.objects[key][0]["etag"] if key in self.objects else None

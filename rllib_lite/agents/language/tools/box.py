@@ -16,6 +16,7 @@ from rllib_lite.envs.text.calls import Call, Calls, Failure
 from rllib_lite.envs.text.messages import Message
 from rllib_lite.errors import InputError
 from rllib_lite.import_strings import import_callable
+from rllib_lite.redaction import redacted
 
 COUNTS = ("tool_calls", "malformed_calls", "unknown_calls", "failed_calls")
 _PROBLEM = "problem"
@@ -102,7 +103,7 @@ class Toolbox:
                 text := _as_text(result if isinstance(result, str) else result()), Failure
             ):
                 counts["failed_calls"] += 1
-                text = f"Error: {type(text.error).__name__}: {text.error}"
+                text = redacted(f"Error: {type(text.error).__name__}: {text.error}")
             text = text[: self._most_chars] + " [cut off]" * (len(text) > self._most_chars)
             text = text.encode(errors="replace").decode()
             messages.append({"role": "tool", "name": call.name if call else "", "content": text})

@@ -30,11 +30,15 @@ Code = Mapping[str, SourceFile]
 """By module, so that a project can move."""
 
 
-def code_of(modules: Iterable[str]) -> Code:
-    """`modules`, and all that they import, at any depth, from outside the installed packages."""
+def code_of(modules: Iterable[str], used: Iterable[str] = ()) -> Code:
+    """`modules`, and all that they import, at any depth, from outside the installed packages.
+
+    The modules that are `used` count like imported ones.
+    """
     look_in_working_directory()
     named, found = set(modules), dict[str, SourceFile]()
-    waiting, seen = sorted(named), set(named)
+    seen = named | set(filter(None, used))
+    waiting = sorted(seen)
     for name in waiting:
         if not (spec := _find(name)) or not spec.has_location:
             continue
@@ -54,11 +58,12 @@ def digests_of(code: Code) -> dict[str, str]:
     return {name: file.digest for name, file in sorted(code.items())}
 
 
-def changed_files(code: Code, known: Mapping[str, str]) -> str:
-    """Their paths, for a message, or nothing."""
-    return ", ".join(
-        str(own.path) for name, own in code.items() if known.get(name, own.digest) != own.digest
-    )
+def imported_by(script: Path) -> list[str]:
+    """Every name that may be a module which the file `script` imports."""
+    try:
+        return list(_imports(script.read_bytes(), ""))
+    except OSError:
+        return []
 
 
 def is_unchanged(code: Code) -> bool:

@@ -1,0 +1,154 @@
+"""Finding credentials that are written out in a config. docs/secrets.md states the rules.
+
+A new config with one is refused. A stored run may have one, and its value is then masked.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rllib_lite.arguments.placeholders import (
+    LITERAL,
+    SECRET,
+    Key,
+    Settings,
+    arguments_in,
+    dotted,
+    is_argument,
+    map_arguments,
+    secret_names,
+    texts_in,
+)
+from rllib_lite.redaction import MASK, URL_PASSWORD, hide
+
+_CREDENTIAL_NAME = re.compile(
+    r"""(^|_)(
+        passwords? | passwd | passphrase | pwd | secrets? | authorization | bearer | cookie
+        | (api|access|secret|private|auth|licen[sc]e|subscription|account|signing)_?keys?
+        | (api|access|auth|oauth|bearer|refresh|session|security|bot|hf|hub|github)_?tokens?
+    )$ | ^token$""",
+    re.VERBOSE,
+)
+"""Any text under such a name is a credential."""
+_DOUBTFUL_NAME = re.compile(r"(^|_)(keys?|tokens?|auth|pass|credentials?)$")
+"""Text under such a name is a credential if it looks like one."""
+_ORDINARY_NAME = re.compile(
+    r"""(^|_)(
+        (pad|eos|bos|unk|sep|cls|mask|start|end|stop|special)_tokens?
+        | (sort|obs|observation|action|reward|info|state|goal|cache|primary|group|partition)_keys?
+    )$""",
+    re.VERBOSE,
+)
+_RANDOM_TEXT = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+/=.:-]{12,}|[A-Za-z+/=-]{20,}", re.ASCII)
+_FILE_NAME = re.compile(r".*\.[a-z]{2,5}|[/~.].*")
+_CREDENTIALS_IN_TEXT = (
+    URL_PASSWORD,
+    re.compile(
+        r"(?i)(^|[?&;\s])(password|pwd|secret|token|(api|access|account)[_-]?(key|token))="
+        r"(?!\$\{)(?P<password>[^&;\s]+)"
+    ),
+    re.compile(r"^Bearer (?!\$\{)(?P<password>\S{8,})$"),
+    re.compile(r"^(?P<password>(sk-|ghp_|hf_|xox[bp]-)(?=.*[A-Z0-9])[\w-]{24,})$"),
+)
+"""These are credentials under any name. The group `password` is the part to keep secret."""
+
+
+def refuse_credentials(settings: Settings) -> None:
+    """Raise `ValueError`, with the line to write instead, if `settings` hold a credential."""
+    for key, text in texts_in(settings):
+        if is_argument(key, settings):
+            _check_argument(key, text)
+        elif "${secret:" in text:
+            raise ValueError(
+                f"{dotted(key)} has a ${{secret:NAME}}, which works only among the arguments of "
+                "your own code: env.kwargs, a wrapper's, model.kwargs and your algorithm's settings"
+            )
+        elif key[-1] != "system_prompt" and URL_PASSWORD.search(text):
+            raise ValueError(
+                f"{dotted(key)} is an address with a password, which would be stored with the "
+                "run; leave the password out"
+            )
+
+
+def hide_credentials(settings: Settings) -> None:
+    """From now on, mask this config's secrets in all that this process stores or shows."""
+    for key, text in arguments_in(settings).items():
+        for credential in credentials_in(key, text):
+            hide(credential)
+    for name in secret_names(settings):
+        hide(os.environ.get(name, ""))
+
+
+def without_credentials(settings: Settings) -> dict[str, Any]:
+    """A copy of a stored run's settings with a mask in place of each credential."""
+    return map_arguments(settings, lambda key, text: _replaced(key, text, MASK))
+
+
+def credentials_in(key: Key, text: str) -> Iterator[str]:
+    """The parts of the argument `text` that are credentials."""
+    if LITERAL.fullmatch(text) or not text.strip():
+        return
+    if not SECRET.search(text) and _is_named_as_credential(key, text):
+        yield text
+        return
+    for pattern in _CREDENTIALS_IN_TEXT:
+        for match in pattern.finditer(text):
+            yield match["password"]
+
+
+def _is_named_as_credential(key: Key, text: str) -> bool:
+    name = _snake_case_name(key)
+    if _CREDENTIAL_NAME.search(name):
+        return True
+    if not _DOUBTFUL_NAME.search(name) or _ORDINARY_NAME.search(name):
+        return False
+    return bool(_RANDOM_TEXT.fullmatch(text)) and not _FILE_NAME.fullmatch(text)
+
+
+def _snake_case_name(key: Key) -> str:
+    """The last name in `key`, so that apiKey, X-Api-Key and API_KEY all end in api_key."""
+    name = next(part for part in reversed(key) if isinstance(part, str))
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+    return re.sub(r"[\W_]+", "_", name).lower().strip("_")
+
+
+def _replaced(key: Key, text: str, replacement: str) -> str:
+    for credential in credentials_in(key, text):
+        # The last occurrence, since a password may equal the user's name before it.
+        before, found, after = text.rpartition(credential + "@")
+        if found:
+            text = f"{before}{replacement}@{after}"
+        else:
+            text = text.replace(credential, replacement)
+    return text
+
+
+def _check_argument(key: Key, text: str) -> None:
+    if LITERAL.fullmatch(text):
+        return
+    if re.search(r"\$\{(secret|literal)\b", SECRET.sub("", text)):
+        raise ValueError(
+            f"{dotted(key)} has a placeholder that cannot be read; write ${{secret:NAME}} with the "
+            "name of an environment variable, or ${literal:TEXT} as the whole value"
+        )
+    credential = next(credentials_in(key, text), None)
+    if credential is None:
+        return
+    name = next(part for part in reversed(key) if isinstance(part, str))
+    variable = _snake_case_name(key).upper()
+    if credential != text:
+        variable += "_SECRET"
+    if not SECRET.fullmatch(f"${{secret:{variable}}}"):
+        variable = "MY_SECRET"
+    value = _replaced(key, text, f"${{secret:{variable}}}")
+    lines = [
+        f"{dotted(key)} looks like a credential, which would be stored with the run. Put it into "
+        f"the environment variable {variable}, and write",
+        f"    {name}: {json.dumps(value)}",
+    ]
+    if all(isinstance(part, str) for part in key):
+        lines += ["or on the command line", f"    '{dotted(key)}={value}'"]
+    lines.append("If it is no credential, write ${literal:TEXT} with your text in place of TEXT")
+    raise ValueError("\n".join(lines))

@@ -1,0 +1,145 @@
+"""Upgrading what earlier releases stored, at the moment when it is read.
+
+Each migration is a pure function from one format version to the next, on JSON values. The rest
+of the package sees only the current formats, and stored files are never rewritten.
+
+To change a format, add a function to the end of its list, and a sample to tests/samples.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+Json = dict[str, Any]
+
+
+# Configs
+
+
+def _config_1_to_2(settings: Json) -> Json:
+    """Write out the defaults that version 2 changed, so that the run keeps its meaning."""
+    cluster = settings.get("cluster")
+    if isinstance(cluster, Mapping) and isinstance(cluster.get("kuberay"), Mapping):
+        kuberay = {"token_auth": False, **cluster["kuberay"]}
+        settings = settings | {"cluster": {**cluster, "kuberay": kuberay}}
+    return settings
+
+
+_CONFIG_MIGRATIONS = [_config_1_to_2]
+CONFIG_VERSION = len(_CONFIG_MIGRATIONS) + 1
+
+
+def current_config(settings: Mapping[str, Any]) -> Json:
+    """A config's settings in the current format. One that states no version is current."""
+    version = settings.get("version")
+    upgraded = dict(settings)
+    if type(version) is not int or not 1 <= version < CONFIG_VERSION:
+        return upgraded
+    for migrate in _CONFIG_MIGRATIONS[version - 1 :]:
+        upgraded = migrate(upgraded)
+    return upgraded | {"version": CONFIG_VERSION}
+
+
+# The journal. A migration gets an entry, and the `run` entry that was in force when it was written.
+
+
+def _entry_1_to_2(entry: Json, run: Json) -> Json:
+    if entry["kind"] == "run":
+        return {"uses_bounds": False, **entry}
+    return entry
+
+
+def _entry_2_to_3(entry: Json, run: Json) -> Json:
+    """A checkpoint names several files, and there is a best one for each way of evaluating."""
+    if entry["kind"] == "stage":
+        return entry | {"result": _with_manifest(entry["result"])}
+    if entry["kind"] != "iteration":
+        return entry
+    progress = dict(entry["progress"])
+    progress["checkpoint"] = _with_manifest(progress["checkpoint"])
+    best = {
+        "yardstick": _yardstick(progress.pop("yardstick", ""), run),
+        "iteration": progress.pop("best_iteration", None),
+        "score": progress.pop("best_return", None),
+        "stale_evaluations": progress.pop("stale_evaluations", 0),
+    }
+    if progress.get("eval_return") is not None:
+        progress["yardstick"] = best["yardstick"]
+    has_best = best["iteration"] is not None and best["score"] is not None
+    if has_best and (not run.get("champion") or _is_truly_best(entry, best)):
+        progress["bests"] = [best]
+    return entry | {"progress": progress}
+
+
+def _with_manifest(record: Json) -> Json:
+    """Until version 3, the one file `state` held the learner's state beside the weights."""
+    if "state" not in record:
+        return record
+    others = {name: value for name, value in record.items() if name != "state"}
+    return others | {"weights": record["state"], "learner": []}
+
+
+def _yardstick(changed_settings: str, run: Json) -> Json:
+    """Version 2 kept, as JSON text, only some evaluation settings that were not the defaults."""
+    evaluation = run.get("config", {}).get("evaluation", {})
+    return {
+        "best_by": "return",
+        "lower_is_better": False,
+        "samples": 1,
+        "env": {},
+        "episodes": evaluation.get("episodes", 10),
+        "deterministic": evaluation.get("deterministic", True),
+        "max_episode_steps": evaluation.get("max_episode_steps"),
+        **json.loads(changed_settings or "{}"),
+    }
+
+
+def _is_truly_best(entry: Json, best: Json) -> bool:
+    """Until version 3, a champion called its last checkpoint the best, whatever it had scored."""
+    metrics = entry["metrics"] or {}
+    return metrics.get(f"eval_{best['yardstick']['best_by']}") == best["score"]
+
+
+_JOURNAL_MIGRATIONS = [_entry_1_to_2, _entry_2_to_3]
+JOURNAL_VERSION = len(_JOURNAL_MIGRATIONS) + 1
+
+
+def current_entries(entries: Iterable[Json]) -> Iterator[Json]:
+    """A journal's entries in the current format. `entries` must include those of the kind `run`.
+
+    From version 3 on, each entry states its version. Before that, only `run` entries did.
+    """
+    run: Json = {}
+    for entry in entries:
+        if entry["kind"] == "run":
+            run = entry
+        version = entry.get("version") or run.get("version") or JOURNAL_VERSION
+        for migrate in _JOURNAL_MIGRATIONS[version - 1 :]:
+            entry = migrate(entry, run)
+        yield entry | {"version": max(version, JOURNAL_VERSION)}
+
+
+# Checkpoints. A migration gets the description of the policy that a weights file carries.
+
+
+def _policy_1_to_2(policy: Json) -> Json:
+    return policy
+
+
+def _policy_2_to_3(policy: Json) -> Json:
+    """Versions 1 and 2 said how a policy acts by leaving keys out."""
+    if "language" in policy:
+        return {"rounded": False, **policy}
+    implied = {"uses_bounds": False, "action_mask": False, "compiled": False, "head": "usual"}
+    return implied | policy
+
+
+_CHECKPOINT_MIGRATIONS = [_policy_1_to_2, _policy_2_to_3]
+CHECKPOINT_VERSION = len(_CHECKPOINT_MIGRATIONS) + 1
+
+
+def current_policy(policy: Json, version: int) -> Json:
+    """The description of the policy in a checkpoint of `version`, in the current format."""
+    for migrate in _CHECKPOINT_MIGRATIONS[version - 1 :]:
+        policy = migrate(policy)
+    return policy

@@ -1,0 +1,142 @@
+"""Which folder a run lives in, when the user names none."""
+
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from rllib_lite.config import Config
+from rllib_lite.config.loading import stored_config
+from rllib_lite.config.section import NAME_PATTERN
+from rllib_lite.errors import InputError
+from rllib_lite.pipeline.dependencies import Dependencies, in_words
+from rllib_lite.pipeline.identity import data_digests, fingerprint, identity_of
+from rllib_lite.pipeline.origins import has_start_of, is_origin
+from rllib_lite.pipeline.steering import setting_changes
+from rllib_lite.storage import storage_at
+from rllib_lite.storage.history import History, read_entries
+from rllib_lite.storage.places import Place, followed, inside, place
+
+_log = logging.getLogger(__name__)
+RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
+
+
+def runs_folder() -> Place:
+    return place(os.environ.get(RUNS_VARIABLE) or "runs")
+
+
+def inside_runs_folder(name: str, key: str) -> Place:
+    """The folder that a form's field `key` names. It cannot lead out of the runs folder."""
+    path = runs_folder() / name
+    if not all(re.fullmatch(NAME_PATTERN, part) for part in name.split("/")):
+        raise InputError(
+            f"{key} is {name!r}; name a folder inside {runs_folder()} with up to 80 letters, "
+            "digits, dots, dashes and underscores, a letter or digit first"
+        )
+    if inside(path.resolve(), runs_folder().resolve()) is None:
+        raise InputError(f"{key} is {name!r}, a link that leaves {runs_folder()}; give another")
+    return path
+
+
+def default_run_dir(
+    config: Config, origin: Place | None = None, dependencies: Dependencies | None = None
+) -> Place:
+    """The folder of the run that this command began earlier, or else a new one.
+
+    Runs are known by what their journals say, so it does not matter how a folder's name was made.
+    `origin` is what `--from` names.
+    """
+    folder = runs_folder()
+    digests = data_digests(config)
+    origin = origin and followed(origin).resolve()
+    identity = identity_of(config, digests, _portable_name(origin))
+    usual = folder / f"{config.name}-{identity[:8]}"
+
+    def begins_alike(run_dir: Place) -> bool:
+        return _began_with(run_dir, config, digests, has_origin=bool(origin))
+
+    others = [path for path in folders_matching(folder, config.name) if path != usual]
+    are_alike = storage_at(folder).each(begins_alike, others)
+    runs = [History(storage_at(usual))]
+    for run_dir in itertools.compress(others, are_alike):
+        history = History(storage_at(run_dir))
+        if not origin or is_origin(history, origin):
+            runs.append(history)
+    runs = [history for history in runs if history.settings]
+    if runs:
+        same_run = run_to_continue(runs, dependencies or Dependencies.of(config), origin)
+        if same_run:
+            return folder / same_run.storage.root.name
+    return unused_folder(folder, config.name, identity)
+
+
+def run_to_continue(
+    runs: Iterable[History], dependencies: Dependencies, origin: Place | None = None
+) -> History | None:
+    """Of runs that have the settings asked for, the one that is not out of date, if any.
+
+    A run on other data is. So is a finished run of other code or from other starting weights.
+    An unfinished one goes on with edited code, so that a crash can be fixed.
+    """
+    unfinished = None
+    outdated: list[tuple[list[str], History]] = []
+    for history in runs:
+        code, data = dependencies.changes_since(history)
+        if origin and has_start_of(history, origin) is False:
+            code = [*code, str(origin)]
+        if not (code or data):
+            return history
+        if not history.has_begun or not (data or history.ending):
+            unfinished = history
+        outdated.append((data + code, history))
+    if outdated and not unfinished:
+        changed, history = min(outdated, key=lambda pair: len(pair[0]))
+        _log.warning(
+            "%s changed since %s was trained, so this is a new run.",
+            in_words(changed),
+            history.storage.root,
+        )
+    return unfinished
+
+
+def folders_matching(parent: Place, prefix: str) -> list[Place]:
+    """The folders PREFIX-DIGEST in `parent`, in order. `prefix` may have wildcards."""
+    folders: list[Place] = list(parent.glob(f"{prefix}-{'[0-9a-f]' * 8}"))
+    return sorted(folders, key=str)
+
+
+def unused_folder(parent: Place, prefix: str, identity: str) -> Place:
+    """PREFIX-DIGEST in `parent`, with the first digest whose folder holds no run yet."""
+    digest = identity
+    while True:
+        folder = parent / f"{prefix}-{digest[:8]}"
+        if not next(read_entries(storage_at(folder), "run"), None):
+            return folder
+        digest = fingerprint(digest)
+
+
+def _began_with(
+    run_dir: Place, config: Config, digests: Mapping[str, str], *, has_origin: bool
+) -> bool:
+    """Whether the run in `run_dir` began with these settings and data sets. Reads one line."""
+    first = next(read_entries(storage_at(run_dir), "run"), {})
+    try:
+        if first["config"]["seed"] != config.seed or bool(first.get("from")) != has_origin:
+            return False
+        has_same_data = first["data"]["digests"] == digests
+        return has_same_data and not setting_changes(stored_config(first["config"]), config)
+    except (InputError, LookupError, TypeError):  # It is no run that this release could continue.
+        return False
+
+
+def _portable_name(origin: Place | None) -> str | None:
+    """Inside the project, a path that stays the same when the project moves."""
+    if origin is None:
+        return None
+    for base in (runs_folder().resolve(), Path.cwd().resolve()):
+        name = inside(origin, base)
+        if name:
+            return name
+    return str(origin)

@@ -1,0 +1,59 @@
+"""Which checkpoints are pinned, so that pruning keeps them, and how a user names a checkpoint."""
+
+from collections.abc import Collection, Iterable
+from typing import Literal
+
+from rllib_lite.config.evaluation import Yardstick
+from rllib_lite.errors import InputError
+from rllib_lite.storage.records import Progress
+
+Choice = Literal["first", "best", "last"] | int
+"""A checkpoint, by what it is or by its iteration."""
+FIRST = "first weights"
+FINISHED = "finished here"
+
+
+def checkpoint_choice(checkpoint: str | int | None, best: bool = False) -> Choice:
+    """The checkpoint that a user asks for by name or iteration, or with the switch `best`."""
+    if checkpoint is None:
+        return "best" if best else "last"
+    name = str(checkpoint).strip().lower()
+    if best and name != "best":
+        raise InputError(f"both best and the checkpoint {name} are asked for; give one")
+    match name:
+        case "first" | "best" | "last":
+            return name
+    if not (name.isascii() and name.isdecimal() and len(name) < 20):
+        raise InputError(f"the checkpoint is {name!r:.80}; give first, best, last or an iteration")
+    return int(name)
+
+
+def pin_reasons(
+    progress: Progress, finished_at: Iterable[int], unpinned: Collection[int]
+) -> dict[int, list[str]]:
+    """For each pinned iteration, why it is pinned.
+
+    `finished_at` are the iterations at which the run has ended, and `unpinned` those that the
+    user has released.
+    """
+    reasons = {0: [FIRST]}
+    for best in progress.bests:
+        reasons.setdefault(best.iteration, []).append(f"best {describe_yardstick(best.yardstick)}")
+    for iteration in finished_at:
+        reasons.setdefault(iteration, []).append(FINISHED)
+    return {iteration: why for iteration, why in reasons.items() if iteration not in unpinned}
+
+
+def describe_yardstick(yardstick: Yardstick) -> str:
+    """A way of evaluating in words, such as "by return over 10 episodes"."""
+    lowest = "lowest " if yardstick["lower_is_better"] else ""
+    text = f"by {lowest}{yardstick['best_by']} over {yardstick['episodes']} episodes"
+    if yardstick["samples"] > 1:
+        text += f" with {yardstick['samples']} samples each"
+    elif not yardstick["deterministic"]:
+        text += " with sampled actions"
+    if yardstick["max_episode_steps"]:
+        text += f" of at most {yardstick['max_episode_steps']} steps"
+    if yardstick["env"]:
+        text += " on evaluation.env"
+    return text
