@@ -6,9 +6,13 @@ Whoever reads a secret passes its value to `hide`. From then on `redacted` repla
 import json
 import re
 import urllib.parse
+import warnings
+from typing import Any
 
 MASK = "***"
-URL_PASSWORD = re.compile(r"(?<=://)(?P<user>[^/\s:@]*:)(?!\$\{)(?P<password>[^/\s]+)(?=@)")
+URL_PASSWORD = re.compile(
+    r"(?<=://)(?P<user>[^/\s:@[]*:)(?!\$\{|\d+[/?#,])(?P<password>[^\s]{1,256}?)(?=@[^@/\s]*(?:[/\s]|$))"
+)
 """Matches `user:password` in an address such as postgres://user:password@host/db."""
 _SHORT_SECRET_LENGTH = 8
 """A shorter secret is replaced only as a whole word, or it would garble other words."""
@@ -19,6 +23,8 @@ _patterns: dict[str, re.Pattern[str]] = {}
 
 def hide(value: str) -> None:
     """Have `redacted` replace `value`, also where a message has quoted or escaped it."""
+    if value and not _patterns:
+        _redact_python_warnings()
     spellings = {
         value,
         value.strip(),
@@ -41,3 +47,13 @@ def redacted(text: str) -> str:
         if spelling in text:
             text = _patterns[spelling].sub(MASK, text)
     return URL_PASSWORD.sub(rf"\g<user>{MASK}", text)
+
+
+def _redact_python_warnings() -> None:
+    """Python prints those of the user's code by itself, through this function."""
+    format_warning = warnings.formatwarning
+
+    def format_redacted(*args: Any, **kwargs: Any) -> str:
+        return redacted(format_warning(*args, **kwargs))
+
+    warnings.formatwarning = format_redacted

@@ -24,16 +24,16 @@ from rllib_lite.arguments.placeholders import (
 from rllib_lite.redaction import MASK, URL_PASSWORD, hide
 
 _CREDENTIAL_NAME = re.compile(
-    r"""(^|_)(
-        passwords? | passwd | passphrase | pwd | secrets? | authorization | bearer | cookie
+    r"""(password | passwd | passphrase)s?$ | ^token$ | (^|_)(
+        pwd | (db|user)_pass | secrets? | authorization | bearer | cookie
         | (api|access|secret|private|auth|licen[sc]e|subscription|account|signing)_?keys?
         | (api|access|auth|oauth|bearer|refresh|session|security|bot|hf|hub|github)_?tokens?
-    )$ | ^token$""",
+    )$""",
     re.VERBOSE,
 )
-"""Any text under such a name is a credential."""
+"""Any text under such a name is a credential, at any depth."""
 _DOUBTFUL_NAME = re.compile(r"(^|_)(keys?|tokens?|auth|pass|credentials?)$")
-"""Text under such a name is a credential if it looks like one."""
+"""Text under such a name is a credential if it looks random."""
 _ORDINARY_NAME = re.compile(
     r"""(^|_)(
         (pad|eos|bos|unk|sep|cls|mask|start|end|stop|special)_tokens?
@@ -41,15 +41,17 @@ _ORDINARY_NAME = re.compile(
     )$""",
     re.VERBOSE,
 )
-_RANDOM_TEXT = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+/=.:-]{12,}|[A-Za-z+/=-]{20,}", re.ASCII)
-_FILE_NAME = re.compile(r".*\.[a-z]{2,5}|[/~.].*")
+_UNBROKEN = re.compile(r"[A-Za-z0-9]{12,}")
+_LIKE_A_TOKEN = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+/=.:-]{12,}", re.ASCII)
+_FILE_NAME = re.compile(r".*\.[a-z]{2,8}|(/|~/|\./).*")
 _CREDENTIALS_IN_TEXT = (
     URL_PASSWORD,
+    re.compile(r"://(?P<password>[\w-]{20,})@"),
     re.compile(
-        r"(?i)(^|[?&;\s])(password|pwd|secret|token|(api|access|account)[_-]?(key|token))="
-        r"(?!\$\{)(?P<password>[^&;\s]+)"
+        r"(?i)(^|[?&;\s]|--)(\w*(password|secret)|pwd|token|(api|access|account|auth)[_-]?(key|token))"
+        r"=(?!\$\{)(?P<password>[^&;\s]+)"
     ),
-    re.compile(r"^Bearer (?!\$\{)(?P<password>\S{8,})$"),
+    re.compile(r"(^|Authorization: )Bearer (?!\$\{)(?P<password>\S{8,})$"),
     re.compile(r"^(?P<password>(sk-|ghp_|hf_|xox[bp]-)(?=.*[A-Z0-9])[\w-]{24,})$"),
 )
 """These are credentials under any name. The group `password` is the part to keep secret."""
@@ -57,7 +59,7 @@ _CREDENTIALS_IN_TEXT = (
 
 def refuse_credentials(settings: Settings) -> None:
     """Raise `ValueError`, with the line to write instead, if `settings` hold a credential."""
-    for key, text in texts_in(settings):
+    for key, text in texts_in(_with_numeric_passwords_as_text(settings)):
         if is_argument(key, settings):
             _check_argument(key, text)
         elif "${secret:" in text:
@@ -70,6 +72,16 @@ def refuse_credentials(settings: Settings) -> None:
                 f"{dotted(key)} is an address with a password, which would be stored with the "
                 "run; leave the password out"
             )
+
+
+def _with_numeric_passwords_as_text(value: Any, name: str = "") -> Any:
+    """YAML reads `password: 12345678` as a number."""
+    if isinstance(value, dict):
+        return {key: _with_numeric_passwords_as_text(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numeric_passwords_as_text(item, name) for item in value]
+    is_password = re.search("password|passwd|api_?key", name, re.IGNORECASE)
+    return str(value) if type(value) is int and value >= 1000 and is_password else value
 
 
 def hide_credentials(settings: Settings) -> None:
@@ -99,19 +111,32 @@ def credentials_in(key: Key, text: str) -> Iterator[str]:
 
 
 def _is_named_as_credential(key: Key, text: str) -> bool:
-    name = _snake_case_name(key)
-    if _CREDENTIAL_NAME.search(name):
-        return True
-    if not _DOUBTFUL_NAME.search(name) or _ORDINARY_NAME.search(name):
+    names = [_snake_case(part) for part in key if isinstance(part, str)]
+    name = names[-1]
+    if name in ("pwd", "private_key") and _FILE_NAME.fullmatch(text):
         return False
-    return bool(_RANDOM_TEXT.fullmatch(text)) and not _FILE_NAME.fullmatch(text)
+    if any(_CREDENTIAL_NAME.search(name) for name in names):
+        return True
+    if key[-2:] == ("auth", 1):  # The pair of user and password that `requests` takes.
+        return True
+    if not _DOUBTFUL_NAME.search(name) or _ORDINARY_NAME.search(name) or _FILE_NAME.fullmatch(text):
+        return False
+    return _looks_random(text) or bool(name.endswith("_token") and _LIKE_A_TOKEN.fullmatch(text))
 
 
-def _snake_case_name(key: Key) -> str:
-    """The last name in `key`, so that apiKey, X-Api-Key and API_KEY all end in api_key."""
-    name = next(part for part in reversed(key) if isinstance(part, str))
+def _looks_random(text: str) -> bool:
+    """Whether `text` has a long stretch that no word would have, as close_price_ma20 has not."""
+    for stretch in _UNBROKEN.findall(text):
+        switches = len(re.findall(r"[0-9](?=[A-Za-z])|[A-Za-z](?=[0-9])|[a-z](?=[A-Z])", stretch))
+        if switches >= max(4, len(stretch) / 5):
+            return True
+    return False
+
+
+def _snake_case(name: str) -> str:
+    """So that apiKey, X-Api-Key, API_KEY and api_key_2 all end in api_key."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
-    return re.sub(r"[\W_]+", "_", name).lower().strip("_")
+    return re.sub(r"[\W_]+", "_", name).lower().rstrip("0123456789").strip("_")
 
 
 def _replaced(key: Key, text: str, replacement: str) -> str:
@@ -137,7 +162,7 @@ def _check_argument(key: Key, text: str) -> None:
     if credential is None:
         return
     name = next(part for part in reversed(key) if isinstance(part, str))
-    variable = _snake_case_name(key).upper()
+    variable = _snake_case(name).upper()
     if credential != text:
         variable += "_SECRET"
     if not SECRET.fullmatch(f"${{secret:{variable}}}"):

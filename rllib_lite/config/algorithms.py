@@ -7,10 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, PositiveInt, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from rllib_lite.config.kinds import Steering
-from rllib_lite.config.section import Section, named_or_imported
+from rllib_lite.config.section import Section, Widths, named_or_imported
 from rllib_lite.errors import InputError, did_you_mean
 from rllib_lite.import_strings import import_callable, is_import_string
 
@@ -100,7 +100,7 @@ class PPOSettings(AlgorithmSettings):
     """Discount, for gae and reinforce++. The group estimators compare undiscounted returns."""
     gae_lambda: Steering[float] = Field(0.95, ge=0, le=1)
     """GAE's trade between bias (0) and variance (1)."""
-    epochs: Steering[int] = Field(4, ge=1)
+    epochs: Steering[int] = Field(4, ge=1, le=10_000)
     """Passes over each batch."""
     minibatch_size: Steering[int] = Field(256, ge=1)
     """Most steps in one update. A batch is cut into minibatches of equal size, give or take 1."""
@@ -217,7 +217,7 @@ class SACSettings(ReplaySettings):
     head = "squashed"
 
     type: str = "sac"
-    critic_hidden: tuple[PositiveInt, ...] = (256, 256)
+    critic_hidden: Widths = (256, 256)
     """Widths of each critic's hidden layers."""
     tau: Steering[float] = Field(0.005, gt=0, le=1)
     """The share of the way to the critics that their targets go after each update."""
@@ -259,7 +259,7 @@ class OfflineSettings(SamplingSettings):
 
     suits = {"model": _WIDE_NETWORK}  # noqa: RUF012
 
-    updates: Steering[int] = Field(250, ge=1)
+    updates: Steering[int] = Field(250, ge=1, le=10_000_000)
     """Updates in each iteration."""
 
     def count_updates(self, steps: int) -> int:
@@ -277,7 +277,7 @@ class IQLSettings(OfflineSettings):
     type: str = "iql"
     gamma: float = Field(0.99, ge=0, le=1)
     """Discount."""
-    critic_hidden: tuple[PositiveInt, ...] = (256, 256)
+    critic_hidden: Widths = (256, 256)
     """Widths of the hidden layers of each critic and of the value function."""
     tau: Steering[float] = Field(0.005, gt=0, le=1)
     """The share of the way to the critics that their targets go after each update."""

@@ -14,7 +14,7 @@ _WAYS_OUT = {
     "greater_than": "give more than {gt:g}",
     "greater_than_equal": "give {ge:g} or more",
     "less_than": "give less than {lt:g}",
-    "less_than_equal": "give {le:g} or less",
+    "less_than_equal": "give {le:,} or less",
     "literal_error": "give {expected}",
     "int_parsing": "give a whole number",
     "int_type": "give a whole number",
@@ -28,6 +28,7 @@ _WAYS_OUT = {
     "string_too_short": "give some text",
     "string_pattern_mismatch": "use up to 80 letters, digits, dots, dashes and underscores",
     "tuple_type": "give a list in brackets, with commas between its entries",
+    "too_long": "give at most {max_length} entries",
     "dict_type": "give keys with values",
     "model_type": "it is a section, so set the keys inside it",
 }
@@ -74,10 +75,18 @@ def _line(details: ErrorDetails, fields: dict[str, FieldInfo], whole: str) -> st
     if kind == "value_error":
         way_out = str(context["error"])
     elif kind in _WAYS_OUT:
-        way_out = _WAYS_OUT[kind].format(**context)
+        bounds = {name: _plain(bound) for name, bound in context.items()}
+        way_out = _WAYS_OUT[kind].format(**bounds)
     else:
         way_out = details["msg"]
+    if key.endswith("kwargs"):  # What was meant for the user's code may hold a credential.
+        return f"{key} is a {type(value).__name__}; {way_out}"
     return f"{key} is {json.dumps(value, default=str, ensure_ascii=False)[:80]}; {way_out}"
+
+
+def _plain(bound: object) -> object:
+    """1 for 1.0."""
+    return int(bound) if isinstance(bound, float) and bound.is_integer() else bound
 
 
 def _nearest_key(key: str, value: object, fields: dict[str, FieldInfo], whole: str) -> str:

@@ -68,7 +68,7 @@ class FilterConfig(_Selection):
     or module:function."""
     min_groups: Steering[int] = Field(1, ge=1)
     """Collect another round while fewer groups than this pass (dynamic sampling)."""
-    max_rounds: Steering[int] = Field(1, ge=1)
+    max_rounds: Steering[int] = Field(1, ge=1, le=10_000)
     """Most rounds of collection in one iteration."""
     max_skips: Steering[int] = Field(5, ge=1)
     """The run stops after this many iterations in a row in which no group passes."""

@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 from pydantic import (
     Field,
     JsonValue,
-    PositiveInt,
     SerializeAsAny,
     ValidationInfo,
     field_validator,
@@ -29,7 +28,7 @@ from rllib_lite.config.filtering import FilterConfig
 from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.config.offline import OfflineConfig
-from rllib_lite.config.section import NAME_PATTERN, Section, Texts, named_or_imported
+from rllib_lite.config.section import NAME_PATTERN, Section, Texts, Widths, named_or_imported
 from rllib_lite.import_strings import is_import_string
 from rllib_lite.migrations import CONFIG_VERSION
 
@@ -65,11 +64,11 @@ class ModelConfig(Section):
     """Your own nn.Module as module:Class, in place of the built-in network."""
     kwargs: dict[str, JsonValue] = Field({})
     """Keyword arguments for that module."""
-    hidden: tuple[PositiveInt, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """Widths of the hidden layers. Actor and critic each have their own."""
     activation: Literal["tanh", "relu"] = "tanh"
     """The function between layers."""
-    channels: tuple[PositiveInt, ...] = (16, 32, 32)
+    channels: Widths = (16, 32, 32)
     """Filters in each layer of the CNN that images go through. [] flattens images instead."""
     cnn: Literal["small", "nature"] = "small"
     """nature is the CNN of Mnih et al. (2015) for Atari, in place of one with those channels."""
@@ -106,7 +105,7 @@ class DynamicsConfig(Section):
     """Which rollouts the policy learns from. With nothing, only the dynamics are learned."""
     members: int = Field(5, ge=1)
     """Networks in the ensemble."""
-    hidden: tuple[PositiveInt, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """Widths of each member's hidden layers."""
     history: int = Field(200, ge=1)
     """The ensemble is fitted to the batches of this many latest iterations."""
@@ -199,7 +198,7 @@ class KubeRayConfig(Section):
 class ClusterConfig(Section):
     address: str | None = Field(None, min_length=1)
     """A running Ray to attach to: host:port, auto, or ray://host:port."""
-    cpus: int | None = Field(None, ge=1)
+    cpus: int | None = Field(None, ge=1, le=100_000)
     """CPUs of a cluster that the run starts itself. By default enough for its workers."""
     gpus: int | None = Field(None, ge=0)
     """GPUs of a cluster that the run starts itself. By default those that an embedded Ray

@@ -3,7 +3,15 @@
 from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
 from rllib_lite.errors import did_you_mean
 from rllib_lite.import_strings import is_import_string
@@ -15,6 +23,8 @@ Texts = Annotated[
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
 """A list, or one alone."""
+Widths = Annotated[tuple[PositiveInt, ...], Field(max_length=1000)]
+"""The size of each layer of a network."""
 
 
 class Section(BaseModel):

@@ -28,8 +28,9 @@ from rllib_lite.storage.ownership import check_lock_file, has_our_journal
 from rllib_lite.storage.places import Location, Place, place
 from rllib_lite.storage.records import File, Record
 from rllib_lite.storage.retention.pruning import remove_run
+from rllib_lite.storage.state_files import copy_weights
 
-HISTORY_VERSION = 3
+HISTORY_VERSION = 2
 _HISTORY_LOCK = ".history.lock"
 
 
@@ -56,10 +57,6 @@ class Event(Record):
     run: str | None = None
     inputs: str | None = None
     data: dict[str, str] = Field({})
-    files: str = ""
-    """A digest of the files that the arguments of the user's code name, less the `outputs`."""
-    outputs: list[str] = Field([])
-    """The paths among those that the code writes to."""
     verdict: Comparison | None = None
     reason: str | None = None
 
@@ -221,8 +218,7 @@ class Job:
         folder = f"{CHAMPIONS}/{tick:06}"
         pinned = [pin["iteration"] for pin in history.pins()]
         iterations = sorted({*pinned, history.checkpoint().iteration})
-        files: list[File] = [history.checkpoint(number).weights for number in iterations]
-        files.append(history.final_evaluation.results)
+        files = [history.final_evaluation.results]
         if history.data.evaluation:
             files.append(history.data.evaluation.file)
         for file in files:
@@ -234,10 +230,20 @@ class Job:
         entries = [history.settings | {"champion": True, "start": None, "named_files": None}]
         for number in iterations:
             entry = history.iterations[number]
-            entries.append(entry | {"progress": entry["progress"] | {"batches": []}})
+            weights = self._copy_weights(history, number, folder)
+            checkpoint = entry["progress"]["checkpoint"] | {"weights": weights.model_dump()}
+            progress = entry["progress"] | {"batches": [], "checkpoint": checkpoint}
+            entries.append(entry | {"progress": progress})
         entries.append(history.status)
         journal = "".join(f"{json.dumps(entry)}\n" for entry in entries)
         self.storage.write(f"{folder}/{layout.JOURNAL}", journal.encode())
+
+    def _copy_weights(self, history: History, iteration: int, folder: str) -> File:
+        """Returns the copy as the champion's own journal is to name it."""
+        weights = history.checkpoint(iteration).weights
+        copy = partial(copy_weights, history.storage.fetch(weights))
+        written = self.storage.write(f"{folder}/{weights.path}", copy)
+        return written.model_copy(update={"path": weights.path})
 
     def prune(self, keep: int) -> None:
         """Delete the runs of all but the latest `keep` candidates. Champions stay."""

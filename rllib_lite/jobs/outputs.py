@@ -35,7 +35,8 @@ def is_our_output(out: Place) -> bool:
 
 def check_replaceable(out: Place, force: bool) -> None:
     """Refuse to write to `out` if that would replace something of the user's."""
-    if force or not out.exists():
+    is_link = isinstance(out, Path) and out.is_symlink()
+    if force or not (is_link or out.exists()):
         return
     if isinstance(out, Path) and out.is_dir():
         is_ours = _exported_files(out) is not None or not any(out.iterdir())

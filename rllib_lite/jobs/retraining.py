@@ -23,8 +23,6 @@ from rllib_lite.pipeline.dependencies import (
     Dependencies,
     code_for,
     in_words,
-    inputs_fingerprint,
-    stored_inputs_fingerprint,
 )
 from rllib_lite.pipeline.identity import data_digests, request_digest
 from rllib_lite.pipeline.opening import open_run
@@ -89,18 +87,26 @@ class _Retraining:
             self._finish_if_possible(left)
         ledger = self._job.read()
         last = ledger.last_judged
-        if self._rules.skip_unchanged and last and last.inputs == inputs:
-            files = inputs_fingerprint(dependencies.definitions, dependencies.files, last.outputs)
-            if files == last.files:
-                reason = f"config, code and data are those of tick {last.tick}"
-                return Event(
-                    event="skipped", tick=last.tick, champion=ledger.champion, reason=reason
-                )
+        is_repeat = self._rules.skip_unchanged and last and last.inputs == inputs
+        if last and is_repeat and self._has_same_files(last.tick, dependencies):
+            reason = f"config, code and data are those of tick {last.tick}"
+            return Event(event="skipped", tick=last.tick, champion=ledger.champion, reason=reason)
         number = self._job.free_tick(ledger)
         # A new seed, so that a job does not select its champions on the same episodes for ever.
         settings = config.model_dump(mode="json") | {"seed": config.seed + number - 1}
         tick = Tick(number=number, config=settings, start=self._start(), inputs=inputs)
         return self._train_and_judge(tick)
+
+    def _has_same_files(self, tick: int, dependencies: Dependencies) -> bool:
+        """Whether the named files and a notebook's definitions are as they were for `tick`."""
+        history = History(storage_at(self._job.candidate(tick)))
+        if not history.inputs.named_files and any(dependencies.files.values()):
+            return False  # The candidate has been deleted, or has no record of them.
+        if not history.settings:
+            return not dependencies.definitions
+        judged_with = dependencies.evaluation_fingerprint(read_outputs(history.storage))
+        changes = dependencies.changes_since(history)
+        return not (changes.code or changes.data) and judged_with == history.inputs.judged_with
 
     def _left_to_finish(self, config: Config) -> Tick | None:
         """The tick that an earlier attempt began and did not judge, if it can go on."""
@@ -213,8 +219,6 @@ class _Retraining:
                         run=run,
                         inputs=tick.inputs,
                         data=history.data.digests,
-                        files=stored_inputs_fingerprint(history),
-                        outputs=sorted(read_outputs(history.storage)),
                         verdict=comparison,
                     )
                     ledger.history.append(event)

@@ -43,7 +43,7 @@ class Member:
     config: Config
     run_dir: Place
     must_be_opened: bool = False
-    """Whether its run has yet to record the files that its arguments name."""
+    """Whether only opening its run can tell if the files that it names have changed."""
 
     def result(self) -> dict[str, Any]:
         facts = {"label": self.label, "seed": self.config.seed, "run_dir": str(self.run_dir)}
@@ -134,6 +134,7 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) 
         if run:
             names_files = any(dependencies[point.label].files.values())
             must_be_opened = names_files and not run.inputs.named_files
+            must_be_opened |= bool(run.inputs.judged_with)
             members.append(Member(point.label, point.config, run.storage.root, must_be_opened))
         else:
             prefix = f"{point.words}-seed-{point.config.seed}".lstrip("-")

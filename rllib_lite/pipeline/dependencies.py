@@ -17,7 +17,7 @@ from rllib_lite.machine_cache import recall, remember
 from rllib_lite.pipeline.identity import computing_settings, fingerprint
 from rllib_lite.storage.history import History
 from rllib_lite.storage.inputs import read_listing, read_outputs
-from rllib_lite.user_code.definitions import Definitions, is_in_a_notebook
+from rllib_lite.user_code.definitions import Definitions, changed_definitions, is_in_a_notebook
 from rllib_lite.user_code.modules import Code, SourceFile, code_of, digests_of, imported_by
 from rllib_lite.user_code.named_files import (
     Listing,
@@ -27,7 +27,7 @@ from rllib_lite.user_code.named_files import (
     list_files,
     named_paths,
 )
-from rllib_lite.user_code.writes import is_output, output_name
+from rllib_lite.user_code.writes import is_created, is_rewritten, series_of
 
 _MOST_NAMED = 5
 
@@ -67,7 +67,7 @@ class Dependencies:
 
     def share_outputs(self, outputs: Collection[str]) -> None:
         """Tell other runs of this code: one may not have reached its own first write yet."""
-        files = {output for output in outputs if output not in self.definitions}
+        files = {output for output in outputs if not output.startswith("__main__:")}
         if files - self.outputs:
             remember("outputs", _writer_key(self.modules, self.paths), sorted(files | self.outputs))
 
@@ -86,61 +86,76 @@ class Dependencies:
         }
         return fingerprint(self.code_digests | sources)
 
+    def evaluation_fingerprint(self, outputs: Collection[str]) -> str:
+        """A digest of the files that only evaluation reads, or nothing if there are none."""
+        texts = [path.text for path in self.paths if path.is_for_evaluation]
+        return _files_fingerprint({text: self.files[text] for text in texts}, outputs)
+
     def changes_since(self, history: History) -> Changes:
-        """What differs from the run in `history`. What its code writes by itself is left out."""
+        """What training depends on and differs from the run in `history`.
+
+        What the user's code writes by itself is left out.
+        """
         outputs = self.outputs
         if self.files or self.definitions:
             outputs |= read_outputs(history.storage)
-        code = []
-        for name, digest in self.code_digests.items():
-            if history.inputs.code.get(name, digest) != digest and name not in outputs:
-                code.append(str(self.modules[name].path) if name in self.modules else name)
+        stored = history.inputs.code
+        code = [
+            str(file.path)
+            for name, file in self.modules.items()
+            if stored.get(name, file.digest) != file.digest
+        ]
+        code += sorted(changed_definitions(stored, self.definitions) - outputs)
+
         before = read_listing(history.storage, history.inputs.named_files)
         if not history.ending:
             # Native code may have made such a path just before a kill, unseen by us.
             before = {text: files for text, files in before.items() if files}
-        changed = [joined(*file) for file in _changed_files(before, self.files, outputs)]
+        now = {
+            path.text: self.files[path.text] for path in self.paths if not path.is_for_evaluation
+        }
+        changed = [joined(*file) for file in _changed_files(before, now, outputs)]
         code += filter(is_source_file, changed)
         return Changes(code, [name for name in changed if not is_source_file(name)])
 
-    def outputs_of_trial(self, after: Self) -> set[str]:
-        """All that differs `after` a trial of the user's code, which is too short for a chance."""
-        changed = _changed_files(self.files, after.files, ())
-        return {output_name(*file) for file in changed} | self._changed_definitions(after)
+    def outputs_of_trial(self, after: Self, seen: Collection[str]) -> set[str]:
+        """What differs `after` a short trial of the user's code, beside the outputs `seen`."""
+        outputs = {series_of(*file) for file in _changed_files(self.files, after.files, seen)}
+        return outputs | changed_definitions(self.definitions, after.definitions)
 
-    def outputs_of_training(self, after: Self, at_start: Listing) -> set[str]:
+    def outputs_of_training(
+        self, after: Self, at_start: Listing, seen: Collection[str]
+    ) -> set[str]:
         """What only the user's code can have changed, `after` it has run for long.
 
-        That is a notebook's variables, and paths that held nothing `at_start` of the run. Any
-        other file may have been refreshed by another program meanwhile.
+        That is a notebook's variables, and files at paths that held nothing `at_start` of the run.
+        Any other file may have been refreshed by another program meanwhile.
         """
-        appeared = {
-            text for text, files in after.files.items() if files and at_start.get(text) == {}
-        }
-        return appeared | self._changed_definitions(after)
-
-    def _changed_definitions(self, after: Self) -> set[str]:
-        return {
-            name
-            for name, digest in self.definitions.items()
-            if after.definitions.get(name) != digest
-        }
+        empty: Listing = {text: {} for text, files in at_start.items() if not files}
+        outputs = {series_of(*file) for file in _changed_files(empty, after.files, seen)}
+        return outputs | changed_definitions(self.definitions, after.definitions)
 
 
-def inputs_fingerprint(code: dict[str, str], files: Listing, outputs: Collection[str]) -> str:
-    """A digest of a notebook's definitions among `code` and of `files`, less the `outputs`."""
-    inputs = {name: digest for name, digest in code.items() if ":" in name and name not in outputs}
-    for text, digests in files.items():
-        for name, digest in digests.items():
-            if not is_output(text, name, outputs):
-                inputs[joined(text, name)] = digest
-    return fingerprint(inputs) if inputs else ""
+def stored_fingerprint(history: History) -> str:
+    """A digest of the code and the named files that the run in `history` was trained with.
 
-
-def stored_inputs_fingerprint(history: History) -> str:
-    """`inputs_fingerprint` of what the run in `history` was trained with."""
+    A script is left out, since a run of it with another seed is of the same code.
+    """
+    outputs = read_outputs(history.storage)
+    left_out = {"__main__", *outputs}
+    code = {name: digest for name, digest in history.inputs.code.items() if name not in left_out}
     listing = read_listing(history.storage, history.inputs.named_files)
-    return inputs_fingerprint(history.inputs.code, listing, read_outputs(history.storage))
+    return fingerprint(code, _files_fingerprint(listing, outputs))
+
+
+def _files_fingerprint(listing: Listing, outputs: Collection[str]) -> str:
+    inputs = {
+        joined(text, name): digest
+        for text, files in listing.items()
+        for name, digest in files.items()
+        if not (is_rewritten(text, name, outputs) or is_created(text, name, outputs))
+    }
+    return fingerprint(inputs) if inputs else ""
 
 
 def code_for(configs: Iterable[Config]) -> Code:
@@ -164,8 +179,12 @@ def _changed_files(
     """Each file that was changed, added or removed, as its named path and its name in that."""
     for text in sorted(before.keys() & after.keys()):
         for name in sorted(before[text].keys() | after[text].keys()):
-            has_changed = before[text].get(name) != after[text].get(name)
-            if has_changed and not is_output(text, name, outputs):
+            if before[text].get(name) == after[text].get(name):
+                continue
+            is_in_both = name in before[text] and name in after[text]
+            if is_created(text, name, outputs) and not is_in_both:
+                continue
+            if not is_rewritten(text, name, outputs):
                 yield text, name
 
 

@@ -58,7 +58,9 @@ class Scorer:
         storage: Storage,
         problems: ProblemSet | None,
         settings: EvaluationConfig,
+        files_digest: str = "",
     ) -> None:
+        """`files_digest` stands for the user's files that only evaluation reads."""
         self._evaluators, self._storage, self.problems = evaluators, storage, problems
         self._limit = settings.max_episode_steps or LONGEST_EPISODE
         self.rules = (
@@ -66,6 +68,7 @@ class Scorer:
             settings.max_episode_steps,
             settings.env.model_dump(),
             settings.samples,
+            files_digest,
         )
         """The settings that decide what an episode scores."""
         self._samples = settings.samples

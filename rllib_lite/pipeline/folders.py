@@ -21,6 +21,7 @@ from rllib_lite.storage.places import Place, followed, inside, place
 
 _log = logging.getLogger(__name__)
 RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
+_IF_NO_DATA = " If that is no data, write its path in the config as ${literal:PATH}."
 
 
 def runs_folder() -> Place:
@@ -81,7 +82,7 @@ def run_to_continue(
     An unfinished one goes on with edited code, so that a crash can be fixed.
     """
     unfinished = None
-    outdated: list[tuple[list[str], History]] = []
+    outdated: list[tuple[list[str], bool, History]] = []
     for history in runs:
         code, data = dependencies.changes_since(history)
         if origin and has_start_of(history, origin) is False:
@@ -90,13 +91,14 @@ def run_to_continue(
             return history
         if not history.has_begun or not (data or history.ending):
             unfinished = history
-        outdated.append((data + code, history))
+        outdated.append((data + code, bool(data), history))
     if outdated and not unfinished:
-        changed, history = min(outdated, key=lambda pair: len(pair[0]))
+        changed, is_data, history = min(outdated, key=lambda pair: len(pair[0]))
         _log.warning(
-            "%s changed since %s was trained, so this is a new run.",
+            "%s changed since %s was trained, so this is a new run.%s",
             in_words(changed),
             history.storage.root,
+            _IF_NO_DATA if is_data else "",
         )
     return unfinished
 

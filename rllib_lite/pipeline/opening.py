@@ -28,7 +28,6 @@ from rllib_lite.storage.places import Location, Place, followed, place
 from rllib_lite.storage.records import File, RunInputs
 from rllib_lite.storage.retention.pruning import batches_kept, remove_run
 from rllib_lite.storage.store import RunStore
-from rllib_lite.user_code.named_files import named_paths
 from rllib_lite.user_code.writes import WriteWatch
 from rllib_lite.workers.provisioning import Workers
 
@@ -72,12 +71,18 @@ def open_run(
                 inputs = _continued(history, config, trial, dependencies, own_data)
             else:
                 inputs = _fresh(history, config, trial, dependencies, origin)
-            _adopt(store, history, config, inputs)
             with trial_watch.watching():
                 try_episode(config, trial.factory, first_problem(storage, inputs.data))
             if inputs != history.inputs and (dependencies.files or dependencies.definitions):
-                outputs |= dependencies.outputs_of_trial(Dependencies.of(config))
+                after_trial = Dependencies.of(config)
+                outputs |= dependencies.outputs_of_trial(after_trial, outputs)
+                if not history.has_begun and after_trial.files != dependencies.files:
+                    # The code may have fetched its own data, which then counts like any other.
+                    listing = write_listing(storage, after_trial.files)
+                    inputs = inputs.model_copy(update={"named_files": listing})
             _record_outputs(storage, outputs)
+            inputs = inputs.model_copy(update={"judged_with": _judged_with(storage, dependencies)})
+            _adopt(store, history, config, inputs)
 
         workers = Workers(
             config,
@@ -185,13 +190,14 @@ def _continued_listing(history: History, dependencies: Dependencies) -> File | N
     """The run's list of named files, brought up to date with edited code and newly named paths."""
     storage = history.storage
     listing = read_listing(storage, history.inputs.named_files)
-    unlisted = {text: files for text, files in dependencies.files.items() if text not in listing}
+    texts = [path.text for path in dependencies.paths if not path.is_for_evaluation]
+    unlisted = {text: dependencies.files[text] for text in texts if text not in listing}
     existing = [text for text, files in unlisted.items() if files]
     if dependencies.changes_since(history).code:
         return write_listing(storage, dependencies.files) if dependencies.files else None
     if not existing:
         return history.inputs.named_files
-    if not listing and unlisted.keys() <= _texts_of(history.config):
+    if not listing:
         _log.warning(
             "The run has no record of what %s held when it was trained, so it takes that to be "
             "unchanged. If it has changed, give another --run-dir.",
@@ -200,8 +206,9 @@ def _continued_listing(history: History, dependencies: Dependencies) -> File | N
     return write_listing(storage, listing | unlisted)
 
 
-def _texts_of(config: Config) -> set[str]:
-    return {path.text for path in named_paths(config)}
+def _judged_with(storage: Storage, dependencies: Dependencies) -> str:
+    """When this digest changes, a finished run is evaluated again."""
+    return dependencies.evaluation_fingerprint(read_outputs(storage) if dependencies.files else ())
 
 
 def _record_outputs_of_training(run: Run, before: Dependencies) -> None:
@@ -210,8 +217,10 @@ def _record_outputs_of_training(run: Run, before: Dependencies) -> None:
     with contextlib.suppress(Error):  # The disk may be why the run has ended.
         at_start = read_listing(run.storage, run.inputs.named_files)
         after = Dependencies.of(run.requested)
-        _record_outputs(run.storage, before.outputs_of_training(after, at_start))
-        before.share_outputs(read_outputs(run.storage))
+        seen = read_outputs(run.storage)
+        outputs = before.outputs_of_training(after, at_start, seen)
+        _record_outputs(run.storage, outputs)
+        before.share_outputs(seen | outputs)
 
 
 def _record_outputs(storage: Storage, outputs: Iterable[str]) -> None:

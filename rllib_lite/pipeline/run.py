@@ -68,7 +68,11 @@ class Run:
         self.agent, self.clock = agent_for(config), Clock()
         self.cache = StageCache(store, identity_of(config, self.data.digests, code))
         self.scorer = Scorer(
-            workers.evaluators, store.storage, self.data.evaluation, config.evaluation
+            workers.evaluators,
+            store.storage,
+            self.data.evaluation,
+            config.evaluation,
+            inputs.judged_with,
         )
         self.listeners: list[Callable[[Metrics], None]] = []
         """Each is told of every iteration that counts."""

@@ -16,8 +16,7 @@ from rllib_lite.config.environment import EnvConfig
 from rllib_lite.errors import InputError
 from rllib_lite.intervals import mean_interval
 from rllib_lite.jobs.comparison import read_returns
-from rllib_lite.pipeline.dependencies import stored_inputs_fingerprint
-from rllib_lite.pipeline.identity import fingerprint
+from rllib_lite.pipeline.dependencies import stored_fingerprint
 from rllib_lite.reports.labels import differing_keys, labels_of
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
@@ -201,11 +200,11 @@ def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
     described = [_values_of(run) for run in runs]
     code_and_files: dict[str, set[str]] = defaultdict(set)
     for run, values in zip(runs, described, strict=True):
-        code_and_files[json.dumps(values)].add(_code_and_files(run))
+        code_and_files[json.dumps(values)].add(stored_fingerprint(run)[:8])
     # They are named only where nothing else tells two runs apart.
     if any(len(versions) > 1 for versions in code_and_files.values()):
         for run, values in zip(runs, described, strict=True):
-            values["code_and_files"] = _code_and_files(run)
+            values["code_and_files"] = stored_fingerprint(run)[:8]
     settings: dict[str, Setting] = {}
     for run, values in zip(runs, described, strict=True):
         settings.setdefault(json.dumps(values), Setting(values)).add(run)
@@ -228,12 +227,6 @@ def _values_of(run: History) -> dict[str, str]:
     ]
     more = {"data": data or None, "from": run.inputs.origin, "steered": steered or None}
     return dict(_flat(comparable(config) | more))
-
-
-def _code_and_files(run: History) -> str:
-    """A short digest. A script is left out, since editing its seed makes no other setting."""
-    modules = {name: digest for name, digest in run.inputs.code.items() if "__main__" not in name}
-    return fingerprint(modules, stored_inputs_fingerprint(run))[:8]
 
 
 def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

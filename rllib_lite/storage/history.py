@@ -177,6 +177,7 @@ class History:
                 self.iterations.popitem()
             if entry["kind"] == "iteration":
                 self.iterations[entry["iteration"]] = entry
+                self.unpinned.discard(entry["iteration"])  # It has been made again.
                 self.furthest = max(self.furthest, entry["iteration"])
 
     def _take_ending(self, status: Entry) -> None:
@@ -191,8 +192,9 @@ class History:
             met_stop_rules=config.get("stop") if ended_early else None,
             flow_run_id=self._flow_run_id,
         )
+        if all(earlier.iteration != iteration for earlier in self.endings):
+            self.unpinned.discard(iteration)
         self.endings.append(ending)
-        self.unpinned.discard(iteration)
 
     @contextlib.contextmanager
     def _readable(self) -> Iterator[None]:

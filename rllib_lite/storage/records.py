@@ -79,6 +79,8 @@ class RunInputs(Record):
     """The digests of the user's modules, and of what they defined in a notebook."""
     named_files: File | None = None
     """The list of the files that the arguments of the user's code name, with their digests."""
+    judged_with: str = ""
+    """A digest of the user's files that only evaluation depends on."""
     spaces: dict[str, Any] | None = None
     uses_bounds: bool = True
     """Whether first weights that are random scale bytes and actions by their bounds."""

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -56,3 +57,12 @@ def redacted_weights(content: bytes, path: object) -> bytes:
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # The tensors must stay aligned.
     return len(text).to_bytes(8, "little") + text + content[tensors_start:]
+
+
+def copy_weights(source: Path, target: Path) -> None:
+    """Copy a weights file, without any credential that an earlier release wrote into it."""
+    blueprint = read_blueprint(source)
+    if without_credentials(blueprint) == blueprint:
+        shutil.copyfile(source, target)
+    else:
+        target.write_bytes(redacted_weights(source.read_bytes(), source))

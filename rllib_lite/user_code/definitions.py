@@ -7,7 +7,6 @@ import contextlib
 import dis
 import functools
 import hashlib
-import pickle
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,9 @@ from typing import Any
 _MAIN = "__main__"
 _KEPT_BY_PYTHON = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__"}
 _KEPT_BY_PYTHON |= {"__slotnames__", "__annotations__", "__static_attributes__", "_abc_impl"}
-_DEEPEST = 20
+_ITSELF = "(its kind)"
+_DEEPEST = 24
+_MOST_MEMBERS = 1000
 
 
 def is_in_a_notebook() -> bool:
@@ -25,90 +26,120 @@ def is_in_a_notebook() -> bool:
     return file in (None, "<stdin>")
 
 
+def changed_definitions(before: Mapping[str, str], after: Mapping[str, str]) -> set[str]:
+    """The names whose digests differ, and the members that a class or a dict has gained or lost."""
+    shared = before.keys() & after.keys()
+    changed = {name for name in shared if before[name] != after[name]}
+    for name in before.keys() ^ after.keys():
+        if f"{name.rpartition('.')[0]}.{_ITSELF}" in shared:
+            changed.add(name)
+    return {name for name in changed if name.startswith(f"{_MAIN}:")}
+
+
 class Definitions:
-    """Collects a digest for each of a notebook's names that the given objects depend on."""
+    """Collects a digest for each of a notebook's names that the given objects depend on.
+
+    Each member of a class, a dict or a plain object gets a digest of its own, as NAME.MEMBER,
+    since the code may count in one of them as it runs.
+    """
 
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}
         self.modules: set[str] = set()
         """The modules that those definitions use."""
-        self._described: set[int] = set()
 
     def add(self, name: str, value: object) -> None:
-        if name not in self.digests:
-            self.digests[name] = ""  # A definition may refer to itself.
-            description = repr(self._describe(value, _DEEPEST))
+        if name in self.digests:
+            return
+        self.digests[name] = ""  # A definition may refer to itself.
+        if type(value) is dict and len(value) <= _MOST_MEMBERS and set(map(type, value)) <= {str}:
+            self._add_members(name, dict, value)
+        elif _is_plain_object(value):
+            self._add_members(name, type(value), vars(value))
+        else:
+            description = repr(self._describe(value, ()))
             self.digests[name] = hashlib.sha256(description.encode()).hexdigest()[:16]
 
-    def _describe(self, value: Any, depth: int) -> object:
-        """Plain values that change if and only if `value` does, in this process or another."""
-        if value is None or isinstance(value, bool | int | float | complex | str | bytes):
+    def _add_members(self, name: str, itself: object, members: Mapping[str, Any]) -> None:
+        self.add(f"{name}.{_ITSELF}", itself)
+        for member, value in list(members.items()):
+            self.add(f"{name}.{member.replace('.', '_')}", value)
+
+    def _describe(self, value: Any, parents: tuple[int, ...]) -> object:
+        """Plain values that change if and only if `value` does, in this process or another.
+
+        `parents` are the ids of the objects that led here.
+        """
+        if value is None or type(value) in (bool, int, float, complex, str):
             return value
-        if depth == 0:
+        if type(value) is bytes:
+            return hashlib.sha256(value).hexdigest()
+        if id(value) in parents or len(parents) > _DEEPEST:
             return None
-        describe = functools.partial(self._describe, depth=depth - 1)
+        describe = functools.partial(self._describe, parents=(*parents, id(value)))
         if isinstance(value, types.ModuleType):
             self.modules.add(value.__name__)
             return value.__name__
         if isinstance(value, type | types.FunctionType):
-            return self._describe_definition(value, depth)
-        if isinstance(value, types.CodeType):
-            return value.co_code, value.co_names, describe(value.co_consts)
-        if isinstance(value, staticmethod | classmethod | types.MethodType):
-            return describe(value.__func__)
-        if isinstance(value, property):
-            return describe((value.fget, value.fset))
-        if isinstance(value, functools.partial):
-            return describe((value.func, value.args, value.keywords))
-        if isinstance(value, functools.cached_property):
-            return describe(value.func)
-        if type(value) is dict:
-            return [describe(item) for item in value.items()]
+            return describe(self._definition(value))
         if type(value) in (list, tuple):
             return [describe(item) for item in value]
         if type(value) in (set, frozenset):
             return sorted(repr(describe(item)) for item in value)
-        return self._describe_object(value, depth)
+        return describe(_parts_of(value))
 
-    def _describe_object(self, value: Any, depth: int) -> object:
-        kind = type(value)
-        attributes = getattr(value, "__dict__", {})
-        for wrapped in ("__wrapped__", "py_func"):  # A function under functools.cache or Numba.
-            if wrapped in attributes:
-                return self._describe(attributes[wrapped], depth - 1)
-        if kind.__module__ == _MAIN:
-            return self._describe((kind, dict(attributes)), depth - 1)
-        if kind.__module__.startswith("gymnasium.spaces"):
-            return repr(value)  # Without its random generator, which sampling changes.
-        with contextlib.suppress(Exception):  # Arrays and tables, but no open files.
-            return hashlib.sha256(pickle.dumps(value)).hexdigest()
-        return kind.__name__
-
-    def _describe_definition(self, value: type | types.FunctionType, depth: int) -> object:
+    def _definition(self, value: type | types.FunctionType) -> object:
+        """What a class or a function consists of. The names that it uses are added."""
         name = f"{value.__module__}:{value.__qualname__}"
         if value.__module__ != _MAIN:
             self.modules.add(value.__module__ or "")
             return name
         if isinstance(value, type):
-            self._add_class(name, value)
+            if f"{name}.{_ITSELF}" not in self.digests:
+                members = {k: v for k, v in vars(value).items() if k not in _KEPT_BY_PYTHON}
+                self._add_members(name, value.__bases__, members)
             return name
         for variable in _global_names(value.__code__):
             if variable in value.__globals__:
                 self.add(f"{_MAIN}:{variable}", value.__globals__[variable])
-        parts = (value.__code__, value.__defaults__, value.__kwdefaults__, *_closure(value))
-        return self._describe(parts, depth - 1)
+        return (value.__code__, value.__defaults__, value.__kwdefaults__, *_closure(value))
 
-    def _add_class(self, name: str, kind: type) -> None:
-        """Each attribute gets a digest of its own, since the class may count in one as it runs."""
-        if id(kind) in self._described:
-            return
-        self._described.add(id(kind))
-        attributes: Mapping[str, Any] = vars(kind)
-        names = sorted(attributes.keys() - _KEPT_BY_PYTHON)
-        for attribute in names:
-            self.add(f"{name}.{attribute}", attributes[attribute])
-        methods = [attribute for attribute in names if hasattr(attributes[attribute], "__get__")]
-        self.add(f"{name} (its bases and methods)", (kind.__bases__, methods))
+
+def _is_plain_object(value: object) -> bool:
+    """Whether `value` is of a notebook's own class, and has all its state in attributes."""
+    kind = type(value)
+    return kind.__module__ == _MAIN and kind.__bases__ == (object,) and hasattr(value, "__dict__")
+
+
+def _parts_of(value: Any) -> object:
+    """Simpler values that together say what `value` is."""
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_names, value.co_consts
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, staticmethod | classmethod):
+        return value.__func__
+    if isinstance(value, property):
+        return value.fget, value.fset
+    if isinstance(value, functools.cached_property):
+        return value.func
+    if type(value) is dict:
+        return list(value.items())
+    attributes = getattr(value, "__dict__", {})
+    for wrapped in ("__wrapped__", "py_func", "pyfunc"):  # By functools, Numba or np.vectorize.
+        if wrapped in attributes:
+            return attributes[wrapped]
+    if type(value).__module__.startswith("gymnasium.spaces"):
+        return repr(value)  # Without its random generator, which sampling changes.
+    try:
+        if hasattr(type(value), "detach"):  # A tensor's pickle holds its address.
+            return value.detach().cpu().numpy()
+        recipe = value.__reduce_ex__(2)  # What pickle would store of it.
+        if isinstance(recipe, str):
+            return recipe
+        return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+    except Exception:  # Such as an open file.
+        return type(value).__name__
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

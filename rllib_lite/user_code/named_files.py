@@ -51,6 +51,11 @@ class NamedPath:
     """The file or folder. For a pattern such as data/*.csv, the folder before the wildcard."""
     pattern: str = ""
 
+    @property
+    def is_for_evaluation(self) -> bool:
+        """Whether only `evaluation.env` names it, so that training does not depend on it."""
+        return self.setting.startswith("evaluation.")
+
 
 def named_paths(config: Config) -> list[NamedPath]:
     """Every text among the arguments of the user's code that could be a path."""
@@ -61,7 +66,7 @@ def named_paths(config: Config) -> list[NamedPath]:
     if config.base_model:
         texts.append((("language.model",), config.base_model))
     paths: dict[str, NamedPath] = {}
-    for key, text in texts:
+    for key, text in sorted(texts, key=lambda pair: pair[0][0] == "evaluation"):
         path = _as_path(key, text)
         if path:
             paths.setdefault(text, path)
@@ -123,7 +128,7 @@ def _as_path(key: Key, text: str) -> NamedPath | None:
 
 def _split_at_wildcard(text: str) -> tuple[str, str]:
     """("data", "*/a.csv") for data/*/a.csv, and (text, "") if it is no pattern of file names."""
-    match = re.fullmatch(r"([^*?]*/)?([^/]*[*?].*)", text)
+    match = re.fullmatch(r"([^*?[]*/)?([^/]*[*?[].*)", text)
     if not match or not (match[1] or re.search(r"\.\w+$", text)):
         return text, ""
     return match[1] or "", match[2]

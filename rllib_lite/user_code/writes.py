@@ -8,39 +8,46 @@ import contextlib
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from rllib_lite.user_code.named_files import NamedPath, joined
 
-_NUMBER = re.compile(r"[0-9a-f]{8,}(-[0-9a-f]{4,})*|\d+")
-_SURELY_WRITES = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
-"""Not O_RDWR alone, with which np.memmap opens a file that it only reads."""
+_VARYING = re.compile(r"tmp[a-z0-9_]{8}|[0-9a-f]{8,}(-[0-9a-f]{4,})*|\d+")
+_MOST_OF_A_SERIES = 20
 _MOST_OUTPUTS = 1000
 
-
-def output_name(text: str, name: str) -> str:
-    """How the file `name` inside the named path `text` is recorded as an output.
-
-    Numbers are left out, so that episode-1.mp4 stands for all later episodes.
-    """
-    return joined(text, _NUMBER.sub("#", name))
+# An output is recorded as one of three texts:
+#   logs/episode-1.csv        the code writes over this file
+#   logs/episode-#.csv        it writes over all files of this series
+#   new logs/episode-#.csv    it makes such files. One that it only makes and reads is still data.
 
 
-def is_output(text: str, name: str, outputs: Collection[str]) -> bool:
-    """Whether that file, or a folder that holds it, is among the recorded `outputs`."""
-    folders = [str(folder) for folder in PurePosixPath(name).parents if folder.name]
-    return any(output_name(text, part) in outputs for part in (name, *folders, ""))
+def series_of(text: str, name: str) -> str:
+    """The file `name` inside the named path `text`, with # for its numbers and random parts."""
+    return joined(text, _VARYING.sub("#", name))
+
+
+def is_rewritten(text: str, name: str, outputs: Collection[str]) -> bool:
+    """Whether the recorded `outputs` say that the code writes over that file."""
+    return joined(text, name) in outputs or series_of(text, name) in outputs
+
+
+def is_created(text: str, name: str, outputs: Collection[str]) -> bool:
+    """Whether the recorded `outputs` say that the code makes files like that one."""
+    return f"new {series_of(text, name)}" in outputs
 
 
 class WriteWatch:
-    """Calls `record` once with the `output_name` of each write to `paths`, before it is made."""
+    """Calls `record` once for each output among `paths`, before the write is made."""
 
     def __init__(self, paths: Sequence[NamedPath], record: Callable[[str], object]) -> None:
         self._paths = paths
         self._record = record
         self._recorded: set[str] = set()
+        self._series_sizes: Counter[str] = Counter()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -55,17 +62,28 @@ class WriteWatch:
             _watches.remove(self)
 
     def notice(self, target: Path) -> None:
+        """The file `target` is about to be made or written over."""
         for path in self._paths:
-            if not target.is_relative_to(path.root) or (path.pattern and target == path.root):
+            if not target.is_relative_to(path.root):
                 continue
             name = "/".join(target.relative_to(path.root).parts)
             is_hidden = any(part.startswith(".") for part in name.split("/"))
             if is_hidden or (path.pattern and not target.match(path.pattern)):
                 continue
-            output = output_name(path.text, name)
-            if output not in self._recorded and len(self._recorded) < _MOST_OUTPUTS:
-                self._recorded.add(output)  # First, since recording it writes a file too.
-                self._record(output)
+            series = series_of(path.text, name)
+            if not target.exists():
+                self._record_once(f"new {series}")
+            elif self._series_sizes[series] >= _MOST_OF_A_SERIES:
+                self._record_once(series)
+            elif self._record_once(joined(path.text, name)):
+                self._series_sizes[series] += 1
+
+    def _record_once(self, output: str) -> bool:
+        if output in self._recorded or len(self._recorded) >= _MOST_OUTPUTS:
+            return False
+        self._recorded.add(output)  # First, since recording it writes a file too.
+        self._record(output)
+        return True
 
 
 _watches: list[WriteWatch] = []
@@ -83,12 +101,10 @@ def _listen() -> None:
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not _watches:
         return
-    if event == "open" and arguments[2] & _SURELY_WRITES:
+    if event == "open" and _surely_writes(arguments[0], arguments[2]):
         target = arguments[0]
     elif event == "os.rename":
         target = arguments[1]
-    elif event == "os.mkdir" and not os.path.lexists(arguments[0]):
-        target = arguments[0]
     else:
         return
     if isinstance(target, int):  # A file that is open already.
@@ -96,3 +112,10 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     real_target = Path(os.path.realpath(os.fsdecode(target)))
     for watch in list(_watches):
         watch.notice(real_target)
+
+
+def _surely_writes(file: Any, flags: int) -> bool:
+    """Not for the modes r+ and a+ on a file that is there: np.memmap only reads in the first."""
+    if flags & (os.O_WRONLY | os.O_TRUNC):
+        return True
+    return bool(flags & os.O_CREAT) and not isinstance(file, int) and not os.path.lexists(file)

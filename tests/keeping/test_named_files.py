@@ -42,9 +42,9 @@ def price():
         brief(PRICES, path=["data/p.txt"]),
         brief(PRICES, path={"data/p.txt": 1}),
         brief(PRICES, f"env.wrappers={BONUS}"),
-        brief(PRICES, "evaluation.env.kwargs.path=data/p.txt"),
+        brief(PRICES, path="data/[pq].txt"),
     ],
-    ids=["file", "folder", "project", "pattern", "list", "key", "wrapper", "evaluation"],
+    ids=["file", "folder", "project", "pattern", "list", "key", "wrapper", "brackets"],
 )
 def test_a_changed_file_gives_a_new_result(price, config):
     first = train(config)
@@ -55,6 +55,23 @@ def test_a_changed_file_gives_a_new_result(price, config):
     assert train(config) == second
     price(1)
     assert train(config) == first
+
+
+def test_a_file_that_only_evaluation_reads_has_the_run_evaluated_again(price):
+    config = brief(PRICES, "evaluation.env.kwargs.path=data/p.txt")
+    first = train(config)
+    price(2)
+    assert train(config) == first | {"eval_return": 2, "eval_interval": [2, 2]}
+
+
+@pytest.mark.parametrize("name", ["downloaded/p.txt", "data/day1.txt"])
+def test_a_file_beside_those_that_the_code_makes_is_still_data(price, name):
+    price(1, "data/day1.txt")
+    config = brief("users_code:Downloads", path=name, folder=str(Path(name).parent))
+    first = train(config)
+    assert train(config) == first
+    price(2, name)
+    assert train(config)["eval_return"] == 2
 
 
 def test_a_file_that_is_added_to_a_folder_or_appears_is_a_change(price):
@@ -132,6 +149,7 @@ def test_a_killed_tick_whose_data_has_changed_makes_way_for_a_new_one(price, mon
         ("log.csv", "append", 10, True),
         ("data/log.csv", "append", 10, True),
         ("data", "new files", 0, False),
+        ("data", "temporary files", 0, False),
         ("log.parquet", "natively", 0, True),
         ("log.parquet", "natively", 10, False),
     ],

@@ -69,6 +69,39 @@ def test_a_redefined_class_trains_a_new_run(run_cell, old, new):
         train(CONFIG, first["run_dir"])
 
 
+@pytest.mark.parametrize(
+    ("definition", "expression"),
+    [
+        ("k = collections.namedtuple('K', 'p')(VALUE)", "k.p"),
+        ("@dataclasses.dataclass(slots=True)\nclass K: p: int\nk = K(VALUE)", "k.p"),
+        ("class K(dict): pass\nk = K(p=VALUE)", "k['p']"),
+        ("k = collections.defaultdict(lambda: 0, p=VALUE)", "k['p']"),
+        ("k = types.SimpleNamespace(f=lambda: VALUE)", "k.f()"),
+        ("k = np.vectorize(lambda x: VALUE)", "k(0)"),
+        ("class K:\n  def f(self): return self.p\no = K()\no.p = VALUE\nk = o.f", "k()"),
+        ("k = {'p': VALUE, 'calls': 0}", "k.update(calls=k['calls'] + 1) or k['p']"),
+        ("k = torch.tensor([VALUE])", "k[0]"),
+        ("class K(OneStep):\n  if VALUE > 1: reward = 2", "K.reward"),
+    ],
+    ids=str,
+)
+def test_any_kind_of_value_counts(run_cell, definition, expression):
+    cell = f"""
+import collections, dataclasses, types, numpy as np, torch
+from users_code import OneStep
+{definition}
+class Shop(OneStep):
+    def __init__(self):
+        self.reward = float({expression})
+"""
+    results = []
+    for value in ("1", "1", "2"):
+        run_cell(cell.replace("VALUE", value))
+        results.append(train(CONFIG))
+    assert results[0] == results[1]
+    assert results[2]["eval_return"] == 2
+
+
 def test_an_unfinished_run_goes_on_with_the_new_class(run_cell):
     run_cell(CELL)
     unfinished = train_to(1, CONFIG)

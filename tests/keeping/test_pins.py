@@ -98,6 +98,7 @@ def test_the_user_sees_the_pins_and_releases_one(best_at):
         unpin("run", 5)
     assert not unpin("run", "last")["deleted"]
     assert History.of("run").summary()["status"] == "finished"
+    train(cartpole("iterations=6", "evaluation.final_episodes=3"), "run")
     train(cartpole("iterations=9"), "run")
     assert kept("run") == [0, 7, 8, 9]
 

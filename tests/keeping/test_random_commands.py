@@ -47,6 +47,7 @@ class User:
         self.files = {}
         self.results = {}
         """The digest of each finished result, by its run directory and iteration."""
+        self.unpinned = set()
         self.iterations = 1
         self.base = off_policy("dqn") if seed % 2 else brief("users_code:Prices", path="p.txt")
         Path("p.txt").write_text("1")
@@ -63,7 +64,9 @@ class User:
     def remember(self, run_dir):
         summary = History.of(run_dir).summary()
         assert summary["status"] == "finished"
-        self.results[summary["run_dir"], summary["iteration"]] = summary["weights_digest"]
+        result = (summary["run_dir"], summary["iteration"])
+        if result not in self.unpinned:
+            self.results[result] = summary["weights_digest"]
 
     def train(self):
         self.remember(train(self.config(), self.random.choice(["a", "b", None]))["run_dir"])
@@ -99,7 +102,8 @@ class User:
 
     def unpin(self):
         done = unpin(self.run_dir(), self.random.randrange(self.iterations + 1))
-        self.results.pop((done["run_dir"], done["iteration"]), None)
+        self.unpinned.add(result := (done["run_dir"], done["iteration"]))
+        self.results.pop(result, None)
 
     def remove_rollouts(self):
         batches = sorted(Path(self.run_dir()).glob("rollouts/*.arrow"))

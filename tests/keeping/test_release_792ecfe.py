@@ -91,6 +91,8 @@ def test_a_killed_tick_with_a_stored_key_is_finished():
     retrain(load_config("key.yaml", *AS_SECRETS), "runs/killed")
     assert [entry.event for entry in Job.of("runs/killed").read().history][:1] == ["promoted"]
     assert OLD_KEY not in Path("runs/killed/history.json").read_bytes()
+    assert OLD_KEY not in b"".join(files_in("runs/killed/champions").values())
+    assert load_policy("runs/killed/champions/000001", checkpoint="first").act([1, 2]) in (0, 1, 2)
 
 
 def test_a_champion_no_longer_calls_its_last_checkpoint_the_best_and_the_job_ticks_on():

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,11 @@ def service(*overrides, **kwargs):
         ({"key": RANDOM}, "${secret:KEY}"),
         ({"url": "postgres://abc:abc@db/x"}, "postgres://abc:${secret:URL_SECRET}@db/x"),
         ({"url": "https://a.org/?q=1&api_key=abc"}, "?q=1&api_key=${secret:URL_SECRET}"),
+        ({"api_keys": {"binance": "abc"}}, "binance: "),
+        ({"dbpassword1": 12345678}, "${secret:DBPASSWORD}"),
+        ({"auth": ["me", "abc"]}, "${secret:AUTH}"),
+        ({"args": ["--password=abc"]}, "--password=${secret:ARGS_SECRET}"),
+        ({"url": "postgres://me:ab/c@db/x"}, "me:${secret:URL_SECRET}@db/x"),
         ({"dsn": "host=db password=abc"}, "host=db password=${secret:DSN_SECRET}"),
     ],
     ids=str,
@@ -94,6 +100,11 @@ def test_ordinary_settings_pass():
         "answer_token": "Yes",
         "sort_key": "timestamp_2024_utc",
         "key": "price",
+        "filter_keys": ["robot0_eef_pos", "robot0_eye_in_hand_image", "closePriceMovingAverage20"],
+        "s3_key": "data/2024/prices_v2.parquet",
+        "tokens": ["BTC-USDT-PERP1"],
+        "private_key": "~/.ssh/id_rsa",
+        "page": "http://localhost:8000?email=a@b.com",
         "obs_keys": ["joint_position_1"],
         "max_tokens": 5,
         "token": None,
@@ -157,6 +168,11 @@ def test_masking_finds_escaped_secrets_and_spares_other_words():
     hide("xq")
     text = r"""'p@ss/w\'ord\\9"' p%40ss%2Fw%27ord%5C9 "p@ss/w'ord\\9" xq xquery ftp://a:b@c"""
     assert redacted(text.partition(" ")[2]) == '*** "***" *** xquery ftp://a:***@c'
+
+
+def test_a_python_warning_is_masked(marker):
+    service()
+    assert marker not in warnings.formatwarning(f"slow {marker}", UserWarning, "env.py", 1)
 
 
 def test_a_credential_in_a_form_is_refused_and_taken_out_of_the_flow_run(prefect):

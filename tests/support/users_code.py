@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import tempfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -30,7 +31,7 @@ class OneStep(gym.Env):
 
 
 def total_in(path):
-    if "*" in path:
+    if "*" in path or "[" in path:
         return sum(total_in(str(file)) for file in Path().glob(path))
     if Path(path).is_dir():
         return sum(total_in(str(file)) for file in Path(path).rglob("*.txt"))
@@ -60,8 +61,23 @@ class Prices(OneStep):
                 print(os.urandom(4).hex(), file=file)
         elif self.how == "natively":
             pq.write_table(pa.table({"noise": [os.urandom(8)]}), self.log)
+        elif self.how == "temporary files":
+            os.close(tempfile.mkstemp(dir=self.log)[0])
         elif self.steps % 8 == 0:
             Path(self.log, f"episode-{os.urandom(8).hex()}.log").write_text("done")
+
+
+class Downloads(OneStep):
+    """Makes the file `path` if it is missing, and pays its number. It logs to `folder`."""
+
+    def __init__(self, path, folder):
+        Path(folder).mkdir(exist_ok=True)
+        if not Path(path).exists():
+            Path(path).write_text("1")
+        with Path(path).open("a+") as file:
+            file.seek(0)
+            self.reward = float(file.read())
+        Path(folder, "day999.txt").write_text(os.urandom(4).hex())
 
 
 class Bonus(gym.RewardWrapper):
