@@ -48,4 +48,4 @@ class Journal:
 
 
 def _entry(kind: str, facts: dict[str, object]) -> Entry:
-    return {"kind": kind, "time": time.time(), "version": JOURNAL_VERSION, **facts}
+    return {"kind": kind, "time": time.time(), **facts, "version": JOURNAL_VERSION}

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from rllib_lite.config.schema import StorageConfig
 from rllib_lite.errors import DamagedFileError, Error, counted
+from rllib_lite.migrations import JOURNAL_VERSION
 from rllib_lite.storage import layout
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import Entry, History, read_entries, stored_iterations
@@ -55,7 +56,7 @@ class RunStore:
 
     def declare(self, **facts: object) -> None:
         """Record the settings and inputs with which the run goes on from here."""
-        self._append("run", (), **facts)
+        self._append("run", (), version=JOURNAL_VERSION, **facts)
         self.status = self.status | {"status": "running"}
 
     def rewind(self, iteration: int) -> None:
