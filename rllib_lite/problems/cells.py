@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rllib_lite.problems.ids import whole_number
 from rllib_lite.problems.lines import TextFile, is_id
 
 MISSING = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"))
@@ -25,6 +26,7 @@ _PLAIN = {
     mark: str.maketrans({mark: ".", "\u2212": "-"} | dict.fromkeys(other + _SPACERS))
     for mark, other in (".,", ",.")
 }
+_LIST_WITH_DECIMAL_COMMAS = re.compile(r"\[.*(\d,\d+ +-?\d|\d +-?\d+,\d)")
 Example = tuple[int, str]
 
 
@@ -42,6 +44,7 @@ class Column:
     numbers: int = 0
     truths: int = 0
     integers: int = 0
+    """How many cells are whole numbers. In an id column, 1.0 is one too."""
     text: Example | None = None
     needs: dict[str, Example] = field(default_factory=dict)
     """For a decimal mark, a number that reads with no other."""
@@ -50,12 +53,14 @@ class Column:
     has_both_marks: bool = False
     fractional: set[str] = field(default_factory=set)
     """The decimal marks by which some number has a fraction or an exponent."""
+    marks_in_text: set[str] = field(default_factory=set)
+    """The decimal marks in cells that are not single numbers, such as [0.5, 1] or [0,5 1,5]."""
 
     def see(self, line: int, cell: str) -> None:
         if cell.lower() in MISSING:
             return
         self.filled += 1
-        if _INTEGER.fullmatch(cell):
+        if _INTEGER.fullmatch(cell) or (is_id(self.name) and whole_number(cell) is not None):
             self.integers += 1
             self.numbers += 1
         elif marks := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]:
@@ -69,6 +74,10 @@ class Column:
         else:
             self.truths += cell.lower() in _TRUTH
             self.text = self.text or (line, cell)
+            if "." in cell:
+                self.marks_in_text.add(".")
+            elif _LIST_WITH_DECIMAL_COMMAS.match(cell):
+                self.marks_in_text.add(",")
 
     @property
     def is_numeric(self) -> bool:
@@ -103,6 +112,20 @@ def converters(
     ]
 
 
+def with_decimal_commas(columns: Sequence[Column]) -> set[str]:
+    """The names of those columns of a file in whose lists a comma may be a decimal mark."""
+    marks: set[str] = set()
+    for column in columns:
+        if column.is_numeric and not column.is_pairs:
+            marks.update(column.needs)
+        if "," in column.marks_in_text:
+            marks.add(",")
+    has_semicolons = any(column.delimiter == ";" for column in columns)
+    if "," in marks or (has_semicolons and not marks):
+        return {column.name for column in columns if "." not in column.marks_in_text}
+    return set()
+
+
 def _decimal_mark(file: TextFile, column: Column, in_file: set[str]) -> str:
     if len(column.needs) == 2:
         (first, one), (line, other) = sorted(column.needs.values())
@@ -132,9 +155,14 @@ def _number(mark: str, column: Column) -> Callable[[str], Any]:
     return lambda cell: None if cell.lower() in MISSING else kind(cell.translate(plain))
 
 
+def _integer_id(cell: str) -> int | str:
+    integer = whole_number(cell)
+    return cell if integer is None else integer
+
+
 def _other(file: TextFile, column: Column, is_text: bool) -> Callable[[str], Any]:
     if is_id(column.name):
-        return lambda cell: int(cell) if not is_text and _INTEGER.fullmatch(cell) else cell
+        return str if is_text else _integer_id
     if column.truths and not is_text:
         return lambda cell: _TRUTH.get(cell.lower())
     if column.text and column.numbers > column.filled / 2 and not column.text[1].isdecimal():

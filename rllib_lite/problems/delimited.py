@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rllib_lite.problems.cells import Column, converters, is_number
+from rllib_lite.problems.cells import Column, converters, is_number, with_decimal_commas
 from rllib_lite.problems.layouts import (
     Layout,
     NumberedCells,
@@ -24,9 +24,14 @@ _MOST_NAMED = 10
 
 
 class Tables:
-    """Files of the same columns. Each is read twice: here for the types, then for the values."""
+    """The files of one table. Each is read twice: here for the types, then for the values.
 
-    def __init__(self, files: Iterable[TextFile]) -> None:
+    Args:
+        files: The CSV and TSV files.
+        same_columns: Whether to refuse files that differ in their columns.
+    """
+
+    def __init__(self, files: Iterable[TextFile], same_columns: bool = True) -> None:
         self._files = {
             file.path: (file, layout, _survey(file, layout))
             for file in files
@@ -37,13 +42,21 @@ class Tables:
         for file, layout, columns in self._files.values():
             names = {columns[at].name for at in _kept(layout, columns)}
             first = first or (file.path, names)
-            if odd := names ^ first[1]:
+            odd = names ^ first[1]
+            if odd and same_columns:
                 raise file.fault(
                     layout.line,
                     f"this file and {first[0]} differ in the column {min(odd)}; give all files "
                     "the same columns",
                 )
             self._text |= {column.name for column in columns if column.is_text or not layout.line}
+
+    def columns_with_decimal_commas(self, path: Path) -> set[str]:
+        """The columns of a file in whose lists a comma may be a decimal mark."""
+        if path not in self._files:
+            return set()
+        _, _, columns = self._files[path]
+        return with_decimal_commas(columns)
 
     def read(self, path: Path) -> Iterator[NumberedRow]:
         if path not in self._files:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from rllib_lite.errors import InputError
 from rllib_lite.problems.data_set import DataSet, as_json, format_of
 from rllib_lite.problems.delimited import Tables
+from rllib_lite.problems.ids import whole_number
 from rllib_lite.problems.json_files import read_json
 from rllib_lite.problems.lines import RECORD_LIMIT, TOO_LARGE, NumberedRow, is_id
 
@@ -101,8 +102,9 @@ class Reading:
             raise InputError(f"{where} {number}: this problem {found}; give all an id, or none")
         value = len(self._places) if given is _ABSENT else given
         value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-            value = int(value)
+        integer = whole_number(value)
+        if integer is not None:
+            value = str(integer) if isinstance(value, str) else integer
         if type(value) not in (int, str) or not (text := str(value)).strip():
             raise InputError(
                 f"{where} {number}: the id is {value!r:.40}; give text or a whole number"
