@@ -2,19 +2,18 @@
 
 import contextlib
 import itertools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from dateutil import parser
 
 from rllib_lite.errors import InputError, harmless
-from rllib_lite.logs.columns import plain
-from rllib_lite.problems.cells import MISSING
+from rllib_lite.logs.column_names import plain
+from rllib_lite.logs.printed_numbers import UnclearCellError, read_numbers
+from rllib_lite.logs.times import TimeColumn
 from rllib_lite.problems.data_set import DataSet, format_of
 from rllib_lite.problems.delimited import Tables
 from rllib_lite.problems.json_files import read_json
@@ -22,7 +21,6 @@ from rllib_lite.problems.lines import NumberedRow
 from rllib_lite.problems.reading import explaining, record_batches
 
 _ROWS = 4096
-_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0} | dict.fromkeys(MISSING, np.nan)
 
 
 class Block(NamedTuple):
@@ -38,18 +36,51 @@ class Blocks:
         data_set.warn_of_ignored()
         files = (path for path in data_set.files if format_of(path) == "delimited")
         with explaining(Path(data_set.name)):
-            self._tables = Tables(map(data_set.text_file, files))
+            self._tables = Tables(map(data_set.text_file, files), same_columns=False)
+        self._time_columns: dict[str, TimeColumn] = {}
 
+    @cached_property
     def names(self) -> list[str]:
-        """In JSON, a key may well be missing from the first rows."""
-        names: dict[str, None] = {}
-        for file, path in enumerate(self._data_set.files or (None,)):
-            has_header = path and format_of(path) != "json"
-            for block in itertools.islice(self._of_file(file, path), 1 if has_header else None):
-                names |= dict.fromkeys(block.columns)
+        """The columns that any of the files has, in the order in which they first occur."""
+        names = [name for in_file in self._names_by_file.values() for name in in_file]
         if not names:
             raise InputError(f"{self._data_set.name} holds no steps; give one on each row")
-        return list(names)
+        return list(dict.fromkeys(names))
+
+    @cached_property
+    def _names_by_file(self) -> dict[int, dict[str, None]]:
+        """The columns of each file that has rows."""
+        names: dict[int, dict[str, None]] = {}
+        for file, path in enumerate(self._data_set.files or (None,)):
+            # In JSON, a key may well be missing from the first rows.
+            has_header = path and format_of(path) != "json"
+            for block in itertools.islice(self._of_file(file, path), 1 if has_header else None):
+                names.setdefault(file, {}).update(dict.fromkeys(block.columns))
+        return names
+
+    def require(self, name: str, role: str, optional_in_json: bool = False) -> None:
+        """Refuse a folder in which some file lacks the column `name`, which holds the `role`."""
+        for file, names in self._names_by_file.items():
+            if name in names:
+                continue
+            path = self._data_set.files[file]
+            if optional_in_json and format_of(path) == "json":
+                continue
+            raise InputError(
+                harmless(
+                    f"{path} has no column {name}, which other files of the folder have for the "
+                    f"{role}; add or rename the column, or move the file out of the folder"
+                )
+            )
+
+    def begins_with_flags(self, name: str) -> bool:
+        """Whether the first rows of a column hold only true, false, 0, 1 or blanks."""
+        block = next(block for block in self if name in block.columns)
+        try:
+            values = self.numbers(block, name, width=1, is_time=False)
+        except InputError:
+            return False
+        return bool((np.isin(values, (0, 1)) | np.isnan(values)).all())
 
     def __iter__(self) -> Iterator[Block]:
         for file, path in enumerate(self._data_set.files or (None,)):
@@ -100,29 +131,52 @@ class Blocks:
             if found.shape[1] == (width or found.shape[1] or 1):
                 return found
         cells = values if isinstance(values, list) else values.to_pylist()
-        parsed = [_cell(cell, _time if is_time else float) for cell in cells]
-        widths = (len(own) for own in parsed if own is not None and not np.isnan(own).all())
-        found = np.full((len(cells), width := width or next(widths, 1)), np.nan)
+        read_text = self._text_reader(block.file, name, is_time)
+        parsed = []
+        for line, cell in zip(block.lines, cells, strict=True):
+            try:
+                parsed.append(_cell(cell, read_text))
+            except UnclearCellError as error:
+                place = self.place(block.file, line)
+                raise InputError(harmless(f"{place}: {name} is {cell!r:.60}; {error}")) from None
+        widths = (len(row) for row in parsed if row is not None and not np.isnan(row).all())
+        width = width or next(widths, 1)
+        numbers = np.full((len(cells), width), np.nan)
         odd = []
-        for row, own in enumerate(parsed):
-            if own is not None and len(own) == width:
-                found[row] = own
-            elif own is None or not np.isnan(own).all():
-                odd.append(row)
+        for index, row in enumerate(parsed):
+            if row is not None and len(row) == width:
+                numbers[index] = row
+            elif row is None or not np.isnan(row).all():
+                odd.append(index)
         if odd:
-            wanted = (
-                "a number, or a time whose month is clear, like 2026-01-31 09:30"
-                if is_time
-                else "a number"
-            )
+            wanted = "a number" if width == 1 else f"{width} numbers"
+            if is_time:
+                wanted += ", or a time whose month is clear, like 2026-01-31 09:30+01:00"
             raise InputError(
                 harmless(
                     f"{self.place(block.file, block.lines[odd[0]])}: {name} is "
-                    f"{cells[odd[0]]!r:.60}; give {wanted if width == 1 else f'{width} numbers'}. "
+                    f"{cells[odd[0]]!r:.60}; give {wanted}. "
                     f"That is wrong in {len(odd):,} of these {len(cells):,} rows"
                 )
             )
-        return found
+        return numbers
+
+    def _text_reader(self, file: int, name: str, is_time: bool) -> Callable[[str], list[float]]:
+        """The function that reads a column's text cells in one file."""
+        if is_time:
+            if name not in self._time_columns:
+                self._time_columns[name] = TimeColumn(partial(self._text_cells, name))
+            return self._time_columns[name].seconds
+        files = self._data_set.files
+        columns = self._tables.columns_with_decimal_commas(files[file]) if files else set()
+        return partial(read_numbers, decimal_commas=name in columns)
+
+    def _text_cells(self, name: str) -> Iterator[str]:
+        """The text in a column, over all files."""
+        for block in self:
+            values = block.columns.get(name, [])
+            cells = values if isinstance(values, list) else values.to_pylist()
+            yield from (cell for cell in cells if isinstance(cell, str))
 
 
 def _at_once(values: Any, is_time: bool) -> np.ndarray:
@@ -137,26 +191,13 @@ def _at_once(values: Any, is_time: bool) -> np.ndarray:
     return values.cast("float64", safe=False).to_numpy(zero_copy_only=False)
 
 
-def _cell(cell: Any, number: Callable[[str], float]) -> np.ndarray | None:
-    """None for what is neither a number, nor a list of them, nor such a list as text."""
+def _cell(cell: Any, read_text: Callable[[str], list[float]]) -> np.ndarray | None:
+    """A cell's numbers, or None if it is neither a number, nor a list of them, nor such text."""
     try:
         if isinstance(cell, str):
-            text = cell.strip().lower()
-            is_list = re.match(r"\[|\(.*,[ )]", text)  # Accountants write -1.5 as (1.5).
-            words = re.findall(r"[^][()\s,;]+", text) if is_list else [text]
-            cell = [_WORDS[word] if word in _WORDS else number(word) for word in words]
+            cell = read_text(cell)
         return np.ravel(np.array(cell, float))
+    except UnclearCellError:
+        raise
     except (ValueError, TypeError, OverflowError):
         return None
-
-
-def _time(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        return float(text)
-    try:
-        when = datetime.fromisoformat(text.upper())
-    except ValueError:
-        when, other = (parser.parse(text.upper(), dayfirst=first) for first in (False, True))
-        if not re.search(r"\d{4}", text) or (when != other and not text[:4].isdecimal()):
-            raise
-    return when.replace(tzinfo=when.tzinfo or UTC).timestamp()

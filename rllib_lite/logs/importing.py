@@ -15,6 +15,7 @@ from rllib_lite.data.fields import End, Key, nest, offsets_of
 from rllib_lite.errors import InputError
 from rllib_lite.logs import logs_of
 from rllib_lite.logs.base import Piece, Wanted, finding, warn
+from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.masks import mask_length
 from rllib_lite.spaces import Leaf, SpaceTree
 from rllib_lite.storage import Storage
@@ -30,8 +31,13 @@ _GOLDEN = (5**0.5 - 1) / 2
 _BEYOND = "with an action beyond its bounds"
 
 
-def import_logs(storage: Storage, offline: OfflineConfig, wanted: Wanted) -> tuple[File, ...]:
-    """Each piece becomes a row, and a group of its own."""
+def import_logs(
+    storage: Storage, offline: OfflineConfig, wanted: Wanted, columns: PolicyColumns | None = None
+) -> tuple[File, ...]:
+    """Copy `offline.data` into a run. Each piece becomes a row of a batch, and a group of its own.
+
+    `columns` are those that an earlier policy was trained on, as for `logs_of`.
+    """
     observation, action = wanted.spaces
     obs = SpaceTree(observation, mask_length(action) if wanted.masks else 0).leaves
     checks = _Checks(obs, SpaceTree(action).leaves)
@@ -39,7 +45,7 @@ def import_logs(storage: Storage, offline: OfflineConfig, wanted: Wanted) -> tup
     sides = [_Writer(storage, checks, size, is_held_out) for is_held_out in (False, True)]
     remove_run_files(storage, OFFLINE)
     numbers, episodes = itertools.count(), itertools.count(1)
-    for logs in logs_of(offline):
+    for logs in logs_of(offline, columns):
         broken: dict[int, bool] = {}  # The side of each episode that may have more pieces.
         with storage.draft(OFFLINE) as scratch:
             for piece in logs.pieces(wanted, scratch):

@@ -24,6 +24,8 @@ class Rows:
     episode: np.ndarray
     """The rank of its label among all, or NaN."""
     step: np.ndarray
+    starts: np.ndarray
+    """Whether a flag marks the row as the first of an episode."""
     terminated: np.ndarray
     truncated: np.ndarray
     has_obs: np.ndarray
@@ -84,7 +86,7 @@ class Ordering:
         self._warn(missing, "row", "with a missing or infinite value", "Those are left out")
         gaps = rows.number[np.roll(is_gap, 1) | is_late]
         self._warn(gaps, "gap", "in the steps of an episode", "No transition spans one")
-        if self._roles & {"terminated", "truncated", "done"}:
+        if self._roles & {"terminated", "truncated", "done", "episode_start"}:
             endless = rows.number[is_final & ~terminated & ~truncated]
             self._warn(endless, "episode", "with no end", "Those count as cut off")
         else:
@@ -128,7 +130,7 @@ class Ordering:
                 is_new & is_open & (np.diff(rows.episode, prepend=-1) == 0)
             )
             return replace(rows, episode=pairs, step=rows.number.astype(float))
-        is_new |= np.roll(rows.terminated | rows.truncated, 1)
+        is_new |= rows.starts | np.roll(rows.terminated | rows.truncated, 1)
         if "step" not in self._roles:
             return replace(
                 rows, episode=is_new.cumsum().astype(float), step=rows.number.astype(float)

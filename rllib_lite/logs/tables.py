@@ -1,7 +1,9 @@
 """A table of logged steps. Its values wait in a file while its rows are put in order."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,21 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rllib_lite.config.offline import OfflineConfig, SpaceConfig
-from rllib_lite.errors import InputError, harmless
+from rllib_lite.errors import InputError
+from rllib_lite.logs import assumptions
 from rllib_lite.logs.base import Piece, Wanted, finding, warn
 from rllib_lite.logs.blocks import Block, Blocks
-from rllib_lite.logs.columns import VECTORS, find_roles
+from rllib_lite.logs.column_names import VECTORS
+from rllib_lite.logs.columns import PolicyColumns, Roles, find_roles
+from rllib_lite.logs.flags import FLAGS, boundaries, endings, minari_padding, unknown_flags
 from rllib_lite.logs.ordering import Ordering, Rows, Stretch
 from rllib_lite.problems.data_set import DataSet
+from rllib_lite.problems.ids import whole_number
 from rllib_lite.spaces import Spaces, is_nested
 
-_FLAGS = ("terminated", "truncated", "done")
+_POLICY_ROLES = ("obs", "action")
+_NO_ID = re.compile(r"|nan|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+"""Text that stands for a missing id, including a spreadsheet's errors such as #REF!."""
 _MOST_CHOICES = 1000
 _JUMP = "whose next_obs is not the next row's obs", ". The episode is cut there"
 _LATE_REWARD = (
@@ -30,23 +38,43 @@ Values = dict[str, np.ndarray]
 
 
 class TableLogs:
-    """`shared` gets the vectors' columns of a list's first table, which all others follow."""
+    """Reads one table of `offline.data`: a file, a folder of files, or a function's rows.
+
+    Args:
+        data_set: The table.
+        settings: The run's `offline` settings.
+        columns: The columns that an earlier policy was trained on. It may be empty.
+        first_table: The first table of `offline.data`, whose columns a later one must have.
+    """
 
     def __init__(
-        self, data_set: DataSet, settings: OfflineConfig, shared: dict[str, list[str]]
+        self,
+        data_set: DataSet,
+        settings: OfflineConfig,
+        columns: PolicyColumns,
+        first_table: "TableLogs | None",
     ) -> None:
-        self._shared = shared
-        self._data_set, self._settings, self._name = data_set, settings, data_set.name
+        self._data_set = data_set
+        self._settings = settings
+        self._name = data_set.name
+        self._columns = columns
+        self._first_table = first_table
         self._widths: dict[str, int] = {}
 
     def digest(self) -> str:
         return self._data_set.digest()
 
+    def policy_columns(self) -> dict[str, list[str]]:
+        """The names of the "obs" and "action" columns, in the order in which they are read."""
+        roles = self._roles(_POLICY_ROLES)
+        return {role: roles.columns[role] for role in _POLICY_ROLES}
+
     def spaces(self) -> Spaces:
-        roles, settings = self._roles(("obs", "action")), self._settings
+        roles = self.policy_columns()
+        settings = self._settings
         low, high, is_whole = np.inf, -np.inf, True
         for block in self._blocks:
-            values = self._values(block, {role: roles[role] for role in ("obs", "action")})
+            values = self._values(block, roles)
             if settings.action_space:
                 break
             taken = values["action"][np.isfinite(values["action"]).all(1)]
@@ -74,8 +102,9 @@ class TableLogs:
                 "a table gives neither action masks nor Dict or Tuple spaces; flatten those with a "
                 "wrapper, or give a run directory"
             )
-        roles = self._roles(("obs", "action", *["reward"] * wanted.rewards))
-        self._say_what_is_assumed(roles)
+        matched = self._roles((*_POLICY_ROLES, "reward") if wanted.rewards else _POLICY_ROLES)
+        self._say_what_is_assumed(matched)
+        roles = matched.columns
         obs, action = (math.prod(space.shape or ()) for space in wanted.spaces)
         widths = {"obs": obs, "action": action, "reward": 1, "next_obs": obs}
         widths = {role: width for role, width in widths.items() if role in roles}
@@ -104,47 +133,29 @@ class TableLogs:
     def _blocks(self) -> Blocks:
         return Blocks(self._data_set)
 
-    def _roles(self, required: tuple[str, ...]) -> dict[str, list[str]]:
-        roles = find_roles(self._name, self._names, self._settings.columns, required)
-        for role in roles.keys() & VECTORS:
-            if odd := set(roles[role]) ^ set(first := self._shared.setdefault(role, roles[role])):
-                raise InputError(
-                    f"{self._name} and the table before it differ in {harmless(min(odd))}; give "
-                    f"all tables the same columns for the {role}"
-                )
-            roles[role] = first
+    def _roles(self, required: tuple[str, ...]) -> Roles:
+        """The role of each column. Every file of a folder must have the columns that are read."""
+        settled = self._first_table.policy_columns() if self._first_table else self._columns
+        names = self._blocks.names
+        roles = find_roles(self._name, names, self._settings.columns, required, settled)
+        if "episode" in roles.columns:
+            # The ids tell episodes apart, and unlike a start flag they do so in shuffled rows.
+            roles.columns.pop("episode_start", None)
+        for role, columns in roles.columns.items():
+            for name in columns:
+                # JSON may give a flag only where it is true, which in some file is nowhere.
+                self._blocks.require(name, role, optional_in_json=role in FLAGS)
         return roles
 
-    @cached_property
-    def _names(self) -> list[str]:
-        return self._blocks.names()
-
-    def _say_what_is_assumed(self, roles: dict[str, list[str]]) -> None:
-        used = {name for own in roles.values() for name in own}
-        for role in (
-            role for role in ("obs", "action") if not getattr(self._settings.columns, role)
-        ):
-            stem = roles[role][0].rstrip("0123456789[]_.") + "_"
-            if left := [name for name in self._names if name.startswith(stem) and name not in used]:
-                warn(
-                    f"The {role} of {self._name} is without {harmless(', '.join(left)):.200}. If "
-                    f"it should not be, list its columns in offline.columns.{role}"
-                )
-        if "episode" not in roles:
-            warn(
-                f"{self._name} has no column episode, so each row is taken to follow the one above "
-                "until an episode ends. If it has one, name it in offline.columns.episode"
-            )
-        if not roles.keys() & _FLAGS:
-            warn(
-                f"{self._name} has no column terminated, so all episodes count as ended by a time "
-                "limit. If it has one, name it in offline.columns.terminated"
-            )
-        elif roles.keys() & _FLAGS == {"done"}:
-            warn(
-                f"Where {self._name} says done, the episode counts as terminated. If that is a "
-                "time limit, name the column in offline.columns.truncated"
-            )
+    def _say_what_is_assumed(self, roles: Roles) -> None:
+        for text in roles.warnings:
+            warn(text)
+        for role in _POLICY_ROLES:
+            is_settled = role in self._columns or self._first_table is not None
+            if not is_settled and not getattr(self._settings.columns, role):
+                assumptions.warn_of_similar_columns(self._name, self._blocks, roles, role)
+        assumptions.warn_of_unused_flags(self._name, self._blocks, roles)
+        assumptions.warn_of_assumed_episodes(self._name, roles.columns)
 
     def _values(self, block: Block, roles: dict[str, list[str]]) -> Values:
         found = {}
@@ -173,9 +184,9 @@ class TableLogs:
                         f"offline.columns.{role}"
                     )
                 count = len(block.lines)
-                flags = np.hstack([values.get(role, np.zeros((count, 1))) for role in _FLAGS])
+                flags = np.hstack([values.get(role, np.zeros((count, 1))) for role in FLAGS])
                 if "next_obs" in values:  # Nothing follows a termination.
-                    is_needless = _endings(flags, roles)[0][:, None] & np.isnan(values["next_obs"])
+                    is_needless = endings(flags, roles)[0][:, None] & np.isnan(values["next_obs"])
                     values["next_obs"] = np.where(is_needless, values["obs"], values["next_obs"])
                 file.write(np.hstack([values[role] for role in widths]).tobytes())
                 cells = block.columns.get(roles.get("episode", [""])[0], [None] * count)
@@ -185,33 +196,53 @@ class TableLogs:
                 places = block.lines, np.full(count, block.file, np.int32), codes
                 steps, signs = values.get("step", np.zeros((count, 1)))[:, 0], np.sign(flags)
                 known = has["obs"], has["action"], np.all([*has.values()], 0)
-                kept.append((*places, steps, signs.astype(np.float16), *known))
-        lines, files, codes, steps, flags, has_obs, has_action, is_complete = map(
+                is_zero = ~values["action"].any(1)
+                if "reward" in values:
+                    is_zero &= values["reward"][:, 0] == 0
+                kept.append((*places, steps, signs.astype(np.float16), *known, is_zero))
+        lines, files, codes, steps, flags, has_obs, has_action, is_complete, is_zero = map(
             np.concatenate, zip(*kept, strict=True)
         )
-        # A blank flag is false, unless its column spells false out elsewhere.
-        is_complete &= ~(np.isnan(flags) & (flags == 0).any(0)).any(1)
+        is_unknown = unknown_flags(flags)
+        for index, role in enumerate(FLAGS):
+            if is_unknown[:, index].any():
+                self._blocks.require(roles[role][0], role)
+        is_complete &= ~is_unknown.any(1)
+        ends = boundaries(flags, files, roles)
+        if "episode" in roles and roles.get("terminated") == ["terminations"]:
+            is_padding = minari_padding(ends, codes, is_zero)
+            has_action &= ~is_padding
+            is_complete &= ~is_padding
         ranks = np.full(len(labels), np.nan)
         ordered = sorted([*labels][1:], key=lambda label: (isinstance(label, str), label))
         ranks[[labels[label] for label in ordered]] = range(len(ordered))
-        places = np.arange(len(lines)), files, ranks[codes]
-        return Rows(
-            *places, steps, *_endings(flags, roles), has_obs, has_action, is_complete
-        ), lines
-
-
-def _endings(flags: np.ndarray, roles: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Terminated and truncated. `done` is whichever of them the table does not have."""
-    terminated, truncated, done = np.abs(flags.T) > 0
-    return (
-        (terminated, truncated | done) if "terminated" in roles else (done & ~truncated, truncated)
-    )
+        rows = Rows(
+            number=np.arange(len(lines)),
+            file=files,
+            episode=ranks[codes],
+            step=steps,
+            starts=ends.starts,
+            terminated=ends.terminated,
+            truncated=ends.truncated,
+            has_obs=has_obs,
+            has_action=has_action,
+            is_complete=is_complete,
+        )
+        return rows, lines
 
 
 def _label(cell: object) -> object:
+    """An episode's id, the same however the cell spells a whole number. None if it is missing."""
     if isinstance(cell, int | float):
         return cell if math.isfinite(cell) else None
-    return None if cell is None or str(cell).strip().lower() in ("", "nan") else str(cell)
+    if isinstance(cell, str):
+        cell = unicodedata.normalize("NFKC", cell).strip()
+    integer = whole_number(cell)
+    if integer is not None:
+        return integer
+    if cell is None or _NO_ID.fullmatch(str(cell)):
+        return None
+    return str(cell)
 
 
 def _given(space: SpaceConfig, width: int) -> Space[Any]:
