@@ -37,6 +37,7 @@ format: install
 # Each of the rest takes minutes. docs/architecture.md says when to run which.
 
 learning: install
+	$(BIN)/python benchmarks/learning_defaults.py
 	$(BIN)/python benchmarks/learning.py
 
 learning-llm: install

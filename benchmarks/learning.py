@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from product import train
 
-from rllib_lite import load_config, load_policy
+from rllib_lite import load_policy
 from rllib_lite.storage.history import History
 
 TD3 = str(Path(__file__).parents[1] / "examples/td3.yaml")
@@ -31,18 +31,6 @@ def prediction_error(run: dict[str, Any]) -> float:
     before, actions, after = map(np.array, zip(*steps, strict=True))
     predicted = load_policy(run["run_dir"]).dynamics_model.predict_next(before, actions)
     return 100 * max(abs(predicted - after).mean(0) / abs(before - after).mean(0))
-
-
-def best_on_fresh_episodes(run: dict[str, Any]) -> float:
-    """With other seeds than those of the evaluations that chose the best checkpoint."""
-    policy, total = load_policy(run["run_dir"], best=True), 0.0
-    env = gym.make(load_config(Path(run["run_dir"], "config.yaml")).env.id)
-    for seed in range(100):
-        (obs, _), ends = env.reset(seed=2**31 + seed), ()
-        while not any(ends):
-            obs, reward, *ends, _ = env.step(policy.act(obs))
-            total += reward
-    return total / 100
 
 
 @dataclass(frozen=True)
@@ -74,8 +62,8 @@ TARGETS = {
     "halfcheetah-ppo": Target(6000, 1_000_000),
     "pendulum-sac": Target(-200, 20_000),
     "halfcheetah-sac": Target(3500, 100_000, seeds=(0,)),
-    "cartpole-dqn": Target(475, 50_000, "best checkpoint", best_on_fresh_episodes),
-    "lunarlander-dqn": Target(150, 100_000, "best checkpoint", best_on_fresh_episodes),
+    "cartpole-dqn": Target(475, 50_000),
+    "lunarlander-dqn": Target(150, 100_000),
     TD3: Target(-200, 20_000),
 }
 

@@ -20,7 +20,7 @@ STAGES = ("collect", "persist", "filter", "update")
 # So that a config can name the modules of this folder and of the examples.
 _FOLDERS = [
     str(Path(__file__).parents[1] / name)
-    for name in ("benchmarks", "benchmarks/language", "examples")
+    for name in ("benchmarks", "benchmarks/language", "examples", "examples/business")
 ]
 _PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *_FOLDERS]))
 

@@ -60,8 +60,13 @@ def run(folder: Path, settings: dict, *overrides: str) -> list[float]:
 def resuming(folder: Path) -> bool:
     settings = {
         "env": {"id": "replay:Noise", "max_episode_steps": 1000},
-        "model": {"hidden": [8]},
-        "algorithm": {"type": "sac", "critic_hidden": [8], "updates_per_step": 1e-4},
+        "model": {"hidden": [8], "normalize_observations": False},
+        "algorithm": {
+            "type": "sac",
+            "critic_hidden": [8],
+            "updates_per_step": 1e-4,
+            "normalize_rewards": False,
+        },
     }
     found = []
     for done in (10, WINDOW // BATCH):

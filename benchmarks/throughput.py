@@ -24,6 +24,12 @@ from rllib_lite.cluster.embedded import usable_cores
 OURS, SB3, SBX, RLLIB, CORES = "rllib-lite", "Stable-Baselines3", "SBX", "RLlib", usable_cores()
 CHEETAH = ("halfcheetah-ppo", "iterations=40", "evaluation={every: null, final_episodes: 4}")
 ACROBOT = ("cartpole-wide", "env.id=Acrobot-v1", f"rollout.workers={min(CORES, 8)}")
+PLAIN_DQN = (  # As the peers compute it.
+    "cartpole-dqn",
+    "algorithm.huber_delta=1",
+    "algorithm.normalize_rewards=false",
+    "algorithm.learning_rate_schedule=constant",
+)
 WORKLOADS = {  # The config, and the ratio wanted to each peer.
     "wide": (("cartpole-wide",), {SB3: 8, SBX: 1, RLLIB: 6}),
     "narrow": (("cartpole-narrow",), {SB3: 6, SBX: 1}),
@@ -31,7 +37,7 @@ WORKLOADS = {  # The config, and the ratio wanted to each peer.
     "acrobot": (ACROBOT, {SB3: 2}),
     "busy": (("cartpole-wide",), {SB3: 5}),
     "sac": (("pendulum-sac", "iterations=100", "evaluation.every=null"), {SB3: 2, SBX: 1}),
-    "dqn": (("cartpole-dqn", "evaluation.every=null"), {SB3: 2, SBX: 1}),
+    "dqn": ((*PLAIN_DQN, "evaluation.every=null"), {SB3: 2, SBX: 1}),
     "pong": (("pong-ppo", "iterations=98", "evaluation.final_episodes=2"), {SB3: 1}),
     "recurrent": (("cartpole-novel-lstm",), {SB3: 1}),
 }

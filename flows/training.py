@@ -1,6 +1,6 @@
 """The training flow.
 
-provision -> [ produce -> train -> commit ] each iteration -> evaluate -> release
+provision -> [ produce -> train -> commit ] each iteration -> evaluate -> judge -> release
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from rllib_lite.hosting.supervision import Cancellation, cancelled, supervised
 from rllib_lite.pipeline.loop import Iteration, advance
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
+from rllib_lite.reports.notebook import shown_in_notebook
 from rllib_lite.storage.places import Location
 from rllib_lite.storage.records import Summary
 from rllib_lite.tasks import stages as tasks
@@ -36,7 +37,7 @@ def _train(run: Run, own: Iteration | None) -> None:
 
 
 def _supervised(run: Run, own: Iteration | None = None) -> Summary:
-    with run_page(run):
+    with shown_in_notebook(run), run_page(run):
         try:
             if not run.is_over:
                 with supervised(run):

@@ -6,6 +6,7 @@ of the package sees only the current formats, and stored files are never rewritt
 To change a format, add a function to the end of its list, and a sample to tests/samples.
 """
 
+import copy
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,13 +17,78 @@ Json = dict[str, Any]
 # Configs
 
 
+_PPO_DEFAULTS_1 = {
+    "learning_rate": 3e-4,
+    "learning_rate_schedule": "constant",
+    "epochs": 4,
+    "minibatch_size": 256,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "normalize_rewards": False,
+    "center_rewards": False,
+}
+_ALGORITHM_DEFAULTS_1: dict[str, Json] = {
+    "ppo": _PPO_DEFAULTS_1,
+    "sac": {"normalize_rewards": False},
+    "dqn": {
+        "normalize_rewards": False,
+        "gamma": 0.99,
+        "huber_delta": 1.0,
+        "n_step": 3,
+        "learning_rate_schedule": "constant",
+    },
+    "iql": {"normalize_rewards": False},
+}
+_SETTINGS_ONLY_OF = {
+    "ppo": {"clip_schedule", "loss_average"},
+    "sac": {"initial_temperature", "target_entropy"},
+    "dqn": {"epsilon_steps", "target_every"},
+    "iql": {"expectile", "sharpness"},
+}
+"""By these, a user's algorithm is seen to extend a built-in one's settings."""
+
+
+def _changed_defaults_1(settings: Json) -> Json:
+    """The defaults that version 1 had for this config and version 2 has not, by dotted key."""
+    defaults: Json = {"iterations": 100, "env.inner_action_bounds": False}
+    if not settings.get("language"):
+        defaults["model.normalize_observations"] = False
+    algorithm = settings.get("algorithm")
+    if not isinstance(algorithm, Mapping):
+        algorithm = {}
+    for name, values in _ALGORITHM_DEFAULTS_1.items():
+        if algorithm.get("type", "ppo") == name or algorithm.keys() >= _SETTINGS_ONLY_OF[name]:
+            defaults |= {f"algorithm.{key}": value for key, value in values.items()}
+    return defaults
+
+
 def _config_1_to_2(settings: Json) -> Json:
     """Write out the defaults that version 2 changed, so that the run keeps its meaning."""
+    settings = copy.deepcopy(settings)
+    if settings.get("offline") and not settings.get("env"):
+        settings["env"] = {"id": "none"}
+    for key, value in _changed_defaults_1(settings).items():
+        name, _, field = key.rpartition(".")
+        section = settings.setdefault(name, {}) if name else settings
+        if isinstance(section, dict):
+            section.setdefault(field, value)
+    if settings.get("language") and isinstance(settings.get("model"), dict):
+        settings["model"].pop("normalize_observations", None)  # It has never applied there.
     cluster = settings.get("cluster")
-    if isinstance(cluster, Mapping) and isinstance(cluster.get("kuberay"), Mapping):
-        kuberay = {"token_auth": False, **cluster["kuberay"]}
-        settings = settings | {"cluster": {**cluster, "kuberay": kuberay}}
+    if isinstance(cluster, dict) and isinstance(cluster.get("kuberay"), dict):
+        cluster["kuberay"].setdefault("token_auth", False)
     return settings
+
+
+def _left_at_defaults_1(settings: Json) -> list[str]:
+    """The keys of a stored config of version 1 that have the defaults which version 2 changed."""
+    upgraded = _config_1_to_2(settings)
+    keys = []
+    for key, default in _changed_defaults_1(settings).items():
+        name, _, field = key.rpartition(".")
+        if (upgraded[name] if name else upgraded)[field] == default:
+            keys.append(key)
+    return keys
 
 
 _CONFIG_MIGRATIONS = [_config_1_to_2]
@@ -51,6 +117,8 @@ def _entry_1_to_2(entry: Json, run: Json) -> Json:
 
 def _entry_2_to_3(entry: Json, run: Json) -> Json:
     """A checkpoint names several files, and there is a best one for each way of evaluating."""
+    if entry["kind"] == "run" and isinstance(entry.get("config"), dict):
+        return {"unset": _left_at_defaults_1(entry["config"]), **entry}
     if entry["kind"] == "stage":
         return entry | {"result": _with_manifest(entry["result"])}
     if entry["kind"] != "iteration":
@@ -131,7 +199,8 @@ def _policy_2_to_3(policy: Json) -> Json:
     if "language" in policy:
         return {"rounded": False, **policy}
     implied = {"uses_bounds": False, "action_mask": False, "compiled": False, "head": "usual"}
-    return implied | policy
+    scaling = {"boxes": "floats", "variance_floor": 1e-8}
+    return implied | policy | {"scaling": scaling, "columns": {}}
 
 
 _CHECKPOINT_MIGRATIONS = [_policy_1_to_2, _policy_2_to_3]

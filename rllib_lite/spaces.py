@@ -14,6 +14,7 @@ from rllib_lite.errors import InputError
 
 Spaces = tuple[Space[Any], Space[Any]]
 """An observation space and an action space."""
+SMALLEST_IMAGE_SIDE = 8
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _ENDLESS = {"float32": 1e18, "float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
 """From which size a bound stands for infinity, as its dtype's largest value often does."""
@@ -137,6 +138,16 @@ def real_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
     return box.low.astype(float).ravel() > -endless, box.high.astype(float).ravel() < endless
 
 
+def count_at_bounds(values: np.ndarray, box: Any) -> int:
+    """How many entries of `values`, [n, *box.shape], are within 1% of the range from a bound."""
+    has_low, has_high = real_bounds(box)
+    low = np.where(has_low, box.low.ravel(), -np.inf)
+    high = np.where(has_high, box.high.ravel(), np.inf)
+    margin = np.where(has_low & has_high, 0.01 * (high - low), 0)
+    rows = values.reshape(-1, len(low))
+    return int(np.count_nonzero((rows <= low + margin) | (rows >= high - margin)))
+
+
 def option_counts(space: Any) -> list[int]:
     """For each choice in a Discrete or MultiDiscrete."""
     return np.ravel(space.nvec if space.shape else space.n).tolist()
@@ -201,3 +212,21 @@ def space_from_json(facts: dict[str, Any]) -> Space[Any]:
         for side in ("low", "high")
     )
     return spaces.Box(low, high, tuple(facts["shape"]), dtype.type)
+
+
+def is_image(space: Space[Any]) -> bool:
+    """Whether `space` holds pixels: bytes with two or more axes, or a picture of unit floats."""
+    if not isinstance(space, spaces.Box) or len(space.shape) < 2:
+        return False
+    if space.dtype == np.uint8:
+        return len(space.shape) > 2 or min(space.shape) >= SMALLEST_IMAGE_SIDE
+    has_unit_range = space.low.min() >= -1 and space.high.max() <= 1
+    return bool(has_image_shape(space) and has_unit_range)
+
+
+def has_image_shape(space: Space[Any]) -> bool:
+    """Whether a CNN can take `space`: a Box of rank 3, with its channels first or last."""
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3:
+        return False
+    first, middle, last = space.shape
+    return min(middle, max(first, last)) >= SMALLEST_IMAGE_SIDE

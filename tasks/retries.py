@@ -48,7 +48,8 @@ def reported(result: R) -> R:
     The cache is the run's journal, not Prefect's result storage: that would call a deleted file
     a hit, and would not move with the run directory.
     """
-    get_run_logger().info("Cache key %s: %s", result.key, "hit" if result.cached else "miss")
+    if result.key:
+        get_run_logger().info("Cache key %s: %s", result.key, "hit" if result.cached else "miss")
     if result.cached and (transaction := get_transaction()):
         transaction.state = TransactionState.COMMITTED
     return result

@@ -70,6 +70,10 @@ def test_a_released_run_continues_under_its_command_in_its_folder(tmp_path, monk
         "run_dir": str(folder),
         "eval_info": {},
         "held_out_loss": None,
+        "columns": {},
+        "compared_with": {},
+        "compared_by": "return",
+        "diagnosis": [],
     }
     np.testing.assert_allclose(act(load_policy(folder)), expected["action"], atol=1e-5)
 

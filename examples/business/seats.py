@@ -47,5 +47,5 @@ class Seats(gym.Env):
 
 
 def rule(obs: np.ndarray) -> int:
-    """The fixed fare that about fills the flight."""
-    return FARES_IN_CENTS.index(16_000)
+    """The best of the fixed fares."""
+    return FARES_IN_CENTS.index(20_000)

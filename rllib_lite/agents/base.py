@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from rllib_lite.agents.collectors import Collector
     from rllib_lite.agents.episodes import Episode
+    from rllib_lite.agents.stand_ins import Rule, StandIn
     from rllib_lite.algorithms.backend import Backend
     from rllib_lite.data.batch import Batch
     from rllib_lite.envs.factory import EnvFactory
@@ -21,7 +22,15 @@ if TYPE_CHECKING:
     from rllib_lite.storage import Storage
     from rllib_lite.storage.checkpoints import State
     from rllib_lite.storage.history import History
-    from rllib_lite.storage.records import File, Metrics, Notices, Progress, Tally, Trained
+    from rllib_lite.storage.records import (
+        File,
+        Metrics,
+        Notices,
+        Progress,
+        RunInputs,
+        Tally,
+        Trained,
+    )
     from rllib_lite.storage.state_files import Blueprint
 
 PolicyT = TypeVar("PolicyT")
@@ -79,6 +88,8 @@ class Examples(Protocol):
 class Agent(Protocol[PolicyT]):
     is_large: bool
     """Whether collecting, like learning, is worth a GPU or several threads."""
+    has_stand_ins: bool
+    """Whether random actions and a user's rule can play in the policy's place."""
     step_name: str
     """What the steps that are learned from are called."""
 
@@ -104,8 +115,23 @@ class Agent(Protocol[PolicyT]):
     def digests(self) -> dict[str, str]:
         """Of the user's files that the first weights come from, by setting."""
 
+    def defaults(self, traits: Traits) -> dict[str, Any]:
+        """By dotted key, the defaults that suit the model and, if known, the environment."""
+
+    def settings_of(self, theirs: Blueprint) -> dict[str, Any]:
+        """By dotted key, the settings with which a run can start from these weights."""
+
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         """Refuse to start from weights that would mean something else in this run."""
+
+    def playing_settings(self) -> dict[str, Any]:
+        """As JSON, the agent's own settings that decide what given weights score."""
+
+    def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
+        """Refuse another run's weights that cannot play this run's episodes."""
+
+    def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
+        """Refuse a user's rule that cannot play this run's episodes."""
 
     # On the workers.
 
@@ -113,12 +139,9 @@ class Agent(Protocol[PolicyT]):
         """Load what a collector or a learner is going to need, while the others start too."""
 
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool, device: str
+        self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
     ) -> PolicyT:
-        """The first policy of a run, with the weights of `start` if that is given.
-
-        `uses_bounds` is false in a run that began in format 1, and computes as that did.
-        """
+        """The first policy of a run with these `inputs`, with the weights of `start` if given."""
 
     def stored_policy(self, state: State, device: str = "cpu") -> PolicyT:
         """It is on the CPU, in a form that suits `device`."""
@@ -131,7 +154,12 @@ class Agent(Protocol[PolicyT]):
     def backend(self, policy: PolicyT, device: torch.device) -> Backend: ...
 
     def player(
-        self, policy: PolicyT, factory: EnvFactory, lanes: int, limit: int | None = None
+        self,
+        policy: PolicyT,
+        factory: EnvFactory,
+        lanes: int,
+        limit: int | None = None,
+        stand_in: StandIn | None = None,
     ) -> Player:
         """A player of whole episodes, which all end: after `limit` steps, if that is given."""
 
@@ -139,7 +167,7 @@ class Agent(Protocol[PolicyT]):
         self, policy: PolicyT, factory: EnvFactory, rank: int, problems: ProblemTable | None
     ) -> Collector: ...
 
-    def tally(self, batch: Batch) -> dict[str, float]:
+    def tally(self, policy: PolicyT, batch: Batch) -> dict[str, float]:
         """The fields of a `Tally` that are particular to this kind of agent."""
 
     def notices(self, policy: PolicyT, batch: Batch) -> Notices:

@@ -65,7 +65,11 @@ class Backend(Protocol[InputsT]):
         """A whole epoch's `count` minibatches at once, if that is safe and faster."""
 
     def observe(self, batch: Batch) -> None:
-        """Take in a batch after its updates, so that those saw it as the collectors did."""
+        """Add a batch to the statistics by which observations are standardised."""
+
+    @property
+    def lacks_statistics(self) -> bool:
+        """Whether observations are to be standardised, and no batch has been observed yet."""
 
 
 def checked_terms(loss: Loss, prediction: Prediction, columns: Columns) -> Columns:

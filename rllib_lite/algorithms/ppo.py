@@ -14,9 +14,10 @@ from rllib_lite.algorithms.base import Experience
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, step_weights
 from rllib_lite.algorithms.optimizer import FlatAdam
-from rllib_lite.algorithms.reward_scaling import RewardScaler
+from rllib_lite.algorithms.reward_scaling import ReturnScaler, RewardStatistics, terminating_steps
 from rllib_lite.algorithms.samples import Columns, Prediction, Steps
 from rllib_lite.config.algorithms import PPOSettings
+from rllib_lite.data.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,10 @@ class PPO:
     def __init__(self, settings: PPOSettings, learner: Learner) -> None:
         self.settings, self.learner = settings, learner
         self.optimizer = FlatAdam(learner.policy)
-        self.rewards = RewardScaler(settings.gamma, learner.device)
+        self.reward_statistics = RewardStatistics()
+        self.rewards = ReturnScaler(
+            settings.gamma, learner.device, are_centred=settings.center_rewards
+        )
 
     def update(self, experience: Experience, iteration: int) -> dict[str, float]:
         settings, learner = self.settings, self.learner
@@ -98,7 +102,7 @@ class PPO:
         steps = steps.with_columns(weight=step_weights(batch, settings.loss_average))
         if not settings.has_critic:
             return steps.with_columns(advantage=critic_free_advantages(batch, settings)), {}
-        rewards = self.rewards.scale(batch) if settings.normalize_rewards else batch.steps["reward"]
+        rewards = self._rewards_of(batch)
         advantages, targets = gae(
             batch, rewards, steps.values, steps.final_values, settings.gamma, settings.gae_lambda
         )
@@ -107,6 +111,18 @@ class PPO:
         if settings.normalize_advantages and batch.num_steps > 1:
             advantages = standardize(advantages)
         return steps.with_columns(advantage=advantages, target=targets), metrics
+
+    def _rewards_of(self, batch: Batch) -> Tensor:
+        """The rewards that the critic learns from, [steps]."""
+        rewards = batch.steps["reward"]
+        if not self.settings.normalize_rewards:
+            return rewards
+        if self.settings.center_rewards:
+            self.reward_statistics.add(batch)
+            transform = self.reward_statistics.transform(self.settings.gamma)._replace(scale=1.0)
+            centred = transform.apply(rewards.cpu().numpy(), terminating_steps(batch))
+            rewards = torch.from_numpy(centred).to(rewards.device)
+        return self.rewards.scale(batch, rewards)
 
     def _with_importance_correction(self, steps: Steps) -> tuple[Steps, float]:
         """The decoupled loss, for a batch of other probabilities (Hilton et al., 2022).

@@ -80,9 +80,15 @@ class Trainer:
         experience = stored or (batch and _LatestBatch(batch))
         assert experience
         seed = derive_seed(self._config.seed, "model in training", iteration, self._peers.rank)
+        # Statistics move after an update, so that it sees the batch as the collectors did. The
+        # first batch is the exception: the first weights barely heed their inputs, and an update
+        # on raw ones would depend on their units.
+        is_first = self.backend.lacks_statistics
+        if batch and is_first:
+            self.backend.observe(batch)
         with self._running(seed):
             metrics = self.algorithm.update(experience, iteration)
-        if batch:
+        if batch and not is_first:
             self.backend.observe(batch)
         self._check_state(iteration)
         return self._as_numbers(metrics) | of_backend

@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +11,12 @@ from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.errors import InputError
 from rllib_lite.storage.places import Address, place
 
+_OVERRIDE = re.compile(r"[a-z_][\w.]*=")
 RecipeOrFile = Annotated[
-    str, typer.Argument(metavar="RECIPE_OR_FILE", help="A recipe's name or a YAML file.")
+    str,
+    typer.Argument(
+        metavar="RECIPE_OR_FILE", help="A recipe's name, a YAML file or the first KEY=VALUE."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -28,7 +33,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def config_from(source: str, overrides: list[str] | None) -> Config:
-    """`source` may also be the config.yaml of a run in a bucket."""
+    """`source` may also be the config.yaml of a run in a bucket, or the first of the overrides."""
+    if _OVERRIDE.match(source) and not Path(source).exists():
+        return load_config({}, source, *overrides or ())
     if not isinstance(where := place(source), Address):
         return load_config(source, *overrides or ())
     text = where.read_bytes().decode(errors="replace") if where.is_file() else ""

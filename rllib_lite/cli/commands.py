@@ -82,7 +82,7 @@ def train(
                 from rllib_lite.hosting.server import check_named_server
 
                 check_named_server()
-            out.result(plan, partial(plan_text, config, agent_for(config).step_name))
+            out.result(plan, partial(plan_text, agent_for(config).step_name))
         else:
             _train(out, config, named, origin)
 

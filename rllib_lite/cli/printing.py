@@ -1,12 +1,13 @@
 """Results as text for a person."""
 
 import shlex
+import textwrap
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rllib_lite.config import Config
+from rllib_lite.config import load_config
 from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
 from rllib_lite.reports import wording
@@ -14,13 +15,24 @@ from rllib_lite.storage.layout import CONFIG, CURVE
 from rllib_lite.storage.places import inside, place
 from rllib_lite.storage.records import EvaluationSummary, Summary
 
+_PROSE = ("verdict", "diagnosis", "columns")
+"""The rows that are broken into lines. Others may be copied whole."""
+
 
 def _short(path: str | Path) -> str:
     return "." if place(path) == Path.cwd() else inside(place(path), Path.cwd()) or str(place(path))
 
 
 def _table(rows: Mapping[str, str | None]) -> str:
-    return "\n".join(f"{name:12}{value}" for name, value in rows.items() if value)
+    lines = []
+    for name, value in rows.items():
+        if value and name in _PROSE:
+            value = ("\n" + " " * 12).join(
+                textwrap.wrap(value, 88, break_on_hyphens=False, break_long_words=False)
+            )
+        if value:
+            lines.append(f"{name:12}{value}")
+    return "\n".join(lines)
 
 
 def summary_text(summary: Summary) -> str:
@@ -107,6 +119,7 @@ def export_text(exported: Mapping[str, Any]) -> str:
             "file": _short(exported["path"]),
             "inputs": tensors("inputs"),
             "outputs": tensors("outputs"),
+            "columns": wording.columns(exported.get("columns", {})),
         }
     )
 
@@ -123,8 +136,9 @@ def minari_text(exported: Mapping[str, Any]) -> str:
     return _table({"data set": exported["id"], **counts, "files": _short(exported["path"])})
 
 
-def plan_text(config: Config, step_name: str, plan: Mapping[str, Any]) -> str:
+def plan_text(step_name: str, plan: Mapping[str, Any]) -> str:
     """The config, with the plan as comments, so that the output is a config file."""
+    config = load_config(plan["config"])
     rollout, algorithm = config.rollout, config.algorithm
     if config.offline:
         lines = [f"{plan['steps_per_iteration']:,} steps drawn from offline.data"]

@@ -5,7 +5,7 @@ The built-in ones' are here and not beside their maths, so that a config loads w
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, field_validator
 
@@ -19,6 +19,23 @@ Schedule = Literal["constant", "linear", "cosine"]
 Head = Literal["usual", "squashed", "values"]
 """What a policy's outputs are: a distribution's, those of one inside tanh, or actions' values."""
 _WIDE_NETWORK = {"hidden": [256, 256], "activation": "relu"}
+_CAUTIOUS_PPO = {
+    "learning_rate": 3e-4,
+    "epochs": 4,
+    "minibatch_size": 256,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+}
+_LANGUAGE_PPO = _CAUTIOUS_PPO | {"learning_rate_schedule": "constant", "normalize_rewards": False}
+
+
+class ModelKind(NamedTuple):
+    """What an algorithm's defaults may depend on."""
+
+    width: int
+    """Of the widest hidden layer."""
+    has_cnn: bool
+    is_users: bool
 
 
 def scheduled(value: float, schedule: Schedule, iteration: int, iterations: int) -> float:
@@ -38,8 +55,8 @@ class AlgorithmSettings(Section):
         "Lower the learning rate, or scale the observations and rewards down"
     )
     head: ClassVar[Head] = "usual"
-    suits: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Defaults of other sections, in place of those that suit PPO."""
+    suits: ClassVar[Mapping[str, Any]] = {}
+    """Defaults of `iterations` and of other sections, in place of those that suit PPO."""
     suits_language: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The same with a language model."""
     reads_rewards: ClassVar[bool] = True
@@ -76,6 +93,10 @@ class AlgorithmSettings(Section):
         """How many of the latest batches an update reads, if each has `steps` steps."""
         return 1
 
+    def defaults_for(self, model: ModelKind) -> dict[str, Any]:
+        """The settings of this section whose defaults are others for that kind of model."""
+        return {}
+
     def critic_layers(self) -> dict[str, tuple[int, tuple[int, ...]]]:
         """For each setting that shapes networks beside the policy: how many, and their widths."""
         return {}
@@ -93,20 +114,22 @@ class PPOSettings(AlgorithmSettings):
         "model.normalize_observations"
     )
 
+    suits_language = {"algorithm": _LANGUAGE_PPO}  # noqa: RUF012
+
     estimator: str = "gae"
     """The advantage: gae (PPO with a critic), grpo, dr_grpo, rloo, reinforce++,
     reinforce++-baseline or module:function."""
-    gamma: float = Field(0.99, ge=0, le=1)
+    gamma: float = Field(0.98, ge=0, le=1)
     """Discount, for gae and reinforce++. The group estimators compare undiscounted returns."""
-    gae_lambda: Steering[float] = Field(0.95, ge=0, le=1)
+    gae_lambda: Steering[float] = Field(0.9, ge=0, le=1)
     """GAE's trade between bias (0) and variance (1)."""
-    epochs: Steering[int] = Field(4, ge=1, le=10_000)
+    epochs: Steering[int] = Field(10, ge=1, le=10_000)
     """Passes over each batch."""
-    minibatch_size: Steering[int] = Field(256, ge=1)
+    minibatch_size: Steering[int] = Field(128, ge=1)
     """Most steps in one update. A batch is cut into minibatches of equal size, give or take 1."""
-    learning_rate: Steering[float] = Field(3e-4, gt=0)
+    learning_rate: Steering[float] = Field(2e-3, gt=0)
     """Adam's step size."""
-    learning_rate_schedule: Steering[Schedule] = "constant"
+    learning_rate_schedule: Steering[Schedule] = "linear"
     """How the learning rate falls to zero over `iterations`."""
     warmup_iterations: Steering[int] = Field(0, ge=0)
     """The learning rate rises in equal steps over so many first iterations."""
@@ -134,8 +157,10 @@ class PPOSettings(AlgorithmSettings):
     """Whether every step, or every episode, weighs the same in the loss."""
     normalize_advantages: bool = True
     """Standardise gae's advantages over the batch."""
-    normalize_rewards: bool = False
+    normalize_rewards: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
+    center_rewards: bool = True
+    """Before that, take their offset away, in a way that leaves the best policy as it is."""
 
     @field_validator("estimator")
     @classmethod
@@ -156,6 +181,12 @@ class PPOSettings(AlgorithmSettings):
 
     def count_updates(self, steps: int) -> int:
         return self.epochs * math.ceil(steps / self.minibatch_size)
+
+    def defaults_for(self, model: ModelKind) -> dict[str, Any]:
+        if model.has_cnn or model.is_users:
+            return dict(_CAUTIOUS_PPO)
+        # Adam moves every weight about equally far, so a wider layer's output moves further.
+        return {"learning_rate": 2e-3 * min(64 / model.width, 1)}
 
     def scheduled_values(self, iteration: int, iterations: int) -> dict[str, float]:
         schedules = {
@@ -215,12 +246,16 @@ class ReplaySettings(SamplingSettings):
 
 class SACSettings(ReplaySettings):
     head = "squashed"
+    suits = {**ReplaySettings.suits, "iterations": 300}  # noqa: RUF012
 
     type: str = "sac"
     critic_hidden: Widths = (256, 256)
     """Widths of each critic's hidden layers."""
     tau: Steering[float] = Field(0.005, gt=0, le=1)
     """The share of the way to the critics that their targets go after each update."""
+    normalize_rewards: bool = True
+    """Learn from rewards that are shifted and scaled to mean 0 and variance 1. Stored rollouts and
+    `value` stay in your units."""
     initial_temperature: float = Field(1.0, gt=0)
     """The weight of the entropy at the start. It is learned from there."""
     target_entropy: Steering[float | None] = None
@@ -232,6 +267,7 @@ class SACSettings(ReplaySettings):
 
 class DQNSettings(ReplaySettings):
     head = "values"
+    suits = {**ReplaySettings.suits, "iterations": 800}  # noqa: RUF012
 
     type: str = "dqn"
     minibatch_size: Steering[int] = Field(64, ge=1, le=2**16)
@@ -242,8 +278,19 @@ class DQNSettings(ReplaySettings):
     """Updates begin with the batch that brings the run to this many steps."""
     updates_per_step: Steering[float] = Field(0.5, gt=0, le=1000)
     """Updates for each step that is collected."""
-    n_step: Steering[int] = Field(3, ge=1, le=100)
-    """Rewards that are summed before the target network takes over."""
+    gamma: float = Field(0.98, ge=0, le=1)
+    """Discount."""
+    learning_rate_schedule: Steering[Schedule] = "linear"
+    """How the learning rate falls to zero over `iterations`."""
+    normalize_rewards: bool = True
+    """Learn from rewards that are shifted and scaled to mean 0 and variance 1. Stored rollouts and
+    `value` stay in your units."""
+    huber_delta: Steering[float | None] = Field(None, gt=0)
+    """Errors beyond this count only in proportion, so values tend to the typical return and not
+    the mean. null is the squared error."""
+    n_step: Steering[int] = Field(1, ge=1, le=100)
+    """Rewards that are summed before the target network takes over. More than 1 learns faster, but
+    charges the exploration in the later steps to the first action."""
     target_every: Steering[int] = Field(128, ge=1)
     """The target network becomes a copy of the policy after every so many updates."""
     epsilon: Steering[float] = Field(0.05, ge=0, le=1)
@@ -252,6 +299,10 @@ class DQNSettings(ReplaySettings):
     """The steps over which that share falls to `epsilon`, from 1."""
     max_grad_norm: Steering[float | None] = Field(10.0, gt=0)
     """Gradients are scaled down to this norm. null turns that off."""
+
+    def scheduled_values(self, iteration: int, iterations: int) -> dict[str, float]:
+        rate = scheduled(self.learning_rate, self.learning_rate_schedule, iteration, iterations)
+        return {"learning_rate": rate}
 
 
 class OfflineSettings(SamplingSettings):
@@ -281,6 +332,9 @@ class IQLSettings(OfflineSettings):
     """Widths of the hidden layers of each critic and of the value function."""
     tau: Steering[float] = Field(0.005, gt=0, le=1)
     """The share of the way to the critics that their targets go after each update."""
+    normalize_rewards: bool = True
+    """Learn from rewards that are shifted and scaled to mean 0 and variance 1. Stored rollouts and
+    `value` stay in your units."""
     expectile: Steering[float] = Field(0.7, gt=0, lt=1)
     """A state's value is this expectile of its logged actions' values. 0.5 is their mean."""
     sharpness: Steering[float] = Field(3.0, ge=0)

@@ -74,6 +74,8 @@ class EnvConfig(Section):
     """envpool collects on EnvPool's version of `env.id`, and gives up exact resuming."""
     wrappers: Wrappers = ()
     """Wrappers round the environment, the innermost first."""
+    inner_action_bounds: bool = True
+    """Learn a Box action within its bounds also where a wrapper, such as ClipAction, hides them."""
     action_mask: bool = False
     """Take only the actions that the environment's mask allows."""
 

@@ -35,8 +35,10 @@ class EvaluationConfig(Section):
     environment has a time limit."""
     env: Operating[EnvOverrides] = EnvOverrides()
     """How the environment differs in evaluation."""
+    baseline: Operating[str | None] = Field(None, min_length=1)
+    """A policy to beat: a run directory, or module:function from an observation to an action."""
     best_by: Operating[str] = "return"
-    """What chooses the best checkpoint and the champion: return, success or info.NAME."""
+    """What decides the best checkpoint, verdict and champion: return, success or info.NAME."""
     lower_is_better: Operating[bool] = False
     """Whether the lowest mean of that is the best, as of a cost."""
 

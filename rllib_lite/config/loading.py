@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rllib_lite.config.algorithms import settings_class
+from rllib_lite.config.defaults import value_at, with_values
 from rllib_lite.config.explaining import explain
 from rllib_lite.config.schema import STORED, Config
 from rllib_lite.config.yaml_text import dump_yaml, parse_yaml, read_yaml
@@ -25,7 +26,7 @@ def load_config(source: ConfigSource, *overrides: str) -> Config:
     `load_config("cartpole-ppo", "seed=1", "model.hidden=[32, 32]")`. Values are YAML.
     """
     if isinstance(source, Config):
-        settings = source.model_dump(mode="json")
+        settings = source.given()
     elif isinstance(source, Mapping):
         settings = dict(source)
     else:
@@ -33,7 +34,23 @@ def load_config(source: ConfigSource, *overrides: str) -> Config:
     settings = current_config(settings)
     for override in overrides:
         settings = _overridden(settings, override)
-    return _validated(settings, None)
+    return _validated(current_config(settings), None)  # An override may set `version` too.
+
+
+def with_defaults(config: Config, values: Mapping[str, Any]) -> Config:
+    """`config`, with `values` for those of their dotted keys that the user left unset."""
+    unset = config.unset()
+    settings = config.model_dump(mode="json")
+    changes = {
+        key: value
+        for key, value in values.items()
+        if key in unset and value != value_at(settings, key)
+    }
+    if not changes:
+        return config
+    changed = _validated(with_values(settings, changes), None)
+    changed.leave_unset(unset)
+    return changed
 
 
 def stored_config(settings: Mapping[str, Any]) -> Config:

@@ -1,11 +1,13 @@
 """Every setting of a run. docs/configuration.md lists them, and a test keeps the two in step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
     JsonValue,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
     SerializeAsAny,
     ValidationInfo,
     field_validator,
@@ -22,6 +24,7 @@ from rllib_lite.config.algorithms import (
     refuse_settings_of_others,
     settings_class,
 )
+from rllib_lite.config.defaults import unset_keys, value_at, with_values
 from rllib_lite.config.environment import NO_ENVIRONMENT, EnvConfig
 from rllib_lite.config.evaluation import EvaluationConfig, StopConfig
 from rllib_lite.config.filtering import FilterConfig
@@ -78,8 +81,9 @@ class ModelConfig(Section):
     """Cells in that core."""
     initial_log_std: float = Field(0.0, ge=-20, le=5)
     """Log of the starting standard deviation of Box actions."""
-    normalize_observations: bool = False
-    """Standardise floating-point observations by their running mean and variance."""
+    normalize_observations: bool = True
+    """Standardise every Box but images by its running mean and variance. With `model.id` it is off
+    by default, and only for floats."""
 
     @model_validator(mode="after")
     def _one_network(self) -> Self:
@@ -255,6 +259,27 @@ class Config(Section):
     loggers: Operating[tuple[str, ...]] = ()
     """Where else each iteration's metrics go: tensorboard, mlflow, wandb or module:callable."""
 
+    _defaults: dict[str, Any] = PrivateAttr(default_factory=dict)
+    """The value of each setting that the user left unset, by its dotted key."""
+
+    def __eq__(self, other: object) -> bool:
+        """By the settings' values, whether the user set them or not."""
+        return isinstance(other, Config) and dict(self) == dict(other)
+
+    def unset(self) -> list[str]:
+        """The dotted keys that the user left unset, and whose values a run may therefore choose."""
+        settings = self.model_dump(mode="json")
+        return [key for key, value in self._defaults.items() if value_at(settings, key) == value]
+
+    def given(self) -> dict[str, Any]:
+        """The settings as JSON, less those that are `unset`."""
+        return with_values(self.model_dump(mode="json"), dict.fromkeys(self.unset(), ...))
+
+    def leave_unset(self, keys: Iterable[str]) -> None:
+        """Have the present values of `keys` count as defaults. For whoever makes the config."""
+        settings = self.model_dump(mode="json")
+        self._defaults = {key: value_at(settings, key) for key in keys}
+
     @property
     def can_evaluate(self) -> bool:
         return self.evaluation.env.applied_to(self.env).exists
@@ -272,23 +297,16 @@ class Config(Section):
     def algorithm_class(self) -> type:
         return algorithm_class(self.algorithm.type, for_language=bool(self.language))
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _with_defaults_that_suit(cls, given: Any, info: ValidationInfo) -> Any:
+    def _with_defaults(
+        cls, given: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo
+    ) -> Self:
         if not isinstance(given, Mapping) or info.context == STORED:
-            return given
-        section = given.get("algorithm")
-        kind = type(section) if isinstance(section, AlgorithmSettings) else settings_class(section)
-        suits = dict(kind.suits_language if given.get("language") else kind.suits)
-        if given.get("offline"):
-            suits |= {"filter": {"metric": "reward"}} if given.get("filter") else {}
-            given = {**given, "env": given.get("env") or {"id": NO_ENVIRONMENT}}
-        for name, defaults in suits.items():
-            if isinstance(own := given.get(name, {}), Mapping) and not own.get("id"):
-                if "envs" in defaults and isinstance(workers := own.get("workers"), int):
-                    defaults = {**defaults, "envs": max(defaults["envs"], workers)}
-                given = {**given, name: {**defaults, **own}}
-        return given
+            return validate(given)
+        config = validate(_with_defaults_that_suit(given))
+        config.leave_unset(unset_keys(config, given))
+        return config
 
     @field_validator(
         "algorithm", mode="before", json_schema_input_type=PPOSettings | UncheckedSettings
@@ -321,3 +339,28 @@ class Config(Section):
             refuse_credentials(settings)
         hide_credentials(settings)
         return self
+
+
+def _with_defaults_that_suit(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with the defaults that its algorithm and its kind of run have for other sections."""
+    algorithm = given.get("algorithm")
+    kind = (
+        type(algorithm) if isinstance(algorithm, AlgorithmSettings) else settings_class(algorithm)
+    )
+    suitable = dict(kind.suits_language if given.get("language") else kind.suits)
+    settings = dict(given)
+    if "iterations" in suitable:
+        settings.setdefault("iterations", suitable.pop("iterations"))
+    if given.get("offline"):
+        settings["env"] = given.get("env") or {"id": NO_ENVIRONMENT}
+        if given.get("filter"):
+            suitable["filter"] = {"metric": "reward"}
+    for name, defaults in suitable.items():
+        section = given.get(name, {})
+        if not isinstance(section, Mapping) or section.get("id"):
+            continue
+        workers = section.get("workers")
+        if "envs" in defaults and isinstance(workers, int):
+            defaults = {**defaults, "envs": max(defaults["envs"], workers)}
+        settings[name] = {**defaults, **section}
+    return settings

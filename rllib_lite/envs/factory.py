@@ -16,6 +16,7 @@ from rllib_lite.arguments.placeholders import resolved
 from rllib_lite.config import Config
 from rllib_lite.config.environment import EnvConfig, WrapperConfig
 from rllib_lite.envs.absent import AbsentEnv
+from rllib_lite.envs.action_bounds import with_inner_action_bounds
 from rllib_lite.errors import FAILURES, EnvError, InputError, did_you_mean, own_traceback
 from rllib_lite.import_strings import (
     import_callable,
@@ -107,7 +108,7 @@ class EnvFactory:
             for wrap, named in zip(self.wrappers, self.config.wrappers, strict=False):
                 env = _wrapped(env, wrap, named)
             undo.pop_all()
-        return env
+        return with_inner_action_bounds(env) if self.config.inner_action_bounds else env
 
     def with_first_wrappers(self, count: int) -> "EnvFactory":
         plain = self.config.model_copy(update={"action_mask": False})

@@ -221,6 +221,8 @@ class Job:
         files = [history.final_evaluation.results]
         if history.data.evaluation:
             files.append(history.data.evaluation.file)
+        if history.inputs.baseline and history.inputs.baseline.weights:
+            files.append(history.inputs.baseline.weights)
         for file in files:
             copy = partial(shutil.copyfile, history.storage.fetch(file))
             self.storage.write(f"{folder}/{file.path}", copy)

@@ -14,19 +14,29 @@ from rllib_lite.agents import agent_for
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import InputError, RunError, StartingWeightsError, redacting_errors
+from rllib_lite.errors import (
+    DamagedFileError,
+    InputError,
+    RunError,
+    StartingWeightsError,
+    in_brief,
+    redacting_errors,
+)
 from rllib_lite.pipeline.checks.limits import RESULT_BYTES, WORKER_BYTES, check_total
 from rllib_lite.pipeline.checks.trial import Trial, look_at_environment
 from rllib_lite.pipeline.datasets import import_problems, warn_of_overlap
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.evaluation import Plan, Scorer
+from rllib_lite.pipeline.verdict.baseline import rule_code, rule_digest, rule_of
+from rllib_lite.pipeline.verdict.ending import sound_weights
+from rllib_lite.pipeline.verdict.judge import Judge, Reference, references_for
 from rllib_lite.problems.data_set import DataSet
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.places import Location, Place
-from rllib_lite.storage.records import EvaluationSummary
+from rllib_lite.storage.records import EvaluationSummary, File
 from rllib_lite.storage.retention.pins import checkpoint_choice
 from rllib_lite.storage.state_files import Blueprint, read_blueprint
 from rllib_lite.workers.provisioning import Workers
@@ -46,7 +56,11 @@ class EvaluationJob:
         scorer: Scorer,
         iteration: int,
         plan: Plan,
+        judge: Judge,
+        references: dict[str, Reference],
     ) -> None:
+        self._judge = judge
+        self._references = references
         self.config, self.workers, self.iteration = config, workers, iteration
         self._storage, self._scorer, self._plan = storage, scorer, plan
         self._video: str | None = None
@@ -55,6 +69,7 @@ class EvaluationJob:
         evaluation = self._scorer.score(self._plan)
         for notice in evaluation.notices.values():
             _log.warning("%s", notice)
+        verdict = self._judge.verdict(self._plan, evaluation, self._references)
         interval = evaluation.return_interval
         return EvaluationSummary(
             iteration=self.iteration,
@@ -63,6 +78,8 @@ class EvaluationJob:
             return_interval=list(interval) if interval else None,
             success_rate=evaluation.success_rate,
             info=evaluation.info,
+            compared_with=verdict.compared_with,
+            compared_by=verdict.figure,
             results=str(self._storage.root / evaluation.results.path),
             video=self._video,
         )
@@ -148,21 +165,51 @@ def open_evaluation(
             storage,
             trial.factory,
             cluster,
-            code=dependencies.modules,
+            code=dependencies.modules | rule_code(config),
             evaluators=evaluators,
         )
         stack.callback(team.release)
-        scorer = Scorer(team.evaluators, storage, chosen, config.evaluation)
+        scorer = Scorer(
+            team.evaluators, storage, chosen, config.evaluation, history.inputs.judged_with
+        )
         count = episodes or (chosen.count if chosen else _EPISODES)
         plan = scorer.plan(played.iteration, weights, count)
         # Never the name of one of the run's own evaluations, whose digests its journal holds.
         name = f"champion-{rival.name}.parquet" if rival else f"evaluate-{Path(plan.results).name}"
         plan = dataclasses.replace(plan, results=f"{EVALUATIONS}/{name}")
-        job = EvaluationJob(config, storage, team, scorer, played.iteration, plan)
+        judge = Judge(config, storage, scorer, dependencies.whole_fingerprint(history.storage))
+        references = {} if rival else _references(history, config, storage, own)
+        job = EvaluationJob(
+            config, storage, team, scorer, played.iteration, plan, judge, references
+        )
         if video:
             job.film(trial.factory.for_evaluation or trial.factory)
         yield job
         team.release(gently=True)
+
+
+def _references(
+    history: History, config: Config, storage: Storage, folder: str
+) -> dict[str, Reference]:
+    """What the run is compared with. If `storage` is another, weights are copied to `folder`."""
+
+    def within_reach(weights: File | None, name: str) -> File | None:
+        if weights is None or storage is history.storage:
+            return weights
+        return storage.write(f"{folder}/{name}", history.storage.read(weights), flush=False)
+
+    baseline = history.inputs.baseline
+    try:
+        if baseline and baseline.weights:
+            history.storage.fetch(baseline.weights)  # Raises if they are damaged.
+            changes: dict[str, object] = {"weights": within_reach(baseline.weights, "baseline")}
+            baseline = baseline.model_copy(update=changes)
+        elif baseline and rule_of(config):
+            baseline = baseline.model_copy(update={"digest": rule_digest(config)})
+    except (InputError, DamagedFileError) as error:
+        _log.warning("There is no comparison with the baseline: %s", in_brief(error))
+        baseline = None
+    return references_for(config, within_reach(sound_weights(history, 0), "start"), baseline)
 
 
 def _writable(storage: Storage, folder: str) -> Storage:

@@ -53,7 +53,8 @@ def export_rollouts(run_dir: Location, name: str) -> dict[str, Any]:
     logs = RunLogs(place(run_dir))
     config, spaces = logs.history.config, logs.spaces()
     # Minari can make the environment again only from a registration that says all of it.
-    is_plain = config.env == EnvConfig(id=config.env.id) and config.env.id in gym.registry
+    plain = EnvConfig(id=config.env.id, inner_action_bounds=config.env.inner_action_bounds)
+    is_plain = config.env == plain and config.env.id in gym.registry
     return write_minari(
         name,
         logs.pieces(Wanted(spaces, masks=False, rewards=True), Path()),

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from rllib_lite.arguments.placeholders import with_placeholders_of
 from rllib_lite.cluster.providers import Provider
@@ -17,7 +17,7 @@ from rllib_lite.errors import (
     redacting_errors,
 )
 from rllib_lite.jobs.champions import Event, Job, Tick
-from rllib_lite.jobs.comparison import Comparison, compare_by, read_returns
+from rllib_lite.jobs.comparison import Comparison, compare_by
 from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
 from rllib_lite.pipeline.dependencies import (
     Dependencies,
@@ -27,6 +27,8 @@ from rllib_lite.pipeline.dependencies import (
 from rllib_lite.pipeline.identity import data_digests, request_digest
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
+from rllib_lite.pipeline.verdict.baseline import rule_code
+from rllib_lite.pipeline.verdict.pairing import read_scores
 from rllib_lite.problems.lines import is_id
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.redaction import redacted
@@ -41,6 +43,8 @@ from rllib_lite.workers.provisioning import shared_cluster
 _log = logging.getLogger(__name__)
 _MOST_ATTEMPTS = 3
 """A candidate that keeps killing its process must not outlive the config that caused it."""
+_CONFIDENCE_OF_A_VERDICT = 0.975
+"""A two-sided 95% interval, as a one-sided test."""
 
 
 class Host(Protocol):
@@ -64,7 +68,7 @@ def run_tick(config: Config, job: Job, rules: Promotion, host: Host) -> Event:
         pending = job.read().pending
         configs = [config]
         if pending:
-            configs.append(stored_config(pending.config))
+            configs.append(_pending_config(pending.config))
         with shared_cluster(job.storage, configs, code_for(configs)) as cluster:
             return _Retraining(job, rules, host, cluster).tick(config)
 
@@ -78,7 +82,7 @@ class _Retraining:
             dependencies = Dependencies.of(config)
         except InputError:  # Training is refused likewise, and the history then says why.
             dependencies = Dependencies({}, {}, [], {})
-        code = digests_of(dependencies.modules)
+        code = digests_of(dependencies.modules | rule_code(config))
         inputs = request_digest(config, data_digests(config), config.iterations, *code.items())
         left = self._left_to_finish(config)
         if left and left.inputs == inputs and (left.start == self._start() or not left.failed):
@@ -93,7 +97,7 @@ class _Retraining:
             return Event(event="skipped", tick=last.tick, champion=ledger.champion, reason=reason)
         number = self._job.free_tick(ledger)
         # A new seed, so that a job does not select its champions on the same episodes for ever.
-        settings = config.model_dump(mode="json") | {"seed": config.seed + number - 1}
+        settings = config.given() | {"seed": config.seed + number - 1}
         tick = Tick(number=number, config=settings, start=self._start(), inputs=inputs)
         return self._train_and_judge(tick)
 
@@ -121,7 +125,7 @@ class _Retraining:
         settings = with_placeholders_of(left.config, now)
         # Where it runs, and with what deadlines, may be just what has been corrected.
         settings |= {section: now[section] for section in ("cluster", "faults", "loggers")}
-        changed = self._changed_under(left, stored_config(settings))
+        changed = self._changed_under(left, _pending_config(settings))
         if changed:
             self._give_up(left, f"{in_words(changed)} changed before it was judged")
             return None
@@ -228,13 +232,33 @@ class _Retraining:
     def _compare(self, candidate: History, champion: Place | None) -> Comparison:
         """The candidate's side is the evaluation that ended its run."""
         assert candidate.final_evaluation
-        ours, theirs = candidate.storage.fetch(candidate.final_evaluation.results), None
+        settings = candidate.config.evaluation
+        confidence = self._rules.confidence
+        ours = candidate.storage.fetch(candidate.final_evaluation.results)
         if champion:
-            root, count = candidate.storage.root, len(read_returns(ours))
+            root = candidate.storage.root
+            count = len(read_scores(ours))
             with open_evaluation(root, count, rival=champion, cluster=self._cluster) as evaluation:
                 storage, results = file_at(self._host.evaluate(evaluation)["results"])
-                theirs = storage.fetch(results)
-        return compare_by(candidate.config.evaluation, ours, theirs, self._rules.confidence)
+                return compare_by(settings, ours, storage.fetch(results), confidence)
+        of_baseline = candidate.verdict.results.get("baseline")
+        if not of_baseline:
+            return compare_by(settings, ours, None, confidence)
+        # At least as sure as the candidate's own verdict, so that the two cannot disagree.
+        confidence = max(confidence, _CONFIDENCE_OF_A_VERDICT)
+        comparison = compare_by(settings, ours, candidate.storage.fetch(of_baseline), confidence)
+        changes: dict[str, object] = {"against": "baseline"}
+        if candidate.verdict.compared_with["baseline"]["result"] != "better":
+            changes["lower_bound"] = min(comparison.lower_bound or 0, 0)
+        return comparison.model_copy(update=changes)
+
+
+def _pending_config(settings: Mapping[str, Any]) -> Config:
+    """The config of a tick that has begun. One that is refused now is so when it is trained."""
+    try:
+        return load_config(settings)
+    except InputError:
+        return stored_config(settings)
 
 
 def _warn_of_numbered_problems(run: Run) -> None:

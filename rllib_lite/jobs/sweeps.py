@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from rllib_lite.arguments.placeholders import with_placeholders_of
 from rllib_lite.config import Config, load_config
+from rllib_lite.config.defaults import value_at
+from rllib_lite.config.loading import stored_config
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, redacting_errors
@@ -24,9 +26,9 @@ from rllib_lite.pipeline.folders import (
     runs_folder,
     unused_folder,
 )
-from rllib_lite.pipeline.identity import data_digests, request_digest
+from rllib_lite.pipeline.identity import data_digests, member_digest, request_digest
 from rllib_lite.storage import Storage, storage_at
-from rllib_lite.storage.history import History, read_entries
+from rllib_lite.storage.history import Entry, History, read_entries
 from rllib_lite.storage.layout import HISTORY, JOURNAL
 from rllib_lite.storage.ownership import check_lock_file
 from rllib_lite.storage.places import Place
@@ -84,6 +86,8 @@ class Point(NamedTuple):
     words: str
     """The values, as the start of a folder's name."""
     config: Config
+    data: dict[str, str]
+    """The digests of its data sets."""
 
 
 def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Point]:
@@ -114,7 +118,9 @@ def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Poi
             digests[data] = data_digests(point)
         identity = request_digest(point, digests[data], point.iterations)
         words = re.sub(r"[^\w.]+", "-", " ".join(map(str, values))).strip("-.")[:40]
-        points.setdefault(identity, Point(" ".join(overrides) or point.name, words, point))
+        points.setdefault(
+            identity, Point(" ".join(overrides) or point.name, words, point, digests[data])
+        )
     return points
 
 
@@ -122,11 +128,11 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) 
     """A member keeps its run while its settings, data and code stay, so a grid may grow."""
     folder = folder.absolute()
     points = points_of(config, grid, seeds)
-    begun = _begun_runs(folder, config)
+    begun = _BegunRuns(folder, config)
     dependencies: dict[str, Dependencies] = {}
     members = []
     for identity, point in points.items():
-        run_dirs = begun.get(identity[:8], [])
+        run_dirs = begun.of(point)
         if run_dirs and point.label not in dependencies:
             dependencies[point.label] = Dependencies.of(point.config)
         runs = [History(storage_at(run_dir)) for run_dir in run_dirs]
@@ -144,23 +150,39 @@ def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) 
     return members
 
 
-def _begun_runs(folder: Place, config: Config) -> dict[str, list[Place]]:
-    """The runs in a sweep's folder, by the start of the digest that `points_of` gives them."""
-    runs = defaultdict(list)
-    settings = config.model_dump(mode="json")
-    for run_dir in folders_matching(folder, "*seed-*"):
-        first = next(read_entries(storage_at(run_dir), "run"), None)
-        if not first:
-            continue
-        digests = {run_dir.name[-8:]}
-        # The name has another digest after a change of code, or once a key has become a secret.
-        with contextlib.suppress(InputError, LookupError):
-            began_with = load_config(with_placeholders_of(first["config"], settings))
-            identity = request_digest(began_with, first["data"]["digests"], began_with.iterations)
-            digests.add(identity[:8])
-        for digest in digests:
-            runs[digest].append(run_dir)
-    return runs
+class _BegunRuns:
+    """The runs in a sweep's folder, to be found by the settings and data that they began with."""
+
+    def __init__(self, folder: Place, config: Config) -> None:
+        settings = config.model_dump(mode="json")
+        self._runs: list[tuple[Place, dict[str, Any], Entry]] = []
+        for run_dir in folders_matching(folder, "*seed-*"):
+            first = next(read_entries(storage_at(run_dir), "run"), {})
+            with contextlib.suppress(InputError, LookupError):  # It is no run of ours.
+                stored = stored_config(first["config"]).model_dump(mode="json")
+                self._runs.append((run_dir, with_placeholders_of(stored, settings), first))
+        self._indexes: dict[tuple[str, ...], dict[str, list[int]]] = {}
+
+    def of(self, point: Point) -> list[Place]:
+        """The folders of the runs that `point` would continue."""
+        unset = tuple(point.config.unset())
+        settings = point.config.model_dump(mode="json")
+        positions = self._index(unset).get(member_digest(settings, point.data, unset), [])
+        run_dirs = []
+        for run_dir, stored, first in (self._runs[position] for position in positions):
+            # What the run's user had set must be what the point has by default.
+            keys = set(unset) - set(first["unset"])
+            if all(value_at(stored, key) == value_at(settings, key) for key in keys):
+                run_dirs.append(run_dir)
+        return run_dirs
+
+    def _index(self, unset: tuple[str, ...]) -> dict[str, list[int]]:
+        """The positions of the runs, by a digest of all their settings but the `unset`."""
+        if unset not in self._indexes:
+            index = self._indexes[unset] = defaultdict(list)
+            for position, (_, stored, first) in enumerate(self._runs):
+                index[member_digest(stored, first["data"]["digests"], unset)].append(position)
+        return self._indexes[unset]
 
 
 @redacting_errors()

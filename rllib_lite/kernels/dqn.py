@@ -15,7 +15,13 @@ TERMS = ("loss", "value")
 
 @inner
 def _gradient(
-    net: Net, drawn: Drawn, masks: ndarray, update: int, slab: int, rooms: tuple[ndarray, ...]
+    net: Net,
+    drawn: Drawn,
+    masks: ndarray,
+    huber_delta: float,
+    update: int,
+    slab: int,
+    rooms: tuple[ndarray, ...],
 ) -> None:
     (begin, end, size), (values, errors, room) = rows_of(drawn, update, slab), rooms
     sums, options = drawn.sums[update, slab], drawn.units.shape[1]
@@ -42,7 +48,9 @@ def _gradient(
             for option in range(options):
                 if drawn.units[first + column, option]:
                     value = values[out + option * TILE + column]
-                    slope = min(max(value - room[column], float32(-1)), float32(1))
+                    slope = min(
+                        max(value - room[column], float32(-huber_delta)), float32(huber_delta)
+                    )
                     errors[out + option * TILE + column] = slope / size
                     sums[0] += slope * (value - room[column] - slope / 2) / size
                     sums[1] += value / size
@@ -53,7 +61,7 @@ def _gradient(
 
 
 @entry(
-    NET, DRAWN, numba.boolean[:, ::1], ADAM, numba.float64, numba.int64,
+    NET, DRAWN, numba.boolean[:, ::1], ADAM, numba.float64, numba.float64, numba.int64,
     numba.types.UniTuple(Floats, 3),
 )  # fmt: skip
 def updates(
@@ -62,6 +70,7 @@ def updates(
     masks: ndarray,
     rules: tuple[float, float, float, float],
     max_norm: float,
+    huber_delta: float,
     target_every: int,
     rooms: tuple[ndarray, ...],
 ) -> None:
@@ -71,7 +80,7 @@ def updates(
         if update < 0:
             return
         if phase == 0:
-            _gradient(net, drawn, masks, update, job, rooms)
+            _gradient(net, drawn, masks, huber_delta, update, job, rooms)
         else:
             share = 0.0 if (net.steps_before + update + 1) % target_every else 1.0
             descend(net, (job, 1), rules, update, max_norm, share, rooms[2])

@@ -11,7 +11,9 @@ from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, harmless
+from rllib_lite.logs import columns_of
 from rllib_lite.logs.base import Wanted
+from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.pipeline.identity import data_digests, data_sets_of
 from rllib_lite.problems.data_set import DataSet, MissingDataError
 from rllib_lite.problems.overlap import overlap
@@ -28,9 +30,16 @@ _MOST_NAMED = 5
 
 
 def prepare_data(
-    storage: Storage, config: Config, spaces: Spaces | None, kept: RunData | None
+    storage: Storage,
+    config: Config,
+    spaces: Spaces | None,
+    kept: RunData | None,
+    columns: PolicyColumns | None = None,
 ) -> RunData:
-    """The run's data. `kept` is what a run that has begun was given: it must stay the same."""
+    """The run's data. `kept` is what a run that has begun was given: it must stay the same.
+
+    `columns` are those that a new run's starting weights take from a table.
+    """
     if kept and is_still_given(storage, config, kept):
         return kept
     data = _import_all(storage, config)
@@ -42,8 +51,10 @@ def prepare_data(
 
     spaces = spaces or EnvFactory.of_run(config).spaces()  # Raises what kept the trial from them.
     rewards = config.algorithm.reads_rewards or config.filter is not None
-    logs = import_logs(storage, config.offline, Wanted(spaces, config.env.action_mask, rewards))
-    return data.model_copy(update={"logs": logs})
+    columns = columns_of(config.offline, kept.columns if kept else columns)
+    wanted = Wanted(spaces, config.env.action_mask, rewards)
+    logs = import_logs(storage, config.offline, wanted, columns)
+    return data.model_copy(update={"logs": logs, "columns": kept.columns if kept else columns})
 
 
 def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
@@ -71,6 +82,10 @@ def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
 
 def first_problem(storage: Storage, data: RunData) -> Problem | None:
     return ProblemTable(storage.fetch(data.training.file))[0] if data.training else None
+
+
+def first_judged_problem(storage: Storage, data: RunData) -> Problem | None:
+    return ProblemTable(storage.fetch(data.evaluation.file))[0] if data.evaluation else None
 
 
 def _import_all(storage: Storage, config: Config) -> RunData:

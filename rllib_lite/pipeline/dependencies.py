@@ -15,6 +15,8 @@ from rllib_lite.errors import InputError
 from rllib_lite.import_strings import import_callable, is_import_string
 from rllib_lite.machine_cache import recall, remember
 from rllib_lite.pipeline.identity import computing_settings, fingerprint
+from rllib_lite.pipeline.verdict.baseline import rule_code
+from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
 from rllib_lite.storage.inputs import read_listing, read_outputs
 from rllib_lite.user_code.definitions import Definitions, changed_definitions, is_in_a_notebook
@@ -91,6 +93,12 @@ class Dependencies:
         texts = [path.text for path in self.paths if path.is_for_evaluation]
         return _files_fingerprint({text: self.files[text] for text in texts}, outputs)
 
+    def whole_fingerprint(self, storage: Storage) -> str:
+        """One digest of all code and all named files, less the outputs of the run in `storage`."""
+        outputs = read_outputs(storage) if self.files or self.definitions else set()
+        code = {name: digest for name, digest in self.code_digests.items() if name not in outputs}
+        return fingerprint(code, _files_fingerprint(self.files, outputs))
+
     def changes_since(self, history: History) -> Changes:
         """What training depends on and differs from the run in `history`.
 
@@ -164,7 +172,7 @@ def code_for(configs: Iterable[Config]) -> Code:
     for config in configs:
         with contextlib.suppress(InputError):
             paths = named_paths(config)
-            modules |= _code_in(config, paths)[0]
+            modules |= _code_in(config, paths)[0] | rule_code(config)
     return modules
 
 

@@ -20,6 +20,7 @@ from rllib_lite.agents.chunks import (
     info_columns,
     joined,
 )
+from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.config.evaluation import EvaluationConfig
 from rllib_lite.config.schema import LONGEST_EPISODE
@@ -47,6 +48,8 @@ class Plan:
     numbers: Sequence[int]
     """Rows of the problems, or without them the numbers of evaluation episodes."""
     results: str
+    stand_in: StandIn | None = None
+    """What acts in place of `weights`, which then give only the spaces."""
 
 
 class Scorer:
@@ -103,7 +106,8 @@ class Scorer:
     def _call(self, plan: Plan, start: int) -> Callable[[CollectorRole], Chunk]:
         weights, numbers = plan.weights, plan.numbers[start : start + _CHUNK]
         problems = self.problems.file if self.problems else None
-        return lambda collector: collector.evaluate(weights, numbers, problems)
+        stand_in = plan.stand_in
+        return lambda collector: collector.evaluate(weights, numbers, problems, stand_in)
 
 
 def _stored(

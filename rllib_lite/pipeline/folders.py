@@ -11,6 +11,7 @@ from rllib_lite.config import Config
 from rllib_lite.config.loading import stored_config
 from rllib_lite.config.section import NAME_PATTERN
 from rllib_lite.errors import InputError
+from rllib_lite.pipeline.checks.defaults import with_stored_defaults
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.identity import data_digests, fingerprint, identity_of
 from rllib_lite.pipeline.origins import has_start_of, is_origin
@@ -58,14 +59,14 @@ def default_run_dir(
     def begins_alike(run_dir: Place) -> bool:
         return _began_with(run_dir, config, digests, has_origin=bool(origin))
 
-    others = [path for path in folders_matching(folder, config.name) if path != usual]
-    are_alike = storage_at(folder).each(begins_alike, others)
-    runs = [History(storage_at(usual))]
-    for run_dir in itertools.compress(others, are_alike):
-        history = History(storage_at(run_dir))
-        if not origin or is_origin(history, origin):
-            runs.append(history)
-    runs = [history for history in runs if history.settings]
+    folders = folders_matching(folder, config.name)
+    folders.sort(key=lambda run_dir: run_dir != usual)
+    are_alike = storage_at(folder).each(begins_alike, folders)
+    runs = [History(storage_at(run_dir)) for run_dir in itertools.compress(folders, are_alike)]
+    if origin:
+        runs = [
+            run for run in runs if run.storage.root.name == usual.name or is_origin(run, origin)
+        ]
     if runs:
         same_run = run_to_continue(runs, dependencies or Dependencies.of(config), origin)
         if same_run:
@@ -127,8 +128,11 @@ def _began_with(
     try:
         if first["config"]["seed"] != config.seed or bool(first.get("from")) != has_origin:
             return False
-        has_same_data = first["data"]["digests"] == digests
-        return has_same_data and not setting_changes(stored_config(first["config"]), config)
+        if first["data"]["digests"] != digests:
+            return False
+        stored = stored_config(first["config"])
+        config = with_stored_defaults(config, stored.model_dump(mode="json"), first["unset"])
+        return not setting_changes(stored, config)
     except (InputError, LookupError, TypeError):  # It is no run that this release could continue.
         return False
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rllib_lite.agents import agent_for
 from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config import Config
+from rllib_lite.config.defaults import value_at, with_values
 from rllib_lite.config.kinds import operating
 from rllib_lite.logs import logs_of
 from rllib_lite.problems.data_set import DataSet
@@ -68,3 +69,14 @@ def request_digest(config: Config, digests: Mapping[str, str], *more: object) ->
     """A digest that also tells apart how a run is evaluated, stored and shared among learners."""
     settings = config.model_dump(mode="json", exclude=_WHERE_AND_HOW_LONG, exclude_defaults=True)
     return fingerprint(comparable(_with_data(settings, digests)), *more)
+
+
+def member_digest(
+    settings: Mapping[str, Any], digests: Mapping[str, str], left_out: Iterable[str]
+) -> str:
+    """What tells a sweep's members apart, in their settings as JSON less the keys `left_out`."""
+    ignored = [*(_WHERE_AND_HOW_LONG - {"iterations"}), *left_out]
+    rest = with_values(
+        settings, {key: ... for key in ignored if value_at(settings, key) is not ...}
+    )
+    return fingerprint(comparable(_with_data(rest, digests)))

@@ -1,6 +1,7 @@
 """The training loop, with any way of calling its stages.
 
 initialize -> evaluate -> [ produce -> train -> evaluate now and then -> commit ] -> evaluate
+-> judge
 """
 
 import logging
@@ -11,6 +12,7 @@ from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.stages import Call, Collection
+from rllib_lite.pipeline.verdict.ending import judge
 from rllib_lite.storage.records import Evaluation, File
 
 _log = logging.getLogger(__name__)
@@ -24,8 +26,7 @@ def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
     with run.recovering():
         run.follow_steering()
         if run.store.progress is None:
-            start, uses_bounds = run.inputs.start, run.inputs.uses_bounds
-            first = call(stages.initialize, 0, run.cache, run.workers.learners, start, uses_bounds)
+            first = call(stages.initialize, 0, run.cache, run.workers.learners, run.inputs)
             run.say(first.notices)
             run.begin(first, _evaluate_if_due(run, call, 0, first.weights))
         elif run.store.damaged_batches:
@@ -35,9 +36,16 @@ def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
         elif not run.config.can_evaluate:
             run.finish(None)
         else:
-            problems, weights = run.data.evaluation, run.checkpoint.weights
-            count = problems.count if problems else run.config.evaluation.final_episodes
-            run.finish(call(stages.evaluate, run.iteration, run.cache, run.scorer, weights, count))
+            _finish_with_a_verdict(run, call)
+
+
+def _finish_with_a_verdict(run: Run, call: Call) -> None:
+    problems = run.data.evaluation
+    count = problems.count if problems else run.config.evaluation.final_episodes
+    weights = run.checkpoint.weights
+    final = call(stages.evaluate, run.iteration, run.cache, run.scorer, weights, count)
+    plan = run.scorer.plan(run.iteration, weights, count)
+    run.finish(final, call(judge, run.iteration, run, plan, final))
 
 
 def _remake_batches(run: Run, call: Call) -> None:

@@ -7,20 +7,23 @@ from pathlib import Path
 
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
+from rllib_lite.config.defaults import value_at
 from rllib_lite.config.loading import config_text
 from rllib_lite.errors import Error, InputError, redacting_errors
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.checks.admission import admit, check_folder
-from rllib_lite.pipeline.checks.trial import Trial, try_episode, try_out
-from rllib_lite.pipeline.datasets import first_problem, prepare_data
+from rllib_lite.pipeline.checks.defaults import settle_and_try_out
+from rllib_lite.pipeline.checks.trial import Trial, try_baseline_rule, try_episode
+from rllib_lite.pipeline.datasets import first_judged_problem, first_problem, prepare_data
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.pipeline.identity import fingerprint
-from rllib_lite.pipeline.origins import starting_weights, weights_at
+from rllib_lite.pipeline.origins import starting_weights
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.steering import steering_after
 from rllib_lite.pipeline.stopping import has_iterations_left
+from rllib_lite.pipeline.verdict.baseline import check_baseline, kept_baseline, rule_code
 from rllib_lite.storage import Storage, layout, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.inputs import read_listing, read_outputs, record_output, write_listing
@@ -54,13 +57,14 @@ def open_run(
         origin = place(from_run) if from_run else None
         dependencies = Dependencies.of(config)
         storage = storage_at(run_dir or default_run_dir(config, origin, dependencies))
+        check_folder(storage)
         outputs = set(dependencies.outputs)
         trial_watch = WriteWatch(dependencies.paths, outputs.add)
+        history = History(storage)
         with trial_watch.watching():
-            trial = try_out(config, storage)
+            config, trial = settle_and_try_out(config, history, origin)
+        check_baseline(config, trial.traits, history.inputs.baseline)
         loggers = Loggers(config.loggers)
-        if origin and not storage.root.exists():
-            weights_at(origin)  # Refused before any folder is made.
 
         with _claiming(storage, stack):
             history = History(storage)
@@ -73,6 +77,7 @@ def open_run(
                 inputs = _fresh(history, config, trial, dependencies, origin)
             with trial_watch.watching():
                 try_episode(config, trial.factory, first_problem(storage, inputs.data))
+                try_baseline_rule(config, trial.factory, first_judged_problem(storage, inputs.data))
             if inputs != history.inputs and (dependencies.files or dependencies.definitions):
                 after_trial = Dependencies.of(config)
                 outputs |= dependencies.outputs_of_trial(after_trial, outputs)
@@ -81,7 +86,11 @@ def open_run(
                     listing = write_listing(storage, after_trial.files)
                     inputs = inputs.model_copy(update={"named_files": listing})
             _record_outputs(storage, outputs)
-            inputs = inputs.model_copy(update={"judged_with": _judged_with(storage, dependencies)})
+            judging = {
+                "judged_with": _judged_with(storage, dependencies),
+                "baseline": kept_baseline(storage, config, history.inputs.baseline),
+            }
+            inputs = inputs.model_copy(update=judging)
             _adopt(store, history, config, inputs)
 
         workers = Workers(
@@ -89,14 +98,16 @@ def open_run(
             storage,
             trial.factory,
             cluster,
-            code=dependencies.modules,
+            code=dependencies.modules | rule_code(config),
             watched=dependencies.paths,
             apart=apart,
         )
         last = history.progress()
         workers.resolved = last.resolved if last else {}
         code = fingerprint(dependencies.code_fingerprint(), trial.spaces)
-        run = Run(config, store, workers, loggers, inputs, code)
+        run = Run(
+            config, store, workers, loggers, inputs, code, dependencies.whole_fingerprint(storage)
+        )
         if not run.is_over:
             stack.callback(_record_outputs_of_training, run, dependencies)
         stack.callback(workers.release)
@@ -106,7 +117,6 @@ def open_run(
 @contextlib.contextmanager
 def _claiming(storage: Storage, stack: contextlib.ExitStack) -> Iterator[None]:
     """Hold the directory until `stack` closes. A new folder is removed if the run is refused."""
-    check_folder(storage)
     # Not in a bucket, where a deletion could reach the run of one who has taken over.
     is_new = isinstance(storage.root, Path) and not storage.root.exists()
     stack.enter_context(storage.hold())
@@ -158,10 +168,11 @@ def _fresh(
     return RunInputs(
         origin=origin_name,
         start=start,
-        data=prepare_data(storage, config, trial.both_spaces, None),
+        data=prepare_data(storage, config, trial.both_spaces, None, trial.columns),
         code=dependencies.code_digests,
         named_files=write_listing(storage, dependencies.files) if dependencies.files else None,
         spaces=trial.spaces,
+        unset=tuple(config.unset()),
     )
 
 
@@ -172,6 +183,11 @@ def _continued(
     storage = history.storage
     stored = history.inputs
     changes: dict[str, object] = {"steering": steering_after(history, config)}
+    before = history.config.model_dump(mode="json")
+    now = config.model_dump(mode="json")
+    changes["unset"] = tuple(
+        key for key in stored.unset if value_at(before, key) == value_at(now, key)
+    )
     if not own_data or any(map(storage.damage, stored.data.files)):
         changes["data"] = prepare_data(storage, config, stored.both_spaces, stored.data)
     # Otherwise the old code is what made the result.

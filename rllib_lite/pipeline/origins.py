@@ -9,7 +9,7 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import WEIGHTS
 from rllib_lite.storage.places import Place, followed, place
 from rllib_lite.storage.records import File
-from rllib_lite.storage.state_files import redacted_weights
+from rllib_lite.storage.state_files import Blueprint, read_blueprint, redacted_weights
 
 
 def weights_at(origin: Place) -> tuple[Storage, File]:
@@ -19,6 +19,16 @@ def weights_at(origin: Place) -> tuple[Storage, File]:
         return file_at(origin / WEIGHTS)
     history = History.of(origin)
     return history.storage, history.checkpoint().weights
+
+
+def starting_blueprint(history: History, origin: Place | None) -> Blueprint | None:
+    """That of the weights from which the run in `history`, which has not begun, is to start."""
+    if origin:
+        storage, file = weights_at(origin)
+        return read_blueprint(storage.fetch(file))
+    if history.inputs.start and not history.status.get("start_refused"):
+        return read_blueprint(history.storage.fetch(history.inputs.start))
+    return None
 
 
 def starting_weights(origin: Place) -> bytes:

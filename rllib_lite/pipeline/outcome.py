@@ -1,5 +1,6 @@
 """What an iteration came to: the run's new progress, and its line of metrics."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -100,12 +101,15 @@ def metrics_of(
 ) -> Metrics:
     """The iteration's line of metrics.jsonl."""
     episodes = tally.episodes
+    has_played = bool(outcome.collected and tally.steps)
     line: Metrics = {
         "iteration": progress.iteration,
         "env_steps": progress.env_steps,
         "steps": tally.steps,
         "episodes": episodes,
         "episode_return": tally.return_sum / episodes if episodes else None,
+        "episode_return_std": _return_std(tally),
+        "rewarded_share": tally.rewarded_steps / tally.steps if has_played else None,
         "episode_length": tally.length_sum / episodes if episodes else None,
         "success_rate": tally.successes / episodes if tally.judged else None,
         **evaluation_metrics(evaluation),
@@ -125,3 +129,10 @@ def metrics_of(
     for result in outcome.measured.values():
         line |= result.metrics
     return line
+
+
+def _return_std(tally: Tally) -> float | None:
+    if not tally.episodes:
+        return None
+    mean = tally.return_sum / tally.episodes
+    return math.sqrt(max(tally.return_squares / tally.episodes - mean**2, 0))

@@ -32,6 +32,7 @@ from rllib_lite.storage.records import (
     RunInputs,
     Summary,
     Trained,
+    Verdict,
 )
 from rllib_lite.storage.store import RunStore
 from rllib_lite.workers.provisioning import Workers
@@ -59,8 +60,10 @@ class Run:
         loggers: Loggers,
         inputs: RunInputs,
         code: str,
+        user_files: str,
     ) -> None:
-        """`code` is a digest of the user's code as it is now."""
+        """`code` is a digest of the user's code as it is now. `user_files` adds their files."""
+        self.user_files = user_files
         self.config, self.store, self.storage = config, store, store.storage
         self.requested, self._code = config, code
         """`config` differs from it while iterations from before a change are remade."""
@@ -212,7 +215,7 @@ class Run:
         self.workers.resolved = before | now
         return self.workers.resolved
 
-    def finish(self, evaluation: Evaluation | None) -> None:
+    def finish(self, evaluation: Evaluation | None, verdict: Verdict | None = None) -> None:
         early = why_finished(self.progress, self.requested, self.store.ending)
         if evaluation is None:
             reason = early or _NO_RETURN
@@ -231,6 +234,7 @@ class Run:
             "stopped" if stuck else "finished",
             reason=stuck or early,
             evaluation=evaluation.model_dump(),
+            verdict=verdict.model_dump() if verdict else {},
         )
 
     @contextlib.contextmanager

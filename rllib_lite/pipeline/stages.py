@@ -19,6 +19,7 @@ from rllib_lite.storage.records import (
     Persisted,
     Remade,
     Result,
+    RunInputs,
     Selection,
     Tally,
     Trained,
@@ -56,16 +57,16 @@ def initialize(
     iteration: int,
     cache: StageCache,
     learners: Handle[LearnerRole],
-    start: File | None,
-    uses_bounds: bool,
+    inputs: RunInputs,
 ) -> Trained:
     """The first weights: random, or those of the run that this one starts from."""
-    key = cache.key("initialize", [start] if start else [], uses_bounds)
+    start = [inputs.start] if inputs.start else []
+    key = cache.key("initialize", start, inputs.uses_bounds, inputs.data.columns)
     return cache.once(
         Trained,
         key,
         iteration,
-        lambda: learners.first(lambda learner: learner.initialize(start, uses_bounds)),
+        lambda: learners.first(lambda learner: learner.initialize(inputs)),
     )
 
 

@@ -68,4 +68,4 @@ def config_at(iteration: int, config: Config, steering: Sequence[Steer]) -> Conf
         if steer.iteration > iteration
         for key, value in steer.before.items()
     ]
-    return load_config(config, *earlier) if earlier else config
+    return load_config(config.model_dump(mode="json"), *earlier) if earlier else config

@@ -10,9 +10,9 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from rllib_lite.errors import InputError
-from rllib_lite.spaces import SpaceTree
+from rllib_lite.spaces import SpaceTree, has_image_shape
 
-_SMALLEST_SIDE, _LARGE_SIDE = 8, 48
+_LARGE_SIDE = 48
 
 
 class Encoder(nn.Module):
@@ -161,10 +161,8 @@ def _part_for(
 ) -> ConvNet | _NatureNet | _Flat | _OneHot:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space)
-    if channels and isinstance(space, spaces.Box) and len(shape := space.shape) == 3:
-        sides = shape[1], max(shape[0], shape[2])
-        if min(sides) >= _SMALLEST_SIDE:
-            return _NatureNet(space) if cnn == "nature" else ConvNet(space, channels)
+    if channels and has_image_shape(space):
+        return _NatureNet(space) if cnn == "nature" else ConvNet(space, channels)
     return _Flat(space)
 
 

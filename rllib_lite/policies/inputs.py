@@ -1,6 +1,7 @@
 """What a caller gives `act`, checked and made into leaves."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,3 +67,29 @@ def _mask(
         return flat_mask(obs[MASK] if mask is None else mask, actions, batch)
     except ValueError as error:
         raise InputError(f"act got {error}") from None
+
+
+def from_named_values(values: Mapping[str, Any], columns: Sequence[str], space: Space[Any]) -> Any:
+    """The observation, or the batch of them, whose `columns` have these `values`.
+
+    Names match as a table's do, in any letter case. Other names are passed over.
+    """
+    by_name = {"_".join(str(name).lower().split()): value for name, value in values.items()}
+    missing = [name for name in columns if name not in by_name]
+    if missing:
+        raise InputError(
+            f"act got no value for {', '.join(missing)}. The policy's inputs are "
+            + ", ".join(columns)
+        )
+    shape = space.shape or ()
+    try:
+        parts = [np.asarray(by_name[name], float) for name in columns]
+        if sum(part.size for part in parts) == math.prod(shape):
+            return np.concatenate([part.ravel() for part in parts]).reshape(shape)
+        rows = [part.reshape(len(part), -1) for part in parts]
+        return np.hstack(rows).reshape(len(rows[0]), *shape)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"act takes {math.prod(shape)} numbers in {', '.join(columns)}, or equally long lists "
+            f"of them, and got {values!r:.200}"
+        ) from None

@@ -1,13 +1,34 @@
 """Running mean and variance, for normalising observations and rewards."""
 
 from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
-_EPSILON = 1e-8
+from rllib_lite.spaces import is_image
+
+VARIANCE_FLOOR = 1e-24
+"""Added to a variance only so that a constant divides by no zero: any unit is far above it."""
 LIMIT = 10.0
 """Normalised values are clipped to plus or minus this."""
+
+
+class InputScaling(NamedTuple):
+    """How a policy with `model.normalize_observations` standardises. A checkpoint records it."""
+
+    boxes: Literal["floats", "all but images"]
+    variance_floor: float = VARIANCE_FLOOR
+
+    def applies_to(self, space: Space[Any]) -> bool:
+        if not isinstance(space, Box):
+            return False
+        kind = np.dtype(space.dtype).kind
+        if self.boxes == "floats":
+            return kind == "f"
+        return kind in "fiu" and not is_image(space)
 
 
 class RunningMoments(nn.Module):
@@ -17,8 +38,9 @@ class RunningMoments(nn.Module):
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, shape: Sequence[int] = ()) -> None:
+    def __init__(self, shape: Sequence[int] = (), variance_floor: float = VARIANCE_FLOOR) -> None:
         super().__init__()
+        self._variance_floor = variance_floor
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(tuple(shape), dtype=torch.float64))
         self.register_buffer("variance", torch.ones(tuple(shape), dtype=torch.float64))
@@ -34,7 +56,7 @@ class RunningMoments(nn.Module):
 
     @property
     def std(self) -> Tensor:
-        return (self.variance + _EPSILON).sqrt()
+        return (self.variance + self._variance_floor).sqrt()
 
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.std).clamp(-LIMIT, LIMIT).float()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,14 @@ from rllib_lite.policies.distributions import ILLEGAL, Distribution, Gaussian, d
 from rllib_lite.policies.dynamics import DynamicsModel
 from rllib_lite.policies.encoders import AsFloats
 from rllib_lite.policies.exploring import EpsilonGreedy, Squashed
-from rllib_lite.policies.inputs import given_leaves
-from rllib_lite.policies.moments import RunningMoments
+from rllib_lite.policies.inputs import from_named_values, given_leaves
+from rllib_lite.policies.moments import InputScaling, RunningMoments
 from rllib_lite.policies.networks import build_model, is_plain
 from rllib_lite.spaces import SpaceTree, is_nested, space_from_json, space_to_json
 
 _HEADS: dict[str, Callable[[Any], Distribution]] = {"squashed": Squashed, "values": EpsilonGreedy}
+Columns = dict[str, list[str]]
+"""For a policy that learned from a table, the columns of its `obs` and `action`, in order."""
 
 
 @contextlib.contextmanager
@@ -53,6 +55,8 @@ class Policy(nn.Module):
         dynamics: DynamicsConfig | None = None,
         is_masked: bool = False,
         head: Head = "usual",
+        scaling: InputScaling | None = None,
+        columns: Columns | None = None,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -75,20 +79,31 @@ class Policy(nn.Module):
         self.is_compiled = False
         """Whether a run collects and trains with `kernels`. It stays as the run began."""
         self._state: list[Tensor] | None = None
+        self.columns = columns or {}
+        # A model of the user's gets whole numbers as they are, since it may look them up.
+        self.scaling = scaling or InputScaling("floats" if config.id else "all but images")
         self._normalized = {
-            at: RunningMoments(leaf.space.shape)
-            for at, leaf in enumerate(self.tree.leaves)
-            if config.normalize_observations
-            if isinstance(leaf.space, spaces.Box) and np.dtype(leaf.space.dtype).kind == "f"
+            at: RunningMoments(leaf.space.shape, self.scaling.variance_floor)
+            for at, leaf in enumerate(self.tree.observed)
+            if config.normalize_observations and self.scaling.applies_to(leaf.space)
         }
         self.normalizers = nn.ModuleDict({str(at): m for at, m in self._normalized.items()})
         self.eval()  # Also while it learns: an update must see the policy that collected.
 
     @classmethod
-    def for_run(cls, config: Config, both: tuple[Space[Any], Space[Any]], seed: int = 0) -> Policy:
+    def for_run(
+        cls,
+        config: Config,
+        both: tuple[Space[Any], Space[Any]],
+        seed: int = 0,
+        scaling: InputScaling | None = None,
+        columns: Columns | None = None,
+    ) -> Policy:
         critic, is_masked = config.algorithm.has_critic, config.env.action_mask
         head = config.algorithm.head
-        return cls(*both, config.model, critic, seed, config.dynamics, is_masked, head)
+        return cls(
+            *both, config.model, critic, seed, config.dynamics, is_masked, head, scaling, columns
+        )
 
     def ignore_bounds(self) -> None:
         """Act as checkpoints of format 1 do: bytes are divided by 255, and actions not scaled."""
@@ -121,7 +136,10 @@ class Policy(nn.Module):
         """The action for one observation, as the environment takes it.
 
         For a batch of observations it is a batch of actions, as a vector environment takes it.
+        A policy that learned from a table also takes a mapping from its columns' names to values.
         """
+        if self.columns and isinstance(obs, Mapping) and not is_nested(self.observation_space):
+            obs = from_named_values(obs, self.columns["obs"], self.observation_space)
         given, is_batch = given_leaves(self.tree, self.action_space, obs, action_mask)
         count, device = len(given[0]), next(self.parameters()).device
         if self._state and len(self._state[0]) != count:
@@ -148,6 +166,11 @@ class Policy(nn.Module):
     def normalize(self, obs: Sequence[Tensor]) -> list[Tensor]:
         moments = self._normalized
         return [moments[at](leaf) if at in moments else leaf for at, leaf in enumerate(obs)]
+
+    @property
+    def lacks_statistics(self) -> bool:
+        """Whether it standardises observations, and has yet to see any."""
+        return any(not moments.count for moments in self._normalized.values())
 
     def observe(self, obs: Sequence[Tensor]) -> None:
         """Add raw observations to the running moments."""
@@ -201,6 +224,8 @@ class Policy(nn.Module):
             "action_mask": self.is_masked,
             "compiled": self.is_compiled,
             "head": self.head,
+            "scaling": self.scaling._asdict(),
+            "columns": self.columns,
             "dynamics": self._dynamics and self._dynamics.model_dump(mode="json"),
         }
 
@@ -214,6 +239,8 @@ class Policy(nn.Module):
             dynamics=blueprint["dynamics"] and DynamicsConfig(**blueprint["dynamics"]),
             is_masked=blueprint["action_mask"],
             head=blueprint["head"],
+            scaling=InputScaling(**blueprint["scaling"]),
+            columns=blueprint["columns"],
         )
         policy.is_compiled = blueprint["compiled"]
         if not blueprint["uses_bounds"]:

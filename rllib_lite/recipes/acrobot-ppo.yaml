@@ -15,5 +15,7 @@ algorithm:
   learning_rate: 1e-3
   learning_rate_schedule: linear
   normalize_rewards: true
+  gamma: 0.99
+  center_rewards: false
 evaluation:
   every: 20

@@ -1,13 +1,17 @@
-# DQN on CartPole. Its score swings, so take the best checkpoint: evaluate --best.
+# DQN on CartPole.
 iterations: 195
 env:
   id: CartPole-v1
 rollout:
   steps: 256
+model:
+  normalize_observations: false
 algorithm:
   type: dqn
   learning_rate: 1e-3
   epsilon: 0.04
   epsilon_steps: 8000
+  gamma: 0.99
+  n_step: 3
 evaluation:
   episodes: 20

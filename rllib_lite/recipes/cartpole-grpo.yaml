@@ -12,11 +12,14 @@ filter:
   metric: reward_variance
   ratio: 0.75
   include_zero: false
+model:
+  normalize_observations: false
 algorithm:
   estimator: grpo
   epochs: 2
   minibatch_size: 2048
   learning_rate: 1e-3
   loss_average: episode
+  learning_rate_schedule: constant
 evaluation:
   every: 5

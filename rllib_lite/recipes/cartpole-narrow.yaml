@@ -5,6 +5,8 @@ env:
 rollout:
   envs: 8
   steps: 32
+model:
+  normalize_observations: false
 algorithm:
   gamma: 0.98
   gae_lambda: 0.8
@@ -13,5 +15,6 @@ algorithm:
   learning_rate: 1e-3
   learning_rate_schedule: linear
   clip_schedule: linear
+  normalize_rewards: false
 evaluation:
   every: null

@@ -21,5 +21,6 @@ algorithm:
   learning_rate_schedule: linear
   clip_schedule: linear
   normalize_rewards: true
+  center_rewards: false
 evaluation:
   every: 30

@@ -5,6 +5,8 @@ env:
 rollout:
   envs: 16
   steps: 64
+model:
+  normalize_observations: false
 algorithm:
   gamma: 0.98
   gae_lambda: 0.8
@@ -13,3 +15,4 @@ algorithm:
   learning_rate: 1e-3
   learning_rate_schedule: linear
   clip_schedule: linear
+  normalize_rewards: false

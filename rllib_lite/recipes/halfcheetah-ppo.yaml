@@ -21,6 +21,7 @@ algorithm:
   entropy_coef: 0.0004
   max_grad_norm: 0.8
   normalize_rewards: true
+  center_rewards: false
 evaluation:
   every: 50
   episodes: 8

@@ -2,9 +2,12 @@
 iterations: 1562
 env:
   id: HalfCheetah-v5
+model:
+  normalize_observations: false
 algorithm:
   type: sac
   learning_starts: 5000
+  normalize_rewards: false
 evaluation:
   every: 156
   episodes: 4

@@ -17,5 +17,6 @@ algorithm:
   learning_rate_schedule: linear
   entropy_coef: 0.01
   normalize_rewards: true
+  center_rewards: false
 evaluation:
   every: 40

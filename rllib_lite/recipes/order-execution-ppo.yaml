@@ -18,6 +18,8 @@ algorithm:
   learning_rate: 1e-3
   learning_rate_schedule: linear
   normalize_rewards: true
+  epochs: 4
+  center_rewards: false
 evaluation:
   holdout: 0.2
   episodes: 200

@@ -4,6 +4,8 @@ env:
   id: Pendulum-v1
 offline:
   data: runs/pendulum
+model:
+  normalize_observations: false
 algorithm:
   type: bc
   learning_rate: 1e-3

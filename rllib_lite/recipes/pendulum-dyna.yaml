@@ -19,3 +19,4 @@ algorithm:
   learning_rate: 2e-3
   learning_rate_schedule: linear
   normalize_rewards: true
+  center_rewards: false

@@ -2,8 +2,11 @@
 iterations: 312
 env:
   id: Pendulum-v1
+model:
+  normalize_observations: false
 algorithm:
   type: sac
   learning_rate: 1e-3
+  normalize_rewards: false
 evaluation:
   every: 24

@@ -22,6 +22,9 @@ algorithm:
   clip_high: 0.1
   clip_schedule: linear
   entropy_coef: 0.01
+  gamma: 0.99
+  gae_lambda: 0.95
+  normalize_rewards: false
 evaluation:
   every: 250
   episodes: 8

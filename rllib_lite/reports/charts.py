@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rllib_lite.reports.comparing import Setting
+from rllib_lite.reports.verdicts import NAMES, REFERENCE_LINES
 
 _DASHES = ("-", "--", ":", "-.")
 
@@ -54,12 +55,26 @@ def curves(settings: Sequence[Setting], titles: Mapping[str, str]) -> bytes:
                 axes.fill_between(
                     curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0
                 )
+        if metric == "eval_return":
+            _draw_references(axes, settings)
         axes.set(title=titles[metric], xlabel="steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.set_figheight(figure.get_figheight() + 0.22 * len(settings))
     lines, labels = [Line2D([], [], **style) for style in styles], [s.label for s in settings]
     figure.legend(lines, labels, loc="outside lower left", frameon=False)
     return _svg(figure)
+
+
+def _draw_references(axes: Any, settings: Sequence[Setting]) -> None:
+    """A line for each reference, at its mean return over the runs that were compared with it."""
+    verdicts = [run.verdict for setting in settings for run in setting.runs]
+    compared = [verdict.compared_with for verdict in verdicts if verdict.figure == "return"]
+    for name, label in NAMES.items():
+        scores = [own[name]["score"] for own in compared if name in own]
+        if scores:
+            axes.axhline(np.mean(scores), label=label, linewidth=1, **REFERENCE_LINES[name])
+    if any(compared):
+        axes.legend(edgecolor="none", framealpha=0.9)
 
 
 def filter_decisions(settings: Sequence[Setting]) -> bytes:

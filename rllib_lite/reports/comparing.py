@@ -15,8 +15,8 @@ from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config.environment import EnvConfig
 from rllib_lite.errors import InputError
 from rllib_lite.intervals import mean_interval
-from rllib_lite.jobs.comparison import read_returns
 from rllib_lite.pipeline.dependencies import stored_fingerprint
+from rllib_lite.pipeline.verdict.pairing import read_scores
 from rllib_lite.reports.labels import differing_keys, labels_of
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
@@ -75,7 +75,7 @@ class Setting:
             if evaluation := run.final_evaluation:
                 own = np.array([evaluation.mean_return if figure == "return" else np.nan])
                 if not run.storage.damage(evaluation.results):
-                    own = read_returns(run.storage.fetch(evaluation.results), figure)
+                    own = read_scores(run.storage.fetch(evaluation.results), figure)
                 if np.isfinite(own).any():
                     found[run.config.seed] = own[np.isfinite(own)]
         return found

@@ -1,8 +1,11 @@
 """The learning curve."""
 
 import io
+from typing import Any
 
+from rllib_lite.reports.verdicts import NAMES, REFERENCE_LINES, short_number
 from rllib_lite.storage.history import History
+from rllib_lite.storage.records import Verdict
 
 
 def draw_curve(history: History) -> bytes:
@@ -31,13 +34,14 @@ def draw_curve(history: History) -> bytes:
     if series("eval_return")[0]:
         top.plot(*series("eval_return"), "o", color="C1", markersize=4, label="evaluation")
     if history.status.get("evaluation"):
-        label = f"final evaluation: {summary['eval_return']:.4g}"
+        label = f"final evaluation: {short_number(summary['eval_return'] or 0)}"
         top.plot(summary["env_steps"], summary["eval_return"], "*C3", markersize=11, label=label)
+    _draw_references(top, history.verdict)
     task = config.env.id if config.env.exists else "logged steps"
     top.set_title(f"{config.name}: {task}, seed {config.seed}", parse_math=False)
     top.set_ylabel("mean episode return" if config.can_evaluate else "loss")
     if top.lines:
-        top.legend(frameon=False)
+        top.legend(edgecolor="none", framealpha=0.9)
     for axes in below:
         axes.fill_between(*series("groups"), step="mid", color="0.88", label="collected")
         axes.fill_between(*series("groups_kept"), step="mid", color="C2", label="kept")
@@ -51,3 +55,13 @@ def draw_curve(history: History) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     return picture.getvalue()
+
+
+def _draw_references(axes: Any, verdict: Verdict) -> None:
+    """A line at the score of each reference, if they were compared by the return."""
+    if verdict.figure != "return":
+        return
+    for name, compared in verdict.compared_with.items():
+        score = compared["score"]
+        label = f"{NAMES[name]}: {short_number(score)}"
+        axes.axhline(score, label=label, linewidth=1, zorder=1, **REFERENCE_LINES[name])

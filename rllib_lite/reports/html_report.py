@@ -18,6 +18,7 @@ from rllib_lite.reports.comparing import (
     ranked,
     winners,
 )
+from rllib_lite.reports.verdicts import advice, verdict_sentence
 from rllib_lite.storage.places import Place
 
 _CURVES = {
@@ -91,7 +92,22 @@ def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
         "of the seeds and its band their range.",
     )
     yield _picture(charts.curves(settings, _CURVES), "Learning curves")
+    yield from _verdicts(settings)
     yield from _own_figures(settings)
+
+
+def _verdicts(settings: Sequence[Setting]) -> Iterator[str]:
+    rows = []
+    for setting in settings:
+        for run in setting.runs:
+            verdict = run.verdict
+            sentence = verdict_sentence(verdict.compared_with, verdict.figure)
+            if sentence:
+                text = f"{sentence} {advice(verdict.diagnosis)}".strip()
+                rows.append((setting.label, run.config.seed, text))
+    if rows:
+        yield _tag("h3", "Did it work?")
+        yield _table(("setting", "seed", "verdict"), rows)
 
 
 def _own_figures(settings: Sequence[Setting]) -> Iterator[str]:

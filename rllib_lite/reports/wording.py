@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rllib_lite.errors import counted
+from rllib_lite.reports.verdicts import advice, verdict_sentence
 from rllib_lite.storage.records import EvaluationSummary, Pin, Summary
 
 Lines = dict[str, str | None]
@@ -38,10 +39,18 @@ def run_lines(summary: Summary) -> Lines:
             summary["eval_return"], summary["eval_interval"], summary["eval_success"]
         ),
         "info": figures(summary["eval_info"]),
+        "verdict": verdict_sentence(summary["compared_with"], summary["compared_by"]),
+        "diagnosis": advice(summary["diagnosis"]),
         "held out": None if (loss := summary["held_out_loss"]) is None else f"loss {loss:.4g}",
+        "columns": columns(summary["columns"]),
         "weights": (summary["weights_digest"] or "")[:16],
         "pinned": "; ".join(map(_pin, summary["pinned"])),
     }
+
+
+def columns(by_role: Mapping[str, list[str]]) -> str:
+    """The columns that a policy learned from, in the order in which it takes and gives them."""
+    return "; ".join(f"{role}: {', '.join(names)}" for role, names in by_role.items())
 
 
 def _pin(pin: Pin) -> str:
@@ -56,6 +65,7 @@ def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
             evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
         ),
         "info": figures(evaluation["info"]),
+        "verdict": verdict_sentence(evaluation["compared_with"], evaluation["compared_by"]),
         "results": evaluation["results"],
         "video": evaluation["video"],
     }
@@ -71,9 +81,11 @@ def tick_lines(entry: Mapping[str, Any]) -> Lines:
     )
     if verdict["champion_return"] is None:
         return lines | {"why": "there was no champion to beat", "played on": _played(entry)}
+    rival = verdict["against"]
+    rivals_score = f"{verdict['figure']} {verdict['champion_return']:.5g}"
     return lines | {
         "why": _gain(verdict),
-        "champion": f"{verdict['figure']} {verdict['champion_return']:.5g}, before this tick",
+        rival: rivals_score + ", before this tick" * (rival == "champion"),
         "played on": f"the same {_played(entry)}",
     }
 
@@ -85,7 +97,7 @@ def comparison(entry: Mapping[str, Any]) -> str:
     ours = f"{verdict['figure']}: candidate {verdict['candidate_return']:.5g}"
     if verdict["champion_return"] is None:
         return f"{ours} on {_played(entry)}, with no champion to beat"
-    theirs = f"champion {verdict['champion_return']:.5g}"
+    theirs = f"{verdict['against']} {verdict['champion_return']:.5g}"
     return f"{ours}, {theirs} on {_played(entry)}; {_gain(verdict)}"
 
 

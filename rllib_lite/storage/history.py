@@ -40,6 +40,7 @@ from rllib_lite.storage.records import (
     RunData,
     RunInputs,
     Summary,
+    Verdict,
 )
 from rllib_lite.storage.retention.pins import Choice, describe_yardstick, pin_reasons
 
@@ -258,6 +259,12 @@ class History:
         """The evaluation that ended the run, if it has ended."""
         return Evaluation(**final) if (final := self.status.get("evaluation")) else None
 
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict that ended the run. It is empty until then, and in runs of older releases."""
+        with self._readable():
+            return Verdict(**self.status.get("verdict", {}))
+
     def metrics(self) -> list[Metrics]:
         return [entry["metrics"] for number, entry in self.iterations.items() if number]
 
@@ -356,7 +363,11 @@ class History:
             eval_interval=final["return_interval"] if final else None,
             eval_success=final["success_rate"] if final else latest[1],
             eval_info=final.get("info", {}) if final else {},
+            compared_with=self.verdict.compared_with,
+            compared_by=self.verdict.figure,
+            diagnosis=self.verdict.diagnosis,
             held_out_loss=(last.get("metrics") or {}).get("held_out_loss"),
+            columns=self.data.columns,
             weights_digest=progress.checkpoint.weights_digest if progress else None,
             pinned=self.pins(),
             run_dir=str(self.storage.root),

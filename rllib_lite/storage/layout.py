@@ -83,6 +83,14 @@ def results_name(iteration: int, label: str) -> str:
     return f"{EVALUATIONS}/{iteration:06}-{label}.parquet"
 
 
+def reference_name(reference: str, digest: str) -> str:
+    return f"{EVALUATIONS}/{reference}-{digest[:16]}.parquet"
+
+
+def baseline_weights_name(digest: str) -> str:
+    return f"{INPUTS}/baseline-{digest[:16]}.safetensors"
+
+
 def named_files_name(digest: str) -> str:
     return f"{INPUTS}/files-{digest[:16]}.json"
 
@@ -102,6 +110,7 @@ _FILES_BEFORE_THE_JOURNAL = rf"""
     | {PROBLEMS}/(training|evaluation)\.arrow
     | {OFFLINE}/(training|held-out)-\d{{6,}}\.arrow
     | {INPUTS}/(files|written)-[0-9a-f]{{16}}\.json
+    | {INPUTS}/baseline-[0-9a-f]{{16}}\.safetensors
     | \.scratch/(probe-)?[0-9a-f]{{16}}\.tmp
 """
 _LATER_FILES = rf"""
@@ -109,7 +118,9 @@ _LATER_FILES = rf"""
     | {CHECKPOINTS}/\d{{6,}}/((state|learner|behind)\.safetensors|episodes-\d+\.arrow)
     | {ROLLOUTS}/\d{{6,}}(-\d+)?\.arrow | {IMAGINED}/\d{{6,}}\.arrow | groups/\d{{6,}}\.parquet
     | {EVALUATIONS}/(evaluate-)?\d{{6,}}-\d+-(episodes|problems)[-\w]*\.(parquet|gif)
-    | {EVALUATIONS}/champion-\d{{6,}}\.parquet | {EVALUATIONS}/\.[0-9a-f]{{16}}/(weights|problems)
+    | {EVALUATIONS}/champion-\d{{6,}}\.parquet
+    | {EVALUATIONS}/\.[0-9a-f]{{16}}/(weights|problems|start|baseline)
+    | {EVALUATIONS}/(start|random|baseline|best)-[0-9a-f]{{16}}\.parquet
     | \.scratch/\d{{6,}}(-\d+)*\.(arrow|safetensors)
     | tensorboard/events\.out\.tfevents\.\d+\.rllib-lite | loggers/\.?(mlflow|wandb|wandb-step)
     | wandb/.+

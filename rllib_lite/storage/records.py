@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from typing_extensions import TypedDict  # Pydantic refuses typing's before Python 3.12.
 
 from rllib_lite.config.evaluation import Yardstick
 from rllib_lite.spaces import Spaces, space_from_json
@@ -51,6 +52,8 @@ class RunData(Record):
     training: ProblemSet | None = None
     evaluation: ProblemSet | None = None
     logs: tuple[File, ...] = ()
+    columns: dict[str, list[str]] = {}
+    """If the logs are tables, the columns of the `obs` and of the `action`, in order."""
 
     @property
     def files(self) -> tuple[File, ...]:
@@ -64,6 +67,16 @@ class Steer(Record):
     """The first with the new values."""
     before: dict[str, JsonValue]
     """The values until then, by dotted key."""
+
+
+class Baseline(Record):
+    """What `evaluation.baseline` named when the run was last opened."""
+
+    name: str
+    digest: str
+    """Of a rule's code, or of another run's weights."""
+    weights: File | None = None
+    """Our copy of those weights."""
 
 
 class RunInputs(Record):
@@ -81,12 +94,16 @@ class RunInputs(Record):
     """The list of the files that the arguments of the user's code name, with their digests."""
     judged_with: str = ""
     """A digest of the user's files that only evaluation depends on."""
+    baseline: Baseline | None = None
     spaces: dict[str, Any] | None = None
     uses_bounds: bool = True
     """Whether first weights that are random scale bytes and actions by their bounds."""
     pruned: int = 0
     """Up to this iteration, batches were removed under an earlier `storage.keep_rollouts`."""
     steering: tuple[Steer, ...] = ()
+    unset: tuple[str, ...] = ()
+    """The settings that the user left to the defaults. A command that leaves them too gets the
+    values that the run began with."""
 
     @property
     def both_spaces(self) -> Spaces | None:
@@ -161,7 +178,13 @@ class Tally(Record):
     steps: int = 0
     episodes: int = 0
     return_sum: float = 0
+    return_squares: float = 0
     length_sum: int = 0
+    rewarded_steps: int = 0
+    """Steps whose reward is not zero."""
+    continuous_entries: int = 0
+    """Entries of Box actions."""
+    entries_at_bounds: int = 0
     judged: int = 0
     """Episodes of which it is known whether they succeeded."""
     successes: float = 0
@@ -309,6 +332,40 @@ class Evaluation(Result):
         return (self.results,)
 
 
+class Compared(TypedDict):
+    """Our policy against one reference, on the same episodes."""
+
+    score: float
+    """The reference's mean."""
+    difference_interval: list[float] | None
+    """The 95% interval for our mean less the reference's. None if the episodes are too few."""
+    result: Literal["better", "worse", "unclear"]
+    """Of our policy."""
+
+
+class Cause(TypedDict):
+    """A likely reason why a run did not learn."""
+
+    cause: str
+    text: str
+    setting: str | None
+    """An override to try, as KEY=VALUE."""
+
+
+class Verdict(Result):
+    """Whether a policy is better than its references: `start`, `random` and `baseline`."""
+
+    figure: str = "return"
+    compared_with: dict[str, Compared] = {}
+    results: dict[str, File] = {}
+    """Each reference's episodes."""
+    diagnosis: list[Cause] = []
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return tuple(self.results.values())
+
+
 class Best(Record):
     """The best periodic evaluation so far, under one way of evaluating."""
 
@@ -382,7 +439,12 @@ class Summary(TypedDict):
     eval_interval: list[float] | None
     eval_success: float | None
     eval_info: dict[str, float]
+    compared_with: dict[str, Compared]
+    compared_by: str
+    """The figure that `compared_with` is of: the return, unless `evaluation.best_by` is set."""
+    diagnosis: list[Cause]
     held_out_loss: float | None
+    columns: dict[str, list[str]]
     weights_digest: str | None
     pinned: list[Pin]
     run_dir: str
@@ -397,5 +459,7 @@ class EvaluationSummary(TypedDict):
     return_interval: list[float] | None
     success_rate: float | None
     info: dict[str, float]
+    compared_with: dict[str, Compared]
+    compared_by: str
     results: str
     video: str | None

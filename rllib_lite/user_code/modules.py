@@ -7,7 +7,7 @@ import importlib.util
 import shutil
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class SourceFile(NamedTuple):
     digest: str
 
 
-Code = Mapping[str, SourceFile]
+Code = dict[str, SourceFile]
 """By module, so that a project can move."""
 
 

@@ -15,6 +15,7 @@ from rllib_lite.agents.base import Player
 from rllib_lite.agents.chunks import KEYS_LEFT_OUT, KEYS_LEFT_OUT_NOTICE, info_columns
 from rllib_lite.agents.collectors import Collector
 from rllib_lite.agents.evaluation import evaluation_episode, finished_episodes, play_to_the_end
+from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.data.arrow import is_compressed, join_compressed
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import OneInstance
@@ -25,6 +26,7 @@ from rllib_lite.seeds import derive_seed
 from rllib_lite.storage.checkpoints import read_weights
 from rllib_lite.storage.layout import open_episodes_name, part_name
 from rllib_lite.storage.records import Checkpoint, File, Part, Tally
+from rllib_lite.storage.state_files import Blueprint
 from rllib_lite.workers.hardware import device_of, taking_turns, threads_of
 from rllib_lite.workers.roles import Assignment
 
@@ -47,10 +49,13 @@ class CollectorRole:
         self.threads = threads_of(assignment, "collector", world_size) if is_large else 1
         self._device = device_of(assignment) if is_large else "cpu"
         self._policy: nn.Module | None = None
+        self._blueprint: Blueprint = {}
         self._weights: File | None = None
         self._collector: Collector | None = None
         self._open_episodes: File | None = None
         self._evaluator: Player | None = None
+        self._evaluator_is_for: tuple[int, StandIn | None] = (0, None)
+        """Its number of lanes, and what acts in them in the policy's place."""
         self._tables: dict[File, ProblemTable] = {}
 
     def collect(self, checkpoint: Checkpoint, round: int, problems: File | None) -> Part:
@@ -71,7 +76,7 @@ class CollectorRole:
                 lambda name: self._stored(name, batches[name]), batches
             )
             self._open_episodes = rest[0] if rest else None
-        tally = _tally(batch, restarted=restarted, **unscored, **self._agent.tally(batch))
+        tally = _tally(batch, restarted=restarted, **unscored, **self._agent.tally(policy, batch))
         notices = self._agent.notices(policy, played)
         if played.rows.get(("info", KEYS_LEFT_OUT), None) is not None:
             notices["info keys"] = KEYS_LEFT_OUT_NOTICE
@@ -113,7 +118,11 @@ class CollectorRole:
         return self._stored(name, Batch.concat([Batch.read(path) for path in paths]))
 
     def evaluate(
-        self, weights: File, numbers: Sequence[int], problems: File | None
+        self,
+        weights: File,
+        numbers: Sequence[int],
+        problems: File | None,
+        stand_in: StandIn | None = None,
     ) -> dict[str, np.ndarray]:
         """Play the episodes or problems `numbers`. The outcome does not depend on the worker."""
         config, policy, table = self._config, self._load(weights), self._table(problems)
@@ -130,13 +139,14 @@ class CollectorRole:
                 self._close_collector()
                 if self._judging:
                     self._only.close()
-            if self._evaluator is None or len(self._evaluator.episodes) != lanes:
+            if self._evaluator is None or self._evaluator_is_for != (lanes, stand_in):
                 self._close_evaluator()
                 limit = config.evaluation.max_episode_steps
                 factory = self._judging or self._factory
-                self._evaluator = self._agent.player(policy, factory, lanes, limit)
+                self._evaluator = self._agent.player(policy, factory, lanes, limit, stand_in)
+                self._evaluator_is_for = (lanes, stand_in)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
-                greedy = config.evaluation.deterministic and samples == 1
+                greedy = config.evaluation.deterministic and samples == 1 and not stand_in
                 return play_to_the_end(self._evaluator, episodes, None if greedy else rng)
 
     def close(self) -> None:
@@ -178,11 +188,17 @@ class CollectorRole:
         return self._tables[problems]
 
     def _load(self, weights: File) -> nn.Module:
-        if self._policy is None:
-            state = read_weights(self._storage, weights)
+        if self._policy is not None and weights == self._weights:
+            return self._policy
+        state = read_weights(self._storage, weights)
+        if self._policy is not None and state.blueprint == self._blueprint:
+            self._policy.load_state_dict(state.weights)
+        else:  # Another run's weights may be of another model.
+            self._close_collector()
+            self._close_evaluator()
+            self._policy = None  # A device may have no room for two.
             self._policy = self._agent.playing_policy(state, self._device)
-        elif weights != self._weights:
-            self._policy.load_state_dict(read_weights(self._storage, weights).weights)
+            self._blueprint = state.blueprint
         self._weights = weights
         return self._policy
 
@@ -208,6 +224,8 @@ def _tally(batch: Batch, **more: float) -> Tally:
         steps=batch.num_steps,
         episodes=len(episodes["return"]),
         return_sum=episodes["return"].sum(),
+        return_squares=np.square(episodes["return"], dtype=np.float64).sum(),
+        rewarded_steps=np.count_nonzero(batch.steps["reward"].numpy()),
         length_sum=int(episodes["length"].sum()),
         judged=len(judged),
         successes=judged.sum(),

@@ -10,6 +10,7 @@ import numpy as np
 from rllib_lite.agents import agent_for
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.replay import Replay, StoredSteps, step_bytes
+from rllib_lite.algorithms.reward_scaling import RewardStatistics
 from rllib_lite.config import Config
 from rllib_lite.config.algorithms import OfflineSettings, ReplaySettings
 from rllib_lite.config.offline import OfflineConfig
@@ -124,6 +125,7 @@ class _Logs:
         self._kept: _Kept | None = None
         self._metrics: Metrics = {}
         self._held_out: Replay | None = None
+        self._rewards = RewardStatistics()
         self._training: tuple[list[File], Replay | None] = [], None
 
     def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
@@ -145,7 +147,7 @@ class _Logs:
             )
         settings, seed = self._settings, derive_seed(self._config.seed, "replay", iteration)
         given = seed, self._learner.device, settings.minibatch_size, settings.updates
-        stored = StoredSteps(replay, *given, None, self._held_out)
+        stored = StoredSteps(replay, *given, None, self._held_out, self._rewards)
         return Fed(None, stored, self._metrics | {"logged_steps": len(replay)})
 
     def _filtered(self, files: Sequence[File]) -> tuple[_Kept, Metrics]:
@@ -191,6 +193,7 @@ class _Logs:
             batch = self._batch(file)
             replay.add(batch := batch if lengths.all() else batch[lengths > 0])
             if observes:
+                self._rewards.add(batch)
                 on_device = batch.to(self._learner.device).steps
                 policy.observe([on_device[leaf.key("obs")] for leaf in policy.tree.leaves])
         return replay or None

@@ -18,7 +18,7 @@ from rllib_lite.storage.checkpoints import (
     write_state,
 )
 from rllib_lite.storage.layout import state_names
-from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection, Trained
+from rllib_lite.storage.records import Checkpoint, File, Metrics, RunInputs, Selection, Trained
 from rllib_lite.workers.feeds import feed_for
 from rllib_lite.workers.filtering import select
 from rllib_lite.workers.hardware import (
@@ -59,10 +59,10 @@ class LearnerRole:
         self._state: tuple[File, ...] = ()
         self._helpers: dict[object, object] = {}
 
-    def initialize(self, start: File | None, uses_bounds: bool) -> Trained:
+    def initialize(self, inputs: RunInputs) -> Trained:
         seed = derive_seed(self.config.seed, "weights")
-        weights = read_weights(self.storage, start) if start else None
-        policy = self.agent.new_policy(self._factory, seed, weights, uses_bounds, self._device.type)
+        weights = read_weights(self.storage, inputs.start) if inputs.start else None
+        policy = self.agent.new_policy(self._factory, seed, weights, inputs, self._device.type)
         self._trainer = self._trainer_of(policy)
         notices = device_notices(self.config, self._device, policy)
         return self.save(state_names(0), 0, {}).model_copy(update={"notices": notices})

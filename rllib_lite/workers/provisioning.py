@@ -85,7 +85,7 @@ class Workers:
         evaluators: int | None = None,
         apart: bool = False,
     ) -> None:
-        self._config, self._storage, self._factory = config, storage, factory
+        self._config, self._storage, self.factory = config, storage, factory
         self.faults, self._learns = config.faults, evaluators is None
         self._size = max(config.rollout.workers, int(apart)) if evaluators is None else evaluators
         self._learner_count, self._caller = (
@@ -115,7 +115,7 @@ class Workers:
                 self._provider = self._provider or choose_provider(self._config, needs)
                 self._provider.connect()
                 if not EMBEDDED.running:  # Its one node is this machine.
-                    check_nodes(storage, self._factory, caller, self.faults.provision_seconds)
+                    check_nodes(storage, self.factory, caller, self.faults.provision_seconds)
             self._build()
 
     def dismiss(self) -> None:
@@ -165,7 +165,7 @@ class Workers:
         given = Assignment(
             config,
             self._storage,
-            self._factory,
+            self.factory,
             may_use_gpu,
             secrets.token_hex(32),
             self.resolved,

@@ -34,8 +34,9 @@ def doors(*overrides, **kwargs):
 )
 def test_a_mask_holds_everywhere(tmp_path, where, rooms, overrides):
     """The environment raises on a door that is shut."""
+    one_update = ("algorithm.epochs=1", "algorithm.minibatch_size=999")
     config = doors(
-        *overrides, "algorithm.epochs=1", "algorithm.minibatch_size=999", where=where, rooms=rooms
+        *overrides, *one_update, "model.normalize_observations=false", where=where, rooms=rooms
     )
     train_to(1, config, tmp_path / "run")
     assert (

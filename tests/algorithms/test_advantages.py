@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rllib_lite.algorithms.advantages import critic_free_advantages, discounted_sums, gae
 from rllib_lite.algorithms.losses import clipped_surrogate, step_weights
-from rllib_lite.algorithms.reward_scaling import RewardScaler
+from rllib_lite.algorithms.reward_scaling import ReturnScaler
 from rllib_lite.config.algorithms import PPOSettings, scheduled
 from rllib_lite.data.fields import End
 
@@ -88,7 +88,9 @@ def test_schedules():
 
 
 def test_reward_scaling_carries_the_return_over_a_cut():
-    scaler = RewardScaler(0.5, torch.device("cpu"))
-    scaler.scale(batch_of([[2, 2], [4]], ends=[End.CUT, End.TERMINATED]))
-    scaled = scaler.scale(batch_of([[1], [1]], episodes=[0, 2]))
+    scaler = ReturnScaler(0.5, torch.device("cpu"), are_centred=False)
+    first = batch_of([[2, 2], [4]], ends=[End.CUT, End.TERMINATED])
+    scaler.scale(first, first.steps["reward"])
+    second = batch_of([[1], [1]], episodes=[0, 2])
+    scaled = scaler.scale(second, second.steps["reward"])
     assert scaled.tolist() == pytest.approx([1 / np.std([2, 3, 4, 2.5, 1])] * 2)

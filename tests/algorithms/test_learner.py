@@ -74,7 +74,7 @@ def test_learns_to_match_its_observation(actions, estimator):
 def test_an_odd_batch_leaves_finite_weights(steps):
     overrides = ("rollout.envs=1", f"rollout.steps={steps}", "algorithm.minibatch_size=64")
     trainer, batch = prepared(config_for("CartPole-v1", *overrides))
-    assert trainer.update(batch, 1)["updates"] == (4 if steps == 1 else 8)
+    assert trainer.update(batch, 1)["updates"] == (10 if steps == 1 else 20)
     assert weights(trainer).isfinite().all()
 
 
@@ -95,7 +95,7 @@ def test_target_kl_ends_the_updates_early():
         Trainer.update(*prepared(config_for("CartPole-v1", *overrides, limit)), 1)["updates"]
         for limit in ("algorithm.target_kl=null", "algorithm.target_kl=1e-4")
     ]
-    assert counts[0] == 80
+    assert counts[0] == 160
     assert 1 <= counts[1] < 10
 
 
@@ -138,7 +138,7 @@ def test_a_learner_restored_from_its_state_goes_on_identically(device):
 
 
 def test_an_overflowing_loss_names_its_term_and_episode():
-    trainer, batch = prepared(config_for("CartPole-v1"))
+    trainer, batch = prepared(config_for("CartPole-v1", "algorithm.normalize_rewards=false"))
     batch.steps["reward"][batch.offsets[3]] = 1e30
     episode, seed = batch.rows["episode_id"][3], batch.rows["seed"][3]
     with pytest.raises(NonFiniteError, match=f"value_loss .* episode {episode}, with seed {seed}"):
@@ -227,7 +227,8 @@ def test_a_cuda_graph_makes_the_updates_of_the_plain_path(actions, device):
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("memory", ["null", "gru"])
 def test_a_batch_of_older_weights_is_weighed_by_importance(memory, device):
-    overrides = ("rollout.overlap=true", f"model.memory={memory}", *ONE_UPDATE)
+    raw = ("model.normalize_observations=false", "algorithm.normalize_rewards=false")
+    overrides = ("rollout.overlap=true", f"model.memory={memory}", *raw, *ONE_UPDATE)
     trainer, batch = prepared(config_for("CartPole-v1", *overrides), device)
     steps, _ = trainer.algorithm._with_advantages(trainer.learner.prepare(batch.to(device)))
     # As if the old policy had been twice as likely to take even steps, and a fifth for odd ones.

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -44,13 +45,15 @@ def steps_of(units, reward, discount, next_mask=None):
     return Transitions(obs, following, units, units, torch.tensor(reward), torch.tensor(discount))
 
 
-def test_dqn_values_the_policys_best_legal_action_by_the_target():
-    dqn = algorithm_for("dqn", spaces.Discrete(3), "env.action_mask=true")
+@pytest.mark.parametrize(("delta", "losses"), [("null", [9 / 8, 1 / 8]), (1, [1, 1 / 8])])
+def test_dqn_values_the_policys_best_legal_action_by_the_target(delta, losses):
+    overrides = ("env.action_mask=true", f"algorithm.huber_delta={delta}")
+    dqn = algorithm_for("dqn", spaces.Discrete(3), *overrides)
     constant(dqn.values, [1.0, 2.0, 9.0])
     constant(dqn.target, [7.0, 4.0, 8.0])
     steps = steps_of([[1, 0, 0], [0, 1, 0]], [0.5, 1.5], [0.5, 0.0], [[True, True, False]] * 2)
-    # The targets are 0.5 + 0.5 * 4 and 1.5. Huber's loss of the errors 1.5 and 0.5 is 1 and 1/8.
-    assert dqn._step(steps)["loss"].item() == pytest.approx((1 + 1 / 8) / 2)
+    # The targets are 0.5 + 0.5 * 4 and 1.5. So the errors are 1.5 and 0.5.
+    assert dqn._step(steps, 1e-3)["loss"].item() == pytest.approx(sum(losses) / 2)
 
 
 def test_sacs_losses_and_the_way_that_its_temperature_goes():
@@ -144,9 +147,10 @@ def test_compiled_networks_equal_autograds(hidden, rows, inputs, activation):
     st.integers(1, 18),
     st.integers(2, 5),
     st.sampled_from(["tanh", "relu"]),
+    st.sampled_from(["null", 0.5]),
 )
 def test_whole_updates_in_the_kernels_equal_the_plain_ones(
-    name, hidden, rows, inputs, width, activation
+    name, hidden, rows, inputs, width, activation, huber_delta
 ):
     own = {
         "sac": [
@@ -154,8 +158,14 @@ def test_whole_updates_in_the_kernels_equal_the_plain_ones(
             "algorithm.initial_temperature=0.3",
             "algorithm.tau=0.1",
         ],
-        "dqn": ["env.action_mask=true", "algorithm.target_every=2", "algorithm.max_grad_norm=0.1"],
+        "dqn": [
+            "env.action_mask=true",
+            "algorithm.target_every=2",
+            "algorithm.max_grad_norm=0.1",
+            f"algorithm.huber_delta={huber_delta}",
+        ],
     }[name]
+    rate = {"rate": 2e-4} if name == "dqn" else {}
     own += (
         f"model.hidden={hidden}",
         f"model.activation={activation}",
@@ -181,9 +191,9 @@ def test_whole_updates_in_the_kernels_equal_the_plain_ones(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "randn_like", lambda _: next(draws))
         after = getattr(plain, "_copy_if_due", dict)
-        expected = repeat(plain._step, minibatches, plain.learner, after)
+        expected = repeat(partial(plain._step, **rate), minibatches, plain.learner, after)
     with seeded(1):
-        assert fast.at_once([steps]) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        assert fast.at_once([steps], **rate) == pytest.approx(expected, rel=1e-3, abs=1e-5)
     states = [
         AlgorithmState(one, [one.learner]).save() | one.learner.policy.state_dict()
         for one in (fast, plain)

@@ -20,7 +20,8 @@ from rllib_lite.storage.checkpoints import weights_digest
 
 CPU = torch.device("cpu")
 SPACES = spaces.Box(-1e6, 1e6, (1,)), spaces.Box(0, 4, (1,))
-POLICY = Policy.for_run(config_for("any", "algorithm.type=sac", "model.hidden=[2]"), SPACES)
+RAW_INPUTS = "model={hidden: [2], normalize_observations: false}"
+POLICY = Policy.for_run(config_for("any", "algorithm.type=sac", RAW_INPUTS), SPACES)
 
 
 def rows(*given):

@@ -72,7 +72,13 @@ def test_padding_counts_for_nothing(estimator, device):
     """Windows trained one at a time have no padding, and must give the same update."""
     groups = ("rollout.mode=groups", "rollout.groups=2", "rollout.group_size=3")
     one_update = ("algorithm.epochs=1", "algorithm.minibatch_size=9999", "algorithm.window=8")
-    settings = (OWN, *groups, *one_update, f"algorithm.estimator={estimator}")
+    settings = (
+        OWN,
+        *groups,
+        *one_update,
+        "model.normalize_observations=false",
+        f"algorithm.estimator={estimator}",
+    )
     collector = collector_for(config_for("CartPole-v1", *settings))
     batch, policy = collector.collect(1, 0), collector.player.policy
     together, apart = (

@@ -39,8 +39,8 @@ def test_uneven_collectors_make_one_batch_with_a_users_recurrent_model(tmp_path)
     batch = Batch.read(tmp_path / "rollouts/000006.arrow")
     assert set((batch.rows["episode_id"] % 5).tolist()) == {0, 1, 2, 3, 4}
     assert len(batch.rows["seed"].unique()) == len(batch)
-    # The ratio is 1 at each update, so both collectors had every weight of the one before.
-    assert max(line["approx_kl"] for line in metrics(tmp_path)) < 1e-9
+    # The ratio is 1 at each later update, so both collectors had every weight of the one before.
+    assert max(line["approx_kl"] for line in metrics(tmp_path)[1:]) < 1e-9
     assert all(line["grad_norm"] > 0 for line in metrics(tmp_path))
     with safetensors.safe_open(tmp_path / "checkpoints/000006/state.safetensors", "pt") as file:
         assert file.get_tensor("policy.model.core.lstm.weight_hh_l0").shape == (512, 128)

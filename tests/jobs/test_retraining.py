@@ -99,7 +99,7 @@ def test_a_tick_is_refused_while_another_runs_or_with_nothing_held_out(tmp_path)
 
 def test_a_reader_never_sees_the_champion_switch(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "rllib_lite.jobs.comparison.compare", lambda ours, _, c: compare(ours, None, c)
+        "rllib_lite.jobs.comparison.compare", lambda ours, _, *rest: compare(ours, None, *rest)
     )
     for iterations in (1, 2):
         retrain(dial(tmp_path, f"iterations={iterations}"), tmp_path / "job")

@@ -61,7 +61,12 @@ def test_a_file_that_only_evaluation_reads_has_the_run_evaluated_again(price):
     config = brief(PRICES, "evaluation.env.kwargs.path=data/p.txt")
     first = train(config)
     price(2)
-    assert train(config) == first | {"eval_return": 2, "eval_interval": [2, 2]}
+    again = train(config)
+    assert (again["run_dir"], again["weights_digest"]) == (
+        first["run_dir"],
+        first["weights_digest"],
+    )
+    assert again["eval_return"] == again["compared_with"]["random"]["score"] == 2
 
 
 @pytest.mark.parametrize("name", ["downloaded/p.txt", "data/day1.txt"])

@@ -41,7 +41,10 @@ def best_at(monkeypatch):
 
     def choose(best):
         def scripted(self, plan):
-            iteration = int(re.search(r"\d{6}", plan.results)[0])
+            of_the_run = re.search(r"\b(\d{6})-", plan.results)
+            if not of_the_run:
+                return score(self, plan)
+            iteration = int(of_the_run[1])
             mean = 100.0 - abs(iteration - best)
             return score(self, plan).model_copy(update={"mean_return": mean})
 

@@ -100,7 +100,10 @@ def test_a_champion_no_longer_calls_its_last_checkpoint_the_best_and_the_job_tic
         load_policy("runs/nightly/champion", best=True)
     config = load_config(*EXPECTED["champion"]["command"].split())
     assert retrain(config, "runs/nightly", skip_unchanged=True)["event"] == "skipped"
-    assert retrain(config, "runs/nightly")["tick"] == 2
+    tick = retrain(config, "runs/nightly")
+    assert tick["tick"] == 2
+    champion = History.of("runs/nightly/champions/000001")
+    assert History.of(tick["run"]).config.model == champion.config.model
 
 
 def test_a_sweep_finds_its_members_and_its_report():

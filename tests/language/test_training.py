@@ -28,9 +28,9 @@ from rllib_lite.algorithms.ppo import SequenceLoss
 from rllib_lite.algorithms.samples import Prediction
 from rllib_lite.errors import InputError
 from rllib_lite.intervals import pass_at, variance_ratio
-from rllib_lite.jobs.comparison import read_returns
 from rllib_lite.jobs.exports import export_run
 from rllib_lite.pipeline.folders import default_run_dir
+from rllib_lite.pipeline.verdict.pairing import read_scores
 from rllib_lite.storage.history import History
 from rllib_lite.workers import hardware
 
@@ -128,7 +128,7 @@ def test_what_a_run_shows_of_itself(tiny, tmp_path, caplog):
     assert first["cut_rate"] > 0.5
     assert "Most answers were cut off at 6 tokens" in caplog.text
     (start,) = (run / "evaluations").glob("000000-*")
-    assert first["start_eval_return"] == pytest.approx(read_returns(start).mean())
+    assert first["start_eval_return"] == pytest.approx(read_scores(start).mean())
     assert "start_eval_return" not in second
     assert History.of(run).points("eval_return") == [(0, first["start_eval_return"])]
 
@@ -141,7 +141,7 @@ def test_what_a_run_shows_of_itself(tiny, tmp_path, caplog):
     solved = {row["problem_id"] for row in rows if row["success"]}
     assert scored["info"]["info.pass@6"] == pytest.approx(len(solved) / 3)
     assert scored["info"]["info.pass@1"] == pytest.approx(scored["success_rate"])
-    assert (scored["episodes"], len(read_returns(scored["results"]))) == (18, 3)
+    assert (scored["episodes"], len(read_scores(scored["results"]))) == (18, 3)
     assert 0 < scored["success_rate"] < len(solved) / 3
 
 

@@ -27,7 +27,8 @@ def test_each_adapter_is_served_and_a_restart_is_survived(tiny, tmp_path, legal)
     shared = f"language.vllm.adapter_dir={tmp_path / 'adapters'}"
     with StandIn(tiny(), restart_at=3) as server:
         train(served(tiny(), server.url + "/v1", shared, *settings), tmp_path / "run")
-    assert (len(server.loaded), len(set(server.loaded)), server.adapters) == (4, 3, {})
+    # Three adapters, one again after the restart, and the first once more for the verdict.
+    assert (len(server.loaded), len(set(server.loaded)), server.adapters) == (5, 4, {})
     assert not any((tmp_path / "adapters").iterdir())
     for line in metrics(tmp_path / "run"):  # The second is of an adapter that has moved far.
         assert 1e-4 < line["log_prob_gap"] < 0.1

@@ -176,7 +176,7 @@ def test_retention_remembers_the_best_across_restarts(tmp_path, train_until, mon
     monkeypatch.setattr(
         Scorer,
         "score",
-        lambda *given: score(*given).model_copy(update={"mean_return": next(returns)}),
+        lambda *given: score(*given).model_copy(update={"mean_return": next(returns, 0.0)}),
     )
     config = small("storage.keep_checkpoints=2", "storage.keep_rollouts=3")
     train_until(config, tmp_path, 4)

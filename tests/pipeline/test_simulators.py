@@ -176,5 +176,6 @@ def test_a_figure_that_only_some_evaluations_have_fails_no_run(tmp_path, caplog)
     best = set()
     for seed in range(4):
         train(small(*settings, f"seed={seed}"), tmp_path / f"{seed}")
-        best.add(History.of(tmp_path / f"{seed}").progress().bests[-1].score)
+        bests = History.of(tmp_path / f"{seed}").progress().bests
+        best.add(bests[-1].score if bests else None)
     assert (best, "no episode of this evaluation has" in caplog.text) == ({None, 7}, True)

@@ -10,6 +10,9 @@ from gymnasium import spaces
 from toy_envs import Spot
 from toy_models import Composed
 
+from rllib_lite.agents import agent_for
+from rllib_lite.agents.base import Traits
+from rllib_lite.config.loading import with_defaults
 from rllib_lite.envs import no_velocity
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.opening import open_run
@@ -58,7 +61,9 @@ def test_an_image_goes_through_the_cnn_whatever_axes_lead(shape):
 
 def test_a_cnn_learns_where_the_square_is():
     settings = ("rollout.envs=64", "rollout.steps=2", "algorithm.minibatch_size=64")
-    collector = collector_for(config := config_for("toy_envs:Spot", *settings))
+    config = config_for("toy_envs:Spot", *settings)
+    config = with_defaults(config, agent_for(config).defaults(Traits(Spot().observation_space)))
+    collector = collector_for(config)
     learner, env = trainer_for(config, policy := collector.player.policy), Spot()
 
     def accuracy():
@@ -73,7 +78,12 @@ def test_a_cnn_learns_where_the_square_is():
 
 def test_a_model_may_change_its_inputs():
     standing_still = ("algorithm.learning_rate=1e-12", "algorithm.minibatch_size=9999")
-    config = config_for("CartPole-v1", "model.id=toy_models:InPlace", *standing_still)
+    config = config_for(
+        "CartPole-v1",
+        "model.id=toy_models:InPlace",
+        "model.normalize_observations=false",
+        *standing_still,
+    )
     collector = collector_for(config)
     metrics = trainer_for(config, collector.player.policy).update(collector.collect(1, 0), 1)
     assert metrics["updates"] > 1

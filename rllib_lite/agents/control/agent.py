@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rllib_lite.agents.base import Player, Sizes, Traits, Transcripts
+from rllib_lite.agents.control.rules import try_rule
 from rllib_lite.agents.control.sizes import control_sizes
-from rllib_lite.agents.control.starting import check_other_head, check_start
+from rllib_lite.agents.control.starting import check_other_head, check_start, settings_of
 from rllib_lite.agents.control.trial import check_head, checked_spaces, trial_episodes
+from rllib_lite.agents.stand_ins import Rule, StandIn
 from rllib_lite.arguments.placeholders import with_placeholders_of
 from rllib_lite.config import Config
-from rllib_lite.config.algorithms import SamplingSettings
-from rllib_lite.config.schema import LONGEST_EPISODE
+from rllib_lite.config.algorithms import ModelKind, SamplingSettings
+from rllib_lite.config.schema import LONGEST_EPISODE, ModelConfig
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.lanes import CUT_OFF, LimitedLanes
 from rllib_lite.envs.native import make_lanes
@@ -24,8 +27,9 @@ from rllib_lite.envs.pool import PoolLanes
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.kernels import why_unavailable
 from rllib_lite.problems.table import Problem, ProblemTable
+from rllib_lite.spaces import SpaceTree, count_at_bounds, has_image_shape
 from rllib_lite.storage.history import History
-from rllib_lite.storage.records import Metrics, Notices, Progress, Tally, Trained
+from rllib_lite.storage.records import Metrics, Notices, Progress, RunInputs, Tally, Trained
 
 if TYPE_CHECKING:
     import torch
@@ -43,6 +47,7 @@ PROGRAM_ENDINGS = (".onnx", ".pt2")
 
 class ControlAgent:
     is_large = False  # A small network steps fastest on one thread of a CPU.
+    has_stand_ins = True
     step_name = "steps"
     examples = None
 
@@ -77,11 +82,37 @@ class ControlAgent:
     def sizes(self, traits: Traits) -> Sizes:
         return control_sizes(self._config, traits)
 
+    def defaults(self, traits: Traits) -> dict[str, Any]:
+        model = self._config.model
+        space = traits.observation_space
+        leaves = SpaceTree(space).leaves if space is not None else ()
+        has_cnn = bool(model.channels) and any(has_image_shape(leaf.space) for leaf in leaves)
+        kind = ModelKind(max(model.hidden, default=1), has_cnn, is_users=bool(model.id))
+        of_algorithm = self._config.algorithm.defaults_for(kind)
+        defaults = {f"algorithm.{name}": value for name, value in of_algorithm.items()}
+        if model.id:  # It may read its inputs in their own units.
+            defaults["model.normalize_observations"] = False
+        return defaults
+
+    def settings_of(self, theirs: Blueprint) -> dict[str, Any]:
+        return settings_of(self._config, theirs)
+
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         check_start(self._config.model, theirs, traits)
         check_other_head(self._config, theirs)
         if theirs["action_mask"] and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
+
+    def playing_settings(self) -> dict[str, Any]:
+        return {}
+
+    def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
+        check_start(ModelConfig(**theirs.get("model", {})), theirs, traits)
+        if theirs["action_mask"] and not self._config.env.action_mask:
+            raise StartingWeightsError.of_setting("env.action_mask", True, False)
+
+    def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
+        try_rule(rule, factory, problem)
 
     def warm_up(self, learns: bool) -> None:
         model = self._config.model
@@ -102,13 +133,17 @@ class ControlAgent:
         return self.stored_policy(state)
 
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool, device: str
+        self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
     ) -> Policy:
         from rllib_lite.agents.control.other_heads import for_head_of
         from rllib_lite.agents.starting_weights import take_weights
+        from rllib_lite.policies.moments import InputScaling
         from rllib_lite.policies.policy import Policy
 
-        policy = Policy.for_run(self._config, factory.spaces(), seed)
+        uses_bounds = inputs.uses_bounds
+        scaling = InputScaling(**start.blueprint["scaling"]) if start else None
+        columns = inputs.data.columns or (start.blueprint["columns"] if start else {})
+        policy = Policy.for_run(self._config, factory.spaces(), seed, scaling, columns)
         if uses_bounds:
             policy.use_kernels(seed)
         if not (start.blueprint["uses_bounds"] if start else uses_bounds):
@@ -139,19 +174,30 @@ class ControlAgent:
         return fastest_backend(policy, self._config, device)
 
     def player(
-        self, policy: Policy, factory: EnvFactory, lanes: int, limit: int | None = None
+        self,
+        policy: Policy,
+        factory: EnvFactory,
+        lanes: int,
+        limit: int | None = None,
+        stand_in: StandIn | None = None,
     ) -> Player:
-        return self._player(policy, factory, limit, False, lanes)
+        return self._player(policy, factory, limit, False, lanes, stand_in)
 
     def _player(
-        self, policy: Policy, factory: EnvFactory, limit: int | None, is_share: bool, lanes: int
+        self,
+        policy: Policy,
+        factory: EnvFactory,
+        limit: int | None,
+        is_share: bool,
+        lanes: int,
+        stand_in: StandIn | None = None,
     ) -> Player:
         from rllib_lite.agents.control.player import ControlPlayer
 
         played = make_lanes(factory, lanes, is_share)
         if limit or not factory.has_time_limit:
             played = LimitedLanes(played, limit or LONGEST_EPISODE)
-        return ControlPlayer(policy, played, factory.success_return)
+        return ControlPlayer(policy, played, factory.success_return, stand_in=stand_in)
 
     def collector(
         self, policy: Policy, factory: EnvFactory, rank: int, problems: ProblemTable | None
@@ -166,8 +212,15 @@ class ControlAgent:
         make = partial(self._player, policy, factory, None, alike and self._config.rollout.envs > 1)
         return GroupCollector(self._config, make, rank, problems, alike)
 
-    def tally(self, batch: Batch) -> dict[str, float]:
-        return {}
+    def tally(self, policy: Policy, batch: Batch) -> dict[str, float]:
+        entries = 0
+        at_bounds = 0
+        for leaf in policy.action_tree.leaves:
+            if isinstance(leaf.space, Box):
+                actions = batch.steps[leaf.key("action")].numpy()
+                entries += actions.size
+                at_bounds += count_at_bounds(actions, leaf.space)
+        return {"continuous_entries": entries, "entries_at_bounds": at_bounds}
 
     def notices(self, policy: Policy, batch: Batch) -> Notices:
         notices = {}
@@ -195,7 +248,9 @@ class ControlAgent:
         """The player has refused anything unusable at the step where it came."""
 
     def metrics(self, tally: Tally) -> Metrics:
-        return {}
+        if not tally.continuous_entries:
+            return {}
+        return {"at_bounds_share": tally.entries_at_bounds / tally.continuous_entries}
 
     def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
         return after
@@ -216,7 +271,7 @@ class ControlAgent:
 
         content, facts = export_policy(policy, form)
         draft.write_bytes(content)
-        return {side: facts[side] for side in ("inputs", "outputs")}
+        return {side: facts[side] for side in ("inputs", "outputs")} | {"columns": policy.columns}
 
     def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:
         from rllib_lite.agents.control.video import film

@@ -5,8 +5,10 @@ import torch
 
 from rllib_lite.agents.base import NextEpisode
 from rllib_lite.agents.control.acting import actor_for
+from rllib_lite.agents.control.stand_ins import stand_in_actor
 from rllib_lite.agents.control.tape import Row, Tape
 from rllib_lite.agents.episodes import Episode, row_info
+from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.envs.lanes import Lanes, episode_name
@@ -23,15 +25,22 @@ class ControlPlayer:
         lanes: Lanes,
         success_return: float | None = None,
         by_lane: bool = False,
+        stand_in: StandIn | None = None,
     ) -> None:
-        """A batch's rows are in the order of their episodes, or `by_lane` of their lanes first."""
+        """A batch's rows are in the order of their episodes, or `by_lane` of their lanes first.
+
+        With a `stand_in`, that acts, and `policy` gives only the spaces.
+        """
         self.policy, self.lanes, count = policy, lanes, len(lanes.obs[0])
         self.episodes: list[Episode | None] = [None] * count
         self.state = [np.stack([part] * count) for part in self._initial_state()]
         """A recurrent policy's state: for each of its tensors, [lanes, ...]."""
         self._success_return = success_return
         self._by_lane, self._ids, self._began = by_lane, np.zeros(count, int), np.zeros(count, int)
-        self._actor = actor_for(policy, self.state, self._ids, self._began)
+        if stand_in:
+            self._actor = stand_in_actor(stand_in, policy, self.episodes)
+        else:
+            self._actor = actor_for(policy, self.state, self._ids, self._began)
         self._tape = Tape(policy, self._actor, count)
         self._state_in: list[list[np.ndarray]] = [[]] * count
 

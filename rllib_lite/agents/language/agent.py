@@ -18,6 +18,7 @@ from rllib_lite.agents.language.examples import Examples, import_examples
 from rllib_lite.agents.language.finding import adapter_digest, check_adapter, find_model
 from rllib_lite.agents.language.tools.box import Toolbox
 from rllib_lite.agents.language.transcripts import best_and_worst
+from rllib_lite.agents.stand_ins import Rule, StandIn
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.config import Config
 from rllib_lite.config.kinds import Kind, kind_of
@@ -31,7 +32,7 @@ from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import HELD_OUT
-from rllib_lite.storage.records import File, Metrics, Notices, Progress, Tally, Trained
+from rllib_lite.storage.records import File, Metrics, Notices, Progress, RunInputs, Tally, Trained
 
 if TYPE_CHECKING:
     import torch
@@ -53,6 +54,7 @@ _LEAST_WEIGHTS_PER_RANK = 100_000
 
 
 class LanguageAgent:
+    has_stand_ins = False
     step_name = "sampled tokens"
 
     def __init__(self, config: Config, language: LanguageConfig) -> None:
@@ -91,6 +93,13 @@ class LanguageAgent:
         rank = self._language.lora_rank or 0
         return {f"language.lora_rank is {rank:,}": rank * _LEAST_WEIGHTS_PER_RANK * WEIGHT_BYTES}
 
+    def defaults(self, traits: Traits) -> dict[str, Any]:
+        return {}
+
+    def settings_of(self, theirs: Blueprint) -> dict[str, Any]:
+        names = ("lora_rank", "lora_alpha", "lora_modules") if "language" in theirs else ()
+        return {f"language.{name}": theirs["language"][name] for name in names}
+
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         if "language" not in theirs:
             raise StartingWeightsError("they are no language model's. Give a run of this kind")
@@ -101,11 +110,24 @@ class LanguageAgent:
             if (there := theirs["language"][name]) != (here := ours[name]):
                 raise StartingWeightsError.of_setting(f"language.{name}", there, here)
 
+    def playing_settings(self) -> dict[str, Any]:
+        return self._language.model_dump(mode="json") | {"bf16": self._config.learner.bf16}
+
+    def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
+        if "language" not in theirs:
+            raise StartingWeightsError("they are no language model's. Give a run of this kind")
+
+    def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
+        raise InputError(
+            f"evaluation.baseline is {rule.name}, but a function cannot play in a language "
+            "model's place; give a run directory"
+        )
+
     def warm_up(self, learns: bool) -> None:
         """The model is loaded with the policy."""
 
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, uses_bounds: bool, device: str
+        self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
     ) -> LanguagePolicy:
         from rllib_lite.agents.starting_weights import take_weights
 
@@ -147,7 +169,12 @@ class LanguageAgent:
         return TokenBackend(policy, self._config, device)
 
     def player(
-        self, policy: LanguagePolicy, factory: EnvFactory, lanes: int, limit: int | None = None
+        self,
+        policy: LanguagePolicy,
+        factory: EnvFactory,
+        lanes: int,
+        limit: int | None = None,
+        stand_in: StandIn | None = None,
     ) -> Player:
         """`language.max_turns` is the limit."""
         from rllib_lite.agents.language.player import TextPlayer
@@ -161,7 +188,7 @@ class LanguageAgent:
 
         return GroupCollector(self._config, partial(self.player, policy, factory), rank, problems)
 
-    def tally(self, batch: Batch) -> dict[str, float]:
+    def tally(self, policy: LanguagePolicy, batch: Batch) -> dict[str, float]:
         from rllib_lite.data.groups import Groups
 
         if not batch:

@@ -187,6 +187,8 @@ class TokenBackend:
     def observe(self, batch: Batch) -> None:
         """Tokens are not normalised."""
 
+    lacks_statistics = False
+
     def _values(self, hidden: Tensor) -> Tensor:
         head = self._policy.value_head
         return (

@@ -106,18 +106,22 @@ def sac_at_once(
     return lambda draws: crew.run(draws, call, rooms, optimizers)
 
 
-def dqn_at_once(settings: DQNSettings, learner: Learner, networks: Sequence[Stacks]) -> Updates:
-    """`networks` are the policy's and its target."""
+def dqn_at_once(
+    settings: DQNSettings, learner: Learner, networks: Sequence[Stacks]
+) -> Callable[[Iterable[Transitions], float], dict[str, float]]:
+    """`networks` are the policy's and its target. The result takes draws and a learning rate."""
     from rllib_lite.kernels import dqn
 
-    (values, target), crew = networks, _Crew(learner, settings.minibatch_size, dqn.TERMS)
-    rules, max_norm = (settings.learning_rate, *BETAS, EPSILON), settings.max_grad_norm or math.inf
+    values, target = networks
+    crew = _Crew(learner, settings.minibatch_size, dqn.TERMS)
+    limits = (settings.max_grad_norm or math.inf, settings.huber_delta or math.inf)
     layout = values.layout
     rooms = [(layout.values(), layout.errors(), aligned(LINE)) for _ in range(crew.threads)]
 
-    def call(drawn: Drawn, steps: Transitions) -> Callable[[Any], None]:
+    def call(rate: float, drawn: Drawn, steps: Transitions) -> Callable[[Any], None]:
         masks = steps.next_obs[-1].numpy() if learner.control.is_masked else np.zeros((1, 0), bool)
         net = crew.net(values, target)
-        return partial(dqn.updates, net, drawn, masks, rules, max_norm, settings.target_every)
+        adam = (rate, *BETAS, EPSILON)
+        return partial(dqn.updates, net, drawn, masks, adam, *limits, settings.target_every)
 
-    return lambda draws: crew.run(draws, call, rooms, [values.optimizer])
+    return lambda draws, rate: crew.run(draws, partial(call, rate), rooms, [values.optimizer])

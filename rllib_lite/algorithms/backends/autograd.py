@@ -116,6 +116,10 @@ class AutogradBackend:
     def observe(self, batch: Batch) -> None:
         self._policy.observe([batch.steps[leaf.key("obs")] for leaf in self._policy.tree.leaves])
 
+    @property
+    def lacks_statistics(self) -> bool:
+        return self._policy.lacks_statistics
+
     def _values(self, obs: list[Tensor], piece_size: int) -> Tensor:
         if not self._policy.has_critic:
             return torch.zeros(len(obs[0]), device=self._device)

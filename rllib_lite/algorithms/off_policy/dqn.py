@@ -1,5 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), double (van Hasselt et al., 2016), with n-step returns."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +10,7 @@ from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.networks import Network, tables_for
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
+from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
 from rllib_lite.config.algorithms import DQNSettings
 
 
@@ -18,6 +21,7 @@ class DQN:
         self.settings, self.learner = settings, learner
         self.values = Network.of_policy(learner)
         self.target = self.values.target()
+        self.rewards = RewardStatistics()
         self.at_once = None
         if tables := tables_for("dqn", learner, self.values, self.target):
             from rllib_lite.algorithms.backends.at_once import dqn_at_once  # Imports Numba.
@@ -26,6 +30,10 @@ class DQN:
 
     def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
         settings = self.settings
+        transform = RewardTransform()
+        if settings.normalize_rewards:
+            experience, transform = experience.with_scaled_rewards(self.rewards, settings.gamma)
+        rate = settings.scheduled_values(iteration, self.learner.iterations)["learning_rate"]
         left = max(1 - experience.steps / settings.epsilon_steps, 0)
         share = self.learner.control.distribution.get_buffer("random_share")
         # It is 1 in a new policy, and 0 in one that has its weights from another run.
@@ -33,20 +41,25 @@ class DQN:
         share.fill_(epsilon := max(falling, settings.epsilon))
         gamma, n_step = settings.gamma, settings.n_step
         if self.at_once:
-            metrics = self.at_once(experience.draws(gamma=gamma, n_step=n_step))
+            metrics = self.at_once(experience.draws(gamma=gamma, n_step=n_step), rate)
         else:
             minibatches = experience.minibatches(gamma=gamma, n_step=n_step)
-            metrics = repeat(self._step, minibatches, self.learner, self._copy_if_due)
-        return metrics | {"epsilon": epsilon}
+            metrics = repeat(
+                partial(self._step, rate=rate), minibatches, self.learner, self._copy_if_due
+            )
+        return transform.in_users_units(metrics) | {"epsilon": epsilon, "learning_rate": rate}
 
-    def _step(self, steps: Transitions) -> dict[str, Tensor]:
+    def _step(self, steps: Transitions, rate: float) -> dict[str, Tensor]:
         with torch.no_grad():  # The policy chooses the next action, and the target values it.
             choices = self.learner.control.masked(self.values(steps.next_obs), steps.next_obs)
             next_value = self.target(steps.next_obs).gather(1, choices.argmax(1, keepdim=True))
             target = torch.addcmul(steps.reward, steps.discount, next_value[:, 0])
         value = (self.values(steps.obs) * steps.units).sum(1)
-        loss = functional.smooth_l1_loss(value, target)
-        self.values.descend(loss, self.settings.learning_rate, self.settings.max_grad_norm)
+        if self.settings.huber_delta:
+            loss = functional.huber_loss(value, target, delta=self.settings.huber_delta)
+        else:
+            loss = functional.mse_loss(value, target) / 2
+        self.values.descend(loss, rate, self.settings.max_grad_norm)
         return {"loss": loss, "value": value}
 
     def _copy_if_due(self) -> None:

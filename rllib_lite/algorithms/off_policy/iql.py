@@ -14,6 +14,7 @@ from rllib_lite.algorithms.off_policy.bc import BC
 from rllib_lite.algorithms.off_policy.networks import Network
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
+from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
 from rllib_lite.config.algorithms import IQLSettings
 
 _MOST_WEIGHT = 100
@@ -28,10 +29,15 @@ class IQL(BC):
         self.critics = Network.critics(learner, settings.critic_hidden)
         self.targets = self.critics.target()
         self.value = Network.critics(learner, settings.critic_hidden, 1, of_actions=False)
+        self.rewards = RewardStatistics()
 
     def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
-        minibatches = experience.minibatches(gamma=self.settings.gamma)
-        return repeat(self._step, minibatches, self.learner) | self._held_out_loss(experience)
+        settings = self.settings
+        transform = RewardTransform()
+        if settings.normalize_rewards:
+            experience, transform = experience.with_scaled_rewards(self.rewards, settings.gamma)
+        metrics = repeat(self._step, experience.minibatches(gamma=settings.gamma), self.learner)
+        return transform.in_users_units(metrics) | self._held_out_loss(experience)
 
     def _step(self, steps: Transitions) -> dict[str, Tensor]:
         settings, rate = self.settings, self.settings.learning_rate

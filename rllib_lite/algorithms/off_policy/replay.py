@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, Key
 from rllib_lite.errors import InputError
@@ -21,6 +22,7 @@ from rllib_lite.seeds import derive_seed
 _DRAW_BYTES, _DRAW_UPDATES = 2**20, 64
 """Minibatches are drawn several at a time, up to this size and number."""
 _HELD_OUT_STEPS = 8192
+_RAW = RewardTransform()
 
 
 class Transitions(NamedTuple):
@@ -126,15 +128,23 @@ class Replay:
                 self._cut[episode] = int(bounds[row + 1]) - 1
 
     def transitions(
-        self, places: np.ndarray, n_step: int, gamma: float, device: torch.device
+        self,
+        places: np.ndarray,
+        n_step: int,
+        gamma: float,
+        device: torch.device,
+        transform: RewardTransform = _RAW,
     ) -> Transitions:
         """From each of `places`, `n_step` steps on, or as far as its episode is known."""
-        last, rewards = places, self._rewards[places].astype(float)
+        last = places
+        rewards = transform.apply(self._rewards[places], self._terminated[places])
         discounts = np.full(len(places), gamma)
         for _ in range(n_step - 1):
             goes_on = self._following[last] >= 0
             last = np.where(goes_on, self._following[last], last)
-            rewards += goes_on * discounts * self._rewards[last]
+            rewards += (
+                goes_on * discounts * transform.apply(self._rewards[last], self._terminated[last])
+            )
             discounts[goes_on] *= gamma
         discounts[self._terminated[last]] = 0
         following = self._following[last]
@@ -172,6 +182,8 @@ class StoredSteps:
     """How many updates this iteration is to make."""
     _latest: Batch | None = None
     _held_out: Replay | None = None
+    _logged_rewards: RewardStatistics | None = None
+    _transform: RewardTransform = _RAW
 
     @property
     def steps(self) -> int:
@@ -183,11 +195,26 @@ class StoredSteps:
             raise InputError("an offline run has no latest batch; use experience.minibatches")
         return self._latest.to(self._device)
 
+    def with_scaled_rewards(
+        self, statistics: RewardStatistics, gamma: float
+    ) -> tuple[StoredSteps, RewardTransform]:
+        """These steps with rewards of mean 0 and variance 1, and the transform that gives those.
+
+        Keep `statistics` as an attribute of the algorithm, and call this once in each update: it
+        adds the latest batch to them, or the first time an offline run's logs.
+        """
+        if self._latest is not None:
+            statistics.add(self._latest)
+        elif self._logged_rewards and not statistics.count:
+            statistics.load_state_dict(self._logged_rewards.state_dict())
+        transform = statistics.transform(gamma)
+        return replace(self, _transform=transform), transform
+
     def sample(self, count: int, seed: int, *, gamma: float = 1, n_step: int = 1) -> Transitions:
         """Drawn with replacement, by the run's seed, the iteration and `seed`."""
         rng = np.random.default_rng(derive_seed(self._seed, "sample", seed))
         places = self._replay.random_places(rng, count)
-        return self._replay.transitions(places, n_step, gamma, self._device)
+        return self._replay.transitions(places, n_step, gamma, self._device, self._transform)
 
     def draws(self, *, gamma: float = 1, n_step: int = 1) -> Iterator[Transitions]:
         """The rows of `minibatches`, several of them at a time."""
@@ -209,4 +236,4 @@ class StoredSteps:
             count = min(len(replay), _HELD_OUT_STEPS)
             places = np.arange(count) * len(replay) // count
             for own in np.array_split(places, -(-count // self._size)):
-                yield replay.transitions(own, 1, gamma, self._device)
+                yield replay.transitions(own, 1, gamma, self._device, self._transform)

@@ -11,6 +11,7 @@ from rllib_lite.algorithms.off_policy.networks import Network, tables_for
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.optimizer import FlatAdam
+from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
 from rllib_lite.config.algorithms import SACSettings
 from rllib_lite.policies.exploring import Squashed
 
@@ -27,6 +28,7 @@ class SAC:
             [torch.tensor(math.log(settings.initial_temperature))]
         )
         self.temperature_optimizer = FlatAdam(self.log_temperature)
+        self.rewards = RewardStatistics()
         self.at_once = None
         if tables := tables_for("sac", learner, self.actor, self.critics, self.targets):
             from rllib_lite.algorithms.backends.at_once import sac_at_once  # Imports Numba.
@@ -35,11 +37,17 @@ class SAC:
             self.at_once = sac_at_once(settings, learner, tables, optimizer, self._target_entropy)
 
     def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
+        settings = self.settings
+        transform = RewardTransform()
+        if settings.normalize_rewards:
+            experience, transform = experience.with_scaled_rewards(self.rewards, settings.gamma)
         if experience.updates:  # Until now, actions were uniformly random.
             self._distribution.random_share.zero_()
         if self.at_once:
-            return self.at_once(experience.draws(gamma=self.settings.gamma))
-        return repeat(self._step, experience.minibatches(gamma=self.settings.gamma), self.learner)
+            metrics = self.at_once(experience.draws(gamma=settings.gamma))
+        else:
+            metrics = repeat(self._step, experience.minibatches(gamma=settings.gamma), self.learner)
+        return transform.in_users_units(metrics)
 
     def _step(self, steps: Transitions) -> dict[str, Tensor]:
         settings, rate = self.settings, self.settings.learning_rate

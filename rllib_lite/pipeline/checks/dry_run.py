@@ -8,10 +8,18 @@ from rllib_lite.config import Config
 from rllib_lite.errors import BusyError, redacting_errors
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.checks.admission import admit, check_folder
-from rllib_lite.pipeline.checks.trial import try_episode, try_out
-from rllib_lite.pipeline.datasets import first_problem, is_still_given, prepare_data, problem_counts
+from rllib_lite.pipeline.checks.defaults import settle_and_try_out
+from rllib_lite.pipeline.checks.trial import try_baseline_rule, try_episode
+from rllib_lite.pipeline.datasets import (
+    first_judged_problem,
+    first_problem,
+    is_still_given,
+    prepare_data,
+    problem_counts,
+)
 from rllib_lite.pipeline.dependencies import Dependencies
 from rllib_lite.pipeline.sources import source_for
+from rllib_lite.pipeline.verdict.baseline import check_baseline
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.places import Place
@@ -35,20 +43,23 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
     """Makes the checks of `open_run`. The problems are read into a temporary folder."""
     storage = storage_at(run_dir)
     dependencies = Dependencies.of(config)
-    trial = try_out(config, storage)
-    Loggers(config.loggers)
     check_folder(storage)
+    history = History(storage)
+    config, trial = settle_and_try_out(config, history, origin, strict=True)
+    check_baseline(config, trial.traits, history.inputs.baseline)
+    Loggers(config.loggers)
     if storage.is_held():
         raise BusyError(
             f"{storage.root} is in use by another process. Wait for it, or use another folder"
         )
-    history = History(storage)
     admit(history, config, trial, dependencies, origin, is_named=is_named)
     with tempfile.TemporaryDirectory() as folder:
         data, kept = (history.data, storage) if history.has_begun else (None, storage_at(folder))
         if data is None or not is_still_given(storage, config, data):
-            data = prepare_data(kept := storage_at(folder), config, trial.both_spaces, None)
-        try_episode(config, trial.factory, first_problem(kept, data))
+            kept = storage_at(folder)
+            data = prepare_data(kept, config, trial.both_spaces, None, trial.columns)
+        try_episode(config, trial.factory, first_problem(kept, data), strict=True)
+        try_baseline_rule(config, trial.factory, first_judged_problem(kept, data))
     rollout, planned = config.rollout, source_for(config).planned_steps
     steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
     steps = planned if data.logs else steps

@@ -16,12 +16,12 @@ from rllib_lite.agents.base import Traits
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import EnvError, InputError
+from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.pipeline.checks.limits import check_sizes
 from rllib_lite.pipeline.sources import source_for
+from rllib_lite.pipeline.verdict.baseline import rule_of
 from rllib_lite.problems.table import Problem
 from rllib_lite.spaces import Spaces, space_to_json
-from rllib_lite.storage import Storage
-from rllib_lite.storage.history import History
 
 _log = logging.getLogger(__name__)
 _REPEATS, _REPEAT_SECONDS = 3, 1
@@ -33,6 +33,8 @@ _TRYING = threading.Lock()
 class Trial:
     factory: EnvFactory
     traits: Traits
+    columns: PolicyColumns | None = None
+    """Those that logged tables must have, if the policy has learned from a table before."""
 
     @property
     def both_spaces(self) -> Spaces | None:
@@ -59,34 +61,61 @@ def look_at_environment(config: Config) -> Trial:
     return Trial(factory, traits)
 
 
-def try_out(config: Config, storage: Storage | None = None) -> Trial:
-    """The run's environment, tried with its agent and its source. `storage` may hold the run."""
-    source, traits = source_for(config), Traits()
-    history = History(storage) if storage and not config.env.exists else None
-    factory = source.environment(
-        history.inputs.both_spaces if history and history.has_begun else None
-    )
-    with _TRYING, contextlib.suppress(EnvError):
-        source.check(traits := agent_for(config).try_out(factory))
+def try_out(
+    config: Config,
+    spaces: Spaces | None = None,
+    columns: PolicyColumns | None = None,
+    *,
+    strict: bool = False,
+) -> Trial:
+    """The run's environment, tried with its agent and its source.
+
+    `spaces` are those of a run that has begun. `columns` are those of a table that its policy
+    takes already. With `strict`, an exception from the environment is raised, and not left for the
+    workers to tell.
+    """
+    source = source_for(config)
+    factory = source.environment(spaces, columns or {})
+    traits = Traits()
+    with _TRYING, _sparing(strict):
+        traits = agent_for(config).try_out(factory)
+        source.check(traits)
     check_sizes(config, agent_for(config).sizes(traits) | source.sizes(traits))
-    return Trial(factory, traits)
+    return Trial(factory, traits, columns)
 
 
-def try_episode(config: Config, factory: EnvFactory, problem: Problem | None) -> None:
+def try_episode(
+    config: Config, factory: EnvFactory, problem: Problem | None, *, strict: bool = False
+) -> None:
     """Play the start of an episode, and then again to see whether its seed decides it."""
-    if not config.env.exists or _repeats(config, factory, problem):
+    if strict and factory.for_evaluation and not config.evaluation.problems:
+        _repeats(config, factory.for_evaluation, problem, strict)
+    if not config.env.exists or _repeats(config, factory, problem, strict):
         return
     for count, wrapper in reversed([*enumerate(config.env.wrappers)]):
         with contextlib.suppress(InputError):  # It may take the wrapper to make it playable.
-            if _repeats(config, factory.with_first_wrappers(count), problem):
+            if _repeats(config, factory.with_first_wrappers(count), problem, strict=False):
                 return _warn_of_wrapper(wrapper.id)
     _warn_of_ignored_seed(config)
 
 
-def _repeats(config: Config, factory: EnvFactory, problem: Problem | None) -> bool:
+def try_baseline_rule(config: Config, factory: EnvFactory, problem: Problem | None) -> None:
+    """If `evaluation.baseline` is a function, call it on an episode of the evaluation."""
+    rule = rule_of(config)
+    if rule:
+        with _TRYING, contextlib.suppress(EnvError):
+            agent_for(config).try_rule(rule, factory.for_evaluation or factory, problem)
+
+
+def _sparing(strict: bool) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if strict else contextlib.suppress(EnvError)
+
+
+def _repeats(config: Config, factory: EnvFactory, problem: Problem | None, strict: bool) -> bool:
     episodes = agent_for(config).trial_episodes(factory, problem)
-    with _TRYING, contextlib.suppress(EnvError), contextlib.closing(episodes):
-        first, deadline = next(episodes), time.monotonic() + _REPEAT_SECONDS
+    with _TRYING, _sparing(strict), contextlib.closing(episodes):
+        first = next(episodes)
+        deadline = time.monotonic() + _REPEAT_SECONDS
         for again in itertools.islice(episodes, _REPEATS):
             if again != first:
                 return False
@@ -97,8 +126,8 @@ def _repeats(config: Config, factory: EnvFactory, problem: Problem | None) -> bo
 
 def _warn_of_wrapper(name: str) -> None:
     ours = {
-        "NormalizeObservation": " Set model.normalize_observations=true in its place.",
-        "NormalizeReward": " Set algorithm.normalize_rewards=true in its place.",
+        "NormalizeObservation": " Leave it out: model.normalize_observations does its work.",
+        "NormalizeReward": " Leave it out: algorithm.normalize_rewards does its work.",
     }
     _log.warning(
         "The wrapper %s has a state of its own: with it, the same seed and actions gave another "

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from rllib_lite.agents.base import Sizes, Traits
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.stages import Call
@@ -35,8 +36,11 @@ class Source(Protocol):
     planned_steps: int | None
     """The steps that an iteration trains on, unless that depends on the episodes' lengths."""
 
-    def environment(self, known: Spaces | None) -> EnvFactory:
-        """`known` are the spaces that the run has had so far, if it has begun."""
+    def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
+        """`known` are the spaces that the run has had so far, if it has begun.
+
+        `columns` are those of a table that its policy, or the one that it starts from, takes.
+        """
 
     def check(self, traits: Traits) -> None:
         """Refuse an environment or a model that it cannot work with."""

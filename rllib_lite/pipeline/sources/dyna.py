@@ -16,6 +16,7 @@ from rllib_lite.config import Config
 from rllib_lite.config.schema import DynamicsConfig
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
+from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
@@ -41,8 +42,8 @@ class Dyna:
             "nothing": 0,
         }[self._trains_on]
 
-    def environment(self, known: Spaces | None) -> EnvFactory:
-        return self._real.environment(known)
+    def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
+        return self._real.environment(known, columns)
 
     def check(self, traits: Traits) -> None:
         space = traits.observation_space

@@ -11,6 +11,7 @@ from rllib_lite.envs.absent import AbsentEnv
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
 from rllib_lite.logs import logs_of
+from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced
@@ -28,7 +29,7 @@ class Logged:
             settings.steps_per_update or 0
         )
 
-    def environment(self, known: Spaces | None) -> EnvFactory:
+    def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
         factory = EnvFactory.of_run(self._config)
         if self._config.env.exists:
             if self._offline.observation_space or self._offline.action_space:
@@ -40,7 +41,7 @@ class Logged:
             return factory
         if known is None and factory.for_evaluation and not self._offline.action_space:
             known = factory.for_evaluation.spaces()
-        known = known or logs_of(self._offline)[0].spaces()
+        known = known or logs_of(self._offline, columns)[0].spaces()
         return dataclasses.replace(factory, source=partial(AbsentEnv, known))
 
     def check(self, traits: Traits) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rllib_lite.agents.base import Sizes, Traits
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced
@@ -22,7 +23,7 @@ class Rollouts:
         self.planned_steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
         self.reread = config.algorithm.batches_read(rollout.envs * rollout.steps) - 1
 
-    def environment(self, known: Spaces | None) -> EnvFactory:
+    def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
         return EnvFactory.of_run(self._config)
 
     def check(self, traits: Traits) -> None:

@@ -1,0 +1,60 @@
+"""Which settings of a config the user left unset, so that a run may choose their values.
+
+An unset setting takes its value from the run that is continued, from the weights that a new run
+starts from, or from what suits the model. pipeline/checks/defaults.py decides that.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+_OPEN_SECTIONS = ("model", "algorithm", "language")
+_OPEN_KEYS = ("iterations", "rollout.envs", "rollout.steps", "env.inner_action_bounds")
+
+
+def unset_keys(config: BaseModel, given: Mapping[str, Any]) -> Iterator[str]:
+    """The dotted keys that a run may choose, and that `given` does not set.
+
+    `given` is the input from which `config` was made.
+    """
+    keys = list(_OPEN_KEYS)
+    for name in _OPEN_SECTIONS:
+        section = getattr(config, name)
+        if section is not None:
+            keys += [f"{name}.{field}" for field in type(section).model_fields]
+    for key in keys:
+        name, _, field = key.partition(".")
+        section = given.get(name)
+        if not field:
+            is_set = name in given
+        elif isinstance(section, BaseModel):
+            is_set = field in section.model_fields_set
+        else:
+            is_set = field in (section or ())
+        if not is_set and key != "algorithm.type":
+            yield key
+
+
+def value_at(settings: Mapping[str, Any], key: str) -> Any:
+    """The value of a dotted key in settings as JSON, or `...` if there is none."""
+    name, _, field = key.partition(".")
+    if not field:
+        return settings.get(name, ...)
+    return (settings.get(name) or {}).get(field, ...)
+
+
+def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `settings` with `values` at their dotted keys. A value of `...` removes its key."""
+    changed = copy.deepcopy(dict(settings))
+    for key, value in values.items():
+        *path, field = key.split(".")
+        section = changed
+        for name in path:
+            section = section[name]
+        if value is ...:
+            section.pop(field, None)
+        else:
+            section[field] = value
+    return changed

@@ -1,0 +1,51 @@
+"""Giving an action back the bounds that a wrapper such as `ClipAction` hides.
+
+A Box action is learned in units of its bounds, so without them its scale would be lost.
+"""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from rllib_lite.errors import FAILURES
+from rllib_lite.spaces import real_bounds
+
+
+def with_inner_action_bounds(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+    """`env`, with the bounds of the action space that its outer wrappers report as endless.
+
+    A wrapper that transforms actions has a scale of its own, and is left as it is.
+    """
+    if not _is_unbounded(getattr(env, "action_space", None)):
+        return env
+    passed = []
+    inner = env
+    while isinstance(inner, gym.Wrapper) and _is_unbounded(inner.action_space):
+        passed.append(inner)
+        inner = inner.env
+    space = inner.action_space
+    if not isinstance(space, spaces.Box) or _is_unbounded(space):
+        return env
+    if not all(_passes_actions_on(wrapper, space) for wrapper in passed):
+        return env
+    bounded: gym.Wrapper[Any, Any, Any, Any] = gym.Wrapper(env)
+    bounded.action_space = space
+    return bounded
+
+
+def _is_unbounded(space: object) -> bool:
+    return isinstance(space, spaces.Box) and not np.any(real_bounds(space))
+
+
+def _passes_actions_on(wrapper: gym.Wrapper[Any, Any, Any, Any], space: spaces.Box) -> bool:
+    """Whether `wrapper` leaves the actions that lie inside `space` as they are."""
+    if not isinstance(wrapper, gym.ActionWrapper):
+        return wrapper.action_space is wrapper.env.action_space
+    probes = spaces.Box(space.low, space.high, dtype=space.dtype.type, seed=0)
+    try:
+        actions = [probes.sample() for _ in range(8)]
+        return all(np.array_equal(wrapper.action(action.copy()), action) for action in actions)
+    except FAILURES:  # It may need a reset first.
+        return False

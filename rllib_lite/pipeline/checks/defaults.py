@@ -1,0 +1,69 @@
+"""Choosing values for the settings that the user left unset.
+
+A run that has begun keeps the values that it began with, whatever the defaults are today. A new
+run takes its model's settings from its starting weights, and the rest as suits that model.
+"""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from rllib_lite.agents import agent_for
+from rllib_lite.agents.base import Traits
+from rllib_lite.config import Config
+from rllib_lite.config.defaults import value_at
+from rllib_lite.config.loading import with_defaults
+from rllib_lite.pipeline.checks.trial import Trial, try_out
+from rllib_lite.pipeline.origins import starting_blueprint
+from rllib_lite.pipeline.steering import differences
+from rllib_lite.storage.history import History
+from rllib_lite.storage.places import Place
+
+_log = logging.getLogger(__name__)
+
+
+def with_stored_defaults(
+    config: Config, stored: Mapping[str, Any], stored_unset: Collection[str]
+) -> Config:
+    """`config`, with a stored run's value for each setting that both leave unset."""
+    if value_at(stored, "algorithm.type") != config.algorithm.type:
+        return config
+    values = {key: value_at(stored, key) for key in stored_unset}
+    return with_defaults(config, {key: value for key, value in values.items() if value is not ...})
+
+
+def settle_and_try_out(
+    asked: Config, history: History, origin: Place | None, *, strict: bool = False
+) -> tuple[Config, Trial]:
+    """The config with which the run in `history` goes on or begins, and the trial of it.
+
+    `asked` is the user's config, and `origin` what `--from` names. See `try_out` for `strict`.
+    """
+    if history.has_begun:
+        stored = history.config.model_dump(mode="json")
+        config = with_stored_defaults(asked, stored, history.inputs.unset)
+        trial = try_out(config, history.inputs.both_spaces, history.data.columns, strict=strict)
+        if not history.inputs.start:
+            _say_if_defaults_are_older(asked, config, trial.traits)
+        return config, trial
+
+    start = starting_blueprint(history, origin)
+    inherited = agent_for(asked).settings_of(start) if start else {}
+    config = with_defaults(asked, inherited)
+    config = with_defaults(config, agent_for(config).defaults(Traits()) | inherited)
+    trial = try_out(config, columns=start.get("columns") if start else None, strict=strict)
+    # Only now is it known what the environment observes.
+    return with_defaults(config, agent_for(config).defaults(trial.traits) | inherited), trial
+
+
+def _say_if_defaults_are_older(asked: Config, config: Config, traits: Traits) -> None:
+    todays = with_defaults(asked, agent_for(asked).defaults(traits))
+    changes = differences(config.model_dump(mode="json"), todays.model_dump(mode="json"))
+    # env.inner_action_bounds matters to so few runs that naming it would only puzzle.
+    keys = [change.key for change in changes if not change.key.startswith("env.")]
+    if keys:
+        _log.warning(
+            "This run keeps the defaults that it began with, which are no longer today's: %s. For "
+            "a run with today's, give another --run-dir.",
+            ", ".join(keys),
+        )
