@@ -26,6 +26,7 @@ CHEETAH = ("halfcheetah-ppo", "iterations=40", "evaluation={every: null, final_e
 ACROBOT = ("cartpole-wide", "env.id=Acrobot-v1", f"rollout.workers={min(CORES, 8)}")
 PLAIN_DQN = (  # As the peers compute it.
     "cartpole-dqn",
+    "model.normalize_observations=false",
     "algorithm.huber_delta=1",
     "algorithm.normalize_rewards=false",
     "algorithm.learning_rate_schedule=constant",

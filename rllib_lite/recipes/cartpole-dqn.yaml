@@ -4,8 +4,6 @@ env:
   id: CartPole-v1
 rollout:
   steps: 256
-model:
-  normalize_observations: false
 algorithm:
   type: dqn
   learning_rate: 1e-3

@@ -38,7 +38,7 @@ def kill_9(victim):
     victim.kill()
     assert victim.summary()["status"] == "interrupted"
     victim.reach(0)
-    assert flow_run_state(dead) == "Crashed"
+    eventually(lambda: flow_run_state(dead) == "Crashed")
 
 
 def ctrl_c(victim):
