@@ -1,6 +1,6 @@
 """Do the defaults learn? Each run is given `env.id`, and at most an algorithm and a baseline.
 
-It prints the table in docs/defaults.md, and fails if a target is missed.
+It prints a row for each problem, and fails if a target is missed.
 """
 
 import statistics

@@ -138,6 +138,11 @@ def real_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
     return box.low.astype(float).ravel() > -endless, box.high.astype(float).ravel() < endless
 
 
+def is_unbounded_box(space: object) -> bool:
+    """Whether `space` is a Box in which no entry has a bound."""
+    return isinstance(space, spaces.Box) and not np.any(real_bounds(space))
+
+
 def count_at_bounds(values: np.ndarray, box: Any) -> int:
     """How many entries of `values`, [n, *box.shape], are within 1% of the range from a bound."""
     has_low, has_high = real_bounds(box)

@@ -60,9 +60,8 @@ class AlgorithmState:
         if isinstance(value, np.generic):
             return ["numpy", value.dtype.name, value.item()]
         if isinstance(value, str) and redacted(value) != value:
-            return [
-                "constant"
-            ]  # It holds a secret, which the algorithm sets again when it is made.
+            # It holds a secret, which the algorithm sets again when it is made.
+            return ["constant"]
         if value is None or isinstance(value, bool | int | float | str):
             return ["value", value]
         if isinstance(value, Tensor | np.ndarray):

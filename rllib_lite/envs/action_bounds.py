@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rllib_lite.errors import FAILURES
-from rllib_lite.spaces import real_bounds
+from rllib_lite.spaces import is_unbounded_box
 
 
 def with_inner_action_bounds(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
@@ -18,25 +18,21 @@ def with_inner_action_bounds(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
 
     A wrapper that transforms actions has a scale of its own, and is left as it is.
     """
-    if not _is_unbounded(getattr(env, "action_space", None)):
+    if not is_unbounded_box(getattr(env, "action_space", None)):
         return env
     passed = []
     inner = env
-    while isinstance(inner, gym.Wrapper) and _is_unbounded(inner.action_space):
+    while isinstance(inner, gym.Wrapper) and is_unbounded_box(inner.action_space):
         passed.append(inner)
         inner = inner.env
     space = inner.action_space
-    if not isinstance(space, spaces.Box) or _is_unbounded(space):
+    if not isinstance(space, spaces.Box) or is_unbounded_box(space):
         return env
     if not all(_passes_actions_on(wrapper, space) for wrapper in passed):
         return env
     bounded: gym.Wrapper[Any, Any, Any, Any] = gym.Wrapper(env)
     bounded.action_space = space
     return bounded
-
-
-def _is_unbounded(space: object) -> bool:
-    return isinstance(space, spaces.Box) and not np.any(real_bounds(space))
 
 
 def _passes_actions_on(wrapper: gym.Wrapper[Any, Any, Any, Any], space: spaces.Box) -> bool:

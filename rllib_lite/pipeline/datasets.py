@@ -84,10 +84,6 @@ def first_problem(storage: Storage, data: RunData) -> Problem | None:
     return ProblemTable(storage.fetch(data.training.file))[0] if data.training else None
 
 
-def first_judged_problem(storage: Storage, data: RunData) -> Problem | None:
-    return ProblemTable(storage.fetch(data.evaluation.file))[0] if data.evaluation else None
-
-
 def _import_all(storage: Storage, config: Config) -> RunData:
     data_sets, digests = data_sets_of(config), data_digests(config)
     training = evaluation = None

@@ -11,10 +11,10 @@ from rllib_lite.config.defaults import value_at
 from rllib_lite.config.loading import config_text
 from rllib_lite.errors import Error, InputError, redacting_errors
 from rllib_lite.loggers import Loggers
-from rllib_lite.pipeline.checks.admission import admit, check_folder
+from rllib_lite.pipeline.checks.admission import admit, checked_history
 from rllib_lite.pipeline.checks.defaults import settle_and_try_out
 from rllib_lite.pipeline.checks.trial import Trial, try_baseline_rule, try_episode
-from rllib_lite.pipeline.datasets import first_judged_problem, first_problem, prepare_data
+from rllib_lite.pipeline.datasets import first_problem, prepare_data
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.pipeline.identity import fingerprint
@@ -57,10 +57,9 @@ def open_run(
         origin = place(from_run) if from_run else None
         dependencies = Dependencies.of(config)
         storage = storage_at(run_dir or default_run_dir(config, origin, dependencies))
-        check_folder(storage)
+        history = checked_history(storage)
         outputs = set(dependencies.outputs)
         trial_watch = WriteWatch(dependencies.paths, outputs.add)
-        history = History(storage)
         with trial_watch.watching():
             config, trial = settle_and_try_out(config, history, origin)
         check_baseline(config, trial.traits, history.inputs.baseline)
@@ -77,7 +76,7 @@ def open_run(
                 inputs = _fresh(history, config, trial, dependencies, origin)
             with trial_watch.watching():
                 try_episode(config, trial.factory, first_problem(storage, inputs.data))
-                try_baseline_rule(config, trial.factory, first_judged_problem(storage, inputs.data))
+                try_baseline_rule(config, trial.factory, storage, inputs.data)
             if inputs != history.inputs and (dependencies.files or dependencies.definitions):
                 after_trial = Dependencies.of(config)
                 outputs |= dependencies.outputs_of_trial(after_trial, outputs)

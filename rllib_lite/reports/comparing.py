@@ -198,13 +198,14 @@ def find_runs(folders: Sequence[Place]) -> list[History]:
 def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
     """The settings, and the keys in which they differ."""
     described = [_values_of(run) for run in runs]
+    fingerprints = [stored_fingerprint(run)[:8] for run in runs]
     code_and_files: dict[str, set[str]] = defaultdict(set)
-    for run, values in zip(runs, described, strict=True):
-        code_and_files[json.dumps(values)].add(stored_fingerprint(run)[:8])
+    for fingerprint, values in zip(fingerprints, described, strict=True):
+        code_and_files[json.dumps(values)].add(fingerprint)
     # They are named only where nothing else tells two runs apart.
     if any(len(versions) > 1 for versions in code_and_files.values()):
-        for run, values in zip(runs, described, strict=True):
-            values["code_and_files"] = stored_fingerprint(run)[:8]
+        for fingerprint, values in zip(fingerprints, described, strict=True):
+            values["code_and_files"] = fingerprint
     settings: dict[str, Setting] = {}
     for run, values in zip(runs, described, strict=True):
         settings.setdefault(json.dumps(values), Setting(values)).add(run)

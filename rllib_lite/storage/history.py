@@ -259,7 +259,7 @@ class History:
         """The evaluation that ended the run, if it has ended."""
         return Evaluation(**final) if (final := self.status.get("evaluation")) else None
 
-    @property
+    @cached_property
     def verdict(self) -> Verdict:
         """The verdict that ended the run. It is empty until then, and in runs of older releases."""
         with self._readable():

@@ -362,6 +362,11 @@ class Verdict(Result):
     diagnosis: list[Cause] = []
 
     @property
+    def against_untrained(self) -> Compared | None:
+        """The comparison that shows whether the run learned: with `start`, or else `random`."""
+        return self.compared_with.get("start") or self.compared_with.get("random")
+
+    @property
     def files(self) -> tuple[File, ...]:
         return tuple(self.results.values())
 

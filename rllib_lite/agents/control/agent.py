@@ -100,14 +100,17 @@ class ControlAgent:
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
         check_start(self._config.model, theirs, traits)
         check_other_head(self._config, theirs)
-        if theirs["action_mask"] and not self._config.env.action_mask:
-            raise StartingWeightsError.of_setting("env.action_mask", True, False)
+        self._check_mask(theirs)
 
     def playing_settings(self) -> dict[str, Any]:
         return {}
 
     def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
         check_start(ModelConfig(**theirs.get("model", {})), theirs, traits)
+        self._check_mask(theirs)
+
+    def _check_mask(self, theirs: Blueprint) -> None:
+        """Refuse weights that need an action mask, if this run has none."""
         if theirs["action_mask"] and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
 

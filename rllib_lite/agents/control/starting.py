@@ -3,15 +3,12 @@
 import logging
 from typing import Any
 
-import numpy as np
-from gymnasium.spaces import Box
-
 from rllib_lite.agents.base import Traits
 from rllib_lite.arguments.credentials import without_credentials
 from rllib_lite.arguments.placeholders import comparable, with_placeholders_of
 from rllib_lite.config.schema import Config, ModelConfig
 from rllib_lite.errors import InputError, StartingWeightsError
-from rllib_lite.spaces import Spaces, SpaceTree, real_bounds, space_from_json, space_to_json
+from rllib_lite.spaces import Spaces, SpaceTree, is_unbounded_box, space_from_json, space_to_json
 from rllib_lite.storage.state_files import Blueprint
 
 _log = logging.getLogger(__name__)
@@ -33,8 +30,7 @@ def settings_of(config: Config, theirs: Blueprint) -> dict[str, Any]:
         has_credentials = without_credentials({"model": before}) != {"model": before}
         names += [*shaping, "id"] if has_credentials else [*shaping, "id", "kwargs"]
     settings = {f"model.{name}": before[name] for name in names}
-    action_space = space_from_json(theirs["action_space"])
-    if isinstance(action_space, Box) and not np.any(real_bounds(action_space)):
+    if is_unbounded_box(space_from_json(theirs["action_space"])):
         settings["env.inner_action_bounds"] = False
     return settings
 

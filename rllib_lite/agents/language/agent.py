@@ -101,8 +101,7 @@ class LanguageAgent:
         return {f"language.{name}": theirs["language"][name] for name in names}
 
     def check_start(self, theirs: Blueprint, traits: Traits) -> None:
-        if "language" not in theirs:
-            raise StartingWeightsError("they are no language model's. Give a run of this kind")
+        self.check_rival(theirs, traits)
         if self._language.adapter not in (None, theirs["language"].get("adapter")):
             raise StartingWeightsError("language.adapter gives first weights too. Leave one out")
         ours = self._language.model_dump(mode="json")

@@ -25,8 +25,8 @@ from rllib_lite.storage.state_files import read_blueprint
 _log = logging.getLogger(__name__)
 
 
-def check_folder(storage: Storage) -> None:
-    """Refuse a folder that a run cannot be kept in, or would do harm to."""
+def checked_history(storage: Storage) -> History:
+    """The journal in a folder. Refuses a folder that a run cannot be kept in, or would harm."""
     root = storage.root
     if isinstance(root, Path):
         nearest = next(path for path in (root, *root.parents) if path.exists())
@@ -36,18 +36,19 @@ def check_folder(storage: Storage) -> None:
             )
     check_lock_file(storage)
     if storage.is_held():  # A live run writes on while it is read, and its lock will refuse us.
-        return
+        return History(storage)
     history = History(storage)
     check_journal(history)
     if history.settings:
         history.config  # noqa: B018 - Raises if the journal only resembles one of ours.
-        return
+        return history
     foreign = foreign_file(storage)
     if foreign:
         raise InputError(
             f"{root} holds other files, such as {foreign}, and is not a run directory; give a new "
             "or empty folder"
         )
+    return history
 
 
 def admit(

@@ -7,11 +7,10 @@ from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
 from rllib_lite.errors import BusyError, redacting_errors
 from rllib_lite.loggers import Loggers
-from rllib_lite.pipeline.checks.admission import admit, check_folder
+from rllib_lite.pipeline.checks.admission import admit, checked_history
 from rllib_lite.pipeline.checks.defaults import settle_and_try_out
 from rllib_lite.pipeline.checks.trial import try_baseline_rule, try_episode
 from rllib_lite.pipeline.datasets import (
-    first_judged_problem,
     first_problem,
     is_still_given,
     prepare_data,
@@ -21,7 +20,6 @@ from rllib_lite.pipeline.dependencies import Dependencies
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.verdict.baseline import check_baseline
 from rllib_lite.storage import storage_at
-from rllib_lite.storage.history import History
 from rllib_lite.storage.places import Place
 
 
@@ -43,8 +41,7 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
     """Makes the checks of `open_run`. The problems are read into a temporary folder."""
     storage = storage_at(run_dir)
     dependencies = Dependencies.of(config)
-    check_folder(storage)
-    history = History(storage)
+    history = checked_history(storage)
     config, trial = settle_and_try_out(config, history, origin, strict=True)
     check_baseline(config, trial.traits, history.inputs.baseline)
     Loggers(config.loggers)
@@ -59,7 +56,7 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
             kept = storage_at(folder)
             data = prepare_data(kept, config, trial.both_spaces, None, trial.columns)
         try_episode(config, trial.factory, first_problem(kept, data), strict=True)
-        try_baseline_rule(config, trial.factory, first_judged_problem(kept, data))
+        try_baseline_rule(config, trial.factory, kept, data)
     rollout, planned = config.rollout, source_for(config).planned_steps
     steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
     steps = planned if data.logs else steps

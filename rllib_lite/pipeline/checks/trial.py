@@ -20,8 +20,10 @@ from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.pipeline.checks.limits import check_sizes
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.verdict.baseline import rule_of
-from rllib_lite.problems.table import Problem
+from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.spaces import Spaces, space_to_json
+from rllib_lite.storage import Storage
+from rllib_lite.storage.records import RunData
 
 _log = logging.getLogger(__name__)
 _REPEATS, _REPEAT_SECONDS = 3, 1
@@ -99,12 +101,14 @@ def try_episode(
     _warn_of_ignored_seed(config)
 
 
-def try_baseline_rule(config: Config, factory: EnvFactory, problem: Problem | None) -> None:
+def try_baseline_rule(config: Config, factory: EnvFactory, storage: Storage, data: RunData) -> None:
     """If `evaluation.baseline` is a function, call it on an episode of the evaluation."""
     rule = rule_of(config)
-    if rule:
-        with _TRYING, contextlib.suppress(EnvError):
-            agent_for(config).try_rule(rule, factory.for_evaluation or factory, problem)
+    if not rule:
+        return
+    problem = ProblemTable(storage.fetch(data.evaluation.file))[0] if data.evaluation else None
+    with _TRYING, contextlib.suppress(EnvError):
+        agent_for(config).try_rule(rule, factory.for_evaluation or factory, problem)
 
 
 def _sparing(strict: bool) -> contextlib.AbstractContextManager[None]:

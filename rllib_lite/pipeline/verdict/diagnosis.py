@@ -41,14 +41,13 @@ def diagnose(
     `fall` is given if the last checkpoint is clearly below an earlier one.
     """
     symptoms = _Symptoms(config, metrics, has_time_limit)
-    compared_with = verdict.compared_with
-    floor = compared_with.get("start") or compared_with.get("random")
+    floor = verdict.against_untrained
     if not floor:
         return []
     if floor["difference_interval"] is None:
         return [_too_few_episodes(config)]
     if floor["result"] == "better" and not fall:
-        is_behind = any(one["result"] == "worse" for one in compared_with.values())
+        is_behind = any(one["result"] == "worse" for one in verdict.compared_with.values())
         rising = symptoms.still_rising() if is_behind else None
         return [rising] if rising else []
 

@@ -49,7 +49,7 @@ def _fall_from_best(
     """
     settings = run.config.evaluation
     best = run.progress.best_under(settings.yardstick)
-    floor = verdict.compared_with.get("start") or verdict.compared_with.get("random")
+    floor = verdict.against_untrained
     if not best or not floor or best.iteration == run.iteration:
         return None
     weights = sound_weights(history, best.iteration)
