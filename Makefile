@@ -6,7 +6,7 @@ LANGUAGE := PYTHONPATH=$(CURDIR)/benchmarks $(BIN)/python benchmarks/language
 
 .PHONY: install demo test lint format learning learning-llm packaging chaos kuberay ui schedules infra
 .PHONY: endurance scaling bench bench-overheads bench-learner bench-llm bench-pixels bench-replay
-.PHONY: vllm gpu-check filter-trial s3 bench-s3 bench-sweep
+.PHONY: trl vllm gpu-check filter-trial s3 bench-s3 bench-sweep
 
 install: $(INSTALLED)
 
@@ -40,7 +40,16 @@ learning: install
 	$(BIN)/python benchmarks/learning_defaults.py
 	$(BIN)/python benchmarks/learning.py
 
-learning-llm: install
+# TRL's templates, rewards and trainer, and the tasks of reasoning-gym.
+$(VENV)/.language-peers: $(INSTALLED)
+	$(BIN)/pip install --quiet -c constraints.txt trl==1.20.0 math-verify reasoning-gym==0.1.25
+	touch $@
+
+trl: $(VENV)/.language-peers
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m slow tests/language/test_trl_rewards.py tests/language/test_trl_templates.py
+
+learning-llm: $(VENV)/.language-peers
+	$(LANGUAGE)/defaults.py
 	$(LANGUAGE)/recipes.py
 
 filter-trial: install

@@ -39,6 +39,14 @@ _ALGORITHM_DEFAULTS_1: dict[str, Json] = {
     },
     "iql": {"normalize_rewards": False},
 }
+_LANGUAGE_DEFAULTS_1 = {
+    "language.max_new_tokens": 64,
+    "language.unreadable_penalty": 0.1,
+    "language.failed_reward": "exclude",
+    "rollout.envs": 8,
+    "evaluation.episodes": 10,
+    "evaluation.holdout": None,
+}
 _SETTINGS_ONLY_OF = {
     "ppo": {"clip_schedule", "loss_average"},
     "sac": {"initial_temperature", "target_entropy"},
@@ -51,7 +59,9 @@ _SETTINGS_ONLY_OF = {
 def _changed_defaults_1(settings: Json) -> Json:
     """The defaults that version 1 had for this config and version 2 has not, by dotted key."""
     defaults: Json = {"iterations": 100, "env.inner_action_bounds": False}
-    if not settings.get("language"):
+    if settings.get("language"):
+        defaults |= _LANGUAGE_DEFAULTS_1
+    else:
         defaults["model.normalize_observations"] = False
     algorithm = settings.get("algorithm")
     if not isinstance(algorithm, Mapping):
@@ -59,6 +69,8 @@ def _changed_defaults_1(settings: Json) -> Json:
     for name, values in _ALGORITHM_DEFAULTS_1.items():
         if algorithm.get("type", "ppo") == name or algorithm.keys() >= _SETTINGS_ONLY_OF[name]:
             defaults |= {f"algorithm.{key}": value for key, value in values.items()}
+            if name == "ppo" and settings.get("language"):
+                defaults |= {"algorithm.estimator": "gae", "algorithm.max_grad_norm": 0.5}
     return defaults
 
 

@@ -107,7 +107,7 @@ def run_page(run: Run) -> Iterator[None]:
     run.listeners.append(_IterationLines(run.requested.iterations))
 
     def progress() -> dict[str, float]:
-        return {"progress": 100 * run.iteration / run.requested.iterations}
+        return {"progress": 100 * run.iteration / max(run.requested.iterations, 1)}
 
     def follow(page: _Page) -> None:
         pause = _FIRST_REDRAW_SECONDS

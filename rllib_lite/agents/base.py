@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from rllib_lite.problems.table import Problem, ProblemTable
     from rllib_lite.storage import Storage
     from rllib_lite.storage.checkpoints import State
-    from rllib_lite.storage.history import History
     from rllib_lite.storage.records import (
         File,
         Metrics,
@@ -41,8 +40,6 @@ Sizes = dict[str, int]
 """Bytes of memory, by the settings and values that decide them."""
 WEIGHT_BYTES = 10 * 4
 """A weight has a gradient and two moments, and its checkpoint is made and read in memory."""
-Transcripts = Mapping[str, Mapping[str, Any]]
-"""Rows of a batch that are worth reading, by what makes them so."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +99,9 @@ class Agent(Protocol[PolicyT]):
         """Refuse an environment or a model that breaks its contract."""
 
     def trial_episodes(
-        self, factory: EnvFactory, problem: Problem | None
+        self, factory: EnvFactory, problems: ProblemTable | None
     ) -> Generator[object, None, None]:
-        """Play the start of the same episode again and again, and yield what it showed."""
+        """Play the start of the first episode again and again, and yield what it showed."""
 
     def sizes(self, traits: Traits) -> Sizes:
         """The least memory that the policy and its experience take."""
@@ -183,7 +180,8 @@ class Agent(Protocol[PolicyT]):
     def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
         """`after`, with what this agent keeps track of. Warns if the run has gone wrong."""
 
-    def transcripts(self, history: History) -> Transcripts: ...
+    def decoder(self, blueprint: Blueprint) -> Callable[[list[int]], str] | None:
+        """What turns the actions of a stored row into text, if they are tokens."""
 
     def check_export(self, out: Path, adapter: bool) -> None: ...
 

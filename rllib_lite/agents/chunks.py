@@ -7,8 +7,12 @@ import numpy as np
 
 Chunk = dict[str, np.ndarray]
 INFO = "info."
-TEXTS = ("answer", "transcript", "error")
+TEXTS = ("answer", "transcript", "error", "rendered")
 """What a language model's episodes have beside their numbers."""
+NEARLY_ALL = 0.9
+"""If this share of the episodes fails, the fault is not in the answers, and the run stops."""
+MANY_CUT = 0.2
+"""A run warns if `language.max_new_tokens` cuts off an answer in this share of the episodes."""
 MOST_INFO_KEYS = 256
 """Each key of `info` is a column, so without a limit a new key at every step would fill a disk."""
 KEYS_LEFT_OUT = "keys_left_out"
@@ -18,6 +22,18 @@ KEYS_LEFT_OUT_NOTICE = (
     f"{MOST_INFO_KEYS} are kept, and the rest are left out; info.{KEYS_LEFT_OUT} counts those. Put "
     "what varies into the values, and not into the keys."
 )
+
+
+def cut_answers_notice(cut_answers: np.ndarray) -> str | None:
+    """A warning if many episodes have an answer that was cut off. NaN stands for no episode."""
+    counts = cut_answers[~np.isnan(cut_answers)]
+    cut = int((counts > 0).sum())
+    if not cut or cut < MANY_CUT * len(counts):
+        return None
+    return (
+        f"{cut:,} of {len(counts):,} episodes had an answer that was cut off. If they need more "
+        "tokens, raise language.max_new_tokens."
+    )
 
 
 def info_keys_kept(counts: Mapping[str, int], always: Collection[str]) -> list[str]:

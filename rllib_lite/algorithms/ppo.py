@@ -87,9 +87,12 @@ class PPO:
         if learner.is_off_policy:
             steps, metrics["staleness"] = self._with_importance_correction(steps)
 
+        # Where all rewards tie there is no gradient, but Adam's momentum would move the weights.
+        has_signal = settings.has_critic or steps.samples.columns["advantage"].any()
+        step_size = rate if has_signal or now["entropy_coef"] else 0.0
         max_kl = settings.target_kl and 1.5 * settings.target_kl
         rules = Descent(
-            settings.minibatch_size, settings.epochs, rate, settings.max_grad_norm, max_kl
+            settings.minibatch_size, settings.epochs, step_size, settings.max_grad_norm, max_kl
         )
         history = learner.descend(loss, steps, self.optimizer, rules)
         for name in history[0] if history else ():

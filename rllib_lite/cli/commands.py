@@ -24,7 +24,6 @@ from rllib_lite.cli.printing import (
     minari_text,
     plan_text,
     summary_text,
-    transcripts_text,
     unpinned_text,
 )
 from rllib_lite.cli.terminal import Terminal, running_flow, terminal
@@ -129,7 +128,6 @@ def _train(out: Terminal, config: Config, run_dir: Place | None, from_run: Place
 def show(run_dir: RunDir, as_json: Json = False) -> None:
     """Print where a run stands, or a retraining job's history. Safe while either goes on."""
     with terminal(as_json) as out:
-        from rllib_lite.agents import agent_for
         from rllib_lite.jobs.champions import Job
 
         folder = place(run_dir)
@@ -138,8 +136,12 @@ def show(run_dir: RunDir, as_json: Json = False) -> None:
             return
         history = History.of(run_dir)
         out.result(history.summary(), summary_text)
-        if not as_json and (transcripts := agent_for(history.config).transcripts(history)):
-            out.print(transcripts_text(transcripts))
+        if not as_json and history.config.base_model:
+            from rllib_lite.jobs.transcripts import best_and_worst
+            from rllib_lite.reports.transcripts import episode_text
+
+            for rank, episode in best_and_worst(history).items():
+                out.print(f"\n{episode_text(episode, rank)}")
 
 
 @app.command()
@@ -174,6 +176,11 @@ def evaluate(
 ) -> None:
     """Score a run's policy on episodes that training never saw."""
     with terminal(as_json) as out:
+        if run_dir.suffix.lower() in (".yaml", ".yml") and not run_dir.is_dir():
+            raise InputError(
+                f"{run_dir} is a config, and not a run directory. To score its model without "
+                f"training it: rllib-lite train {shlex.quote(str(run_dir))} iterations=0"
+            )
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
         request = (
             str(place(run_dir)),

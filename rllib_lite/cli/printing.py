@@ -61,14 +61,6 @@ def evaluation_text(evaluation: EvaluationSummary) -> str:
     return _table(wording.evaluation_lines(evaluation) | paths)
 
 
-def transcripts_text(episodes: Mapping[str, Mapping[str, Any]]) -> str:
-    lines = []
-    for name, episode in episodes.items():
-        lines += ["", wording.episode_title(name, episode)]
-        lines += [f"  {line}" for line in wording.conversation(episode)]
-    return "\n".join(lines)
-
-
 def tick_text(tick: Mapping[str, Any]) -> str:
     paths = {"files": tick["run"], "in use": tick["champion_path"]}
     return _table(

@@ -167,9 +167,9 @@ def _stopping_has_evaluations(config: Config) -> None:
 
 
 def _one_held_out_set(config: Config) -> None:
-    if config.evaluation.holdout and config.evaluation.problems:
+    if config.evaluation.stated_holdout and config.evaluation.problems:
         raise ValueError("evaluation.holdout and evaluation.problems are both set; set one to null")
-    if config.evaluation.holdout and not config.env.problems:
+    if config.evaluation.stated_holdout and not config.env.problems:
         raise ValueError(
             "evaluation.holdout is a share of env.problems, which is not set; set that, or "
             "evaluation.holdout=null"

@@ -26,7 +26,16 @@ _CAUTIOUS_PPO = {
     "gamma": 0.99,
     "gae_lambda": 0.95,
 }
-_LANGUAGE_PPO = _CAUTIOUS_PPO | {"learning_rate_schedule": "constant", "normalize_rewards": False}
+_LANGUAGE_PPO = {
+    "estimator": "grpo",
+    "gamma": 1.0,
+    "gae_lambda": 1.0,
+    "epochs": 1,
+    "minibatch_size": 65_536,
+    "max_grad_norm": 1.0,
+    "learning_rate_schedule": "constant",
+    "normalize_rewards": False,
+}
 
 
 class ModelKind(NamedTuple):
@@ -57,7 +66,7 @@ class AlgorithmSettings(Section):
     head: ClassVar[Head] = "usual"
     suits: ClassVar[Mapping[str, Any]] = {}
     """Defaults of `iterations` and of other sections, in place of those that suit PPO."""
-    suits_language: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    suits_language: ClassVar[Mapping[str, Any]] = {}
     """The same with a language model."""
     reads_rewards: ClassVar[bool] = True
 
@@ -114,7 +123,7 @@ class PPOSettings(AlgorithmSettings):
         "model.normalize_observations"
     )
 
-    suits_language = {"algorithm": _LANGUAGE_PPO}  # noqa: RUF012
+    suits_language = {"algorithm": _LANGUAGE_PPO, "iterations": 30}  # noqa: RUF012
 
     estimator: str = "gae"
     """The advantage: gae (PPO with a critic), grpo, dr_grpo, rloo, reinforce++,
@@ -160,7 +169,8 @@ class PPOSettings(AlgorithmSettings):
     normalize_rewards: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
     center_rewards: bool = True
-    """Before that, take their offset away, in a way that leaves the best policy as it is."""
+    """Before that, take their offset away, in a way that leaves the best policy as it is. For a
+    language model's critic, take the batch's mean return from each episode."""
 
     @field_validator("estimator")
     @classmethod

@@ -11,7 +11,14 @@ from typing import Any
 from pydantic import BaseModel
 
 _OPEN_SECTIONS = ("model", "algorithm", "language")
-_OPEN_KEYS = ("iterations", "rollout.envs", "rollout.steps", "env.inner_action_bounds")
+_OPEN_KEYS = (
+    "iterations",
+    "rollout.envs",
+    "rollout.steps",
+    "env.inner_action_bounds",
+    "evaluation.episodes",
+    "evaluation.holdout",
+)
 
 
 def unset_keys(config: BaseModel, given: Mapping[str, Any]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """How a run is scored, and when it has done enough."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -11,21 +12,26 @@ from rllib_lite.config.section import Section
 
 Yardstick = dict[str, Any]
 """A way of evaluating: see `EvaluationConfig.yardstick`."""
+_FEWEST_TO_SPLIT = 50
+_AUTO_SHARE = 0.2
+_AUTO_HELD_OUT = 100
 
 
 class EvaluationConfig(Section):
     every: Operating[int | None] = Field(10, ge=1)
     """Evaluate at the start and after every so many iterations. null evaluates at the end only."""
-    episodes: Operating[int] = Field(10, ge=1)
-    """Episodes in a periodic evaluation. With a data set, at most so many of its problems."""
+    episodes: Operating[int | None] = Field(10, ge=1)
+    """Episodes in a periodic evaluation. With a data set, at most so many of its problems. null
+    plays those of the final evaluation."""
     final_episodes: Operating[int] = Field(100, ge=1)
     """Episodes in the evaluation that ends the run. With a data set, each problem plays once."""
     problems: str | None = Field(None, min_length=1)
     """A held-out data set to evaluate on, in any form that `env.problems` takes."""
     problems_encoding: Encoding = None
     """The encoding of its text files, as `env.problems_encoding`."""
-    holdout: float | None = Field(None, gt=0, lt=1)
-    """Instead, the share of `env.problems` that is kept from training and evaluated on."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = None
+    """Instead, the share of `env.problems` that is kept from training and evaluated on. auto is a
+    fifth, up to about 100 problems, or none of fewer than 50."""
     deterministic: Operating[bool] = True
     """Take the most likely action instead of sampling one."""
     samples: Operating[int] = Field(1, ge=1, le=1024)
@@ -48,6 +54,18 @@ class EvaluationConfig(Section):
         if value not in ("return", "success") and not (value[:5] == "info." and value[5:]):
             raise ValueError(f"give return, success or info.NAME, such as info.{value}")
         return value
+
+    @property
+    def stated_holdout(self) -> float | None:
+        """The share that the config names, whatever the number of problems."""
+        return None if self.holdout == "auto" else self.holdout
+
+    def holdout_of(self, count_problems: Callable[[], int]) -> float | None:
+        """The share to hold out. It only falls as data grows, so no trained problem is held out."""
+        if self.holdout != "auto" or self.problems:
+            return self.stated_holdout
+        count = count_problems()
+        return min(_AUTO_SHARE, _AUTO_HELD_OUT / count) if count >= _FEWEST_TO_SPLIT else None
 
     @property
     def yardstick(self) -> Yardstick:

@@ -1,14 +1,22 @@
-"""The settings of a language-model agent."""
+"""The settings of a language-model agent, and the defaults that it gives other sections."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, FiniteFloat, JsonValue, field_validator, model_validator
 
+from rllib_lite.config.algorithms import AlgorithmSettings, PPOSettings
 from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.section import Section, Texts
 from rllib_lite.import_strings import is_import_string
 
+FailedReward = Literal["lowest", "exclude"] | FiniteFloat
 _TEMPLATE_CALL = {"messages", "conversation", "tools", "tokenize", "chat_template"}
+_PROMPTS = "rllib_lite.envs.text.prompts:Prompts"
+_LORA_LEARNING_RATE = 3e-4
+_FULL_LEARNING_RATE = 1e-5
+_GROUPS = 8
+_GROUP_SIZE = 8
 
 
 class CallsConfig(Section):
@@ -54,6 +62,8 @@ class LanguageConfig(Section):
     """Arguments for the chat template, such as `enable_thinking`."""
     tools: Texts = ()
     """Functions that the model may call, each as module:function."""
+    tool_form: Steering[Literal["template", "plain"]] = "template"
+    """How tools are called: as the chat template has it, if it can, or as CALL name(arguments)."""
     max_tool_rounds: int = Field(4, ge=1)
     """How often the model may call tools before each answer."""
     max_result_chars: int = Field(4000, ge=1)
@@ -66,11 +76,12 @@ class LanguageConfig(Section):
     """Most actions in one answer."""
     legal_only: bool = False
     """Let the model sample nothing but the environment's `legal_actions`."""
-    unreadable_penalty: float = Field(0.1, ge=0)
-    """Taken from the reward of a turn whose answer cannot be read."""
+    unreadable_penalty: float | None = Field(None, ge=0)
+    """Taken from the reward of a turn whose answer cannot be read. By default nothing in `Prompts`,
+    and 0.1 in other environments."""
     max_turns: int = Field(10, ge=1)
     """An episode is truncated after this many answers."""
-    max_new_tokens: int = Field(64, ge=1)
+    max_new_tokens: int = Field(512, ge=1)
     """Most tokens of free text in one answer."""
     max_context: int | None = Field(None, ge=2)
     """An episode is truncated when its context would pass this. By default the model's limit."""
@@ -86,6 +97,9 @@ class LanguageConfig(Section):
     """An episode with an answer that `max_new_tokens` cut off carries no loss."""
     invalid_reward: Steering[Literal["error", "exclude"]] = "error"
     """What a reward of None, NaN or infinity does to its episode."""
+    failed_reward: Steering[FailedReward] = "lowest"
+    """The return of an episode whose reward function or environment keeps raising. lowest is below
+    the others and at most 0. exclude leaves the episode out."""
     kl_coef: Steering[float] = Field(0.0, ge=0)
     """Weight of the KL divergence from the untrained model."""
     token_budget: Operating[int] = Field(512, ge=1)
@@ -118,3 +132,51 @@ class LanguageConfig(Section):
         if taken := sorted(_TEMPLATE_CALL & self.chat_template_kwargs.keys()):
             raise ValueError(f"language.chat_template_kwargs cannot set {taken[0]}; leave it out")
         return self
+
+
+def with_language_defaults(
+    given: Mapping[str, Any], algorithm: type[AlgorithmSettings]
+) -> dict[str, Any]:
+    """A copy of the settings `given`, which have not been validated yet, with those defaults."""
+    settings = dict(given)
+
+    def value(section: str, key: str, default: Any) -> Any:
+        found = given.get(section)
+        return (
+            found.get(key, default) if isinstance(found, Mapping) else getattr(found, key, default)
+        )
+
+    def set_default(section: str, key: str, default: Any) -> None:
+        found = settings.get(section, {})
+        if isinstance(found, Mapping):
+            settings[section] = {key: default, **found}
+
+    has_problems = value("env", "problems", None) is not None
+    if has_problems:
+        set_default("env", "id", _PROMPTS)
+    set_default("evaluation", "episodes", None)
+    groups = value("rollout", "groups", _GROUPS)
+    group_size = value("rollout", "group_size", _GROUP_SIZE)
+    if isinstance(groups, int) and isinstance(group_size, int) and min(groups, group_size) > 0:
+        set_default("rollout", "envs", groups * group_size)
+    if given.get("offline"):
+        return settings
+
+    set_default("rollout", "mode", "groups")
+    if has_problems and not value("evaluation", "problems", None):
+        set_default("evaluation", "holdout", "auto")
+    has_adapter = value("language", "lora_rank", True) is not None
+    for rate in learning_rate_default(algorithm, has_adapter).values():
+        set_default("algorithm", "learning_rate", rate)
+    if issubclass(algorithm, PPOSettings) and group_size == 1:  # No group to compare with.
+        set_default("algorithm", "estimator", "reinforce++")
+    return settings
+
+
+def learning_rate_default(
+    algorithm: type[AlgorithmSettings], has_adapter: bool
+) -> dict[str, float]:
+    """The learning rate by its dotted key, or nothing if the algorithm keeps its own."""
+    if not issubclass(algorithm, PPOSettings):
+        return {}
+    return {"algorithm.learning_rate": _LORA_LEARNING_RATE if has_adapter else _FULL_LEARNING_RATE}

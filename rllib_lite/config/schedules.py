@@ -82,10 +82,10 @@ def check_comparable(config: Config) -> None:
     evaluation = config.evaluation
     if not config.can_evaluate:
         raise InputError("a candidate is judged by its return, which needs an env.id")
-    if config.env.problems and not (evaluation.holdout or evaluation.problems):
+    if config.env.problems and not (evaluation.stated_holdout or evaluation.problems):
         raise InputError(
             "a candidate must be judged on problems that it was not trained on; set "
-            "evaluation.holdout or evaluation.problems"
+            "evaluation.holdout to a share, such as 0.2, or evaluation.problems"
         )
     if not (config.env.problems or evaluation.problems) and evaluation.final_episodes < 2:
         raise InputError("evaluation.final_episodes is 1; a comparison needs 2 or more")

@@ -29,7 +29,7 @@ from rllib_lite.config.environment import NO_ENVIRONMENT, EnvConfig
 from rllib_lite.config.evaluation import EvaluationConfig, StopConfig
 from rllib_lite.config.filtering import FilterConfig
 from rllib_lite.config.kinds import Operating, Steering
-from rllib_lite.config.language import LanguageConfig
+from rllib_lite.config.language import FailedReward, LanguageConfig, with_language_defaults
 from rllib_lite.config.offline import OfflineConfig
 from rllib_lite.config.section import NAME_PATTERN, Section, Texts, Widths, named_or_imported
 from rllib_lite.import_strings import is_import_string
@@ -226,8 +226,9 @@ class Config(Section):
     """Names the flow run and the default run directory. By default the recipe or file name."""
     seed: int = Field(0, ge=0)
     """Every random number of the run derives from this."""
-    iterations: Operating[int] = Field(100, ge=1)
-    """How many times to collect and train. Raise it to extend a finished run."""
+    iterations: Operating[int] = Field(100, ge=0)
+    """How many times to collect and train. Raise it to extend a finished run. 0 only scores the
+    first weights."""
     env: EnvConfig
     """The environment."""
     rollout: RolloutConfig = RolloutConfig()
@@ -290,6 +291,11 @@ class Config(Section):
         return self.rollout.overlap or bool(self.language and self.language.is_served)
 
     @property
+    def failed_reward(self) -> FailedReward:
+        """What an episode scores if it fails. Only a language model's are kept when they do."""
+        return self.language.failed_reward if self.language else "lowest"
+
+    @property
     def base_model(self) -> str | None:
         """The name or the folder of a pretrained model that the run builds on."""
         return self.language.model if self.language else None
@@ -348,15 +354,15 @@ def _with_defaults_that_suit(given: Mapping[str, Any]) -> dict[str, Any]:
         type(algorithm) if isinstance(algorithm, AlgorithmSettings) else settings_class(algorithm)
     )
     suitable = dict(kind.suits_language if given.get("language") else kind.suits)
-    settings = dict(given)
+    settings = with_language_defaults(given, kind) if given.get("language") else dict(given)
     if "iterations" in suitable:
         settings.setdefault("iterations", suitable.pop("iterations"))
     if given.get("offline"):
-        settings["env"] = given.get("env") or {"id": NO_ENVIRONMENT}
+        settings["env"] = settings.get("env") or {"id": NO_ENVIRONMENT}
         if given.get("filter"):
             suitable["filter"] = {"metric": "reward"}
     for name, defaults in suitable.items():
-        section = given.get(name, {})
+        section = settings.get(name, {})
         if not isinstance(section, Mapping) or section.get("id"):
             continue
         workers = section.get("workers")

@@ -78,6 +78,7 @@ class EvaluationJob:
             return_interval=list(interval) if interval else None,
             success_rate=evaluation.success_rate,
             info=evaluation.info,
+            failed_episodes=evaluation.failed_episodes,
             compared_with=verdict.compared_with,
             compared_by=verdict.figure,
             results=str(self._storage.root / evaluation.results.path),
@@ -169,9 +170,7 @@ def open_evaluation(
             evaluators=evaluators,
         )
         stack.callback(team.release)
-        scorer = Scorer(
-            team.evaluators, storage, chosen, config.evaluation, history.inputs.judged_with
-        )
+        scorer = Scorer(team.evaluators, storage, chosen, config, history.inputs.judged_with)
         count = episodes or (chosen.count if chosen else _EPISODES)
         plan = scorer.plan(played.iteration, weights, count)
         # Never the name of one of the run's own evaluations, whose digests its journal holds.

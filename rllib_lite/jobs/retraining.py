@@ -197,7 +197,7 @@ class _Retraining:
         start = self._job.champion(tick.start) if tick.start else None
         try:
             with open_run(config, run_dir, start, own_data=True, cluster=self._cluster) as run:
-                if start and config.evaluation.holdout:
+                if start and config.evaluation.stated_holdout:
                     _warn_of_numbered_problems(run)
                 if not run.is_over:
                     self._host.train(run, f"{self._job.root.name}-candidate-{tick.number}", start)

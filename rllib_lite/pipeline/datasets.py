@@ -18,7 +18,7 @@ from rllib_lite.pipeline.identity import data_digests, data_sets_of
 from rllib_lite.problems.data_set import DataSet, MissingDataError
 from rllib_lite.problems.overlap import overlap
 from rllib_lite.problems.reading import Reading
-from rllib_lite.problems.table import Problem, ProblemTable, TableWriter
+from rllib_lite.problems.table import ProblemTable, TableWriter
 from rllib_lite.seeds import is_held_out
 from rllib_lite.spaces import Spaces
 from rllib_lite.storage import Storage
@@ -80,15 +80,18 @@ def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
     return not damaged
 
 
-def first_problem(storage: Storage, data: RunData) -> Problem | None:
-    return ProblemTable(storage.fetch(data.training.file))[0] if data.training else None
+def training_table(storage: Storage, data: RunData) -> ProblemTable | None:
+    return ProblemTable(storage.fetch(data.training.file)) if data.training else None
 
 
 def _import_all(storage: Storage, config: Config) -> RunData:
     data_sets, digests = data_sets_of(config), data_digests(config)
     training = evaluation = None
     names = f"{PROBLEMS}/training.arrow", f"{PROBLEMS}/evaluation.arrow"
-    if share := config.evaluation.holdout:
+    share = None
+    if "env.problems" in data_sets:
+        share = config.evaluation.holdout_of(lambda: _count(data_sets["env.problems"]))
+    if share:
         training, evaluation = import_problems(
             storage, data_sets["env.problems"], *names, share=share
         )
@@ -104,6 +107,10 @@ def _import_all(storage: Storage, config: Config) -> RunData:
     if training and evaluation:
         warn_of_overlap(storage.fetch(training.file), storage.fetch(evaluation.file))
     return RunData(digests=digests, training=training, evaluation=evaluation or training)
+
+
+def _count(data_set: DataSet) -> int:
+    return sum(len(piece) for piece in Reading(data_set))
 
 
 def import_problems(
@@ -142,8 +149,9 @@ def import_problems(
 def problem_counts(config: Config, data: RunData) -> dict[str, int]:
     """How many problems each setting's data set holds."""
     training, evaluation = (own.count if own else 0 for own in (data.training, data.evaluation))
+    is_split = data.evaluation != data.training and not config.evaluation.problems
     counts = {
-        "env.problems": training + evaluation * bool(config.evaluation.holdout),
+        "env.problems": training + evaluation if is_split else training,
         "evaluation.problems": evaluation,
     }
     return {key: counts[key] for key in data.digests if key in counts}

@@ -15,14 +15,17 @@ from rllib_lite.agents.chunks import (
     INFO,
     KEYS_LEFT_OUT,
     KEYS_LEFT_OUT_NOTICE,
+    NEARLY_ALL,
     TEXTS,
     Chunk,
+    cut_answers_notice,
     info_columns,
     joined,
 )
 from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.agents.unanswered import unanswered_text
-from rllib_lite.config.evaluation import EvaluationConfig
+from rllib_lite.config import Config
+from rllib_lite.config.language import FailedReward
 from rllib_lite.config.schema import LONGEST_EPISODE
 from rllib_lite.errors import EnvError, InputError
 from rllib_lite.intervals import mean_interval, pass_at
@@ -37,7 +40,7 @@ if TYPE_CHECKING:
 # Fixed, because a forward pass can round differently in a batch of another size, and results
 # must not depend on the number of workers.
 _CHUNK = 25
-_METADATA = {"rllib_lite": json.dumps({"format": "evaluation", "version": 2})}
+_METADATA = {"rllib_lite": json.dumps({"format": "evaluation", "version": 3})}
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,14 @@ class Scorer:
         evaluators: Handle[CollectorRole],
         storage: Storage,
         problems: ProblemSet | None,
-        settings: EvaluationConfig,
+        config: Config,
         files_digest: str = "",
     ) -> None:
         """`files_digest` stands for the user's files that only evaluation reads."""
         self._evaluators, self._storage, self.problems = evaluators, storage, problems
+        settings = config.evaluation
+        self._final_episodes = settings.final_episodes
+        self._failed_reward = config.failed_reward
         self._limit = settings.max_episode_steps or LONGEST_EPISODE
         self.rules = (
             settings.deterministic,
@@ -77,6 +83,11 @@ class Scorer:
         self._samples = settings.samples
         self._plan: Plan | None = None
         self._chunks: dict[int, Chunk] = {}
+
+    @property
+    def final_count(self) -> int:
+        """How many episodes or problems the evaluation at a run's end plays."""
+        return self.problems.count if self.problems else self._final_episodes
 
     def plan(self, iteration: int, weights: File, episodes: int) -> Plan:
         """With more problems than `episodes`, those played are spread evenly over the file."""
@@ -99,8 +110,9 @@ class Scorer:
             self._chunks[left[at]] = chunk
         chunks = [self._chunks[start] for start in starts]
         self._plan, self._chunks = None, {}
+        columns = _with_failures_scored(joined(chunks), self._failed_reward)
         return _stored(
-            self._storage, plan.results, chunks, self.problems, self._limit, self._samples
+            self._storage, plan.results, columns, self.problems, self._limit, self._samples
         )
 
     def _call(self, plan: Plan, start: int) -> Callable[[CollectorRole], Chunk]:
@@ -110,21 +122,44 @@ class Scorer:
         return lambda collector: collector.evaluate(weights, numbers, problems, stand_in)
 
 
+def _has_failed(columns: Chunk) -> np.ndarray:
+    """For each episode, whether its reward function or its environment failed."""
+    return columns.get("error", np.zeros(len(columns["seed"]))).astype(bool)
+
+
+def _with_failures_scored(columns: Chunk, failed_reward: FailedReward) -> Chunk:
+    """A failed episode is no success, and by default scores 0 or the worst of the others."""
+    failed = _has_failed(columns)
+    if failed.mean() >= NEARLY_ALL:
+        first = columns["error"][failed][0]
+        raise EnvError(
+            f"{failed.sum()} of {len(failed)} evaluation episodes failed. First, {first}"
+        )
+    if not failed.any():
+        return columns
+    changed = {}
+    if failed_reward == "lowest":
+        worst = np.nanmin(columns["return"][~failed], initial=0)
+        changed["return"] = np.where(failed, worst, columns["return"])
+    is_success_known = not np.isnan(columns["success"][~failed]).all()
+    changed["success"] = np.where(failed, 0 if is_success_known else np.nan, columns["success"])
+    if f"{INFO}success" in columns:
+        changed[f"{INFO}success"] = changed["success"]
+    return columns | changed
+
+
 def _stored(
     storage: Storage,
     name: str,
-    chunks: Sequence[Chunk],
+    columns: Chunk,
     problems: ProblemSet | None,
     limit: int,
     samples: int,
 ) -> Evaluation:
-    columns = joined(chunks)
     ids = pa.array(columns["problem_id"] if problems else columns["episode_id"] // samples)
     success, excluded = columns["success"], np.isnan(columns["return"])
     unknown = np.isnan(success) | excluded
     notices = _notices(columns, limit)
-    if 2 * len(errors := [*filter(None, columns.get("error", ()))]) > len(excluded):
-        raise EnvError(f"{len(errors)} of {len(excluded)} rewards failed. First, {errors[0]}")
     if excluded.all():
         if "unanswered" in notices:
             raise InputError(f"no evaluation episode has a score. {notices['unanswered']}")
@@ -165,6 +200,7 @@ def _stored(
         return_interval=mean_interval(returns),
         success_rate=None if unknown.all() else np.nan_to_num(success[~excluded]).mean(),
         info=means,
+        failed_episodes=int(_has_failed(columns).sum()),
         results=storage.write(name, lambda path: pq.write_table(table, path)),
         notices=notices,
     )
@@ -173,12 +209,22 @@ def _stored(
 def _notices(columns: Chunk, limit: int) -> Notices:
     unscored, unanswered = np.isnan(columns["return"]), columns["length"] == 0
     notices, count = {}, len(unscored)
-    if invalid := (unscored & ~unanswered).sum():
+    failed = _has_failed(columns)
+    invalid = (unscored & ~unanswered & ~failed).sum()
+    if invalid:
         notices["invalid"] = (
             f"{invalid} evaluation episodes had an invalid reward and do not count."
         )
-    if errors := [*filter(None, columns.get("error", ()))]:
-        notices["invalid"] += f" For the first that failed, {errors[0]}"
+    if failed.any():
+        score = columns["return"][failed][0]
+        fate = "are left out" if np.isnan(score) else f"count with a return of {score:.5g}"
+        notices["failed"] = (
+            f"{failed.sum()} of {count} evaluation episodes failed, and {fate}. First, "
+            f"{columns['error'][failed][0]}"
+        )
+    cut_answers = cut_answers_notice(columns.get(f"{INFO}cut_answers", np.zeros(0)))
+    if cut_answers:
+        notices["cut answers"] = f"In an evaluation, {cut_answers}"
     if unanswered.any():
         named = unanswered_text(columns["problem_id"][unanswered], columns["seed"][unanswered])
         notices["unanswered"] = f"In an evaluation of {count}, {named}"

@@ -12,7 +12,7 @@ from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.stages import Call, Collection
-from rllib_lite.pipeline.verdict.ending import judge
+from rllib_lite.pipeline.verdict.ending import judge, keep_as_start
 from rllib_lite.storage.records import Evaluation, File
 
 _log = logging.getLogger(__name__)
@@ -40,8 +40,7 @@ def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
 
 
 def _finish_with_a_verdict(run: Run, call: Call) -> None:
-    problems = run.data.evaluation
-    count = problems.count if problems else run.config.evaluation.final_episodes
+    count = run.scorer.final_count
     weights = run.checkpoint.weights
     final = call(stages.evaluate, run.iteration, run.cache, run.scorer, weights, count)
     plan = run.scorer.plan(run.iteration, weights, count)
@@ -102,5 +101,9 @@ def _evaluate_if_due(run: Run, call: Call, iteration: int, weights: File) -> Eva
     if not settings.every or iteration % settings.every or not run.config.can_evaluate:
         return None
     run.workers.collectors.wait_for_early()  # That is training's time.
+    count = settings.episodes or run.scorer.final_count
     with run.clock.paused():
-        return call(stages.evaluate, iteration, run.cache, run.scorer, weights, settings.episodes)
+        evaluation = call(stages.evaluate, iteration, run.cache, run.scorer, weights, count)
+        if iteration == 0:
+            keep_as_start(run, run.scorer.plan(iteration, weights, count), evaluation)
+    return evaluation

@@ -14,7 +14,7 @@ from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.checks.admission import admit, checked_history
 from rllib_lite.pipeline.checks.defaults import settle_and_try_out
 from rllib_lite.pipeline.checks.trial import Trial, try_baseline_rule, try_episode
-from rllib_lite.pipeline.datasets import first_problem, prepare_data
+from rllib_lite.pipeline.datasets import prepare_data, training_table
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.pipeline.identity import fingerprint
@@ -75,7 +75,7 @@ def open_run(
             else:
                 inputs = _fresh(history, config, trial, dependencies, origin)
             with trial_watch.watching():
-                try_episode(config, trial.factory, first_problem(storage, inputs.data))
+                try_episode(config, trial.factory, training_table(storage, inputs.data))
                 try_baseline_rule(config, trial.factory, storage, inputs.data)
             if inputs != history.inputs and (dependencies.files or dependencies.definitions):
                 after_trial = Dependencies.of(config)

@@ -74,7 +74,7 @@ class Run:
             workers.evaluators,
             store.storage,
             self.data.evaluation,
-            config.evaluation,
+            config,
             inputs.judged_with,
         )
         self.listeners: list[Callable[[Metrics], None]] = []
@@ -159,6 +159,7 @@ class Run:
         if evaluation:
             start = {f"start_{name}": own for name, own in evaluation_metrics(evaluation).items()}
             progress = progress.model_copy(update={"start": start})
+            self._say_of(evaluation)
         self.store.commit(progress)
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
@@ -179,7 +180,7 @@ class Run:
         for result in (*outcome.collected, trained):
             self.say(result.notices)
         if evaluation:
-            self.say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
+            self._say_of(evaluation)
         if evaluation and (why := why_unscored(evaluation, self.config.evaluation)):
             self.say({"unscored": why})
         if tally.restarted:
@@ -198,6 +199,9 @@ class Run:
         for subject in notices.keys() - self._said:
             _log.warning("%s", redacted(notices[subject]))
         self._said.update(notices)
+
+    def _say_of(self, evaluation: Evaluation) -> None:
+        self.say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
 
     def _resolve(self, now: Resolved) -> Resolved:
         """Keep what the workers resolved for any that replace them, and say what has changed."""

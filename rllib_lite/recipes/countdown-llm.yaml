@@ -18,6 +18,7 @@ algorithm:
   epochs: 1
   minibatch_size: 512
   learning_rate: 3e-4
+  max_grad_norm: 0.5
 evaluation:
   every: null
   final_episodes: 25

@@ -18,6 +18,7 @@ language:
     - rllib_lite.envs.text.lookup:shelf
   max_tool_rounds: 1
   max_new_tokens: 14
+  unreadable_penalty: 0.1
 algorithm:
   estimator: grpo
   epochs: 1

@@ -16,7 +16,9 @@ language:
 algorithm:
   estimator: grpo
   epochs: 1
+  minibatch_size: 256
   learning_rate: 3e-4
+  max_grad_norm: 0.5
 evaluation:
   every: null
   final_episodes: 25

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rllib_lite.agents import agent_for
-from rllib_lite.reports import markdown, wording
+from rllib_lite.jobs.transcripts import best_and_worst
+from rllib_lite.reports import markdown, transcripts, wording
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.storage import layout
 from rllib_lite.storage.history import History
@@ -46,12 +46,13 @@ def of_run(
     found["learning-curve"] = f"![Return against steps](data:image/png;base64,{picture})"
     if history.config.filter:
         found["groups"] = [_groups(line) for line in history.metrics()[-_MOST_ROWS:]]
-    if transcripts := agent_for(history.config).transcripts(history):
-        found["transcripts"] = "\n\n".join(
-            f"**{markdown.plain(wording.episode_title(name, episode))}**\n\n"
-            + markdown.block("\n".join(wording.conversation(episode)))
-            for name, episode in transcripts.items()
-        )
+    episodes = [
+        f"**{markdown.plain(transcripts.title(episode, rank))}**\n\n"
+        + markdown.block("\n".join(transcripts.conversation(episode["messages"])))
+        for rank, episode in best_and_worst(history).items()
+    ]
+    if episodes:
+        found["transcripts"] = "\n\n".join(episodes)
     return found
 
 

@@ -1,15 +1,16 @@
 """One self-contained HTML page that compares runs. It has no script and loads nothing."""
 
 import base64
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
+from typing import Any
 
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.chunks import INFO, MOST_INFO_KEYS
 from rllib_lite.errors import counted
 from rllib_lite.jobs.outputs import REPORT_TITLE, check_replaceable, replacing
+from rllib_lite.jobs.transcripts import before_and_after, best_and_worst
 from rllib_lite.redaction import redacted
-from rllib_lite.reports import charts, wording
+from rllib_lite.reports import charts, transcripts, wording
 from rllib_lite.reports.comparing import (
     Setting,
     bootstrap_interval,
@@ -29,6 +30,7 @@ _CURVES = {
     "held_out_loss": "Loss on held-out episodes",
 }
 _MOST_CURVES = 12
+_PROBLEMS_SHOWN = 6
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -44,6 +46,8 @@ h2 { margin-top: 2.2rem } p { color: #555 } img { width: 100% } div { overflow-x
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #ddd }
 pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere }
+.pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem } .pair p { margin: 0 }
+.pair pre { margin: .3rem 0; max-height: 24rem; overflow-y: auto }
 </style>
 """
 
@@ -160,11 +164,13 @@ def _rest(settings: Sequence[Setting]) -> Iterator[str]:
         yield _tag("h2", "The filter's decisions")
         yield _picture(charts.filter_decisions(filtered), "Groups kept and dropped")
     for setting in settings:
-        if transcripts := agent_for(setting.runs[0].config).transcripts(setting.runs[0]):
-            yield _tag("h2", f"Transcripts of {setting.label}")
-            for name, episode in transcripts.items():
-                yield _tag("p", wording.episode_title(name, episode))
-                yield _tag("pre", "\n".join(wording.conversation(episode)))
+        yield from _before_and_after(setting)
+        episodes = best_and_worst(setting.runs[0])
+        if episodes:
+            yield _tag("h2", f"From the last batch of {setting.label}")
+        for rank, episode in episodes.items():
+            yield _tag("p", transcripts.title(episode, rank))
+            yield _conversation(episode["messages"])
     yield _tag("h2", "Runs")
     yield _table(
         ("setting", "seed", "status", "iterations", "run directory"),
@@ -180,6 +186,27 @@ def _rest(settings: Sequence[Setting]) -> Iterator[str]:
             for run in (*one.runs, *one.repeats)
         ),
     )
+
+
+def _before_and_after(setting: Setting) -> Iterator[str]:
+    pairs = before_and_after(setting.runs[0], _PROBLEMS_SHOWN)
+    if pairs:
+        yield _tag("h2", f"Before and after training: {setting.label}")
+        yield _tag("p", "Problems of the evaluation, spread from the largest gain to the least.")
+    for before, after in pairs:
+        shared = transcripts.shared_messages(before, after)
+        yield _tag("h3", f"Problem {after['problem_id']}")
+        yield _conversation(after["messages"][:shared])
+        sides = [
+            _tag("p", f"{when}: {transcripts.outcome(episode)}")
+            + _conversation(episode["messages"][shared:])
+            for when, episode in (("Before", before), ("After", after))
+        ]
+        yield '<div class="pair">' + "".join(f"<div>{side}</div>" for side in sides) + "</div>"
+
+
+def _conversation(messages: Sequence[Mapping[str, Any]]) -> str:
+    return _tag("pre", "\n".join(transcripts.conversation(messages)))
 
 
 def _tag(name: str, text: object) -> str:

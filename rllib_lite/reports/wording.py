@@ -38,6 +38,7 @@ def run_lines(summary: Summary) -> Lines:
         "evaluation": score(
             summary["eval_return"], summary["eval_interval"], summary["eval_success"]
         ),
+        "failed": _failed(summary["failed_episodes"]),
         "info": figures(summary["eval_info"]),
         "verdict": verdict_sentence(summary["compared_with"], summary["compared_by"]),
         "diagnosis": advice(summary["diagnosis"]),
@@ -46,6 +47,12 @@ def run_lines(summary: Summary) -> Lines:
         "weights": (summary["weights_digest"] or "")[:16],
         "pinned": "; ".join(map(_pin, summary["pinned"])),
     }
+
+
+def _failed(count: int) -> str | None:
+    if not count:
+        return None
+    return f"the reward or the environment raised in {counted(count, 'evaluation episode')}"
 
 
 def columns(by_role: Mapping[str, list[str]]) -> str:
@@ -64,6 +71,7 @@ def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
         "mean": score(
             evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
         ),
+        "failed": _failed(evaluation["failed_episodes"]),
         "info": figures(evaluation["info"]),
         "verdict": verdict_sentence(evaluation["compared_with"], evaluation["compared_by"]),
         "results": evaluation["results"],
@@ -128,16 +136,3 @@ def winner(best: Mapping[str, Any]) -> str:
         return text + "Its lead over each other setting is beyond noise."
     more = f"; and {len(near) - 3:,} more" * (len(near) > 3)
     return text + f"Its lead is within noise over {'; '.join(near[:3])}{more}."
-
-
-def conversation(episode: Mapping[str, Any]) -> list[str]:
-    lines = []
-    for message in episode["transcript"]:
-        first, *rest = message["content"].split("\n")
-        lines += [f"{message['role']:10}{first}", *(" " * 10 + line for line in rest)]
-    return lines
-
-
-def episode_title(name: str, episode: Mapping[str, Any]) -> str:
-    problem = f", problem {episode['problem_id']}" if episode["problem_id"] else ""
-    return f"{name} of group {episode['group_id']}{problem}: return {episode['episode_return']:.4g}"

@@ -363,6 +363,7 @@ class History:
             eval_interval=final["return_interval"] if final else None,
             eval_success=final["success_rate"] if final else latest[1],
             eval_info=final.get("info", {}) if final else {},
+            failed_episodes=final.get("failed_episodes", 0) if final else 0,
             compared_with=self.verdict.compared_with,
             compared_by=self.verdict.figure,
             diagnosis=self.verdict.diagnosis,

@@ -195,7 +195,9 @@ class Tally(Record):
     excluded: int = 0
     """Episodes left out for an invalid reward. This and the rest are of language models."""
     failed: int = 0
-    """Those of them whose reward function failed."""
+    """Episodes whose reward function or environment failed, whether left out or not."""
+    failed_problems: int = 0
+    """How many different problems those had."""
     unanswered: int = 0
     """Episodes left out because not even one turn fitted the context."""
     unreadable: int = 0
@@ -325,6 +327,8 @@ class Evaluation(Result):
     success_rate: float | None
     info: dict[str, float] = {}
     """The mean of each `info.NAME`, over the episodes that had it."""
+    failed_episodes: int = 0
+    """Those whose reward function or environment failed."""
     results: File
 
     @property
@@ -405,6 +409,8 @@ class Progress(Record):
     stop_reason: str | None = None
     spreads: tuple[float, ...] = ()
     """A language model's highest in-group spread of returns so far, and then the latest few."""
+    failing_iterations: int = 0
+    """Iterations in a row, up to this one, in which nearly every episode failed."""
     eval_return: float | None = None
     eval_success: float | None = None
     yardstick: Yardstick | None = None
@@ -444,6 +450,8 @@ class Summary(TypedDict):
     eval_interval: list[float] | None
     eval_success: float | None
     eval_info: dict[str, float]
+    failed_episodes: int
+    """Those of the final evaluation whose reward function or environment failed."""
     compared_with: dict[str, Compared]
     compared_by: str
     """The figure that `compared_with` is of: the return, unless `evaluation.best_by` is set."""
@@ -464,6 +472,7 @@ class EvaluationSummary(TypedDict):
     return_interval: list[float] | None
     success_rate: float | None
     info: dict[str, float]
+    failed_episodes: int
     compared_with: dict[str, Compared]
     compared_by: str
     results: str

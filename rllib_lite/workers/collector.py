@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 from torch import nn
 
 from rllib_lite.agents import agent_for
@@ -204,17 +203,22 @@ class CollectorRole:
 
 
 def _scored(batch: Batch) -> tuple[Batch, dict[str, int]]:
-    """`batch` less the episodes that have no score, and so the return NaN, and their numbers."""
+    """`batch` less the episodes whose return is NaN, and the counts of what went wrong in it."""
     rows = batch.rows
-    if not (unscored := rows["episode_return"].isnan()).any():
-        return batch, {}
-    answered = rows["episode_length"] > 0
-    kinds = {"excluded": unscored & answered, "unanswered": unscored & ~answered}
+    counts = {}
     if "error" in batch.text:
-        kinds["failed"] = torch.from_numpy(batch.text["error"].astype(bool))
-    return batch[~unscored], {
-        name: len(rows["episode_id"][own].unique()) for name, own in kinds.items()
-    }
+        has_failed = batch.text["error"].astype(bool)
+        problems = batch.text["problem_id"][has_failed]
+        seeds = rows["seed"].numpy()[has_failed]
+        named = {problem or seed for problem, seed in zip(problems, seeds, strict=True)}
+        counts = {"failed": int(has_failed.sum()), "failed_problems": len(named)}
+    unscored = rows["episode_return"].isnan()
+    if not unscored.any():
+        return batch, counts
+    answered = rows["episode_length"] > 0
+    counts["excluded"] = len(rows["episode_id"][unscored & answered].unique())
+    counts["unanswered"] = len(rows["episode_id"][unscored & ~answered].unique())
+    return batch[~unscored], counts
 
 
 def _tally(batch: Batch, **more: float) -> Tally:

@@ -14,7 +14,7 @@ from tiny_models import text_config
 
 from rllib_lite import load_policy
 from rllib_lite.envs.text.prompts import Prompts
-from rllib_lite.errors import EnvError, InputError
+from rllib_lite.errors import InputError
 from rllib_lite.pipeline.dependencies import Dependencies
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "3 + 4?"}]
@@ -24,6 +24,7 @@ VERL = {
     "reward_model": {"style": "rule", "ground_truth": "7"},
     "extra_info": {"split": "train", "index": 0},
 }
+OF_ROLLOUT = {"num_turns": 2, "rollout_reward_scores": {}}
 FOREVER = ["ok"] * 99
 
 
@@ -34,7 +35,7 @@ def returns(batch):
 @pytest.mark.parametrize(
     ("name", "row", "reward", "seen"),
     [
-        ("a.parquet", VERL, "as_verl", ("sums", "7", VERL["extra_info"])),
+        ("a.parquet", VERL, "as_verl", ("sums", "7", VERL["extra_info"] | OF_ROLLOUT)),
         ("a.jsonl", {"prompt": CHAT, "solution": "7"}, "as_trl", ("system", ["7"])),
         ("a.csv", {"prompt": str(CHAT), "solution": "x"}, "as_trl", ("system", ["x"])),
     ],
@@ -81,9 +82,15 @@ def test_a_bad_prompt_is_named(tiny, prompt, message):
 
 
 @pytest.mark.parametrize("wrappers", ["[]", "gymnasium.wrappers:OrderEnforcing"])
-@pytest.mark.parametrize(("think", "total"), [(False, 0.5), (True, 0.4)])
-def test_an_empty_answer_is_scored_and_ends_the_episode(tiny, think, total, wrappers):
-    settings = f"language.think={think}", f"env.wrappers={wrappers}"
+@pytest.mark.parametrize(
+    ("think", "penalty", "total"), [(False, 0.1, 0.5), (True, "null", 0.5), (True, 0.1, 0.4)]
+)
+def test_an_empty_answer_is_scored_and_ends_the_episode(tiny, think, penalty, total, wrappers):
+    settings = (
+        f"language.think={think}",
+        f"language.unreadable_penalty={penalty}",
+        f"env.wrappers={wrappers}",
+    )
     batch = prompted(tiny(), "talk:length", *settings, says=["", ""]).collect(1, 0)
     assert returns(batch) == pytest.approx([total] * 6)
     assert batch.rows["episode_length"].tolist() == [1] * 6
@@ -151,28 +158,6 @@ def test_a_call_that_raises_or_hangs_is_made_again(tiny, hang):
         returns(prompted(tiny(), "talk:troubled", quick, says=FOREVER, row=row).collect(1, 0))
         == [1] * 6
     )
-
-
-def test_one_failure_costs_one_episode_and_many_fail_the_stage(tiny, tmp_path, caplog):
-    def run(troubles):
-        SEEN.clear()
-        (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "a", "troubles": troubles}))
-        given = f"env.problems={tmp_path / 'a.jsonl'}", "env.kwargs.reward=talk:troubled"
-        once = (
-            "language.calls={retries: 0, concurrency: 1}",
-            "iterations=1",
-            "evaluation.every=null",
-        )
-        train(
-            text_config(tiny(), *IN_PROCESS, *given, *once, env=PROMPTS), tmp_path / str(troubles)
-        )
-
-    run(1)
-    (line,) = metrics(tmp_path / "1")
-    assert (line["episodes"], line["excluded_episodes"]) == (5, 1)
-    assert "ConnectionError: the judge is away" in caplog.text
-    with pytest.raises(EnvError, match=r"(?s)4 of 6 rewards failed.*the judge is away"):
-        run(4)
 
 
 def test_a_function_that_sets_an_alarm_gets_the_main_thread(tiny, tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Language models, from config to stored run."""
 
-import io
 import json
 import shutil
 
@@ -14,8 +13,6 @@ from runs import IN_PROCESS, cli, metrics
 from tiny_models import text_config
 
 from rllib_lite import load_config, load_policy
-from rllib_lite.cli.printing import transcripts_text
-from rllib_lite.cli.terminal import Terminal
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.exports import export_run
 
@@ -56,10 +53,6 @@ def test_prompts_and_a_reward_function(trained):
 def test_show_prints_transcripts_as_text(trained):
     shown = cli("show", trained[0]).stdout
     assert all(part in shown for part in ("best of group", "worst of group", "user      Say"))
-    screen, episode = io.StringIO(), {"group_id": 1, "problem_id": None, "episode_return": 0}
-    messages = [{"role": "assistant", "content": "\x1b[2J\rgone"}]
-    Terminal(screen, False).print(transcripts_text({"best": episode | {"transcript": messages}}))
-    assert r"\x1b[2J\rgone" in screen.getvalue()
 
 
 def test_the_exported_model_is_the_trained_one(trained, tiny, tmp_path):

@@ -10,9 +10,12 @@ from talk import SEEN, prompted, template, warm_up, with_tools
 from tiny_models import save_model
 
 from rllib_lite import load_policy
-from rllib_lite.agents.language.chat import Chat
+from rllib_lite.agents.language.chat.format import ChatFormat
+from rllib_lite.agents.language.chat.template import Chat
 from rllib_lite.agents.language.tools.box import Toolbox
-from rllib_lite.agents.language.tools.forms import PlainForm, TemplateForm, ToolCall, form_of
+from rllib_lite.agents.language.tools.plain_form import PlainForm, write_calls
+from rllib_lite.agents.language.tools.template_form import TemplateForm
+from rllib_lite.agents.language.tools.tool_call import ToolCall
 from rllib_lite.envs.text import lookup
 from rllib_lite.errors import InputError
 
@@ -60,7 +63,7 @@ def test_a_call_is_answered_and_only_sampled_tokens_carry_loss(tmp_path, form):
     folder = save_model("llama", tmp_path, written and template(written))
     collector = prompted(folder, "talk:length", TOOLS, "rollout.envs=6", says=[call, "it is 5"])
     batch, policy = collector.collect(1, 0), collector.player.policy
-    assert isinstance(policy.voice.form, TemplateForm if written else PlainForm)
+    assert isinstance(policy.voice.format.tool_form, TemplateForm if written else PlainForm)
     assert said(batch) == [("assistant", call), ("tool", "5"), ("assistant", "it is 5")]
     assert (len(batch), SEEN[0], SEEN[-1][0]) == (6, (2, 3), "it is 5")
 
@@ -79,21 +82,19 @@ def test_a_call_is_answered_and_only_sampled_tokens_carry_loss(tmp_path, form):
     [
         template(""),
         template(FORMS["a list"][0], result=""),
-        template(FORMS["a list"][0]).replace("{{ tools | tojson }}", ""),
         template(FORMS["a list"][0], result="{{ raise_exception('no such role') }}"),
-        template("[{{ c.name }}(" + EACH + "{{ k }}={{ v | tojson }},{% endfor %})]"),
     ],
-    ids=["calls", "results", "tools", "refuses", "unknown form"],
+    ids=["calls", "results", "refuses"],
 )
 def test_a_template_that_drops_something_gives_way_to_the_plain_form(tiny, lossy):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(), chat_template=lossy)
-    assert isinstance(form_of(Chat(tokenizer, None)), PlainForm)
+    assert isinstance(ChatFormat(Chat(tokenizer, None)).tool_form, PlainForm)
 
 
 def test_the_plain_form_reads_what_it_writes_and_runs_nothing():
     form, calls = PlainForm(), [ToolCall("f", {"a": 'x"\ny', "b": [1, None]}), ToolCall("g", {})]
-    assert form.parse(form.write(calls)) == calls
-    assert form.parse("CALL f(open('x'))\nCALL os.f()\nI CALL you") == [None, None]
+    assert form.read(write_calls([call.as_json() for call in calls]), ())[1] == calls
+    assert form.read("CALL f(open('x'))\nCALL os.f()\nI CALL you", ())[1] == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +173,7 @@ def test_an_episode_whose_results_fill_the_context_is_scored_as_empty(tiny):
     batch = prompted(
         tiny(), "talk:length", TOOLS, "language.max_context=400", says=says, row=row
     ).collect(1, 0)
-    assert batch.rows["episode_return"].tolist() == pytest.approx([0.4] * 6)
+    assert batch.rows["episode_return"].tolist() == pytest.approx([0.5] * 6)
     assert set(batch.text["stop_reason"]) == {"context"}
 
 

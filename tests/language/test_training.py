@@ -23,7 +23,8 @@ from rllib_lite.agents.language.dialogue import Dialogue
 from rllib_lite.agents.language.engines import cache
 from rllib_lite.agents.language.engines.in_process import drawn
 from rllib_lite.agents.language.examples import example_in
-from rllib_lite.agents.language.loading import dtype_on
+from rllib_lite.agents.language.model import loading
+from rllib_lite.agents.language.model.loading import dtype_on
 from rllib_lite.algorithms.ppo import SequenceLoss
 from rllib_lite.algorithms.samples import Prediction
 from rllib_lite.errors import InputError
@@ -122,11 +123,12 @@ def test_what_a_run_shows_of_itself(tiny, tmp_path, caplog):
     (tmp_path / "a.csv").write_text("prompt,letter\nSay,e\nTell,t\nAsk,?\n")
     rewards = "env.kwargs.reward=[tiny_models:has_letter, talk:length]"
     settings = f"env.problems={tmp_path / 'a.csv'}", rewards, "algorithm.warmup_iterations=4"
+    settings += ("algorithm.learning_rate=3e-4",)
     train(text_config(tiny(), *SHORT, *settings, env=PROMPTS), run := tmp_path / "run")
     first, second = metrics(run)
     assert [first["learning_rate"], second["learning_rate"]] == [7.5e-5, 1.5e-4]
     assert first["cut_rate"] > 0.5
-    assert "Most answers were cut off at 6 tokens" in caplog.text
+    assert "episodes had an answer that was cut off" in caplog.text
     (start,) = (run / "evaluations").glob("000000-*")
     assert first["start_eval_return"] == pytest.approx(read_scores(start).mean())
     assert "start_eval_return" not in second
@@ -210,10 +212,10 @@ def test_an_example_is_trained_on_its_answers_alone(tiny):
         ({"prompt": "a", "completion": 42}, "42</s>"),
     ):
         (dialogue := Dialogue(voice)).replay(*example_in(row))
-        (stretch,) = dialogue.stretches
-        tokens = torch.tensor(stretch.tokens)[torch.tensor(stretch.sampled)]
+        (sequence,) = dialogue.sequences
+        tokens = torch.tensor(sequence.tokens)[torch.tensor(sequence.sampled)]
         assert voice.chat.decode(tokens.tolist()) == learned
-        assert stretch.text + "\n" == voice.chat.render(dialogue.transcript(), prompting=False)
+        assert sequence.text + "\n" == voice.chat.render(dialogue.transcript(), prompting=False)
 
 
 @pytest.mark.parametrize(
@@ -287,10 +289,34 @@ def test_a_large_model_on_the_cpu_is_warned_of(
     assert caplog.text.count("is trained on the CPU") == warnings
 
 
-def test_a_mixtures_router_gets_no_adapter(tiny, tmp_path):
-    train(text_config(tiny("mixture"), *SHORT), tmp_path)
+@pytest.mark.parametrize("kind", ["mixture", "experts"])
+def test_a_mixtures_router_and_experts_get_no_adapter(tiny, tmp_path, kind):
+    train_to(1, text_config(tiny(kind), *SHORT), tmp_path)
     assert metrics(tmp_path)[0]["log_prob_gap"] < 1e-4
-    assert not any("router" in name for name in load_policy(tmp_path).state_dict())
+    names = load_policy(tmp_path).state_dict()
+    assert any("q_proj" in name for name in names)
+    assert not any(part in name for name in names for part in (".router.", ".gate.", ".experts."))
+
+
+@pytest.mark.parametrize(("asked", "limit"), [("null", 64), (200, 200)])
+def test_longrope_encodes_positions_in_one_way_throughout(tiny, tmp_path, asked, limit):
+    train_to(1, text_config(tiny("longrope"), *SHORT, f"language.max_context={asked}"), tmp_path)
+    assert metrics(tmp_path)[0]["log_prob_gap"] < 1e-4
+    assert load_policy(tmp_path).network.max_context == limit
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_model_that_samples_otherwise_than_it_trains_is_stopped(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "longrope_switch", lambda settings: None)
+    with pytest.raises(InputError, match="which is no rounding"):
+        train_to(1, text_config(tiny("longrope"), *SHORT), tmp_path)
+
+
+def test_a_gpu_that_a_server_has_filled_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (100, 80 * 2**30))
+    loading.check_room_beside_vllm(torch.nn.Linear(2, 2))
+    with pytest.raises(InputError, match="--gpu-memory-utilization"):
+        loading.check_room_beside_vllm(torch.nn.Linear(20, 20))
 
 
 def test_the_estimate_of_a_7b_model(tmp_path):

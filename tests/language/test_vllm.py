@@ -11,24 +11,28 @@ from tiny_models import text_config
 from vllm_servers import Real, StandIn
 
 from rllib_lite import load_config, load_policy
+from rllib_lite.agents.language.engines.vllm_settings import serve_command
+from rllib_lite.config.language import LanguageConfig
 from rllib_lite.errors import InputError, RunError
 
 SHORT = (*IN_PROCESS, "iterations=2", "evaluation.every=null", "evaluation.final_episodes=1")
+PROOF_REQUESTS = 4 * 8  # Two adapters of zeros and one for each kind of layer, on eight prompts.
 
 
 def served(folder, url, *overrides):
     own = ("language.engine=vllm", f"language.vllm.url={url}", "language.max_turns=2")
-    return text_config(folder, *SHORT, *own, "algorithm.learning_rate=0.1", *overrides)
+    own += ("language.lora_modules=[v_proj, up_proj]", "algorithm.learning_rate=0.1")
+    return text_config(folder, *SHORT, *own, *overrides)
 
 
 @pytest.mark.parametrize("legal", [False, True])
 def test_each_adapter_is_served_and_a_restart_is_survived(tiny, tmp_path, legal):
     settings = f"env.kwargs.legal={legal}", f"language.legal_only={legal}"
     shared = f"language.vllm.adapter_dir={tmp_path / 'adapters'}"
-    with StandIn(tiny(), restart_at=3) as server:
+    with StandIn(tiny(), restart_at=PROOF_REQUESTS + 3) as server:
         train(served(tiny(), server.url + "/v1", shared, *settings), tmp_path / "run")
-    # Three adapters, one again after the restart, and the first once more for the verdict.
-    assert (len(server.loaded), len(set(server.loaded)), server.adapters) == (5, 4, {})
+    assert len(server.loaded) == len(set(server.loaded)) + 1  # One again, after the restart.
+    assert server.adapters == {}
     assert not any((tmp_path / "adapters").iterdir())
     for line in metrics(tmp_path / "run"):  # The second is of an adapter that has moved far.
         assert 1e-4 < line["log_prob_gap"] < 0.1
@@ -51,10 +55,56 @@ def test_importance_weights_are_truncated(tiny, tmp_path):
 def test_a_server_that_will_not_do_is_named(tiny, tmp_path):
     with StandIn(tiny("gpt2")) as server, pytest.raises(InputError, match=r"serves \S*gpt2"):
         train(served(tiny(), server.url), tmp_path / "a")
-    with pytest.raises(RunError, match=r"has not answered for 0.1 s.*--enable-lora"):
+    with pytest.raises(RunError, match=r"(?s)has not answered for 0.1 s.*--enable-lora"):
         train(served(tiny(), server.url, "language.vllm.wait_seconds=0.1"), tmp_path / "a")
     with StandIn(tiny(), offset=1) as server, pytest.raises(InputError, match="is no rounding"):
         train(served(tiny(), server.url), tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("ignores", "message"),
+    [
+        (["lora_"], "loads an adapter and then ignores it"),
+        (["up_proj"], r"ignores the adapter's layers up_proj.*lora_modules=\[v_proj\]"),
+    ],
+)
+def test_a_server_that_ignores_the_adapter_is_refused_before_any_episode(
+    tiny, tmp_path, ignores, message
+):
+    with StandIn(tiny(), ignores=ignores) as server, pytest.raises(InputError, match=message):
+        train(served(tiny(), server.url), tmp_path)
+    assert server.adapters == {}
+    assert not (tmp_path / "rollouts").exists()
+
+
+def test_layers_get_the_names_that_the_server_knows_and_requests_leave_it_no_choice(tiny, tmp_path):
+    with StandIn(tiny(), root="model.language_model") as server:
+        train(served(tiny(), server.url, "language.stop=[v, w, x, y, z]"), tmp_path)
+    assert metrics(tmp_path)[1]["log_prob_gap"] < 0.1
+    last = server.requests[-1]
+    assert (last["presence_penalty"], last["frequency_penalty"], len(last["stop"])) == (0, 0, 4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("language.lora_rank=600", "vLLM serves at most 512"),
+        ("language.temperature=0.001", "vLLM samples at 0.01 or more"),
+        ("language.max_context=300", "takes 200 tokens, and language.max_context is more"),
+        ("language.max_new_tokens=200", "no room for a prompt"),
+    ],
+)
+def test_what_the_server_would_reject_is_refused_at_the_start(tiny, tmp_path, setting, message):
+    with StandIn(tiny(), limit=200) as server, pytest.raises(InputError, match=message):
+        train(served(tiny(), server.url, setting), tmp_path)
+    assert server.count == 0
+
+
+def test_the_command_for_a_server_leaves_the_learner_room_and_suits_the_run():
+    command = serve_command(LanguageConfig(model="my model"), 12, 4096, collectors=3)
+    assert "serve 'my model' " in command
+    assert "--max-lora-rank 16 --max-loras 3 " in command
+    assert "--gpu-memory-utilization 0.4" in command
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from rllib_lite.agents.base import Player, Sizes, Traits, Transcripts
+from rllib_lite.agents.base import Player, Sizes, Traits
 from rllib_lite.agents.control.rules import try_rule
 from rllib_lite.agents.control.sizes import control_sizes
 from rllib_lite.agents.control.starting import check_other_head, check_start, settings_of
@@ -28,7 +28,6 @@ from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.kernels import why_unavailable
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.spaces import SpaceTree, count_at_bounds, has_image_shape
-from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Metrics, Notices, Progress, RunInputs, Tally, Trained
 
 if TYPE_CHECKING:
@@ -75,9 +74,9 @@ class ControlAgent:
         return Traits(*spaces, is_recurrent=bool(policy.initial_state()))
 
     def trial_episodes(
-        self, factory: EnvFactory, problem: Problem | None
+        self, factory: EnvFactory, problems: ProblemTable | None
     ) -> Generator[object, None, None]:
-        return trial_episodes(factory, problem)
+        return trial_episodes(factory, problems[0] if problems else None)
 
     def sizes(self, traits: Traits) -> Sizes:
         return control_sizes(self._config, traits)
@@ -258,8 +257,8 @@ class ControlAgent:
     def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
         return after
 
-    def transcripts(self, history: History) -> Transcripts:
-        return {}
+    def decoder(self, blueprint: Blueprint) -> None:
+        return None
 
     def check_export(self, out: Path, adapter: bool) -> None:
         if adapter:

@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import logging
-import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rllib_lite.agents.base import ADAPTER, WEIGHT_BYTES, Player, Sizes, Traits, Transcripts
+from rllib_lite.agents.base import ADAPTER, WEIGHT_BYTES, Player, Sizes, Traits
 from rllib_lite.agents.control.agent import PROGRAM_ENDINGS
+from rllib_lite.agents.language import monitoring
+from rllib_lite.agents.language.engines.vllm_settings import check_servable
 from rllib_lite.agents.language.examples import Examples, import_examples
-from rllib_lite.agents.language.finding import adapter_digest, check_adapter, find_model
+from rllib_lite.agents.language.model.finding import (
+    adapter_digest,
+    check_adapter,
+    find_model,
+    stated_shape,
+)
 from rllib_lite.agents.language.tools.box import Toolbox
-from rllib_lite.agents.language.transcripts import best_and_worst
 from rllib_lite.agents.stand_ins import Rule, StandIn
-from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.config import Config
 from rllib_lite.config.kinds import Kind, kind_of
-from rllib_lite.config.language import LanguageConfig
+from rllib_lite.config.language import LanguageConfig, learning_rate_default
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.text.prompts import Prompts, is_plain_prompts
+from rllib_lite.envs.text.response import TrainerState
 from rllib_lite.envs.text.session import Session
-from rllib_lite.errors import EnvError, InputError, StartingWeightsError, counted
+from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.import_strings import require_extra
-from rllib_lite.intervals import variance_ratio
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.storage import Storage
-from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import HELD_OUT
 from rllib_lite.storage.records import File, Metrics, Notices, Progress, RunInputs, Tally, Trained
 
@@ -46,9 +49,6 @@ if TYPE_CHECKING:
     from rllib_lite.storage.state_files import Blueprint
 
 _log = logging.getLogger(__name__)
-_RECENT_SPREADS = 3
-_MOST_GAP = 0.5
-"""In bfloat16 it is about 0.04."""
 _LEAST_WEIGHTS_PER_RANK = 100_000
 """A model of 135 million weights has three times as many."""
 
@@ -65,6 +65,8 @@ class LanguageAgent:
     def try_out(self, factory: EnvFactory) -> Traits:
         find_model(self._language.model)
         check_adapter(self._language)
+        if self._language.is_served:
+            check_servable(self._language, stated_shape(self._language))
         Toolbox(self._language.tools, 1)
         if factory.config.exists:
             factory.make().close()
@@ -75,18 +77,20 @@ class LanguageAgent:
         return {"language.adapter": adapter_digest(folder)} if folder else {}
 
     def memory(self) -> Sizes:
-        from rllib_lite.agents.language.memory import estimate
+        from rllib_lite.agents.language.model.memory import estimate
 
         device = "cpu" if self._config.learner.device == "cpu" else "cuda"
         return estimate(self._config, self._language, device)
 
     def trial_episodes(
-        self, factory: EnvFactory, problem: Problem | None
+        self, factory: EnvFactory, problems: ProblemTable | None
     ) -> Generator[object, None, None]:
         """A reset alone: what answer to give is not known, and scoring it may cost."""
         with contextlib.closing(factory.make()) as env:
+            if isinstance(env.unwrapped, Prompts) and problems:
+                _check_rewards(env.unwrapped, factory, problems)
             while True:
-                yield Session(env, 0, copy.deepcopy(problem), 0).obs
+                yield Session(env, 0, problems[0] if problems else None, 0).obs
 
     def sizes(self, traits: Traits) -> Sizes:
         """The model's own size is not known before it is loaded."""
@@ -94,7 +98,9 @@ class LanguageAgent:
         return {f"language.lora_rank is {rank:,}": rank * _LEAST_WEIGHTS_PER_RANK * WEIGHT_BYTES}
 
     def defaults(self, traits: Traits) -> dict[str, Any]:
-        return {}
+        """Starting weights may have decided only now whether there is an adapter."""
+        has_adapter = bool(self._language.lora_rank)
+        return learning_rate_default(type(self._config.algorithm), has_adapter)
 
     def settings_of(self, theirs: Blueprint) -> dict[str, Any]:
         names = ("lora_rank", "lora_alpha", "lora_modules") if "language" in theirs else ()
@@ -147,13 +153,14 @@ class LanguageAgent:
         _policy_class()
         from rllib_lite.agents.language.policy import speaker_for
 
-        policy = speaker_for(self._as_stored(state), state.blueprint, device)
+        collectors = self._config.rollout.workers
+        policy = speaker_for(self._as_stored(state), state.blueprint, device, collectors)
         policy.load_state_dict(state.weights)
         return policy
 
     def _as_stored(self, state: State) -> LanguageConfig:
         """The checkpoint's defining settings, with the others as they are now."""
-        from rllib_lite.agents.language.loading import locate
+        from rllib_lite.agents.language.model.loading import locate
 
         stored, fields = state.blueprint["language"], LanguageConfig.model_fields.items()
         now = {k: getattr(self._language, k) for k, own in fields if kind_of(own) != Kind.DEFINING}
@@ -178,118 +185,60 @@ class LanguageAgent:
         """`language.max_turns` is the limit."""
         from rllib_lite.agents.language.player import TextPlayer
 
-        return TextPlayer(policy, factory, lanes, self._config.learner.bf16)
+        # Every evaluation is told that the run is at its end, so that their rewards compare.
+        at_the_end = TrainerState(self._config.iterations, max(self._config.iterations, 1))
+        return TextPlayer(
+            policy,
+            factory,
+            lanes,
+            bf16=self._config.learner.bf16,
+            trainer_state=lambda version: at_the_end,
+            keeps_rendered=True,
+        )
 
     def collector(
         self, policy: LanguagePolicy, factory: EnvFactory, rank: int, problems: ProblemTable | None
     ) -> Collector:
         from rllib_lite.agents.collectors import GroupCollector
+        from rllib_lite.agents.language.player import TextPlayer
 
-        return GroupCollector(self._config, partial(self.player, policy, factory), rank, problems)
+        config = self._config
+
+        def trainer_state(version: int) -> TrainerState:
+            epoch = version * config.rollout.groups / len(problems) if problems else 0.0
+            return TrainerState(version, config.iterations, epoch, rank == 0, rank == 0)
+
+        make_player = partial(
+            TextPlayer, policy, factory, bf16=config.learner.bf16, trainer_state=trainer_state
+        )
+        return GroupCollector(config, make_player, rank, problems)
 
     def tally(self, policy: LanguagePolicy, batch: Batch) -> dict[str, float]:
-        from rllib_lite.data.groups import Groups
-
-        if not batch:
-            return {}
-        groups, rewards = Groups.of(batch), batch.steps["reward"]
-        returns, sizes = (
-            groups.per_episode(batch.sum_per_row(r)) for r in (rewards, rewards.abs())
-        )
-        spreads = groups.std(returns, sizes)
-        return {
-            "groups": len(groups),
-            "overflows": int((batch.text["stop_reason"] == "context").sum()),
-            "spread_sum": spreads.sum(),
-            "variance_sum": (spreads**2).sum(),
-            "variance_squares": (spreads**4).sum(),
-            "cut_answers": int((batch.rows["info", "cut_answers"] > 0).sum()),
-            "unreadable": int(batch.rows["info", "unreadable"].nansum()),
-            "answer_tokens": int(batch.rows["info", "answer_tokens"].nansum()),
-        }
+        return monitoring.tally(batch)
 
     def notices(self, policy: LanguagePolicy, batch: Batch) -> Notices:
-        from rllib_lite.agents.language.tools.forms import PlainForm
-
-        notices, language = {}, self._language
-        if (unanswered := (batch.rows["episode_length"] == 0).numpy()).any():
-            problems, seeds = batch.text["problem_id"], batch.rows["seed"].numpy()
-            notices["unanswered"] = (
-                unanswered_text(problems[unanswered], seeds[unanswered])
-                + " metrics.jsonl counts such episodes as unanswered_episodes."
-            )
-        if errors := [*filter(None, batch.text["error"])]:
-            notices["failed"] = (
-                f"Left out, and counted as excluded_episodes: {counted(len(errors), 'episode')} "
-                f"whose reward failed in every try. First, {errors[0]}"
-            )
-        cut = batch.rows["info", "cut_answers"]
-        if (cut > 0).sum() > cut.isfinite().sum() / 2:
-            notices["cut"] = (
-                f"Most answers were cut off at {language.max_new_tokens} tokens. If they need "
-                "more, raise language.max_new_tokens. metrics.jsonl has the share as cut_rate."
-            )
-        if language.tools and isinstance(policy.voice.form, PlainForm):
-            notices["tools"] = (
-                "The model's chat template has no form for tools that can be used, so they are "
-                "described in the prompt and called as CALL name(arguments)."
-            )
-        return notices
+        return monitoring.notices(policy.voice, batch)
 
     def check(self, tally: Tally, notices: Notices) -> None:
-        if 2 * tally.failed > (count := tally.episodes + tally.excluded):
-            first = notices["failed"].partition("First, ")[2]
-            raise EnvError(f"{tally.failed} of {count} rewards failed. First, {first}")
-        if tally.excluded and not tally.episodes:
-            raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
-        if tally.unanswered and not tally.episodes:
-            raise InputError(
-                "no episode could take a single turn within the context; shorten the prompts, "
-                "or raise language.max_context"
-            )
+        monitoring.check_collection(tally, notices)
 
     def metrics(self, tally: Tally) -> Metrics:
-        if not tally.episodes:
-            return {}
-        return {
-            "unreadable_rate": tally.unreadable / max(tally.length_sum, 1),
-            "answer_tokens": tally.answer_tokens / tally.episodes,
-            "cut_rate": tally.cut_answers / tally.episodes,
-            "in_group_std": tally.spread_sum / tally.groups,
-            "variance_ratio": variance_ratio(
-                tally.groups, tally.variance_sum, tally.variance_squares
-            ),
-            "overflowed_episodes": tally.overflows + tally.unanswered,
-            "unanswered_episodes": tally.unanswered,
-            "excluded_episodes": tally.excluded,
-        }
+        return monitoring.metrics(tally)
 
     def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
-        gap = trained.metrics.get("log_prob_gap") or 0
-        if self._language.is_served and gap > _MOST_GAP - math.log(self._language.top_p):
-            raise InputError(
-                f"vLLM's log-probabilities differ from the learner's by {gap:.2g} on average, "
-                "which is no rounding. Serve the same model, with --logprobs-mode "
-                "processed_logprobs, and train in another --run-dir"
-            )
-        if not tally.episodes:
-            return after
-        (highest, *recent), spread = before.spreads or (0.0,), tally.spread_sum / tally.groups
-        spreads = (max(highest, spread), *[*recent, spread][-_RECENT_SPREADS:])
-        collapses = _has_collapsed(spreads) and not _has_collapsed(before.spreads)
-        if collapses and self._config.rollout.group_size > 1:
-            _log.warning(
-                "The spread of returns within groups has collapsed: for %d iterations it has been "
-                "at most a tenth of its highest, %.3g. Groups that tie teach nothing. Unless the "
-                "task is solved, raise language.temperature or language.kl_coef, or change the "
-                "problems' difficulty.",
-                _RECENT_SPREADS,
-                spreads[0],
-            )
-        return after.model_copy(update={"spreads": spreads})
+        monitoring.check_log_prob_gap(self._language, trained)
+        changes = {
+            "failing_iterations": monitoring.failing_iterations(before, tally),
+            "spreads": monitoring.watch_spreads(before, tally, self._config.rollout.group_size),
+        }
+        return after.model_copy(update=changes)
 
-    def transcripts(self, history: History) -> Transcripts:
-        return best_and_worst(history)
+    def decoder(self, blueprint: Blueprint) -> Callable[[list[int]], str]:
+        require_extra("llm", "transformers", "peft")
+        from rllib_lite.agents.language.model.loading import load_tokenizer, locate
+
+        tokenizer = load_tokenizer(locate(blueprint["language"]["model"]))
+        return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
     def check_export(self, out: Path, adapter: bool) -> None:
         if adapter and not self._language.lora_rank:
@@ -304,7 +253,7 @@ class LanguageAgent:
         return {}
 
     def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:
-        raise InputError("a text environment has no video; `rllib-lite show` prints transcripts")
+        raise InputError("a text environment has no video; see `rllib-lite transcripts`")
 
 
 @dataclass(frozen=True)
@@ -331,7 +280,12 @@ def _policy_class() -> type[LanguagePolicy]:
     return LanguagePolicy
 
 
-def _has_collapsed(spreads: tuple[float, ...]) -> bool:
-    """Whether the in-group spread has stayed at a tenth of its highest, or less."""
-    highest, *recent = spreads or (0.0,)
-    return len(recent) == _RECENT_SPREADS and max(recent) <= highest / 10
+def _check_rewards(prompts: Prompts, factory: EnvFactory, problems: ProblemTable) -> None:
+    for function in prompts.rewards.functions:
+        function.check_columns(problem.row for problem in problems)
+        if function.scores_groups and not is_plain_prompts(prompts, factory):
+            _log.warning(
+                "%s gets lists of one episode, and not its group, because Prompts is wrapped or "
+                "has another step.",
+                function.name,
+            )

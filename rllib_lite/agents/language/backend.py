@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.agents.language.network import Decisions, Network
-from rllib_lite.agents.language.packing import packs
+from rllib_lite.agents.language.model.network import Decisions, Network
+from rllib_lite.agents.language.model.packing import packs
 from rllib_lite.agents.language.policy import LanguagePolicy
 from rllib_lite.algorithms.backend import Descent, Sums, backpropagate, checked_terms
 from rllib_lite.algorithms.losses import approximate_kl
@@ -39,6 +39,18 @@ def sampled_steps(batch: Batch) -> Batch:
     own = {(name,): steps[name][mask] for name in ("action", "log_prob", "entropy", "loss_mask")}
     ends = rows[last].set("end", torch.full_like(rows["end"][last], End.TERMINATED))
     return Batch(ends, nest(own | {("reward",): rewards}, len(rewards)), offsets)
+
+
+def _centre_returns(sampled: Batch) -> None:
+    """Take the mean return from each episode's last reward.
+
+    A critic has to learn any offset of the rewards. Until it has, its errors count as advantages,
+    and they differ between early and late tokens, which pushes on the length of answers.
+    """
+    rewards = sampled.steps["reward"]
+    has_steps = sampled.offsets.diff() > 0
+    mean_return = float(rewards.double().sum() / has_steps.sum())
+    rewards[sampled.offsets[1:][has_steps] - 1] -= mean_return
 
 
 def decisions_of(batch: Batch) -> list[tuple[int, Decisions]]:
@@ -126,6 +138,8 @@ class TokenBackend:
         is_fresh = not (config.rollout.overlap or config.offline)
         self.first_update_terms: tuple[str, ...] = ("log_prob_gap",) * is_fresh
         self._keeps_episodes = config.algorithm.needs_whole_episodes
+        centres = getattr(config.algorithm, "center_rewards", False)
+        self._centres_returns = centres and config.algorithm.has_critic
         if policy.config.gradient_checkpointing:
             policy.model.activation_checkpointing_enable()
             policy.model.train()
@@ -136,6 +150,8 @@ class TokenBackend:
         cut = sampled.rows.get(("info", "cut_answers"), None)
         if policy.config.mask_cut_answers and cut is not None:
             sampled.steps["loss_mask"] = sampled.per_step(cut == 0)
+        if self._centres_returns and rows:
+            _centre_returns(sampled)
         values = torch.zeros_like(sampled.steps["reward"])
         columns = columns_of(sampled, sampled.steps["action"])
         # An algorithm may replace `log_prob`.

@@ -2,13 +2,22 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rllib_lite.config import Config
-from rllib_lite.envs.text.messages import Message, as_messages, as_prompt, unquoted
-from rllib_lite.errors import InputError
+from rllib_lite.envs.text.messages import (
+    REASONING_KEYS,
+    Message,
+    as_messages,
+    as_prompt,
+    is_learned,
+    unquoted,
+    without_nulls,
+)
+from rllib_lite.errors import InputError, counted
 from rllib_lite.problems.data_set import DataSet
 from rllib_lite.problems.reading import Reading
 from rllib_lite.problems.table import Problem, ProblemTable, TableWriter
@@ -21,6 +30,7 @@ if TYPE_CHECKING:
     from rllib_lite.agents.language.voice import Voice
     from rllib_lite.data.batch import Batch
 
+_log = logging.getLogger(__name__)
 _MOST_HELD_OUT = 256
 """Played after each iteration."""
 
@@ -45,7 +55,8 @@ def example_in(row: dict[str, Any]) -> tuple[list[Message], list[Message]]:
         )
     else:
         raise InputError(f"it has {', '.join(row)}; give messages, or a prompt and a completion")
-    if not rest or rest[0]["role"] != "assistant":
+    learned = [message for message in rest if is_learned(message)]
+    if not learned or rest[0]["role"] != "assistant":
         raise InputError("it has no answer of the assistant to learn")
     return as_prompt(prompt), rest
 
@@ -60,8 +71,10 @@ def _naming(problem_id: str) -> Iterator[None]:
 
 def import_examples(storage: Storage, config: Config) -> tuple[File, ...]:
     """A table of problems for each side of each data set."""
-    offline, files = config.offline, list[File]()
+    offline = config.offline
     assert offline
+    files: list[File] = []
+    with_thoughts = 0
     for number, name in enumerate(offline.names, 1):
         with contextlib.ExitStack() as stack:
             names = [logs_name(number, side) for side in (False, True)]
@@ -76,11 +89,29 @@ def import_examples(storage: Storage, config: Config) -> tuple[File, ...]:
             for own, writer in zip(names, writers, strict=True):
                 for problem in ProblemTable(writer.path) if writer.count else ():
                     with _naming(problem.id):
-                        example_in(problem.row)
+                        _, rest = example_in(problem.row)
+                    with_thoughts += any(one.get(key) for one in rest for key in REASONING_KEYS)
                 files += [storage.write(own, writer.path.replace)] if writer.count else []
     if all(file.path.startswith(HELD_OUT) for file in files):
         raise InputError("offline.holdout leaves no example to train on; set it to 0")
+    if with_thoughts and not _template_keeps_thoughts(config):
+        _log.warning(
+            "The thoughts of %s are not learned: the model's chat template has no place for them, "
+            "or turns thinking off. Turn it on with language.chat_template_kwargs, such as "
+            "enable_thinking=true, or put the thoughts into the content.",
+            counted(with_thoughts, "example"),
+        )
     return tuple(files)
+
+
+def _template_keeps_thoughts(config: Config) -> bool:
+    from rllib_lite.agents.language.chat.layout import AnswerLayout
+    from rllib_lite.agents.language.chat.template import Chat
+    from rllib_lite.agents.language.model.loading import load_tokenizer  # Imports torch.
+
+    assert config.language
+    tokenizer = load_tokenizer(config.language.model)
+    return AnswerLayout(Chat(tokenizer, None, config.language.chat_template_kwargs)).keeps_thoughts
 
 
 @dataclass(frozen=True)
@@ -109,16 +140,17 @@ class Examples:
 
     def _batch(self, problems: Sequence[Problem]) -> "Batch":
         from rllib_lite.agents.episodes import Episode
+        from rllib_lite.agents.language.batches import as_batch
         from rllib_lite.agents.language.dialogue import ContextFull, Dialogue
-        from rllib_lite.agents.language.player import PlayedEpisode, as_batch
+        from rllib_lite.agents.language.play import PlayedEpisode
 
         played = []
         for number, problem in enumerate(problems):
             tools = problem.row.get("tools") or ()
             with _naming(problem.id):
                 try:
-                    schemas = json.loads(tools) if isinstance(tools, str) else tools
-                    dialogue = Dialogue(self.voice, schemas=schemas)
+                    schemas = json.loads(tools) if isinstance(tools, str) else without_nulls(tools)
+                    dialogue = Dialogue(self.voice, tools=schemas)
                     dialogue.replay(*example_in(problem.row))
                 except ContextFull:
                     raise InputError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,13 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rllib_lite.agents.language import loading
-from rllib_lite.agents.language.chat import Chat
-from rllib_lite.agents.language.dialogue import SEPARATOR, ContextFull, Dialogue, Talking, converse
+from rllib_lite.agents.language.chat.actions import SEPARATOR
+from rllib_lite.agents.language.chat.template import Chat
+from rllib_lite.agents.language.dialogue import ContextFull, Dialogue
 from rllib_lite.agents.language.engines.base import Engine
 from rllib_lite.agents.language.engines.in_process import TransformersEngine
+from rllib_lite.agents.language.engines.rounds import Talking, converse
 from rllib_lite.agents.language.engines.vllm import VLLMEngine
-from rllib_lite.agents.language.network import Network
+from rllib_lite.agents.language.engines.vllm_server import VLLMServer
+from rllib_lite.agents.language.engines.vllm_settings import serve_command
+from rllib_lite.agents.language.model import adapters, loading
+from rllib_lite.agents.language.model.network import Network
 from rllib_lite.agents.language.voice import Voice
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.envs.text.messages import Message, as_prompt
@@ -39,10 +43,12 @@ class Speaker(Protocol):
     def device(self) -> torch.device: ...
 
 
-def speaker_for(config: LanguageConfig, blueprint: Blueprint, device: str) -> nn.Module:
+def speaker_for(
+    config: LanguageConfig, blueprint: Blueprint, device: str, collectors: int
+) -> nn.Module:
     """The one place that chooses a kind of engine."""
     if config.is_served:
-        return ServedPolicy(config, blueprint)
+        return ServedPolicy(config, blueprint, collectors)
     return LanguagePolicy.from_blueprint(config, blueprint, device)
 
 
@@ -51,15 +57,37 @@ class ServedPolicy(nn.Module):
 
     device = torch.device("cpu")
 
-    def __init__(self, config: LanguageConfig, blueprint: Blueprint) -> None:
+    def __init__(self, config: LanguageConfig, blueprint: Blueprint, collectors: int) -> None:
         super().__init__()
-        tokenizer, self._lora = loading.load_tokenizer(config.model), blueprint["lora"]
+        lora = blueprint["lora"]
+        command = serve_command(config, lora["r"], blueprint["max_context"], collectors)
+        server = VLLMServer(config, command)
+        tokenizer = loading.load_tokenizer(config.model)
         chat = Chat(tokenizer, blueprint["ends"], config.chat_template_kwargs)
-        self.voice = Voice(config, chat, blueprint["max_context"])
-        self.engine = VLLMEngine(config, chat)
+        self.voice = Voice(config, chat, _served_context(config, blueprint, server))
+        self.engine = VLLMEngine(config, chat, server, lora)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:  # type: ignore[override]
-        self.engine.adopt(partial(loading.write_adapter, self._lora, state))
+        self.engine.adopt(state)
+
+
+def _served_context(config: LanguageConfig, blueprint: Blueprint, server: VLLMServer) -> int:
+    """The most tokens in a context. Refuses a server whose own limit does not suit the run."""
+    ours: int = blueprint["max_context"]
+    theirs = server.max_context() or ours
+    switch = blueprint.get("longrope_switch")
+    if config.max_context and theirs < ours:
+        why = "language.max_context is more"
+    elif theirs <= min(config.max_new_tokens, ours - 1):
+        why = "language.max_new_tokens leaves no room for a prompt in that"
+    elif switch and (theirs > switch) != (ours > switch):
+        why = f"so encodes positions otherwise than the learner, whose limit is {ours:,}"
+    else:
+        return min(ours, theirs)
+    raise InputError(
+        f"vLLM at {server.url} takes {theirs:,} tokens, and {why}. Change that setting, or start "
+        f"it with\n{server.command}"
+    )
 
 
 class LanguagePolicy(nn.Module):
@@ -76,25 +104,30 @@ class LanguagePolicy(nn.Module):
         """It is made on the CPU, in the precision that suits `device`. `like` is of its weights."""
         super().__init__()
         # A checkpoint of version 1 knows its base by the values in float32, and so stays in that.
-        self.config, self._is_rounded = config, like is None or like["rounded"]
-        self._lora = config.lora_rank and ((like or {}).get("lora") or loading.lora_of(config))
-        is_frozen = self._is_rounded and not loading.trains_the_base(self._lora or {})
+        self.config = config
+        self._is_rounded = like is None or like["rounded"]
+        stored_lora = (like or {}).get("lora")
+        self._lora = (stored_lora or adapters.lora_of(config)) if config.lora_rank else None
+        is_frozen = self._is_rounded and not adapters.trains_the_base(self._lora or {})
         dtype = loading.dtype_on(device, config) if is_frozen else torch.float32
-        model, tokenizer = (
-            loading.load_model(config.model, dtype),
-            loading.load_tokenizer(config.model),
-        )
+        model = loading.load_model(config.model, dtype, config.max_context)
+        tokenizer = loading.load_tokenizer(config.model)
+        if self._lora and not stored_lora:
+            self._lora = adapters.with_layers_named(self._lora, model)
+        if device == "cuda" and config.is_served:
+            loading.check_room_beside_vllm(model)
+        self._longrope_switch = loading.longrope_switch(model.config)
         self.base = loading.fingerprint(model, tokenizer, rounded=self._is_rounded)
         self._ends = getattr(model.generation_config, "eos_token_id", None)
         self.chat = Chat(tokenizer, self._ends, config.chat_template_kwargs)
         with seeded(seed):
             self.model = (
-                loading.with_adapter(model, self._lora, config.model) if self._lora else model
+                adapters.with_adapter(model, self._lora, config.model) if self._lora else model
             )
             self.network = Network(self.model, config)
             self.value_head = nn.Linear(self.network.width, 1) if critic else None
         if config.adapter and like is None:
-            loading.take_adapter(self.model, config)
+            adapters.take_adapter(self.model, config)
         for parameter in self.value_head.parameters() if self.value_head else ():
             nn.init.zeros_(parameter)
         self.voice = Voice(config, self.chat, self.network.max_context)
@@ -149,7 +182,8 @@ class LanguagePolicy(nn.Module):
 
     @cached_property
     def _untrained(self) -> Network:
-        return Network(loading.load_model(self.config.model).to(self.network.device), self.config)
+        model = loading.load_model(self.config.model, max_context=self.config.max_context)
+        return Network(model.to(self.network.device), self.config)
 
     def export(self, folder: Path) -> None:
         """Write the model with its adapter merged in. That uses this policy up."""
@@ -183,6 +217,7 @@ class LanguagePolicy(nn.Module):
             "lora": self._lora,
             "ends": self._ends,
             "max_context": self.network.max_context,
+            "longrope_switch": self._longrope_switch,
         }
 
     @classmethod

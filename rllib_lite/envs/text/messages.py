@@ -9,6 +9,9 @@ from typing import Any
 from rllib_lite.errors import InputError
 
 Message = dict[str, Any]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""Where files and templates keep an assistant's thoughts. We use the first."""
+_WEIGHT_KEYS = ("loss_mask", "weight")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -38,6 +41,26 @@ def as_prompt(value: object) -> list[Message]:
     return messages
 
 
+def is_learned(message: Message) -> bool:
+    """Whether it is an answer, and not marked as context by a `loss_mask` or `weight` of 0."""
+    if message["role"] != "assistant":
+        return False
+    marks = {key: str(message[key]).strip().lower() for key in _WEIGHT_KEYS if key in message}
+    for key, mark in marks.items():
+        if mark not in ("0", "0.0", "false", "1", "1.0", "true"):
+            raise InputError(f"an answer's {key} is {mark:.40}; give 1 to learn it, or else 0")
+    return not any(mark in ("0", "0.0", "false") for mark in marks.values())
+
+
+def without_nulls(value: Any) -> Any:
+    """`value` less the null fields with which Parquet pads its structs, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return [without_nulls(inner) for inner in value]
+    return value
+
+
 def _message(given: object) -> Message:
     role = str(given.get("role")).strip().lower() if isinstance(given, Mapping) else None
     if not isinstance(given, Mapping) or role not in _ROLES:
@@ -45,8 +68,9 @@ def _message(given: object) -> Message:
             f"{given!r:.80} is no chat message; give each a content, and a role of "
             + ", ".join(_ROLES)
         )
-    message = {key: value for key, value in given.items() if value is not None}
-    content = message.get("content", "" if message.get("tool_calls") else None)
+    message = without_nulls(given)
+    has_other_parts = any(message.get(key) for key in ("tool_calls", *REASONING_KEYS))
+    content = message.get("content", "" if has_other_parts else None)
     if isinstance(content, list) and all(_is_text(part) for part in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):

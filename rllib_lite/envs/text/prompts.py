@@ -3,41 +3,61 @@
 from typing import Any
 
 from rllib_lite.config.language import CallsConfig
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.text.base import TextEnv
 from rllib_lite.envs.text.calls import Calls, Failure
+from rllib_lite.envs.text.grading import Grading, reward_of
 from rllib_lite.envs.text.messages import as_prompt, unquoted
+from rllib_lite.envs.text.response import Response
 from rllib_lite.envs.text.rewards import Named, Rewards
 from rllib_lite.errors import InputError
 
 
 class Prompts(TextEnv):
-    """One answer. `column` holds the prompt, as text or as chat messages.
+    """An episode of one answer. `column` holds the prompt, as text or as chat messages.
 
-    Unless it is wrapped or `step` is overridden, a player makes the calls of `rewards` itself,
-    side by side with those of other episodes.
+    `reward` is a function as module:function, a list of them, or a mapping from each to its weight.
+    A run calls them side by side, and gives whole groups to those that take lists. If you wrap
+    `Prompts` or override its `step`, they are called for one episode at a time.
     """
 
     def __init__(self, reward: Named, column: str = "prompt") -> None:
-        self.rewards, self._column = Rewards(reward, column), column
+        self.rewards = Rewards(reward)
+        self.column = column
+        self.response: Response | None = None
+        """Set by a run before `step`, since the action is only the final answer."""
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        if (problem := (options or {}).get("problem")) is None:
+        problem = (options or {}).get("problem")
+        if problem is None:
             raise InputError("Prompts needs a data set; set env.problems")
-        if not isinstance(prompt := unquoted(problem.get(self._column)), str | list):
+        prompt = unquoted(problem.get(self.column))
+        if not isinstance(prompt, str | list):
             raise InputError(
-                f"it has no text or messages in {self._column}; its columns are "
+                f"it has no text or messages in {self.column}; its columns are "
                 f"{', '.join(problem)}. Name the right one in env.kwargs.column"
             )
-        self.problem = problem | {self._column: prompt}
+        self.problem = problem | {self.column: prompt}
+        self.response = None
         return prompt if isinstance(prompt, str) else as_prompt(prompt), {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        calls = Calls(CallsConfig(concurrency=0, retries=0))
-        results = [calls.start(call)() for call in self.rewards.calls(action, self.problem)]
-        for failure in (own for own in results if isinstance(own, Failure)):
-            raise failure.error
-        reward, info = self.rewards.total(results)
+        response = self.response
+        if response is None or response.answer != action:  # A wrapper may have changed it.
+            response = Response.of_answer(action, self.problem, self.column)
+        grading = Grading(self.rewards, Calls(CallsConfig(concurrency=0, retries=0)))
+        submission = grading.submit(response)
+        grading.finish()
+        outcome = reward_of(self.rewards, submission)
+        if isinstance(outcome, Failure):
+            raise outcome.error
+        reward, info = outcome
         return "", reward, True, False, info
+
+
+def is_plain_prompts(unwrapped: object, factory: EnvFactory) -> bool:
+    """Whether a step is nothing but the calls of the reward functions, so a run can make them."""
+    return getattr(type(unwrapped), "step", None) is Prompts.step and not factory.wrappers

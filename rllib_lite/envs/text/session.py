@@ -1,5 +1,6 @@
 """One episode of a text environment, with its contract checked."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,55 +10,66 @@ import numpy as np
 from rllib_lite.envs.contract import Breach, Info, number, unpacked
 from rllib_lite.envs.factory import env_error
 from rllib_lite.envs.lanes import episode_name
-from rllib_lite.envs.text.calls import Calls, Failure
+from rllib_lite.envs.text.calls import Failure
+from rllib_lite.envs.text.grading import Submission, reward_of
 from rllib_lite.envs.text.messages import Message, as_prompt
 from rllib_lite.envs.text.prompts import Prompts
-from rllib_lite.errors import FAILURES, EnvError, InputError
+from rllib_lite.errors import FAILURES, InputError
 from rllib_lite.problems.table import Problem
 
 
 class Session:
-    """`noise_seed` decides all after the reset, so a group shares its start and no more."""
+    """Resets `env`. `noise_seed` decides all after that, so a group shares only its start."""
 
     def __init__(self, env: Any, seed: int, problem: Problem | None, noise_seed: int) -> None:
-        self._env, self.name, self._steps = env, episode_name(seed, problem), 0
+        self._env = env
+        self._start = (seed, copy.deepcopy(problem), noise_seed)
+        self._actions: list[str] = []
+        """Those that have been taken without an error."""
+        self._steps = 0
+        self.name = episode_name(seed, problem)
         self.legal: list[str] = []
-        self.reward, self.terminated, self.truncated = 0.0, False, False
+        self.info: Info = {}
+        self.reward = 0.0
+        self.terminated = False
+        self.truncated = False
         options = {"options": {"problem": problem.row}} if problem else {}
         self._call("reset", lambda: env.reset(seed=seed, **options))
         self.instructions = str(self.info.get("instructions", ""))
         env.unwrapped.np_random = np.random.default_rng(noise_seed)
-        self.takes_any_answer = isinstance(env.unwrapped, Prompts)
-        """Whether even an empty one is an action."""
+        self.prompts = env.unwrapped if isinstance(env.unwrapped, Prompts) else None
+        """The environment, if it is `Prompts`. There, even an empty answer is an action."""
 
     def step(self, action: str) -> float:
         """The reward, which is NaN if the environment gave None."""
         self._steps += 1
         self._call("step", lambda: self._env.step(action))
+        self._actions.append(action)
         return self.reward
 
-    def score(self, answer: str, calls: Calls) -> Callable[[], float | EnvError]:
-        """The only step of a plain `Prompts`, after which the environment is free for another.
+    def take_grade(self, submission: Submission) -> float:
+        """In place of the only step of `Prompts`: the reward that its functions gave elsewhere."""
+        prompts = self.prompts
+        assert prompts is not None
+        self._steps = 1
+        self.terminated = True
+        try:
+            outcome = reward_of(prompts.rewards, submission)
+        except Breach as breach:
+            raise breach.in_episode("step", self.name, self._steps) from None
+        if isinstance(outcome, Failure):
+            doing = f"scoring the episode with {self.name}"
+            raise env_error(doing, outcome.error, "the reward function")
+        self.reward, self.info = outcome
+        return self.reward
 
-        The function that it returns waits for the reward, or says why there is none.
-        """
-        env, self._steps, self.terminated = self._env.unwrapped, 1, True
-        pending = [calls.start(call) for call in env.rewards.calls(answer, env.problem)]
-
-        def reward() -> float | EnvError:
-            results = [result() for result in pending]
-            for failure in (own for own in results if isinstance(own, Failure)):
-                doing = f"scoring the episode with {self.name}"
-                return env_error(doing, failure.error, "the reward function")
-
-            def step() -> object:
-                total, info = env.rewards.total(results)
-                return "", total, True, False, info
-
-            self._call("step", step)
-            return self.reward
-
-        return reward
+    def replayed_in(self, env: Any) -> "Session | None":
+        """This episode up to its last good step, in another instance. None if it goes otherwise."""
+        seed, problem, noise_seed = self._start
+        again = Session(env, seed, copy.deepcopy(problem), noise_seed)
+        for action in self._actions:
+            again.step(action)
+        return again if again.obs == self.obs else None
 
     def _call(self, method: str, call: Callable[[], object]) -> None:
         try:
@@ -78,12 +90,15 @@ class Session:
         if not (is_chat or isinstance(obs, str)):
             raise Breach(f"gave the observation {obs!r:.200}; a language model needs a string")
         self.obs: str | list[Message] = obs if isinstance(obs, str) else as_prompt(obs)
-        self.info: Info = rest[-1]
-        if outcome := rest[:-1]:
-            self.reward = math.nan if outcome[0] is None else number("reward", outcome[0])
-            self.terminated = bool(number("terminated", outcome[1]))
-            self.truncated = bool(number("truncated", outcome[2]))
-        if (legal := self.info.get("legal_actions")) is None:
+        *outcome, info = rest
+        self.info = info
+        if outcome:
+            reward, terminated, truncated = outcome
+            self.reward = math.nan if reward is None else number("reward", reward)
+            self.terminated = bool(number("terminated", terminated))
+            self.truncated = bool(number("truncated", truncated))
+        legal = self.info.get("legal_actions")
+        if legal is None:
             return
         is_list = isinstance(legal, list | tuple | np.ndarray)
         if not (is_list and all(isinstance(one, str) and one for one in legal)):

@@ -11,10 +11,10 @@ from rllib_lite.pipeline.checks.admission import admit, checked_history
 from rllib_lite.pipeline.checks.defaults import settle_and_try_out
 from rllib_lite.pipeline.checks.trial import try_baseline_rule, try_episode
 from rllib_lite.pipeline.datasets import (
-    first_problem,
     is_still_given,
     prepare_data,
     problem_counts,
+    training_table,
 )
 from rllib_lite.pipeline.dependencies import Dependencies
 from rllib_lite.pipeline.sources import source_for
@@ -55,7 +55,7 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
         if data is None or not is_still_given(storage, config, data):
             kept = storage_at(folder)
             data = prepare_data(kept, config, trial.both_spaces, None, trial.columns)
-        try_episode(config, trial.factory, first_problem(kept, data), strict=True)
+        try_episode(config, trial.factory, training_table(kept, data), strict=True)
         try_baseline_rule(config, trial.factory, kept, data)
     rollout, planned = config.rollout, source_for(config).planned_steps
     steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None

@@ -34,7 +34,7 @@ def check_sizes(config: Config, sizes: Sizes) -> None:
         sizes[names] = rollout.groups * rollout.group_size * _EPISODE_BYTES
     if not (config.env.problems or evaluation.problems):
         for key in ("episodes", "final_episodes"):
-            count = getattr(evaluation, key)
+            count = getattr(evaluation, key) or 0
             names = f"evaluation.{key} is {count:,}"
             if evaluation.samples > 1:
                 names += f" and evaluation.samples is {evaluation.samples:,}"

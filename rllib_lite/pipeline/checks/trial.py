@@ -20,7 +20,7 @@ from rllib_lite.logs.columns import PolicyColumns
 from rllib_lite.pipeline.checks.limits import check_sizes
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.verdict.baseline import rule_of
-from rllib_lite.problems.table import Problem, ProblemTable
+from rllib_lite.problems.table import ProblemTable
 from rllib_lite.spaces import Spaces, space_to_json
 from rllib_lite.storage import Storage
 from rllib_lite.storage.records import RunData
@@ -87,16 +87,16 @@ def try_out(
 
 
 def try_episode(
-    config: Config, factory: EnvFactory, problem: Problem | None, *, strict: bool = False
+    config: Config, factory: EnvFactory, problems: ProblemTable | None, *, strict: bool = False
 ) -> None:
     """Play the start of an episode, and then again to see whether its seed decides it."""
     if strict and factory.for_evaluation and not config.evaluation.problems:
-        _repeats(config, factory.for_evaluation, problem, strict)
-    if not config.env.exists or _repeats(config, factory, problem, strict):
+        _repeats(config, factory.for_evaluation, problems, strict)
+    if not config.env.exists or _repeats(config, factory, problems, strict):
         return
     for count, wrapper in reversed([*enumerate(config.env.wrappers)]):
         with contextlib.suppress(InputError):  # It may take the wrapper to make it playable.
-            if _repeats(config, factory.with_first_wrappers(count), problem, strict=False):
+            if _repeats(config, factory.with_first_wrappers(count), problems, strict=False):
                 return _warn_of_wrapper(wrapper.id)
     _warn_of_ignored_seed(config)
 
@@ -115,8 +115,10 @@ def _sparing(strict: bool) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if strict else contextlib.suppress(EnvError)
 
 
-def _repeats(config: Config, factory: EnvFactory, problem: Problem | None, strict: bool) -> bool:
-    episodes = agent_for(config).trial_episodes(factory, problem)
+def _repeats(
+    config: Config, factory: EnvFactory, problems: ProblemTable | None, strict: bool
+) -> bool:
+    episodes = agent_for(config).trial_episodes(factory, problems)
     with _TRYING, _sparing(strict), contextlib.closing(episodes):
         first = next(episodes)
         deadline = time.monotonic() + _REPEAT_SECONDS

@@ -191,7 +191,8 @@ class _Symptoms:
         )
         model = self.config.model
         setting = None
-        if not getattr(self.config.algorithm, "normalize_rewards", True):
+        is_raw = not getattr(self.config.algorithm, "normalize_rewards", True)
+        if is_raw and not self.config.base_model:
             setting = "algorithm.normalize_rewards=true"
         elif self.config.base_model or model.id:
             text += " The observation may lack what the reward depends on."

@@ -23,12 +23,24 @@ def judge(iteration: int, run: Run, plan: Plan, final: Evaluation) -> Verdict:
     """Compare `final`, the evaluation that played `plan`, with the run's references."""
     history = History(run.storage)
     referee = Judge(run.config, run.storage, run.scorer, run.user_files)
-    references = references_for(run.config, sound_weights(history, 0), run.inputs.baseline)
+    first_weights = sound_weights(history, 0) if iteration else None
+    references = references_for(run.config, first_weights, run.inputs.baseline)
     verdict = referee.verdict(plan, final, references)
+    if not iteration:  # It was only to be scored.
+        return verdict
     fall = _fall_from_best(run, history, referee, plan, final, verdict)
     has_time_limit = run.workers.factory.has_time_limit
     causes = diagnosis.diagnose(run.config, history.metrics(), verdict, fall, has_time_limit)
     return verdict.model_copy(update={"diagnosis": causes})
+
+
+def keep_as_start(run: Run, plan: Plan, evaluation: Evaluation) -> None:
+    """If the first weights have played the final evaluation's episodes, do not play them again."""
+    if len(plan.numbers) == run.scorer.final_count:
+        referee = Judge(run.config, run.storage, run.scorer, run.user_files)
+        referee.keep(
+            "start", Reference(plan.weights.digest, plan.weights), plan, evaluation.results
+        )
 
 
 def sound_weights(history: History, iteration: int) -> File | None:
@@ -61,7 +73,7 @@ def _fall_from_best(
         return sign * (earlier - last) > _CLEAR_FALL * abs(earlier - floor["score"])
 
     scores = referee.scores(final.results, verdict.figure)
-    periodic = run.scorer.plan(best.iteration, weights, settings.episodes)
+    periodic = run.scorer.plan(best.iteration, weights, settings.episodes or len(plan.numbers))
     shared = scores[np.isin(plan.numbers, periodic.numbers) & ~np.isnan(scores)]
     if not len(shared) or not is_far_below(float(shared.mean()), best.score):
         return None

@@ -102,19 +102,11 @@ class Judge:
 
     def results_of(self, name: str, reference: Reference, like: Plan) -> File:
         """The results of `reference` on the episodes of `like`."""
-        problems = self._scorer.problems
-        key = fingerprint(
-            self._conditions,
-            self._scorer.rules,
-            reference.digest,
-            problems.file.digest if problems else None,
-            len(like.numbers),
-        )
         plan = dataclasses.replace(
             like,
             weights=reference.weights or like.weights,
             stand_in=reference.stand_in,
-            results=reference_name(name, key),
+            results=self._results_name(name, reference, like),
         )
         stored = self._stored(plan.results)
         if stored:
@@ -123,6 +115,21 @@ class Judge:
             return self._scorer.score(plan).results
         except EnvError:  # It may be passing. A second try plays only what is left.
             return self._scorer.score(plan).results
+
+    def keep(self, name: str, reference: Reference, plan: Plan, results: File) -> None:
+        """Take `results`, which `plan` gave, as those of `reference`."""
+        self._storage.write(self._results_name(name, reference, plan), self._storage.read(results))
+
+    def _results_name(self, name: str, reference: Reference, like: Plan) -> str:
+        problems = self._scorer.problems
+        key = fingerprint(
+            self._conditions,
+            self._scorer.rules,
+            reference.digest,
+            problems.file.digest if problems else None,
+            len(like.numbers),
+        )
+        return reference_name(name, key)
 
     def _stored(self, name: str) -> File | None:
         where = self._storage.root / name

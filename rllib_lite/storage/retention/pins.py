@@ -47,7 +47,7 @@ def pin_reasons(
 def describe_yardstick(yardstick: Yardstick) -> str:
     """A way of evaluating in words, such as "by return over 10 episodes"."""
     lowest = "lowest " if yardstick["lower_is_better"] else ""
-    text = f"by {lowest}{yardstick['best_by']} over {yardstick['episodes']} episodes"
+    text = f"by {lowest}{yardstick['best_by']} over {yardstick['episodes'] or 'all'} episodes"
     if yardstick["samples"] > 1:
         text += f" with {yardstick['samples']} samples each"
     elif not yardstick["deterministic"]:

@@ -58,7 +58,7 @@ def in_parts(answer, problem):
 
 
 def not_mine(completions):
-    return [None]
+    return [None] * len(completions)
 
 
 def power(a: int):
@@ -179,3 +179,10 @@ def template(call, result="<s>tool\n{{ m.content }}</s>\n"):
         f"{call}{{% endfor %}}</s>\n{{% endif %}}{{% endfor %}}"
         "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
     )
+
+
+class EachSays(Script):
+    """An engine whose requests get `texts` in turn, so that a group's episodes differ."""
+
+    def generate(self, requests):
+        return [Script.generate(self, [request])[0] for request in requests]

@@ -37,6 +37,26 @@ KINDS = {
         ),
         None,
     ),
+    "experts": (
+        transformers.Qwen3MoeConfig(
+            **LLAMA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16
+        ),
+        None,
+    ),
+    "longrope": (
+        transformers.Phi3Config(
+            **LLAMA,
+            pad_token_id=0,
+            max_position_embeddings=512,
+            original_max_position_embeddings=64,
+            rope_parameters={
+                "rope_type": "longrope",
+                "short_factor": [1.0] * 4,
+                "long_factor": [8.0] * 4,
+            },
+        ),
+        None,
+    ),
     "recurrent": (transformers.MambaConfig(**SIZES, state_size=4), None),
 }
 
@@ -68,6 +88,7 @@ def text_config(folder, *overrides, env="tiny_models:Doors"):
         "rollout": {"mode": "groups", "groups": 2, "group_size": 3, "envs": 5},
         "language": {"model": str(folder), "max_new_tokens": 6, "max_turns": 3, "temperature": 0.8},
         "algorithm": {"estimator": "grpo", "epochs": 1, "minibatch_size": 9999},
+        "evaluation": {"episodes": 10},
     }
     return load_config(settings, *overrides)
 

@@ -15,15 +15,24 @@ import peft
 import torch
 import transformers
 from runs import eventually
+from safetensors.torch import load_file
 
 
 class StandIn(ThreadingHTTPServer):
-    """Computes in bfloat16. At the completion numbered `restart_at` it forgets its adapters."""
+    """Computes in bfloat16. At the completion numbered `restart_at` it forgets its adapters.
+
+    As vLLM does, it passes over an adapter's tensors in silence unless their layers lie under
+    `root`. It also passes over those whose names have any of `ignores`.
+    """
 
     request_queue_size = 64
 
-    def __init__(self, model, restart_at=None, offset=0.0):
+    def __init__(self, model, restart_at=None, offset=0.0, root="model", ignores=(), limit=None):
         super().__init__(("127.0.0.1", 0), _Routes)
+        self.root = root
+        self.ignores = ignores
+        self.limit = limit
+        self.requests = []
         self.model, self.restart_at, self.offset = str(model), restart_at, offset
         self.adapters, self.loaded, self.count, self.lock = {}, [], 0, threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -34,11 +43,18 @@ class StandIn(ThreadingHTTPServer):
         self.server_close()
 
     def models(self):
-        return {"data": [{"id": self.model, "root": self.model, "parent": None}]}
+        return {"data": [{"id": self.model, "root": self.model, "max_model_len": self.limit}]}
 
     def load_lora_adapter(self, lora_name, lora_path):
         base = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.bfloat16)
-        self.adapters[lora_name] = peft.PeftModel.from_pretrained(base, lora_path)
+        adapted = peft.get_peft_model(base, peft.LoraConfig.from_pretrained(lora_path))
+        known = {}
+        for name, tensor in load_file(Path(lora_path, "adapter_model.safetensors")).items():
+            ours = name.replace(f"base_model.model.{self.root}.layers.", "model.layers.")
+            if ours != name and not any(part in name for part in self.ignores):
+                known[f"base_model.model.{ours}"] = tensor
+        peft.set_peft_model_state_dict(adapted, known)
+        self.adapters[lora_name] = adapted
         self.loaded.append(lora_name)
 
     def unload_lora_adapter(self, lora_name):
@@ -47,6 +63,7 @@ class StandIn(ThreadingHTTPServer):
     @torch.no_grad()
     def completions(self, model, prompt, max_tokens, allowed_token_ids, seed, temperature, **more):
         self.count += 1
+        self.requests.append(more)
         if self.count == self.restart_at:
             self.adapters.clear()
             raise ConnectionResetError

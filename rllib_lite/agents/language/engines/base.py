@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rllib_lite.agents.language.chat import Tokens
+from rllib_lite.agents.language.chat.template import Tokens
 
 
 @dataclass(frozen=True)

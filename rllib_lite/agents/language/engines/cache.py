@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from rllib_lite.agents.language.chat import Tokens, common_length
-from rllib_lite.agents.language.network import Network
+from rllib_lite.agents.language.chat.template import Tokens, common_length
+from rllib_lite.agents.language.model.network import Network
 
 _WORTH_A_PASS = 16
 """Tokens that sharing a prefix must save."""

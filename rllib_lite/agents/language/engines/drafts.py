@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rllib_lite.agents.language.chat import Chat, Tokens
+from rllib_lite.agents.language.chat.template import Chat, Tokens
 from rllib_lite.agents.language.engines.base import Answer, Request
 
 

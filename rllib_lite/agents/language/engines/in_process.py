@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.agents.language.chat import Chat
+from rllib_lite.agents.language.chat.template import Chat
 from rllib_lite.agents.language.engines.base import Answer, Request
 from rllib_lite.agents.language.engines.cache import Contexts
 from rllib_lite.agents.language.engines.drafts import Draft
-from rllib_lite.agents.language.network import Network, restricted
+from rllib_lite.agents.language.model.network import Network, restricted
 from rllib_lite.errors import NonFiniteError
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import pydantic
 
-from rllib_lite.agents.language.tools.forms import Parsed, ToolCall
+from rllib_lite.agents.language.tools.tool_call import Parsed, ToolCall
 from rllib_lite.envs.text.calls import Call, Calls, Failure
 from rllib_lite.envs.text.messages import Message
 from rllib_lite.errors import InputError
@@ -32,6 +32,7 @@ class _Tool:
             parameters = dict(inspect.signature(function, eval_str=True).parameters)
             self._takes_problem = bool(parameters.pop(_PROBLEM, None))
             self._names = [*parameters]
+            self._optional = {name for name, p in parameters.items() if p.default is not p.empty}
             fields: dict[str, Any] = {
                 f"field_{n}": _field(p) for n, p in enumerate(parameters.values())
             }
@@ -57,22 +58,16 @@ class _Tool:
         if len(call.positional) > len(self._names):
             raise ValueError(f"{self.name} takes ({', '.join(self._names)})")
         given = dict(zip(self._names, call.positional, strict=False)) | call.arguments
+        # Models write null for an argument that they mean to leave at its default.
+        given = {k: v for k, v in given.items() if v is not None or k not in self._optional}
         try:
-            checked = self._checked(given)
+            checked = self._arguments.model_validate(given)
         except pydantic.ValidationError as error:
             findings = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ValueError("; ".join(findings)) from None
         arguments = dict(zip(self._names, dict(checked).values(), strict=True))
         arguments |= {_PROBLEM: copy.deepcopy(problem)} if self._takes_problem else {}
         return Call(self.function, partial(self.function, **arguments), _OF_ARGUMENTS)
-
-    def _checked(self, given: dict[str, Any]) -> pydantic.BaseModel:
-        """A tagged call has lists and mappings as JSON text."""
-        for name, own in self.schema["function"]["parameters"]["properties"].items():  # type: ignore[index]
-            if own.get("type") in ("array", "object") and isinstance(given.get(name), str):
-                with contextlib.suppress(ValueError):
-                    given[name] = json.loads(given[name])
-        return self._arguments.model_validate(given)
 
 
 def _field(parameter: inspect.Parameter) -> tuple[Any, Any]:

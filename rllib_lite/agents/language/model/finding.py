@@ -60,6 +60,13 @@ def adapter_settings(folder: str) -> dict[str, Any]:
     return settings
 
 
+def stated_shape(config: LanguageConfig) -> dict[str, Any]:
+    """The settings of the run's adapter under PEFT's names, as far as files and config tell."""
+    if config.adapter and Path(config.adapter, ADAPTER_SETTINGS).is_file():
+        return {"r": config.lora_rank} | adapter_settings(config.adapter)
+    return {"r": config.lora_rank}
+
+
 def check_adapter(config: LanguageConfig) -> None:
     if not (config.adapter and Path(config.adapter, ADAPTER_SETTINGS).is_file()):
         return

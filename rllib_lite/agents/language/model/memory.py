@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from rllib_lite.agents.language import loading
+from rllib_lite.agents.language.model import adapters, loading
 from rllib_lite.config import Config
 from rllib_lite.config.language import LanguageConfig
 
@@ -17,7 +17,8 @@ def estimate(config: Config, language: LanguageConfig, device: str) -> dict[str,
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(settings)
         if language.lora_rank:
-            model = loading.with_adapter(model, loading.lora_of(language), language.model)
+            lora = adapters.with_layers_named(adapters.lora_of(language), model)
+            model = adapters.with_adapter(model, lora, language.model)
     facts, size = settings.get_text_config(), loading.dtype_on(device, language).itemsize
     trained = sum(own.numel() for own in model.parameters() if own.requires_grad)
     frozen = sum(own.numel() for own in model.parameters()) - trained
@@ -25,8 +26,8 @@ def estimate(config: Config, language: LanguageConfig, device: str) -> dict[str,
 
     turns = 1 if config.env.id.endswith(":Prompts") else language.max_turns
     turns *= language.max_tool_rounds + 1 if language.tools else 1
-    limits = getattr(facts, "max_position_embeddings", None), language.max_context
-    row = min(filter(None, (*limits, turns * (PROMPT_TOKENS + language.max_new_tokens))))
+    limit = loading.context_limit(settings, language.max_context)
+    row = min(limit, turns * (PROMPT_TOKENS + language.max_new_tokens))
     tokens, inner = max(language.token_budget, row), getattr(facts, "intermediate_size", 4 * width)
     # An adapter keeps each layer's input in float32, beside what the layer itself keeps.
     layer = (10 * width + 3 * inner) * size + (6 * width + inner) * 4 * bool(language.lora_rank)

@@ -11,9 +11,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from rllib_lite.agents.language.chat import Tokens
+from rllib_lite.agents.language.chat.template import Tokens
 from rllib_lite.agents.language.engines.few_rows import tune_for_few_rows
-from rllib_lite.agents.language.packing import as_tree, side_by_side
+from rllib_lite.agents.language.model.loading import context_limit
+from rllib_lite.agents.language.model.packing import as_tree, side_by_side
 from rllib_lite.config.language import LanguageConfig
 from rllib_lite.cpu import is_intel
 
@@ -39,8 +40,7 @@ class Network:
         self._head, self._facts = base.get_output_embeddings(), base.config.get_text_config()
         self._takes = inspect.signature(base.forward).parameters
         self.width: int = self._head.weight.shape[1]
-        limits = getattr(self._facts, "max_position_embeddings", None), config.max_context
-        self.max_context: int = min(filter(None, limits), default=2**31)
+        self.max_context = context_limit(base.config, config.max_context)
 
     @property
     def device(self) -> torch.device:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rllib_lite.agents.language.chat import Tokens, common_length
+from rllib_lite.agents.language.chat.template import Tokens, common_length
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Between messages and tokens, as the chat template of a model has it."""
