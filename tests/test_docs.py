@@ -13,7 +13,7 @@ from below_flow import train
 from runs import metrics, small
 
 from rllib_lite.agents.language.tools.box import Toolbox
-from rllib_lite.agents.language.tools.forms import PlainForm
+from rllib_lite.agents.language.tools.plain_form import PlainForm
 from rllib_lite.cluster.manifests import manifest
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.envs.order_execution import OrderExecution

@@ -25,7 +25,10 @@ SOURCE = {
         ),
         # The policy holds the ensemble, since `load_policy` gives it as `dynamics_model`.
         (r"config\.dynamics|[\"']dynamics[\"']", ("pipeline/sources/", "policies/policy")),
-        (r"PPOSettings|\.estimator\b(?! without)", ("algorithms/ppo", "algorithms/advantages")),
+        (
+            r"PPOSettings|\.estimator\b(?! without)",
+            ("algorithms/ppo", "algorithms/advantages", "migrations"),
+        ),
         (r"\bVLLMEngine\(|\bTransformersEngine\(", ("agents/language/policy",)),
         (r"LocalStorage|S3Storage", ("storage/__init__", "storage/local", "storage/s3/storage")),
     ],

@@ -74,7 +74,7 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ("algorithm.gama=0.9", "algorithm.gama is not a setting. Did you mean algorithm.gamma?"),
         ("gamma=0.9", "Did you mean algorithm.gamma?"),
         ("rolout.envs=2", "Did you mean rollout?"),
-        ("iterations=0", "iterations is 0; give 1 or more"),
+        ("iterations=-1", "iterations is -1; give 0 or more"),
         ("iterations=true", "iterations is true; give a number"),
         ("algorithm.gamma=0,9", "with a point for decimals"),
         ("algorithm.learning_rate=.nan", "give a finite number"),

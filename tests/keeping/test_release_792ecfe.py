@@ -118,3 +118,14 @@ def test_a_stored_config_keeps_a_cluster_without_a_token_and_a_new_cluster_gets_
     assert current_config(stored)["cluster"]["kuberay"] == {"image": "a", "token_auth": False}
     config = load_config("runs/extended/config.yaml", "cluster.kuberay.image=a")
     assert config.cluster.kuberay.token_auth
+
+
+def test_a_language_run_goes_on_with_the_defaults_that_it_began_with():
+    shutil.copytree(RELEASE.parent / "language-v1/model", "model")
+    (folder,) = Path("runs").glob("language-*")
+    summary = train(load_config("language.yaml"))
+    assert (summary["run_dir"], summary["iteration"]) == (str(folder.absolute()), 2)
+    config = History.of(folder).config
+    assert (config.algorithm.estimator, config.algorithm.gamma) == ("gae", 0.99)
+    assert (config.language.max_new_tokens, config.language.unreadable_penalty) == (64, 0.1)
+    assert (config.rollout.envs, config.evaluation.holdout) == (8, None)
