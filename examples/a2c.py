@@ -35,11 +35,13 @@ class A2C:
     def update(self, experience: Experience, iteration: int) -> dict[str, float]:
         settings, learner = self.settings, self.learner
         steps = learner.prepare(experience.latest())
-        rewards = steps.batch.steps["reward"]
+        # So scaled, a return is about as large as one reward, which a small critic learns quickly.
+        rewards = steps.batch.steps["reward"] * (1 - settings.gamma)
         # With lambda at 1, the targets are the n-step returns to the end of each row.
         advantages, returns = gae(
             steps.batch, rewards, steps.values, steps.final_values, settings.gamma, lam=1.0
         )
+        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
         metrics: dict[str, float] = {}
         for minibatch in learner.minibatches(steps.with_columns(gain=advantages, target=returns)):
             metrics = learner.backward(self.loss, minibatch, self.optimizer, settings.max_grad_norm)
