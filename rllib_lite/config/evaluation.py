@@ -61,7 +61,7 @@ class EvaluationConfig(Section):
         return None if self.holdout == "auto" else self.holdout
 
     def holdout_of(self, count_problems: Callable[[], int]) -> float | None:
-        """The share to hold out. It only falls as data grows, so no trained problem is held out."""
+        """The share of `env.problems` to hold out, if any."""
         if self.holdout != "auto" or self.problems:
             return self.stated_holdout
         count = count_problems()

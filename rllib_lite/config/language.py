@@ -24,7 +24,7 @@ class CallsConfig(Section):
     """Most calls of reward functions and tools at a time, in each collector. 0 makes them one by
     one in its main thread, with no timeout."""
     timeout_seconds: float = Field(60, gt=0)
-    """A call that takes longer has failed."""
+    """A call that takes longer has failed. One that scores a group has this for each answer."""
     retries: int = Field(2, ge=0, le=20)
     """How often a failed call is made again."""
 
@@ -137,7 +137,7 @@ class LanguageConfig(Section):
 def with_language_defaults(
     given: Mapping[str, Any], algorithm: type[AlgorithmSettings]
 ) -> dict[str, Any]:
-    """A copy of the settings `given`, which have not been validated yet, with those defaults."""
+    """A copy of the unvalidated settings `given`, with a language run's defaults where unset."""
     settings = dict(given)
 
     def value(section: str, key: str, default: Any) -> Any:
@@ -163,7 +163,8 @@ def with_language_defaults(
         return settings
 
     set_default("rollout", "mode", "groups")
-    if has_problems and not value("evaluation", "problems", None):
+    is_only_scored = given.get("iterations") == 0
+    if has_problems and not is_only_scored and not value("evaluation", "problems", None):
         set_default("evaluation", "holdout", "auto")
     has_adapter = value("language", "lora_rank", True) is not None
     for rate in learning_rate_default(algorithm, has_adapter).values():

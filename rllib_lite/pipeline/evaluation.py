@@ -25,6 +25,7 @@ from rllib_lite.agents.chunks import (
 from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.config import Config
+from rllib_lite.config.evaluation import EvaluationConfig
 from rllib_lite.config.language import FailedReward
 from rllib_lite.config.schema import LONGEST_EPISODE
 from rllib_lite.errors import EnvError, InputError
@@ -69,10 +70,10 @@ class Scorer:
         """`files_digest` stands for the user's files that only evaluation reads."""
         self._evaluators, self._storage, self.problems = evaluators, storage, problems
         settings = config.evaluation
-        self._final_episodes = settings.final_episodes
+        self._settings = settings
         self._failed_reward = config.failed_reward
         self._limit = settings.max_episode_steps or LONGEST_EPISODE
-        self.rules = (
+        self.rules: tuple[object, ...] = (
             settings.deterministic,
             settings.max_episode_steps,
             settings.env.model_dump(),
@@ -80,6 +81,8 @@ class Scorer:
             files_digest,
         )
         """The settings that decide what an episode scores."""
+        if config.base_model:  # Only there can an episode fail, and get the worst of this figure.
+            self.rules += (settings.best_by, settings.lower_is_better)
         self._samples = settings.samples
         self._plan: Plan | None = None
         self._chunks: dict[int, Chunk] = {}
@@ -87,7 +90,7 @@ class Scorer:
     @property
     def final_count(self) -> int:
         """How many episodes or problems the evaluation at a run's end plays."""
-        return self.problems.count if self.problems else self._final_episodes
+        return self.problems.count if self.problems else self._settings.final_episodes
 
     def plan(self, iteration: int, weights: File, episodes: int) -> Plan:
         """With more problems than `episodes`, those played are spread evenly over the file."""
@@ -110,7 +113,7 @@ class Scorer:
             self._chunks[left[at]] = chunk
         chunks = [self._chunks[start] for start in starts]
         self._plan, self._chunks = None, {}
-        columns = _with_failures_scored(joined(chunks), self._failed_reward)
+        columns = _with_failures_scored(joined(chunks), self._failed_reward, self._settings)
         return _stored(
             self._storage, plan.results, columns, self.problems, self._limit, self._samples
         )
@@ -127,7 +130,9 @@ def _has_failed(columns: Chunk) -> np.ndarray:
     return columns.get("error", np.zeros(len(columns["seed"]))).astype(bool)
 
 
-def _with_failures_scored(columns: Chunk, failed_reward: FailedReward) -> Chunk:
+def _with_failures_scored(
+    columns: Chunk, failed_reward: FailedReward, settings: EvaluationConfig
+) -> Chunk:
     """A failed episode is no success, and by default scores 0 or the worst of the others."""
     failed = _has_failed(columns)
     if failed.mean() >= NEARLY_ALL:
@@ -141,6 +146,10 @@ def _with_failures_scored(columns: Chunk, failed_reward: FailedReward) -> Chunk:
     if failed_reward == "lowest":
         worst = np.nanmin(columns["return"][~failed], initial=0)
         changed["return"] = np.where(failed, worst, columns["return"])
+    if settings.best_by.startswith(INFO) and settings.best_by in columns:
+        values = columns[settings.best_by]
+        worst_of = np.nanmax if settings.lower_is_better else np.nanmin
+        changed[settings.best_by] = np.where(failed, worst_of(values, initial=0), values)
     is_success_known = not np.isnan(columns["success"][~failed]).all()
     changed["success"] = np.where(failed, 0 if is_success_known else np.nan, columns["success"])
     if f"{INFO}success" in columns:

@@ -57,6 +57,8 @@ def test_more_workers_than_the_cluster_holds(tmp_path):
 @pytest.mark.parametrize("recipe", ["cartpole-ppo", "cartpole-grpo"])
 def test_overlap_is_one_version_behind_and_does_not_depend_on_timing(tmp_path, monkeypatch, recipe):
     overlap = ("rollout.overlap=true", "learner.threads=1", "storage.keep_checkpoints=1")
+    # Or the first batch would be stale too, since it sets the statistics before its own update.
+    overlap += ("model.normalize_observations=false",)
     in_turn = train(small(*overlap, recipe=recipe), tmp_path / "in turn")
     config, commit, ahead = small(*overlap, *ON_RAY, recipe=recipe), Run.commit, []
 

@@ -13,6 +13,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.pipeline.checks.dry_run import dry_run
 
 CHAT = [{"role": "user", "content": "2+2?"}]
+SHORT_TIMEOUT = "language.calls.timeout_seconds=0.5"
 THOUGHT = "<think>hm</think><answer>4</answer>"
 
 
@@ -140,6 +141,7 @@ def checked(tiny, tmp_path, reward, rows):
         ("graders:trl", r"takes \(\*\*kwargs\).*TRL: prompts, completions.*verl: data_source"),
         ("graders:needs_a_column", "no column solution.*The columns are prompt, gold"),
         ("graders:equals_gold", "no column answer"),
+        ("graders:verifiers_group", "no column answer"),
         ("graders:verl", "no column reward_model or ground_truth"),
     ],
 )
@@ -159,3 +161,9 @@ def test_a_column_that_only_some_rows_have_is_none_in_the_others(tiny, tmp_path)
 def test_a_list_of_the_wrong_length_is_named(tiny):
     with pytest.raises(InputError, match="given 3 completions; return a list with a reward for"):
         played(tiny(), "only_one", {"prompt": "Go"}, "aaa")
+
+
+def test_trls_none_leaves_an_episode_out_and_a_group_has_time_for_each_answer(tiny):
+    batch = played(tiny(), "slowly_and_not_for_x", {"prompt": "Go"}, "axa", SHORT_TIMEOUT)
+    assert batch.rows["episode_return"].isnan().tolist() == [False, True, False]
+    assert not any(batch.text["error"])

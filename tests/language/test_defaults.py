@@ -87,6 +87,10 @@ def test_a_model_is_scored_without_training_and_can_be_trained_afterwards(least,
     assert train(least(6, *SMALL, "iterations=1"), tmp_path / "run")["iteration"] == 1
 
 
+def test_a_model_that_is_only_scored_plays_all_problems(least):
+    assert least(100, "iterations=0").evaluation.holdout is None
+
+
 def test_a_config_of_the_last_release_keeps_its_defaults(least):
     config = least(1, "version=1")
     assert (config.algorithm.estimator, config.algorithm.max_grad_norm) == ("gae", 0.5)

@@ -92,6 +92,12 @@ def test_one_bad_problem_is_counted_and_does_not_stop_the_run(
     assert "a bad problem" in last["error"]
 
 
+def test_a_failure_has_the_worst_of_the_figure_that_a_run_is_judged_by(tiny, tmp_path):
+    rows = [{"pays": {"score": 1, "acc": 1}}, {"bad": True}]
+    summary = run_on(tiny(), tmp_path, rows, "evaluation.best_by=info.acc")
+    assert summary["eval_info"]["info.acc"] == 0.5
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

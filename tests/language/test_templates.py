@@ -40,10 +40,11 @@ def test_thoughts_are_learned_between_one_pair_of_tags(template, message, text):
     assert learned(voice, replayed(voice, [ASKED, message])) == [text]
 
 
-def test_thoughts_that_the_prompt_opened_are_whole_in_the_answer_and_in_later_turns():
+def test_thoughts_that_the_prompt_opened_are_no_action_and_are_whole_in_later_turns():
     voice = voice_with(tokenizer_with(OPENS_THOUGHTS))
     dialogue, actions = sampled(voice, ["so</think>4<|end|>", "cut<|end|>"], ["2+2?", "Sure?"])
-    assert actions[0] == ["<think>so</think>4"]
+    assert actions[0] == ["4"]
+    assert dialogue.transcript()[1]["content"] == "<think>so</think>4"
     (sequence,) = dialogue.sequences
     assert "<think>so</think>4<|end|><|turn|>user\nSure?" in sequence.text
 
@@ -64,6 +65,12 @@ def test_a_restricted_answer_closes_what_the_prompt_opened(think, text):
     voice = voice_with(tokenizer_with(OPENS_THOUGHTS), legal_only=True, think=think)
     dialogue, _ = sampled(voice, ["so</think>"], legal=["left"])
     assert dialogue.sequences[0].text.endswith(f"assistant\n{text}")
+
+
+def test_thoughts_may_quote_the_form_of_the_answer():
+    voice = voice_with(tokenizer_with(OPENS_THOUGHTS), think=True)
+    says = ["I must say <answer>...</answer>", " so</think><answer>4</answer>"]
+    assert sampled(voice, says)[1] == [["4"]]
 
 
 def test_a_template_for_images_gets_the_prompt_and_one_that_drops_it_is_refused():

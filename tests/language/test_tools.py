@@ -189,3 +189,16 @@ def test_a_prompt_may_explain_think_tokens_and_a_result_may_not(tiny):
     tokenizer.chat_template += "{# <think> #}"
     texts = [Chat(tokenizer, None).as_text("<think><s>", is_prompt=own) for own in (True, False)]
     assert texts == ["<think><\u200bs>", "<\u200bthink><\u200bs>"]
+
+
+def test_a_malformed_call_spoils_no_other_and_other_json_is_an_answer(tiny):
+    def read(form, text):
+        own = template(FORMS[form][0])
+        chat = Chat(transformers.AutoTokenizer.from_pretrained(tiny(), chat_template=own), None)
+        return ChatFormat(chat).read("", text, Toolbox(["talk:add"], 9).schemas).calls
+
+    good = FORMS["tagged JSON"][1]
+    half_a_character = good.replace("2", r'"\ud83d"')
+    text = good.replace("3}", "3,}") + good + half_a_character
+    assert read("tagged JSON", text) == [None, ToolCall("add", {"a": 2, "b": 3}), None]
+    assert read("bare JSON", '{"name": "Alice", "age": 3}') == []

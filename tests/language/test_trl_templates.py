@@ -210,3 +210,16 @@ def test_a_malformed_call_is_answered_and_later_turns_go_on(tokenizer):
     dialogue, _ = sampled(voice, [broken, answer, answer], ["QUESTION", "AGAIN"])
     assert dialogue.counts["malformed_calls"] == 1
     assert "Error: the call is malformed" in dialogue.sequences[0].text
+
+
+@each_template
+def test_tagged_answers_are_read_after_the_templates_own_thoughts(tokenizer):
+    voice = voice_with(tokenizer, think=True)
+    has_thoughts = voice.format.layout.keeps_thoughts or voice.format.layout.is_turned_off
+    content = "<answer>4</answer>" if has_thoughts else "<think>so</think><answer>4</answer>"
+    (said,) = learned(
+        voice, replayed(voice, [QUESTION, thinking(ANSWER | {"content": content}, "so")])
+    )
+    if voice.format.layout.is_turned_off:
+        (said,) = learned(voice, replayed(voice, [QUESTION, ANSWER | {"content": content}]))
+    assert sampled(voice, [said.partition("</answer>")[0] + "</answer>"])[1] == [["4"]]

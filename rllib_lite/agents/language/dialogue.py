@@ -36,15 +36,20 @@ class Dialogue:
         problem: Mapping[str, Any] | None = None,
         *,
         has_turns: bool = True,
+        thoughts_in_action: bool = False,
         tools: Schemas = (),
     ) -> None:
-        """`tools` replace those of the config, for an example that has its own."""
+        """`tools` replace those of the config, for an example that has its own.
+
+        With `thoughts_in_action`, a free answer's action is all of it, and not only its content.
+        """
         config = voice.config
         self._voice = voice
         self._chat = voice.chat
         self._format = voice.format
         self._config = config
         self._problem = problem
+        self._thoughts_in_action = thoughts_in_action
 
         self._tools = tools or voice.toolbox.schemas
         about_tools = ""
@@ -98,12 +103,11 @@ class Dialogue:
         if config.legal_only:
             return (yield from self._choose(legal))
 
-        stop_texts = list(config.stop)
-        if config.think:
-            stop_texts.append("</answer>")
+        has_thought = self._format.layout.is_turned_off
         for tool_rounds in itertools.count():
-            yield from self._sample(stop_texts=stop_texts)
+            yield from self._sample_freely()
             reply = self._reply()
+            has_thought = has_thought or bool(reply.thoughts) or CLOSE_TAG in reply.text
             if not reply.calls:
                 break
             if tool_rounds == config.max_tool_rounds:
@@ -114,11 +118,12 @@ class Dialogue:
             self._hear(results)
             self._prompt_after_results()
 
-        if config.think:
-            return parse_answer(reply.text, config, legal)
-        return parse_answer(
-            reply.content if legal else self._format.answer_in(reply), config, legal
-        )
+        text = reply.content
+        if config.think and has_thought:  # Perhaps in the template's own way, or before a call.
+            text = CLOSE_TAG + text
+        elif self._thoughts_in_action and not legal:
+            text = self._format.answer_in(reply)
+        return parse_answer(text, config, legal)
 
     def replay(self, prompt: Sequence[Message], rest: Sequence[Message]) -> None:
         """Go through an example, as if the model had sampled the answers among `rest`."""
@@ -263,11 +268,29 @@ class Dialogue:
             self._add_context(text)
             self._extend_answer(text)
 
+    def _sample_freely(self) -> Talking[None]:
+        config = self._config
+        if not config.think:
+            yield from self._sample(stop_texts=config.stop)
+            return
+        tokens_left = config.max_new_tokens
+        while True:
+            tokens = yield from self._sample((), (*config.stop, "</answer>"), tokens_left)
+            tokens_left -= len(tokens)
+            reply = self._reply()
+            # A model that thinks aloud about the form that it was asked for has not answered yet.
+            only_quotes = not reply.content and "</answer>" in self._chat.decode(tokens)
+            if not (only_quotes and tokens_left and tokens[-1] not in self._chat.stops):
+                return
+
     def _sample(
-        self, choices: Sequence[Tokens] = (), stop_texts: Sequence[str] = ()
+        self,
+        choices: Sequence[Tokens] = (),
+        stop_texts: Sequence[str] = (),
+        max_tokens: int | None = None,
     ) -> Talking[Tokens]:
         prompt = tuple(self.sequences[-1].tokens)
-        wanted = max(map(len, choices), default=self._config.max_new_tokens)
+        wanted = max(map(len, choices), default=max_tokens or self._config.max_new_tokens)
         room = self._voice.max_context - len(prompt)
         answer = yield Request(prompt, min(wanted, room), choices, stop_texts, self._goes_on)
         self._record(answer)

@@ -123,12 +123,15 @@ def check_collection(tally: Tally, notices: Notices) -> None:
 
 
 def failing_iterations(before: Progress, tally: Tally) -> int:
-    """Count on. An iteration of one problem cannot tell a bad problem from a broken grader."""
+    """In how many iterations in a row nearly every episode has failed. Too many stop the run.
+
+    One iteration with a single problem cannot tell a bad problem from a broken grader.
+    """
     count = before.failing_iterations + 1 if _nearly_all_failed(tally) else 0
     if count >= _MOST_FAILING_ITERATIONS:
         raise EnvError(
-            f"nearly every episode has failed for {count} iterations in a row. `rllib-lite "
-            "transcripts RUN_DIR --failed` prints the errors"
+            f"nearly every episode has failed for {count} iterations in a row. The warning of "
+            "the first of them has the error"
         )
     return count
 

@@ -73,12 +73,18 @@ class Play:
         self._trainer_state = trainer_state
         self._grading = grading
 
-        # The difference tells a group's members apart, and is 0 in an evaluation.
+        # A group's episodes share their reset, and each has its own luck after that.
         noise_seed = derive_seed(episode.seed, "luck", episode.id - episode.group)
         self._session = Session(slot.env, episode.seed, episode.problem, noise_seed)
         row = episode.problem.row if episode.problem else None
         has_turns = voice.config.max_turns > 1 and not self._session.prompts
-        self._dialogue = Dialogue(voice, self._session.instructions, row, has_turns=has_turns)
+        self._dialogue = Dialogue(
+            voice,
+            self._session.instructions,
+            row,
+            has_turns=has_turns,
+            thoughts_in_action=bool(self._session.prompts),
+        )
 
         self._unreadable = 0
         self._stop_reason: str | None = None
@@ -98,7 +104,7 @@ class Play:
                 actions = []
             is_readable = bool(actions)
             if self._session.prompts and not actions:
-                is_readable = self._said_nothing_as_it_may()
+                is_readable = self._is_simply_empty()
                 actions = [""]
 
             if self._grading:
@@ -137,8 +143,8 @@ class Play:
         reason = str(self._stop_reason)
         return PlayedEpisode(episode, self._dialogue, end, reason, info, self._error)
 
-    def _said_nothing_as_it_may(self) -> bool:
-        """In `Prompts`, an empty answer breaks no form, unless one is asked for."""
+    def _is_simply_empty(self) -> bool:
+        """Whether the answer is empty and no form was asked for, which `Prompts` can read."""
         said = (self._dialogue.last_answer() or "").strip()
         return not (said or self._config.think or self._stop_reason)
 
@@ -210,7 +216,10 @@ class Play:
         episode.length += 1
         episode.total += reward
         if not abs(reward) <= np.finfo(np.float32).max:
-            if self._config.invalid_reward != "exclude":
+            is_passed_over = (
+                math.isnan(reward) and session.prompts and session.prompts.rewards.may_pass_over
+            )
+            if not is_passed_over and self._config.invalid_reward != "exclude":
                 raise EnvError(
                     f"the reward is None, NaN or infinite in episode {episode.id}, with "
                     f"{session.name}. Return a number, or set language.invalid_reward=exclude"

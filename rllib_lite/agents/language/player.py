@@ -69,7 +69,7 @@ class TextPlayer:
                 plays.append(play)
                 yield from play.turns()
                 self.episodes[index] = next_episode(episode)
-                # A group's episodes wait one behind the other, so none is left if none is playing.
+                # Episodes start in the order of their groups, so a group that no slot has is over.
                 if grading and not self._is_playing(episode.group):
                     grading.close_group(episode.group)
                 episode = self.episodes[index]

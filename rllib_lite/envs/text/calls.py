@@ -28,6 +28,8 @@ class Call:
     """Calls it with its arguments."""
     final: tuple[type[BaseException], ...] = ()
     """Errors that another try would only repeat."""
+    answers: int = 1
+    """How many it scores. It has the timeout for each."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Calls:
         return value
 
     async def _with_retries(self, call: Call) -> Any:
-        seconds = self._config.timeout_seconds
+        seconds = self._config.timeout_seconds * call.answers
         for attempt in range(self._config.retries + 1):
             await asyncio.sleep(_backoff(attempt))
             try:
@@ -89,7 +91,9 @@ class Calls:
                     if inspect.isawaitable(value := await _in_thread(call)):
                         value = await _awaited(value)
             except TimeoutError:
-                value = Failure(TimeoutError(f"no answer in {seconds:g} s"))
+                value = Failure(
+                    TimeoutError(f"no answer in {seconds:g} s; see language.calls.timeout_seconds")
+                )
             if _is_settled(call, value):
                 break
         return value

@@ -32,12 +32,13 @@ class RewardFunction:
             raise self._refusal("which does not say how it takes the model's answer")
         self._convention = convention
         self.scores_groups = convention.scores_groups
+        self.is_for_trl = convention.passes_columns
 
-        required = self._parameters.required
-        is_by_name = bool(required) and required <= set(convention.names)
+        # Ours are called as `function(answer, problem)`, whatever they name the two. Those such as
+        # `(problem, answer)` and `(messages)`, and all of other conventions, are called by name.
         fits_in_order = convention is conventions.OURS and self._parameters.takes_two_in_order
-        names_both = {"answer", "problem"} <= set(self._parameters.names[:2])
-        self._is_positional = fits_in_order and not (is_by_name and names_both)
+        self._is_positional = fits_in_order and self._parameters.names[:2] != ("problem", "answer")
+        required = self._parameters.required
         self._needed_columns = set() if self._is_positional else required - set(convention.names)
         if self._needed_columns and not convention.passes_columns:
             unknown = ", ".join(sorted(self._needed_columns))
@@ -68,7 +69,7 @@ class RewardFunction:
                 arguments = {k: v for k, v in arguments.items() if k in self._parameters.names}
             return self._function(*in_order, **arguments)
 
-        return Call(self._function, run)
+        return Call(self._function, run, answers=len(responses))
 
     def scores_in(self, returned: Any, notes: Notes) -> list[Score]:
         """A score for each response of a call, from what the function returned."""
@@ -79,7 +80,7 @@ class RewardFunction:
             if "score" not in score:
                 keys = f"{list(score)!r:.80}"
                 raise Breach(f"got the keys {keys} from {self.name}; give a `score` too")
-            if self._convention.passes_columns and math.isnan(as_number(score["score"]) or 0):
+            if self.is_for_trl and math.isnan(as_number(score["score"]) or 0):
                 score["score"] = None  # TRL passes over NaN as it does over None.
             scores.append(note | score)
         return scores
@@ -101,6 +102,8 @@ class RewardFunction:
             lacking.append("reward_model or ground_truth")
         wants_answer = "answer" in self._parameters.required
         if self._convention is conventions.VERIFIERS and wants_answer and "answer" not in columns:
+            lacking.append("answer")
+        if "answers" in self._parameters.required and {"answer", "answers"}.isdisjoint(columns):
             lacking.append("answer")
         return lacking
 
@@ -134,6 +137,8 @@ class Rewards:
                 "weight, as in {'my_rewards:correct': 1, 'my_rewards:brief': 0.2}"
             )
         self.functions = [RewardFunction(name) for name in weights]
+        self.may_pass_over = all(function.is_for_trl for function in self.functions)
+        """Whether an episode to which all functions give None is left out, as TRL does."""
         self._weights = list(weights.values())
         short_names = [name.rpartition(":")[2] for name in weights]
         are_distinct = len(set(short_names)) == len(short_names)

@@ -1,5 +1,7 @@
 """Reward functions in each convention, and some that fail. `SEEN` has what they were given."""
 
+import time
+
 from tiny_models import Doors
 
 SEEN = []
@@ -64,6 +66,11 @@ def needs_a_column(completions, solution):
 
 def only_one(completions):
     return [1]
+
+
+def slowly_and_not_for_x(completions):
+    time.sleep(0.2 * len(completions))
+    return [None if completion == "x" else 1 for completion in completions]
 
 
 def always_one(answer, problem):

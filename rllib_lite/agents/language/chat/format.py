@@ -16,6 +16,8 @@ from rllib_lite.agents.language.tools.tool_call import Parsed, ToolCall
 from rllib_lite.envs.text.messages import REASONING_KEYS, Message
 from rllib_lite.errors import InputError
 
+_UNKNOWN_TOOL = "unknown"
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -76,10 +78,14 @@ class ChatFormat:
         It begins with the token that ends the answer. None if the template hides earlier answers.
         """
         names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
-        if names and isinstance(self.tool_form, TemplateForm):
+        # A malformed call has its result too, which says so.
+        names = names or [result.get("name") or _UNKNOWN_TOOL for result in results]
+        if isinstance(self.tool_form, TemplateForm):
             *others, last = names
             trial = probes.calling([*((name, {}) for name in others), (last, probes.ARGUMENTS)])
-            for ours, theirs in zip(trial["tool_calls"], answer["tool_calls"], strict=True):
+            for ours, theirs in zip(
+                trial["tool_calls"], answer.get("tool_calls", ()), strict=False
+            ):
                 ours["id"] = theirs.get("id", ours["id"])
             with contextlib.suppress(InputError):
                 return self._text_after(probes.LAST_VALUE, trial, results)
@@ -111,6 +117,7 @@ class ChatFormat:
         # Even where the template knows of no thoughts, a call that is only thought of is not made.
         before, tag, after = content.rpartition(CLOSE_TAG)
         prose, calls = self.tool_form.read(after, tools)
+        calls = [call if call and call.is_text else None for call in calls]
         if calls and all(calls):
             content = (before + tag + prose).strip()
         return Reply(text, thoughts, content, calls)
@@ -187,5 +194,6 @@ def _linked_to_calls(results: Sequence[Message], calls: Sequence[Message]) -> li
     linked = []
     for position, result in enumerate(results):
         call = by_id.get(result.get("tool_call_id"), calls[min(position, len(calls) - 1)])
-        linked.append({"name": call["function"]["name"]} | result | {"tool_call_id": call["id"]})
+        name = result.get("name") or call["function"]["name"]
+        linked.append(result | {"name": name, "tool_call_id": call["id"]})
     return linked

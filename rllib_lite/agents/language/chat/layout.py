@@ -72,7 +72,7 @@ class AnswerLayout:
         self.think_open, self.think_close = self._markup_of_thoughts()
         """What stands before and after the thoughts. Empty if the template knows of none."""
         prefill = self._after_question.prefill
-        self._is_turned_off = bool(prefill) and not self.is_thinking(prefill)
+        self.is_turned_off = bool(prefill) and not self.is_thinking(prefill)
         """Whether the prompt writes empty thoughts, so that the model answers at once."""
 
     @property
@@ -111,15 +111,18 @@ class AnswerLayout:
             if not has_key and content.lstrip().startswith(OPEN_TAG):
                 return message
             thoughts, content = split_at_tags(content)
-        if thoughts and not has_key and not self._is_turned_off:
+        if thoughts and not has_key and not self.is_turned_off:
             content = self.think_open + thoughts + self.think_close + content
         return message | {"content": content, "reasoning_content": thoughts}
 
     def write(self, message: Message, *, after_results: bool = False) -> WrittenAnswer:
         """The text with which a model would give `message` when it is prompted for an answer.
 
-        That is what the template writes for it, unless the template drops thoughts that the model
-        has to sample, or writes a finished answer with another beginning than its prompt has.
+        That is what the template writes for it, but in three cases:
+
+        - It drops the thoughts of a finished answer, as DeepSeek R1's does. They are put back.
+        - Its prompt opens `<think>`, and the message has no thoughts. They are closed at once.
+        - Its prompt has empty thoughts, and the message has real ones, which take their place.
         """
         place = self._after_results if after_results else self._after_question
         end = self._chat.end_of_calls if "tool_calls" in message else self._chat.end
@@ -137,7 +140,7 @@ class AnswerLayout:
             )
             turn = self._without_end(place.turn(without), end)
             rest = self._without_empty_thoughts(turn)
-            if thoughts and not self._is_turned_off:
+            if thoughts and not self.is_turned_off:
                 turn = self.think_open + thoughts + self.think_close + rest
             elif not turn.startswith(place.prefill):
                 closing = self.think_close.lstrip() if self.is_thinking(place.prefill) else ""

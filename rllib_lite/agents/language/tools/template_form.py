@@ -56,7 +56,7 @@ class TemplateForm:
                 text, self.response_template, prefix="", tools=list(tools)
             )
         except (ValueError, KeyError, RecursionError):
-            return text, [None]
+            return text, self._read_each(text, tools)
         calls = _calls_in(message.get("tool_calls", []))
         starts = [text.index(markup) for markup in self.beginnings if markup in text]
         for call in filter(None, calls):
@@ -66,6 +66,14 @@ class TemplateForm:
             return text, [None] if is_begun else []
         prose = text[: min(starts, default=0)].strip()
         return "" if self.chat.begins_with_a_control_token(prose) else prose, calls
+
+    def _read_each(self, text: str, tools: Schemas) -> Parsed:
+        """The calls of an answer with a malformed one, over which the parser gives up on all."""
+        marker = self.beginnings[-1] if self.beginnings else None
+        pieces = text.split(marker)[1:] if marker else []
+        if not marker or len(pieces) < 2:
+            return [None]
+        return [call for piece in pieces for call in self.read(marker + piece, tools)[1]]
 
 
 def _calls_in(found: object) -> Parsed:
@@ -136,7 +144,7 @@ def _json_with_the_name(trial: str, marker: str) -> Field | None:
     if "{" not in trial.rpartition(probes.TOOL)[0]:
         return None
     # Without a marker, an answer that is other JSON is no call.
-    bare = r'^\s*(?:<[^<>]*>)?\s*(?=[\[{].*"name")'
+    bare = r'^\s*(?:<[^<>]*>)?\s*(?=[\[{])(?=.*"name")(?=.*"(?:parameters|arguments)")'
     return {
         "open_pattern": marker or bare,
         "close_pattern": _end_of_brackets(trial, marker),

@@ -17,6 +17,12 @@ class ToolCall:
     positional: tuple[Any, ...] = ()
     """Arguments that were given without a name, and for which none could be found."""
 
+    @property
+    def is_text(self) -> bool:
+        """Whether it can be tokenised again. An escape in JSON may give half of a character."""
+        written = json.dumps(self.as_json(), ensure_ascii=False)
+        return written.encode(errors="replace").decode() == written
+
     def as_json(self) -> dict[str, Any]:
         """As an entry of a message's `tool_calls`."""
         return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
