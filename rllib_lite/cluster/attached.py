@@ -11,6 +11,8 @@ from rllib_lite.errors import ClusterError, InputError
 from rllib_lite.user_code.modules import Code, pack
 
 _KNOCK_SECONDS = 5
+_CLIENT_SERVER_FAILED = "Starting Ray client server failed"
+"""A head starts a process for each client. Now and then that fails, and the next one works."""
 
 
 class AttachedRay:
@@ -31,7 +33,8 @@ class AttachedRay:
         except Exception as error:
             self.release()
             # At first the address is the likely fault. Later it is the cluster, which may return.
-            kind = ClusterError if self._was_connected else InputError
+            may_pass = self._was_connected or _CLIENT_SERVER_FAILED in str(error)
+            kind = ClusterError if may_pass else InputError
             raise kind(
                 f"cannot attach to Ray at {self._address}: {str(error).strip()}. Check "
                 "cluster.address, that the cluster is up, and its RAY_AUTH_TOKEN if it has one"

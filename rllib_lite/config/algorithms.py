@@ -43,6 +43,7 @@ class ModelKind(NamedTuple):
 
     width: int
     """Of the widest hidden layer."""
+    activation: str
     has_cnn: bool
     is_users: bool
 
@@ -196,7 +197,9 @@ class PPOSettings(AlgorithmSettings):
         if model.has_cnn or model.is_users:
             return dict(_CAUTIOUS_PPO)
         # Adam moves every weight about equally far, so a wider layer's output moves further.
-        return {"learning_rate": 2e-3 * min(64 / model.width, 1)}
+        # So does that of ReLU, which has no bound.
+        most = 0.25 if model.activation == "relu" else 1
+        return {"learning_rate": 2e-3 * min(64 / model.width, most)}
 
     def scheduled_values(self, iteration: int, iterations: int) -> dict[str, float]:
         schedules = {

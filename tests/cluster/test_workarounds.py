@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from rllib_lite.cluster import attached
+from rllib_lite.errors import ClusterError
+
 SCRIPT = """
 import json, os, signal, time
 import ray  # Before us, so that it has read its switches already.
@@ -64,3 +67,12 @@ def test_the_switch_for_uv_is_still_there_and_is_put_back(facts):
 
 def test_a_lost_worker_prints_no_page(ended):
     assert (ended.stderr, len(ended.stdout.splitlines())) == ("", 1)
+
+
+def test_a_client_server_that_fails_to_start_is_worth_another_try(monkeypatch):
+    def init(*arguments, **options):
+        raise ConnectionAbortedError("RuntimeError: Starting Ray client server failed. See ...")
+
+    monkeypatch.setattr(attached, "init", init)
+    with pytest.raises(ClusterError):
+        attached.AttachedRay("auto").connect()

@@ -22,6 +22,7 @@ def cartpole(*overrides):
     [
         ([], 2e-3),
         (["model.hidden=[256, 256]"], 5e-4),
+        (["model.activation=relu"], 5e-4),
         (["model.hidden=[256, 256]", "algorithm.learning_rate=0.002"], 2e-3),
     ],
 )

@@ -86,7 +86,7 @@ class ControlAgent:
         space = traits.observation_space
         leaves = SpaceTree(space).leaves if space is not None else ()
         has_cnn = bool(model.channels) and any(has_image_shape(leaf.space) for leaf in leaves)
-        kind = ModelKind(max(model.hidden, default=1), has_cnn, is_users=bool(model.id))
+        kind = ModelKind(max(model.hidden, default=1), model.activation, has_cnn, bool(model.id))
         of_algorithm = self._config.algorithm.defaults_for(kind)
         defaults = {f"algorithm.{name}": value for name, value in of_algorithm.items()}
         if model.id:  # It may read its inputs in their own units.
