@@ -69,6 +69,7 @@ def test_a_released_run_continues_under_its_command_in_its_folder(tmp_path, monk
         "status": "interrupted",
         "run_dir": str(folder),
         "eval_info": {},
+        "failed_episodes": 0,
         "held_out_loss": None,
         "columns": {},
         "compared_with": {},

@@ -72,6 +72,7 @@ def test_a_failed_run_exits_1_with_the_users_traceback_alone(tmp_path, prefect):
     assert "ZeroDivisionError: the market is closed" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar(tmp_path, prefect):
     screen, device = pty.openpty()
     command = [*COMMAND, "train", "cartpole-ppo", *SMALL, *IN_PROCESS, "--run-dir", tmp_path]

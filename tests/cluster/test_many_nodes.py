@@ -49,6 +49,7 @@ def test_local_ranks_go_by_node_and_a_run_leaves_the_cluster_up(nodes, tmp_path,
     assert json.loads(places) == [list("012"), list("010"), list("221"), list("221")]
 
 
+@pytest.mark.slow
 def test_an_address_where_nothing_listens_is_bad_input(tmp_path, prefect):
     address = f"127.0.0.1:{free_port()}"
     done = cli("train", *TWO, f"cluster.address={address}", "--run-dir", tmp_path, env=prefect)

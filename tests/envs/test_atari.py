@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from below_flow import train, train_to
 from runs import IN_PROCESS
 
@@ -29,6 +30,7 @@ def test_evaluation_plays_whole_games_unclipped():
     assert game(factory.for_evaluation.make())[0] >= 5
 
 
+@pytest.mark.slow
 def test_pong_resumes_exactly(tmp_path, caplog):
     short = ("iterations=2", "rollout.envs=2", "rollout.steps=8", "algorithm.epochs=1")
     quick = ("evaluation.final_episodes=1", "evaluation.max_episode_steps=2")

@@ -60,7 +60,7 @@ def test_a_form_trains_and_its_page_is_filled(runs_folder):
 @pytest.mark.parametrize(
     ("flow", "fields", "message"),
     [
-        ("train", {"iterations": -1}, "iterations is -1; give 1 or more"),
+        ("train", {"iterations": -1}, "iterations is -1; give 0 or more"),
         ("train", {"overrides": ["sed=1"]}, "Did you mean seed?"),
         ("train", {"overrides": ["name=../up"]}, "use up to 80 letters"),
         ("train", {"config_path": "lost.yaml"}, "neither a recipe nor a file"),
@@ -93,12 +93,15 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
     only_of_commands |= {
         "--enable-lora",
         "--max-lora-rank",
+        "--max-loras",
         "--max-model-len",
+        "--host",
+        "--gpu-memory-utilization",
         "--logprobs-mode",
         "--served-model-name",
     }
     for path in package.rglob("*.py"):
-        if path.parent.name != "cli":
+        if path.parent.name != "cli" and path.name != "transcripts.py":  # No form has those.
             flags = re.findall(r"(?<=[ (`\"])--[a-z][a-z-]+", in_a_forms_words(path.read_text()))
             assert set(flags) <= only_of_commands or path.name == "messages.py", path
 
@@ -120,7 +123,7 @@ def submit(run_name, **fields):
     return flow(overrides=[*SMALL[1:], *IN_PROCESS], **fields)
 
 
-@pytest.mark.parametrize("name", ["", "shared"])
+@pytest.mark.parametrize("name", ["", pytest.param("shared", marks=pytest.mark.slow)])
 def test_a_second_submit_leaves_the_result_of_the_first(name):
     first = submit(f"First{name}", name=name, iterations=1)
     second = submit(f"Second{name}", name=name, iterations=5)

@@ -29,6 +29,7 @@ def test_ray_workers_reach_the_same_weights_and_the_callers_ray_is_left_as_it_wa
     eventually(lambda: ray.available_resources().get("CPU") == 8)
 
 
+@pytest.mark.slow
 def test_uneven_collectors_make_one_batch_with_a_users_recurrent_model(tmp_path):
     model = ("model.id=custom_models:Remembering", "model.kwargs.cells=128")
     one_update = ("algorithm.epochs=1", "algorithm.minibatch_size=999")

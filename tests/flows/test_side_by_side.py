@@ -56,6 +56,7 @@ def test_ctrl_c_reaches_every_member():
     assert stopped == [1, 1]
 
 
+@pytest.mark.slow
 def test_members_overlap_and_end_as_they_would_alone(tmp_path, prefect, ray_cluster, digest):
     members = sweep(small(), {}, [0, 1], tmp_path / "sweep", parallel=2)["members"]
     alone = [digest, train(small("seed=1"), tmp_path / "alone")["weights_digest"]]

@@ -55,6 +55,7 @@ def test_a_sweep_goes_past_a_failure_and_redoes_nothing(tmp_path, prefect):
     assert [(len(one.returns), len(one.repeats)) for one in settings] == [(2, 1), (2, 0)]
 
 
+@pytest.mark.slow
 def test_sweeps_with_no_name_share_members_and_keep_their_reports(tmp_path, prefect, monkeypatch):
     monkeypatch.setenv("RLLIB_LITE_RUNS_DIR", str(tmp_path))
 

@@ -126,6 +126,7 @@ def test_killing_a_worker_changes_no_row(tmp_path, trained, ray_cluster, prefect
     assert ids.total() <= 1000 + 2 * 25  # Only the chunks in flight were played again.
 
 
+@pytest.mark.slow
 def test_the_command_numbers_rows_that_have_no_id(tmp_path, trained, prefect):
     (tmp_path / "mine.csv").write_text("Length;Stake\n2;0\n\n3;1,5\n")
     done = cli("evaluate", trained[0], "--problems", tmp_path / "mine.csv", "--json", env=prefect)

@@ -112,6 +112,7 @@ def test_champions(bucket, tmp_path, monkeypatch, prefect):
     )
 
 
+@pytest.mark.slow
 def test_the_commands_and_a_sweep(bucket, prefect):
     config = small("iterations=2", "evaluation.every=null")
     swept = flows.sweep(config, {}, [0, 1], bucket)
