@@ -127,6 +127,9 @@ class Agent(Protocol[PolicyT]):
     def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
         """Refuse another run's weights that cannot play this run's episodes."""
 
+    def code_named_in(self, theirs: Blueprint) -> list[str]:
+        """The user's code that another run's weights play with, each as module:name."""
+
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
         """Refuse a user's rule that cannot play this run's episodes."""
 

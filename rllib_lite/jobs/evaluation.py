@@ -27,7 +27,7 @@ from rllib_lite.pipeline.checks.trial import Trial, look_at_environment
 from rllib_lite.pipeline.datasets import import_problems, warn_of_overlap
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.evaluation import Plan, Scorer
-from rllib_lite.pipeline.verdict.baseline import rule_code, rule_digest, rule_of
+from rllib_lite.pipeline.verdict.baseline import baseline_code, rule_digest, rule_of
 from rllib_lite.pipeline.verdict.ending import sound_weights
 from rllib_lite.pipeline.verdict.judge import Judge, Reference, references_for
 from rllib_lite.problems.data_set import DataSet
@@ -39,6 +39,7 @@ from rllib_lite.storage.places import Location, Place
 from rllib_lite.storage.records import EvaluationSummary, File
 from rllib_lite.storage.retention.pins import checkpoint_choice
 from rllib_lite.storage.state_files import Blueprint, read_blueprint
+from rllib_lite.user_code.modules import Code
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
@@ -69,7 +70,9 @@ class EvaluationJob:
         evaluation = self._scorer.score(self._plan)
         for notice in evaluation.notices.values():
             _log.warning("%s", notice)
-        verdict = self._judge.verdict(self._plan, evaluation, self._references)
+        verdict = self._judge.verdict(
+            self._plan, evaluation, self._references, needs_baseline=False
+        )
         interval = evaluation.return_interval
         return EvaluationSummary(
             iteration=self.iteration,
@@ -166,7 +169,7 @@ def open_evaluation(
             storage,
             trial.factory,
             cluster,
-            code=dependencies.modules | rule_code(config),
+            code=dependencies.modules | _code_of_baseline(config),
             evaluators=evaluators,
         )
         stack.callback(team.release)
@@ -209,6 +212,13 @@ def _references(
         _log.warning("There is no comparison with the baseline: %s", in_brief(error))
         baseline = None
     return references_for(config, within_reach(sound_weights(history, 0), "start"), baseline)
+
+
+def _code_of_baseline(config: Config) -> Code:
+    try:
+        return baseline_code(config)
+    except InputError:  # The comparison with it is left out, with a warning.
+        return {}
 
 
 def _writable(storage: Storage, folder: str) -> Storage:

@@ -27,7 +27,7 @@ from rllib_lite.pipeline.dependencies import (
 from rllib_lite.pipeline.identity import data_digests, request_digest
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
-from rllib_lite.pipeline.verdict.baseline import rule_code
+from rllib_lite.pipeline.verdict.baseline import baseline_digests
 from rllib_lite.pipeline.verdict.pairing import read_scores
 from rllib_lite.problems.lines import is_id
 from rllib_lite.problems.table import ProblemTable
@@ -82,7 +82,7 @@ class _Retraining:
             dependencies = Dependencies.of(config)
         except InputError:  # Training is refused likewise, and the history then says why.
             dependencies = Dependencies({}, {}, [], {})
-        code = digests_of(dependencies.modules | rule_code(config))
+        code = digests_of(dependencies.modules) | baseline_digests(config)
         inputs = request_digest(config, data_digests(config), config.iterations, *code.items())
         left = self._left_to_finish(config)
         if left and left.inputs == inputs and (left.start == self._start() or not left.failed):

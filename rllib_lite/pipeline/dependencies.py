@@ -15,7 +15,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.import_strings import import_callable, is_import_string
 from rllib_lite.machine_cache import recall, remember
 from rllib_lite.pipeline.identity import computing_settings, fingerprint
-from rllib_lite.pipeline.verdict.baseline import rule_code
+from rllib_lite.pipeline.verdict.baseline import baseline_code
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
 from rllib_lite.storage.inputs import read_listing, read_outputs
@@ -172,7 +172,7 @@ def code_for(configs: Iterable[Config]) -> Code:
     for config in configs:
         with contextlib.suppress(InputError):
             paths = named_paths(config)
-            modules |= _code_in(config, paths)[0] | rule_code(config)
+            modules |= _code_in(config, paths)[0] | baseline_code(config)
     return modules
 
 

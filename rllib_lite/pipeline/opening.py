@@ -23,7 +23,7 @@ from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.steering import steering_after
 from rllib_lite.pipeline.stopping import has_iterations_left
-from rllib_lite.pipeline.verdict.baseline import check_baseline, kept_baseline, rule_code
+from rllib_lite.pipeline.verdict.baseline import baseline_code, check_baseline, kept_baseline
 from rllib_lite.storage import Storage, layout, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.inputs import read_listing, read_outputs, record_output, write_listing
@@ -97,7 +97,7 @@ def open_run(
             storage,
             trial.factory,
             cluster,
-            code=dependencies.modules | rule_code(config),
+            code=dependencies.modules | baseline_code(config),
             watched=dependencies.paths,
             apart=apart,
         )

@@ -74,3 +74,9 @@ def test_spoiling_episodes_gains_nothing():
 def test_sentences(interval, result, sentence):
     compared = {"score": 0, "difference_interval": interval, "result": result}
     assert verdict_sentence({"baseline": compared}) == sentence
+
+
+def test_never_reaching_a_figure_is_worse_than_always_reaching_it():
+    minutes = np.full(10, 8.0)
+    never = np.full(10, np.nan)
+    assert compare_scores(minutes, never, "info.minutes", True)["result"] == "better"

@@ -1,6 +1,8 @@
 """A run ends by comparing its policy with the start, random actions and the user's baseline."""
 
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from below_flow import evaluate, retrain, train
@@ -56,13 +58,41 @@ def test_a_reference_plays_once_unless_its_results_are_damaged(tmp_path):
         return Pay.resets - before
 
     compared = train(pay(baseline="three"), tmp_path)["compared_with"]
-    assert resets_in(lambda: evaluate(tmp_path)) == 100
+    assert resets_in(lambda: evaluate(tmp_path)) == 100 + 5  # The rule is checked.
     next(tmp_path.glob("evaluations/random-*")).write_bytes(b"PAR1")
-    assert resets_in(lambda: evaluate(tmp_path)) == 200
+    assert resets_in(lambda: evaluate(tmp_path)) == 200 + 5
     assert evaluate(tmp_path)["compared_with"] == compared
-    played = {path: path.stat().st_mtime_ns for path in tmp_path.glob("evaluations/[rsb]*")}
+    played = {path: path.stat().st_mtime_ns for path in tmp_path.glob("evaluations/[rs]*")}
     train(pay("iterations=5", baseline="three"), tmp_path)
-    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("evaluations/[rsb]*")} == played
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("evaluations/[rs]*")} == played
+
+
+def test_a_rule_that_reads_a_file_is_judged_by_what_that_holds_now(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("from_a_file.py").write_text(
+        "from pathlib import Path\ndef rule(obs): return int(Path('action').read_text())"
+    )
+    results = []
+    Path("action").write_text("3")
+    train(pay("evaluation.baseline=from_a_file:rule"), "run")
+    for action in ("3", "4", "no number"):
+        Path("action").write_text(action)
+        results.append(evaluate("run")["compared_with"].get("baseline", {}).get("result"))
+    assert results == ["better", "unclear", None]
+    assert "There is no comparison with `baseline`" in caplog.text
+
+
+def test_a_baseline_whose_model_is_gone_is_refused_before_training(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "gone.py").write_text("from custom_models import *")
+    scored_once = (*QUICK, "iterations=0", "evaluation.final_episodes=1")
+    train(config_for("CartPole-v1", *scored_once, "model.id=gone:Shortcut"), tmp_path / "other")
+    (tmp_path / "gone.py").unlink()
+    monkeypatch.delitem(sys.modules, "gone")
+    config = config_for("CartPole-v1", *QUICK, f"evaluation.baseline={tmp_path / 'other'}")
+    with pytest.raises(InputError, match=r"baseline is .*other, which cannot play here"):
+        train(config, tmp_path / "run")
 
 
 def test_another_baseline_judges_a_finished_run_again(tmp_path):

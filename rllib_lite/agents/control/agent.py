@@ -113,6 +113,10 @@ class ControlAgent:
         if theirs["action_mask"] and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
 
+    def code_named_in(self, theirs: Blueprint) -> list[str]:
+        model_id = theirs.get("model", {}).get("id")
+        return [model_id] if model_id else []
+
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
         try_rule(rule, factory, problem)
 

@@ -121,6 +121,15 @@ class LanguageAgent:
     def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
         if "language" not in theirs:
             raise StartingWeightsError("they are no language model's. Give a run of this kind")
+        model = theirs["language"]["model"]
+        if Path(model).name != Path(self._language.model).name:
+            try:
+                find_model(model)
+            except InputError:
+                raise StartingWeightsError(f"its base model, {model}, cannot be found") from None
+
+    def code_named_in(self, theirs: Blueprint) -> list[str]:
+        return list(theirs.get("language", {}).get("tools", ()))
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
         raise InputError(
@@ -154,7 +163,10 @@ class LanguageAgent:
         from rllib_lite.agents.language.policy import speaker_for
 
         collectors = self._config.rollout.workers
-        policy = speaker_for(self._as_stored(state), state.blueprint, device, collectors)
+        # Another run's weights play by this run's rules, or the returns would not compare.
+        rules = self._language.model_dump(include={"max_turns", "unreadable_penalty"})
+        settings = self._as_stored(state).model_copy(update=rules)
+        policy = speaker_for(settings, state.blueprint, device, collectors)
         policy.load_state_dict(state.weights)
         return policy
 

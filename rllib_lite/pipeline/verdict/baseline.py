@@ -26,10 +26,35 @@ def rule_of(config: Config) -> Rule | None:
     return Rule.named(name) if name and is_import_string(name) else None
 
 
-def rule_code(config: Config) -> Code:
-    """The modules that a worker needs to call the baseline, if that is a function."""
+def baseline_code(config: Config) -> Code:
+    """The user's modules that a worker needs to play the baseline."""
     name = config.evaluation.baseline
-    return code_of([name.partition(":")[0]]) if name and is_import_string(name) else {}
+    if not name:
+        return {}
+    if is_import_string(name):
+        return code_of([name.partition(":")[0]])
+    if not place(name).exists():
+        return {}
+    storage, weights = weights_at(place(name))
+    named = agent_for(config).code_named_in(read_blueprint(storage.fetch(weights)))
+    try:
+        for import_string in named:
+            import_callable(import_string, "its config")
+    except InputError as error:
+        raise InputError(f"{SETTING} is {name}, which cannot play here: {error}") from None
+    return code_of([import_string.partition(":")[0] for import_string in named])
+
+
+def baseline_digests(config: Config) -> dict[str, str]:
+    """Of the baseline's code and weights. One that cannot be used is refused in training."""
+    name = config.evaluation.baseline
+    try:
+        digests = digests_of(baseline_code(config))
+        if name and not is_import_string(name):
+            digests[SETTING] = weights_at(place(name))[1].digest
+    except InputError:
+        return {}
+    return digests
 
 
 def rule_digest(config: Config) -> str:
@@ -38,7 +63,7 @@ def rule_digest(config: Config) -> str:
     definitions = Definitions()
     if name.startswith("__main__:") and is_in_a_notebook():
         definitions.add(name, import_callable(name, SETTING))
-    return fingerprint(name, digests_of(rule_code(config)), definitions.digests)
+    return fingerprint(name, digests_of(baseline_code(config)), definitions.digests)
 
 
 def check_baseline(config: Config, traits: Traits, kept: Baseline | None = None) -> None:
@@ -65,6 +90,7 @@ def check_baseline(config: Config, traits: Traits, kept: Baseline | None = None)
         raise InputError(
             f"{SETTING} is {name}, whose weights cannot play this run's episodes: {error.reason}"
         ) from None
+    baseline_code(config)  # Refuses a model whose code is not there.
 
 
 def kept_baseline(storage: Storage, config: Config, kept: Baseline | None) -> Baseline | None:
@@ -77,7 +103,7 @@ def kept_baseline(storage: Storage, config: Config, kept: Baseline | None) -> Ba
     if _stands_in(kept, name):
         return kept
     content = starting_weights(place(name))
-    digest = hashlib.sha256(content).hexdigest()
+    digest = fingerprint(hashlib.sha256(content).hexdigest(), digests_of(baseline_code(config)))
     if kept and kept.digest == digest and kept.weights and not storage.damage(kept.weights):
         return kept.model_copy(update={"name": name})
     weights = storage.write(baseline_weights_name(digest), content)

@@ -21,6 +21,7 @@ from rllib_lite.storage.layout import reference_name
 from rllib_lite.storage.records import Baseline, Compared, Evaluation, File, Verdict
 
 _log = logging.getLogger(__name__)
+_EPISODES_CHECKED = 5
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,18 @@ class Judge:
             user_files,
         )
 
-    def verdict(self, plan: Plan, ours: Evaluation, references: dict[str, Reference]) -> Verdict:
-        """How `ours`, the evaluation that played `plan`, compares with each reference."""
+    def verdict(
+        self,
+        plan: Plan,
+        ours: Evaluation,
+        references: dict[str, Reference],
+        *,
+        needs_baseline: bool = True,
+    ) -> Verdict:
+        """How `ours`, the evaluation that played `plan`, compares with each reference.
+
+        One that cannot play is left out with a warning, unless it is a baseline that is needed.
+        """
         figure = self.figure_of(ours)
         compared_with = {}
         results = {}
@@ -79,8 +90,11 @@ class Judge:
             try:
                 results[name] = self.results_of(name, reference, plan)
             except (EnvError, InputError) as error:
-                if name == "baseline":
-                    raise
+                if name == "baseline" and needs_baseline:
+                    raise type(error)(
+                        f"{error}\nThe training is done. Correct evaluation.baseline or leave it "
+                        "out, and the same command finishes the run"
+                    ) from None
                 # The environment need not bear actions that no trained policy takes.
                 _log.warning("There is no comparison with `%s`: %s", name, in_brief(error))
                 continue
@@ -109,7 +123,7 @@ class Judge:
             results=self._results_name(name, reference, like),
         )
         stored = self._stored(plan.results)
-        if stored:
+        if stored and self._still_holds(name, reference, plan, stored):
             return stored
         try:
             return self._scorer.score(plan).results
@@ -119,6 +133,17 @@ class Judge:
     def keep(self, name: str, reference: Reference, plan: Plan, results: File) -> None:
         """Take `results`, which `plan` gave, as those of `reference`."""
         self._storage.write(self._results_name(name, reference, plan), self._storage.read(results))
+
+    def _still_holds(self, name: str, reference: Reference, plan: Plan, stored: File) -> bool:
+        """A rule may read files that we know nothing of, so it plays a few episodes again."""
+        if not isinstance(reference.stand_in, Rule):
+            return True
+        if len(plan.numbers) <= _EPISODES_CHECKED:
+            return False
+        few = dataclasses.replace(plan, numbers=plan.numbers[:_EPISODES_CHECKED])
+        few = dataclasses.replace(few, results=self._results_name(name, reference, few))
+        again = self.scores(self._scorer.score(few).results, "return")
+        return np.array_equal(again, self.scores(stored, "return")[:_EPISODES_CHECKED])
 
     def _results_name(self, name: str, reference: Reference, like: Plan) -> str:
         problems = self._scorer.problems

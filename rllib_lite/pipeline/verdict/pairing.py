@@ -51,12 +51,13 @@ def paired(
 
     An episode that ours left without a score gets the worst that either had, or else a policy
     would gain by spoiling the episodes that it is bad at. One in which theirs has no return is left
-    out. Another figure may come only with success, so lacking it is the worst on either side.
+    out. Another figure may come only with success, so lacking it is worse than any, on either side.
     """
     worst = np.nanmin([ours, theirs])
-    ours = np.where(np.isnan(ours), worst, ours)
     if figure != "return":
+        worst -= (np.nanmax([ours, theirs]) - worst) or abs(worst) or 1
         theirs = np.where(np.isnan(theirs), worst, theirs)
+    ours = np.where(np.isnan(ours), worst, ours)
     counts = ~np.isnan(theirs)
     return ours[counts], theirs[counts]
 
