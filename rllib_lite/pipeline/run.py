@@ -80,7 +80,7 @@ class Run:
         self.listeners: list[Callable[[Metrics], None]] = []
         """Each is told of every iteration that counts."""
         self._loggers = loggers
-        self._said: set[str] = set()
+        self._said: Notices = {}
         self._setbacks = (-1, 0)
         """The furthest iteration at which damage was met, and how often it was met since."""
 
@@ -196,9 +196,10 @@ class Run:
         )
 
     def say(self, notices: Notices) -> None:
-        for subject in notices.keys() - self._said:
-            _log.warning("%s", redacted(notices[subject]))
-        self._said.update(notices)
+        for subject, notice in notices.items():
+            if subject not in self._said:
+                _log.warning("%s", redacted(notice))
+                self._said[subject] = notice
 
     def _say_of(self, evaluation: Evaluation) -> None:
         self.say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
@@ -228,7 +229,8 @@ class Run:
             self.store.set_status("finished", reason=reason)
             return
         for notice in evaluation.notices.values():
-            _log.warning("%s", notice)
+            if notice not in self._said.values():  # An earlier evaluation may have had the same.
+                _log.warning("%s", notice)
         settings = self.config.evaluation
         unscored = why_unscored(evaluation, settings)
         if unscored and not self.progress.best_under(settings.yardstick):
