@@ -51,6 +51,7 @@ KINDS = {
             original_max_position_embeddings=64,
             rope_parameters={
                 "rope_type": "longrope",
+                "factor": 8.0,
                 "short_factor": [1.0] * 4,
                 "long_factor": [8.0] * 4,
             },
