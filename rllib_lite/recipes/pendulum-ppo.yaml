@@ -8,7 +8,7 @@ rollout:
 model:
   normalize_observations: true
 algorithm:
-  gamma: 0.98
+  gamma: 0.97
   gae_lambda: 0.9
   epochs: 10
   minibatch_size: 100

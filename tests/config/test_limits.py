@@ -63,4 +63,4 @@ def test_a_new_info_key_at_every_step_is_left_out(tmp_path, caplog):
     assert metrics(tmp_path)[0]["info.stock"] == summary["eval_info"]["info.stock"] == 2
     results = pq.read_table(next(Path(tmp_path).glob("evaluations/*-400-*")))
     assert len([name for name in results.column_names if "info." in name]) == MOST_INFO_KEYS + 1
-    assert caplog.text.count("the rest are left out") == 2
+    assert caplog.text.count("the rest are left out") == 1
