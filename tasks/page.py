@@ -27,7 +27,8 @@ from rllib_lite.storage.history import History
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
-_FIRST_REDRAW_SECONDS, _LONGEST_REDRAW_SECONDS = 60, 600
+_FIRST_REDRAW_SECONDS = 60
+_LONGEST_REDRAW_SECONDS = 600
 _PATIENCE_SECONDS = 5
 """How long the end of a flow run waits for a server that is away."""
 
@@ -36,16 +37,19 @@ class _Page:
     """Keeps one artifact for each key."""
 
     def __init__(self, client: SyncPrefectClient) -> None:
-        self._client, self._flow_run = client, UUID(flow_run.id)
-        ours = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run]))
-        self._ids = {found.key: found.id for found in client.read_artifacts(artifact_filter=ours)}
+        self._client = client
+        self._flow_run = UUID(flow_run.id)
+        of_this_run = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run]))
+        existing = client.read_artifacts(artifact_filter=of_this_run)
+        self._ids = {artifact.key: artifact.id for artifact in existing}
 
     def show(self, contents: Mapping[str, Any]) -> None:
         """A number is a progress bar, a list a table, and text is Markdown."""
         for key, data in contents.items():
             kind = "markdown" if isinstance(data, str) else "progress"
             if isinstance(data, list):
-                kind, data = "table", json.dumps(data)
+                kind = "table"
+                data = json.dumps(data)
             fields = {"data": data, "description": artifacts.describe(key, data)}
             if key in self._ids:
                 self._client.update_artifact(self._ids[key], ArtifactUpdate(**fields))
@@ -88,11 +92,14 @@ class _IterationLines:
     """Logs the first iteration and the last, and others at pauses that grow with the run."""
 
     def __init__(self, total: int) -> None:
-        self._logger, self._pace, self._total = get_run_logger(), Pace(total), total
+        self._logger = get_run_logger()
+        self._pace = Pace(total)
+        self._total = total
         self._begun = self._due = time.monotonic()
 
     def __call__(self, metrics: Mapping[str, Any]) -> None:
-        text, now = self._pace.describe(metrics, in_all=True), time.monotonic()
+        text = self._pace.describe(metrics, in_all=True)
+        now = time.monotonic()
         if now >= self._due or metrics["iteration"] == self._total:
             self._logger.info("iteration %s", text)
             self._due = now + min(max((now - self._begun) / 20, _PROGRESS_SECONDS), 60)
@@ -101,7 +108,8 @@ class _IterationLines:
 @contextlib.contextmanager
 def run_page(run: Run) -> Iterator[None]:
     """Keep the page up with `run`, and complete it however the run ends."""
-    over, last = threading.Event(), dict[str, Any]()
+    over = threading.Event()
+    last: dict[str, Any] = {}
 
     under_way = artifacts.summary_under_way(run.config.name, run.storage.root)
     run.listeners.append(_IterationLines(run.requested.iterations))
@@ -113,18 +121,22 @@ def run_page(run: Run) -> Iterator[None]:
         pause = _FIRST_REDRAW_SECONDS
         redraw_at = time.monotonic() + pause
         page.belongs_to(run)
-        page.show((shown := progress()) | {"summary": under_way})
+        shown = progress()
+        page.show(shown | {"summary": under_way})
         while not over.wait(_PROGRESS_SECONDS):
             with contextlib.suppress(Exception):  # The server may well be back for the end.
-                if (now := progress()) != shown:
-                    page.show(shown := now)
+                current = progress()
+                if current != shown:
+                    shown = current
+                    page.show(shown)
                     if time.monotonic() > redraw_at:
                         pause = min(2 * pause, _LONGEST_REDRAW_SECONDS)
                         redraw_at = time.monotonic() + pause
                         page.show(_drawn_apart(run))
         page.show(progress() | last)
 
-    thread, interrupted = _in_background(follow), False
+    thread = _in_background(follow)
+    interrupted = False
     try:
         yield
     except BaseException as error:

@@ -50,6 +50,7 @@ def reported(result: R) -> R:
     """
     if result.key:
         get_run_logger().info("Cache key %s: %s", result.key, "hit" if result.cached else "miss")
-    if result.cached and (transaction := get_transaction()):
+    transaction = get_transaction()
+    if result.cached and transaction:
         transaction.state = TransactionState.COMMITTED
     return result

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, FiniteFloat, JsonValue, field_validator, model_validator
 
 from rllib_lite.config.algorithms import AlgorithmSettings, PPOSettings
+from rllib_lite.config.defaults import DEFAULT_GROUP_SIZE, DEFAULT_GROUPS
 from rllib_lite.config.kinds import Operating, Steering
 from rllib_lite.config.section import Section, Texts
 from rllib_lite.import_strings import is_import_string
@@ -15,8 +16,6 @@ _TEMPLATE_CALL = {"messages", "conversation", "tools", "tokenize", "chat_templat
 _PROMPTS = "rllib_lite.envs.text.prompts:Prompts"
 _LORA_LEARNING_RATE = 3e-4
 _FULL_LEARNING_RATE = 1e-5
-_GROUPS = 8
-_GROUP_SIZE = 8
 
 
 class CallsConfig(Section):
@@ -155,8 +154,8 @@ def with_language_defaults(
     if has_problems:
         set_default("env", "id", _PROMPTS)
     set_default("evaluation", "episodes", None)
-    groups = value("rollout", "groups", _GROUPS)
-    group_size = value("rollout", "group_size", _GROUP_SIZE)
+    groups = value("rollout", "groups", DEFAULT_GROUPS)
+    group_size = value("rollout", "group_size", DEFAULT_GROUP_SIZE)
     if isinstance(groups, int) and isinstance(group_size, int) and min(groups, group_size) > 0:
         set_default("rollout", "envs", groups * group_size)
     if given.get("offline"):

@@ -24,7 +24,13 @@ from rllib_lite.config.algorithms import (
     refuse_settings_of_others,
     settings_class,
 )
-from rllib_lite.config.defaults import unset_keys, value_at, with_values
+from rllib_lite.config.defaults import (
+    DEFAULT_GROUP_SIZE,
+    DEFAULT_GROUPS,
+    unset_keys,
+    value_at,
+    with_values,
+)
 from rllib_lite.config.environment import NO_ENVIRONMENT, EnvConfig
 from rllib_lite.config.evaluation import EvaluationConfig, StopConfig
 from rllib_lite.config.filtering import FilterConfig
@@ -50,9 +56,9 @@ class RolloutConfig(Section):
     """Environments stepped side by side, over all collectors together."""
     steps: int = Field(128, ge=1)
     """Steps per environment and iteration, in steps mode."""
-    groups: int = Field(8, ge=1)
+    groups: int = Field(DEFAULT_GROUPS, ge=1)
     """Groups per round, in groups mode."""
-    group_size: int = Field(8, ge=1)
+    group_size: int = Field(DEFAULT_GROUP_SIZE, ge=1)
     """Episodes per group, in groups mode."""
     overlap: bool = False
     """Collect the next batch while this one is trained on, with weights one version behind."""

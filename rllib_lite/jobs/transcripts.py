@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from rllib_lite.agents import agent_for
 from rllib_lite.errors import DamagedFileError, InputError
-from rllib_lite.storage import file_at
+from rllib_lite.storage import file_in
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.records import File
@@ -177,7 +177,7 @@ def _of_evaluations(history: History, only_iteration: int | None) -> Iterator[Tr
             continue
         seen: set[str] = set()  # Evaluations of one checkpoint often play the same episodes.
         for name in names_by_iteration[iteration]:
-            file = file_at(history.storage.root / name)[1].model_copy(update={"path": name})
+            file = file_in(history.storage, name)
             episodes = list(_in_results(history, file, iteration))
             yield from (episode for episode in episodes if json.dumps(episode) not in seen)
             seen.update(map(json.dumps, episodes))

@@ -31,3 +31,9 @@ def file_at(location: Location) -> tuple[Storage, File]:
             return storage, File(path=where.name, digest=digest_of(path), size=path.stat().st_size)
     except OSError as error:
         raise InputError(f"cannot read {where}: {error.strerror}") from None
+
+
+def file_in(storage: Storage, name: str) -> File:
+    """The record of the file `name` in `storage`, made from its bytes and not from the journal."""
+    _, file = file_at(storage.root / name)
+    return file.model_copy(update={"path": name})

@@ -205,9 +205,10 @@ class Workers:
         device, needed = self._config.learner.device, self._gpus
         if not needed or device == "cpu":
             return False
-        if (found := gpu_count()) < needed and device == "cuda":
+        available = gpu_count()
+        if available < needed and device == "cuda":
             raise InputError(
                 f"learner.device is cuda, which needs a GPU for each of {needed} workers, but "
-                f"the cluster has {found}; set learner.device=cpu or use a cluster with GPUs"
+                f"the cluster has {available}; set learner.device=cpu or use a cluster with GPUs"
             )
-        return found >= needed
+        return available >= needed

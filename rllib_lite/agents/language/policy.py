@@ -103,8 +103,8 @@ class LanguagePolicy(nn.Module):
     ) -> None:
         """It is made on the CPU, in the precision that suits `device`. `like` is of its weights."""
         super().__init__()
-        # A checkpoint of version 1 knows its base by the values in float32, and so stays in that.
         self.config = config
+        # A checkpoint of version 1 knows its base by the values in float32, and so stays in that.
         self._is_rounded = like is None or like["rounded"]
         stored_lora = (like or {}).get("lora")
         self._lora = (stored_lora or adapters.lora_of(config)) if config.lora_rank else None

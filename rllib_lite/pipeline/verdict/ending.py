@@ -22,7 +22,7 @@ _CLEAR_FALL = 0.2
 def judge(iteration: int, run: Run, plan: Plan, final: Evaluation) -> Verdict:
     """Compare `final`, the evaluation that played `plan`, with the run's references."""
     history = History(run.storage)
-    referee = Judge(run.config, run.storage, run.scorer, run.user_files)
+    referee = _judge_of(run)
     first_weights = sound_weights(history, 0) if iteration else None
     references = references_for(run.config, first_weights, run.inputs.baseline)
     verdict = referee.verdict(plan, final, references)
@@ -37,7 +37,7 @@ def judge(iteration: int, run: Run, plan: Plan, final: Evaluation) -> Verdict:
 def keep_as_start(run: Run, plan: Plan, evaluation: Evaluation) -> None:
     """If the first weights have played the final evaluation's episodes, do not play them again."""
     if len(plan.numbers) == run.scorer.final_count:
-        referee = Judge(run.config, run.storage, run.scorer, run.user_files)
+        referee = _judge_of(run)
         referee.keep(
             "start", Reference(plan.weights.digest, plan.weights), plan, evaluation.results
         )
@@ -49,6 +49,10 @@ def sound_weights(history: History, iteration: int) -> File | None:
     if not progress or history.storage.damage(progress.checkpoint.weights):
         return None
     return progress.checkpoint.weights
+
+
+def _judge_of(run: Run) -> Judge:
+    return Judge(run.config, run.storage, run.scorer, run.user_files)
 
 
 def _fall_from_best(

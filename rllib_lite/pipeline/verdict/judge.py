@@ -16,7 +16,7 @@ from rllib_lite.pipeline.evaluation import Plan, Scorer
 from rllib_lite.pipeline.identity import fingerprint
 from rllib_lite.pipeline.stopping import why_unscored
 from rllib_lite.pipeline.verdict.pairing import compare_scores, read_scores
-from rllib_lite.storage import Storage, file_at
+from rllib_lite.storage import Storage, file_in
 from rllib_lite.storage.layout import reference_name
 from rllib_lite.storage.records import Baseline, Compared, Evaluation, File, Verdict
 
@@ -157,10 +157,9 @@ class Judge:
         return reference_name(name, key)
 
     def _stored(self, name: str) -> File | None:
-        where = self._storage.root / name
-        if not where.is_file():
+        if not (self._storage.root / name).is_file():
             return None
-        file = file_at(where)[1].model_copy(update={"path": name})
+        file = file_in(self._storage, name)
         try:
             self.scores(file, "return")
         except (pa.ArrowException, OSError):

@@ -22,7 +22,8 @@ class Dialect:
 
     def translate(self, message: Message) -> Message:
         message = dict(message)
-        if not message.get("reasoning_content"):  # Or gpt-oss's writes an empty channel.
+        # Given empty thoughts, gpt-oss's template would write an empty channel for them.
+        if not message.get("reasoning_content"):
             message.pop("reasoning_content", None)
         if self.content_in_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]

@@ -55,7 +55,7 @@ class ChatFormat:
     def taken_in(self, message: Message) -> Message:
         """A message from outside, in our shape. No text but an assistant's has control tokens."""
         if message["role"] == "assistant":
-            return _assistants(message)
+            return _assistant_message(message)
         is_prompt = message["role"] != "tool"
         return {
             key: self.chat.as_text(str(message[key]), is_prompt=is_prompt)
@@ -167,7 +167,7 @@ class ChatFormat:
         return {"role": "assistant", "content": self.chat.as_text(content).strip() or "..."}
 
 
-def _assistants(message: Message) -> Message:
+def _assistant_message(message: Message) -> Message:
     """Only what a template reads of an assistant's message, under the names that we use."""
     taken: Message = {"role": "assistant", "content": message["content"]}
     for key in REASONING_KEYS:

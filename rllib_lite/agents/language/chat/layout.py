@@ -110,7 +110,7 @@ class AnswerLayout:
         if not thoughts and CLOSE_TAG in content:
             if not has_key and content.lstrip().startswith(OPEN_TAG):
                 return message
-            thoughts, content = split_at_tags(content)
+            thoughts, content = _split_at_tags(content)
         if thoughts and not has_key and not self.is_turned_off:
             content = self.think_open + thoughts + self.think_close + content
         return message | {"content": content, "reasoning_content": thoughts}
@@ -131,7 +131,7 @@ class AnswerLayout:
         thoughts = message.get("reasoning_content", "")
         content = message["content"]
         if not thoughts and CLOSE_TAG in content:
-            thoughts, content = split_at_tags(content)
+            thoughts, content = _split_at_tags(content)
         thoughts = thoughts.strip() if self.think_open else ""
         is_shown = bool(thoughts) and thoughts in turn and self.think_close.strip() in turn
         if not is_shown:
@@ -178,7 +178,7 @@ class AnswerLayout:
         return before if has_end else turn.removesuffix(self._chat.closing)
 
 
-def split_at_tags(content: str) -> tuple[str, str]:
+def _split_at_tags(content: str) -> tuple[str, str]:
     """The thoughts and the rest of a text that has `</think>`, with or without `<think>`."""
     thoughts, _, rest = content.partition(CLOSE_TAG)
     return thoughts.lstrip().removeprefix(OPEN_TAG).strip("\n"), rest.lstrip("\n")

@@ -14,9 +14,11 @@ class TokenSequence:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
-    """For each token, whether the model chose it. So do the next two have an entry for each."""
+    """For each token, whether the model chose it."""
     log_probs: list[float] = field(default_factory=list)
+    """For each token. Those of the context have 0."""
     entropies: list[float] = field(default_factory=list)
+    """For each token. Those of the context have 0."""
     allowed: dict[int, Tokens] = field(default_factory=dict)
     """By position, the tokens that sampling was restricted to."""
     rewards: dict[int, float] = field(default_factory=dict)

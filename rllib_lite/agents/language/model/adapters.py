@@ -47,6 +47,10 @@ def with_layers_named(lora: Lora, model: Any) -> Lora:
     """
     if lora.get("target_modules") != _ALL_LINEAR:
         return lora
+    is_mixture = any(name.endswith(".experts") for name, _ in model.named_modules())
+    has_other_inputs = model.config.get_text_config() is not model.config
+    if not (is_mixture or has_other_inputs):
+        return lora
     decoder = set(model.get_decoder().modules())
     head = model.get_output_embeddings()
     linear = {
@@ -54,10 +58,6 @@ def with_layers_named(lora: Lora, model: Any) -> Lora:
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear) and module is not head
     }
-    is_mixture = any(name.endswith(".experts") for name, _ in model.named_modules())
-    has_other_inputs = model.config.get_text_config() is not model.config
-    if not (is_mixture or has_other_inputs):
-        return lora
     names = [
         name
         for name, module in linear.items()
@@ -67,7 +67,7 @@ def with_layers_named(lora: Lora, model: Any) -> Lora:
 
 
 def trains_the_base(lora: Lora) -> bool:
-    """Such an adapter has copies of whole layers, which would be trained in their precision."""
+    """Whether the adapter also trains weights of the base model, which then need float32."""
     return any(lora.get(key) for key in ("modules_to_save", "trainable_token_indices", "bias"))
 
 

@@ -21,7 +21,7 @@ def load_settings(name: str) -> Any:
 
 
 def dtype_on(device: str, config: LanguageConfig) -> torch.dtype:
-    """Of the base model. What is trained stays in float32."""
+    """The precision of the base model's weights. Those that are trained stay in float32."""
     is_half = config.dtype == "bfloat16" or (config.dtype == "auto" and device == "cuda")
     return torch.bfloat16 if is_half and config.lora_rank else torch.float32
 
