@@ -100,6 +100,12 @@ def _left_at_defaults_1(settings: Json) -> list[str]:
         name, _, field = key.rpartition(".")
         if (upgraded[name] if name else upgraded)[field] == default:
             keys.append(key)
+    # The recipe pendulum-ppo set this discount, and now leaves it to the default.
+    is_pendulum = (
+        upgraded.get("name") == "pendulum-ppo" or upgraded["env"].get("id") == "Pendulum-v1"
+    )
+    if is_pendulum and upgraded["algorithm"].get("gamma") == 0.97:
+        keys.append("algorithm.gamma")
     return keys
 
 

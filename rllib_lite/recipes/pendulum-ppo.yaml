@@ -1,4 +1,5 @@
 # PPO on Pendulum, with continuous actions.
+# It relies on the default gamma of 0.98. With 0.97, about one seed in ten learns only in part.
 iterations: 50
 env:
   id: Pendulum-v1
@@ -8,7 +9,6 @@ rollout:
 model:
   normalize_observations: true
 algorithm:
-  gamma: 0.97
   gae_lambda: 0.9
   epochs: 10
   minibatch_size: 100

@@ -22,6 +22,10 @@ from rllib_lite.storage.history import History
 RELEASE = Path(__file__).parents[1] / "samples/792ecfe"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
 AS_SECRETS = ("env.kwargs.api_key=${secret:ENV_KEY}", "model.kwargs.password=${secret:MODEL_KEY}")
+SHORT_PENDULUM = (
+    "iterations=2 rollout.envs=2 rollout.steps=8 model.hidden=[4] rollout.workers=0 "
+    "learner.workers=0 evaluation.every=null evaluation.final_episodes=2"
+)
 OLD_KEY = b"sample-key-of-the"
 
 
@@ -129,3 +133,12 @@ def test_a_language_run_goes_on_with_the_defaults_that_it_began_with():
     assert (config.algorithm.estimator, config.algorithm.gamma) == ("gae", 0.99)
     assert (config.language.max_new_tokens, config.language.unreadable_penalty) == (64, 0.1)
     assert (config.rollout.envs, config.evaluation.holdout) == (8, None)
+
+
+def test_a_run_of_a_recipe_that_has_changed_goes_on_with_the_old_recipe():
+    (folder,) = Path("runs").glob("pendulum-ppo-*")
+    config = load_config("pendulum-ppo", *SHORT_PENDULUM.split())
+    assert config.algorithm.gamma == 0.98
+    summary = train(config)
+    assert (summary["run_dir"], summary["iteration"]) == (str(folder.absolute()), 2)
+    assert History.of(folder).config.algorithm.gamma == 0.97

@@ -96,3 +96,11 @@ def test_a_config_of_the_last_release_keeps_its_defaults(least):
     assert (config.algorithm.estimator, config.algorithm.max_grad_norm) == ("gae", 0.5)
     assert (config.language.max_new_tokens, config.language.unreadable_penalty) == (64, 0.1)
     assert (config.rollout.envs, config.evaluation.holdout) == (8, None)
+
+
+def test_another_language_run_is_a_baseline(least, tmp_path):
+    scored = (*SMALL, "iterations=0", "env.kwargs.reward=graders:sum_of_characters")
+    other = train(least(4, *scored, "language.system_prompt=Be brief."), tmp_path / "other")
+    config = least(4, *scored, f"evaluation.baseline={tmp_path / 'other'}")
+    baseline = train(config, tmp_path / "run")["compared_with"]["baseline"]
+    assert baseline["score"] == pytest.approx(other["eval_return"])

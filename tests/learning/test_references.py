@@ -169,3 +169,12 @@ def test_a_first_candidate_must_beat_the_baseline(tmp_path):
     tick = retrain(pay(baseline="three"), tmp_path)
     assert (tick["event"], tick["verdict"]["against"]) == ("promoted", "baseline")
     assert history_text(Job(tmp_path).summary()).count(", baseline ") == 2
+
+
+def test_a_tick_is_not_skipped_once_the_baseline_has_other_weights(tmp_path):
+    train(pay("iterations=1"), tmp_path / "other")
+    config = pay(f"evaluation.baseline={tmp_path / 'other'}", "iterations=1")
+    retrain(config, tmp_path / "job")
+    assert retrain(config, tmp_path / "job", skip_unchanged=True)["event"] == "skipped"
+    train(pay("iterations=2"), tmp_path / "other")
+    assert retrain(config, tmp_path / "job", skip_unchanged=True)["event"] != "skipped"

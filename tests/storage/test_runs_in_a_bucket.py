@@ -75,6 +75,13 @@ def test_a_stored_run_is_used_in_place(bucket, tmp_path, digest, s3_port):
         assert duckdb.from_arrow(rollouts).sum("len(reward)").fetchall() == [(4 * 96,)]
 
 
+def test_a_run_in_a_bucket_is_a_baseline(bucket):
+    short = ("iterations=1", "evaluation.final_episodes=4")
+    other = train(small(*short, "model.hidden=[8]"), f"{bucket}/other")
+    summary = train(small(*short, f"evaluation.baseline={bucket}/other"), f"{bucket}/run")
+    assert summary["compared_with"]["baseline"]["score"] == pytest.approx(other["eval_return"])
+
+
 def test_damage_in_the_bucket_is_remade_and_a_window_is_read_again(bucket, tmp_path, caplog):
     whole = train(config := off_policy("dqn"), tmp_path / "whole")
     train_to(5, config, bucket)

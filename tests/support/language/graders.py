@@ -73,6 +73,10 @@ def slowly_and_not_for_x(completions):
     return [None if completion == "x" else 1 for completion in completions]
 
 
+def sum_of_characters(answer, problem):
+    return sum(map(ord, answer))
+
+
 def always_one(answer, problem):
     return 1.0
 
