@@ -52,8 +52,6 @@ def network(recipe: str, device: str) -> None:
     config = load_config(recipe, "rollout.workers=1")
     factory = EnvFactory.find(config.env)
     policies = [Policy.for_run(config, factory.spaces()) for _ in range(3)]
-    for policy in policies:
-        policy.use_kernels(0)
     collector = agent_for(config).collector(policies[0], factory, 0, None)
     collector.restore(None)
     plain, fast = (

@@ -216,7 +216,7 @@ def _policy_2_to_3(policy: Json) -> Json:
     """Versions 1 and 2 said how a policy acts by leaving keys out."""
     if "language" in policy:
         return {"rounded": False, **policy}
-    implied = {"uses_bounds": False, "action_mask": False, "compiled": False, "head": "usual"}
+    implied = {"uses_bounds": False, "action_mask": False, "head": "usual"}
     scaling = {"boxes": "floats", "variance_floor": 1e-8}
     return implied | policy | {"scaling": scaling, "columns": {}}
 

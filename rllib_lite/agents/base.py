@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
-    import numpy as np
     import torch
     from gymnasium import Space
 
     from rllib_lite.agents.collectors import Collector
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.agents.stand_ins import Rule, StandIn
-    from rllib_lite.algorithms.backend import Backend
+    from rllib_lite.algorithms.backend import Backend, ComputePath
     from rllib_lite.data.batch import Batch
     from rllib_lite.envs.factory import EnvFactory
     from rllib_lite.problems.table import Problem, ProblemTable
@@ -61,11 +60,15 @@ class Player(Protocol):
     def play(
         self,
         next_episode: NextEpisode,
-        rng: np.random.Generator | None,
+        noise_key: int | None,
         steps: int | None = None,
         policy_version: int = 0,
     ) -> Batch:
-        """Play about `steps` steps, or until no lane has an episode. Without `rng`, be greedy."""
+        """Play about `steps` steps, or until no lane has an episode.
+
+        A step's exploration noise derives from `noise_key`, its episode and its place in that.
+        Without a key, the policy acts greedily.
+        """
 
     def close(self) -> None: ...
 
@@ -108,6 +111,9 @@ class Agent(Protocol[PolicyT]):
 
     def memory(self) -> Sizes:
         """An estimate of what a large model takes on its device. It may take seconds."""
+
+    def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
+        """How `acting` and `updates` are going to be computed, on a machine like this one."""
 
     def digests(self) -> dict[str, str]:
         """Of the user's files that the first weights come from, by setting."""

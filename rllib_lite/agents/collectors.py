@@ -40,9 +40,10 @@ def share_of(total: int, config: Config, rank: int) -> range:
     return range(total * rank // workers, total * (rank + 1) // workers)
 
 
-def sampling_noise(config: Config, round: int, rank: int) -> np.random.Generator:
-    """Collectors whose players tell episodes apart by themselves all pass rank 0."""
-    return np.random.default_rng(derive_seed(config.seed, "sampling", round, rank))
+def noise_key(config: Config, round: int) -> int:
+    """The key of the exploration noise in a round of collection. All collectors share it."""
+    rng = np.random.default_rng(derive_seed(config.seed, "sampling", round, 0))
+    return int(rng.integers(2**63))
 
 
 class GroupCollector:
@@ -54,10 +55,10 @@ class GroupCollector:
         make_player: Callable[[int], Player],
         rank: int,
         problems: ProblemTable | None,
-        shares_noise: bool = False,
     ) -> None:
         rollout = config.rollout
-        self._config, self._rank, self._problems = config, 0 if shares_noise else rank, problems
+        self._config = config
+        self._problems = problems
         self._groups = share_of(rollout.groups, config, rank)
         lanes = len(share_of(rollout.envs, config, rank))
         self.player = make_player(min(lanes, len(self._groups) * rollout.group_size))
@@ -73,9 +74,9 @@ class GroupCollector:
             for member in range(size)
         )
         waiting = fill_lanes(self.player, episodes)
-        rng = sampling_noise(config, round, self._rank)
+        key = noise_key(config, round)
         version = config.rollout.policy_version(iteration)
-        return self.player.play(lambda _: next(waiting, None), rng, policy_version=version)
+        return self.player.play(lambda _: next(waiting, None), key, policy_version=version)
 
     def save(self) -> None:
         return None

@@ -27,6 +27,11 @@ class Episode:
     total: float = 0.0
     actions: list[np.ndarray] = field(default_factory=list)
     """The actions of its cut rows, from which it can be replayed."""
+    env_index: int = 0
+    """Which of the run's environments plays it, if that is fixed, as it is in steps mode.
+
+    A batch is sorted by this and then by `id`, so that joining the collectors' batches gives the
+    batch that a single collector would have made."""
 
 
 def episode_fields(episodes: list[Episode]) -> dict[Key, np.ndarray]:

@@ -52,12 +52,13 @@ def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
 
 
 def play_to_the_end(
-    player: Player, episodes: Iterable[Episode], rng: np.random.Generator | None
+    player: Player, episodes: Iterable[Episode], noise_key: int | None
 ) -> dict[str, np.ndarray]:
     """`finished_episodes` for all of `episodes`, in the order of their ids."""
     waiting, windows = fill_lanes(player, episodes), []
     while any(player.episodes):
-        windows.append(finished_episodes(player.play(lambda _: next(waiting, None), rng, _WINDOW)))
+        batch = player.play(lambda _: next(waiting, None), noise_key, _WINDOW)
+        windows.append(finished_episodes(batch))
     columns = joined(windows)
     order = np.argsort(columns["episode_id"])
     return {name: values[order] for name, values in columns.items()}

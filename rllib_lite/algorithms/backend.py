@@ -1,5 +1,6 @@
 """What a learner needs of a back end, and the part that all back ends share."""
 
+from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,6 +10,24 @@ from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, InputsT, Loss, Prediction, Samples, Steps
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import InputError
+
+
+class Method(StrEnum):
+    """What does the arithmetic: the plain path, or one of the fast ones."""
+
+    PLAIN = "plain torch"
+    KERNELS = "compiled kernels"
+    CUDA_GRAPH = "a CUDA graph"
+    SHARED_PREFIXES = "shared prefixes"
+
+
+class ComputePath(NamedTuple):
+    """The method that was chosen for acting or for updates, and why."""
+
+    method: Method
+    reason: str
+    is_fallback: bool = False
+    """Whether a fast path would apply, but does not work on this machine."""
 
 
 class Sums(NamedTuple):
@@ -42,9 +61,10 @@ class Backend(Protocol[InputsT]):
     first_update_terms: tuple[str, ...]
     """Terms that mean something only before the weights have moved."""
     threads: int | None
-    """The number of threads that suits an update, if fewer than the learner's share."""
-    is_exact: bool
-    """Whether its results are the same on any CPU and any number of threads."""
+    """How many threads torch is to use in an update, if not the learner's share."""
+    method: Method
+    algorithm_class: type
+    """The class that makes the updates: the configured one, or its compiled form."""
 
     def prepare(self, batch: Batch, piece_size: int) -> Steps: ...
 
@@ -60,9 +80,6 @@ class Backend(Protocol[InputsT]):
         self, loss: Loss, samples: Samples[InputsT], optimizer: FlatAdam, rules: Descent, seed: int
     ) -> list[dict[str, float]] | None:
         """All of a descent at once, if it has a way to. Returns each update's terms."""
-
-    def views(self, samples: Samples[InputsT], order: Tensor, count: int) -> list[Samples] | None:
-        """A whole epoch's `count` minibatches at once, if that is safe and faster."""
 
     def observe(self, batch: Batch) -> None:
         """Add a batch to the statistics by which observations are standardised."""

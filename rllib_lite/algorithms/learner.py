@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rllib_lite.algorithms.backend import Backend, Descent, Halted, Sums
 from rllib_lite.algorithms.optimizer import FlatAdam
-from rllib_lite.algorithms.samples import Loss, Samples, Steps
+from rllib_lite.algorithms.samples import Loss, Steps
 from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
@@ -44,8 +44,6 @@ class Optimizer(Protocol):
 class Minibatch:
     steps: Steps
     units: Tensor
-    view: Samples | None
-    """The samples of `units`, if the back end has gathered them already."""
 
 
 class Learner:
@@ -74,8 +72,7 @@ class Learner:
         self._shuffling, self._descents = torch.Generator(), 0
         self._first_terms: dict[str, float] = {}
         self.threads = min(torch.get_num_threads(), usable_cores())
-        self.is_all_compiled: list[bool] = []
-        """For each `Network` that has been made, whether torch computes none of its layers."""
+        self.method = backend.method
 
     @property
     def control(self) -> Policy:
@@ -114,16 +111,11 @@ class Learner:
         samples, units = steps.samples, steps.samples.units()
         total = int(samples.columns["weight"].count_nonzero())
         count = min(math.ceil(total / (size or total or 1)), len(units))
-        undivided = not self._backend.micro_batch_size and self._peers.size == 1
         epoch: list[Minibatch] = []
         for _ in range(epochs if count else 0):
             if count > 1 or not epoch:
                 order = units if count == 1 else self._shuffled(units)
-                views = self._backend.views(samples, order, count) if undivided else None
-                epoch = [
-                    Minibatch(steps, own, views[at] if views else None)
-                    for at, own in enumerate(order.tensor_split(count))
-                ]
+                epoch = [Minibatch(steps, part) for part in order.tensor_split(count)]
             yield from epoch
 
     def backward(
@@ -171,7 +163,7 @@ class Learner:
             ) is not None:
                 return found
         except Halted as halted:
-            self.backward(loss, spoiled := Minibatch(steps, halted.units, None), optimizer)
+            self.backward(loss, spoiled := Minibatch(steps, halted.units), optimizer)
             self._refuse(loss, spoiled)
         history: list[dict[str, float]] = []
         for minibatch in self.minibatches(steps, rules.size, rules.epochs):
@@ -187,8 +179,6 @@ class Learner:
 
     def _accumulate(self, loss: Loss, minibatch: Minibatch) -> Sums:
         backend, samples, units = self._backend, minibatch.steps.samples, minibatch.units
-        if view := minibatch.view:
-            return backend.backward(loss, view, float(view.columns["weight"].sum()))
         total = float(picked(samples.columns["weight"], samples.inputs.steps_of(units)).sum())
         size, found = backend.micro_batch_size, None
         for piece in samples.pieces(units, size, self._peers.rank, self._peers.size):

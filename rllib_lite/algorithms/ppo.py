@@ -24,6 +24,9 @@ from rllib_lite.data.batch import Batch
 class ClippedLoss:
     """The clipped surrogate, plus the critic's squared error, less a bonus for entropy."""
 
+    # On a CPU, kernels/ppo.py replaces this loss, but never that of a subclass. Change both.
+    # test_the_kernel_computes_the_plain_loss, in tests/algorithms, holds them equal.
+
     clip_low: float
     clip_high: float
     value_coef: float

@@ -62,7 +62,7 @@ class Trainer:
     ) -> None:
         self._config, self._peers, self.backend = config, peers, backend
         self.learner = Learner(config, policy, backend, device, peers)
-        kind = config.algorithm_class()
+        kind = backend.algorithm_class
         # On a CPU the default device is left alone, since setting it slows every call to torch.
         on_device = contextlib.nullcontext() if device.type == "cpu" else device
         with self._running(derive_seed(config.seed, "algorithm")), on_device:
@@ -92,21 +92,6 @@ class Trainer:
             self.backend.observe(batch)
         self._check_state(iteration)
         return self._as_numbers(metrics) | of_backend
-
-    @property
-    def threads(self) -> int | None:
-        """How many torch is to have in an update, if not the learner's share."""
-        if compiled := self.learner.is_all_compiled:
-            return 1 if all(compiled) else None
-        is_free = self.backend.is_exact or not self._config.learner.threads
-        return self.backend.threads if is_free else None
-
-    @property
-    def way(self) -> str:
-        """What computes the gradients."""
-        if compiled := self.learner.is_all_compiled:
-            return "kernels" if all(compiled) else "torch"
-        return type(self.backend).__name__
 
     def state(self) -> dict[str, Tensor]:
         """Everything that the next update depends on."""

@@ -151,6 +151,8 @@ def plan_text(step_name: str, plan: Mapping[str, Any]) -> str:
         lines.append(f"{algorithm.count_updates(size)} updates for every {size:,} {step_name} kept")
     notes = [f"Each of {config.iterations} iterations has", *(f"  {line}" for line in lines)]
     notes += [f"{key} holds {count:,} problems" for key, count in plan["problems"].items()]
+    for work, path in plan["paths"].items():
+        notes.append(f"For {work} it uses {path['method']}, because {path['reason']}")
     if memory := plan["memory"]:
         where = "the CPU" if config.learner.device == "cpu" else "a GPU"
         notes.append(f"On {where} it takes at most about {sum(memory.values()) / 2**30:.1f} GiB:")

@@ -147,6 +147,9 @@ class LearnerConfig(Section):
     threads: int | None = Field(None, ge=1, le=1024)
     """CPU threads per learner. By default its share of the cores that the run began on, at most
     8, or one for very small updates."""
+    fast_path: bool = True
+    """Use compiled kernels, CUDA graphs and shared prefixes where they apply. false computes
+    everything in plain torch, where a debugger reaches."""
 
 
 class StorageConfig(Section):

@@ -107,17 +107,14 @@ def _info_of(infos: dict[str, Any], lane: int) -> dict[str, Any]:
     }
 
 
-def make_lanes(factory: EnvFactory, count: int, is_share: bool = False) -> Lanes:
+def make_lanes(factory: EnvFactory, count: int, total: int = 0) -> Lanes:
     """The fastest lanes that play the episodes that separate environments would.
 
-    A single lane that `is_share` of several takes the vector form too, so as to round like them.
+    `total` counts the lanes of all collectors. A single lane of several takes the vector form too,
+    so as to round like them.
     """
     try:
-        if (
-            (count > 1 or is_share)
-            and _passes_trial(factory)
-            and (lanes := _native(factory, count))
-        ):
+        if max(count, total) > 1 and _passes_trial(factory) and (lanes := _native(factory, count)):
             return lanes
     except FAILURES as error:  # If separate copies are at fault too, they will say so themselves.
         _log.info("%s: its vector form cannot be used (%r)", factory.config.id, error)

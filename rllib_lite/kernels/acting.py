@@ -1,4 +1,7 @@
-"""One step of many lanes: the actor's forward pass, and sampling."""
+"""One step of many environment slots: the actor's forward pass, and sampling.
+
+The noise is that of `policies/noise.py`, and tests/agents/test_acting.py holds the two equal.
+"""
 
 import math
 
@@ -28,6 +31,37 @@ def _mixed(state: uint64, number: int) -> uint64:
 def _uniform(stream: uint64, number: int) -> float:
     """Above 0 and below 1."""
     return (float(_mixed(stream, number) >> uint64(12)) + 0.5) / 2.0**52
+
+
+@entry(numba.int64, Ints, Ints, numba.int64, numba.float64[:, ::1])
+def fill_noise(key: int, episodes: ndarray, began: ndarray, time: int, noise: ndarray) -> None:
+    """Fill each row of `noise` with the uniform numbers of that slot's step at `time`."""
+    for lane in range(len(noise)):
+        stream = _mixed(_mixed(uint64(key), episodes[lane]), time - began[lane])
+        for number in range(noise.shape[1]):
+            noise[lane, number] = _uniform(stream, number)
+
+
+@entry(numba.int64[:, ::1], Floats, Floats, numba.boolean, Table, numba.boolean[:, ::1], Table)
+def network_outputs(
+    layers: ndarray,
+    weights: ndarray,
+    values: ndarray,
+    is_tanh: bool,
+    features: ndarray,
+    masks: ndarray,
+    outputs: ndarray,
+) -> None:
+    """Fill `outputs` with the network's outputs for `features`, with illegal actions ruled out."""
+    for first in range(0, len(features), TILE):
+        count = min(len(features) - first, TILE)
+        for column in range(count):
+            load(values, features, first + column, column)
+        out = forward(layers, weights, values, count, is_tanh)
+        for column in range(count):
+            rule_out(values, out + column, masks, first + column)
+            for output in range(outputs.shape[1]):
+                outputs[first + column, output] = values[out + column + output * TILE]
 
 
 @entry(

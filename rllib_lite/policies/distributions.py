@@ -1,6 +1,6 @@
 """From a network's outputs to actions, for each kind of action space.
 
-Randomness comes in as noise drawn beforehand, so sampling is one cheap NumPy function.
+Randomness comes in as uniform numbers from `noise.py`, so sampling is one cheap NumPy function.
 `torch.distributions` would cost more per step than a small network does; tests hold these equal
 to it. Outputs are [n, size] and actions [n, *space.shape].
 """
@@ -16,6 +16,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rllib_lite.policies.noise import standard_normal, weighted_choice
 from rllib_lite.spaces import SpaceTree, is_nested, option_counts, real_bounds, side_by_side
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -26,19 +27,19 @@ ILLEGAL = -1e9
 class Distribution(nn.Module):
     size: int
     """How many outputs the network must give."""
+    noise_size: int
+    """How many uniform numbers it takes to sample one action."""
     dtype = torch.int64
     """That of the actions that `choose` gives."""
 
-    def __init__(self, space: Any, size: int) -> None:
+    def __init__(self, space: Any, size: int, noise_size: int) -> None:
         super().__init__()
-        self.space, self.size = space, size
-
-    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
-        """[*size, self.size]."""
-        raise NotImplementedError
+        self.space = space
+        self.size = size
+        self.noise_size = noise_size
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        """A sample, or without noise the most likely action."""
+        """A sample by the uniform `noise`, [n, noise_size]. Without it, the likeliest action."""
         raise NotImplementedError
 
     def blank(self, *size: int) -> np.ndarray:
@@ -68,25 +69,26 @@ class Distribution(nn.Module):
 
 
 class Categorical(Distribution):
-    """Discrete and MultiDiscrete, sampled by the Gumbel-max trick."""
+    """Discrete and MultiDiscrete. The outputs are the logits of each choice's options."""
 
     start: Tensor
 
     def __init__(self, space: Any) -> None:
         self._counts = option_counts(space)
-        super().__init__(space, sum(self._counts))
+        super().__init__(space, sum(self._counts), noise_size=len(self._counts))
+        self._options = _stretches(self._counts)
         self._start = np.ravel(space.start).astype(np.int64)
         self.register_buffer("start", torch.tensor(self._start), persistent=False)
 
-    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
-        return rng.gumbel(size=(*size, self.size))
-
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        scores = outputs if noise is None else outputs + noise
-        if not self.space.shape:
-            return scores.argmax(1) + self._start
-        parts = np.split(scores, np.cumsum(self._counts)[:-1], 1)
-        picks = np.stack([part.argmax(1) for part in parts], 1)
+        picks = np.empty((len(outputs), len(self._counts)), np.int64)
+        for choice, options in enumerate(self._options):
+            logits = outputs[:, options]
+            if noise is None:
+                picks[:, choice] = logits.argmax(1)
+            else:
+                weights = np.exp(logits - logits.max(1, keepdims=True))
+                picks[:, choice] = weighted_choice(weights, noise[:, choice])
         return (picks + self._start).reshape(-1, *self.space.shape)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,14 +110,13 @@ class Bernoulli(Distribution):
     dtype = torch.int8
 
     def __init__(self, space: spaces.MultiBinary) -> None:
-        super().__init__(space, math.prod(space.shape))
-
-    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
-        return rng.logistic(size=(*size, self.size))
+        entries = math.prod(space.shape)
+        super().__init__(space, entries, noise_size=entries)
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        scores = outputs if noise is None else outputs + noise
-        return (scores > 0).astype(np.int8).reshape(-1, *self.space.shape)
+        # A uniform number's logit is below the output with just the probability of a 1.
+        threshold = 0 if noise is None else np.log(noise) - np.log1p(-noise)
+        return (outputs > threshold).astype(np.int8).reshape(-1, *self.space.shape)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         softplus = functional.softplus(outputs)
@@ -137,7 +138,8 @@ class Gaussian(Distribution):
     scale: Tensor
 
     def __init__(self, space: spaces.Box, initial_log_std: float) -> None:
-        super().__init__(space, math.prod(space.shape))
+        entries = math.prod(space.shape)
+        super().__init__(space, entries, noise_size=2 * entries)
         self._centre, self._scale = _centre_and_scale(space)
         scaled = (self._centre != 0) | (self._scale != 1)
         self._is_scaled, self._initial_log_std = bool(scaled.any()), float(initial_log_std)
@@ -155,12 +157,9 @@ class Gaussian(Distribution):
         self._is_scaled, self.dtype = False, torch.float32
         nn.init.constant_(self.log_std, self._initial_log_std)
 
-    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
-        return rng.standard_normal((*size, self.size))
-
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         if noise is not None:
-            outputs = outputs + noise * np.exp(self.log_std.numpy(force=True))
+            outputs = outputs + standard_normal(noise) * np.exp(self.log_std.numpy(force=True))
         if self._is_scaled:
             outputs = outputs * self._scale + self._centre
         dtype = self._dtype if self._is_scaled else np.float32
@@ -206,18 +205,19 @@ class Joint(Distribution):
     def __init__(self, space: Space[Any], initial_log_std: float) -> None:
         tree = SpaceTree(space)
         parts = [distribution_for(leaf.space, initial_log_std) for leaf in tree.leaves]
-        super().__init__(space, sum(part.size for part in parts))
+        noise_sizes = [part.noise_size for part in parts]
+        super().__init__(space, sum(part.size for part in parts), sum(noise_sizes))
+        self._noise_columns = _stretches(noise_sizes)
         self.parts, self._parts, self._tree = nn.ModuleList(parts), parts, tree
         self._outputs = _stretches([part.size for part in parts])
         self._entries = _stretches([math.prod(part.space.shape) for part in parts])
 
-    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
-        return np.concatenate([part.noise(rng, *size) for part in self._parts], -1)
-
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         chosen = [
-            part.choose(outputs[:, own], None if noise is None else noise[:, own])
-            for part, own in zip(self._parts, self._outputs, strict=True)
+            part.choose(outputs[:, columns], None if noise is None else noise[:, noise_columns])
+            for part, columns, noise_columns in zip(
+                self._parts, self._outputs, self._noise_columns, strict=True
+            )
         ]
         return np.concatenate([own.reshape(len(outputs), -1) for own in chosen], 1, dtype=float)
 

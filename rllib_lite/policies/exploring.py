@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rllib_lite.policies.distributions import HALF_LOG_2PI, ILLEGAL, Categorical, Gaussian
+from rllib_lite.policies.noise import standard_normal, weighted_choice
 
 _LOG_STD = -20.0, 2.0
 _EDGE = 1 - 1e-6
@@ -25,17 +26,16 @@ class EpsilonGreedy(Categorical):
 
     def __init__(self, space: spaces.Discrete) -> None:
         super().__init__(space)
+        self.noise_size = 2  # Whether to explore, and which action to take then.
         self.register_buffer("random_share", torch.ones(()))
 
-    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
-        """Positive for the steps that explore, and zero for the others."""
-        explores = rng.random((*size, 1)) < float(self.random_share)
-        return explores * (1 + rng.random((*size, self.size)))
-
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        if noise is not None and noise.any():
-            outputs = np.where(noise > 0, noise * (outputs > ILLEGAL), outputs)
-        return super().choose(outputs)
+        picks = outputs.argmax(1)
+        if noise is not None:
+            explores = noise[:, 0] < float(self.random_share)
+            if explores.any():
+                picks = np.where(explores, weighted_choice(outputs > ILLEGAL, noise[:, 1]), picks)
+        return picks + self._start
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         legal, best = outputs > ILLEGAL, functional.one_hot(outputs.argmax(1), self.size)
@@ -54,24 +54,24 @@ class Squashed(Gaussian):
         del self.log_std
         self.register_buffer("random_share", torch.ones(()))
         self.size *= 2
+        self.noise_size += 1  # The last number decides whether the action is a random one.
 
     def ignore_bounds(self) -> None:
         """It cannot: tanh would keep its actions between -1 and 1."""
 
-    def noise(self, rng: np.random.Generator, *size: int) -> np.ndarray:
-        """Normal noise, and then a random action or, for the steps that take none, NaN."""
-        shape = *size, self.size // 2
-        explores = rng.random((*size, 1)) < float(self.random_share)
-        uniform = np.where(explores, rng.uniform(-1, 1, shape), np.nan)
-        return np.concatenate([rng.standard_normal(shape), uniform], -1)
-
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        half = self.size // 2
+        entries = self.size // 2
+        mean = outputs[:, :entries]
         if noise is None:
-            return super().choose(np.tanh(outputs[:, :half]))
-        spread = np.exp(np.minimum(np.maximum(outputs[:, half:], _LOG_STD[0]), _LOG_STD[1]))
-        own, uniform = np.tanh(outputs[:, :half] + spread * noise[:, :half]), noise[:, half:]
-        return super().choose(np.where(np.isnan(uniform), own, uniform))
+            return super().choose(np.tanh(mean))
+        log_std = np.minimum(np.maximum(outputs[:, entries:], _LOG_STD[0]), _LOG_STD[1])
+        actions = np.tanh(mean + np.exp(log_std) * standard_normal(noise[:, : 2 * entries]))
+        random_share = float(self.random_share)
+        if random_share:
+            explores = noise[:, -1:] < random_share
+            random_actions = 2 * noise[:, :entries] - 1
+            actions = np.where(explores, random_actions, actions)
+        return super().choose(actions)
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Actions in units and their log-probabilities, both with gradients."""

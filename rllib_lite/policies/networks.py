@@ -120,11 +120,6 @@ def build_model(
     return model
 
 
-def is_plain(model: nn.Module) -> bool:
-    """Whether `model` is the built-in one with no CNN, which has fast paths."""
-    return type(model) is FullyConnectedNet and next(model.encoder.parameters(), None) is None
-
-
 def _layers(widths: list[int], outputs: int, activation: str, last_gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in pairwise(widths):

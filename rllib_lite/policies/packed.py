@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from rllib_lite.kernels.layout import Layout, aligned
-from rllib_lite.policies.distributions import Gaussian
+from rllib_lite.policies.distributions import Categorical, Gaussian
 from rllib_lite.policies.policy import Policy
 from rllib_lite.spaces import option_counts
 
@@ -19,7 +19,7 @@ class Packed:
         self._policy, model, distribution = policy, policy.model, policy.distribution
         networks = [model.actor, *([model.critic] if with_critic and policy.has_critic else [])]
         layers: list[list[Any]] = [list(network)[::2] for network in networks]
-        loose = [distribution.log_std] if isinstance(distribution, Gaussian) else []
+        loose = [distribution.log_std] if type(distribution) is Gaussian else []
         self.parameters: list[Tensor] = [*loose, *nn.Sequential(*networks).parameters()]
         self.layout = Layout(
             [layer.out_features for layer in layers[0][:-1]],
@@ -29,9 +29,9 @@ class Packed:
         )
         self.places, self.weights = self.layout.places(), aligned(self.layout.size)
         self.is_tanh = any(isinstance(layer, nn.Tanh) for layer in model.actor)
-        self.starts = (
-            np.cumsum([0, *option_counts(policy.action_space)]) if not loose else np.zeros(0, int)
-        )
+        self.starts = np.zeros(0, int)
+        if isinstance(distribution, Categorical):
+            self.starts = np.cumsum([0, *option_counts(policy.action_space)])
         self._unmasked = np.zeros((1, 0), bool)
         first, *others = policy.tree.observed
         self.is_flat = not others and not first.is_choice and first.space.dtype.kind == "f"

@@ -21,7 +21,7 @@ from rllib_lite.policies.encoders import AsFloats
 from rllib_lite.policies.exploring import EpsilonGreedy, Squashed
 from rllib_lite.policies.inputs import from_named_values, given_leaves
 from rllib_lite.policies.moments import InputScaling, RunningMoments
-from rllib_lite.policies.networks import build_model, is_plain
+from rllib_lite.policies.networks import build_model
 from rllib_lite.spaces import SpaceTree, is_nested, space_from_json, space_to_json
 
 _HEADS: dict[str, Callable[[Any], Distribution]] = {"squashed": Squashed, "values": EpsilonGreedy}
@@ -76,8 +76,6 @@ class Policy(nn.Module):
                 DynamicsModel(*both, dynamics.members, dynamics.hidden) if dynamics else None
             )
         self.uses_bounds = True
-        self.is_compiled = False
-        """Whether a run collects and trains with `kernels`. It stays as the run began."""
         self._state: list[Tensor] | None = None
         self.columns = columns or {}
         # A model of the user's gets whole numbers as they are, since it may look them up.
@@ -101,9 +99,13 @@ class Policy(nn.Module):
     ) -> Policy:
         critic, is_masked = config.algorithm.has_critic, config.env.action_mask
         head = config.algorithm.head
-        return cls(
+        policy = cls(
             *both, config.model, critic, seed, config.dynamics, is_masked, head, scaling, columns
         )
+        if policy.is_built_in_dense:
+            with seeded(seed):
+                policy.model.redraw()  # So that the first weights are the same on every CPU.
+        return policy
 
     def ignore_bounds(self) -> None:
         """Act as checkpoints of format 1 do: bytes are divided by 255, and actions not scaled."""
@@ -112,13 +114,15 @@ class Policy(nn.Module):
             if isinstance(part, AsFloats | Gaussian):
                 part.ignore_bounds()
 
-    def use_kernels(self, seed: int) -> None:
-        """If they serve this network. Its first weights are drawn anew, alike on every CPU."""
-        choices = spaces.Discrete | spaces.MultiDiscrete
-        if is_plain(self.model) and isinstance(self.action_space, choices | spaces.Box):
-            self.is_compiled = self.head == "usual"
-            with seeded(seed):
-                self.model.redraw()
+    @property
+    def has_cnn(self) -> bool:
+        """Whether the built-in network has a CNN, which is the only encoder with weights."""
+        return next(self.model.encoder.parameters(), None) is not None
+
+    @property
+    def is_built_in_dense(self) -> bool:
+        """Whether the network is the built-in one, with neither memory nor a CNN."""
+        return not (self.config.id or self.config.memory or self.has_cnn)
 
     def reset(self, rows: Any = None) -> None:
         """Forget the episode so far. Call it before each new one, if the policy is recurrent.
@@ -152,7 +156,9 @@ class Policy(nn.Module):
             found, self._state = self.step(
                 [torch.from_numpy(own).to(device) for own in given], state
             )
-        noise = None if deterministic else self.distribution.noise(np.random.default_rng(), count)
+        noise = None
+        if not deterministic:
+            noise = np.random.default_rng().random((count, self.distribution.noise_size))
         actions = self.distribution.for_env(self.distribution.choose(found.cpu().numpy(), noise))
         if not is_batch:
             return int(actions[0]) if isinstance(self.action_space, spaces.Discrete) else actions[0]
@@ -208,7 +214,8 @@ class Policy(nn.Module):
 
     def values(self, normalized: Sequence[Tensor]) -> Tensor:
         """The critic's values, [n], for a policy that is not recurrent."""
-        if is_plain(model := self.model):
+        if self.is_built_in_dense:
+            model = self.model
             return model.critic(model.encoder(self.tree.unflatten(normalized)))[:, 0].float()
         self([leaf.clone() for leaf in normalized])  # A model may change its inputs.
         return self.last_values()
@@ -222,7 +229,6 @@ class Policy(nn.Module):
             "critic": self.has_critic,
             "uses_bounds": self.uses_bounds,
             "action_mask": self.is_masked,
-            "compiled": self.is_compiled,
             "head": self.head,
             "scaling": self.scaling._asdict(),
             "columns": self.columns,
@@ -242,7 +248,6 @@ class Policy(nn.Module):
             scaling=InputScaling(**blueprint["scaling"]),
             columns=blueprint["columns"],
         )
-        policy.is_compiled = blueprint["compiled"]
         if not blueprint["uses_bounds"]:
             policy.ignore_bounds()
         return policy

@@ -132,7 +132,7 @@ class CollectorRole:
             for number in numbers
             for sample in range(samples)
         )
-        rng = np.random.default_rng(derive_seed(config.seed, "evaluation sampling", numbers[0]))
+        noise_key = derive_seed(config.seed, "evaluation sampling")
         with self._closing_on_failure(), taking_turns(self._device, policy):
             if self._only:
                 self._close_collector()
@@ -146,7 +146,7 @@ class CollectorRole:
                 self._evaluator_is_for = (lanes, stand_in)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
                 greedy = config.evaluation.deterministic and samples == 1 and not stand_in
-                return play_to_the_end(self._evaluator, episodes, None if greedy else rng)
+                return play_to_the_end(self._evaluator, episodes, None if greedy else noise_key)
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:

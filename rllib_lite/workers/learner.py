@@ -76,8 +76,8 @@ class LearnerRole:
     ) -> Trained | None:
         """Rank 0 writes the new state and returns it; `adopt` then tells the others of it."""
         iteration, trainer = checkpoint.next_iteration, self.change(checkpoint.state)
-        if trainer.threads:
-            torch.set_num_threads(trainer.threads)
+        if trainer.backend.threads:
+            torch.set_num_threads(trainer.backend.threads)
         batch, stored, metrics = self._feed.read(checkpoint, batches, selection)
         started = time.perf_counter()
         # A small network's CUDA graphs and cached blocks are in nobody's way.
@@ -119,7 +119,10 @@ class LearnerRole:
         state = State(self._trainer.state(), self.agent.blueprint(self._trainer.learner.policy))
         self._state = write_state(self.storage, names, state, iteration)
         digest = weights_digest(state.weights)
-        resolved = self._hardware | {"learner threads": self.threads, "back end": self._trainer.way}
+        resolved = self._hardware | {
+            "learner threads": self.threads,
+            "update path": self._trainer.backend.method,
+        }
         return Trained(
             weights=self._state[0],
             learner=self._state[1:],

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 import torch
 from below_flow import train, train_to
-from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import metrics, small
+from small_tasks.random_policies import observations_for, played, policies
 
 from rllib_lite import kernels
-from rllib_lite.agents.control.acting import actor_for
 from rllib_lite.algorithms.backend import Descent
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
 from rllib_lite.algorithms.backends.compiled import CompiledBackend
@@ -23,92 +22,16 @@ from rllib_lite.algorithms.learner import Learner, Peers
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.ppo import ClippedLoss
 from rllib_lite.algorithms.samples import Samples, Steps
-from rllib_lite.config.schema import ModelConfig
-from rllib_lite.policies.policy import Policy
 
 CPU = torch.device("cpu")
-ACTIONS = st.one_of(
-    st.builds(spaces.Discrete, st.integers(1, 20), start=st.integers(-2, 2)),
-    st.builds(spaces.MultiDiscrete, st.lists(st.integers(1, 5), min_size=1, max_size=3)),
-    st.builds(spaces.Box, st.just(-1), st.sampled_from([1, 4]), st.tuples(st.integers(1, 18))),
-)
-
-
-@st.composite
-def policies(draw):
-    actions = draw(ACTIONS)
-    observations = draw(
-        st.builds(spaces.Box, st.just(-9), st.just(9), st.tuples(st.integers(1, 70)))
-        | st.builds(spaces.Discrete, st.integers(2, 9))
-    )
-    model = ModelConfig(
-        hidden=draw(st.lists(st.integers(1, 130), max_size=3)),
-        activation=draw(st.sampled_from(["tanh", "relu"])),
-    )
-    is_masked = not isinstance(actions, spaces.Box) and draw(st.booleans())
-    policy = Policy(observations, actions, model, draw(st.booleans()), is_masked=is_masked)
-    torch.manual_seed(0)
-    for parameter in policy.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    policy.is_compiled = True
-    return policy
-
-
-def observations_for(policy, rows):
-    space, rng = policy.observation_space, np.random.default_rng(rows)
-    obs = [
-        np.float32(rng.normal(size=(rows, *space.shape)))
-        if space.shape
-        else rng.integers(space.n, size=rows)
-    ]
-    if policy.is_masked:
-        obs.append(rng.random((rows, policy.distribution.size)) < 0.6)
-        obs[-1][
-            :, np.cumsum(np.ravel(getattr(policy.action_space, "nvec", obs[-1].shape[1]))) - 1
-        ] = True
-    return obs
-
-
-def played(policy, obs, episodes, rng):
-    actor, notes = actor_for(policy, [], episodes, 0 * episodes), np.zeros((len(episodes), 2), "f")
-    actor.begin(rng)
-    return actor.act(obs, 0, notes).copy(), notes
-
-
-@settings(max_examples=40)
-@given(policies(), st.integers(1, 150))
-def test_acting_is_torchs_and_each_row_stands_alone(policy, rows):
-    obs, episodes = observations_for(policy, rows), np.arange(rows)
-    actions, notes = played(policy, obs, episodes, np.random.default_rng(0))
-    with torch.no_grad():
-        outputs, _ = policy([*map(torch.from_numpy, obs)])
-        expected = torch.stack(policy.distribution.assess(outputs, torch.from_numpy(actions)), 1)
-    np.testing.assert_allclose(notes, expected, rtol=1e-4, atol=1e-4)
-    greedy = policy.distribution.choose(outputs.numpy())
-    np.testing.assert_allclose(played(policy, obs, episodes, None)[0], greedy, rtol=1e-4, atol=1e-4)
-    alone = played(policy, [leaf[-1:] for leaf in obs], episodes[-1:], np.random.default_rng(0))
-    assert (alone[0].tobytes(), alone[1].tobytes()) == (actions[-1].tobytes(), notes[-1].tobytes())
-
-
-@pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
-def test_it_samples_what_it_claims(space):
-    policy = Policy(spaces.Box(0, 1, (1,)), space, ModelConfig(hidden=[]), False)
-    policy.is_compiled, bias = True, torch.tensor([0.1, 0.3, 0.6]).log()[: policy.distribution.size]
-    policy.model.actor[0].bias.data = bias
-    obs, rng = [np.zeros((40_000, 1), "f")], np.random.default_rng(0)
-    actions, _ = played(policy, obs, np.arange(40_000), rng)
-    if space.shape:
-        np.testing.assert_allclose(actions.mean(0), bias, atol=0.02)
-        np.testing.assert_allclose(np.cov(actions.T), np.eye(2), atol=0.03)
-    else:
-        np.testing.assert_allclose(np.bincount(actions) / 40_000, [0.1, 0.3, 0.6], atol=0.01)
+CHANGE_BOTH = "kernels/ppo.py no longer computes what ClippedLoss does. Change both"
 
 
 @settings(max_examples=60)
 @given(policies(), st.integers(1, 700), st.sampled_from([None, 0.01]))
-def test_losses_gradients_and_steps_are_autograds(policy, rows, max_norm):
+def test_the_kernel_computes_the_plain_loss(policy, rows, max_norm):
     obs = observations_for(policy, rows)
-    actions, notes = played(policy, obs, np.arange(rows), np.random.default_rng(0))
+    actions, notes = played(policy, obs, np.arange(rows), noise_key=0)
     columns = {name: torch.randn(rows) for name in ("advantage", "target")[: 1 + policy.has_critic]}
     columns["log_prob"] = torch.from_numpy(notes[:, 0]) + 0.3 * torch.randn(rows)
     columns |= {"action": torch.from_numpy(actions), "weight": 0.1 + torch.rand(rows)}
@@ -121,19 +44,19 @@ def test_losses_gradients_and_steps_are_autograds(policy, rows, max_norm):
         (terms,) = learner.descend(ClippedLoss(0.2, 0.3, 0.5, 0.02), steps, adam, rules)
         found.append((terms, adam.steps_taken, *adam.vectors))
     ours, theirs = found
-    assert ours[:2] == (pytest.approx(theirs[0], rel=1e-3, abs=1e-5), theirs[1])
+    assert ours[:2] == (pytest.approx(theirs[0], rel=1e-3, abs=1e-5), theirs[1]), CHANGE_BOTH
     # After one step, the first moment is a tenth of the gradient.
     torch.testing.assert_close(
-        ours[3], theirs[3], rtol=1e-3, atol=1e-4 * theirs[3].abs().max() + 1e-8
+        ours[3], theirs[3], rtol=1e-3, atol=1e-4 * theirs[3].abs().max() + 1e-8, msg=CHANGE_BOTH
     )
-    torch.testing.assert_close(ours[2], theirs[2], rtol=0, atol=1e-4)
+    torch.testing.assert_close(ours[2], theirs[2], rtol=0, atol=1e-4, msg=CHANGE_BOTH)
 
 
 def test_a_run_learns_as_with_autograd(tmp_path):
-    """One minibatch an epoch, since the two shuffle differently. A micro-batch turns it off."""
+    """One minibatch an epoch, since the two shuffle differently."""
     settings = ("iterations=1", "algorithm.minibatch_size=96", "algorithm.epochs=30")
     lines = []
-    for name, more in (("ours", []), ("theirs", ["learner.micro_batch_size=96"])):
+    for name, more in (("ours", []), ("theirs", ["learner.fast_path=false"])):
         train(small(*settings, "algorithm.target_kl=0.002", *more), tmp_path / name)
         lines.append(
             {k: v for k, v in metrics(tmp_path / name)[0].items() if v and "seconds" not in k}
@@ -196,4 +119,4 @@ def test_without_numba_a_run_goes_on_and_says_so(tmp_path, monkeypatch, caplog):
     finally:
         kernels.why_unavailable.cache_clear()
     assert "Numba does not work here" in caplog.text
-    assert "back end was CompiledBackend, now FusedBackend" in caplog.text
+    assert "update path was compiled kernels, now plain torch" in caplog.text

@@ -2,19 +2,16 @@ import copy
 
 import pytest
 import torch
-from builders import CUDA, collector_for, config_for, trainer_for
+from builders import BOTH_PATHS, CUDA, collector_for, config_for, trainer_for
 from toy_envs import ACTIONS, Match
 
-from rllib_lite.algorithms.backends import fused
-from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
+from rllib_lite.algorithms.backends.autograd import AutogradBackend
 from rllib_lite.algorithms.backends.cuda_graphs import CudaGraphBackend
-from rllib_lite.algorithms.backends.fused import FusedBackend
 from rllib_lite.algorithms.optimizer import FlatAdam
-from rllib_lite.algorithms.ppo import ClippedLoss
-from rllib_lite.algorithms.samples import Samples
 from rllib_lite.algorithms.trainer import Trainer
 from rllib_lite.errors import NonFiniteError
 
+PLAIN = "learner.fast_path=false"
 ONE_UPDATE = ("algorithm.epochs=1", "algorithm.minibatch_size=100000")
 
 
@@ -30,8 +27,9 @@ def weights(trainer):
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("actions", ACTIONS)
-def test_the_first_update_sees_the_policy_that_collected(actions, device):
-    overrides = ("rollout.steps=8", "model.normalize_observations=true", *ONE_UPDATE)
+@BOTH_PATHS
+def test_the_first_update_sees_the_policy_that_collected(actions, device, path):
+    overrides = ("rollout.steps=8", path, *ONE_UPDATE)
     trainer, batch = prepared(config_for("toy_envs:Anything", *overrides, actions=actions), device)
     before = weights(trainer)
     metrics = trainer.update(batch, 1)
@@ -53,10 +51,11 @@ def test_the_first_update_sees_the_policy_that_collected(actions, device):
         ("discrete", "reinforce++"),
     ],
 )
-def test_learns_to_match_its_observation(actions, estimator):
+@BOTH_PATHS
+def test_learns_to_match_its_observation(actions, estimator, path):
     overrides = ("rollout.mode=groups", "rollout.envs=64", "algorithm.learning_rate=3e-3")
     more = (f"algorithm.estimator={estimator}", "model.initial_log_std=-1.5")
-    config = config_for("toy_envs:Match", *overrides, *more, actions=actions)
+    config = config_for("toy_envs:Match", *overrides, *more, path, actions=actions)
     collector = collector_for(config)
     trainer = trainer_for(config, policy := collector.player.policy)
 
@@ -82,15 +81,16 @@ def test_micro_batches_change_nothing():
     results = []
     for size in ("null", 7):
         trainer, batch = prepared(
-            config_for("Pendulum-v1", f"learner.micro_batch_size={size}", "rollout.steps=8")
+            config_for("Pendulum-v1", f"learner.micro_batch_size={size}", "rollout.steps=8", PLAIN)
         )
         trainer.update(batch, 1)
         results.append(weights(trainer))
     torch.testing.assert_close(*results)
 
 
-def test_target_kl_ends_the_updates_early():
-    overrides = ("algorithm.epochs=20", "algorithm.learning_rate=0.01")
+@BOTH_PATHS
+def test_target_kl_ends_the_updates_early(path):
+    overrides = ("algorithm.epochs=20", "algorithm.learning_rate=0.01", path)
     counts = [
         Trainer.update(*prepared(config_for("CartPole-v1", *overrides, limit)), 1)["updates"]
         for limit in ("algorithm.target_kl=null", "algorithm.target_kl=1e-4")
@@ -101,15 +101,16 @@ def test_target_kl_ends_the_updates_early():
 
 def test_the_gradient_is_clipped_to_its_norm():
     trainer, batch = prepared(
-        config_for("CartPole-v1", "algorithm.max_grad_norm=0.01", *ONE_UPDATE)
+        config_for("CartPole-v1", "algorithm.max_grad_norm=0.01", PLAIN, *ONE_UPDATE)
     )
     assert trainer.update(batch, 1)["grad_norm"] > 1
     gradient = torch.cat([p.grad.flatten() for p in trainer.learner.policy.parameters()])
     assert gradient.norm().item() == pytest.approx(0.01)
 
 
-def test_the_loss_adds_its_terms_by_their_weights():
-    overrides = ("algorithm.value_coef=0.25", "algorithm.entropy_coef=0.5", *ONE_UPDATE)
+@BOTH_PATHS
+def test_the_loss_adds_its_terms_by_their_weights(path):
+    overrides = (path, "algorithm.value_coef=0.25", "algorithm.entropy_coef=0.5", *ONE_UPDATE)
     found = Trainer.update(*prepared(config_for("CartPole-v1", *overrides)), 1)
     expected = found["policy_loss"] + 0.25 * found["value_loss"] - 0.5 * found["entropy"]
     assert found["loss"] == pytest.approx(expected, rel=1e-5)
@@ -119,7 +120,7 @@ def test_the_loss_adds_its_terms_by_their_weights():
 def test_bf16_is_close_to_float32_and_keeps_float32_weights(device):
     losses = []
     for bf16 in ("false", "true"):
-        trainer, batch = prepared(config_for("CartPole-v1", f"learner.bf16={bf16}"), device)
+        trainer, batch = prepared(config_for("CartPole-v1", f"learner.bf16={bf16}", PLAIN), device)
         losses.append(trainer.update(batch, 1)["loss"])
     assert losses[0] != losses[1]
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
@@ -137,8 +138,9 @@ def test_a_learner_restored_from_its_state_goes_on_identically(device):
     assert torch.equal(weights(first), weights(second))
 
 
-def test_an_overflowing_loss_names_its_term_and_episode():
-    trainer, batch = prepared(config_for("CartPole-v1", "algorithm.normalize_rewards=false"))
+@BOTH_PATHS
+def test_an_overflowing_loss_names_its_term_and_episode(path):
+    trainer, batch = prepared(config_for("CartPole-v1", "algorithm.normalize_rewards=false", path))
     batch.steps["reward"][batch.offsets[3]] = 1e30
     episode, seed = batch.rows["episode_id"][3], batch.rows["seed"][3]
     with pytest.raises(NonFiniteError, match=f"value_loss .* episode {episode}, with seed {seed}"):
@@ -146,7 +148,7 @@ def test_an_overflowing_loss_names_its_term_and_episode():
 
 
 def test_a_spoiled_gradient_names_its_parameter_and_reaches_no_weight():
-    trainer, batch = prepared(config_for("CartPole-v1", "model.activation=relu"))
+    trainer, batch = prepared(config_for("CartPole-v1", PLAIN))
     before = weights(trainer)
     trainer.learner.policy.model.actor[0].bias.register_hook(lambda gradient: gradient * torch.nan)
     with pytest.raises(NonFiniteError, match=r"gradient of model\.actor\.0\.bias .* episode \d+"):
@@ -166,43 +168,6 @@ def test_flat_adam_equals_torchs():
         flat.step(0.1)
         plain.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-
-
-@pytest.mark.parametrize(
-    ("hidden", "tanh"), [("[]", "_tanh"), ("[9, 5, 7]", "_tanh"), ("[9, 5, 7]", "_tanh_by_sigmoid")]
-)
-@pytest.mark.parametrize("estimator", ["gae", "grpo"])
-@pytest.mark.parametrize("actions", ["discrete", "box", "scalar-box"])
-def test_the_fused_back_end_equals_autograd(monkeypatch, actions, estimator, hidden, tanh):
-    monkeypatch.setattr(fused, "_hidden", getattr(fused, tanh))
-    overrides = (
-        f"model.hidden={hidden}",
-        f"algorithm.estimator={estimator}",
-        "rollout.mode=groups",
-    )
-    config = config_for("toy_envs:Anything", *overrides, "model.channels=[]", actions=actions)
-    trainer, batch = prepared(config)
-    policy, count = trainer.learner.policy, batch.num_steps
-    torch.manual_seed(0)
-    for parameter in policy.parameters():  # Away from the collecting policy, so that it clips.
-        parameter.data += 0.03 * torch.randn_like(parameter)
-    obs = [batch.steps[leaf.key("obs")] for leaf in policy.tree.leaves]
-    columns = {"action": batch.steps["action"]}
-    columns["log_prob"] = batch.steps["log_prob"] + 0.2 * torch.randn(count)
-    columns |= {"target": torch.randn(count)} if estimator == "gae" else {}
-    columns |= {"advantage": torch.randn(count), "weight": torch.rand(count)}
-    samples, loss = Samples(Observations(obs), columns), ClippedLoss(0.1, 0.3, 0.7, 0.2)
-    results = []
-    for kind in (FusedBackend, AutogradBackend):
-        policy.zero_grad(set_to_none=False)
-        backend = kind(policy, config, torch.device("cpu"))
-        terms = sum(
-            backend.backward(loss, samples.take(steps), 100.0).values
-            for steps in torch.arange(count).split([40, count - 41, 1])
-        )
-        results.append((terms, {name: p.grad.clone() for name, p in policy.named_parameters()}))
-    assert terms[-1] > 0.1
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("device", [CUDA])
@@ -239,14 +204,3 @@ def test_a_batch_of_older_weights_is_weighed_by_importance(memory, device):
     assert metrics["policy_loss"] == pytest.approx(float(expected), abs=1e-3)
     assert metrics["clip_fraction"] == 0
     assert metrics["staleness"] == pytest.approx((0.1931 + 2.3906) / 2, abs=1e-3)
-
-
-@pytest.mark.parametrize("size", [7, 1000])
-def test_views_of_a_shuffled_epoch_are_the_minibatches_taken_one_by_one(size):
-    config = config_for("CartPole-v1", "rollout.steps=25", f"algorithm.minibatch_size={size}")
-    (views, batch), (picking, _) = prepared(config), prepared(config)
-    assert next(views.learner.minibatches(views.learner.prepare(batch), size)).view
-    picking.backend.views = lambda *_: None
-    batch.steps["loss_mask"][::3] = False
-    assert views.update(batch, 1) == pytest.approx(picking.update(batch, 1), rel=1e-4, abs=1e-6)
-    torch.testing.assert_close(views.state(), picking.state())

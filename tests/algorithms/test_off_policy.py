@@ -1,12 +1,13 @@
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from below_flow import evaluate, retrain, train
-from builders import CUDA, config_for, trainer_for
+from builders import BOTH_PATHS, CUDA, config_for, trainer_for
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +16,6 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from rllib_lite import load_config, load_policy
 from rllib_lite.algorithms import Network, Transitions, repeat
-from rllib_lite.algorithms.off_policy import networks
 from rllib_lite.algorithms.state import AlgorithmState
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
@@ -24,6 +24,7 @@ from rllib_lite.policies.exploring import EpsilonGreedy, Squashed
 from rllib_lite.policies.policy import Policy, seeded
 
 BOX = spaces.Box(-1, 1, (1,))
+PLAIN = "learner.fast_path=false"
 
 
 def algorithm_for(name, action, *overrides, obs=BOX, device="cpu"):
@@ -47,7 +48,7 @@ def steps_of(units, reward, discount, next_mask=None):
 
 @pytest.mark.parametrize(("delta", "losses"), [("null", [9 / 8, 1 / 8]), (1, [1, 1 / 8])])
 def test_dqn_values_the_policys_best_legal_action_by_the_target(delta, losses):
-    overrides = ("env.action_mask=true", f"algorithm.huber_delta={delta}")
+    overrides = ("env.action_mask=true", f"algorithm.huber_delta={delta}", PLAIN)
     dqn = algorithm_for("dqn", spaces.Discrete(3), *overrides)
     constant(dqn.values, [1.0, 2.0, 9.0])
     constant(dqn.target, [7.0, 4.0, 8.0])
@@ -57,7 +58,9 @@ def test_dqn_values_the_policys_best_legal_action_by_the_target(delta, losses):
 
 
 def test_sacs_losses_and_the_way_that_its_temperature_goes():
-    sac = algorithm_for("sac", BOX, "algorithm.initial_temperature=0.5", "algorithm.tau=0.25")
+    sac = algorithm_for(
+        "sac", BOX, "algorithm.initial_temperature=0.5", "algorithm.tau=0.25", PLAIN
+    )
     constant(sac.actor, [0.0, -10.0])
     constant(sac.critics, [1.0], [3.0])
     constant(sac.targets, [6.0], [4.0])
@@ -74,8 +77,9 @@ def test_sacs_losses_and_the_way_that_its_temperature_goes():
     assert sac.log_temperature[0].item() == pytest.approx(math.log(0.5) + 3e-4, abs=1e-6)
 
 
-def test_iqls_losses():
-    iql = algorithm_for("iql", BOX, "algorithm.learning_rate=1e-12")
+@BOTH_PATHS
+def test_iqls_losses(path):
+    iql = algorithm_for("iql", BOX, "algorithm.learning_rate=1e-12", path)
     constant(iql.value, [5.0])
     constant(iql.critics, [1.0], [2.0])
     constant(iql.targets, [3.0], [4.0])
@@ -93,7 +97,7 @@ def test_squashed_actions_have_torchs_density_and_the_spaces_bounds():
     outputs[:, 2:] -= math.log(4)
     units, log_prob = distribution.sample(outputs)
     torch.testing.assert_close(log_prob, theirs.log_prob(units).sum(1), atol=2e-2, rtol=0)
-    noise = distribution.noise(np.random.default_rng(0), 500)
+    noise = np.random.default_rng(0).random((500, distribution.noise_size))
     actions = torch.from_numpy(distribution.choose(outputs.numpy(), noise))
     assert 16 <= actions.min() < 18 < 26 < actions.max() <= 28
     expected = theirs.log_prob((actions - 22) / 6).sum(1)
@@ -106,7 +110,7 @@ def test_a_random_action_is_a_legal_one():
     distribution = EpsilonGreedy(spaces.Discrete(3, start=1))
     distribution.random_share.fill_(0.4)
     outputs = np.tile(np.float32([-5, -1e9, -2]), (4000, 1))
-    actions = distribution.choose(outputs, distribution.noise(np.random.default_rng(0), 4000))
+    actions = distribution.choose(outputs, np.random.default_rng(0).random((4000, 2)))
     assert np.bincount(actions)[1:] / 4000 == pytest.approx([0.2, 0, 0.8], abs=0.02)
     log_prob, _ = distribution.assess(torch.tensor(outputs[:2]), torch.tensor([1, 3]))
     assert log_prob.exp().tolist() == pytest.approx([0.2, 0.8])
@@ -120,13 +124,11 @@ def test_a_random_action_is_a_legal_one():
     st.sampled_from(["tanh", "relu"]),
 )
 def test_compiled_networks_equal_autograds(hidden, rows, inputs, activation):
-    def results(why):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(networks, "why_unavailable", lambda _: why)
-            sizes = f"model.hidden={hidden}", f"algorithm.critic_hidden={hidden}"
-            obs = spaces.Box(-1, 1, (inputs,))
-            sac = algorithm_for("sac", BOX, *sizes, f"model.activation={activation}", obs=obs)
-        assert bool(sac.actor._compiled) == (why is None)
+    def results(is_fast):
+        sizes = f"model.hidden={hidden}", f"algorithm.critic_hidden={hidden}"
+        more = f"model.activation={activation}", f"learner.fast_path={is_fast}"
+        sac = algorithm_for("sac", BOX, *sizes, *more, obs=spaces.Box(-1, 1, (inputs,)))
+        assert bool(sac.actor.compiled_layers) == is_fast
         obs = [torch.randn(rows, inputs, generator=torch.Generator().manual_seed(0))]
         action = sac.actor(obs).sum(1, keepdim=True) + sac.actor([-obs[0]])[:, :1]
         values = sac.critics(obs, action, frozen=True), sac.critics(obs, action.detach())
@@ -136,7 +138,7 @@ def test_compiled_networks_equal_autograds(hidden, rows, inputs, activation):
         sac.critics.descend(sac.critics(obs, action.detach()).mean(), 1e-3, max_grad_norm=0.1)
         return values, gradients, sac.critics.state_dict()
 
-    torch.testing.assert_close(results(None), results("no Numba"), atol=5e-5, rtol=1e-3)
+    torch.testing.assert_close(results(True), results(False), atol=5e-5, rtol=1e-3)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -149,7 +151,7 @@ def test_compiled_networks_equal_autograds(hidden, rows, inputs, activation):
     st.sampled_from(["tanh", "relu"]),
     st.sampled_from(["null", 0.5]),
 )
-def test_whole_updates_in_the_kernels_equal_the_plain_ones(
+def test_the_kernel_makes_the_plain_updates(
     name, hidden, rows, inputs, width, activation, huber_delta
 ):
     own = {
@@ -182,7 +184,8 @@ def test_whole_updates_in_the_kernels_equal_the_plain_ones(
             obs, next_obs, units, units, torch.randn(3 * rows), torch.rand(3 * rows)
         )
     fast, plain = (
-        algorithm_for(name, action, *own, obs=spaces.Box(-1, 1, (inputs,))) for _ in "ab"
+        algorithm_for(name, action, *own, path, obs=spaces.Box(-1, 1, (inputs,)))
+        for path in ("learner.fast_path=true", PLAIN)
     )
     with seeded(1):
         noise = torch.randn(2, 3 * rows, width).split(rows, 1)
@@ -192,13 +195,15 @@ def test_whole_updates_in_the_kernels_equal_the_plain_ones(
         patch.setattr(torch, "randn_like", lambda _: next(draws))
         after = getattr(plain, "_copy_if_due", dict)
         expected = repeat(partial(plain._step, **rate), minibatches, plain.learner, after)
+    change_both = f"kernels/{name}.py no longer computes what {name.upper()}._step does"
     with seeded(1):
-        assert fast.at_once([steps], **rate) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        terms = fast._make_updates(SimpleNamespace(draws=lambda **_: [steps]), **rate)
+    assert terms == pytest.approx(expected, rel=1e-3, abs=1e-5), change_both
     states = [
         AlgorithmState(one, [one.learner]).save() | one.learner.policy.state_dict()
         for one in (fast, plain)
     ]
-    torch.testing.assert_close(*states, atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close(*states, atol=2e-5, rtol=1e-3, msg=change_both)
 
 
 def test_the_number_of_threads_changes_no_weight(tmp_path):
@@ -219,7 +224,8 @@ def test_a_cuda_graph_makes_the_updates_of_a_cpu(name, device):
             for parameter in one._module.parameters() if isinstance(one, Network) else ():
                 parameter.data.copy_(torch.arange(parameter.numel()).sin().view_as(parameter) / 9)
         batches = [steps_of([[1, 0], [0, 1]], [n, -1.0], [0.5, 0.0]) for n in range(6)]
-        repeat(own._step, [steps.each(lambda t: t.to(on)) for steps in batches], own.learner)
+        step = partial(own._step, rate=3e-4) if name == "dqn" else own._step
+        repeat(step, [steps.each(lambda t: t.to(on)) for steps in batches], own.learner)
         return {name: value.cpu() for name, value in own.learner.policy.state_dict().items()}
 
     torch.testing.assert_close(weights(device), weights("cpu"), atol=3e-4, rtol=0)

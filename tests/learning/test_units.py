@@ -30,12 +30,12 @@ def random_units(seed):
     }
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "is_fast"), [(0, True), (1, True), (2, False)])
 @pytest.mark.parametrize("algorithm", SHORT_RUNS)
-def test_the_units_do_not_matter(tmp_path, algorithm, seed):
+def test_the_units_do_not_matter(tmp_path, algorithm, seed, is_fast):
     def sign_task(*overrides):
         units = random_units(seed)
-        given = (*QUICK, f"seed={seed}", *overrides)
+        given = (*QUICK, f"seed={seed}", f"learner.fast_path={is_fast}", *overrides)
         return config_for(f"{TASKS}:Sign", *given, continuous=algorithm == "sac", **units)
 
     data = []

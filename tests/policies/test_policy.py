@@ -39,7 +39,7 @@ def reference(name, outputs, actions):
 def test_distributions_equal_torchs_and_sample_what_they_claim(name):
     rng, ours = np.random.default_rng(0), distribution_for(ACTIONS[name], -0.5)
     outputs = torch.tensor(rng.normal(size=ours.size)).float().expand(20_000, -1)
-    actions = torch.tensor(ours.choose(outputs.numpy(), ours.noise(rng, 20_000)))
+    actions = torch.tensor(ours.choose(outputs.numpy(), rng.random((20_000, ours.noise_size))))
     log_prob, entropy = ours.assess(outputs, actions)
     theirs = reference(name, outputs, actions)
     torch.testing.assert_close(log_prob, sum(part.log_prob(value) for part, value in theirs))

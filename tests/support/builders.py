@@ -16,6 +16,8 @@ from rllib_lite.policies.policy import Policy
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 )
+BOTH_PATHS = pytest.mark.parametrize("path", ["learner.fast_path=true", "learner.fast_path=false"])
+"""Runs a test on the fast path and on the plain one. Its parameter `path` is an override."""
 
 
 def batch_of(rewards, groups=None, ends=None, episodes=None, **step_fields):

@@ -9,6 +9,9 @@ import torch
 from a2c import A2C
 from torch import nn
 
+from rllib_lite.algorithms.off_policy.dqn import DQN
+from rllib_lite.algorithms.off_policy.sac import SAC
+
 
 class Hoarder(A2C):
     """Every kind of state, and every source of randomness, enters its weights."""
@@ -71,3 +74,13 @@ class Wrong(A2C):
     def loss(self, prediction, columns):
         terms = super().loss(prediction, columns)
         return {"loss": terms["loss"].mean()} if self.settings.how == "mean" else terms
+
+
+class MarkedSAC(SAC):
+    def _step(self, steps):
+        return super()._step(steps) | {"mark": torch.ones(())}
+
+
+class MarkedDQN(DQN):
+    def _step(self, steps, rate):
+        return super()._step(steps, rate) | {"mark": torch.ones(())}

@@ -27,6 +27,15 @@ class Noisy(FullyConnectedNet):
         return outputs + torch.randn_like(outputs), state
 
 
+def with_gelu(*spaces_and_size):
+    """The built-in class, changed after it is made."""
+    net = FullyConnectedNet(*spaces_and_size, hidden=[8])
+    net.actor[1] = nn.GELU()
+    nn.init.constant_(net.actor[0].bias, 0.5)
+    nn.init.normal_(net.actor[2].weight)
+    return net
+
+
 class InPlace(FullyConnectedNet):
     def forward(self, obs, state):
         return super().forward(obs.mul_(10), state)

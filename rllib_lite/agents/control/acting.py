@@ -1,165 +1,77 @@
-"""One step of all lanes, from NumPy observations to actions."""
+"""Actors: what turns one step's observations, from all environment slots, into actions.
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+`PlainActor` runs the network in torch. `compiled_acting.py` has the fast path.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from torch import Tensor, nn
+from torch import Tensor
 
-from rllib_lite.kernels import why_unavailable
-from rllib_lite.policies.moments import LIMIT
-from rllib_lite.policies.networks import is_plain
-from rllib_lite.policies.packed import Packed
+from rllib_lite.policies.noise import uniform_noise
 from rllib_lite.policies.policy import Policy
 
-Forward = Callable[[list[np.ndarray]], np.ndarray]
-_NOISE_STEPS = 64
+
+@dataclass(frozen=True)
+class Positions:
+    """Where each environment slot stands. The player updates both arrays in place."""
+
+    episode_ids: np.ndarray
+    start_times: np.ndarray
+    """The time at which each slot's episode began. Negative if that was in an earlier batch."""
+
+    def noise(self, key: int, time: int, count: int) -> np.ndarray:
+        """`count` uniform numbers for the step that each slot takes at `time`."""
+        return uniform_noise(key, self.episode_ids, time - self.start_times, count)
 
 
 class Actor(Protocol):
     width: int
-    """How many numbers of each action are noted, for `assess`."""
+    """How many numbers `act` writes into `notes` for each action."""
 
-    def begin(self, rng: np.random.Generator | None) -> None:
-        """Take up the policy's weights. Without `rng`, act greedily."""
+    def begin(self, noise_key: int | None) -> None:
+        """Start a batch with the policy's present weights. Without `noise_key`, act greedily."""
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
-        """An action for each lane. `time` counts from `begin`."""
+        """An action for each slot. `time` counts the steps since `begin`.
+
+        It fills `notes`, [slots, width], with whatever `assess` is going to need.
+        """
 
     def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probability and the entropy of each action."""
+        """The log-probability and the entropy of each action of a finished batch."""
 
 
-def actor_for(
-    policy: Policy, state: Sequence[np.ndarray], episodes: np.ndarray, began: np.ndarray
-) -> Actor:
-    """The caller keeps each lane's episode, and the time at which it `began`, in those two."""
-    if is_compiled(policy):
-        return _CompiledActor(policy, episodes, began)
-    return _PlainActor(policy, state)
+class PlainActor:
+    """Runs any network in torch. Each step advances the recurrent `state` in place."""
 
-
-def is_compiled(policy: object) -> bool:
-    return getattr(policy, "is_compiled", False) and not why_unavailable("acting")
-
-
-class _PlainActor:
-    def __init__(self, policy: Policy, state: Sequence[np.ndarray]) -> None:
-        self._policy, self._state, self._distribution = policy, state, policy.distribution
+    def __init__(self, policy: Policy, positions: Positions, state: Sequence[np.ndarray]) -> None:
+        self._policy = policy
+        self._positions = positions
+        self._state = state
+        self._noise_key: int | None = None
         self.width = policy.distribution.size
 
-    def begin(self, rng: np.random.Generator | None) -> None:
-        self._forward, self._rng = forward_for(self._policy, self._state), rng
+    def begin(self, noise_key: int | None) -> None:
+        self._noise_key = noise_key
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
-        if self._rng and time % _NOISE_STEPS == 0:
-            self._noise = self._distribution.noise(self._rng, _NOISE_STEPS, len(notes))
-        notes[:] = outputs = self._forward(obs)
-        noise = self._noise[time % _NOISE_STEPS] if self._rng else None
-        return self._distribution.choose(outputs, noise)
+        # Copies, since a user's model may change its inputs, or return them as its next state.
+        obs_tensors = [torch.tensor(leaf) for leaf in obs]
+        state_tensors = [torch.tensor(part) for part in self._state]
+        outputs, next_state = self._policy.step(obs_tensors, state_tensors)
+        for part, next_part in zip(self._state, next_state, strict=True):
+            part[:] = next_part.numpy()
+        notes[:] = outputs.numpy()
+
+        distribution = self._policy.distribution
+        if self._noise_key is None:
+            return distribution.choose(notes)
+        noise = self._positions.noise(self._noise_key, time, distribution.noise_size)
+        return distribution.choose(notes, noise)
 
     def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._distribution.assess(notes, actions)
-
-
-class _CompiledActor:
-    """A lane's action depends on its own episode alone, whichever collector plays it."""
-
-    width = 2
-
-    def __init__(self, policy: Policy, episodes: np.ndarray, began: np.ndarray) -> None:
-        from rllib_lite.kernels import acting
-
-        self._policy, self._kernel, self._lanes = policy, acting, (episodes, began)
-        self._packed = packed = Packed(policy, with_critic=False)
-        self._network = (
-            packed.layout.layers[0],
-            packed.weights,
-            packed.layout.values(),
-            packed.is_tanh,
-            packed.starts,
-            np.zeros(policy.distribution.size, np.float32),
-        )
-        space: Any = policy.action_space
-        self._shape, self._first = (len(began), *space.shape), getattr(space, "start", None)
-        self._chosen = np.zeros((len(began), math.prod(space.shape)), np.float32)
-
-    def begin(self, rng: np.random.Generator | None) -> None:
-        self._packed.refresh()
-        key = int(rng.integers(2**63)) if rng else self._kernel.GREEDY
-        self._given = (*self._network, key, *self._lanes)
-        normalizers: list[Any] = list(self._policy.normalizers.values())
-        self._moments = [(one.mean.numpy(), one.std.numpy()) for one in normalizers]
-
-    def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
-        packed, chosen = self._packed, self._chosen
-        if packed.is_flat:
-            features = _normalized(obs[0], self._moments)
-        else:
-            features = packed.features(self._policy.normalize([*map(torch.from_numpy, obs)]))
-        self._kernel.act(*self._given, time, features, packed.masks(obs), chosen, notes)
-        if self._first is None:
-            return self._policy.distribution.choose(chosen)
-        return np.add(chosen.reshape(self._shape), self._first, dtype=np.int64, casting="unsafe")
-
-    def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        return notes[:, 0], notes[:, 1]
-
-
-def _normalized(values: np.ndarray, moments: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    for mean, std in moments:
-        values = np.minimum(np.maximum((values - mean) / std, -LIMIT), LIMIT)
-    return values.reshape(len(values), -1).astype(np.float32, copy=False)
-
-
-def forward_for(policy: Policy, state: Sequence[np.ndarray] = ()) -> Forward:
-    """Good until the policy's weights change. Each call advances `state` in place."""
-    space = policy.observation_space
-    floats = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
-    fast = floats and is_plain(policy.model) and not policy.is_masked
-    return numpy_forward(policy) if fast else torch_forward(policy, state)
-
-
-def torch_forward(policy: Policy, state: Sequence[np.ndarray] = ()) -> Forward:
-    def forward(obs: list[np.ndarray]) -> np.ndarray:
-        # Copies, since a model may change its inputs, or hand them back as its next state.
-        outputs, after = policy.step(
-            *([torch.tensor(one) for one in part] for part in (obs, state))
-        )
-        for kept, part in zip(state, after, strict=True):
-            kept[:] = part.numpy()
-        return outputs.numpy()
-
-    return forward
-
-
-def numpy_forward(policy: Policy) -> Forward:
-    """The fast path, for the built-in network on one Box: at this size, calls are the cost."""
-    layers: list[Any] = list(policy.model.actor)
-    weights = [one.weight.detach().numpy().T.copy() for one in layers[::2]]
-    biases = [one.bias.detach().numpy().copy() for one in layers[::2]]
-    is_tanh = any(isinstance(layer, nn.Tanh) for layer in layers)
-    # tanh(x) = 2 sigmoid(2x) - 1, which is five times as fast once the layers round it do the rest.
-    for at in range(len(weights) - 1) if is_tanh else ():
-        weights[at], biases[at] = 2 * weights[at], 2 * biases[at]
-        weights[at + 1], biases[at + 1] = (
-            2 * weights[at + 1],
-            biases[at + 1] - weights[at + 1].sum(0),
-        )
-    activate = torch.sigmoid_ if is_tanh else torch.relu_
-    normalizers: list[Any] = list(policy.normalizers.values())
-    moments = [(one.mean.numpy(), one.std.numpy()) for one in normalizers]
-
-    def forward(obs: list[np.ndarray]) -> np.ndarray:
-        values = _normalized(obs[0], moments)
-        for at, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-            if at:
-                activate(torch.from_numpy(values))
-            values = values.dot(weight)
-            values += bias
-        return values
-
-    return forward
+        return self._policy.distribution.assess(notes, actions)

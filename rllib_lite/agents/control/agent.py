@@ -25,7 +25,6 @@ from rllib_lite.envs.lanes import CUT_OFF, LimitedLanes
 from rllib_lite.envs.native import make_lanes
 from rllib_lite.envs.pool import PoolLanes
 from rllib_lite.errors import InputError, StartingWeightsError
-from rllib_lite.kernels import why_unavailable
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.spaces import SpaceTree, count_at_bounds, has_image_shape
 from rllib_lite.storage.records import Metrics, Notices, Progress, RunInputs, Tally, Trained
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 
     from rllib_lite.agents.collectors import Collector
     from rllib_lite.agents.episodes import Episode
-    from rllib_lite.algorithms.backend import Backend
+    from rllib_lite.algorithms.backend import Backend, ComputePath
     from rllib_lite.data.batch import Batch
     from rllib_lite.policies.policy import Policy
     from rllib_lite.storage.checkpoints import State
@@ -121,13 +120,32 @@ class ControlAgent:
         try_rule(rule, factory, problem)
 
     def warm_up(self, learns: bool) -> None:
-        model = self._config.model
-        if learns and isinstance(self._config.algorithm, SamplingSettings):
-            why_unavailable("passes")
-        elif self._config.algorithm.head == "usual" and not (
-            model.id or model.memory or model.cnn == "nature"
-        ):
-            why_unavailable("descent" if learns else "acting")
+        from rllib_lite.algorithms.backends.choice import choose_path
+
+        choose_path("updates" if learns else "acting", self._config, None, "cpu")
+
+    def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
+        import torch
+
+        from rllib_lite.algorithms.backends.choice import choose_path
+        from rllib_lite.policies.policy import Policy
+
+        config = self._config
+        policy = None
+        if traits.observation_space is not None and traits.action_space is not None:
+            policy = Policy.for_run(config, (traits.observation_space, traits.action_space))
+        device = config.learner.device
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        return {
+            "acting": choose_path("acting", config, policy, "cpu"),
+            "updates": choose_path("updates", config, policy, device),
+        }
+
+    def _acting_path(self, policy: Policy) -> ComputePath:
+        from rllib_lite.algorithms.backends.choice import choose_path
+
+        return choose_path("acting", self._config, policy, "cpu")
 
     def memory(self) -> Sizes:
         return {}
@@ -150,8 +168,6 @@ class ControlAgent:
         scaling = InputScaling(**start.blueprint["scaling"]) if start else None
         columns = inputs.data.columns or (start.blueprint["columns"] if start else {})
         policy = Policy.for_run(self._config, factory.spaces(), seed, scaling, columns)
-        if uses_bounds:
-            policy.use_kernels(seed)
         if not (start.blueprint["uses_bounds"] if start else uses_bounds):
             policy.ignore_bounds()
         if start:
@@ -175,9 +191,9 @@ class ControlAgent:
         return policy.blueprint()
 
     def backend(self, policy: Policy, device: torch.device) -> Backend:
-        from rllib_lite.algorithms.backends import fastest_backend
+        from rllib_lite.algorithms.backends import backend_for
 
-        return fastest_backend(policy, self._config, device)
+        return backend_for(policy, self._config, device)
 
     def player(
         self,
@@ -187,36 +203,37 @@ class ControlAgent:
         limit: int | None = None,
         stand_in: StandIn | None = None,
     ) -> Player:
-        return self._player(policy, factory, limit, False, lanes, stand_in)
+        return self._player(policy, factory, limit, lanes, lanes, stand_in)
 
     def _player(
         self,
         policy: Policy,
         factory: EnvFactory,
         limit: int | None,
-        is_share: bool,
+        total_lanes: int,
         lanes: int,
         stand_in: StandIn | None = None,
     ) -> Player:
         from rllib_lite.agents.control.player import ControlPlayer
 
-        played = make_lanes(factory, lanes, is_share)
+        played = make_lanes(factory, lanes, total_lanes)
         if limit or not factory.has_time_limit:
             played = LimitedLanes(played, limit or LONGEST_EPISODE)
-        return ControlPlayer(policy, played, factory.success_return, stand_in=stand_in)
+        method = self._acting_path(policy).method
+        return ControlPlayer(policy, played, method, factory.success_return, stand_in)
 
     def collector(
         self, policy: Policy, factory: EnvFactory, rank: int, problems: ProblemTable | None
     ) -> Collector:
         from rllib_lite.agents.collectors import GroupCollector
-        from rllib_lite.agents.control.acting import is_compiled
         from rllib_lite.agents.control.step_collector import StepCollector
 
-        if self._config.rollout.mode == "steps":
-            return StepCollector(self._config, policy, factory, rank, problems)
-        alike = is_compiled(policy)
-        make = partial(self._player, policy, factory, None, alike and self._config.rollout.envs > 1)
-        return GroupCollector(self._config, make, rank, problems, alike)
+        config = self._config
+        if config.rollout.mode == "steps":
+            method = self._acting_path(policy).method
+            return StepCollector(config, policy, factory, rank, problems, method)
+        make_player = partial(self._player, policy, factory, None, config.rollout.envs)
+        return GroupCollector(config, make_player, rank, problems)
 
     def tally(self, policy: Policy, batch: Batch) -> dict[str, float]:
         entries = 0
@@ -230,8 +247,9 @@ class ControlAgent:
 
     def notices(self, policy: Policy, batch: Batch) -> Notices:
         notices = {}
-        if policy.is_compiled and (why := why_unavailable("acting")):
-            notices["numba"] = f"Numba does not work here ({why}), so the run is slower without it."
+        path = self._acting_path(policy)
+        if path.is_fallback:
+            notices["numba"] = f"{path.reason}, so the run is slower without it."
         if (cut_off := batch.rows.get(("info", CUT_OFF), None)) is not None:
             notices["cut off"] = (
                 f"{int(cut_off.nansum())} of a collector's {len(batch)} episodes had not ended "

@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 from rllib_lite.agents.base import NextEpisode
-from rllib_lite.agents.control.acting import actor_for
+from rllib_lite.agents.control.acting import Actor, PlainActor, Positions
 from rllib_lite.agents.control.stand_ins import stand_in_actor
 from rllib_lite.agents.control.tape import Row, Tape
 from rllib_lite.agents.episodes import Episode, row_info
 from rllib_lite.agents.stand_ins import StandIn
+from rllib_lite.algorithms.backend import Method
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.envs.lanes import Lanes, episode_name
@@ -23,24 +24,18 @@ class ControlPlayer:
         self,
         policy: Policy,
         lanes: Lanes,
+        method: Method,
         success_return: float | None = None,
-        by_lane: bool = False,
         stand_in: StandIn | None = None,
     ) -> None:
-        """A batch's rows are in the order of their episodes, or `by_lane` of their lanes first.
-
-        With a `stand_in`, that acts, and `policy` gives only the spaces.
-        """
+        """`method` computes the policy. With a `stand_in`, that acts in the policy's place."""
         self.policy, self.lanes, count = policy, lanes, len(lanes.obs[0])
         self.episodes: list[Episode | None] = [None] * count
         self.state = [np.stack([part] * count) for part in self._initial_state()]
         """A recurrent policy's state: for each of its tensors, [lanes, ...]."""
         self._success_return = success_return
-        self._by_lane, self._ids, self._began = by_lane, np.zeros(count, int), np.zeros(count, int)
-        if stand_in:
-            self._actor = stand_in_actor(stand_in, policy, self.episodes)
-        else:
-            self._actor = actor_for(policy, self.state, self._ids, self._began)
+        self._positions = Positions(np.zeros(count, int), np.zeros(count, int))
+        self._actor = self._new_actor(method, stand_in)
         self._tape = Tape(policy, self._actor, count)
         self._state_in: list[list[np.ndarray]] = [[]] * count
 
@@ -53,15 +48,15 @@ class ControlPlayer:
     def play(
         self,
         next_episode: NextEpisode,
-        rng: np.random.Generator | None,
+        noise_key: int | None,
         steps: int | None = None,
         policy_version: int = 0,
     ) -> Batch:
-        """Play `steps` steps, or until no lane has an episode. Without `rng`, act greedily."""
+        """Play `steps` steps, or until no lane has an episode. Without a key, act greedily."""
         policy, lanes, tape = self.policy, self.lanes, self._tape
         distribution, count = policy.distribution, len(self.episodes)
         actor, initial = self._actor, self._initial_state()
-        actor.begin(rng)
+        actor.begin(noise_key)
         live = np.array([episode is not None for episode in self.episodes])
         for lane in range(count):
             self._open_row(lane, 0, initial)
@@ -90,11 +85,21 @@ class ControlPlayer:
         for lane in np.flatnonzero(live).tolist():
             if starts[lane] < time:
                 rows.append(self._close_row(lane, starts[lane], time, End.CUT))
-        rows.sort(key=lambda row: (row.lane * self._by_lane, row.episode.id))
+        rows.sort(key=lambda row: (row.episode.env_index, row.episode.id))
         return tape.cut(rows, policy_version)
 
     def close(self) -> None:
         self.lanes.close()
+
+    def _new_actor(self, method: Method, stand_in: StandIn | None) -> Actor:
+        if stand_in:
+            return stand_in_actor(stand_in, self.policy, self._positions, self.episodes)
+        if method == Method.KERNELS:
+            # Imports Numba, which the plain path does without.
+            from rllib_lite.agents.control.compiled_acting import compiled_actor
+
+            return compiled_actor(self.policy, self._positions)
+        return PlainActor(self.policy, self._positions, self.state)
 
     def _initial_state(self) -> list[np.ndarray]:
         return [part.numpy(force=True) for part in self.policy.initial_state()]
@@ -102,7 +107,8 @@ class ControlPlayer:
     def _open_row(self, lane: int, time: int, initial: list[np.ndarray]) -> None:
         """Here and not in `start`, since the initial state may be learned and so change."""
         if episode := self.episodes[lane]:
-            self._ids[lane], self._began[lane] = episode.id, time - episode.length
+            self._positions.episode_ids[lane] = episode.id
+            self._positions.start_times[lane] = time - episode.length
         if not initial:
             return
         if not episode or not episode.length:

@@ -1,4 +1,4 @@
-"""Actions that come from no network: a user's rule, and random ones."""
+"""Calling a user's rule, the function that `evaluation.baseline` names."""
 
 import contextlib
 import copy
@@ -14,43 +14,7 @@ from rllib_lite.envs.lanes import SeparateLanes
 from rllib_lite.errors import FAILURES, InputError, own_traceback
 from rllib_lite.masks import MASK, mask_length
 from rllib_lite.problems.table import Problem
-from rllib_lite.spaces import SpaceTree, option_counts, real_bounds
-
-
-def random_actions(
-    space: Any, count: int, rng: np.random.Generator, masks: np.ndarray | None = None
-) -> np.ndarray:
-    """`count` actions of a space that is no Dict or Tuple. `masks` is [count, options]."""
-    shape = (count, *space.shape)
-    if isinstance(space, spaces.MultiBinary):
-        return rng.integers(2, size=shape)
-    if isinstance(space, spaces.Box):
-        return _random_in_box(space, count, rng).reshape(shape)
-    counts = option_counts(space)
-    scores = rng.random((count, sum(counts)))
-    if masks is not None:
-        scores[~masks] = -1
-    parts = np.split(scores, np.cumsum(counts)[:-1], axis=1)
-    picks = np.stack([part.argmax(1) for part in parts], axis=1)
-    return picks.reshape(shape) + space.start
-
-
-def _random_in_box(box: spaces.Box, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Uniform between two bounds. Otherwise of size about 1, from the one bound or round zero."""
-    has_low, has_high = real_bounds(box)
-    low = np.where(has_low, box.low.ravel(), 0).astype(np.float64)
-    high = np.where(has_high, box.high.ravel(), 0).astype(np.float64)
-    shares = rng.random((count, len(low)))
-    if np.dtype(box.dtype).kind == "f":
-        between = low + shares * (high - low)
-    else:
-        between = np.floor(low + shares * (high - low + 1))
-    normal = rng.standard_normal(shares.shape)
-    return np.select(
-        [has_low & has_high, has_low, has_high],
-        [between, low + np.abs(normal), high - np.abs(normal)],
-        normal,
-    )
+from rllib_lite.spaces import SpaceTree, option_counts
 
 
 class CheckedRule:

@@ -1,10 +1,10 @@
 """Collecting a fixed number of steps, with episodes that go on from one batch to the next."""
 
-from rllib_lite.agents.collectors import sampling_noise, share_of, training_episode
-from rllib_lite.agents.control.acting import is_compiled
+from rllib_lite.agents.collectors import noise_key, share_of, training_episode
 from rllib_lite.agents.control.open_episodes import restore_open_episodes, save_open_episodes
 from rllib_lite.agents.control.player import ControlPlayer
 from rllib_lite.agents.episodes import Episode
+from rllib_lite.algorithms.backend import Method
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import EnvFactory
@@ -24,14 +24,15 @@ class StepCollector:
         factory: EnvFactory,
         rank: int,
         problems: ProblemTable | None,
+        method: Method,
     ) -> None:
-        alike = is_compiled(policy)  # Then batches are the same however the lanes are shared out.
-        self._config, self._rank, self._problems = config, 0 if alike else rank, problems
+        self._config = config
+        self._problems = problems
         self._first_ids = share_of(config.rollout.envs, config, rank)
         count = len(self._first_ids)
         self._pool = PoolLanes(factory, count) if config.env.backend == "envpool" else None
-        lanes = self._pool or make_lanes(factory, count, alike and config.rollout.envs > 1)
-        self.player = ControlPlayer(policy, lanes, factory.success_return, by_lane=alike)
+        lanes = self._pool or make_lanes(factory, count, config.rollout.envs)
+        self.player = ControlPlayer(policy, lanes, method, factory.success_return)
 
     def restore(self, open_episodes: Batch | None) -> int:
         if open_episodes is None:
@@ -51,7 +52,7 @@ class StepCollector:
         rollout = self._config.rollout
         return self.player.play(
             lambda ended: self._episode(ended.id + rollout.envs),
-            sampling_noise(self._config, round, self._rank),
+            noise_key(self._config, round),
             rollout.steps,
             rollout.policy_version(iteration),
         )
@@ -60,4 +61,6 @@ class StepCollector:
         return save_open_episodes(self.player)
 
     def _episode(self, number: int) -> Episode:
-        return training_episode(self._config, self._problems, number, group=number)
+        episode = training_episode(self._config, self._problems, number, group=number)
+        episode.env_index = number % self._config.rollout.envs
+        return episode

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from rllib_lite.agents.collectors import Collector
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.agents.language.policy import LanguagePolicy
-    from rllib_lite.algorithms.backend import Backend
+    from rllib_lite.algorithms.backend import Backend, ComputePath
     from rllib_lite.data.batch import Batch
     from rllib_lite.storage.checkpoints import State
     from rllib_lite.storage.state_files import Blueprint
@@ -58,7 +58,10 @@ class LanguageAgent:
     step_name = "sampled tokens"
 
     def __init__(self, config: Config, language: LanguageConfig) -> None:
-        self._config, self._language = config, language
+        if not config.learner.fast_path:
+            language = language.model_copy(update={"share_prefixes": False})
+        self._config = config
+        self._language = language
         self.is_large = not language.is_served
         self.examples = _Conversations(config) if config.offline else None
 
@@ -81,6 +84,18 @@ class LanguageAgent:
 
         device = "cpu" if self._config.learner.device == "cpu" else "cuda"
         return estimate(self._config, self._language, device)
+
+    def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
+        from rllib_lite.algorithms.backend import ComputePath, Method
+
+        if not self._config.learner.fast_path:
+            return {"updates": ComputePath(Method.PLAIN, "learner.fast_path is false")}
+        if not self._language.share_prefixes:
+            return {"updates": ComputePath(Method.PLAIN, "language.share_prefixes is false")}
+        reason = (
+            "language.share_prefixes is true. A model that fails a trial at loading does without"
+        )
+        return {"updates": ComputePath(Method.SHARED_PREFIXES, reason)}
 
     def trial_episodes(
         self, factory: EnvFactory, problems: ProblemTable | None

@@ -13,7 +13,7 @@ from torch import Tensor
 from rllib_lite.agents.language.model.network import Decisions, Network
 from rllib_lite.agents.language.model.packing import packs
 from rllib_lite.agents.language.policy import LanguagePolicy
-from rllib_lite.algorithms.backend import Descent, Sums, backpropagate, checked_terms
+from rllib_lite.algorithms.backend import Descent, Method, Sums, backpropagate, checked_terms
 from rllib_lite.algorithms.losses import approximate_kl
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
@@ -128,10 +128,11 @@ class TokenBackend:
     """Adds the KL divergence from the untrained model to any loss, by `language.kl_coef`."""
 
     threads: int | None = None
-    is_exact = False
 
     def __init__(self, policy: LanguagePolicy, config: Config, device: torch.device) -> None:
         self._policy, self._device, self._bf16 = policy, device, config.learner.bf16
+        self.algorithm_class = config.algorithm_class()
+        self.method = Method.SHARED_PREFIXES if policy.network.shares else Method.PLAIN
         self._budget = policy.config.token_budget
         self.micro_batch_size: int | None = self._budget
         # Before the first update the weights are those that sampled, so the gap is the engine's.

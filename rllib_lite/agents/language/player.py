@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
 from rllib_lite.agents.base import NextEpisode
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.agents.language.batches import as_batch
-from rllib_lite.agents.language.engines.rounds import Talking, converse
+from rllib_lite.agents.language.engines.rounds import Talking, converse, with_seeds
 from rllib_lite.agents.language.play import EnvSlot, Play, PlayedEpisode
 from rllib_lite.agents.language.policy import Speaker
 from rllib_lite.config.language import FailedReward
@@ -52,11 +51,11 @@ class TextPlayer:
     def play(
         self,
         next_episode: NextEpisode,
-        rng: np.random.Generator | None,
+        noise_key: int | None,
         steps: int | None = None,
         policy_version: int = 0,
     ) -> Batch:
-        """Play until no slot has an episode, whatever `steps` says. Without `rng`, act greedily."""
+        """Play until no slot has an episode, whatever `steps` says. Without a key, be greedy."""
         voice = self.policy.voice
         grading = Grading(self._rewards, voice.calls) if self._rewards else None
         trainer_state = self._trainer_state(policy_version)
@@ -67,7 +66,7 @@ class TextPlayer:
             while episode:
                 play = Play(voice, self._slots[index], episode, trainer_state, grading)
                 plays.append(play)
-                yield from play.turns()
+                yield from with_seeds(play.turns(), noise_key, episode.id)
                 self.episodes[index] = next_episode(episode)
                 # Episodes start in the order of their groups, so a group that no slot has is over.
                 if grading and not self._is_playing(episode.group):
@@ -76,7 +75,7 @@ class TextPlayer:
 
         try:
             with torch.autocast(self.policy.device.type, torch.bfloat16, self._bf16):
-                converse(list(map(episodes_of, range(len(self._slots)))), self.policy.engine, rng)
+                converse(list(map(episodes_of, range(len(self._slots)))), self.policy.engine)
             if grading:
                 grading.finish()
         finally:

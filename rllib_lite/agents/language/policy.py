@@ -17,7 +17,7 @@ from rllib_lite.agents.language.chat.template import Chat
 from rllib_lite.agents.language.dialogue import ContextFull, Dialogue
 from rllib_lite.agents.language.engines.base import Engine
 from rllib_lite.agents.language.engines.in_process import TransformersEngine
-from rllib_lite.agents.language.engines.rounds import Talking, converse
+from rllib_lite.agents.language.engines.rounds import Talking, converse, with_seeds
 from rllib_lite.agents.language.engines.vllm import VLLMEngine
 from rllib_lite.agents.language.engines.vllm_server import VLLMServer
 from rllib_lite.agents.language.engines.vllm_settings import serve_command
@@ -165,8 +165,9 @@ class LanguagePolicy(nn.Module):
             heard = obs if isinstance(obs, str) else as_prompt(obs)
             actions.extend((yield from dialogue.turn(heard, self._legal)))
 
+        noise_key = None if deterministic else int(np.random.default_rng().integers(2**63))
         try:
-            converse([turn()], self.engine, None if deterministic else np.random.default_rng())
+            converse([with_seeds(turn(), noise_key, episode_id=0)], self.engine)
         except ContextFull:
             raise InputError("the conversation has outgrown the context; call reset") from None
         return f" {SEPARATOR} ".join(actions)

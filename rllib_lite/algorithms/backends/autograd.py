@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rllib_lite.algorithms.backend import Descent, Sums, backpropagate, checked_terms
+from rllib_lite.algorithms.backend import Descent, Method, Sums, backpropagate, checked_terms
 from rllib_lite.algorithms.backends.windows import Windows, cut_into_windows
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
@@ -21,6 +21,8 @@ from rllib_lite.policies.policy import Policy
 
 _MOST_VALUES = 2**22
 """Of observations in one pass of the critic, where bytes become floats."""
+_SMALL_UPDATE = 4_000_000
+"""Below this many steps times weights in an update, a second thread only slows it down."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,7 @@ class Observations:
 
 class AutogradBackend:
     first_update_terms: tuple[str, ...] = ()
-    threads: int | None = None
-    is_exact = False
+    method = Method.PLAIN
 
     def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
         self._policy, self._device, self._bf16 = policy, device, config.learner.bf16
@@ -63,6 +64,8 @@ class AutogradBackend:
             config.algorithm.window,
             config.learner.micro_batch_size,
         )
+        self.algorithm_class = config.algorithm_class()
+        self.threads = 1 if _is_small_update(policy, config) else None
         for module in policy.modules() if device.type == "cuda" else ():
             if isinstance(module, nn.RNNBase):
                 module.train().dropout = 0  # cuDNN has a backward pass only in training mode.
@@ -110,9 +113,6 @@ class AutogradBackend:
     ) -> list[dict[str, float]] | None:
         return None
 
-    def views(self, samples: Samples, order: Tensor, count: int) -> list[Samples] | None:
-        return None  # A user's model may change its inputs.
-
     def observe(self, batch: Batch) -> None:
         self._policy.observe([batch.steps[leaf.key("obs")] for leaf in self._policy.tree.leaves])
 
@@ -133,3 +133,11 @@ class AutogradBackend:
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, self._bf16)
+
+
+def _is_small_update(policy: Policy, config: Config) -> bool:
+    """Whether an update is fastest on one thread, and the user has not chosen a number."""
+    if config.learner.threads or not policy.is_built_in_dense:
+        return False
+    weights = sum(parameter.numel() for parameter in policy.parameters() if parameter.requires_grad)
+    return (config.algorithm.steps_per_update or math.inf) * weights < _SMALL_UPDATE

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.algorithms.backend import Descent, Halted
+from rllib_lite.algorithms.backend import Descent, Halted, Method
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
 from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam
 from rllib_lite.algorithms.ppo import ClippedLoss
@@ -48,11 +48,11 @@ _CALL_FEATURES = 2**22
 
 
 class CompiledBackend(AutogradBackend):
-    threads = 1  # For torch. Ours are the learner's share, and change no result.
-    is_exact = True
+    method = Method.KERNELS
 
     def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
         super().__init__(policy, config, device)
+        self.threads = 1  # For torch. The kernels' threads are the learner's share.
         self._packed = packed = Packed(policy, with_critic=True)
         layout, self._threads = packed.layout, min(torch.get_num_threads(), usable_cores())
         self._helpers = ThreadPoolExecutor(max(self._threads - 1, 1), "kernel")
@@ -83,7 +83,7 @@ class CompiledBackend(AutogradBackend):
         rules: Descent,
         seed: int,
     ) -> list[dict[str, float]] | None:
-        if not isinstance(loss, ClippedLoss) or len(optimizer.weights) != len(self._places):
+        if type(loss) is not ClippedLoss or len(optimizer.weights) != len(self._places):
             return None
         packed, columns = self._packed, self._columns(samples)
         vectors = list(zip((packed.weights, *self._moments), optimizer.vectors, strict=True))

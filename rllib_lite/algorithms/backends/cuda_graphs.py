@@ -1,7 +1,7 @@
-"""A fast back end for PPO's loss on a GPU: the plain path, recorded once as a CUDA graph.
+"""The fast path on a GPU: the plain path of PPO's loss, recorded once as a CUDA graph.
 
 For a small network, launching the kernels costs far more than running them. A test holds the
-result equal to the plain path.
+result equal to the plain path. The off-policy algorithms are recorded in `off_policy/updates.py`.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rllib_lite.algorithms.backend import Sums
+from rllib_lite.algorithms.backend import Method, Sums
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
 from rllib_lite.algorithms.ppo import ClippedLoss
 from rllib_lite.algorithms.samples import Loss, Samples
@@ -27,6 +27,8 @@ def _tensors(samples: Samples[Observations]) -> list[Tensor]:
 
 
 class CudaGraphBackend(AutogradBackend):
+    method = Method.CUDA_GRAPH
+
     def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
         super().__init__(policy, config, device)
         self._graphs: dict[int, _Recording] = {}
@@ -34,7 +36,7 @@ class CudaGraphBackend(AutogradBackend):
         self._given: tuple[float, ...] = ()
 
     def backward(self, loss: Loss, samples: Samples[Observations], total: float) -> Sums:
-        if not isinstance(loss, ClippedLoss):
+        if type(loss) is not ClippedLoss:  # The graph holds that class's formula, and no other.
             return super().backward(loss, samples, total)
         if (given := (total, *dataclasses.astuple(loss))) != self._given:
             self._given = given

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.off_policy.networks import Network, tables_for
+from rllib_lite.algorithms.off_policy.networks import Network
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
@@ -22,11 +22,6 @@ class DQN:
         self.values = Network.of_policy(learner)
         self.target = self.values.target()
         self.rewards = RewardStatistics()
-        self.at_once = None
-        if tables := tables_for("dqn", learner, self.values, self.target):
-            from rllib_lite.algorithms.backends.at_once import dqn_at_once  # Imports Numba.
-
-            self.at_once = dqn_at_once(settings, learner, tables)
 
     def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
         settings = self.settings
@@ -39,17 +34,16 @@ class DQN:
         # It is 1 in a new policy, and 0 in one that has its weights from another run.
         falling = min(settings.epsilon + left * (1 - settings.epsilon), float(share))
         share.fill_(epsilon := max(falling, settings.epsilon))
-        gamma, n_step = settings.gamma, settings.n_step
-        if self.at_once:
-            metrics = self.at_once(experience.draws(gamma=gamma, n_step=n_step), rate)
-        else:
-            minibatches = experience.minibatches(gamma=gamma, n_step=n_step)
-            metrics = repeat(
-                partial(self._step, rate=rate), minibatches, self.learner, self._copy_if_due
-            )
-        return transform.in_users_units(metrics) | {"epsilon": epsilon, "learning_rate": rate}
+        metrics = transform.in_users_units(self._make_updates(experience, rate))
+        return metrics | {"epsilon": epsilon, "learning_rate": rate}
+
+    def _make_updates(self, experience: StoredSteps, rate: float) -> dict[str, float]:
+        minibatches = experience.minibatches(gamma=self.settings.gamma, n_step=self.settings.n_step)
+        return repeat(partial(self._step, rate=rate), minibatches, self.learner, self._copy_if_due)
 
     def _step(self, steps: Transitions, rate: float) -> dict[str, Tensor]:
+        # On a CPU, kernels/dqn.py replaces this method, but never that of a subclass. Change both.
+        # test_the_kernel_makes_the_plain_updates, in tests/algorithms, holds them equal.
         with torch.no_grad():  # The policy chooses the next action, and the target values it.
             choices = self.learner.control.masked(self.values(steps.next_obs), steps.next_obs)
             next_value = self.target(steps.next_obs).gather(1, choices.argmax(1, keepdim=True))

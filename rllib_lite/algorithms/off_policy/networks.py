@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rllib_lite.algorithms.backend import Method
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.optimizer import FlatAdam
-from rllib_lite.kernels import why_unavailable
 from rllib_lite.policies.encoders import Encoder
-from rllib_lite.policies.networks import FullyConnectedNet
 from rllib_lite.policies.policy import Policy
 from rllib_lite.storage.checkpoints import section
 
@@ -34,7 +33,7 @@ class _Critics(nn.Module):
 class Network:
     """Make one with `Network.of_policy` or `Network.critics`, in the algorithm's `__init__`.
 
-    On a CPU, the dense layers of a built-in network are computed by the kernels.
+    On the fast path of a built-in algorithm, its dense layers are computed by the kernels.
     """
 
     def __init__(self, learner: Learner, module: Any, make: Callable[[], nn.Module]) -> None:
@@ -42,15 +41,17 @@ class Network:
         self._policy, self._is_target = learner.control, False
         self._is_critic = isinstance(module, _Critics)
         self._model = model = module if self._is_critic else module.model
-        is_ours = self._is_critic or type(model) is FullyConnectedNet
+        is_ours = self._is_critic or not module.config.id
         self._stacks = (model.stacks if self._is_critic else [model.actor]) if is_ours else []
-        self._compiled = None
-        if is_ours and learner.device.type == "cpu" and not why_unavailable("passes"):
-            from rllib_lite.algorithms.backends.stacks import Stacks  # Imports Numba.
+        self.compiled_layers = None
+        if learner.method == Method.KERNELS:
+            # Imports Numba, which the plain path does without.
+            from rllib_lite.algorithms.off_policy.compiled_layers import CompiledLayers
 
-            self._compiled = Stacks(module, self._stacks)
-        self._optimizer = self._compiled.optimizer if self._compiled else FlatAdam(module)
-        learner.is_all_compiled.append(bool(self._compiled) and not [*model.encoder.parameters()])
+            self.compiled_layers = CompiledLayers(module, self._stacks)
+        self._optimizer = (
+            self.compiled_layers.optimizer if self.compiled_layers else FlatAdam(module)
+        )
 
     @classmethod
     def of_policy(cls, learner: Learner) -> Network:
@@ -85,8 +86,8 @@ class Network:
             features = self._model.encoder(tree.unflatten(obs))
         if actions is not None:
             features = torch.cat([features, actions], 1)
-        if self._compiled:
-            outputs = self._compiled(features, frozen)
+        if self.compiled_layers:
+            outputs = self.compiled_layers(features, frozen)
         else:
             outputs = torch.stack([_through(stack, features, frozen) for stack in self._stacks])
         return outputs.squeeze(2 if self._is_critic else 0)
@@ -99,8 +100,8 @@ class Network:
     def descend(self, loss: Tensor, rate: float, max_grad_norm: float | None = None) -> None:
         """One step of Adam down the gradient of `loss`, in which other networks are frozen."""
         loss.backward()
-        if self._compiled:
-            return self._compiled.step(rate, max_grad_norm)
+        if self.compiled_layers:
+            return self.compiled_layers.step(rate, max_grad_norm)
         if max_grad_norm:
             nn.utils.clip_grad_norm_(self._optimizer.weights, max_grad_norm)
         self._optimizer.step(rate)
@@ -125,12 +126,6 @@ class Network:
         """The policy's own weights are saved anyway."""
         weights = [("weights", self._module)] * (self._module is not self._policy)
         return weights + [("optimizer", self._optimizer)] * (not self._is_target)
-
-
-def tables_for(kernel: str, learner: Learner, *networks: Network) -> list[Any]:
-    """Their `Stacks`, if this module of `kernels` can make whole updates of them. Else none."""
-    is_served = all(learner.is_all_compiled) and not why_unavailable(kernel)
-    return [network._compiled for network in networks] if is_served else []
 
 
 def _through(stack: nn.Module, features: Tensor, frozen: bool) -> Tensor:

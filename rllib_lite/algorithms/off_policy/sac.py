@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.off_policy.networks import Network, tables_for
+from rllib_lite.algorithms.off_policy.networks import Network
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.optimizer import FlatAdam
@@ -29,12 +29,6 @@ class SAC:
         )
         self.temperature_optimizer = FlatAdam(self.log_temperature)
         self.rewards = RewardStatistics()
-        self.at_once = None
-        if tables := tables_for("sac", learner, self.actor, self.critics, self.targets):
-            from rllib_lite.algorithms.backends.at_once import sac_at_once  # Imports Numba.
-
-            optimizer = self.temperature_optimizer
-            self.at_once = sac_at_once(settings, learner, tables, optimizer, self._target_entropy)
 
     def update(self, experience: StoredSteps, iteration: int) -> dict[str, float]:
         settings = self.settings
@@ -43,13 +37,15 @@ class SAC:
             experience, transform = experience.with_scaled_rewards(self.rewards, settings.gamma)
         if experience.updates:  # Until now, actions were uniformly random.
             self._distribution.random_share.zero_()
-        if self.at_once:
-            metrics = self.at_once(experience.draws(gamma=settings.gamma))
-        else:
-            metrics = repeat(self._step, experience.minibatches(gamma=settings.gamma), self.learner)
-        return transform.in_users_units(metrics)
+        return transform.in_users_units(self._make_updates(experience))
+
+    def _make_updates(self, experience: StoredSteps) -> dict[str, float]:
+        minibatches = experience.minibatches(gamma=self.settings.gamma)
+        return repeat(self._step, minibatches, self.learner)
 
     def _step(self, steps: Transitions) -> dict[str, Tensor]:
+        # On a CPU, kernels/sac.py replaces this method, but never that of a subclass. Change both.
+        # test_the_kernel_makes_the_plain_updates, in tests/algorithms, holds them equal.
         settings, rate = self.settings, self.settings.learning_rate
         with torch.no_grad():
             temperature = self.log_temperature[0].exp()

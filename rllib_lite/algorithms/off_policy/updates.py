@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from rllib_lite.algorithms.backend import Method
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.replay import Transitions
 
@@ -21,9 +22,10 @@ def repeat(
 ) -> dict[str, float]:
     """Call `step` and `after` for each minibatch. Returns the means of `step`'s terms.
 
-    Within one call `step` must do the same each time, on tensors alone. `after` may do anything.
+    On a GPU, the `step` of a built-in algorithm is replayed as a CUDA graph. So it must do the same
+    each time, on tensors alone. `after`, and the `step` of a user's algorithm, may do anything.
     """
-    is_recorded = learner.device.type == "cuda" and not learner.control.config.id
+    is_recorded = learner.method == Method.CUDA_GRAPH
     history: dict[str, list[Tensor]] = {}
     updates = 0
     with torch.random.fork_rng([learner.device] * (learner.device.type == "cuda")):

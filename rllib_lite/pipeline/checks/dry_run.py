@@ -34,6 +34,8 @@ class DryRun(TypedDict):
     updates_per_iteration: int | None
     memory: dict[str, int]
     """Estimated bytes on a language model's device, by what takes them."""
+    paths: dict[str, dict[str, str]]
+    """For `acting` and `updates`, the `method` that computes them, and the `reason` for it."""
 
 
 @redacting_errors()
@@ -60,6 +62,7 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
     rollout, planned = config.rollout, source_for(config).planned_steps
     steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
     steps = planned if data.logs else steps
+    agent = agent_for(config)
     return DryRun(
         config=config.model_dump(mode="json"),
         run_dir=str(run_dir.absolute()),
@@ -67,5 +70,9 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
         steps_per_iteration=steps,
         episodes_per_iteration=None if steps else rollout.groups * rollout.group_size,
         updates_per_iteration=planned and config.algorithm.count_updates(planned),
-        memory=agent_for(config).memory(),
+        memory=agent.memory(),
+        paths={
+            work: {"method": path.method.value, "reason": path.reason}
+            for work, path in agent.compute_paths(trial.traits).items()
+        },
     )

@@ -7,6 +7,7 @@ import torch
 
 from rllib_lite.agents.control.player import ControlPlayer
 from rllib_lite.agents.episodes import Episode
+from rllib_lite.algorithms.backends.choice import choose_path
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.lanes import StepResults
@@ -59,8 +60,10 @@ def imagine(config: Config, policy: Policy, real: np.ndarray, iteration: int) ->
     assert config.dynamics and policy.dynamics_model
     count, horizon = config.dynamics.rollouts, config.dynamics.horizon
     rng = np.random.default_rng(derive_seed(config.seed, "imagination", iteration))
-    player = ControlPlayer(policy, ImaginedLanes(policy.dynamics_model, real, count, horizon, rng))
+    lanes = ImaginedLanes(policy.dynamics_model, real, count, horizon, rng)
+    player = ControlPlayer(policy, lanes, choose_path("acting", config, policy, "cpu").method)
     for lane, start in enumerate(rng.integers(len(real), size=count).tolist()):
         number = (iteration - 1) * count + lane
         player.start(lane, Episode(number, number, start))
-    return player.play(lambda _: None, rng, policy_version=iteration - 1)
+    noise_key = int(rng.integers(2**63))
+    return player.play(lambda _: None, noise_key, policy_version=iteration - 1)

@@ -93,5 +93,5 @@ def sampled(voice, texts, questions=("QUESTION",), legal=()):
         for question in questions:
             actions.append((yield from dialogue.turn(question, legal)))
 
-    converse([turns()], Says(voice.chat, texts), None)
+    converse([turns()], Says(voice.chat, texts))
     return dialogue, actions

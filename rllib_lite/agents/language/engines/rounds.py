@@ -4,9 +4,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from rllib_lite.agents.language.engines.base import Answer, Engine, Request
+from rllib_lite.seeds import derive_seed
 
 T = TypeVar("T")
 Talking = Generator[Request | None, Any, T]
@@ -14,10 +13,28 @@ Talking = Generator[Request | None, Any, T]
 the others go on while its tools work."""
 
 
-def converse(
-    coroutines: Sequence[Talking[None]], engine: Engine, rng: np.random.Generator | None
-) -> None:
-    """Run all to their ends. Without `rng`, the likeliest tokens are taken.
+def with_seeds(coroutine: Talking[None], noise_key: int | None, episode_id: int) -> Talking[None]:
+    """`coroutine`, with a seed in each request. Without `noise_key`, they stay greedy.
+
+    A seed derives from the key, the episode and the number of its earlier requests. So it does not
+    depend on the collector, or on the episodes that are played beside this one.
+    """
+    answer = None
+    requests_made = 0
+    while True:
+        try:
+            request = coroutine.send(answer)
+        except StopIteration:
+            return
+        if request is not None and noise_key is not None:
+            seed = derive_seed(noise_key, "answer", episode_id, requests_made)
+            request = replace(request, seed=seed)
+            requests_made += 1
+        answer = yield request
+
+
+def converse(coroutines: Sequence[Talking[None]], engine: Engine) -> None:
+    """Run all `coroutines` to their ends.
 
     The engine gets a request of each at once, however long tools take. So its batches, and with
     them its rounding, never depend on timing.
@@ -25,11 +42,9 @@ def converse(
     answers: dict[Talking[None], Answer | None] = dict.fromkeys(coroutines)
     while answers:
         requests = _next_requests(answers)
-        seeded = [
-            replace(request, seed=int(rng.integers(2**63)) if rng else None)
-            for request in requests.values()
-        ]
-        answers = dict(zip(requests, engine.generate(seeded) if seeded else (), strict=True))
+        if not requests:
+            return
+        answers = dict(zip(requests, engine.generate(list(requests.values())), strict=True))
 
 
 def _next_requests(answers: dict[Talking[None], Answer | None]) -> dict[Talking[None], Request]:

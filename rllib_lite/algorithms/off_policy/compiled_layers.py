@@ -13,7 +13,7 @@ from rllib_lite.kernels import passes
 from rllib_lite.kernels.layout import LINE, TILE, Layout, aligned
 
 
-class Stacks:
+class CompiledLayers:
     """`stacks` are parts of `module` that have one shape and read the same features.
 
     Their parameters become views into the tables that the kernels read, so nothing is copied.
@@ -82,7 +82,9 @@ class _Pass(torch.autograd.Function):
     """The anchor makes autograd call `backward` also where the features need no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, anchor: Tensor, stacks: Stacks, frozen: bool) -> Tensor:
+    def forward(
+        ctx: Any, features: Tensor, anchor: Tensor, stacks: CompiledLayers, frozen: bool
+    ) -> Tensor:
         outputs, values = stacks.forward(features, math.ceil(len(features) / TILE))
         ctx.kept = stacks, values, frozen, features.shape[1] * features.requires_grad
         return outputs
