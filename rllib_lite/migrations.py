@@ -128,8 +128,7 @@ def current_config(settings: Mapping[str, Any]) -> Json:
 
 
 def _entry_1_to_2(entry: Json, run: Json) -> Json:
-    if entry["kind"] == "run":
-        return {"uses_bounds": False, **entry}
+    """Version 2 only added keys, each of which has a default."""
     return entry
 
 
@@ -209,16 +208,25 @@ def current_entries(entries: Iterable[Json]) -> Iterator[Json]:
 
 
 def _policy_1_to_2(policy: Json) -> Json:
+    """Version 2 only added keys, and took a missing one to mean what version 1 did."""
     return policy
 
 
 def _policy_2_to_3(policy: Json) -> Json:
-    """Versions 1 and 2 said how a policy acts by leaving keys out."""
+    """Say outright how a policy scales and acts, which earlier versions implied by missing keys."""
+    policy = dict(policy)
     if "language" in policy:
-        return {"rounded": False, **policy}
-    implied = {"uses_bounds": False, "action_mask": False, "head": "usual"}
-    scaling = {"boxes": "floats", "variance_floor": 1e-8}
-    return implied | policy | {"scaling": scaling, "columns": {}}
+        was_rounded = policy.pop("rounded", False)
+        return policy | {"base_dtype": "bfloat16" if was_rounded else "float32"}
+    policy.pop("compiled", None)
+    used_bounds = policy.pop("uses_bounds", False)
+    scaling = {
+        "boxes": "floats",
+        "variance_floor": 1e-8,
+        "bytes": "from bounds" if used_bounds else "from 0 to 255",
+        "actions": "to bounds" if used_bounds else "unscaled",
+    }
+    return {"action_mask": False, "head": "usual", **policy, "scaling": scaling, "columns": {}}
 
 
 _CHECKPOINT_MIGRATIONS = [_policy_1_to_2, _policy_2_to_3]

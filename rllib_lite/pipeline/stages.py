@@ -61,7 +61,7 @@ def initialize(
 ) -> Trained:
     """The first weights: random, or those of the run that this one starts from."""
     start = [inputs.start] if inputs.start else []
-    key = cache.key("initialize", start, inputs.uses_bounds, inputs.data.columns)
+    key = cache.key("initialize", start, inputs.data.columns)
     return cache.once(
         Trained,
         key,

@@ -137,12 +137,18 @@ class Gaussian(Distribution):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, space: spaces.Box, initial_log_std: float) -> None:
+    def __init__(
+        self, space: spaces.Box, initial_log_std: float, *, to_bounds: bool = True
+    ) -> None:
         entries = math.prod(space.shape)
         super().__init__(space, entries, noise_size=2 * entries)
-        self._centre, self._scale = _centre_and_scale(space)
+        if to_bounds:
+            self._centre, self._scale = _centre_and_scale(space)
+        else:
+            self._centre = np.zeros(entries)
+            self._scale = np.ones(entries)
         scaled = (self._centre != 0) | (self._scale != 1)
-        self._is_scaled, self._initial_log_std = bool(scaled.any()), float(initial_log_std)
+        self._is_scaled = bool(scaled.any())
         # A spread of 1 puts a third of the actions on the bounds, which draws the mean away from
         # the best action. Published settings for -1 to 1 count on it, so only others are halved.
         self.log_std = nn.Parameter(torch.tensor(initial_log_std - math.log(2) * scaled).float())
@@ -151,11 +157,6 @@ class Gaussian(Distribution):
         self.dtype = getattr(torch, self._dtype.name if self._is_scaled else "float32")
         for name, values in (("centre", self._centre), ("scale", self._scale)):
             self.register_buffer(name, torch.tensor(values), persistent=False)
-
-    def ignore_bounds(self) -> None:
-        """Before any weights are loaded."""
-        self._is_scaled, self.dtype = False, torch.float32
-        nn.init.constant_(self.log_std, self._initial_log_std)
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         if noise is not None:
@@ -202,9 +203,12 @@ def _centre_and_scale(space: Any) -> tuple[np.ndarray, np.ndarray]:
 class Joint(Distribution):
     """Dict and Tuple: independent parts. An action is all their entries in a row of float64."""
 
-    def __init__(self, space: Space[Any], initial_log_std: float) -> None:
+    def __init__(self, space: Space[Any], initial_log_std: float, *, to_bounds: bool) -> None:
         tree = SpaceTree(space)
-        parts = [distribution_for(leaf.space, initial_log_std) for leaf in tree.leaves]
+        parts = [
+            distribution_for(leaf.space, initial_log_std, to_bounds=to_bounds)
+            for leaf in tree.leaves
+        ]
         noise_sizes = [part.noise_size for part in parts]
         super().__init__(space, sum(part.size for part in parts), sum(noise_sizes))
         self._noise_columns = _stretches(noise_sizes)
@@ -255,9 +259,12 @@ def _stretches(sizes: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-def distribution_for(space: Space[Any], initial_log_std: float) -> Distribution:
+def distribution_for(
+    space: Space[Any], initial_log_std: float, *, to_bounds: bool = True
+) -> Distribution:
+    """The usual distribution for an action space. Without `to_bounds`, a Box is not scaled."""
     if is_nested(space):
-        return Joint(space, initial_log_std)
+        return Joint(space, initial_log_std, to_bounds=to_bounds)
     if isinstance(space, spaces.Box):
-        return Gaussian(space, initial_log_std)
+        return Gaussian(space, initial_log_std, to_bounds=to_bounds)
     return Bernoulli(space) if isinstance(space, spaces.MultiBinary) else Categorical(space)

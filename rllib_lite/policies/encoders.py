@@ -105,23 +105,21 @@ class AsFloats(nn.Module):
 
     def __init__(self, space: Any) -> None:
         super().__init__()
-        self._has_bounds = space.dtype == np.uint8 and (space.low.any() or space.high.min() < 255)
-        if self._has_bounds:
-            low, high = (torch.tensor(np.array(b, np.float32)) for b in (space.low, space.high))
+        self.from_bounds = True
+        """If false, bytes go from 0 to 255, whatever their bounds."""
+        self._is_narrow = space.dtype == np.uint8 and (space.low.any() or space.high.min() < 255)
+        if self._is_narrow:
+            low = torch.tensor(np.array(space.low, np.float32))
+            high = torch.tensor(np.array(space.high, np.float32))
             self.register_buffer("low", low, persistent=False)
             self.register_buffer("span", (high - low).clamp(min=1), persistent=False)
-
-    def ignore_bounds(self) -> None:
-        self._has_bounds = False
 
     def forward(self, values: Tensor) -> Tensor:
         if values.dtype != torch.uint8:
             return values.float()
-        return (
-            (values.float() - self.low) / self.span
-            if self._has_bounds
-            else values.float().div_(255)
-        )
+        if self._is_narrow and self.from_bounds:
+            return (values.float() - self.low) / self.span
+        return values.float().div_(255)
 
 
 class _Flat(nn.Module):

@@ -56,9 +56,6 @@ class Squashed(Gaussian):
         self.size *= 2
         self.noise_size += 1  # The last number decides whether the action is a random one.
 
-    def ignore_bounds(self) -> None:
-        """It cannot: tanh would keep its actions between -1 and 1."""
-
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         entries = self.size // 2
         mean = outputs[:, :entries]

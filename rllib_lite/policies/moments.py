@@ -1,34 +1,14 @@
 """Running mean and variance, for normalising observations and rewards."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
-from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
-
-from rllib_lite.spaces import is_image
 
 VARIANCE_FLOOR = 1e-24
 """Added to a variance only so that a constant divides by no zero: any unit is far above it."""
 LIMIT = 10.0
 """Normalised values are clipped to plus or minus this."""
-
-
-class InputScaling(NamedTuple):
-    """How a policy with `model.normalize_observations` standardises. A checkpoint records it."""
-
-    boxes: Literal["floats", "all but images"]
-    variance_floor: float = VARIANCE_FLOOR
-
-    def applies_to(self, space: Space[Any]) -> bool:
-        if not isinstance(space, Box):
-            return False
-        kind = np.dtype(space.dtype).kind
-        if self.boxes == "floats":
-            return kind == "f"
-        return kind in "fiu" and not is_image(space)
 
 
 class RunningMoments(nn.Module):

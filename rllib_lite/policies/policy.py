@@ -15,13 +15,14 @@ from rllib_lite.config.algorithms import Head
 from rllib_lite.config.schema import Config, DynamicsConfig, ModelConfig
 from rllib_lite.errors import InputError
 from rllib_lite.masks import mask_length
-from rllib_lite.policies.distributions import ILLEGAL, Distribution, Gaussian, distribution_for
+from rllib_lite.policies.distributions import ILLEGAL, Distribution, distribution_for
 from rllib_lite.policies.dynamics import DynamicsModel
 from rllib_lite.policies.encoders import AsFloats
 from rllib_lite.policies.exploring import EpsilonGreedy, Squashed
 from rllib_lite.policies.inputs import from_named_values, given_leaves
-from rllib_lite.policies.moments import InputScaling, RunningMoments
+from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.networks import build_model
+from rllib_lite.policies.scaling import Scaling
 from rllib_lite.spaces import SpaceTree, is_nested, space_from_json, space_to_json
 
 _HEADS: dict[str, Callable[[Any], Distribution]] = {"squashed": Squashed, "values": EpsilonGreedy}
@@ -55,7 +56,7 @@ class Policy(nn.Module):
         dynamics: DynamicsConfig | None = None,
         is_masked: bool = False,
         head: Head = "usual",
-        scaling: InputScaling | None = None,
+        scaling: Scaling | None = None,
         columns: Columns | None = None,
     ) -> None:
         super().__init__()
@@ -64,10 +65,13 @@ class Policy(nn.Module):
         self.tree = SpaceTree(observation_space, mask_length(action_space) if is_masked else 0)
         self.config, self.has_critic, self._dynamics = config, critic, dynamics
         self.head = head
+        # A model of the user's gets whole numbers as they are, since it may look them up.
+        self.scaling = scaling or Scaling("floats" if config.id else "all but images")
+        to_bounds = self.scaling.actions == "to bounds"
         self.distribution = (
             _HEADS[head](action_space)
             if head in _HEADS
-            else distribution_for(action_space, config.initial_log_std)
+            else distribution_for(action_space, config.initial_log_std, to_bounds=to_bounds)
         )
         both = observation_space, action_space
         with seeded(seed):
@@ -75,15 +79,15 @@ class Policy(nn.Module):
             self.dynamics_model = (
                 DynamicsModel(*both, dynamics.members, dynamics.hidden) if dynamics else None
             )
-        self.uses_bounds = True
+        for module in self.model.modules():  # A user's model may hold our encoders too.
+            if isinstance(module, AsFloats):
+                module.from_bounds = self.scaling.bytes == "from bounds"
         self._state: list[Tensor] | None = None
         self.columns = columns or {}
-        # A model of the user's gets whole numbers as they are, since it may look them up.
-        self.scaling = scaling or InputScaling("floats" if config.id else "all but images")
         self._normalized = {
             at: RunningMoments(leaf.space.shape, self.scaling.variance_floor)
             for at, leaf in enumerate(self.tree.observed)
-            if config.normalize_observations and self.scaling.applies_to(leaf.space)
+            if config.normalize_observations and self.scaling.standardises(leaf.space)
         }
         self.normalizers = nn.ModuleDict({str(at): m for at, m in self._normalized.items()})
         self.eval()  # Also while it learns: an update must see the policy that collected.
@@ -94,7 +98,7 @@ class Policy(nn.Module):
         config: Config,
         both: tuple[Space[Any], Space[Any]],
         seed: int = 0,
-        scaling: InputScaling | None = None,
+        scaling: Scaling | None = None,
         columns: Columns | None = None,
     ) -> Policy:
         critic, is_masked = config.algorithm.has_critic, config.env.action_mask
@@ -106,13 +110,6 @@ class Policy(nn.Module):
             with seeded(seed):
                 policy.model.redraw()  # So that the first weights are the same on every CPU.
         return policy
-
-    def ignore_bounds(self) -> None:
-        """Act as checkpoints of format 1 do: bytes are divided by 255, and actions not scaled."""
-        self.uses_bounds = False
-        for part in self.modules():  # A user's model may hold our encoders.
-            if isinstance(part, AsFloats | Gaussian):
-                part.ignore_bounds()
 
     @property
     def has_cnn(self) -> bool:
@@ -227,7 +224,6 @@ class Policy(nn.Module):
             "action_space": space_to_json(self.action_space),
             "model": self.config.model_dump(mode="json"),
             "critic": self.has_critic,
-            "uses_bounds": self.uses_bounds,
             "action_mask": self.is_masked,
             "head": self.head,
             "scaling": self.scaling._asdict(),
@@ -237,7 +233,7 @@ class Policy(nn.Module):
 
     @classmethod
     def from_blueprint(cls, blueprint: dict[str, Any]) -> Policy:
-        policy = cls(
+        return cls(
             space_from_json(blueprint["observation_space"]),
             space_from_json(blueprint["action_space"]),
             ModelConfig(**blueprint["model"]),
@@ -245,9 +241,6 @@ class Policy(nn.Module):
             dynamics=blueprint["dynamics"] and DynamicsConfig(**blueprint["dynamics"]),
             is_masked=blueprint["action_mask"],
             head=blueprint["head"],
-            scaling=InputScaling(**blueprint["scaling"]),
+            scaling=Scaling(**blueprint["scaling"]),
             columns=blueprint["columns"],
         )
-        if not blueprint["uses_bounds"]:
-            policy.ignore_bounds()
-        return policy

@@ -96,8 +96,6 @@ class RunInputs(Record):
     """A digest of the user's files that only evaluation depends on."""
     baseline: Baseline | None = None
     spaces: dict[str, Any] | None = None
-    uses_bounds: bool = True
-    """Whether first weights that are random scale bytes and actions by their bounds."""
     pruned: int = 0
     """Up to this iteration, batches were removed under an earlier `storage.keep_rollouts`."""
     steering: tuple[Steer, ...] = ()

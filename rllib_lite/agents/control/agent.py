@@ -161,15 +161,12 @@ class ControlAgent:
     ) -> Policy:
         from rllib_lite.agents.control.other_heads import for_head_of
         from rllib_lite.agents.starting_weights import take_weights
-        from rllib_lite.policies.moments import InputScaling
         from rllib_lite.policies.policy import Policy
+        from rllib_lite.policies.scaling import Scaling
 
-        uses_bounds = inputs.uses_bounds
-        scaling = InputScaling(**start.blueprint["scaling"]) if start else None
+        scaling = Scaling(**start.blueprint["scaling"]) if start else None
         columns = inputs.data.columns or (start.blueprint["columns"] if start else {})
         policy = Policy.for_run(self._config, factory.spaces(), seed, scaling, columns)
-        if not (start.blueprint["uses_bounds"] if start else uses_bounds):
-            policy.ignore_bounds()
         if start:
             weights = for_head_of(policy, start)
             take_weights(policy, weights, optional=("model.critic", "dynamics_model"))

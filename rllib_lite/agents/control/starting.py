@@ -1,7 +1,7 @@
 """Whether a control policy's weights mean the same in another run, or on another environment."""
 
 import logging
-from typing import Any
+from typing import Any, Literal
 
 from rllib_lite.agents.base import Traits
 from rllib_lite.arguments.credentials import without_credentials
@@ -12,6 +12,8 @@ from rllib_lite.spaces import Spaces, SpaceTree, is_unbounded_box, space_from_js
 from rllib_lite.storage.state_files import Blueprint
 
 _log = logging.getLogger(__name__)
+_Bounds = Literal["all", "of bytes", "none"]
+"""Which of a space's bounds a policy scales by."""
 
 
 def settings_of(config: Config, theirs: Blueprint) -> dict[str, Any]:
@@ -56,9 +58,8 @@ def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
     for name in ("observation_space", "action_space"):
         if (space := getattr(traits, name)) is not None:
             SpaceTree(space)  # Refuses one of a kind that has no JSON.
-            # The bounds of observations that are not bytes enter into nothing.
-            scales = name == "action_space", theirs["uses_bounds"]
-            if _meaning(theirs[name], *scales) != _meaning(space_to_json(space), *scales):
+            bounds = _bounds_that_matter(name, theirs["scaling"])
+            if _meaning(theirs[name], bounds) != _meaning(space_to_json(space), bounds):
                 raise StartingWeightsError(
                     f"{name} is {space_from_json(theirs[name])} there and {space} here. Keep that "
                     "run's spaces"
@@ -74,7 +75,7 @@ def check_other_head(config: Config, theirs: Blueprint) -> None:
     difference = f"actions are {there} there and {here} here"
     if config.model.id:
         raise StartingWeightsError(f"{difference}, which takes other outputs of {config.model.id}")
-    if not theirs["uses_bounds"]:
+    if theirs["scaling"]["actions"] == "unscaled":
         raise StartingWeightsError(f"{difference}, and those weights ignore the actions' bounds")
     _log.warning(
         "The policy starts out a little changed: %s. Actions near the middle of their range stay "
@@ -85,21 +86,28 @@ def check_other_head(config: Config, theirs: Blueprint) -> None:
 
 def check_same_meaning(training: Spaces, evaluation: Spaces) -> None:
     for name, ours, theirs in zip(("observation", "action"), training, evaluation, strict=True):
-        meanings = [_meaning(space_to_json(own), name == "action", True) for own in (ours, theirs)]
-        if meanings[0] != meanings[1]:
+        bounds: _Bounds = "all" if name == "action" else "of bytes"
+        if _meaning(space_to_json(ours), bounds) != _meaning(space_to_json(theirs), bounds):
             raise InputError(
                 f"{name}_space is {ours} in training, but {theirs} with evaluation.env; give both "
                 "the same. evaluation.env.wrappers replaces all of env.wrappers"
             )
 
 
-def _meaning(facts: Any, is_action: bool, uses_bounds: bool) -> object:
+def _bounds_that_matter(space_name: str, scaling: dict[str, Any]) -> _Bounds:
+    if space_name == "action_space":
+        return "all" if scaling["actions"] == "to bounds" else "none"
+    return "of bytes" if scaling["bytes"] == "from bounds" else "none"
+
+
+def _meaning(facts: Any, bounds: _Bounds) -> object:
     """A space's JSON, less what a policy takes no notice of."""
     if isinstance(facts, list):
-        return [_meaning(part, is_action, uses_bounds) for part in facts]
+        return [_meaning(part, bounds) for part in facts]
     if not isinstance(facts, dict):
         return facts
     is_bytes = facts.get("dtype") == "uint8"
-    ignored = {"dtype"} | (set() if uses_bounds and (is_action or is_bytes) else {"low", "high"})
-    kept = {k: _meaning(v, is_action, uses_bounds) for k, v in facts.items() if k not in ignored}
+    bounds_matter = bounds == "all" or (bounds == "of bytes" and is_bytes)
+    ignored = {"dtype"} if bounds_matter else {"dtype", "low", "high"}
+    kept = {key: _meaning(value, bounds) for key, value in facts.items() if key not in ignored}
     return kept | {"bytes": is_bytes}

@@ -104,12 +104,14 @@ class LanguagePolicy(nn.Module):
         """It is made on the CPU, in the precision that suits `device`. `like` is of its weights."""
         super().__init__()
         self.config = config
-        # A checkpoint of version 1 knows its base by the values in float32, and so stays in that.
-        self._is_rounded = like is None or like["rounded"]
+        self._base_dtype: str = like["base_dtype"] if like else "bfloat16"
+        """The precision in which the base model's fingerprint is taken."""
         stored_lora = (like or {}).get("lora")
         self._lora = (stored_lora or adapters.lora_of(config)) if config.lora_rank else None
-        is_frozen = self._is_rounded and not adapters.trains_the_base(self._lora or {})
-        dtype = loading.dtype_on(device, config) if is_frozen else torch.float32
+        base_dtype = getattr(torch, self._base_dtype)
+        dtype = torch.promote_types(loading.dtype_on(device, config), base_dtype)
+        if adapters.trains_the_base(self._lora or {}):
+            dtype = torch.float32
         model = loading.load_model(config.model, dtype, config.max_context)
         tokenizer = loading.load_tokenizer(config.model)
         if self._lora and not stored_lora:
@@ -117,7 +119,7 @@ class LanguagePolicy(nn.Module):
         if device == "cuda" and config.is_served:
             loading.check_room_beside_vllm(model)
         self._longrope_switch = loading.longrope_switch(model.config)
-        self.base = loading.fingerprint(model, tokenizer, rounded=self._is_rounded)
+        self.base = loading.fingerprint(model, tokenizer, base_dtype)
         self._ends = getattr(model.generation_config, "eos_token_id", None)
         self.chat = Chat(tokenizer, self._ends, config.chat_template_kwargs)
         with seeded(seed):
@@ -213,7 +215,7 @@ class LanguagePolicy(nn.Module):
         return {
             "language": settings,
             "base": self.base,
-            "rounded": self._is_rounded,
+            "base_dtype": self._base_dtype,
             "critic": self.value_head is not None,
             "lora": self._lora,
             "ends": self._ends,

@@ -84,15 +84,16 @@ def locate(name: str) -> str:
     )
 
 
-def fingerprint(model: Any, tokenizer: Any, *, rounded: bool) -> str:
+def fingerprint(model: Any, tokenizer: Any, dtype: torch.dtype) -> str:
     """A digest of the template and the first values of every weight, to tell releases apart.
 
-    `rounded` makes it the same in bfloat16 as in float32.
+    The values are first rounded to `dtype`. With bfloat16, a model has the same fingerprint
+    whether it was loaded in that or in float32.
     """
     digest = hashlib.sha256(f"{len(tokenizer)} {tokenizer.chat_template}".encode())
     for _, weight in sorted(model.named_parameters()):
         first = weight.detach().flatten()[:256]
-        digest.update((first.bfloat16().float() if rounded else first).numpy().data)
+        digest.update(first.to(dtype).float().numpy().data)
     return digest.hexdigest()[:32]
 
 
