@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from rllib_lite.intervals import mean_interval
+from rllib_lite.base.intervals import mean_interval
 
 ITERATIONS, WINDOW, STRETCH, RESUMES = 5000, 500, 25, 3
 # Episodes of one length, so that the last iterations have the same work to do as the first.

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from rllib_lite import load_config
-from rllib_lite.agents import agent_for
 from rllib_lite.algorithms.backends.autograd import AutogradBackend
 from rllib_lite.algorithms.learner import Peers
 from rllib_lite.algorithms.trainer import Trainer
@@ -22,6 +21,7 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import nest
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.policies.policy import Policy
+from rllib_lite.workers.agents import agent_for
 
 SHAPE = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
@@ -91,7 +91,7 @@ def answers(groups: int, size: int, prompt: int, answer: int) -> Batch:
 
 
 def language(folder: str, device: str, shape: tuple[int, int, int, int], budget: int) -> None:
-    from rllib_lite.agents.language.policy import LanguagePolicy
+    from rllib_lite.language.policy import LanguagePolicy
 
     learners = []
     for shared in ("false", "true"):

@@ -20,7 +20,7 @@ OBS, ACTIONS, BATCH, WINDOW = 17, 6, 64, 1_000_000
 STEP_BYTES = 4 * (OBS + ACTIONS + 1)
 SCRIPT = """
 import json, sys, time, psutil
-import rllib_lite.kernels.passes, rllib_lite.logs.importing, rllib_lite.workers.learner
+import rllib_lite.kernels.passes, rllib_lite.offline.importing, rllib_lite.workers.learner
 from rllib_lite import load_config
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.opening import open_run

@@ -1,6 +1,6 @@
 """Prefect flows: what runs in which order."""
 
-import rllib_lite.telemetry  # noqa: F401
+import rllib_lite.base.telemetry  # noqa: F401
 from rllib_lite.flows.evaluation import evaluate
 from rllib_lite.flows.retraining import retrain
 from rllib_lite.flows.sweeping import sweep

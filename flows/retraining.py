@@ -11,6 +11,7 @@ from prefect.runtime import flow_run
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import Promotion, promotion
 from rllib_lite.errors import BusyError
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.flows.evaluation import run_evaluation
 from rllib_lite.flows.training import train_open_run
 from rllib_lite.hosting import supervision
@@ -19,7 +20,6 @@ from rllib_lite.hosting.server import prefect_server
 from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.retraining import run_tick
 from rllib_lite.pipeline.run import Run
-from rllib_lite.redaction import redacted
 from rllib_lite.reports.artifacts import tick_summary
 from rllib_lite.storage.places import Location, Place, place
 from rllib_lite.tasks.page import publish

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rllib_lite.config import load_config
 
 if TYPE_CHECKING:
-    from rllib_lite.agents.language.policy import LanguagePolicy
+    from rllib_lite.language.policy import LanguagePolicy
     from rllib_lite.policies.policy import Policy
 
 __all__ = ["load_config", "load_policy"]
@@ -23,10 +23,10 @@ def load_policy(
     `best=True` is short for `checkpoint="best"`.
     """
     # Imported here so that `import rllib_lite` does not load torch.
-    from rllib_lite.agents import agent_for
     from rllib_lite.storage.checkpoints import read_weights
     from rllib_lite.storage.history import History
     from rllib_lite.storage.retention.pins import checkpoint_choice
+    from rllib_lite.workers.agents import agent_for
 
     history = History.of(run_dir)
     weights = history.checkpoint(checkpoint_choice(checkpoint, best)).weights

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-import rllib_lite.telemetry  # noqa: F401
+import rllib_lite.base.telemetry  # noqa: F401
 from rllib_lite.cluster.connecting import environment, is_connected
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer

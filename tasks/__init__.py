@@ -3,7 +3,7 @@
 Those named here are for an iteration of your own. docs/testing.md has an example.
 """
 
-import rllib_lite.telemetry  # noqa: F401
+import rllib_lite.base.telemetry  # noqa: F401
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.tasks.public import collect, filter, persist, train

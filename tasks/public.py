@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rllib_lite.config.schema import FaultsConfig
+from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.pipeline import stages
 from rllib_lite.pipeline.run import Run
 from rllib_lite.storage.records import Checkpoint, Collected, File, Persisted, Selection, Trained

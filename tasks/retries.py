@@ -8,7 +8,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import TaskRun
 from prefect.transactions import TransactionState, get_transaction
 
-from rllib_lite.config.schema import FaultsConfig
+from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.errors import in_brief
 from rllib_lite.storage.records import Result
 

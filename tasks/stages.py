@@ -8,7 +8,7 @@ from typing import Any, Concatenate
 
 from prefect import Task
 
-from rllib_lite.config.schema import FaultsConfig
+from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.errors import in_brief
 from rllib_lite.jobs.evaluation import EvaluationJob
 from rllib_lite.pipeline.loop import advance

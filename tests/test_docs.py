@@ -12,12 +12,12 @@ import pytest
 from below_flow import train
 from runs import metrics, small
 
-from rllib_lite.agents.language.tools.box import Toolbox
-from rllib_lite.agents.language.tools.plain_form import PlainForm
 from rllib_lite.cluster.manifests import manifest
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.envs.order_execution import OrderExecution
 from rllib_lite.jobs.exports import export_run
+from rllib_lite.language.tools.box import Toolbox
+from rllib_lite.language.tools.plain_form import PlainForm
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rllib_lite.intervals import mean_interval, t_bound
+from rllib_lite.base.intervals import mean_interval, t_bound
 
 
 @pytest.mark.parametrize(

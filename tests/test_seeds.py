@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rllib_lite.seeds import shuffled_row
+from rllib_lite.base.seeds import shuffled_row
 
 
 def epoch(seed, number, count):

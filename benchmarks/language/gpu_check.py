@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 
 from rllib_lite import load_config, load_policy
-from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
 from rllib_lite.errors import Error
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.stages import directly
 from rllib_lite.storage.history import History
+from rllib_lite.workers.agents import agent_for
 
 GIB = 2**30
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

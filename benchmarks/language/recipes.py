@@ -14,12 +14,12 @@ from typing import Any
 from product import train
 
 from rllib_lite import load_config, load_policy
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.evaluation import evaluation_episode, play_to_the_end
-from rllib_lite.agents.language.policy import LanguagePolicy
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.text.bandit import training_names, unseen_names
+from rllib_lite.language.policy import LanguagePolicy
 from rllib_lite.problems.table import Problem
+from rllib_lite.workers.agents import agent_for
 
 NAMES = [[Problem(row["id"], row) for row in rows()] for rows in (training_names, unseen_names)]
 

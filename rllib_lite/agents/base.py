@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     import torch
     from gymnasium import Space
 
-    from rllib_lite.agents.collectors import Collector
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.agents.stand_ins import Rule, StandIn
     from rllib_lite.algorithms.backend import Backend, ComputePath
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
 
 PolicyT = TypeVar("PolicyT")
 ADAPTER = "adapter"
+PROGRAM_ENDINGS = (".onnx", ".pt2")
 NextEpisode = Callable[["Episode"], "Episode | None"]
 """Given the episode that just ended, the one to take its lane, if any."""
 Sizes = dict[str, int]
@@ -71,6 +71,20 @@ class Player(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+class Collector(Protocol):
+    @property
+    def player(self) -> Player: ...
+
+    def restore(self, open_episodes: Batch | None) -> int:
+        """Go back to what `save` returned, or to the start. Returns how many had to restart."""
+
+    def collect(self, iteration: int, round: int) -> Batch:
+        """`round` counts all of the run's rounds of collection, from 0."""
+
+    def save(self) -> Batch | None:
+        """The episodes that are still open."""
 
 
 class Examples(Protocol):

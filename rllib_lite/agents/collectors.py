@@ -1,30 +1,15 @@
 """What a collector plays in an iteration, and collecting whole episodes in groups."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
 
 import numpy as np
 
 from rllib_lite.agents.base import Player
 from rllib_lite.agents.episodes import Episode
+from rllib_lite.base.seeds import derive_seed, shuffled_row, training_seed
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.seeds import derive_seed, shuffled_row, training_seed
-
-
-class Collector(Protocol):
-    @property
-    def player(self) -> Player: ...
-
-    def restore(self, open_episodes: Batch | None) -> int:
-        """Go back to what `save` returned, or to the start. Returns how many had to restart."""
-
-    def collect(self, iteration: int, round: int) -> Batch:
-        """`round` counts all of the run's rounds of collection, from 0."""
-
-    def save(self) -> Batch | None:
-        """The episodes that are still open."""
 
 
 def training_episode(

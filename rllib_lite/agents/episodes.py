@@ -9,7 +9,7 @@ import numpy as np
 from rllib_lite.agents.chunks import KEYS_LEFT_OUT, info_keys_kept
 from rllib_lite.data.fields import End, Key
 from rllib_lite.envs.contract import Info, as_number
-from rllib_lite.envs.lanes import CUT_OFF
+from rllib_lite.envs.slots import CUT_OFF
 from rllib_lite.problems.table import Problem
 
 _DEEPEST = 8

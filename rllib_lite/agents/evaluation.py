@@ -12,11 +12,11 @@ from rllib_lite.agents.base import Player
 from rllib_lite.agents.chunks import INFO, TEXTS, joined
 from rllib_lite.agents.collectors import fill_lanes
 from rllib_lite.agents.episodes import Episode
+from rllib_lite.base.seeds import evaluation_seed, problem_seed
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
-from rllib_lite.envs.lanes import CUT_OFF
+from rllib_lite.envs.slots import CUT_OFF
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.seeds import evaluation_seed, problem_seed
 
 _WINDOW = 256
 """Steps held at a time, so that memory does not grow with the length of an episode."""

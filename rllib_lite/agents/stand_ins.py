@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from rllib_lite.import_strings import import_callable
+from rllib_lite.base.import_strings import import_callable
 
 SETTING = "evaluation.baseline"
 

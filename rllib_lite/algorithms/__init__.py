@@ -10,7 +10,7 @@ from rllib_lite.algorithms.off_policy.networks import Network
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.samples import Prediction
-from rllib_lite.config.algorithms import AlgorithmSettings, OfflineSettings, ReplaySettings
+from rllib_lite.config.sections.algorithms import AlgorithmSettings, OfflineSettings, ReplaySettings
 
 __all__ = [
     "Algorithm",

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.config.algorithms import PPOSettings
+from rllib_lite.base.import_strings import import_callable
+from rllib_lite.config.sections.algorithms import PPOSettings
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.data.groups import Groups
 from rllib_lite.errors import InputError
-from rllib_lite.import_strings import import_callable
 
 Estimator = Callable[[Batch, PPOSettings], Tensor]
 _EPSILON = 1e-6

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from rllib_lite.algorithms.backend import Backend, Descent, Halted, Sums
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Loss, Steps
+from rllib_lite.base.seeds import derive_seed
 from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
 from rllib_lite.errors import NonFiniteError
 from rllib_lite.policies.policy import Policy
-from rllib_lite.seeds import derive_seed
 
 _LEAST_PIECE = 4096
 

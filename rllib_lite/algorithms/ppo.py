@@ -16,7 +16,7 @@ from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, step
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import ReturnScaler, RewardStatistics, terminating_steps
 from rllib_lite.algorithms.samples import Columns, Prediction, Steps
-from rllib_lite.config.algorithms import PPOSettings
+from rllib_lite.config.sections.algorithms import PPOSettings
 from rllib_lite.data.batch import Batch
 
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from rllib_lite.errors import InputError
-from rllib_lite.redaction import redacted
+from rllib_lite.errors.redaction import redacted
 
 _OUTLINE = "@outline"
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}

@@ -7,7 +7,7 @@ from rllib_lite.algorithms.backend import Descent
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Prediction
-from rllib_lite.config.algorithms import BCSettings
+from rllib_lite.config.sections.algorithms import BCSettings
 from rllib_lite.data.batch import Batch
 
 _MAX_GRAD_NORM = 1.0

@@ -17,11 +17,11 @@ from rllib_lite.algorithms.base import Algorithm, Experience
 from rllib_lite.algorithms.learner import Learner, Peers
 from rllib_lite.algorithms.state import AlgorithmState
 from rllib_lite.arguments.placeholders import resolved
+from rllib_lite.base.seeds import derive_seed
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import FAILURES, Error, InputError, NonFiniteError, RunError, own_traceback
 from rllib_lite.policies.policy import seeded
-from rllib_lite.seeds import derive_seed
 from rllib_lite.storage.checkpoints import section
 
 SettingsT = TypeVar("SettingsT", bound=BaseModel)

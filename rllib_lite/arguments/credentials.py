@@ -21,7 +21,7 @@ from rllib_lite.arguments.placeholders import (
     secret_names,
     texts_in,
 )
-from rllib_lite.redaction import MASK, URL_PASSWORD, hide
+from rllib_lite.errors.redaction import MASK, URL_PASSWORD, hide
 
 _CREDENTIAL_NAME = re.compile(
     r"""(password | passwd | passphrase)s?$ | ^token$ | (^|_)(

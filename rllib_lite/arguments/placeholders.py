@@ -11,9 +11,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from rllib_lite.base.import_strings import is_import_string
 from rllib_lite.errors import InputError
-from rllib_lite.import_strings import is_import_string
-from rllib_lite.redaction import hide
+from rllib_lite.errors.redaction import hide
 
 Key = tuple[str | int, ...]
 """The names and list positions that lead to a value, such as ("env", "kwargs", "api_key")."""

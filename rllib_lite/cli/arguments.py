@@ -9,7 +9,8 @@ import typer
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.errors import InputError
-from rllib_lite.storage.places import Address, place
+from rllib_lite.storage.buckets.address import Address
+from rllib_lite.storage.places import place
 
 _OVERRIDE = re.compile(r"[a-z_][\w.]*=")
 RecipeOrFile = Annotated[

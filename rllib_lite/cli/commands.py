@@ -72,8 +72,8 @@ def train(
         config = config_from(source, overrides)
         named, origin = (place(own) if own else None for own in (run_dir, from_run))
         if dry_run:
-            from rllib_lite.agents import agent_for
             from rllib_lite.pipeline.checks.dry_run import dry_run as plan_of
+            from rllib_lite.workers.agents import agent_for
 
             root = named or default_run_dir(config, origin)
             plan = plan_of(config, root, origin, bool(named))

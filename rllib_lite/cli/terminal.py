@@ -15,8 +15,8 @@ import typer
 from rich.console import Console
 
 from rllib_lite.errors import Error, InputError, harmless
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.hosting.embedded_server import EmbeddedServer
-from rllib_lite.redaction import redacted
 from rllib_lite.workers.memory import loading
 
 Facts = TypeVar("Facts", bound=Mapping[str, Any])

@@ -12,9 +12,9 @@ from rllib_lite.cluster.attached import AttachedRay
 from rllib_lite.cluster.connecting import environment, forget_token, is_connected
 from rllib_lite.cluster.manifests import NO_TOKEN, SPEC_DIGEST, has_operators_token, head_variables
 from rllib_lite.cluster.nodes import node_count
-from rllib_lite.config.schema import KubeRayConfig
+from rllib_lite.config.sections.cluster import KubeRayConfig
 from rllib_lite.errors import ClusterError, Error, InputError, LeaseLostError
-from rllib_lite.redaction import hide
+from rllib_lite.errors.redaction import hide
 from rllib_lite.user_code.modules import Code
 
 _REQUEST_SECONDS = 20

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rllib_lite.config.schema import KubeRayConfig
+from rllib_lite.config.sections.cluster import KubeRayConfig
 from rllib_lite.config.yaml_text import read_yaml
 from rllib_lite.errors import InputError
 

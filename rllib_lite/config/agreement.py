@@ -1,11 +1,9 @@
 """The checks on settings of one section against those of another."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from rllib_lite.config.algorithms import (
+from rllib_lite.config.outline import Outline
+from rllib_lite.config.sections.algorithms import (
     ESTIMATORS,
     BCSettings,
     OfflineSettings,
@@ -14,11 +12,8 @@ from rllib_lite.config.algorithms import (
     UncheckedSettings,
 )
 
-if TYPE_CHECKING:
-    from rllib_lite.config.schema import Config
 
-
-def check_agreement(config: Config) -> None:
+def check_agreement(config: Outline) -> None:
     """Raises `ValueError`, as a validator does."""
     _stored_steps_suit_the_rest(config)
     _logs_suit_the_rest(config)
@@ -36,7 +31,7 @@ def _refuse_unused(settings: Mapping[str, object], by: str) -> None:
         raise ValueError(f"{key} does not apply to {by}; leave it out")
 
 
-def _stored_steps_suit_the_rest(config: Config) -> None:
+def _stored_steps_suit_the_rest(config: Outline) -> None:
     if not isinstance(config.algorithm, SamplingSettings):
         return
     unused = {
@@ -54,7 +49,7 @@ def _stored_steps_suit_the_rest(config: Config) -> None:
     _refuse_unused(unused, config.algorithm.type)
 
 
-def _logs_suit_the_rest(config: Config) -> None:
+def _logs_suit_the_rest(config: Outline) -> None:
     name, is_known = config.algorithm.type, not isinstance(config.algorithm, UncheckedSettings)
     if is_known and isinstance(config.algorithm, OfflineSettings) != bool(config.offline):
         raise ValueError(
@@ -76,7 +71,7 @@ def _logs_suit_the_rest(config: Config) -> None:
         )
 
 
-def _collection_suits_the_rest(config: Config) -> None:
+def _collection_suits_the_rest(config: Outline) -> None:
     rollout = config.rollout
     if rollout.mode == "steps" and config.filter and not config.offline:
         raise ValueError(
@@ -98,7 +93,7 @@ def _collection_suits_the_rest(config: Config) -> None:
             )
 
 
-def _estimator_suits_the_collection(config: Config) -> None:
+def _estimator_suits_the_collection(config: Outline) -> None:
     if not isinstance(config.algorithm, PPOSettings):
         return
     rollout, estimator = config.rollout, config.algorithm.estimator
@@ -115,7 +110,7 @@ def _estimator_suits_the_collection(config: Config) -> None:
         )
 
 
-def _language_suits_the_rest(config: Config) -> None:
+def _language_suits_the_rest(config: Outline) -> None:
     if not config.language:
         return
     if config.rollout.mode != "groups" and not config.offline:
@@ -136,7 +131,7 @@ def _language_suits_the_rest(config: Config) -> None:
         _refuse_unused({**keys, "filter": config.filter}, "example conversations")
 
 
-def _dynamics_suit_the_rest(config: Config) -> None:
+def _dynamics_suit_the_rest(config: Outline) -> None:
     if not config.dynamics:
         return
     if (keep := config.storage.keep_rollouts) and keep < config.dynamics.history:
@@ -155,7 +150,7 @@ def _dynamics_suit_the_rest(config: Config) -> None:
         )
 
 
-def _stopping_has_evaluations(config: Config) -> None:
+def _stopping_has_evaluations(config: Outline) -> None:
     for name, value in config.stop:
         if value is not None and name != "seconds" and not config.can_evaluate:
             raise ValueError(f"stop.{name} goes by evaluations, which need an env.id")
@@ -166,7 +161,7 @@ def _stopping_has_evaluations(config: Config) -> None:
             )
 
 
-def _one_held_out_set(config: Config) -> None:
+def _one_held_out_set(config: Outline) -> None:
     if config.evaluation.stated_holdout and config.evaluation.problems:
         raise ValueError("evaluation.holdout and evaluation.problems are both set; set one to null")
     if config.evaluation.stated_holdout and not config.env.problems:
@@ -176,7 +171,7 @@ def _one_held_out_set(config: Config) -> None:
         )
 
 
-def _filter_suits_the_groups(config: Config) -> None:
+def _filter_suits_the_groups(config: Outline) -> None:
     if not config.filter:
         return
     for key, other in (("num_groups", "groups"), ("group_size", "group_size")):

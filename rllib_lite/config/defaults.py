@@ -20,10 +20,6 @@ _OPEN_KEYS = (
     "evaluation.holdout",
 )
 
-DEFAULT_GROUPS = 8
-DEFAULT_GROUP_SIZE = 8
-"""A round's default size, which a language run needs before its settings are validated."""
-
 
 def unset_keys(config: BaseModel, given: Mapping[str, Any]) -> Iterator[str]:
     """The dotted keys that a run may choose, and that `given` does not set.

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rllib_lite.config.algorithms import settings_class
 from rllib_lite.config.defaults import value_at, with_values
 from rllib_lite.config.explaining import explain
 from rllib_lite.config.schema import STORED, Config
+from rllib_lite.config.sections.algorithms import settings_class
 from rllib_lite.config.yaml_text import dump_yaml, parse_yaml, read_yaml
 from rllib_lite.errors import InputError, did_you_mean
 from rllib_lite.migrations import CONFIG_VERSION, current_config

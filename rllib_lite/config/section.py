@@ -13,8 +13,8 @@ from pydantic import (
     field_validator,
 )
 
+from rllib_lite.base.import_strings import is_import_string
 from rllib_lite.errors import did_you_mean
-from rllib_lite.import_strings import is_import_string
 
 NAME_PATTERN = r"^\w[\w.-]{0,79}$"
 """What can name a folder."""

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, SafeRepresente
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.resolver import VersionedResolver
 
-from rllib_lite.encodings import encoding_of
+from rllib_lite.base.encodings import encoding_of
 from rllib_lite.errors import InputError
 
 _log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from rllib_lite.base.spaces import Spaces
 from rllib_lite.errors import InputError
-from rllib_lite.spaces import Spaces
 
 
 class AbsentEnv(gym.Env[Any, Any]):

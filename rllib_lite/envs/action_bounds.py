@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rllib_lite.base.spaces import is_unbounded_box
 from rllib_lite.errors import FAILURES
-from rllib_lite.spaces import is_unbounded_box
 
 
 def with_inner_action_bounds(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:

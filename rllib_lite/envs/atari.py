@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
+from rllib_lite.base.import_strings import require_extra
 from rllib_lite.errors import InputError
-from rllib_lite.import_strings import require_extra
 
 Env = gym.Env[Any, Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from rllib_lite.base.spaces import Leaf
 from rllib_lite.errors import InputError
-from rllib_lite.spaces import Leaf
 
 RESULTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
 PLAIN_NUMBERS = frozenset((float, int, bool, np.float64, np.float32, np.int64, np.bool_))

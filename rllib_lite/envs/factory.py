@@ -13,19 +13,19 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rllib_lite.arguments.placeholders import resolved
-from rllib_lite.config import Config
-from rllib_lite.config.environment import EnvConfig, WrapperConfig
-from rllib_lite.envs.absent import AbsentEnv
-from rllib_lite.envs.action_bounds import with_inner_action_bounds
-from rllib_lite.errors import FAILURES, EnvError, InputError, did_you_mean, own_traceback
-from rllib_lite.import_strings import (
+from rllib_lite.base.import_strings import (
     import_callable,
     import_module,
     is_import_string,
     require_extra,
 )
-from rllib_lite.masks import mask_length
-from rllib_lite.spaces import SpaceTree, check_action_space
+from rllib_lite.base.masks import mask_length
+from rllib_lite.base.spaces import SpaceTree, check_action_space
+from rllib_lite.config import Config
+from rllib_lite.config.sections.environment import EnvConfig, WrapperConfig
+from rllib_lite.envs.absent import AbsentEnv
+from rllib_lite.envs.action_bounds import with_inner_action_bounds
+from rllib_lite.errors import FAILURES, EnvError, InputError, did_you_mean, own_traceback
 
 _ATARI_LIMIT = "max_num_frames_per_episode"
 

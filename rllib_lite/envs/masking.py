@@ -5,10 +5,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rllib_lite.base.masks import MASK, flat_mask, is_in_observation
 from rllib_lite.envs.contract import Breach, Info
 from rllib_lite.envs.factory import env_error
 from rllib_lite.errors import FAILURES
-from rllib_lite.masks import MASK, flat_mask, is_in_observation
 
 _METHOD = "action_masks"
 

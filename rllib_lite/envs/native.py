@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rllib_lite.base.spaces import Leaf, SpaceTree, is_nested
 from rllib_lite.envs.contract import Breach, checked
 from rllib_lite.envs.factory import EnvFactory, env_error
-from rllib_lite.envs.lanes import Lanes, SeparateLanes, StepResults, episode_name
+from rllib_lite.envs.slots import Lanes, SeparateLanes, StepResults, episode_name
 from rllib_lite.errors import FAILURES
 from rllib_lite.problems.table import Problem
-from rllib_lite.spaces import Leaf, SpaceTree, is_nested
 
 _log = logging.getLogger(__name__)
 _TRIAL_LANES, _TRIAL_STEPS = 3, 100

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from rllib_lite.arguments.placeholders import resolved
+from rllib_lite.base.import_strings import require_extra
+from rllib_lite.base.spaces import SpaceTree
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.lanes import StepResults
+from rllib_lite.envs.slots import StepResults
 from rllib_lite.errors import InputError, did_you_mean
-from rllib_lite.import_strings import require_extra
 from rllib_lite.problems.table import Problem
-from rllib_lite.spaces import SpaceTree
 
 
 class PoolLanes:

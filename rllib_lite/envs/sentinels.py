@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rllib_lite.spaces import LEAF_SPACES
+from rllib_lite.base.spaces import LEAF_SPACES
 
 
 def generate_nan_observation(space: Space[Any]) -> Any:

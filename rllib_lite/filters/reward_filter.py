@@ -5,13 +5,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from rllib_lite.config.filtering import RolloutFilterConfig
+from rllib_lite.base.intervals import variance_ratio
+from rllib_lite.config.sections.filtering import RolloutFilterConfig
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.proto import DataProto
 from rllib_lite.errors import InputError
 from rllib_lite.filters.scores import Episodes, score_groups
 from rllib_lite.filters.selection import KEPT, ZERO_SCORE, judge
-from rllib_lite.intervals import variance_ratio
 
 Rows = TypeVar("Rows", Batch, DataProto)
 

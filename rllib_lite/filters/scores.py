@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from rllib_lite.base.import_strings import import_callable
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.groups import Groups
 from rllib_lite.data.proto import REWARDS, DataProto
 from rllib_lite.errors import InputError
-from rllib_lite.import_strings import import_callable
 
 
 @dataclass(frozen=True)

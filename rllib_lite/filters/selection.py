@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rllib_lite.config.filtering import RolloutFilterConfig
+from rllib_lite.config.sections.filtering import RolloutFilterConfig
 from rllib_lite.errors import InputError
 
 KEPT, ZERO_SCORE, RANKED_OUT = "kept", "zero_score", "ranked_out"

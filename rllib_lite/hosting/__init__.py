@@ -1,3 +1,3 @@
 """The Prefect server, serving deployments, supervising flow runs, and the workarounds for them."""
 
-import rllib_lite.telemetry  # noqa: F401
+import rllib_lite.base.telemetry  # noqa: F401

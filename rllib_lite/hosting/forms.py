@@ -11,7 +11,7 @@ from rllib_lite.arguments.credentials import credentials_in
 from rllib_lite.arguments.placeholders import texts_in
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.errors import InputError
-from rllib_lite.redaction import MASK
+from rllib_lite.errors.redaction import MASK
 
 
 def mask_credentials_in_form() -> None:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.pipeline.folders import runs_folder
-from rllib_lite.redaction import redacted
 
 _FIELDS = {
     "a --run-dir inside": "`serve` a runs folder inside",

@@ -19,8 +19,8 @@ from pydantic import BaseModel, Field
 
 from rllib_lite.arguments.credentials import hide_credentials
 from rllib_lite.errors import InputError
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.jobs.comparison import Comparison
-from rllib_lite.redaction import redacted
 from rllib_lite.storage import layout, storage_at
 from rllib_lite.storage.history import History, read_entries
 from rllib_lite.storage.layout import CANDIDATES, CHAMPION, CHAMPIONS, HISTORY

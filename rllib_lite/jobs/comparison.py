@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from rllib_lite.config.evaluation import EvaluationConfig
+from rllib_lite.base.intervals import mean_interval
+from rllib_lite.config.sections.evaluation import EvaluationConfig
 from rllib_lite.errors import InputError, RunError
-from rllib_lite.intervals import mean_interval
 from rllib_lite.pipeline.verdict.pairing import paired, read_scores
 from rllib_lite.storage.records import Record
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from rllib_lite.agents import agent_for
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
@@ -30,7 +29,6 @@ from rllib_lite.pipeline.evaluation import Plan, Scorer
 from rllib_lite.pipeline.verdict.baseline import baseline_code, rule_digest, rule_of
 from rllib_lite.pipeline.verdict.ending import sound_weights
 from rllib_lite.pipeline.verdict.judge import Judge, Reference, references_for
-from rllib_lite.problems.data_set import DataSet
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import History
@@ -39,7 +37,9 @@ from rllib_lite.storage.places import Location, Place
 from rllib_lite.storage.records import EvaluationSummary, File
 from rllib_lite.storage.retention.pins import checkpoint_choice
 from rllib_lite.storage.state_files import Blueprint, read_blueprint
+from rllib_lite.tables.data_set import DataSet
 from rllib_lite.user_code.modules import Code
+from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)

@@ -6,17 +6,17 @@ from typing import Any
 
 import gymnasium as gym
 
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import ADAPTER
-from rllib_lite.config.environment import EnvConfig
+from rllib_lite.config.sections.environment import EnvConfig
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.outputs import check_replaceable, replacing
-from rllib_lite.logs.base import Wanted
-from rllib_lite.logs.minari_sets import write_minari
-from rllib_lite.logs.runs import RunLogs
+from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.minari_sets import write_minari
+from rllib_lite.offline.runs import RunLogs
 from rllib_lite.storage.history import History
 from rllib_lite.storage.places import Location, place
 from rllib_lite.storage.retention.pins import Choice
+from rllib_lite.workers.agents import agent_for
 
 
 def export_run(

@@ -16,6 +16,7 @@ from rllib_lite.errors import (
     in_brief,
     redacting_errors,
 )
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.jobs.champions import Event, Job, Tick
 from rllib_lite.jobs.comparison import Comparison, compare_by
 from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
@@ -29,14 +30,13 @@ from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.verdict.baseline import baseline_digests
 from rllib_lite.pipeline.verdict.pairing import read_scores
-from rllib_lite.problems.lines import is_id
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.redaction import redacted
 from rllib_lite.storage import file_at, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.inputs import read_outputs
 from rllib_lite.storage.places import Place, inside
 from rllib_lite.storage.records import EvaluationSummary
+from rllib_lite.tables.lines import is_id
 from rllib_lite.user_code.modules import digests_of
 from rllib_lite.workers.provisioning import shared_cluster
 

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rllib_lite.agents import agent_for
 from rllib_lite.errors import DamagedFileError, InputError
 from rllib_lite.storage import file_in
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.records import File
 from rllib_lite.storage.state_files import read_blueprint
+from rllib_lite.workers.agents import agent_for
 
 _RESULTS = re.compile(rf"{EVALUATIONS}/(?:(?:evaluate-)?(\d{{6,}})|start)-.*\.parquet")
 _BATCH_COLUMNS = ("episode_id", "group_id", "problem_id", "episode_return", "transcript", "error")

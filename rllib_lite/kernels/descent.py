@@ -13,10 +13,10 @@ from numpy import ndarray
 from rllib_lite.kernels import ppo
 from rllib_lite.kernels.adam import adam, squared_norm
 from rllib_lite.kernels.compiling import NO, WHOLE_TILE, Doubles, Floats, Ints, Table, entry, inner
-from rllib_lite.kernels.crew import HALTED, finish, next_job
 from rllib_lite.kernels.dense import backward, clear_outputs, forward, load
 from rllib_lite.kernels.layout import LINE, TILE
 from rllib_lite.kernels.ppo import Coefficients
+from rllib_lite.kernels.scheduling import HALTED, finish, next_job
 from rllib_lite.kernels.vectors import count_up
 
 CHUNK = 64 * LINE

@@ -4,10 +4,10 @@ import numba
 from numpy import float32, ndarray
 
 from rllib_lite.kernels.compiling import NO, Floats, entry, inner
-from rllib_lite.kernels.crew import finish, next_job
 from rllib_lite.kernels.dense import backward, clear_outputs, load_tile
 from rllib_lite.kernels.heads import rule_out
 from rllib_lite.kernels.layout import TILE
+from rllib_lite.kernels.scheduling import finish, next_job
 from rllib_lite.kernels.stored import ADAM, DRAWN, NET, Drawn, Net, descend, outputs, rows_of
 
 TERMS = ("loss", "value")

@@ -8,10 +8,10 @@ from numpy import float64, ndarray
 
 from rllib_lite.kernels.adam import adam
 from rllib_lite.kernels.compiling import NO, Floats, Table, entry, inner
-from rllib_lite.kernels.crew import finish, next_job
 from rllib_lite.kernels.dense import backward, clear_outputs, load_tile
 from rllib_lite.kernels.heads import HALF_LOG_2PI
 from rllib_lite.kernels.layout import TILE
+from rllib_lite.kernels.scheduling import finish, next_job
 from rllib_lite.kernels.stored import ADAM, DRAWN, NET, Drawn, Net, descend, outputs, rows_of
 
 TERMS = ("critic_loss", "actor_loss", "value", "entropy", "temperature")

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rllib_lite.base.import_strings import import_callable, require_extra
 from rllib_lite.errors import FAILURES
-from rllib_lite.import_strings import import_callable, require_extra
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.loggers.base import Attempt, Line, Logger, numbers_of
 from rllib_lite.loggers.mlflow import MLflow
 from rllib_lite.loggers.tensorboard import TensorBoard
 from rllib_lite.loggers.wandb import WeightsAndBiases
-from rllib_lite.redaction import redacted
 
 __all__ = ["Logger"]
 _log = logging.getLogger(__name__)

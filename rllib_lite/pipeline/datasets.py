@@ -7,23 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from rllib_lite.agents import agent_for
+from rllib_lite.base.seeds import is_held_out
+from rllib_lite.base.spaces import Spaces
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, harmless
-from rllib_lite.logs import columns_of
-from rllib_lite.logs.base import Wanted
-from rllib_lite.logs.columns import PolicyColumns
+from rllib_lite.offline import columns_of
+from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.identity import data_digests, data_sets_of
-from rllib_lite.problems.data_set import DataSet, MissingDataError
 from rllib_lite.problems.overlap import overlap
-from rllib_lite.problems.reading import Reading
 from rllib_lite.problems.table import ProblemTable, TableWriter
-from rllib_lite.seeds import is_held_out
-from rllib_lite.spaces import Spaces
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import PROBLEMS
 from rllib_lite.storage.records import ProblemSet, RunData
+from rllib_lite.tables.data_set import DataSet, MissingDataError
+from rllib_lite.tables.reading import Reading
+from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
 _MOST_NAMED = 5
@@ -47,7 +47,7 @@ def prepare_data(
         return data
     if examples := agent_for(config).examples:
         return data.model_copy(update={"logs": examples.store(storage)})
-    from rllib_lite.logs.importing import import_logs  # Imports torch.
+    from rllib_lite.offline.importing import import_logs  # Imports torch.
 
     spaces = spaces or EnvFactory.of_run(config).spaces()  # Raises what kept the trial from them.
     rewards = config.algorithm.reads_rewards or config.filter is not None

@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 from gymnasium.envs.registration import EnvSpec
 
 from rllib_lite.arguments.placeholders import texts_in
+from rllib_lite.base.import_strings import import_callable, is_import_string
+from rllib_lite.base.machine_cache import recall, remember
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
-from rllib_lite.import_strings import import_callable, is_import_string
-from rllib_lite.machine_cache import recall, remember
 from rllib_lite.pipeline.identity import computing_settings, fingerprint
 from rllib_lite.pipeline.verdict.baseline import baseline_code
 from rllib_lite.storage import Storage

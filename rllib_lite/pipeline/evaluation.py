@@ -24,12 +24,12 @@ from rllib_lite.agents.chunks import (
 )
 from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.agents.unanswered import unanswered_text
+from rllib_lite.base.intervals import mean_interval, pass_at
 from rllib_lite.config import Config
-from rllib_lite.config.evaluation import EvaluationConfig
-from rllib_lite.config.language import FailedReward
-from rllib_lite.config.schema import LONGEST_EPISODE
+from rllib_lite.config.sections.evaluation import EvaluationConfig
+from rllib_lite.config.sections.language import FailedReward
+from rllib_lite.config.sections.rollout import LONGEST_EPISODE
 from rllib_lite.errors import EnvError, InputError
-from rllib_lite.intervals import mean_interval, pass_at
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import results_name
 from rllib_lite.storage.records import Evaluation, File, Notices, ProblemSet

@@ -5,13 +5,13 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rllib_lite.agents import agent_for
 from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config import Config
 from rllib_lite.config.defaults import value_at, with_values
 from rllib_lite.config.kinds import operating
-from rllib_lite.logs import logs_of
-from rllib_lite.problems.data_set import DataSet
+from rllib_lite.offline import logs_of
+from rllib_lite.tables.data_set import DataSet
+from rllib_lite.workers.agents import agent_for
 
 _ANYWHERE = dict.fromkeys(("env.problems", "evaluation.problems", "offline.data"), "a data set")
 _WHERE_AND_HOW_LONG = {"iterations", "name", "version", "cluster", "faults", "loggers"}

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
 from rllib_lite.errors import DamagedFileError, Error, InputError, RunError, StartingWeightsError
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.clock import Clock
@@ -17,7 +17,6 @@ from rllib_lite.pipeline.identity import identity_of
 from rllib_lite.pipeline.outcome import Outcome, evaluation_metrics, metrics_of, progress_after
 from rllib_lite.pipeline.steering import config_at
 from rllib_lite.pipeline.stopping import has_iterations_left, why_finished, why_unscored
-from rllib_lite.redaction import redacted
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import behind_name
 from rllib_lite.storage.records import (
@@ -35,6 +34,7 @@ from rllib_lite.storage.records import (
     Verdict,
 )
 from rllib_lite.storage.store import RunStore
+from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ Both follow from the progress and the present config, so a run goes on if its ru
 """
 
 from rllib_lite.config import Config
-from rllib_lite.config.evaluation import EvaluationConfig
+from rllib_lite.config.sections.evaluation import EvaluationConfig
 from rllib_lite.errors import InputError, counted, did_you_mean
 from rllib_lite.storage.records import Best, Ending, Evaluation, Progress
 

@@ -16,8 +16,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rllib_lite.base.spaces import SpaceTree, is_nested, option_counts, real_bounds, side_by_side
 from rllib_lite.policies.noise import standard_normal, weighted_choice
-from rllib_lite.spaces import SpaceTree, is_nested, option_counts, real_bounds, side_by_side
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 ILLEGAL = -1e9

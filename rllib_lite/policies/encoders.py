@@ -9,8 +9,8 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from rllib_lite.base.spaces import SpaceTree, has_image_shape
 from rllib_lite.errors import InputError
-from rllib_lite.spaces import SpaceTree, has_image_shape
 
 _LARGE_SIDE = 48
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rllib_lite.base.masks import MASK, flat_mask, is_in_observation
+from rllib_lite.base.spaces import Leaf, SpaceTree
 from rllib_lite.errors import InputError
-from rllib_lite.masks import MASK, flat_mask, is_in_observation
-from rllib_lite.spaces import Leaf, SpaceTree
 
 
 def given_leaves(

@@ -9,9 +9,9 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from rllib_lite.arguments.placeholders import resolved
-from rllib_lite.config.schema import ModelConfig
+from rllib_lite.base.import_strings import import_callable
+from rllib_lite.config.sections.model import ModelConfig
 from rllib_lite.errors import FAILURES, InputError, own_traceback
-from rllib_lite.import_strings import import_callable
 from rllib_lite.policies.cores import GRUCore, LSTMCore
 from rllib_lite.policies.encoders import Encoder, initialize
 

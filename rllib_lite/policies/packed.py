@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from rllib_lite.base.spaces import option_counts
 from rllib_lite.kernels.layout import Layout, aligned
 from rllib_lite.policies.distributions import Categorical, Gaussian
 from rllib_lite.policies.policy import Policy
-from rllib_lite.spaces import option_counts
 
 
 class Packed:

@@ -11,10 +11,12 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from rllib_lite.config.algorithms import Head
-from rllib_lite.config.schema import Config, DynamicsConfig, ModelConfig
+from rllib_lite.base.masks import mask_length
+from rllib_lite.base.spaces import SpaceTree, is_nested, space_from_json, space_to_json
+from rllib_lite.config.schema import Config
+from rllib_lite.config.sections.algorithms import Head
+from rllib_lite.config.sections.model import DynamicsConfig, ModelConfig
 from rllib_lite.errors import InputError
-from rllib_lite.masks import mask_length
 from rllib_lite.policies.distributions import ILLEGAL, Distribution, distribution_for
 from rllib_lite.policies.dynamics import DynamicsModel
 from rllib_lite.policies.encoders import AsFloats
@@ -23,7 +25,6 @@ from rllib_lite.policies.inputs import from_named_values, given_leaves
 from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.networks import build_model
 from rllib_lite.policies.scaling import Scaling
-from rllib_lite.spaces import SpaceTree, is_nested, space_from_json, space_to_json
 
 _HEADS: dict[str, Callable[[Any], Distribution]] = {"squashed": Squashed, "values": EpsilonGreedy}
 Columns = dict[str, list[str]]

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box, Space
 
+from rllib_lite.base.spaces import is_image
 from rllib_lite.policies.moments import VARIANCE_FLOOR
-from rllib_lite.spaces import is_image
 
 
 class Scaling(NamedTuple):

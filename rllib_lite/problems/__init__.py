@@ -1,1 +1,1 @@
-"""Users' data sets: reading them as people save them, and serving them row by row."""
+"""A run's own copy of its problems, which it serves row by row."""

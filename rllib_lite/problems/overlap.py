@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from rllib_lite.problems.lines import is_id
 from rllib_lite.problems.table import Problem, ProblemTable
+from rllib_lite.tables.lines import is_id
 
 _LABELS = {"split", "index", "column_1", "__index_level_0__"}
 """Columns that say where a row stood, and not what it asks."""

@@ -12,9 +12,9 @@ import numpy as np
 
 from rllib_lite.arguments.credentials import without_credentials
 from rllib_lite.arguments.placeholders import comparable
-from rllib_lite.config.environment import EnvConfig
+from rllib_lite.base.intervals import mean_interval
+from rllib_lite.config.sections.environment import EnvConfig
 from rllib_lite.errors import InputError
-from rllib_lite.intervals import mean_interval
 from rllib_lite.pipeline.dependencies import stored_fingerprint
 from rllib_lite.pipeline.verdict.pairing import read_scores
 from rllib_lite.reports.labels import differing_keys, labels_of

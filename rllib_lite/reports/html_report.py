@@ -7,9 +7,9 @@ from typing import Any
 
 from rllib_lite.agents.chunks import INFO, MOST_INFO_KEYS
 from rllib_lite.errors import counted
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.jobs.outputs import REPORT_TITLE, check_replaceable, replacing
 from rllib_lite.jobs.transcripts import before_and_after, best_and_worst
-from rllib_lite.redaction import redacted
 from rllib_lite.reports import charts, transcripts, wording
 from rllib_lite.reports.comparing import (
     Setting,

@@ -4,8 +4,9 @@ import contextlib
 
 from rllib_lite.errors import InputError
 from rllib_lite.storage.base import Storage
+from rllib_lite.storage.buckets.address import Address
 from rllib_lite.storage.local import LocalStorage, digest_of
-from rllib_lite.storage.places import Address, Location, place
+from rllib_lite.storage.places import Location, place
 from rllib_lite.storage.records import File
 from rllib_lite.storage.s3.storage import S3Storage
 

@@ -17,8 +17,8 @@ from rllib_lite.arguments.credentials import hide_credentials
 from rllib_lite.config import Config
 from rllib_lite.config.loading import stored_config
 from rllib_lite.errors import DamagedFileError, InputError, in_brief
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.migrations import JOURNAL_VERSION, current_entries
-from rllib_lite.redaction import redacted
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.layout import (
     CHECKPOINTS,

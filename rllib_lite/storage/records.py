@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from typing_extensions import TypedDict  # Pydantic refuses typing's before Python 3.12.
 
-from rllib_lite.config.evaluation import Yardstick
-from rllib_lite.spaces import Spaces, space_from_json
+from rllib_lite.base.spaces import Spaces, space_from_json
+from rllib_lite.config.sections.evaluation import Yardstick
 
 Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
 Metrics = dict[str, int | float | bool | None]

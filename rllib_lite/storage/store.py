@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TypeVar
 
-from rllib_lite.config.schema import StorageConfig
+from rllib_lite.config.sections.operation import StorageConfig
 from rllib_lite.errors import DamagedFileError, Error, counted
 from rllib_lite.migrations import JOURNAL_VERSION
 from rllib_lite.storage import layout

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from rllib_lite.import_strings import look_in_working_directory
+from rllib_lite.base.import_strings import look_in_working_directory
 
 _NOT_THEIRS = {"rllib_lite", "gymnasium", *sys.stdlib_module_names} - {"__main__"}
 _INSTALLED = {"site-packages", "dist-packages"}

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rllib_lite.arguments.placeholders import LITERAL, SECRET, Key, Settings, arguments_in, dotted
+from rllib_lite.base.file_digests import file_digests
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError
-from rllib_lite.file_digests import file_digests
 
 MOST_FILES = 1_000_000
 _SOURCE_FILE = re.compile(

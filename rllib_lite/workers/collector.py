@@ -9,25 +9,24 @@ from functools import partial
 import numpy as np
 from torch import nn
 
-from rllib_lite.agents import agent_for
-from rllib_lite.agents.base import Player
+from rllib_lite.agents.base import Collector, Player
 from rllib_lite.agents.chunks import KEYS_LEFT_OUT, KEYS_LEFT_OUT_NOTICE, info_columns
-from rllib_lite.agents.collectors import Collector
 from rllib_lite.agents.evaluation import evaluation_episode, finished_episodes, play_to_the_end
 from rllib_lite.agents.stand_ins import StandIn
+from rllib_lite.base.seeds import derive_seed
 from rllib_lite.data.arrow import is_compressed, join_compressed
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import OneInstance
 from rllib_lite.errors import FAILURES
 from rllib_lite.policies.policy import seeded
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.seeds import derive_seed
 from rllib_lite.storage.checkpoints import read_weights
 from rllib_lite.storage.layout import open_episodes_name, part_name
 from rllib_lite.storage.records import Checkpoint, File, Part, Tally
 from rllib_lite.storage.state_files import Blueprint
+from rllib_lite.workers.agents import agent_for
+from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.hardware import device_of, taking_turns, threads_of
-from rllib_lite.workers.roles import Assignment
 
 
 class CollectorRole:

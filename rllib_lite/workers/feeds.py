@@ -7,23 +7,23 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rllib_lite.agents import agent_for
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.replay import Replay, StoredSteps, step_bytes
 from rllib_lite.algorithms.reward_scaling import RewardStatistics
+from rllib_lite.base.seeds import derive_seed
 from rllib_lite.config import Config
-from rllib_lite.config.algorithms import OfflineSettings, ReplaySettings
-from rllib_lite.config.offline import OfflineConfig
+from rllib_lite.config.sections.algorithms import OfflineSettings, ReplaySettings
+from rllib_lite.config.sections.offline import OfflineConfig
 from rllib_lite.data.arrow import read_joined
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import InputError
 from rllib_lite.filters.scores import Episodes, score_groups
 from rllib_lite.filters.selection import KEPT, judge
-from rllib_lite.seeds import derive_seed
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import batches_since
 from rllib_lite.storage.layout import HELD_OUT
 from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection
+from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.filtering import selected_rows
 
 _READ_BYTES, _READ_FILES = 2**20, 128

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rllib_lite.agents.evaluation import finished_episodes
-from rllib_lite.config.filtering import FilterConfig
+from rllib_lite.config.sections.filtering import FilterConfig
 from rllib_lite.data.batch import Batch
 from rllib_lite.filters.reward_filter import Verdicts, judge_groups
 from rllib_lite.filters.selection import KEPT

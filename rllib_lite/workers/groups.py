@@ -8,8 +8,9 @@ from rllib_lite.cluster import RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.waiting import References, wait_for
 from rllib_lite.errors import Error
+from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.deadlines import deadline
-from rllib_lite.workers.roles import Assignment, MakeRole, R, RoleT, RoleWorker
+from rllib_lite.workers.roles import MakeRole, R, RoleT, RoleWorker
 
 CLOSE_SECONDS = 5
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Literal, Protocol
 
 from rllib_lite.cluster.waiting import DeadlineError, References, wait_for
-from rllib_lite.config.schema import FaultsConfig
+from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.errors import CapacityError, ClusterError, Error
 from rllib_lite.workers.groups import Group
 from rllib_lite.workers.roles import R, RoleT

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from rllib_lite.base.cpu import is_intel
 from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
-from rllib_lite.cpu import is_intel
 from rllib_lite.errors import InputError
 from rllib_lite.storage.records import Notices, Resolved
-from rllib_lite.workers.roles import Assignment
+from rllib_lite.workers.assignment import Assignment
 
 _MOST_THREADS = 8
 _LARGE_MODEL = 400_000_000

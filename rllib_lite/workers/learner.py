@@ -7,9 +7,8 @@ from typing import Self, TypeVar, cast
 import torch
 from torch import nn
 
-from rllib_lite.agents import agent_for
 from rllib_lite.algorithms.trainer import Trainer
-from rllib_lite.seeds import derive_seed
+from rllib_lite.base.seeds import derive_seed
 from rllib_lite.storage.checkpoints import (
     State,
     read_state,
@@ -19,6 +18,8 @@ from rllib_lite.storage.checkpoints import (
 )
 from rllib_lite.storage.layout import state_names
 from rllib_lite.storage.records import Checkpoint, File, Metrics, RunInputs, Selection, Trained
+from rllib_lite.workers.agents import agent_for
+from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.feeds import feed_for
 from rllib_lite.workers.filtering import select
 from rllib_lite.workers.hardware import (
@@ -30,7 +31,6 @@ from rllib_lite.workers.hardware import (
     threads_of,
 )
 from rllib_lite.workers.meeting import meet_peers
-from rllib_lite.workers.roles import Assignment
 
 T = TypeVar("T")
 

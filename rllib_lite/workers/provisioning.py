@@ -8,7 +8,6 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rllib_lite.agents import agent_for
 from rllib_lite.arguments.placeholders import read_secret, secret_names
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
@@ -22,17 +21,12 @@ from rllib_lite.storage import Storage
 from rllib_lite.storage.records import Resolved
 from rllib_lite.user_code.modules import Code
 from rllib_lite.user_code.named_files import NamedPath
+from rllib_lite.workers.agents import agent_for
+from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.groups import CLOSE_SECONDS, Group, LocalGroup, RemoteGroup
 from rllib_lite.workers.handles import Handle, guarding
 from rllib_lite.workers.preflight import check_nodes
-from rllib_lite.workers.roles import (
-    Assignment,
-    Caller,
-    RoleT,
-    RoleWorker,
-    make_collector,
-    make_learner,
-)
+from rllib_lite.workers.roles import Caller, RoleT, RoleWorker, make_collector, make_learner
 
 if TYPE_CHECKING:
     from rllib_lite.workers.collector import CollectorRole

@@ -15,15 +15,11 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from rllib_lite.arguments.credentials import hide_credentials
 from rllib_lite.cluster import Worker
-from rllib_lite.config import Config
-from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import FAILURES, EnvError, Error, RunError, redacting_errors
-from rllib_lite.storage import Storage
 from rllib_lite.storage.inputs import record_output
-from rllib_lite.storage.records import Resolved
 from rllib_lite.user_code.modules import SHIPPED, Code, is_unchanged
-from rllib_lite.user_code.named_files import NamedPath
 from rllib_lite.user_code.writes import WriteWatch
+from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.memory import give_memory_back, keep_freed_memory, loading
 
 if TYPE_CHECKING:
@@ -31,20 +27,6 @@ if TYPE_CHECKING:
     from rllib_lite.workers.learner import LearnerRole
 
 _WORTH_TIDYING_SECONDS = 3
-
-
-@dataclass(frozen=True)
-class Assignment:
-    config: Config
-    storage: Storage
-    factory: EnvFactory
-    may_use_gpu: bool
-    key: str
-    """A secret by which the learners know each other."""
-    resolved: Resolved
-    """What the run's earlier workers resolved, to be used again where that is possible."""
-    watched: Sequence[NamedPath] = ()
-    """The paths among the user's arguments. The run records which of them its code writes to."""
 
 
 class Role(Protocol):

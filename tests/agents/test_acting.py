@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_tasks.random_policies import observations_for, played, policies
 
-from rllib_lite.config.schema import ModelConfig
+from rllib_lite.config.sections.model import ModelConfig
 from rllib_lite.data import Batch
 from rllib_lite.policies.noise import uniform_noise
 from rllib_lite.policies.policy import Policy

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from runs import small
 
 from rllib_lite import load_policy
-from rllib_lite.agents.control.exporting import export_policy
+from rllib_lite.base.spaces import SpaceTree
+from rllib_lite.control.exporting import export_policy
 from rllib_lite.policies.distributions import Gaussian
-from rllib_lite.spaces import SpaceTree
 
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2), (8, 8, 1)])
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]

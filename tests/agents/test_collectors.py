@@ -7,13 +7,13 @@ from toy_envs import NESTED
 
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.agents.evaluation import play_to_the_end
+from rllib_lite.base.seeds import evaluation_seed, training_seed
+from rllib_lite.base.spaces import SpaceTree
 from rllib_lite.data import Batch
 from rllib_lite.data.fields import End
-from rllib_lite.envs.lanes import SeparateLanes
 from rllib_lite.envs.native import NativeLanes
+from rllib_lite.envs.slots import SeparateLanes
 from rllib_lite.errors import EnvError, InputError
-from rllib_lite.seeds import evaluation_seed, training_seed
-from rllib_lite.spaces import SpaceTree
 
 GROUPS = ("rollout.mode=groups", "rollout.groups=3", "rollout.group_size=4")
 

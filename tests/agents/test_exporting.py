@@ -7,7 +7,7 @@ import pytest
 import torch
 from builders import collector_for, config_for
 
-from rllib_lite.agents.control.exporting import export_policy
+from rllib_lite.control.exporting import export_policy
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
 

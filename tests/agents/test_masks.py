@@ -10,10 +10,10 @@ from runs import metrics, small
 from simulators import Doors
 
 from rllib_lite import load_policy
-from rllib_lite.agents.control.exporting import export_policy
+from rllib_lite.base.masks import flat_mask
+from rllib_lite.control.exporting import export_policy
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
-from rllib_lite.masks import flat_mask
 
 
 def doors(*overrides, **kwargs):

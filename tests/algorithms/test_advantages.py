@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rllib_lite.algorithms.advantages import critic_free_advantages, discounted_sums, gae
 from rllib_lite.algorithms.losses import clipped_surrogate, step_weights
 from rllib_lite.algorithms.reward_scaling import ReturnScaler
-from rllib_lite.config.algorithms import PPOSettings, scheduled
+from rllib_lite.config.sections.algorithms import PPOSettings, scheduled
 from rllib_lite.data.fields import End
 
 

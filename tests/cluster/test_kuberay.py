@@ -19,7 +19,7 @@ from runs import SMALL, cli, eventually
 from victims import Victim
 
 from rllib_lite.cluster.manifests import cluster_name, head_variables, manifest
-from rllib_lite.config.schema import KubeRayConfig
+from rllib_lite.config.sections.cluster import KubeRayConfig
 from rllib_lite.errors import InputError
 from rllib_lite.storage.places import place
 

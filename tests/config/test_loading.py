@@ -7,10 +7,10 @@ import pytest
 
 from rllib_lite import load_config
 from rllib_lite.config import Config
-from rllib_lite.config.algorithms import settings_class
 from rllib_lite.config.explaining import walk_fields
 from rllib_lite.config.kinds import Kind, kind_of
 from rllib_lite.config.loading import config_text
+from rllib_lite.config.sections.algorithms import settings_class
 from rllib_lite.errors import InputError
 from rllib_lite.recipes import recipe_paths
 

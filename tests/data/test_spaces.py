@@ -9,9 +9,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from toy_envs import NESTED, Anything
 
+from rllib_lite.base.spaces import SpaceTree, space_from_json, space_to_json
 from rllib_lite.data import Batch
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.spaces import SpaceTree, space_from_json, space_to_json
 
 SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 DTYPES = st.sampled_from([np.float16, np.float32, np.float64, np.uint8, np.int16, np.int64, bool])

@@ -5,8 +5,8 @@ from runs import IN_PROCESS
 
 from rllib_lite import load_config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.lanes import SeparateLanes
 from rllib_lite.envs.native import make_lanes
+from rllib_lite.envs.slots import SeparateLanes
 
 
 def test_a_vector_form_with_other_spaces_gives_way_to_separate_copies():

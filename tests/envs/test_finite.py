@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from toy_envs import NESTED, Anything
 from victims import is_alive
 
+from rllib_lite.base.spaces import SpaceTree
 from rllib_lite.envs import (
     Exhausted,
     FiniteVectorEnv,
@@ -24,7 +25,6 @@ from rllib_lite.envs import (
     generate_nan_observation,
 )
 from rllib_lite.errors import EnvError, InputError
-from rllib_lite.spaces import SpaceTree
 
 BACKENDS = ("inline", "subprocess", "shared_memory")
 every_backend = pytest.mark.parametrize("backend", BACKENDS)

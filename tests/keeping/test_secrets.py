@@ -17,9 +17,9 @@ from rllib_lite.config import Config
 from rllib_lite.config.loading import config_text
 from rllib_lite.config.schedules import load_schedules
 from rllib_lite.errors import Error, InputError
+from rllib_lite.errors.redaction import hide, redacted
 from rllib_lite.flows import deployments
 from rllib_lite.jobs.exports import export_run
-from rllib_lite.redaction import hide, redacted
 from rllib_lite.reports.html_report import write_report
 
 KEY = "${secret:SERVICE_KEY}"

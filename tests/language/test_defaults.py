@@ -11,7 +11,7 @@ from runs import IN_PROCESS, metrics
 from tiny_models import text_collector, text_config
 
 from rllib_lite import load_config
-from rllib_lite.config.algorithms import ESTIMATORS
+from rllib_lite.config.sections.algorithms import ESTIMATORS
 from rllib_lite.storage.history import History
 
 SMALL = (*IN_PROCESS, "language.max_new_tokens=8", "rollout.groups=2")

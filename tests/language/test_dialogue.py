@@ -8,13 +8,13 @@ import torch
 import transformers
 from tiny_models import text_collector, text_config
 
-from rllib_lite.agents.language.chat.actions import parse_answer
-from rllib_lite.agents.language.chat.template import Chat
-from rllib_lite.agents.language.model.packing import as_tree, packs
-from rllib_lite.config.language import LanguageConfig
+from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.errors import EnvError, InputError
+from rllib_lite.language.chat.actions import parse_answer
+from rllib_lite.language.chat.template import Chat
+from rllib_lite.language.model.packing import as_tree, packs
 
 LEGAL = ("env.kwargs.legal=true", "language.legal_only=true")
 

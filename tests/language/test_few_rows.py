@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from rllib_lite.agents.language.engines.few_rows import FewRowsLinear, tune_for_few_rows
+from rllib_lite.language.model.few_rows import FewRowsLinear, tune_for_few_rows
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (16, 1), (3, 5), (9,), (2, 50)])

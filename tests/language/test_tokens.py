@@ -3,10 +3,10 @@ import torch
 from builders import CUDA, batch_of, trainer_for
 from tiny_models import text_collector, text_config
 
-from rllib_lite.agents.language.backend import sampled_steps
 from rllib_lite.algorithms.advantages import gae
 from rllib_lite.algorithms.learner import Peers
 from rllib_lite.data.fields import End
+from rllib_lite.language.backend import sampled_steps
 
 LEGAL = ("env.kwargs.legal=true", "language.legal_only=true", "language.actions_per_turn=2")
 PPO = ("algorithm.estimator=gae", "language.kl_coef=0.1", "algorithm.entropy_coef=0.1")

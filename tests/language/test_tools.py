@@ -10,14 +10,14 @@ from talk import SEEN, prompted, template, warm_up, with_tools
 from tiny_models import save_model
 
 from rllib_lite import load_policy
-from rllib_lite.agents.language.chat.format import ChatFormat
-from rllib_lite.agents.language.chat.template import Chat
-from rllib_lite.agents.language.tools.box import Toolbox
-from rllib_lite.agents.language.tools.plain_form import PlainForm, write_calls
-from rllib_lite.agents.language.tools.template_form import TemplateForm
-from rllib_lite.agents.language.tools.tool_call import ToolCall
 from rllib_lite.envs.text import lookup
 from rllib_lite.errors import InputError
+from rllib_lite.language.chat.template import Chat
+from rllib_lite.language.conversation.format import ChatFormat
+from rllib_lite.language.tools.box import Toolbox
+from rllib_lite.language.tools.plain_form import PlainForm, write_calls
+from rllib_lite.language.tools.template_form import TemplateForm
+from rllib_lite.language.tools.tool_call import ToolCall
 
 TOOLS = "language.tools=[talk:add, talk:echo]"
 EACH = "{% for k, v in c.arguments.items() %}"

@@ -18,22 +18,22 @@ from talk import PROMPTS, SEEN, prompted
 from tiny_models import CHAT, save_model, text_collector, text_config
 
 from rllib_lite import load_config, load_policy
-from rllib_lite.agents import agent_for
-from rllib_lite.agents.language.dialogue import Dialogue
-from rllib_lite.agents.language.engines import cache
-from rllib_lite.agents.language.engines.in_process import drawn
-from rllib_lite.agents.language.examples import example_in
-from rllib_lite.agents.language.model import loading
-from rllib_lite.agents.language.model.loading import dtype_on
 from rllib_lite.algorithms.ppo import SequenceLoss
 from rllib_lite.algorithms.samples import Prediction
+from rllib_lite.base.intervals import pass_at, variance_ratio
 from rllib_lite.errors import InputError
-from rllib_lite.intervals import pass_at, variance_ratio
 from rllib_lite.jobs.exports import export_run
+from rllib_lite.language.conversation.dialogue import Dialogue
+from rllib_lite.language.engines import cache
+from rllib_lite.language.engines.in_process import drawn
+from rllib_lite.language.examples import example_in
+from rllib_lite.language.model import loading
+from rllib_lite.language.model.loading import dtype_on
 from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.pipeline.verdict.pairing import read_scores
 from rllib_lite.storage.history import History
 from rllib_lite.workers import hardware
+from rllib_lite.workers.agents import agent_for
 
 SHORT = (*IN_PROCESS, "iterations=2", "evaluation.final_episodes=2", "evaluation.episodes=2")
 TOKENS = torch.tensor([[5, 6, 7]])

@@ -9,7 +9,7 @@ import transformers
 from talk import PROMPTS
 from tiny_models import text_collector, text_config
 
-from rllib_lite.agents.language.engines.drafts import Draft
+from rllib_lite.language.engines.drafts import Draft
 from rllib_lite.problems.table import Problem
 
 pytestmark = pytest.mark.slow

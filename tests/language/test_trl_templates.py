@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from templates import learned, replayed, sampled, tokenizer_with, voice_with
 
-from rllib_lite.agents.language.tools.template_form import TemplateForm
+from rllib_lite.language.tools.template_form import TemplateForm
 
 pytestmark = pytest.mark.slow
 

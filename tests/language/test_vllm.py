@@ -11,9 +11,9 @@ from tiny_models import text_config
 from vllm_servers import Real, StandIn
 
 from rllib_lite import load_config, load_policy
-from rllib_lite.agents.language.engines.vllm_settings import serve_command
-from rllib_lite.config.language import LanguageConfig
+from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.errors import InputError, RunError
+from rllib_lite.language.engines.vllm_settings import serve_command
 
 SHORT = (*IN_PROCESS, "iterations=2", "evaluation.every=null", "evaluation.final_episodes=1")
 PROOF_REQUESTS = 4 * 8  # Two adapters of zeros and one for each kind of layer, on eight prompts.

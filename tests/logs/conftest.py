@@ -1,8 +1,8 @@
 import pytest
 
-from rllib_lite.config.offline import OfflineConfig
-from rllib_lite.logs import logs_of
-from rllib_lite.logs.base import Wanted
+from rllib_lite.config.sections.offline import OfflineConfig
+from rllib_lite.offline import logs_of
+from rllib_lite.offline.base import Wanted
 
 
 @pytest.fixture

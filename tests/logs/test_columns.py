@@ -13,12 +13,12 @@ from gymnasium import spaces
 from runs import offline
 
 from rllib_lite import load_policy
-from rllib_lite.config.offline import OfflineConfig
+from rllib_lite.config.sections.offline import OfflineConfig
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
-from rllib_lite.logs import columns_of
-from rllib_lite.logs.base import Wanted
-from rllib_lite.logs.importing import import_logs
+from rllib_lite.offline import columns_of
+from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.importing import import_logs
 from rllib_lite.storage import storage_at
 
 JANUARY = ("s_temp,s_flow,action,reward,terminated", "1,2,0,0,1")
@@ -237,8 +237,8 @@ def test_data_without_a_table_has_no_columns(write, tmp_path):
 def test_finding_the_columns_imports_no_torch(write):
     script = (
         "import sys\n"
-        "from rllib_lite.config.offline import OfflineConfig\n"
-        "from rllib_lite.logs import columns_of\n"
+        "from rllib_lite.config.sections.offline import OfflineConfig\n"
+        "from rllib_lite.offline import columns_of\n"
         "assert columns_of(OfflineConfig(data=sys.argv[1]))\n"
         "assert 'torch' not in sys.modules"
     )

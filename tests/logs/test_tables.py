@@ -13,13 +13,13 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rllib_lite.config.offline import OfflineConfig
+from rllib_lite.config.sections.offline import OfflineConfig
 from rllib_lite.data import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.errors import InputError
-from rllib_lite.logs import logs_of
-from rllib_lite.logs.base import Wanted
-from rllib_lite.logs.importing import import_logs
+from rllib_lite.offline import logs_of
+from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.importing import import_logs
 from rllib_lite.storage import storage_at
 
 SPACES = spaces.Box(-1e3, 1e3, (2,)), spaces.Box(-1, 1, (1,))

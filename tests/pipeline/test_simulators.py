@@ -11,7 +11,7 @@ from runs import metrics, small
 from simulators import Car
 
 from rllib_lite import load_policy
-from rllib_lite.agents.control.exporting import export_policy
+from rllib_lite.control.exporting import export_policy
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
 from rllib_lite.reports import wording

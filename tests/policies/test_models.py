@@ -10,13 +10,13 @@ from gymnasium import spaces
 from toy_envs import Spot
 from toy_models import Composed
 
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Traits
 from rllib_lite.config.loading import with_defaults
 from rllib_lite.envs import no_velocity
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.policies import ConvNet, Encoder
+from rllib_lite.workers.agents import agent_for
 
 
 def test_a_model_joins_its_own_layer_with_a_built_in_net():

@@ -7,13 +7,13 @@ from gymnasium import spaces
 from torch import distributions
 from toy_envs import ACTIONS, NESTED
 
-from rllib_lite.config.schema import ModelConfig
+from rllib_lite.base.spaces import SpaceTree
+from rllib_lite.config.sections.model import ModelConfig
 from rllib_lite.errors import InputError
 from rllib_lite.policies import Encoder
 from rllib_lite.policies.distributions import distribution_for
 from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.policy import Policy
-from rllib_lite.spaces import SpaceTree
 
 
 def reference(name, outputs, actions):

@@ -9,9 +9,9 @@ import pytest
 
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.datasets import import_problems
-from rllib_lite.problems.data_set import DataSet
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage.local import LocalStorage
+from rllib_lite.tables.data_set import DataSet
 
 
 def held_out(path, ids):

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.datasets import import_problems
-from rllib_lite.problems.data_set import DataSet
-from rllib_lite.problems.lines import RECORD_LIMIT
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage.local import LocalStorage
+from rllib_lite.tables.data_set import DataSet
+from rllib_lite.tables.lines import RECORD_LIMIT
 
 CLEAN = 'id,unit_price,size,note\n007,1.5,10,café\n008,-20.25,2000,"a, b"\n'
 SEMICOLONS = "id;unit_price;size;note\n007;1,5;10;café\n008;-20,25;2000;a, b\n"

@@ -12,8 +12,8 @@ from stores.servers import SECRET, error
 
 from rllib_lite.errors import InputError, StoreError
 from rllib_lite.storage import storage_at
-from rllib_lite.storage.s3 import bucket as requests
-from rllib_lite.storage.s3 import credentials
+from rllib_lite.storage.buckets import bucket as requests
+from rllib_lite.storage.buckets import credentials
 from rllib_lite.storage.s3 import storage as in_s3
 
 PART_BYTES = 5 * 2**20  # The least that S3 takes.

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from rllib_lite import load_config
-from rllib_lite.agents import agent_for
 from rllib_lite.algorithms.learner import Peers
 from rllib_lite.algorithms.trainer import Trainer
 from rllib_lite.data import Batch, DataProto
 from rllib_lite.data.fields import leaves, nest, offsets_of
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.policies.policy import Policy
+from rllib_lite.workers.agents import agent_for
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

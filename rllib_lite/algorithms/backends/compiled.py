@@ -23,8 +23,8 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
 from rllib_lite.kernels import descent as kernel
 from rllib_lite.kernels import ppo
-from rllib_lite.kernels.crew import COUNTERS
 from rllib_lite.kernels.layout import LINE, TILE, aligned
+from rllib_lite.kernels.scheduling import COUNTERS
 from rllib_lite.policies.distributions import Gaussian
 from rllib_lite.policies.packed import Packed
 from rllib_lite.policies.policy import Policy

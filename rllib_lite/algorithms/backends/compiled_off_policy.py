@@ -24,9 +24,9 @@ from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.sac import SAC
 from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam
 from rllib_lite.config import Config
-from rllib_lite.config.algorithms import DQNSettings, SACSettings
-from rllib_lite.kernels.crew import COUNTERS
+from rllib_lite.config.sections.algorithms import DQNSettings, SACSettings
 from rllib_lite.kernels.layout import LINE, TILE, aligned
+from rllib_lite.kernels.scheduling import COUNTERS
 from rllib_lite.kernels.stored import Drawn, Net
 from rllib_lite.policies.policy import Policy
 

@@ -7,7 +7,7 @@ from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.networks import Network
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
-from rllib_lite.config.algorithms import BCSettings, OfflineSettings
+from rllib_lite.config.sections.algorithms import BCSettings, OfflineSettings
 
 
 class BC:

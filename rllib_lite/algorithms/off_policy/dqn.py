@@ -11,7 +11,7 @@ from rllib_lite.algorithms.off_policy.networks import Network
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
-from rllib_lite.config.algorithms import DQNSettings
+from rllib_lite.config.sections.algorithms import DQNSettings
 
 
 class DQN:

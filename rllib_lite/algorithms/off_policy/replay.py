@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
+from rllib_lite.base.seeds import derive_seed
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, Key
 from rllib_lite.errors import InputError
 from rllib_lite.policies.distributions import Gaussian
 from rllib_lite.policies.encoders import Encoder
 from rllib_lite.policies.policy import Policy
-from rllib_lite.seeds import derive_seed
 
 _DRAW_BYTES, _DRAW_UPDATES = 2**20, 64
 """Minibatches are drawn several at a time, up to this size and number."""

@@ -12,7 +12,7 @@ from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
-from rllib_lite.config.algorithms import SACSettings
+from rllib_lite.config.sections.algorithms import SACSettings
 from rllib_lite.policies.exploring import Squashed
 
 

@@ -3,7 +3,7 @@
 import gymnasium as gym
 from gymnasium import spaces
 
-from rllib_lite.problems.lines import RECORD_LIMIT
+from rllib_lite.tables.lines import RECORD_LIMIT
 
 Cell = tuple[int, int]
 MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from rllib_lite.config.language import CallsConfig
+from rllib_lite.config.sections.language import CallsConfig
 from rllib_lite.errors import FAILURES
 
 _BACKOFF_SECONDS = 0.25

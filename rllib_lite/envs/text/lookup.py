@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rllib_lite.seeds import derive_seed
+from rllib_lite.base.seeds import derive_seed
 
 _QUESTIONS = {
     "price": ("What does {} cost?", "How much do I pay for {}?"),

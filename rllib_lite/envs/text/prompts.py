@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rllib_lite.config.language import CallsConfig
+from rllib_lite.config.sections.language import CallsConfig
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.text.base import TextEnv
 from rllib_lite.envs.text.calls import Calls, Failure

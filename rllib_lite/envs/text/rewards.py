@@ -5,13 +5,13 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from rllib_lite.base.import_strings import import_callable, is_import_string
 from rllib_lite.envs.contract import Breach, as_number, number
 from rllib_lite.envs.text import conventions
 from rllib_lite.envs.text.calls import Call
 from rllib_lite.envs.text.conventions import Notes, Parameters, convention_of
 from rllib_lite.envs.text.response import Response
 from rllib_lite.errors import InputError
-from rllib_lite.import_strings import import_callable, is_import_string
 
 _KEY = "env.kwargs.reward"
 _MOST_COLUMNS_NAMED = 30

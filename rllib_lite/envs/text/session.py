@@ -9,7 +9,7 @@ import numpy as np
 
 from rllib_lite.envs.contract import Breach, Info, number, unpacked
 from rllib_lite.envs.factory import env_error
-from rllib_lite.envs.lanes import episode_name
+from rllib_lite.envs.slots import episode_name
 from rllib_lite.envs.text.calls import Failure
 from rllib_lite.envs.text.grading import Submission, reward_of
 from rllib_lite.envs.text.messages import Message, as_prompt

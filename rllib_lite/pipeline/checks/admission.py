@@ -4,23 +4,23 @@ import logging
 import os
 from pathlib import Path
 
-from rllib_lite.agents import agent_for
+from rllib_lite.base.spaces import space_from_json
 from rllib_lite.config import Config
 from rllib_lite.config.kinds import Kind
 from rllib_lite.errors import InputError
+from rllib_lite.errors.redaction import redacted
 from rllib_lite.pipeline.checks.trial import Trial
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.origins import has_start_of, is_origin, weights_at
 from rllib_lite.pipeline.steering import changes_of, differences
 from rllib_lite.pipeline.stopping import has_iterations_left, why_finished
-from rllib_lite.redaction import redacted
-from rllib_lite.spaces import space_from_json
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
 from rllib_lite.storage.ownership import check_lock_file, foreign_file
 from rllib_lite.storage.places import Place
 from rllib_lite.storage.recovery import check_journal, last_sound_iteration
 from rllib_lite.storage.state_files import read_blueprint
+from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Traits
 from rllib_lite.config import Config
 from rllib_lite.config.defaults import value_at
@@ -18,6 +17,7 @@ from rllib_lite.pipeline.origins import starting_blueprint
 from rllib_lite.pipeline.steering import differences
 from rllib_lite.storage.history import History
 from rllib_lite.storage.places import Place
+from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
 

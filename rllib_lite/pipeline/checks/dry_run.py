@@ -3,7 +3,6 @@
 import tempfile
 from typing import TypedDict
 
-from rllib_lite.agents import agent_for
 from rllib_lite.config import Config
 from rllib_lite.errors import BusyError, redacting_errors
 from rllib_lite.loggers import Loggers
@@ -21,6 +20,7 @@ from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.verdict.baseline import check_baseline
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.places import Place
+from rllib_lite.workers.agents import agent_for
 
 
 class DryRun(TypedDict):

@@ -11,19 +11,19 @@ import threading
 import time
 from dataclasses import dataclass
 
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Traits
+from rllib_lite.base.spaces import Spaces, space_to_json
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import EnvError, InputError
-from rllib_lite.logs.columns import PolicyColumns
+from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.checks.limits import check_sizes
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.verdict.baseline import rule_of
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.spaces import Spaces, space_to_json
 from rllib_lite.storage import Storage
 from rllib_lite.storage.records import RunData
+from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
 _REPEATS, _REPEAT_SECONDS = 3, 1

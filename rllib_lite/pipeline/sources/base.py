@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rllib_lite.agents.base import Sizes, Traits
+from rllib_lite.base.spaces import Spaces
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.logs.columns import PolicyColumns
+from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.stages import Call
-from rllib_lite.spaces import Spaces
 from rllib_lite.storage.records import Checkpoint, Collected, File, Measured, Persisted, Selection
 
 

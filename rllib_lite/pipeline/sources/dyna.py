@@ -12,17 +12,17 @@ import numpy as np
 from gymnasium import spaces
 
 from rllib_lite.agents.base import WEIGHT_BYTES, Sizes, Traits
+from rllib_lite.base.spaces import Spaces, is_nested
 from rllib_lite.config import Config
-from rllib_lite.config.schema import DynamicsConfig
+from rllib_lite.config.sections.model import DynamicsConfig
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
-from rllib_lite.logs.columns import PolicyColumns
+from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced, Source
 from rllib_lite.pipeline.stages import Call
-from rllib_lite.spaces import Spaces, is_nested
 from rllib_lite.storage.records import File, Imagined, Trained
 from rllib_lite.workers.handles import Handle
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from rllib_lite.base.seeds import derive_seed
 from rllib_lite.data.batch import Batch
 from rllib_lite.pipeline.sources.fitting import Transitions, fit
 from rllib_lite.pipeline.sources.imagination import imagine
 from rllib_lite.policies.policy import Policy, seeded
-from rllib_lite.seeds import derive_seed
 from rllib_lite.storage.checkpoints import read_weights
 from rllib_lite.storage.layout import fitted_names, imagined_name
 from rllib_lite.storage.records import File, Imagined, Trained

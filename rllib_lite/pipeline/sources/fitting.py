@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rllib_lite.algorithms.optimizer import FlatAdam
-from rllib_lite.config.schema import DynamicsConfig
+from rllib_lite.config.sections.model import DynamicsConfig
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.errors import NonFiniteError

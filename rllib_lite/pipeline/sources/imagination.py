@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_lite.agents.control.player import ControlPlayer
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.algorithms.backends.choice import choose_path
+from rllib_lite.base.seeds import derive_seed
 from rllib_lite.config import Config
+from rllib_lite.control.player import ControlPlayer
 from rllib_lite.data.batch import Batch
-from rllib_lite.envs.lanes import StepResults
+from rllib_lite.envs.slots import StepResults
 from rllib_lite.policies.dynamics import DynamicsModel
 from rllib_lite.policies.policy import Policy
 from rllib_lite.problems.table import Problem
-from rllib_lite.seeds import derive_seed
 
 
 class ImaginedLanes:

@@ -3,21 +3,21 @@
 import dataclasses
 from functools import partial
 
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Sizes, Traits
+from rllib_lite.base.spaces import Spaces
 from rllib_lite.config import Config
-from rllib_lite.config.offline import OfflineConfig
+from rllib_lite.config.sections.offline import OfflineConfig
 from rllib_lite.envs.absent import AbsentEnv
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
-from rllib_lite.logs import logs_of
-from rllib_lite.logs.columns import PolicyColumns
+from rllib_lite.offline import logs_of
+from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced
 from rllib_lite.pipeline.stages import Call
-from rllib_lite.spaces import Spaces
 from rllib_lite.storage.records import Selection
+from rllib_lite.workers.agents import agent_for
 
 
 class Logged:

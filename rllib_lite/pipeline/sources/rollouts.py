@@ -4,14 +4,14 @@ import logging
 from collections.abc import Sequence
 
 from rllib_lite.agents.base import Sizes, Traits
+from rllib_lite.base.spaces import Spaces, SpaceTree
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.logs.columns import PolicyColumns
+from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced
 from rllib_lite.pipeline.stages import Call, Collection, collect, filter, persist
-from rllib_lite.spaces import Spaces, SpaceTree
 from rllib_lite.storage.records import Collected, Persisted, Selection, Trained
 
 _log = logging.getLogger(__name__)

@@ -3,12 +3,11 @@
 import hashlib
 from pathlib import Path
 
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.base import Traits
 from rllib_lite.agents.stand_ins import SETTING, Rule
+from rllib_lite.base.import_strings import import_callable, is_import_string
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError, StartingWeightsError
-from rllib_lite.import_strings import import_callable, is_import_string
 from rllib_lite.pipeline.identity import fingerprint
 from rllib_lite.pipeline.origins import starting_weights, weights_at
 from rllib_lite.storage import Storage
@@ -18,6 +17,7 @@ from rllib_lite.storage.records import Baseline
 from rllib_lite.storage.state_files import read_blueprint
 from rllib_lite.user_code.definitions import Definitions, is_in_a_notebook
 from rllib_lite.user_code.modules import Code, code_of, digests_of
+from rllib_lite.workers.agents import agent_for
 
 
 def rule_of(config: Config) -> Rule | None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from rllib_lite.agents import agent_for
 from rllib_lite.agents.stand_ins import RandomActions, Rule, StandIn
 from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config import Config
@@ -19,6 +18,7 @@ from rllib_lite.pipeline.verdict.pairing import compare_scores, read_scores
 from rllib_lite.storage import Storage, file_in
 from rllib_lite.storage.layout import reference_name
 from rllib_lite.storage.records import Baseline, Compared, Evaluation, File, Verdict
+from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
 _EPISODES_CHECKED = 5

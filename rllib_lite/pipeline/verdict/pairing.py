@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from rllib_lite.intervals import mean_interval
+from rllib_lite.base.intervals import mean_interval
 from rllib_lite.storage.records import Compared
 
 FEWEST_EPISODES = 5

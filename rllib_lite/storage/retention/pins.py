@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Literal
 
-from rllib_lite.config.evaluation import Yardstick
+from rllib_lite.config.sections.evaluation import Yardstick
 from rllib_lite.errors import InputError
 from rllib_lite.storage.records import Progress
 

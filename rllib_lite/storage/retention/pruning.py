@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rllib_lite.config.schema import StorageConfig
+from rllib_lite.config.sections.operation import StorageConfig
 from rllib_lite.storage import layout
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.lock import LOCK

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from rllib_lite.base.machine_cache import CACHE_VARIABLE, cache_root
 from rllib_lite.errors import InputError
-from rllib_lite.machine_cache import CACHE_VARIABLE, cache_root
 from rllib_lite.storage.local import digest_of, explaining_writes
 from rllib_lite.storage.records import File
 

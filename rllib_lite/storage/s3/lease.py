@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rllib_lite.errors import BusyError, Error, InputError, LeaseLostError, StoreError
+from rllib_lite.storage.buckets.bucket import Bucket, Meta, bucket_named
 from rllib_lite.storage.lock import hold_lock, is_locked, own_name
-from rllib_lite.storage.s3.bucket import Bucket, Meta, bucket_named
 from rllib_lite.storage.s3.cache import cache_folder
 
 _log = logging.getLogger(__name__)

@@ -15,10 +15,10 @@ from typing import Any
 
 from rllib_lite.errors import DamagedFileError, LeaseLostError, RunError
 from rllib_lite.storage.base import Content, R, Storage, T
+from rllib_lite.storage.buckets.address import Address
 from rllib_lite.storage.layout import JOURNAL, OURS, SCRATCH
 from rllib_lite.storage.local import filled
 from rllib_lite.storage.lock import LOCK
-from rllib_lite.storage.places import Address
 from rllib_lite.storage.records import File
 from rllib_lite.storage.s3.cache import Cache
 from rllib_lite.storage.s3.lease import Claim, Lease, is_leased, refuse_without_conditional_writes

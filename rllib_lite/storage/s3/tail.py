@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from rllib_lite.errors import StoreError
+from rllib_lite.storage.buckets.address import Address
 from rllib_lite.storage.layout import JOURNAL, JOURNAL_PART, journal_part_name
-from rllib_lite.storage.places import Address
 from rllib_lite.storage.records import File, line_of
 
 LONGEST_BYTES = 2**17

@@ -8,7 +8,7 @@ import time
 from tiny_models import text_collector, text_config
 
 from rllib_lite import load_config
-from rllib_lite.agents.language.engines.drafts import Draft
+from rllib_lite.language.engines.drafts import Draft
 from rllib_lite.problems.table import Problem
 
 PROMPTS = "rllib_lite.envs.text.prompts:Prompts"

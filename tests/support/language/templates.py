@@ -5,13 +5,13 @@ import re
 import tokenizers
 import transformers
 
-from rllib_lite.agents.language.chat.template import Chat
-from rllib_lite.agents.language.dialogue import Dialogue
-from rllib_lite.agents.language.engines.drafts import Draft
-from rllib_lite.agents.language.engines.rounds import converse
-from rllib_lite.agents.language.examples import example_in
-from rllib_lite.agents.language.voice import Voice
-from rllib_lite.config.language import LanguageConfig
+from rllib_lite.config.sections.language import LanguageConfig
+from rllib_lite.language.chat.template import Chat
+from rllib_lite.language.conversation.dialogue import Dialogue
+from rllib_lite.language.conversation.setup import Voice
+from rllib_lite.language.engines.drafts import Draft
+from rllib_lite.language.engines.rounds import converse
+from rllib_lite.language.examples import example_in
 
 BAR = "\uff5c"
 MARKUP = re.compile(

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from rllib_lite import load_config
-from rllib_lite.agents import agent_for
-from rllib_lite.agents.language.policy import LanguagePolicy
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.text.base import TextEnv
+from rllib_lite.language.policy import LanguagePolicy
+from rllib_lite.workers.agents import agent_for
 
 CHAT = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ CONTENT }}</s>\n{% endfor %}"

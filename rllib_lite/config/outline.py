@@ -1,0 +1,90 @@
+"""Every section of a config. docs/configuration.md lists the settings, and a test checks that."""
+
+from pydantic import (
+    Field,
+    SerializeAsAny,
+)
+
+from rllib_lite.config.kinds import Operating
+from rllib_lite.config.section import NAME_PATTERN, Section
+from rllib_lite.config.sections.algorithms import (
+    AlgorithmSettings,
+    PPOSettings,
+    algorithm_class,
+)
+from rllib_lite.config.sections.cluster import ClusterConfig
+from rllib_lite.config.sections.environment import EnvConfig
+from rllib_lite.config.sections.evaluation import EvaluationConfig, StopConfig
+from rllib_lite.config.sections.filtering import FilterConfig
+from rllib_lite.config.sections.language import FailedReward, LanguageConfig
+from rllib_lite.config.sections.model import DynamicsConfig, ModelConfig
+from rllib_lite.config.sections.offline import OfflineConfig
+from rllib_lite.config.sections.operation import FaultsConfig, LearnerConfig, StorageConfig
+from rllib_lite.config.sections.rollout import RolloutConfig
+from rllib_lite.migrations import CONFIG_VERSION
+
+
+class Outline(Section):
+    """The fields of a `Config`, without its checks and defaults, which are in `schema.py`."""
+
+    version: Operating[int] = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
+    """The version of the config format."""
+    name: Operating[str] = Field("run", pattern=NAME_PATTERN)
+    """Names the flow run and the default run directory. By default the recipe or file name."""
+    seed: int = Field(0, ge=0)
+    """Every random number of the run derives from this."""
+    iterations: Operating[int] = Field(100, ge=0)
+    """How many times to collect and train. Raise it to extend a finished run. 0 only scores the
+    first weights."""
+    env: EnvConfig
+    """The environment."""
+    rollout: RolloutConfig = RolloutConfig()
+    """What one iteration collects."""
+    offline: OfflineConfig | None = None
+    """Logged steps or example conversations to learn from, in place of collecting any."""
+    filter: FilterConfig | None = None
+    """Which groups to train on. null keeps all."""
+    model: ModelConfig = ModelConfig()
+    """The policy's network."""
+    language: LanguageConfig | None = None
+    """A language model in place of that network."""
+    algorithm: SerializeAsAny[AlgorithmSettings] = PPOSettings()
+    """The update."""
+    dynamics: DynamicsConfig | None = None
+    """A learned model of the environment (DYNA). null learns none."""
+    learner: Operating[LearnerConfig] = LearnerConfig()
+    """Where the update runs."""
+    evaluation: EvaluationConfig = EvaluationConfig()
+    """When and how the policy is scored."""
+    stop: Operating[StopConfig] = StopConfig()
+    """When to finish before `iterations` are done."""
+    storage: Operating[StorageConfig] = StorageConfig()
+    """What the run directory keeps."""
+    faults: Operating[FaultsConfig] = FaultsConfig()
+    """Retries and deadlines."""
+    cluster: Operating[ClusterConfig] = ClusterConfig()
+    """Which Ray to use."""
+    loggers: Operating[tuple[str, ...]] = ()
+    """Where else each iteration's metrics go: tensorboard, mlflow, wandb or module:callable."""
+
+    @property
+    def can_evaluate(self) -> bool:
+        return self.evaluation.env.applied_to(self.env).exists
+
+    @property
+    def is_off_policy(self) -> bool:
+        """Whether batches come from other probabilities than the learner's own."""
+        return self.rollout.overlap or bool(self.language and self.language.is_served)
+
+    @property
+    def failed_reward(self) -> FailedReward:
+        """What an episode scores if it fails. Only a language model's are kept when they do."""
+        return self.language.failed_reward if self.language else "lowest"
+
+    @property
+    def base_model(self) -> str | None:
+        """The name or the folder of a pretrained model that the run builds on."""
+        return self.language.model if self.language else None
+
+    def algorithm_class(self) -> type:
+        return algorithm_class(self.algorithm.type, for_language=bool(self.language))

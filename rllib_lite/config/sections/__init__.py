@@ -1,0 +1,1 @@
+"""The sections of a config, each with its settings and their checks."""

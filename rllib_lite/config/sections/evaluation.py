@@ -1,0 +1,88 @@
+"""How a run is scored, and when it has done enough."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from rllib_lite.arguments.placeholders import comparable
+from rllib_lite.config.kinds import Operating
+from rllib_lite.config.section import Section
+from rllib_lite.config.sections.environment import Encoding, EnvOverrides
+
+Yardstick = dict[str, Any]
+"""A way of evaluating: see `EvaluationConfig.yardstick`."""
+_FEWEST_TO_SPLIT = 50
+_AUTO_SHARE = 0.2
+_AUTO_HELD_OUT = 100
+
+
+class EvaluationConfig(Section):
+    every: Operating[int | None] = Field(10, ge=1)
+    """Evaluate at the start and after every so many iterations. null evaluates at the end only."""
+    episodes: Operating[int | None] = Field(10, ge=1)
+    """Episodes in a periodic evaluation. With a data set, at most so many of its problems. null
+    plays those of the final evaluation."""
+    final_episodes: Operating[int] = Field(100, ge=1)
+    """Episodes in the evaluation that ends the run. With a data set, each problem plays once."""
+    problems: str | None = Field(None, min_length=1)
+    """A held-out data set to evaluate on, in any form that `env.problems` takes."""
+    problems_encoding: Encoding = None
+    """The encoding of its text files, as `env.problems_encoding`."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = None
+    """Instead, the share of `env.problems` that is kept from training and evaluated on. auto is a
+    fifth, up to about 100 problems, or none of fewer than 50."""
+    deterministic: Operating[bool] = True
+    """Take the most likely action instead of sampling one."""
+    samples: Operating[int] = Field(1, ge=1, le=1024)
+    """How often each problem is played. Above 1, actions are sampled, and pass@k is given."""
+    max_episode_steps: Operating[int | None] = Field(None, ge=1)
+    """Cut evaluation episodes off at this length. By default at 10,000 steps, unless the
+    environment has a time limit."""
+    env: Operating[EnvOverrides] = EnvOverrides()
+    """How the environment differs in evaluation."""
+    baseline: Operating[str | None] = Field(None, min_length=1)
+    """A policy to beat: a run directory, or module:function from an observation to an action."""
+    best_by: Operating[str] = "return"
+    """What decides the best checkpoint, verdict and champion: return, success or info.NAME."""
+    lower_is_better: Operating[bool] = False
+    """Whether the lowest mean of that is the best, as of a cost."""
+
+    @field_validator("best_by")
+    @classmethod
+    def _is_a_figure(cls, value: str) -> str:
+        if value not in ("return", "success") and not (value[:5] == "info." and value[5:]):
+            raise ValueError(f"give return, success or info.NAME, such as info.{value}")
+        return value
+
+    @property
+    def stated_holdout(self) -> float | None:
+        """The share that the config names, whatever the number of problems."""
+        return None if self.holdout == "auto" else self.holdout
+
+    def holdout_of(self, count_problems: Callable[[], int]) -> float | None:
+        """The share of `env.problems` to hold out, if any."""
+        if self.holdout != "auto" or self.problems:
+            return self.stated_holdout
+        count = count_problems()
+        return min(_AUTO_SHARE, _AUTO_HELD_OUT / count) if count >= _FEWEST_TO_SPLIT else None
+
+    @property
+    def yardstick(self) -> Yardstick:
+        """The settings that decide a periodic score. Scores compare only where these are equal."""
+        names = {"best_by", "lower_is_better", "episodes", "samples"}
+        names |= {"deterministic", "max_episode_steps"}
+        env = self.env.model_dump(mode="json", exclude_defaults=True)
+        env = comparable({"env": env})["env"]
+        return self.model_dump(mode="json", include=names) | {"env": env}
+
+
+class StopConfig(Section):
+    eval_return: float | None = None
+    """Finish once a periodic evaluation's mean return reaches this."""
+    eval_success: float | None = Field(None, gt=0, le=1)
+    """Finish once its share of successes reaches this."""
+    seconds: float | None = Field(None, gt=0)
+    """Finish once training and periodic evaluation have taken this long, over all attempts."""
+    patience: int | None = Field(None, ge=1)
+    """Finish after this many periodic evaluations in a row that do not beat the best."""

@@ -1,0 +1,48 @@
+"""The settings of how a run is carried out: its learners, its storage and its retries."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rllib_lite.config.section import Section
+
+
+class LearnerConfig(Section):
+    workers: int = Field(1, ge=0)
+    """Learner processes, which share out each minibatch. 0 trains in the flow's own process."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU for each learner if the cluster has enough, else the CPU."""
+    bf16: bool = False
+    """Run the network under bfloat16 autocast while training."""
+    micro_batch_size: int | None = Field(None, ge=1)
+    """Most steps in one forward pass. Saves memory; the update stays the same."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """CPU threads per learner. By default its share of the cores that the run began on, at most
+    8, or one for very small updates."""
+    fast_path: bool = True
+    """Use compiled kernels, CUDA graphs and shared prefixes where they apply. false computes
+    everything in plain torch, where a debugger reaches."""
+
+
+class StorageConfig(Section):
+    keep_checkpoints: int = Field(3, ge=1)
+    """How many of the latest checkpoints to keep. Pinned ones are kept as well."""
+    keep_rollouts: int | None = Field(None, ge=1)
+    """Keep the batches of only this many latest iterations. null keeps all."""
+    compression: Literal["auto", "zstd", "none"] = "auto"
+    """auto compresses batches in which an observation has 1,024 values or more, such as images."""
+
+
+class FaultsConfig(Section):
+    retries: int = Field(4, ge=0, le=50)
+    """How often a failed stage is tried again."""
+    backoff_seconds: float = Field(0.5, ge=0)
+    """The wait before the first retry. It doubles each time, up to a minute."""
+    provision_seconds: float = Field(600, gt=0)
+    """Deadline for the cluster and its workers to start."""
+    collect_seconds: float = Field(1800, gt=0)
+    """Deadline for one collection. Past it the workers count as frozen and are replaced."""
+    train_seconds: float = Field(1800, gt=0)
+    """Deadline for one filtering or one iteration's updates."""
+    evaluate_seconds: float = Field(1800, gt=0)
+    """Deadline for one worker to play one chunk of an evaluation."""

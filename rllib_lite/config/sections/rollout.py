@@ -1,0 +1,35 @@
+"""The settings of what an iteration collects."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rllib_lite.config.section import Section
+
+DEFAULT_GROUPS = 8
+DEFAULT_GROUP_SIZE = 8
+"""A round's default size, which a language run needs before its settings are validated."""
+
+LONGEST_EPISODE = 10_000
+"""Where an episode that is played to its end is cut off, if nothing else limits it."""
+
+
+class RolloutConfig(Section):
+    mode: Literal["steps", "groups"] = "steps"
+    """Collect a fixed number of steps, or groups of whole episodes that share a reset seed."""
+    workers: int = Field(1, ge=0)
+    """Collector processes. 0 collects in the flow's own process, where a debugger reaches."""
+    envs: int = Field(8, ge=1)
+    """Environments stepped side by side, over all collectors together."""
+    steps: int = Field(128, ge=1)
+    """Steps per environment and iteration, in steps mode."""
+    groups: int = Field(DEFAULT_GROUPS, ge=1)
+    """Groups per round, in groups mode."""
+    group_size: int = Field(DEFAULT_GROUP_SIZE, ge=1)
+    """Episodes per group, in groups mode."""
+    overlap: bool = False
+    """Collect the next batch while this one is trained on, with weights one version behind."""
+
+    def policy_version(self, iteration: int) -> int:
+        """The checkpoint whose weights collect the batch of `iteration`."""
+        return max(iteration - 1 - self.overlap, 0)

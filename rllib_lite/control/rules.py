@@ -1,0 +1,83 @@
+"""Calling a user's rule, the function that `evaluation.baseline` names."""
+
+import contextlib
+import copy
+import inspect
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rllib_lite.agents.stand_ins import SETTING, Rule
+from rllib_lite.base.masks import MASK, mask_length
+from rllib_lite.base.spaces import SpaceTree, option_counts
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.slots import SeparateLanes
+from rllib_lite.errors import FAILURES, InputError, own_traceback
+from rllib_lite.problems.table import Problem
+
+
+class CheckedRule:
+    """Calls a user's rule with what the environment observed, and refuses an invalid action."""
+
+    def __init__(self, rule: Rule, observations: SpaceTree, action_space: Space[Any]) -> None:
+        self._name = rule.name
+        self._function = rule.function()
+        self._observations = observations
+        self._action_space = action_space
+        self._actions = SpaceTree(action_space)
+        self._is_masked = len(observations.leaves) > len(observations.observed)
+        self._takes_mask = self._is_masked and MASK in inspect.signature(self._function).parameters
+
+    def act(self, obs_leaves: list[np.ndarray]) -> list[np.ndarray]:
+        """The leaves of the action for one observation. A mask is the last of `obs_leaves`."""
+        obs = self._observations.unflatten([leaf.copy() for leaf in obs_leaves])
+        keywords = {MASK: obs_leaves[-1].copy()} if self._takes_mask else {}
+        try:
+            action = self._function(obs, **keywords)
+        except FAILURES as error:
+            raise InputError(
+                f"{SETTING}, {self._name}, raised an error. It is to take one observation and "
+                f"return an action:\n{own_traceback(error)}"
+            ) from error
+        try:
+            leaves = [_checked(leaf.space, leaf.pick(action)) for leaf in self._actions.leaves]
+        except (TypeError, ValueError, LookupError):
+            raise InputError(
+                f"{SETTING}, {self._name}, returned {action!r:.120}; return an action of "
+                f"{self._action_space}"
+            ) from None
+        if self._is_masked and not _is_legal(leaves[0], self._action_space, obs_leaves[-1]):
+            raise InputError(
+                f"{SETTING}, {self._name}, returned {action!r:.120}, which the action mask rules "
+                f"out. Give it a parameter {MASK}, and it gets the mask"
+            )
+        return leaves
+
+
+def _checked(space: Any, given: Any) -> np.ndarray:
+    """`given` in the shape of `space`. A Box's may be out of bounds: it is clipped like any."""
+    values = np.asarray(given, np.float64).reshape(space.shape)
+    if not np.isfinite(values).all():
+        raise ValueError
+    if isinstance(space, spaces.Box):
+        return values
+    whole = values.astype(space.dtype)
+    if not (np.array_equal(whole, values) and space.contains(whole)):
+        raise ValueError
+    return whole
+
+
+def _is_legal(action: np.ndarray, space: Any, mask: np.ndarray) -> bool:
+    firsts = np.cumsum([0, *option_counts(space)[:-1]])
+    return bool(mask[firsts + np.ravel(action - space.start)].all())
+
+
+def try_rule(rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
+    """Call `rule` on one episode's first observation, so that a mistake shows before training."""
+    observation_space, action_space = factory.spaces()
+    mask = mask_length(action_space) if factory.config.action_mask else 0
+    checked = CheckedRule(rule, SpaceTree(observation_space, mask), action_space)
+    with contextlib.closing(SeparateLanes(factory, 1)) as lanes:
+        lanes.reset(0, 0, copy.deepcopy(problem))
+        checked.act([leaf[0] for leaf in lanes.obs])

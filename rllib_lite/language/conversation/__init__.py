@@ -1,0 +1,1 @@
+"""One episode's conversation: its prompts, the model's answers, and the tokens to train on."""

@@ -1,0 +1,23 @@
+"""All that a conversation needs of a model, but for its weights."""
+
+from functools import cached_property
+
+from rllib_lite.config.sections.language import LanguageConfig
+from rllib_lite.envs.text.calls import Calls
+from rllib_lite.language.chat.template import Chat
+from rllib_lite.language.conversation.format import ChatFormat
+from rllib_lite.language.tools.box import Toolbox
+
+
+class Voice:
+    def __init__(self, config: LanguageConfig, chat: Chat, max_context: int) -> None:
+        self.config = config
+        self.chat = chat
+        self.format = ChatFormat(chat, plain_tools=config.tool_form == "plain")
+        self.max_context = max_context
+        self.calls = Calls(config.calls)
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        """Imports the user's tools, which exporting does without."""
+        return Toolbox(self.config.tools, self.config.max_result_chars)

@@ -1,0 +1,173 @@
+"""A vLLM server over HTTP: its adapters and its completions, through any restarts."""
+
+import contextlib
+import http.client
+import json
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rllib_lite.config.sections.language import LanguageConfig
+from rllib_lite.errors import InputError, RunError
+
+_PLAIN_SAMPLING = {
+    "top_k": 0,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+}
+"""The server would otherwise take these from the model's generation_config.json."""
+_WITH_TOKENS = {"logprobs": 0, "return_token_ids": True, "skip_special_tokens": False}
+_MOST_RELOADS = 3
+
+
+class _Refused(Exception):
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(f"{status} {text:.300}")
+        self.status = status
+
+
+_REQUEST_FAILURES = (_Refused, OSError, http.client.HTTPException)
+
+
+class VLLMServer:
+    """Serves one adapter of ours at a time. `command` would start a server that suits the run.
+
+    Each adapter gets a new name, so that no prefix which an older one computed is used for it.
+    """
+
+    def __init__(self, config: LanguageConfig, command: str) -> None:
+        self._config = config
+        self.command = command
+        self.url = config.vllm.url.rstrip("/").removesuffix("/v1")
+        self._folder: Path | None = None
+        self._loading = threading.Lock()
+        self._loads = 0
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._folder is not None
+
+    def max_context(self) -> int | None:
+        """The most tokens that it takes, if it says."""
+        limits = [card.get("max_model_len") for card in self._cards()]
+        return min(filter(None, limits), default=None)
+
+    def load(self, write_adapter: Callable[[Path], None]) -> None:
+        """Serve the adapter that `write_adapter` puts into a folder."""
+        self.unload()
+        parent = Path(self._config.vllm.adapter_dir or tempfile.gettempdir()).absolute()
+        folder = parent / f"rllib-lite-{secrets.token_hex(8)}"
+        try:
+            folder.mkdir(parents=True)
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {parent}: {error.strerror}; set language.vllm.adapter_dir"
+            ) from None
+        self._folder = folder
+        write_adapter(folder)
+        self._load_again(self._loads)
+
+    def unload(self) -> None:
+        """Leave nothing on the server or the disk."""
+        folder = self._folder
+        if folder is None:
+            return
+        self._folder = None
+        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(*_REQUEST_FAILURES):  # One that has restarted does not have it.
+            self._ask("unload_lora_adapter", {"lora_name": folder.name}, seconds=5)
+
+    def complete(self, **request: Any) -> tuple[list[int], list[float]]:
+        """The tokens and log-probabilities of one completion. Threads may call it side by side."""
+        request |= _PLAIN_SAMPLING | _WITH_TOKENS | {"model": self._folder and self._folder.name}
+        for _ in range(_MOST_RELOADS):
+            loads = self._loads
+            try:
+                (choice,) = json.loads(self._ask_patiently("completions", request))["choices"]
+            except _Refused as refusal:
+                if refusal.status != http.HTTPStatus.NOT_FOUND:
+                    raise RunError(f"vLLM at {self.url} refuses a request ({refusal})") from None
+                self._load_again(loads)  # The server has restarted.
+                continue
+            if not choice["token_ids"]:
+                raise RunError(f"vLLM gave no token, for the reason {choice['finish_reason']}")
+            return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        raise RunError(f"vLLM at {self.url} keeps losing its adapter; give one server's address")
+
+    def _load_again(self, loads: int) -> None:
+        """Load the adapter, unless another thread has done so since there had been `loads`."""
+        with self._loading:
+            folder = self._folder
+            if loads != self._loads or folder is None:
+                return
+            if all(card["id"] != folder.name for card in self._cards()):
+                adapter = {"lora_name": folder.name, "lora_path": str(folder)}
+                try:
+                    self._ask_patiently("load_lora_adapter", adapter)
+                except _Refused as refusal:
+                    raise InputError(
+                        f"vLLM at {self.url} does not take the adapter ({refusal}). On another "
+                        "machine it must see language.vllm.adapter_dir. Start it with\n"
+                        + self.command
+                    ) from None
+            self._loads += 1
+
+    def _cards(self) -> list[dict[str, Any]]:
+        """The models and adapters that it serves. Refuses a server of another model."""
+        try:
+            cards = json.loads(self._ask_patiently("models"))["data"]
+        except _Refused as refusal:
+            raise InputError(
+                f"vLLM at {self.url} does not list its models ({refusal}); check "
+                "language.vllm.url, and put its key into VLLM_API_KEY"
+            ) from None
+        bases = {card[key] for card in cards if not card.get("parent") for key in ("id", "root")}
+        if Path(self._config.model).name not in {Path(base).name for base in bases}:
+            raise InputError(
+                f"vLLM at {self.url} serves {' or '.join(sorted(bases))}, and language.model is "
+                f"{self._config.model}; serve that one, or name it with --served-model-name"
+            )
+        return cards
+
+    def _ask_patiently(self, path: str, body: object = None) -> bytes:
+        seconds = self._config.vllm.wait_seconds
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                return self._ask(path, body, seconds)
+            except _REQUEST_FAILURES as error:
+                # An engine that is dying answers 500, and so does an adapter that is too large.
+                is_refusal = isinstance(error, _Refused) and (
+                    error.status < 500 or path == "load_lora_adapter"
+                )
+                if is_refusal:
+                    raise
+                if time.monotonic() > deadline:
+                    raise RunError(
+                        f"vLLM at {self.url} has not answered for {seconds:g} s ({error}). Set "
+                        f"language.vllm.url, or start it with\n{self.command}"
+                    ) from None
+            time.sleep(min(1, seconds))
+
+    def _ask(self, path: str, body: object, seconds: float) -> bytes:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self.url}/v1/{path}", data, headers)
+        key = os.environ.get("VLLM_API_KEY")
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        try:
+            with urllib.request.urlopen(request, timeout=seconds) as reply:
+                return reply.read()
+        except urllib.error.HTTPError as error:
+            raise _Refused(error.code, error.read().decode(errors="replace")) from None

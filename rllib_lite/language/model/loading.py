@@ -1,0 +1,116 @@
+"""Loading a Hugging Face model, and how it is to compute."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from rllib_lite.config.sections.language import LanguageConfig
+from rllib_lite.errors import InputError
+
+
+def load_tokenizer(name: str) -> Any:
+    return _from_pretrained(transformers.AutoTokenizer, name)
+
+
+def load_settings(name: str) -> Any:
+    return _from_pretrained(transformers.AutoConfig, name)
+
+
+def dtype_on(device: str, config: LanguageConfig) -> torch.dtype:
+    """The precision of the base model's weights. Those that are trained stay in float32."""
+    is_half = config.dtype == "bfloat16" or (config.dtype == "auto" and device == "cuda")
+    return torch.bfloat16 if is_half and config.lora_rank else torch.float32
+
+
+def longrope_switch(settings: Any) -> int | None:
+    """For a model with LongRoPE, the length beyond which it encodes positions in another way."""
+    rope = getattr(settings.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def context_limit(settings: Any, asked: int | None) -> int:
+    """The most tokens in a context. `asked` is `language.max_context`."""
+    own_limit = getattr(settings.get_text_config(), "max_position_embeddings", None)
+    return min(filter(None, (own_limit, asked or longrope_switch(settings))), default=2**31)
+
+
+def load_model(
+    name: str, dtype: torch.dtype = torch.float32, max_context: int | None = None
+) -> Any:
+    """A model whose output for a context is the same in sampling as in training."""
+    # On H100 and later, torch prefers cuDNN for masked attention. That is reported to corrupt
+    # generation, and to give NaN gradients at some lengths (pytorch #193893 and #196678).
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    config = load_settings(name)
+    switch = longrope_switch(config)
+    if switch and context_limit(config, max_context) > switch:
+        # It would change the encoding of all rows of a batch once any of them passes the switch.
+        rope = config.get_text_config().rope_parameters
+        rope["short_factor"] = rope["long_factor"]
+    for key, value in config.to_dict().items():
+        if "drop" in key and isinstance(value, float):
+            setattr(config, key, 0.0)
+    kind = transformers.AutoModelForCausalLM
+    return _from_pretrained(kind, name, config=config, dtype=dtype).eval()
+
+
+def check_room_beside_vllm(model: torch.nn.Module) -> None:
+    """Refuse a GPU that is too full for `model`. Ray does not know what a server has taken."""
+    needed = sum(weight.nbytes for weight in model.parameters())
+    free, total = torch.cuda.mem_get_info()
+    if free < needed:
+        raise InputError(
+            f"the learner's GPU has {free / 2**30:.1f} of {total / 2**30:.1f} GiB free, and the "
+            f"model needs {needed / 2**30:.1f}. If vLLM runs there, lower its "
+            "--gpu-memory-utilization, or give the two other GPUs with CUDA_VISIBLE_DEVICES"
+        )
+
+
+def locate(name: str) -> str:
+    """A stored model. A folder that moved with its project is found by the end of its path."""
+    stored = Path(name)
+    if not stored.is_absolute() or stored.is_dir():
+        return name
+    for start in range(1, len(stored.parts)):
+        if (folder := Path(*stored.parts[start:])).is_dir():
+            return str(folder.absolute())
+    raise InputError(
+        f"this run's base model was in {name}, which is gone; put it back, or work in the folder "
+        f"that now holds {stored.name}"
+    )
+
+
+def fingerprint(model: Any, tokenizer: Any, dtype: torch.dtype) -> str:
+    """A digest of the template and the first values of every weight, to tell releases apart.
+
+    The values are first rounded to `dtype`. With bfloat16, a model has the same fingerprint
+    whether it was loaded in that or in float32.
+    """
+    digest = hashlib.sha256(f"{len(tokenizer)} {tokenizer.chat_template}".encode())
+    for _, weight in sorted(model.named_parameters()):
+        first = weight.detach().flatten()[:256]
+        digest.update(first.to(dtype).float().numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _from_pretrained(kind: Any, name: str, **options: Any) -> Any:
+    """From the local cache if it is there, so that a run does not change with the hub."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    options["trust_remote_code"] = False
+    with contextlib.suppress(Exception):
+        found = kind.from_pretrained(name, local_files_only=True, **options)
+        # Without its files a tokenizer loads all the same, with next to no vocabulary.
+        if kind is not transformers.AutoTokenizer or found.encode("a", add_special_tokens=False):
+            return found
+    try:
+        return kind.from_pretrained(name, **options)
+    except (OSError, ValueError, KeyError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"language.model {name} cannot be loaded as a causal model: {cause}"
+        ) from None

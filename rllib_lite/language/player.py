@@ -1,0 +1,123 @@
+"""Playing many text episodes side by side, and scoring those whose reward failed."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rllib_lite.agents.base import NextEpisode
+from rllib_lite.agents.episodes import Episode
+from rllib_lite.config.sections.language import FailedReward
+from rllib_lite.data.batch import Batch
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.text.grading import Grading
+from rllib_lite.envs.text.prompts import is_plain_prompts
+from rllib_lite.envs.text.response import TrainerState
+from rllib_lite.language.batches import as_batch
+from rllib_lite.language.engines.rounds import Talking, converse, with_seeds
+from rllib_lite.language.play import EnvSlot, Play, PlayedEpisode
+from rllib_lite.language.policy import Speaker
+
+
+class TextPlayer:
+    """Each episode is a coroutine, and the engine answers all that are waiting at once.
+
+    `trainer_state` gives what reward functions are told of the run, for a version of the policy.
+    With `keeps_rendered`, batches also hold the text that the model saw.
+    """
+
+    def __init__(
+        self,
+        policy: Speaker,
+        factory: EnvFactory,
+        count: int,
+        *,
+        bf16: bool,
+        trainer_state: Callable[[int], TrainerState],
+        keeps_rendered: bool = False,
+    ) -> None:
+        self.policy = policy
+        self._bf16 = bf16
+        self._trainer_state = trainer_state
+        self._keeps_rendered = keeps_rendered
+        self.episodes: list[Episode | None] = [None] * count
+        self._slots = [EnvSlot(factory, env) for env in factory.make_many(count)]
+        env = self._slots[0].env.unwrapped
+        self._rewards = env.rewards if is_plain_prompts(env, factory) else None
+
+    def start(self, lane: int, episode: Episode | None) -> None:
+        self.episodes[lane] = episode
+
+    def play(
+        self,
+        next_episode: NextEpisode,
+        noise_key: int | None,
+        steps: int | None = None,
+        policy_version: int = 0,
+    ) -> Batch:
+        """Play until no slot has an episode, whatever `steps` says. Without a key, be greedy."""
+        voice = self.policy.voice
+        grading = Grading(self._rewards, voice.calls) if self._rewards else None
+        trainer_state = self._trainer_state(policy_version)
+        plays: list[Play] = []
+
+        def episodes_of(index: int) -> Talking[None]:
+            episode = self.episodes[index]
+            while episode:
+                play = Play(voice, self._slots[index], episode, trainer_state, grading)
+                plays.append(play)
+                yield from with_seeds(play.turns(), noise_key, episode.id)
+                self.episodes[index] = next_episode(episode)
+                # Episodes start in the order of their groups, so a group that no slot has is over.
+                if grading and not self._is_playing(episode.group):
+                    grading.close_group(episode.group)
+                episode = self.episodes[index]
+
+        try:
+            with torch.autocast(self.policy.device.type, torch.bfloat16, self._bf16):
+                converse(list(map(episodes_of, range(len(self._slots)))), self.policy.engine)
+            if grading:
+                grading.finish()
+        finally:
+            voice.calls.cancel()
+            self.policy.engine.forget()
+        played = [play.outcome() for play in sorted(plays, key=lambda play: play.episode.id)]
+        score_failures(played, voice.config.failed_reward)
+        return as_batch(played, policy_version, self._keeps_rendered)
+
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.env.close()
+
+    def _is_playing(self, group: int) -> bool:
+        return any(episode and episode.group == group for episode in self.episodes)
+
+
+def score_failures(played: Sequence[PlayedEpisode], setting: FailedReward) -> None:
+    """Give a return to each episode whose reward function or environment failed."""
+    valid_returns: dict[int, list[float]] = {}
+    for one in played:
+        if math.isfinite(one.episode.total):
+            valid_returns.setdefault(one.episode.group, []).append(one.episode.total)
+    all_valid_returns = [value for returns in valid_returns.values() for value in returns]
+    is_success_known = any("success" in one.info for one in played)
+
+    for one in played:
+        if one.error is None or setting == "exclude":
+            continue
+        others = valid_returns.get(one.episode.group, all_valid_returns)
+        one.episode.total = _below(others) if setting == "lowest" else float(setting)
+        sequences = one.dialogue.sequences
+        earned = sum(reward for sequence in sequences for reward in sequence.rewards.values())
+        sequences[-1].rewards[len(sequences[-1].tokens) - 1] = one.episode.total - earned
+        if is_success_known:
+            one.info["success"] = 0.0
+
+
+def _below(returns: Sequence[float]) -> float:
+    """A return that is below all of `returns` by a margin on their own scale, and at most 0."""
+    if not returns:
+        return 0.0
+    worst = min(returns)
+    margin = max(max(returns) - worst, abs(worst) / 10) or 1.0
+    return min(worst - margin, 0.0)
