@@ -24,17 +24,17 @@ if TYPE_CHECKING:
         Metrics,
         Notices,
         Progress,
+        RolloutStatistics,
         RunInputs,
-        Tally,
         Trained,
     )
-    from rllib_lite.storage.state_files import Blueprint
+    from rllib_lite.storage.state_files import PolicySpec
 
 PolicyT = TypeVar("PolicyT")
 ADAPTER = "adapter"
 PROGRAM_ENDINGS = (".onnx", ".pt2")
 NextEpisode = Callable[["Episode"], "Episode | None"]
-"""Given the episode that just ended, the one to take its lane, if any."""
+"""Given the episode that just ended, the one to take its slot, if any."""
 Sizes = dict[str, int]
 """Bytes of memory, by the settings and values that decide them."""
 WEIGHT_BYTES = 10 * 4
@@ -51,11 +51,11 @@ class Traits:
 
 
 class Player(Protocol):
-    """Plays an episode in each of its lanes, side by side."""
+    """Plays an episode in each of its slots, side by side."""
 
     episodes: list[Episode | None]
 
-    def start(self, lane: int, episode: Episode | None) -> None: ...
+    def start(self, slot: int, episode: Episode | None) -> None: ...
 
     def play(
         self,
@@ -64,7 +64,7 @@ class Player(Protocol):
         steps: int | None = None,
         policy_version: int = 0,
     ) -> Batch:
-        """Play about `steps` steps, or until no lane has an episode.
+        """Play about `steps` steps, or until no slot has an episode.
 
         A step's exploration noise derives from `noise_key`, its episode and its place in that.
         Without a key, the policy acts greedily.
@@ -135,19 +135,19 @@ class Agent(Protocol[PolicyT]):
     def defaults(self, traits: Traits) -> dict[str, Any]:
         """By dotted key, the defaults that suit the model and, if known, the environment."""
 
-    def settings_of(self, theirs: Blueprint) -> dict[str, Any]:
+    def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
         """By dotted key, the settings with which a run can start from these weights."""
 
-    def check_start(self, theirs: Blueprint, traits: Traits) -> None:
+    def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
         """Refuse to start from weights that would mean something else in this run."""
 
     def playing_settings(self) -> dict[str, Any]:
         """As JSON, the agent's own settings that decide what given weights score."""
 
-    def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
+    def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
         """Refuse another run's weights that cannot play this run's episodes."""
 
-    def code_named_in(self, theirs: Blueprint) -> list[str]:
+    def code_named_in(self, theirs: PolicySpec) -> list[str]:
         """The user's code that another run's weights play with, each as module:name."""
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
@@ -169,7 +169,7 @@ class Agent(Protocol[PolicyT]):
     def playing_policy(self, state: State, device: str) -> PolicyT:
         """The same, or as much of it as a collector needs."""
 
-    def blueprint(self, policy: PolicyT) -> Blueprint: ...
+    def spec(self, policy: PolicyT) -> PolicySpec: ...
 
     def backend(self, policy: PolicyT, device: torch.device) -> Backend: ...
 
@@ -177,7 +177,7 @@ class Agent(Protocol[PolicyT]):
         self,
         policy: PolicyT,
         factory: EnvFactory,
-        lanes: int,
+        slots: int,
         limit: int | None = None,
         stand_in: StandIn | None = None,
     ) -> Player:
@@ -188,22 +188,24 @@ class Agent(Protocol[PolicyT]):
     ) -> Collector: ...
 
     def tally(self, policy: PolicyT, batch: Batch) -> dict[str, float]:
-        """The fields of a `Tally` that are particular to this kind of agent."""
+        """The fields of a `RolloutStatistics` that are particular to this kind of agent."""
 
     def notices(self, policy: PolicyT, batch: Batch) -> Notices:
         """What the user should know of `batch`, which still has the episodes without a score."""
 
     # On what a run has done.
 
-    def check(self, tally: Tally, notices: Notices) -> None:
+    def check(self, tally: RolloutStatistics, notices: Notices) -> None:
         """Refuse a collection that nothing can be learned from."""
 
-    def metrics(self, tally: Tally) -> Metrics: ...
+    def metrics(self, tally: RolloutStatistics) -> Metrics: ...
 
-    def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
+    def review(
+        self, before: Progress, after: Progress, tally: RolloutStatistics, trained: Trained
+    ) -> Progress:
         """`after`, with what this agent keeps track of. Warns if the run has gone wrong."""
 
-    def decoder(self, blueprint: Blueprint) -> Callable[[list[int]], str] | None:
+    def decoder(self, spec: PolicySpec) -> Callable[[list[int]], str] | None:
         """What turns the actions of a stored row into text, if they are tokens."""
 
     def check_export(self, out: Path, adapter: bool) -> None: ...

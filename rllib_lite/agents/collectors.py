@@ -45,8 +45,8 @@ class GroupCollector:
         self._config = config
         self._problems = problems
         self._groups = share_of(rollout.groups, config, rank)
-        lanes = len(share_of(rollout.envs, config, rank))
-        self.player = make_player(min(lanes, len(self._groups) * rollout.group_size))
+        slots = len(share_of(rollout.envs, config, rank))
+        self.player = make_player(min(slots, len(self._groups) * rollout.group_size))
 
     def restore(self, open_episodes: Batch | None) -> int:
         return 0
@@ -58,7 +58,7 @@ class GroupCollector:
             for group in (round * config.rollout.groups + own for own in self._groups)
             for member in range(size)
         )
-        waiting = fill_lanes(self.player, episodes)
+        waiting = fill_slots(self.player, episodes)
         key = noise_key(config, round)
         version = config.rollout.policy_version(iteration)
         return self.player.play(lambda _: next(waiting, None), key, policy_version=version)
@@ -67,9 +67,9 @@ class GroupCollector:
         return None
 
 
-def fill_lanes(player: Player, episodes: Iterable[Episode]) -> Iterator[Episode]:
-    """Start as many of `episodes` as there are lanes, and return those left waiting."""
+def fill_slots(player: Player, episodes: Iterable[Episode]) -> Iterator[Episode]:
+    """Start as many of `episodes` as there are slots, and return those left waiting."""
     waiting = iter(episodes)
-    for lane in range(len(player.episodes)):
-        player.start(lane, next(waiting, None))
+    for slot in range(len(player.episodes)):
+        player.start(slot, next(waiting, None))
     return waiting

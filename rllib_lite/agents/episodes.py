@@ -17,7 +17,7 @@ _DEEPEST = 8
 
 @dataclass
 class Episode:
-    """An episode in a lane, with what it has gathered in earlier rows."""
+    """An episode in a slot, with what it has gathered in earlier rows."""
 
     id: int
     group: int

@@ -10,7 +10,7 @@ import numpy as np
 
 from rllib_lite.agents.base import Player
 from rllib_lite.agents.chunks import INFO, TEXTS, joined
-from rllib_lite.agents.collectors import fill_lanes
+from rllib_lite.agents.collectors import fill_slots
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.base.seeds import evaluation_seed, problem_seed
 from rllib_lite.data.batch import Batch
@@ -55,7 +55,7 @@ def play_to_the_end(
     player: Player, episodes: Iterable[Episode], noise_key: int | None
 ) -> dict[str, np.ndarray]:
     """`finished_episodes` for all of `episodes`, in the order of their ids."""
-    waiting, windows = fill_lanes(player, episodes), []
+    waiting, windows = fill_slots(player, episodes), []
     while any(player.episodes):
         batch = player.play(lambda _: next(waiting, None), noise_key, _WINDOW)
         windows.append(finished_episodes(batch))

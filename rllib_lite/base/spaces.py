@@ -159,7 +159,7 @@ def option_counts(space: Any) -> list[int]:
 
 
 def side_by_side(actions: Sequence[Any]) -> np.ndarray:
-    """One action for each lane. Dicts and tuples stay what they are."""
+    """One action for each slot. Dicts and tuples stay what they are."""
     if isinstance(actions[0], dict | tuple):
         return np.fromiter(actions, object, len(actions))
     return np.array(actions)

@@ -10,7 +10,7 @@ from rllib_lite.errors import CapacityError
 
 
 class RayResourcePool:
-    """Slots for processes: `[4, 2]` is four on one node and two on one node.
+    """EnvSlots for processes: `[4, 2]` is four on one node and two on one node.
 
     Nothing is reserved until a group uses the pool, and it is freed when the last group closes.
     Up to `max_colocate_count` groups share each slot's CPU and GPU. If Ray is not running, an

@@ -23,12 +23,19 @@ from rllib_lite.control.sizes import control_sizes
 from rllib_lite.control.starting import check_other_head, check_start, settings_of
 from rllib_lite.control.trial import check_head, checked_spaces, trial_episodes
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.native import make_lanes
-from rllib_lite.envs.pool import PoolLanes
-from rllib_lite.envs.slots import CUT_OFF, LimitedLanes
+from rllib_lite.envs.native import make_slots
+from rllib_lite.envs.pool import PoolSlots
+from rllib_lite.envs.slots import CUT_OFF, LimitedSlots
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.problems.table import Problem, ProblemTable
-from rllib_lite.storage.records import Metrics, Notices, Progress, RunInputs, Tally, Trained
+from rllib_lite.storage.records import (
+    Metrics,
+    Notices,
+    Progress,
+    RolloutStatistics,
+    RunInputs,
+    Trained,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -39,7 +46,7 @@ if TYPE_CHECKING:
     from rllib_lite.data.batch import Batch
     from rllib_lite.policies.policy import Policy
     from rllib_lite.storage.checkpoints import State
-    from rllib_lite.storage.state_files import Blueprint
+    from rllib_lite.storage.state_files import PolicySpec
 
 
 class ControlAgent:
@@ -56,7 +63,7 @@ class ControlAgent:
         config, spaces = self._config, checked_spaces(factory, self._config.model)
         check_head(config.algorithm, spaces[1])
         if config.env.backend == "envpool":
-            PoolLanes(factory, 1)
+            PoolSlots(factory, 1)
         if not config.model.id:
             return Traits(*spaces, is_recurrent=bool(config.model.memory))
         from rllib_lite.control.model_trial import ModelTrial
@@ -91,10 +98,10 @@ class ControlAgent:
             defaults["model.normalize_observations"] = False
         return defaults
 
-    def settings_of(self, theirs: Blueprint) -> dict[str, Any]:
+    def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
         return settings_of(self._config, theirs)
 
-    def check_start(self, theirs: Blueprint, traits: Traits) -> None:
+    def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
         check_start(self._config.model, theirs, traits)
         check_other_head(self._config, theirs)
         self._check_mask(theirs)
@@ -102,16 +109,16 @@ class ControlAgent:
     def playing_settings(self) -> dict[str, Any]:
         return {}
 
-    def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
+    def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
         check_start(ModelConfig(**theirs.get("model", {})), theirs, traits)
         self._check_mask(theirs)
 
-    def _check_mask(self, theirs: Blueprint) -> None:
+    def _check_mask(self, theirs: PolicySpec) -> None:
         """Refuse weights that need an action mask, if this run has none."""
         if theirs["action_mask"] and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
 
-    def code_named_in(self, theirs: Blueprint) -> list[str]:
+    def code_named_in(self, theirs: PolicySpec) -> list[str]:
         model_id = theirs.get("model", {}).get("id")
         return [model_id] if model_id else []
 
@@ -163,8 +170,8 @@ class ControlAgent:
         from rllib_lite.policies.policy import Policy
         from rllib_lite.policies.scaling import Scaling
 
-        scaling = Scaling(**start.blueprint["scaling"]) if start else None
-        columns = inputs.data.columns or (start.blueprint["columns"] if start else {})
+        scaling = Scaling(**start.spec["scaling"]) if start else None
+        columns = inputs.data.columns or (start.spec["columns"] if start else {})
         policy = Policy.for_run(self._config, factory.spaces(), seed, scaling, columns)
         if start:
             weights = for_head_of(policy, start)
@@ -177,14 +184,14 @@ class ControlAgent:
         # A champion from before the job had masks plays with them too. They add no weights.
         masked = {"action_mask": True} if self._config.env.action_mask else {}
         # The checkpoint may name a secret otherwise than the config does now.
-        stored = {"model": state.blueprint["model"]}
+        stored = {"model": state.spec["model"]}
         model = with_placeholders_of(stored, {"model": self._config.model.model_dump(mode="json")})
-        policy = Policy.from_blueprint(state.blueprint | masked | model)
+        policy = Policy.from_spec(state.spec | masked | model)
         policy.load_state_dict(state.weights)
         return policy
 
-    def blueprint(self, policy: Policy) -> Blueprint:
-        return policy.blueprint()
+    def spec(self, policy: Policy) -> PolicySpec:
+        return policy.spec()
 
     def backend(self, policy: Policy, device: torch.device) -> Backend:
         from rllib_lite.algorithms.backends import backend_for
@@ -195,26 +202,26 @@ class ControlAgent:
         self,
         policy: Policy,
         factory: EnvFactory,
-        lanes: int,
+        slots: int,
         limit: int | None = None,
         stand_in: StandIn | None = None,
     ) -> Player:
-        return self._player(policy, factory, limit, lanes, lanes, stand_in)
+        return self._player(policy, factory, limit, slots, slots, stand_in)
 
     def _player(
         self,
         policy: Policy,
         factory: EnvFactory,
         limit: int | None,
-        total_lanes: int,
-        lanes: int,
+        total_slots: int,
+        slots: int,
         stand_in: StandIn | None = None,
     ) -> Player:
         from rllib_lite.control.player import ControlPlayer
 
-        played = make_lanes(factory, lanes, total_lanes)
+        played = make_slots(factory, slots, total_slots)
         if limit or not factory.has_time_limit:
-            played = LimitedLanes(played, limit or LONGEST_EPISODE)
+            played = LimitedSlots(played, limit or LONGEST_EPISODE)
         method = self._acting_path(policy).method
         return ControlPlayer(policy, played, method, factory.success_return, stand_in)
 
@@ -264,18 +271,20 @@ class ControlAgent:
                 )
         return notices
 
-    def check(self, tally: Tally, notices: Notices) -> None:
+    def check(self, tally: RolloutStatistics, notices: Notices) -> None:
         """The player has refused anything unusable at the step where it came."""
 
-    def metrics(self, tally: Tally) -> Metrics:
+    def metrics(self, tally: RolloutStatistics) -> Metrics:
         if not tally.continuous_entries:
             return {}
         return {"at_bounds_share": tally.entries_at_bounds / tally.continuous_entries}
 
-    def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
+    def review(
+        self, before: Progress, after: Progress, tally: RolloutStatistics, trained: Trained
+    ) -> Progress:
         return after
 
-    def decoder(self, blueprint: Blueprint) -> None:
+    def decoder(self, spec: PolicySpec) -> None:
         return None
 
     def check_export(self, out: Path, adapter: bool) -> None:

@@ -15,7 +15,7 @@ from rllib_lite.control.acting import Actor, Positions
 from rllib_lite.kernels import acting as kernel
 from rllib_lite.policies.distributions import Categorical, Gaussian
 from rllib_lite.policies.moments import LIMIT
-from rllib_lite.policies.packed import Packed
+from rllib_lite.policies.packed import PackedNetwork
 from rllib_lite.policies.policy import Policy
 
 
@@ -31,7 +31,7 @@ class _CompiledNetwork:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self.packed = Packed(policy, with_critic=False)
+        self.packed = PackedNetwork(policy, with_critic=False)
         layout = self.packed.layout
         self.arguments = (
             layout.layers[0],

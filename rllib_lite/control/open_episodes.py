@@ -20,14 +20,14 @@ MAX_REPLAY_STEPS = 100_000
 
 
 def save_open_episodes(player: ControlPlayer) -> Batch:
-    """A row for each lane."""
+    """A row for each slot."""
     episodes = [episode for episode in player.episodes if episode]
     nothing = player.policy.distribution.blank(0)
     for episode in episodes:
         pieces = episode.actions if episode.length <= MAX_REPLAY_STEPS else []
         episode.actions = [np.concatenate([nothing, *pieces])]
     rows = episode_fields(episodes)
-    for leaf, obs in zip(player.policy.tree.leaves, player.lanes.obs, strict=True):
+    for leaf, obs in zip(player.policy.tree.leaves, player.slots.obs, strict=True):
         rows[leaf.key("final_obs")] = obs.copy()
     for at, part in enumerate(player.state):  # Older weights made it, so no replay would.
         rows["state", str(at)] = part.copy()
@@ -39,7 +39,7 @@ def save_open_episodes(player: ControlPlayer) -> Batch:
 def restore_open_episodes(
     player: ControlPlayer, saved: Batch, numbered: Callable[[int], Episode]
 ) -> list[int]:
-    """Replay each lane's episode, and return the lanes that did not end up where they were."""
+    """Replay each slot's episode, and return the slots that did not end up where they were."""
     names = ("episode_id", "episode_length", "episode_return")
     columns = [saved.rows[name].tolist() for name in names]
     actions = np.split(saved.steps["action"].numpy().copy(), saved.offsets[1:-1].tolist())
@@ -48,28 +48,28 @@ def restore_open_episodes(
         for number, length, total, own in zip(*columns, actions, strict=True)
     ]
 
-    # Lanes start at different times and arrive together, since a vector form cannot pause one.
+    # EnvSlots start at different times and arrive together, since a vector form cannot pause one.
     lengths = saved.lengths.numpy()
     longest = int(lengths.max())
     script = player.policy.distribution.blank(longest, len(saved))
-    for lane, own in enumerate(actions):
-        script[longest - len(own) :, lane] = own
+    for slot, own in enumerate(actions):
+        script[longest - len(own) :, slot] = own
     failed = lengths != saved.rows["episode_length"].numpy()
     totals = np.zeros(len(saved))
     for time in range(longest + 1):
-        for lane in np.flatnonzero(lengths == longest - time).tolist():
-            player.start(lane, episodes[lane])
+        for slot in np.flatnonzero(lengths == longest - time).tolist():
+            player.start(slot, episodes[slot])
         if time < longest:
             live = (lengths >= longest - time) & ~failed
             step = player.policy.distribution.for_env(script[time])
-            rewards, terminated, truncated = player.lanes.step(step, live)
+            rewards, terminated, truncated = player.slots.step(step, live)
             totals += rewards.astype(np.float32)
             failed |= terminated | truncated
 
     for at, part in enumerate(player.state):
         part[:] = saved.rows["state", str(at)].numpy()
     failed |= ~np.isclose(totals, saved.rows["episode_return"].numpy(), rtol=1e-9, atol=1e-9)
-    for leaf, obs in zip(player.policy.tree.leaves, player.lanes.obs, strict=True):
+    for leaf, obs in zip(player.policy.tree.leaves, player.slots.obs, strict=True):
         differs = obs != saved.rows[leaf.key("final_obs")].numpy()
         failed |= differs.reshape(len(saved), -1).any(1)
     return np.flatnonzero(failed).tolist()

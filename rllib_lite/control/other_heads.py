@@ -11,7 +11,7 @@ _SHARE, _SPREAD = "distribution.random_share", "distribution.log_std"
 
 def for_head_of(policy: Policy, start: State) -> dict[str, Tensor]:
     """`start`'s weights as `policy` has them. The first batch of such a run is not random."""
-    weights, ours, theirs = start.weights, policy.state_dict(), start.blueprint["head"]
+    weights, ours, theirs = start.weights, policy.state_dict(), start.spec["head"]
     weights.pop(_SHARE, None)
     if _SHARE in ours:
         weights[_SHARE] = torch.zeros(())

@@ -8,41 +8,41 @@ from rllib_lite.agents.episodes import Episode, row_info
 from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.algorithms.backend import Method
 from rllib_lite.control.acting import Actor, PlainActor, Positions
-from rllib_lite.control.rollout_buffer import Row, Tape
+from rllib_lite.control.rollout_buffer import RolloutBuffer, Segment
 from rllib_lite.control.stand_ins import stand_in_actor
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
-from rllib_lite.envs.slots import Lanes, episode_name
+from rllib_lite.envs.slots import EnvSlots, episode_name
 from rllib_lite.errors import EnvError
 from rllib_lite.policies.policy import Policy
 
 
 class ControlPlayer:
-    """Steps its lanes with one forward pass per step. Open episodes last between calls."""
+    """Steps its slots with one forward pass per step. Open episodes last between calls."""
 
     def __init__(
         self,
         policy: Policy,
-        lanes: Lanes,
+        slots: EnvSlots,
         method: Method,
         success_return: float | None = None,
         stand_in: StandIn | None = None,
     ) -> None:
         """`method` computes the policy. With a `stand_in`, that acts in the policy's place."""
-        self.policy, self.lanes, count = policy, lanes, len(lanes.obs[0])
+        self.policy, self.slots, count = policy, slots, len(slots.obs[0])
         self.episodes: list[Episode | None] = [None] * count
         self.state = [np.stack([part] * count) for part in self._initial_state()]
-        """A recurrent policy's state: for each of its tensors, [lanes, ...]."""
+        """A recurrent policy's state: for each of its tensors, [slots, ...]."""
         self._success_return = success_return
         self._positions = Positions(np.zeros(count, int), np.zeros(count, int))
         self._actor = self._new_actor(method, stand_in)
-        self._tape = Tape(policy, self._actor, count)
+        self._buffer = RolloutBuffer(policy, self._actor, count)
         self._state_in: list[list[np.ndarray]] = [[]] * count
 
-    def start(self, lane: int, episode: Episode | None) -> None:
-        self.episodes[lane] = episode
+    def start(self, slot: int, episode: Episode | None) -> None:
+        self.episodes[slot] = episode
         if episode:
-            self.lanes.reset(lane, episode.seed, episode.problem)
+            self.slots.reset(slot, episode.seed, episode.problem)
 
     @torch.no_grad()
     def play(
@@ -52,44 +52,44 @@ class ControlPlayer:
         steps: int | None = None,
         policy_version: int = 0,
     ) -> Batch:
-        """Play `steps` steps, or until no lane has an episode. Without a key, act greedily."""
-        policy, lanes, tape = self.policy, self.lanes, self._tape
+        """Play `steps` steps, or until no slot has an episode. Without a key, act greedily."""
+        policy, slots, buffer = self.policy, self.slots, self._buffer
         distribution, count = policy.distribution, len(self.episodes)
         actor, initial = self._actor, self._initial_state()
         actor.begin(noise_key)
         live = np.array([episode is not None for episode in self.episodes])
-        for lane in range(count):
-            self._open_row(lane, 0, initial)
+        for slot in range(count):
+            self._open_row(slot, 0, initial)
         starts, rows, time = [0] * count, [], 0
         self._check_finite(live)
         playing = live.any()
         while playing and time != steps:
-            tape.make_room(time)
-            tape.actions[time] = actions = actor.act(lanes.obs, time, tape.notes[time])
-            for stored, leaf in zip(tape.obs, lanes.obs, strict=True):
+            buffer.make_room(time)
+            buffer.actions[time] = actions = actor.act(slots.obs, time, buffer.notes[time])
+            for stored, leaf in zip(buffer.obs, slots.obs, strict=True):
                 stored[time] = leaf
 
-            rewards, terminated, truncated = lanes.step(distribution.for_env(actions), live)
-            tape.rewards[time] = rewards
-            self._check_finite(live, tape.rewards[time])
+            rewards, terminated, truncated = slots.step(distribution.for_env(actions), live)
+            buffer.rewards[time] = rewards
+            self._check_finite(live, buffer.rewards[time])
             time += 1
             if np.count_nonzero(ended := terminated | truncated):  # Quicker than `any`.
-                for lane in ended.nonzero()[0].tolist():
-                    end = End.TERMINATED if terminated[lane] else End.TRUNCATED
-                    rows.append(self._close_row(lane, starts[lane], time, end))
-                    self.start(lane, next_episode(rows[-1].episode))
-                    starts[lane], live[lane] = time, self.episodes[lane] is not None
-                    self._open_row(lane, time, initial)
+                for slot in ended.nonzero()[0].tolist():
+                    end = End.TERMINATED if terminated[slot] else End.TRUNCATED
+                    rows.append(self._close_row(slot, starts[slot], time, end))
+                    self.start(slot, next_episode(rows[-1].episode))
+                    starts[slot], live[slot] = time, self.episodes[slot] is not None
+                    self._open_row(slot, time, initial)
                 self._check_finite(live)
                 playing = live.any()
-        for lane in np.flatnonzero(live).tolist():
-            if starts[lane] < time:
-                rows.append(self._close_row(lane, starts[lane], time, End.CUT))
+        for slot in np.flatnonzero(live).tolist():
+            if starts[slot] < time:
+                rows.append(self._close_row(slot, starts[slot], time, End.CUT))
         rows.sort(key=lambda row: (row.episode.env_index, row.episode.id))
-        return tape.cut(rows, policy_version)
+        return buffer.cut(rows, policy_version)
 
     def close(self) -> None:
-        self.lanes.close()
+        self.slots.close()
 
     def _new_actor(self, method: Method, stand_in: StandIn | None) -> Actor:
         if stand_in:
@@ -104,42 +104,42 @@ class ControlPlayer:
     def _initial_state(self) -> list[np.ndarray]:
         return [part.numpy(force=True) for part in self.policy.initial_state()]
 
-    def _open_row(self, lane: int, time: int, initial: list[np.ndarray]) -> None:
+    def _open_row(self, slot: int, time: int, initial: list[np.ndarray]) -> None:
         """Here and not in `start`, since the initial state may be learned and so change."""
-        if episode := self.episodes[lane]:
-            self._positions.episode_ids[lane] = episode.id
-            self._positions.start_times[lane] = time - episode.length
+        if episode := self.episodes[slot]:
+            self._positions.episode_ids[slot] = episode.id
+            self._positions.start_times[slot] = time - episode.length
         if not initial:
             return
         if not episode or not episode.length:
             for kept, part in zip(self.state, initial, strict=True):
-                kept[lane] = part
-        self._state_in[lane] = [kept[lane].copy() for kept in self.state]
+                kept[slot] = part
+        self._state_in[slot] = [kept[slot].copy() for kept in self.state]
 
-    def _close_row(self, lane: int, start: int, stop: int, end: End) -> Row:
-        episode, tape = self.episodes[lane], self._tape
+    def _close_row(self, slot: int, start: int, stop: int, end: End) -> Segment:
+        episode, buffer = self.episodes[slot], self._buffer
         assert episode is not None
         episode.length += stop - start
-        episode.total += float(tape.rewards[start:stop, lane].sum(dtype=np.float64))
-        info = row_info(self.lanes.info(lane), episode, end, self._success_return)
+        episode.total += float(buffer.rewards[start:stop, slot].sum(dtype=np.float64))
+        info = row_info(self.slots.info(slot), episode, end, self._success_return)
         if end == End.CUT:
-            episode.actions.append(tape.actions[start:stop, lane].copy())
-        final_obs = [leaf[lane].copy() for leaf in self.lanes.obs]
-        return Row(episode, lane, start, stop, end, final_obs, info, self._state_in[lane])
+            episode.actions.append(buffer.actions[start:stop, slot].copy())
+        final_obs = [leaf[slot].copy() for leaf in self.slots.obs]
+        return Segment(episode, slot, start, stop, end, final_obs, info, self._state_in[slot])
 
     def _check_finite(self, live: np.ndarray, rewards: np.ndarray | None = None) -> None:
-        for at, values in enumerate((*self.lanes.obs, rewards)):
+        for at, values in enumerate((*self.slots.obs, rewards)):
             if values is None or values.dtype.kind != "f":
                 continue
             if np.count_nonzero(np.isfinite(values)) == values.size:
                 continue
             spoiled = ~np.isfinite(values).reshape(len(live), -1).all(1) & live
-            for lane in np.flatnonzero(spoiled):
-                episode, leaves = self.episodes[lane], self.policy.tree.leaves
+            for slot in np.flatnonzero(spoiled):
+                episode, leaves = self.episodes[slot], self.policy.tree.leaves
                 assert episode is not None
                 name = "reward" if values is rewards else ".".join(leaves[at].key("observation"))
                 raise EnvError(
                     f"the environment's {name} holds NaN or infinity in episode {episode.id}, "
                     f"with {episode_name(episode.seed, episode.problem)}: "
-                    + np.array2string(values[lane], threshold=16)
+                    + np.array2string(values[slot], threshold=16)
                 )

@@ -19,9 +19,9 @@ _FIRST_STEPS, _BLOCK_STEPS = 64, 8
 
 
 @dataclass(frozen=True)
-class Row:
+class Segment:
     episode: Episode
-    lane: int
+    slot: int
     start: int
     stop: int
     end: End
@@ -31,21 +31,21 @@ class Row:
 
 
 class _Frames:
-    """A leaf that is so large that a second copy would matter, [time, lanes, ...].
+    """A leaf that is so large that a second copy would matter, [time, slots, ...].
 
     It is kept in blocks of the system's own memory, each given back as soon as it is cut.
     """
 
-    def __init__(self, leaf: Leaf, lanes: int) -> None:
-        self._leaf, self._lanes, self._blocks = leaf, lanes, list[np.ndarray]()
+    def __init__(self, leaf: Leaf, slots: int) -> None:
+        self._leaf, self._slots, self._blocks = leaf, slots, list[np.ndarray]()
 
     def __setitem__(self, time: int, values: np.ndarray) -> None:
         if time // _BLOCK_STEPS == len(self._blocks):
-            self._blocks.append(self._mapped(_BLOCK_STEPS, self._lanes))
+            self._blocks.append(self._mapped(_BLOCK_STEPS, self._slots))
         self._blocks[time // _BLOCK_STEPS][time % _BLOCK_STEPS] = values
 
     def drain(self, cells: np.ndarray) -> np.ndarray:
-        out, size = self._mapped(len(cells)), _BLOCK_STEPS * self._lanes
+        out, size = self._mapped(len(cells)), _BLOCK_STEPS * self._slots
         places = np.full(len(self._blocks) * size, -1)
         places[cells] = np.arange(len(cells))
         for own in reversed(places.reshape(-1, size)):
@@ -58,18 +58,18 @@ class _Frames:
         return np.frombuffer(memory, dtype).reshape(shape)
 
 
-class Tape:
-    """One array per field, [time, lanes, ...], which doubles when it is full."""
+class RolloutBuffer:
+    """One array per field, [time, slots, ...], which doubles when it is full."""
 
-    def __init__(self, policy: Policy, actor: Actor, lanes: int) -> None:
+    def __init__(self, policy: Policy, actor: Actor, slots: int) -> None:
         self._policy, self._actor, capacity = policy, actor, _FIRST_STEPS
         self.obs = [
-            _Frames(leaf, lanes) if leaf.empty().size >= LARGE else leaf.empty(capacity, lanes)
+            _Frames(leaf, slots) if leaf.empty().size >= LARGE else leaf.empty(capacity, slots)
             for leaf in policy.tree.leaves
         ]
-        self.notes = np.zeros((capacity, lanes, actor.width), np.float32)
-        self.actions = policy.distribution.blank(capacity, lanes)
-        self.rewards = np.zeros((capacity, lanes), np.float32)
+        self.notes = np.zeros((capacity, slots, actor.width), np.float32)
+        self.actions = policy.distribution.blank(capacity, slots)
+        self.rewards = np.zeros((capacity, slots), np.float32)
 
     def make_room(self, time: int) -> None:
         if time == len(self.rewards):
@@ -78,13 +78,13 @@ class Tape:
                 _doubled, (self.notes, self.actions, self.rewards)
             )
 
-    def cut(self, rows: list[Row], policy_version: int) -> Batch:
+    def cut(self, rows: list[Segment], policy_version: int) -> Batch:
         """The batch of `rows`. Their episodes' totals must already include them."""
         lengths = np.array([row.stop - row.start for row in rows])
         offsets = offsets_of(torch.from_numpy(lengths))
         shifts = np.array([row.start for row in rows]) - offsets[:-1].numpy()
         times = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
-        cells = times * self.rewards.shape[1] + np.repeat([row.lane for row in rows], lengths)
+        cells = times * self.rewards.shape[1] + np.repeat([row.slot for row in rows], lengths)
 
         def gather(array: np.ndarray | _Frames) -> torch.Tensor:
             if isinstance(array, _Frames):

@@ -12,7 +12,7 @@ from rllib_lite.agents.stand_ins import SETTING, Rule
 from rllib_lite.base.masks import MASK, mask_length
 from rllib_lite.base.spaces import SpaceTree, option_counts
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.slots import SeparateLanes
+from rllib_lite.envs.slots import SeparateSlots
 from rllib_lite.errors import FAILURES, InputError, own_traceback
 from rllib_lite.problems.table import Problem
 
@@ -78,6 +78,6 @@ def try_rule(rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
     observation_space, action_space = factory.spaces()
     mask = mask_length(action_space) if factory.config.action_mask else 0
     checked = CheckedRule(rule, SpaceTree(observation_space, mask), action_space)
-    with contextlib.closing(SeparateLanes(factory, 1)) as lanes:
-        lanes.reset(0, 0, copy.deepcopy(problem))
-        checked.act([leaf[0] for leaf in lanes.obs])
+    with contextlib.closing(SeparateSlots(factory, 1)) as slots:
+        slots.reset(0, 0, copy.deepcopy(problem))
+        checked.act([leaf[0] for leaf in slots.obs])

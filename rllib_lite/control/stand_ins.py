@@ -112,8 +112,8 @@ class _RuleActor(_StandInActor):
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
         actions = self._policy.distribution.blank(len(notes)).astype(np.float64)
-        for lane, episode in enumerate(self._episodes):
+        for slot, episode in enumerate(self._episodes):
             if episode:
-                leaves = self._rule.act([leaf[lane] for leaf in obs])
-                actions[lane] = self._joined([leaf[None] for leaf in leaves])[0]
+                leaves = self._rule.act([leaf[slot] for leaf in obs])
+                actions[slot] = self._joined([leaf[None] for leaf in leaves])[0]
         return actions

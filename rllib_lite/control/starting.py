@@ -16,14 +16,14 @@ from rllib_lite.base.spaces import (
 from rllib_lite.config.schema import Config
 from rllib_lite.config.sections.model import ModelConfig
 from rllib_lite.errors import InputError, StartingWeightsError
-from rllib_lite.storage.state_files import Blueprint
+from rllib_lite.storage.state_files import PolicySpec
 
 _log = logging.getLogger(__name__)
 _Bounds = Literal["all", "of bytes", "none"]
 """Which of a space's bounds a policy scales by."""
 
 
-def settings_of(config: Config, theirs: Blueprint) -> dict[str, Any]:
+def settings_of(config: Config, theirs: PolicySpec) -> dict[str, Any]:
     """By dotted key, the settings with which a run of `config` can start from these weights."""
     if "model" not in theirs:
         return {}
@@ -44,7 +44,7 @@ def settings_of(config: Config, theirs: Blueprint) -> dict[str, Any]:
     return settings
 
 
-def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
+def check_start(model: ModelConfig, theirs: PolicySpec, traits: Traits) -> None:
     """Tensors' shapes are compared too, once a learner has built the policy."""
     if "model" not in theirs:
         raise StartingWeightsError("they are a language model's. Give a run of this kind")
@@ -73,7 +73,7 @@ def check_start(model: ModelConfig, theirs: Blueprint, traits: Traits) -> None:
                 )
 
 
-def check_other_head(config: Config, theirs: Blueprint) -> None:
+def check_other_head(config: Config, theirs: PolicySpec) -> None:
     """Only Box actions are computed otherwise: with the highest value or logit it is the same."""
     is_squashed = config.algorithm.head == "squashed"
     if is_squashed == (theirs["head"] == "squashed"):

@@ -8,14 +8,14 @@ from rllib_lite.control.open_episodes import restore_open_episodes, save_open_ep
 from rllib_lite.control.player import ControlPlayer
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.native import make_lanes
-from rllib_lite.envs.pool import PoolLanes
+from rllib_lite.envs.native import make_slots
+from rllib_lite.envs.pool import PoolSlots
 from rllib_lite.policies.policy import Policy
 from rllib_lite.problems.table import ProblemTable
 
 
 class StepCollector:
-    """A fixed number of steps in each lane. Lane i plays episodes i, i + envs, i + 2 envs..."""
+    """A fixed number of steps in each slot. Slot i plays episodes i, i + envs, i + 2 envs..."""
 
     def __init__(
         self,
@@ -30,22 +30,22 @@ class StepCollector:
         self._problems = problems
         self._first_ids = share_of(config.rollout.envs, config, rank)
         count = len(self._first_ids)
-        self._pool = PoolLanes(factory, count) if config.env.backend == "envpool" else None
-        lanes = self._pool or make_lanes(factory, count, config.rollout.envs)
-        self.player = ControlPlayer(policy, lanes, method, factory.success_return)
+        self._pool = PoolSlots(factory, count) if config.env.backend == "envpool" else None
+        slots = self._pool or make_slots(factory, count, config.rollout.envs)
+        self.player = ControlPlayer(policy, slots, method, factory.success_return)
 
     def restore(self, open_episodes: Batch | None) -> int:
         if open_episodes is None:
-            for lane, number in enumerate(self._first_ids):
-                self.player.start(lane, self._episode(number))
+            for slot, number in enumerate(self._first_ids):
+                self.player.start(slot, self._episode(number))
             return 0
         if self._pool:
             lost = list(range(len(open_episodes)))
         else:
             lost = restore_open_episodes(self.player, open_episodes, self._episode)
-        for lane in lost:
-            number = int(open_episodes.rows["episode_id"][lane]) + self._config.rollout.envs
-            self.player.start(lane, self._episode(number))
+        for slot in lost:
+            number = int(open_episodes.rows["episode_id"][slot]) + self._config.rollout.envs
+            self.player.start(slot, self._episode(number))
         return len(lost)
 
     def collect(self, iteration: int, round: int) -> Batch:

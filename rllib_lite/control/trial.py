@@ -16,7 +16,7 @@ from rllib_lite.config.sections.algorithms import AlgorithmSettings
 from rllib_lite.config.sections.model import ModelConfig
 from rllib_lite.control.starting import check_same_meaning
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.slots import SeparateLanes
+from rllib_lite.envs.slots import SeparateSlots
 from rllib_lite.errors import InputError
 from rllib_lite.problems.table import Problem
 
@@ -54,24 +54,24 @@ def check_head(settings: AlgorithmSettings, space: Space[Any]) -> None:
 
 
 def trial_episodes(factory: EnvFactory, problem: Problem | None) -> Generator[object, None, None]:
-    """A reset and a few steps, again and again. The lanes check what those return."""
-    with contextlib.closing(SeparateLanes(factory, 1)) as lanes:
+    """A reset and a few steps, again and again. The slots check what those return."""
+    with contextlib.closing(SeparateSlots(factory, 1)) as slots:
         count = _STEPS_WITH_WRAPPERS if factory.wrappers else _STEPS
         states, first = [], list[bytes]()
         for episode in itertools.count():
-            lanes.action_space.seed(0)
-            lanes.reset(0, 0, copy.deepcopy(problem))
-            shown = [leaf.tobytes() for leaf in lanes.obs]
+            slots.action_space.seed(0)
+            slots.reset(0, 0, copy.deepcopy(problem))
+            shown = [leaf.tobytes() for leaf in slots.obs]
             for _ in range(count):
                 action = (
-                    _legal(lanes) if factory.config.action_mask else lanes.action_space.sample()
+                    _legal(slots) if factory.config.action_mask else slots.action_space.sample()
                 )
-                reward, terminated, truncated = lanes.step(side_by_side([action]), np.ones(1, bool))
-                shown += [part.tobytes() for part in (*lanes.obs, reward)]
+                reward, terminated, truncated = slots.step(side_by_side([action]), np.ones(1, bool))
+                shown += [part.tobytes() for part in (*slots.obs, reward)]
                 if terminated[0] or truncated[0]:
                     break
             if factory.wrappers and episode < 2:
-                states.append(_wrapper_states(lanes.envs[0]))
+                states.append(_wrapper_states(slots.envs[0]))
                 if episode and shown == first:
                     _warn_of_lasting_state(*states)
                 first = shown
@@ -104,8 +104,8 @@ def _warn_of_lasting_state(*after: dict[tuple[str, str], object]) -> None:
         )
 
 
-def _legal(lanes: SeparateLanes) -> np.ndarray:
-    space: Any = lanes.action_space
-    parts = np.split(lanes.obs[-1][0], np.cumsum(option_counts(space))[:-1])
+def _legal(slots: SeparateSlots) -> np.ndarray:
+    space: Any = slots.action_space
+    parts = np.split(slots.obs[-1][0], np.cumsum(option_counts(space))[:-1])
     picks = [space.np_random.choice(np.flatnonzero(part)) for part in parts]
     return (np.reshape(picks, space.shape) + space.start).astype(space.dtype)

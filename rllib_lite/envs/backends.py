@@ -15,7 +15,7 @@ from typing import Any
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from rllib_lite.envs.factory import env_error
-from rllib_lite.envs.members import Member
+from rllib_lite.envs.members import EnvRunner
 from rllib_lite.errors import EnvError
 
 Calls = Mapping[int, Sequence[Any]]
@@ -24,7 +24,7 @@ _POLL_SECONDS, _CLOSE_SECONDS = 0.2, 3.0
 
 
 class Inline:
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[EnvRunner]) -> None:
         self._members = members
 
     def call(self, command: str, calls: Calls) -> dict[int, Any]:
@@ -37,7 +37,7 @@ class Inline:
 
 
 class Subprocesses:
-    def __init__(self, members: Sequence[Member], context: Any) -> None:
+    def __init__(self, members: Sequence[EnvRunner], context: Any) -> None:
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
         try:
@@ -95,7 +95,7 @@ class Subprocesses:
         return EnvError(f"environment {index} died: its process {process.pid} ended with {how}")
 
 
-def _serve(member: Member, pipe: Connection, other_end: Connection) -> None:
+def _serve(member: EnvRunner, pipe: Connection, other_end: Connection) -> None:
     other_end.close()  # So that the parent's death ends the loop.
     # The parent still ends us at its exit, and a DataLoader may now have workers of its own.
     multiprocessing.current_process().daemon = False

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, utils
 
 from rllib_lite.envs.backends import Calls, Inline, Subprocesses
-from rllib_lite.envs.members import EnvFn, Member, Reply
+from rllib_lite.envs.members import EnvFn, EnvRunner, StepReply
 from rllib_lite.errors import InputError, did_you_mean
 
 _BACKENDS = ("inline", "subprocess", "shared_memory")
@@ -72,7 +72,7 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
         self._live, self._in_pass = np.zeros(count, bool), False
         processes = multiprocessing.get_context(context)
         self._shared: Any = _share(env_fns, processes) if backend == "shared_memory" else None
-        members = [Member(at, fn, nan_sentinel, self._shared) for at, fn in enumerate(env_fns)]
+        members = [EnvRunner(at, fn, nan_sentinel, self._shared) for at, fn in enumerate(env_fns)]
         self._backend = Inline(members) if backend == "inline" else Subprocesses(members, processes)
         self.closed = False
         with self._closing_on_error():
@@ -133,7 +133,7 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
             return self._run("step", {at: (each[at],) for at in self._live.nonzero()[0].tolist()})
 
     def _run(self, command: str, calls: Calls) -> Any:
-        replies: dict[int, Reply] = self._backend.call(command, calls)
+        replies: dict[int, StepReply] = self._backend.call(command, calls)
         rewards, infos = np.zeros(self.num_envs), {}  # type: ignore[var-annotated]
         stepped, terminated, truncated = np.zeros((3, self.num_envs), bool)
         for at, reply in replies.items():
@@ -170,7 +170,7 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
         room: Any = utils.create_empty_array(space, count)
         return utils.concatenate(space, self._latest, room)
 
-    def _log(self, replies: dict[int, Reply], obs: list[Any]) -> None:
+    def _log(self, replies: dict[int, StepReply], obs: list[Any]) -> None:
         for at, reply in replies.items():
             if step := reply.step:
                 seen = step.final_obs if step.done else obs[at]
@@ -215,7 +215,7 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
 
 def _share(env_fns: Sequence[EnvFn], processes: Any) -> Any:
     """Memory for the observations. It has no name, so not even kill -9 can leave it behind."""
-    with contextlib.closing(Member(0, env_fns[0], False)) as probe:
+    with contextlib.closing(EnvRunner(0, env_fns[0], False)) as probe:
         space, _ = probe.run("make")
     try:
         return utils.create_shared_memory(space, len(env_fns), processes)

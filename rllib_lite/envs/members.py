@@ -34,7 +34,7 @@ class Transition:
 
 
 @dataclass
-class Reply:
+class StepReply:
     live: bool = False
     obs: Any = None
     """What to act on next, unless it is in shared memory."""
@@ -43,7 +43,7 @@ class Reply:
 
 
 @dataclass
-class Member:
+class EnvRunner:
     """Carries out one command at a time. The environment is made by the command `make`."""
 
     index: int
@@ -62,16 +62,16 @@ class Member:
         self.env = self.env_fn()
         return self.env.observation_space, self.env.action_space
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Reply:
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> StepReply:
         try:
             obs, info = self.env.reset(seed=seed, options=options)
         except Exhausted:
-            return Reply()
+            return StepReply()
         reply = self._showing(obs)
         reply.reset_info = info if reply.live and info else {}
         return reply
 
-    def step(self, action: Any) -> Reply:
+    def step(self, action: Any) -> StepReply:
         obs, reward, terminated, truncated, info = self.env.step(action)
         step = Transition(
             float(np.asarray(reward).item()), bool(terminated), bool(truncated), info or {}
@@ -87,10 +87,10 @@ class Member:
         if self.env is not None:
             self.env.close()
 
-    def _showing(self, obs: Any) -> Reply:
+    def _showing(self, obs: Any) -> StepReply:
         if self.nan_sentinel and check_nan_observation(obs):
-            return Reply()
+            return StepReply()
         if self.shared is None:
-            return Reply(live=True, obs=obs)
+            return StepReply(live=True, obs=obs)
         write_to_shared_memory(self.env.observation_space, self.index, obs, self.shared)
-        return Reply(live=True)
+        return StepReply(live=True)

@@ -1,4 +1,4 @@
-"""EnvPool's C++ environments as lanes.
+"""EnvPool's C++ environments as slots.
 
 A pool takes one seed when it is made and none after, so its episodes cannot be played again.
 """
@@ -17,7 +17,7 @@ from rllib_lite.errors import InputError, did_you_mean
 from rllib_lite.problems.table import Problem
 
 
-class PoolLanes:
+class PoolSlots:
     def __init__(self, factory: EnvFactory, count: int) -> None:
         require_extra("envpool", "envpool")
         self._factory, self._count = factory, count
@@ -52,18 +52,18 @@ class PoolLanes:
         except TypeError as error:
             raise InputError(f"EnvPool's {config.id} refuses env.kwargs: {error}") from None
 
-    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
+    def reset(self, slot: int, seed: int, problem: Problem | None = None) -> None:
         if self._pool is None:
             self._pool = self._make(self._count, seed)
         assert self._pool is not None
-        self.obs[0][lane] = self._pool.reset(np.array([lane], np.int32))[0][0]
+        self.obs[0][slot] = self._pool.reset(np.array([slot], np.int32))[0][0]
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
         assert self._pool is not None
         self.obs[0][:], *outcome, _ = self._pool.step(actions.astype(self._action_type))
         return outcome[0], outcome[1], outcome[2]
 
-    def info(self, lane: int) -> dict[str, Any]:
+    def info(self, slot: int) -> dict[str, Any]:
         return {}
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Environments side by side, each in a lane that is reset on its own with a seed of its own.
+"""Environments side by side, each in a slot that is reset on its own with a seed of its own.
 
 Nothing here resets by itself, so no transition is ever invented across the end of an episode.
 """
@@ -25,7 +25,7 @@ from rllib_lite.problems.table import Problem
 
 CUT_OFF = "cut_off_by_limit"
 StepResults = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""Reward, terminated and truncated, each [lanes]."""
+"""Reward, terminated and truncated, each [slots]."""
 
 
 def episode_name(seed: int, problem: Problem | None) -> str:
@@ -33,23 +33,23 @@ def episode_name(seed: int, problem: Problem | None) -> str:
     return f"seed {seed}" + (f" and problem {problem.id}" if problem else "")
 
 
-class Lanes(Protocol):
+class EnvSlots(Protocol):
     obs: list[np.ndarray]
-    """The current observations: for each leaf, [lanes, ...]."""
+    """The current observations: for each leaf, [slots, ...]."""
 
-    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None: ...
+    def reset(self, slot: int, seed: int, problem: Problem | None = None) -> None: ...
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
-        """Step the lanes where `live` is set. What the others hold or return means nothing."""
+        """Step the slots where `live` is set. What the others hold or return means nothing."""
 
-    def info(self, lane: int) -> Info:
-        """What the lane's last step returned as `info`."""
+    def info(self, slot: int) -> Info:
+        """What the slot's last step returned as `info`."""
 
     def close(self) -> None: ...
 
 
-class SeparateLanes:
-    """One ordinary environment in each lane. Every result is held to the contract."""
+class SeparateSlots:
+    """One ordinary environment in each slot. Every result is held to the contract."""
 
     def __init__(self, factory: EnvFactory, count: int) -> None:
         self.envs = factory.make_many(count)
@@ -67,20 +67,20 @@ class SeparateLanes:
             None if first.path or first.is_choice else (first.space.shape, first.space.dtype)
         )
 
-    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
-        self._names[lane], self._steps[lane] = (name := episode_name(seed, problem)), 0
+    def reset(self, slot: int, seed: int, problem: Problem | None = None) -> None:
+        self._names[slot], self._steps[slot] = (name := episode_name(seed, problem)), 0
         options = {"options": {"problem": problem.row}} if problem else {}
         try:
-            result = self.envs[lane].reset(seed=seed, **options)
+            result = self.envs[slot].reset(seed=seed, **options)
         except InputError as error:
             raise InputError(f"the episode with {name} cannot be played: {error}") from None
         except FAILURES as error:
             raise env_error(f"resetting the episode with {name}", error) from error
         try:
             obs, info = unpacked("reset", result)
-            self._store(lane, obs)
+            self._store(slot, obs)
             if self._is_masked:
-                self.obs[-1][lane] = mask_of(self.envs[lane], obs, info)
+                self.obs[-1][slot] = mask_of(self.envs[slot], obs, info)
         except Breach as breach:
             raise breach.in_episode("reset", name, 0) from None
 
@@ -90,62 +90,62 @@ class SeparateLanes:
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         # Plain ints for Discrete, which an environment may well use as keys or indices.
         given = actions.tolist() if actions.ndim == 1 and actions.dtype.kind in "iu" else actions
-        for lane in np.flatnonzero(live).tolist():
-            steps[lane] += 1
+        for slot in np.flatnonzero(live).tolist():
+            steps[slot] += 1
             try:
-                result = self.envs[lane].step(given[lane])
+                result = self.envs[slot].step(given[slot])
             except FAILURES as error:
-                doing = f"stepping the episode with {self._names[lane]}"
+                doing = f"stepping the episode with {self._names[slot]}"
                 raise env_error(doing, error) from error
             try:
-                obs, reward, ends, is_cut, self._infos[lane] = unpacked("step", result)
+                obs, reward, ends, is_cut, self._infos[slot] = unpacked("step", result)
                 if not {type(reward), type(ends), type(is_cut)} <= PLAIN_NUMBERS:
                     reward, ends, is_cut = map(number, RESULTS["step"][1:4], (reward, ends, is_cut))
-                rewards[lane], terminated[lane], truncated[lane] = reward, ends, is_cut
-                self._store(lane, obs)
+                rewards[slot], terminated[slot], truncated[slot] = reward, ends, is_cut
+                self._store(slot, obs)
                 if self._is_masked:  # Nothing is chosen after the end.
-                    env, info = self.envs[lane], self._infos[lane]
-                    self.obs[-1][lane] = True if ends or is_cut else mask_of(env, obs, info)
+                    env, info = self.envs[slot], self._infos[slot]
+                    self.obs[-1][slot] = True if ends or is_cut else mask_of(env, obs, info)
             except Breach as breach:
-                raise breach.in_episode("step", self._names[lane], steps[lane]) from None
+                raise breach.in_episode("step", self._names[slot], steps[slot]) from None
         return rewards, terminated, truncated
 
-    def info(self, lane: int) -> Info:
-        return self._infos[lane]
+    def info(self, slot: int) -> Info:
+        return self._infos[slot]
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
-    def _store(self, lane: int, obs: object) -> None:
+    def _store(self, slot: int, obs: object) -> None:
         if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._plain:
-            self.obs[0][lane] = obs
+            self.obs[0][slot] = obs
             return
         for leaf, array in self._targets:
-            array[lane] = observed(leaf, obs)
+            array[slot] = observed(leaf, obs)
 
 
-class LimitedLanes:
+class LimitedSlots:
     """Truncates episodes after `limit` steps, and sets `cut_off` in their last `info`."""
 
-    def __init__(self, lanes: Lanes, limit: int) -> None:
-        self._lanes, self._limit, self.obs = lanes, limit, lanes.obs
-        self._steps = np.zeros(len(lanes.obs[0]), int)
+    def __init__(self, slots: EnvSlots, limit: int) -> None:
+        self._slots, self._limit, self.obs = slots, limit, slots.obs
+        self._steps = np.zeros(len(slots.obs[0]), int)
         self._cut_off = np.zeros(len(self._steps), bool)
 
-    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
-        self._lanes.reset(lane, seed, problem)
-        self._steps[lane] = 0
+    def reset(self, slot: int, seed: int, problem: Problem | None = None) -> None:
+        self._slots.reset(slot, seed, problem)
+        self._steps[slot] = 0
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
-        rewards, terminated, truncated = self._lanes.step(actions, live)
+        rewards, terminated, truncated = self._slots.step(actions, live)
         self._steps += 1
         self._cut_off = (self._steps >= self._limit) & live & ~(terminated | truncated)
         return rewards, terminated, truncated | self._cut_off
 
-    def info(self, lane: int) -> Info:
-        info = self._lanes.info(lane)
-        return {**info, CUT_OFF: True} if self._cut_off[lane] else info
+    def info(self, slot: int) -> Info:
+        info = self._slots.info(slot)
+        return {**info, CUT_OFF: True} if self._cut_off[slot] else info
 
     def close(self) -> None:
-        self._lanes.close()
+        self._slots.close()

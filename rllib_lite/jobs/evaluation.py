@@ -36,7 +36,7 @@ from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.places import Location, Place
 from rllib_lite.storage.records import EvaluationSummary, File
 from rllib_lite.storage.retention.pins import checkpoint_choice
-from rllib_lite.storage.state_files import Blueprint, read_blueprint
+from rllib_lite.storage.state_files import PolicySpec, read_policy_spec
 from rllib_lite.tables.data_set import DataSet
 from rllib_lite.user_code.modules import Code
 from rllib_lite.workers.agents import agent_for
@@ -153,7 +153,7 @@ def open_evaluation(
         storage = _writable(history.storage, own)
         stack.callback(storage.remove, own)
         weights = storage.write(f"{own}/weights", player.storage.read(played.weights), flush=False)
-        _check_fit(player, read_blueprint(storage.fetch(weights)), trial, rival)
+        _check_fit(player, read_policy_spec(storage.fetch(weights)), trial, rival)
         chosen, training = history.data.evaluation, history.data.training
         if problems is not None:
             data_set = DataSet.find(str(problems), "problems", encoding)
@@ -233,9 +233,9 @@ def _writable(storage: Storage, folder: str) -> Storage:
     return storage
 
 
-def _check_fit(player: History, blueprint: Blueprint, trial: Trial, rival: Place | None) -> None:
+def _check_fit(player: History, spec: PolicySpec, trial: Trial, rival: Place | None) -> None:
     try:
-        agent_for(player.config).check_start(blueprint, trial.traits)
+        agent_for(player.config).check_start(spec, trial.traits)
     except StartingWeightsError as error:
         raise InputError(
             f"the policy of {player.storage.root} does not fit the environment as it is now: "

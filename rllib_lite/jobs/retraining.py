@@ -47,7 +47,7 @@ _CONFIDENCE_OF_A_VERDICT = 0.975
 """A two-sided 95% interval, as a one-sided test."""
 
 
-class Host(Protocol):
+class TickHost(Protocol):
     """What a tick needs of the flow that it runs in."""
 
     flow_run_id: str | None
@@ -61,7 +61,7 @@ class Host(Protocol):
     def close_dead_flow_run(self, dead: str | None) -> None: ...
 
 
-def run_tick(config: Config, job: Job, rules: Promotion, host: Host) -> Event:
+def run_tick(config: Config, job: Job, rules: Promotion, host: TickHost) -> Event:
     """Work that a killed tick left is finished first."""
     check_comparable(config)
     with redacting_errors(), job.ticking():
@@ -74,7 +74,7 @@ def run_tick(config: Config, job: Job, rules: Promotion, host: Host) -> Event:
 
 
 class _Retraining:
-    def __init__(self, job: Job, rules: Promotion, host: Host, cluster: Provider) -> None:
+    def __init__(self, job: Job, rules: Promotion, host: TickHost, cluster: Provider) -> None:
         self._job, self._rules, self._host, self._cluster = job, rules, host, cluster
 
     def tick(self, config: Config) -> Event:

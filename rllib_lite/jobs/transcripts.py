@@ -16,7 +16,7 @@ from rllib_lite.storage import file_in
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.records import File
-from rllib_lite.storage.state_files import read_blueprint
+from rllib_lite.storage.state_files import read_policy_spec
 from rllib_lite.workers.agents import agent_for
 
 _RESULTS = re.compile(rf"{EVALUATIONS}/(?:(?:evaluate-)?(\d{{6,}})|start)-.*\.parquet")
@@ -132,8 +132,8 @@ def _of_training(
 ) -> Iterator[Transcript]:
     decode = None
     if rendered:
-        blueprint = read_blueprint(history.storage.fetch(history.checkpoint().weights))
-        decode = agent_for(history.config).decoder(blueprint)
+        spec = read_policy_spec(history.storage.fetch(history.checkpoint().weights))
+        decode = agent_for(history.config).decoder(spec)
     for iteration, entry in reversed(history.iterations.items()):
         if only_iteration in (None, iteration):
             for batch in entry["progress"]["batches"]:

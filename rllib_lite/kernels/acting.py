@@ -36,10 +36,10 @@ def _uniform(stream: uint64, number: int) -> float:
 @entry(numba.int64, Ints, Ints, numba.int64, numba.float64[:, ::1])
 def fill_noise(key: int, episodes: ndarray, began: ndarray, time: int, noise: ndarray) -> None:
     """Fill each row of `noise` with the uniform numbers of that slot's step at `time`."""
-    for lane in range(len(noise)):
-        stream = _mixed(_mixed(uint64(key), episodes[lane]), time - began[lane])
+    for slot in range(len(noise)):
+        stream = _mixed(_mixed(uint64(key), episodes[slot]), time - began[slot])
         for number in range(noise.shape[1]):
-            noise[lane, number] = _uniform(stream, number)
+            noise[slot, number] = _uniform(stream, number)
 
 
 @entry(numba.int64[:, ::1], Floats, Floats, numba.boolean, Table, numba.boolean[:, ::1], Table)
@@ -86,17 +86,17 @@ def act(
 ) -> None:
     """Fill `actions`, and `notes` with the log-probability and the entropy of each.
 
-    A lane's noise derives from `key`, its episode, and the steps since that `began`.
+    A slot's noise derives from `key`, its episode, and the steps since that `began`.
     """
     for first in range(0, len(features), TILE):
         count = min(len(features) - first, TILE)
         for column in range(count):
             load(values, features, first + column, column)
         out = forward(layers, weights, values, count, is_tanh)
-        for lane in range(first, first + count):
-            at, log_prob, entropy = out + lane - first, float32(0), float32(0)
-            stream = _mixed(_mixed(uint64(key), episodes[lane]), time - began[lane])
-            rule_out(values, at, masks, lane)
+        for slot in range(first, first + count):
+            at, log_prob, entropy = out + slot - first, float32(0), float32(0)
+            stream = _mixed(_mixed(uint64(key), episodes[slot]), time - began[slot])
+            rule_out(values, at, masks, slot)
             for part in range(actions.shape[1]):
                 if len(starts):
                     own, options = at + starts[part] * TILE, starts[part + 1] - starts[part]
@@ -107,13 +107,13 @@ def act(
                             pick = option if probs[option] > probs[pick] else pick
                         elif left > 0 and probs[option] > 0:
                             pick, left = option, left - probs[option]
-                    actions[lane, part] = pick
+                    actions[slot, part] = pick
                     log_prob += values[own + pick * TILE]
                 else:
                     radius = math.sqrt(-2 * math.log(_uniform(stream, 2 * part)))
                     noise = float32(radius * math.cos(2 * np.pi * _uniform(stream, 2 * part + 1)))
                     noise = float32(0) if key == GREEDY else noise
-                    actions[lane, part] = values[at + part * TILE] + noise * math.exp(weights[part])
+                    actions[slot, part] = values[at + part * TILE] + noise * math.exp(weights[part])
                     log_prob -= float32(0.5) * noise * noise + weights[part] + HALF_LOG_2PI
                     entropy += float32(0.5) + weights[part] + HALF_LOG_2PI
-            notes[lane, 0], notes[lane, 1] = log_prob, entropy
+            notes[slot, 0], notes[slot, 1] = log_prob, entropy

@@ -28,7 +28,7 @@ def aligned(size: int) -> np.ndarray:
     return room[-room.ctypes.data // 4 % LANES :][:size]
 
 
-class Layout:
+class WeightLayout:
     """Networks of equal depth that read the same inputs, and `loose` numbers that are in none."""
 
     def __init__(

@@ -34,7 +34,15 @@ from rllib_lite.language.tools.box import Toolbox
 from rllib_lite.problems.table import Problem, ProblemTable
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import HELD_OUT
-from rllib_lite.storage.records import File, Metrics, Notices, Progress, RunInputs, Tally, Trained
+from rllib_lite.storage.records import (
+    File,
+    Metrics,
+    Notices,
+    Progress,
+    RolloutStatistics,
+    RunInputs,
+    Trained,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -45,7 +53,7 @@ if TYPE_CHECKING:
     from rllib_lite.data.batch import Batch
     from rllib_lite.language.policy import LanguagePolicy
     from rllib_lite.storage.checkpoints import State
-    from rllib_lite.storage.state_files import Blueprint
+    from rllib_lite.storage.state_files import PolicySpec
 
 _log = logging.getLogger(__name__)
 _LEAST_WEIGHTS_PER_RANK = 100_000
@@ -116,11 +124,11 @@ class LanguageAgent:
         has_adapter = bool(self._language.lora_rank)
         return learning_rate_default(type(self._config.algorithm), has_adapter)
 
-    def settings_of(self, theirs: Blueprint) -> dict[str, Any]:
+    def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
         names = ("lora_rank", "lora_alpha", "lora_modules") if "language" in theirs else ()
         return {f"language.{name}": theirs["language"][name] for name in names}
 
-    def check_start(self, theirs: Blueprint, traits: Traits) -> None:
+    def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
         self.check_rival(theirs, traits)
         if self._language.adapter not in (None, theirs["language"].get("adapter")):
             raise StartingWeightsError("language.adapter gives first weights too. Leave one out")
@@ -132,7 +140,7 @@ class LanguageAgent:
     def playing_settings(self) -> dict[str, Any]:
         return self._language.model_dump(mode="json") | {"bf16": self._config.learner.bf16}
 
-    def check_rival(self, theirs: Blueprint, traits: Traits) -> None:
+    def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
         if "language" not in theirs:
             raise StartingWeightsError("they are no language model's. Give a run of this kind")
         model = theirs["language"]["model"]
@@ -142,7 +150,7 @@ class LanguageAgent:
             except InputError:
                 raise StartingWeightsError(f"its base model, {model}, cannot be found") from None
 
-    def code_named_in(self, theirs: Blueprint) -> list[str]:
+    def code_named_in(self, theirs: PolicySpec) -> list[str]:
         return list(theirs.get("language", {}).get("tools", ()))
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
@@ -159,28 +167,28 @@ class LanguageAgent:
     ) -> LanguagePolicy:
         from rllib_lite.agents.starting_weights import take_weights
 
-        critic, like = self._config.algorithm.has_critic, start.blueprint if start else None
+        critic, like = self._config.algorithm.has_critic, start.spec if start else None
         policy = _policy_class()(self._language, critic, seed, device, like)
         if start:
-            if start.blueprint.get("base") != policy.base:
+            if start.spec.get("base") != policy.base:
                 raise StartingWeightsError("it has another base model. Keep its `language.model`")
             take_weights(policy, start.weights, optional=("value_head",))
         return policy
 
     def stored_policy(self, state: State, device: str = "cpu") -> LanguagePolicy:
-        policy = _policy_class().from_blueprint(self._as_stored(state), state.blueprint, device)
+        policy = _policy_class().from_spec(self._as_stored(state), state.spec, device)
         policy.load_state_dict(state.weights)
         return policy
 
     def playing_policy(self, state: State, device: str) -> Any:
         _policy_class()
-        from rllib_lite.language.policy import speaker_for
+        from rllib_lite.language.policy import generator_for
 
         collectors = self._config.rollout.workers
         # Another run's weights play by this run's rules, or the returns would not compare.
         rules = self._language.model_dump(include={"max_turns", "unreadable_penalty"})
         settings = self._as_stored(state).model_copy(update=rules)
-        policy = speaker_for(settings, state.blueprint, device, collectors)
+        policy = generator_for(settings, state.spec, device, collectors)
         policy.load_state_dict(state.weights)
         return policy
 
@@ -188,12 +196,12 @@ class LanguageAgent:
         """The checkpoint's defining settings, with the others as they are now."""
         from rllib_lite.language.model.loading import locate
 
-        stored, fields = state.blueprint["language"], LanguageConfig.model_fields.items()
+        stored, fields = state.spec["language"], LanguageConfig.model_fields.items()
         now = {k: getattr(self._language, k) for k, own in fields if kind_of(own) != Kind.DEFINING}
         return LanguageConfig(**stored | now | {"model": locate(stored["model"])})
 
-    def blueprint(self, policy: LanguagePolicy) -> Blueprint:
-        return policy.blueprint()
+    def spec(self, policy: LanguagePolicy) -> PolicySpec:
+        return policy.spec()
 
     def backend(self, policy: LanguagePolicy, device: torch.device) -> Backend:
         from rllib_lite.language.backend import TokenBackend
@@ -204,7 +212,7 @@ class LanguageAgent:
         self,
         policy: LanguagePolicy,
         factory: EnvFactory,
-        lanes: int,
+        slots: int,
         limit: int | None = None,
         stand_in: StandIn | None = None,
     ) -> Player:
@@ -216,7 +224,7 @@ class LanguageAgent:
         return TextPlayer(
             policy,
             factory,
-            lanes,
+            slots,
             bf16=self._config.learner.bf16,
             trainer_state=lambda version: at_the_end,
             keeps_rendered=True,
@@ -243,15 +251,17 @@ class LanguageAgent:
         return monitoring.tally(batch)
 
     def notices(self, policy: LanguagePolicy, batch: Batch) -> Notices:
-        return monitoring.notices(policy.voice, batch)
+        return monitoring.notices(policy.chat_setup, batch)
 
-    def check(self, tally: Tally, notices: Notices) -> None:
+    def check(self, tally: RolloutStatistics, notices: Notices) -> None:
         monitoring.check_collection(tally, notices)
 
-    def metrics(self, tally: Tally) -> Metrics:
+    def metrics(self, tally: RolloutStatistics) -> Metrics:
         return monitoring.metrics(tally)
 
-    def review(self, before: Progress, after: Progress, tally: Tally, trained: Trained) -> Progress:
+    def review(
+        self, before: Progress, after: Progress, tally: RolloutStatistics, trained: Trained
+    ) -> Progress:
         monitoring.check_log_prob_gap(self._language, trained)
         changes = {
             "failing_iterations": monitoring.failing_iterations(before, tally),
@@ -259,11 +269,11 @@ class LanguageAgent:
         }
         return after.model_copy(update=changes)
 
-    def decoder(self, blueprint: Blueprint) -> Callable[[list[int]], str]:
+    def decoder(self, spec: PolicySpec) -> Callable[[list[int]], str]:
         require_extra("llm", "transformers", "peft")
         from rllib_lite.language.model.loading import load_tokenizer, locate
 
-        tokenizer = load_tokenizer(locate(blueprint["language"]["model"]))
+        tokenizer = load_tokenizer(locate(spec["language"]["model"]))
         return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
     def check_export(self, out: Path, adapter: bool) -> None:
@@ -296,7 +306,7 @@ class _Conversations:
             [ProblemTable(storage.fetch(f)) for f in files if f.path.startswith(HELD_OUT) == side]
             for side in (False, True)
         )
-        return partial(Examples, policy.voice, self.config, training, spare)
+        return partial(Examples, policy.chat_setup, self.config, training, spare)
 
 
 def _policy_class() -> type[LanguagePolicy]:

@@ -18,7 +18,7 @@ from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, nest, offsets_of
 from rllib_lite.data.groups import Groups
-from rllib_lite.language.model.network import Decisions, Network
+from rllib_lite.language.model.network import Decisions, LanguageNetwork
 from rllib_lite.language.model.packing import packs
 from rllib_lite.language.policy import LanguagePolicy
 
@@ -113,9 +113,9 @@ class Answers:
 
 
 def assess_all(
-    network: Network, rows: Sequence[Decisions], budget: int, **options: bool
+    network: LanguageNetwork, rows: Sequence[Decisions], budget: int, **options: bool
 ) -> list[Tensor]:
-    """`Network.assess` in as many passes as the budget takes."""
+    """`LanguageNetwork.assess` in as many passes as the budget takes."""
     order, parts = [], []
     for pack in packs([row.context for row in rows], budget, network.shares):
         order += [at for at in pack for _ in rows[at].tokens]

@@ -28,7 +28,7 @@ from rllib_lite.tables.reading import Reading
 
 if TYPE_CHECKING:
     from rllib_lite.data.batch import Batch
-    from rllib_lite.language.conversation.setup import Voice
+    from rllib_lite.language.conversation.setup import ChatSetup
 
 _log = logging.getLogger(__name__)
 _MOST_HELD_OUT = 256
@@ -118,7 +118,7 @@ def _template_keeps_thoughts(config: Config) -> bool:
 class Examples:
     """One iteration's. All examples come once, in a shuffled order, before any comes again."""
 
-    voice: "Voice"
+    chat_setup: "ChatSetup"
     config: Config
     training: Sequence[ProblemTable]
     spare: Sequence[ProblemTable]
@@ -150,11 +150,11 @@ class Examples:
             with _naming(problem.id):
                 try:
                     schemas = json.loads(tools) if isinstance(tools, str) else without_nulls(tools)
-                    dialogue = Dialogue(self.voice, tools=schemas)
+                    dialogue = Dialogue(self.chat_setup, tools=schemas)
                     dialogue.replay(*example_in(problem.row))
                 except ContextFull:
                     raise InputError(
-                        f"it has more than {self.voice.max_context:,} tokens; shorten it, or "
+                        f"it has more than {self.chat_setup.max_context:,} tokens; shorten it, or "
                         "raise language.max_context"
                     ) from None
                 except json.JSONDecodeError:

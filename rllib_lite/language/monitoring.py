@@ -11,11 +11,11 @@ from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.base.intervals import variance_ratio
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.errors import EnvError, InputError, counted
-from rllib_lite.storage.records import Metrics, Notices, Progress, Tally, Trained
+from rllib_lite.storage.records import Metrics, Notices, Progress, RolloutStatistics, Trained
 
 if TYPE_CHECKING:
     from rllib_lite.data.batch import Batch
-    from rllib_lite.language.conversation.setup import Voice
+    from rllib_lite.language.conversation.setup import ChatSetup
 
 _log = logging.getLogger(__name__)
 _RECENT_SPREADS = 3
@@ -28,7 +28,7 @@ _FIRST_ERROR = "First, "
 
 
 def tally(batch: Batch) -> dict[str, float]:
-    """The fields of a `Tally` that only a language model has."""
+    """The fields of a `RolloutStatistics` that only a language model has."""
     from rllib_lite.data.groups import Groups
 
     if not batch:
@@ -50,7 +50,7 @@ def tally(batch: Batch) -> dict[str, float]:
     }
 
 
-def metrics(tally: Tally) -> Metrics:
+def metrics(tally: RolloutStatistics) -> Metrics:
     if not tally.episodes:
         return {}
     return {
@@ -66,11 +66,11 @@ def metrics(tally: Tally) -> Metrics:
     }
 
 
-def notices(voice: Voice, batch: Batch) -> Notices:
+def notices(chat_setup: ChatSetup, batch: Batch) -> Notices:
     """What the user should know of `batch`, which still has the episodes without a score."""
     from rllib_lite.language.tools.plain_form import PlainForm
 
-    config = voice.config
+    config = chat_setup.config
     found = {}
     unanswered = (batch.rows["episode_length"] == 0).numpy()
     if unanswered.any():
@@ -96,7 +96,7 @@ def notices(voice: Voice, batch: Batch) -> Notices:
     if (
         config.tools
         and config.tool_form != "plain"
-        and isinstance(voice.format.tool_form, PlainForm)
+        and isinstance(chat_setup.format.tool_form, PlainForm)
     ):
         found["tools"] = (
             "The model's chat template has no form for tools, so they are described in the prompt "
@@ -105,7 +105,7 @@ def notices(voice: Voice, batch: Batch) -> Notices:
     return found
 
 
-def check_collection(tally: Tally, notices: Notices) -> None:
+def check_collection(tally: RolloutStatistics, notices: Notices) -> None:
     """Refuse a collection that nothing can be learned from, so that it is tried again."""
     if _nearly_all_failed(tally) and tally.failed_problems > 1:
         first = notices["failed"].partition(_FIRST_ERROR)[2]
@@ -122,7 +122,7 @@ def check_collection(tally: Tally, notices: Notices) -> None:
         )
 
 
-def failing_iterations(before: Progress, tally: Tally) -> int:
+def failing_iterations(before: Progress, tally: RolloutStatistics) -> int:
     """In how many iterations in a row nearly every episode has failed. Too many stop the run.
 
     One iteration with a single problem cannot tell a bad problem from a broken grader.
@@ -136,7 +136,7 @@ def failing_iterations(before: Progress, tally: Tally) -> int:
     return count
 
 
-def _nearly_all_failed(tally: Tally) -> bool:
+def _nearly_all_failed(tally: RolloutStatistics) -> bool:
     return bool(tally.failed) and tally.failed >= NEARLY_ALL * (tally.episodes + tally.excluded)
 
 
@@ -162,7 +162,7 @@ def check_log_prob_gap(config: LanguageConfig, trained: Trained) -> None:
         )
 
 
-def watch_spreads(before: Progress, tally: Tally, group_size: int) -> tuple[float, ...]:
+def watch_spreads(before: Progress, tally: RolloutStatistics, group_size: int) -> tuple[float, ...]:
     """The highest in-group standard deviation so far, then the latest few. Warns of a collapse."""
     if not tally.episodes:
         return before.spreads

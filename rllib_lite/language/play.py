@@ -16,7 +16,7 @@ from rllib_lite.envs.text.response import Response, TrainerState
 from rllib_lite.envs.text.session import Session
 from rllib_lite.errors import FAILURES, EnvError
 from rllib_lite.language.conversation.dialogue import ContextFull, Dialogue
-from rllib_lite.language.conversation.setup import Voice
+from rllib_lite.language.conversation.setup import ChatSetup
 from rllib_lite.language.engines.rounds import Talking
 
 _UNREADABLE = "That answer could not be read.\n"
@@ -60,15 +60,15 @@ class Play:
 
     def __init__(
         self,
-        voice: Voice,
+        chat_setup: ChatSetup,
         slot: EnvSlot,
         episode: Episode,
         trainer_state: TrainerState,
         grading: Grading | None,
     ) -> None:
         self.episode = episode
-        self._voice = voice
-        self._config = voice.config
+        self._chat_setup = chat_setup
+        self._config = chat_setup.config
         self._slot = slot
         self._trainer_state = trainer_state
         self._grading = grading
@@ -77,9 +77,9 @@ class Play:
         noise_seed = derive_seed(episode.seed, "luck", episode.id - episode.group)
         self._session = Session(slot.env, episode.seed, episode.problem, noise_seed)
         row = episode.problem.row if episode.problem else None
-        has_turns = voice.config.max_turns > 1 and not self._session.prompts
+        has_turns = chat_setup.config.max_turns > 1 and not self._session.prompts
         self._dialogue = Dialogue(
-            voice,
+            chat_setup,
             self._session.instructions,
             row,
             has_turns=has_turns,
@@ -151,7 +151,7 @@ class Play:
     def _response(self, answer: str) -> Response:
         prompts = self._session.prompts
         assert prompts is not None
-        chat = self._voice.chat
+        chat = self._chat_setup.chat
         tokens = self._dialogue.tokens_after_prompt()
         text = chat.decode(tokens, skip_special_tokens=True)
         # As in TRL, thoughts leave the content only where answers are parsed for calls as well.

@@ -16,7 +16,7 @@ from rllib_lite.envs.text.response import TrainerState
 from rllib_lite.language.batches import as_batch
 from rllib_lite.language.engines.rounds import Talking, converse, with_seeds
 from rllib_lite.language.play import EnvSlot, Play, PlayedEpisode
-from rllib_lite.language.policy import Speaker
+from rllib_lite.language.policy import TextGenerator
 
 
 class TextPlayer:
@@ -28,7 +28,7 @@ class TextPlayer:
 
     def __init__(
         self,
-        policy: Speaker,
+        policy: TextGenerator,
         factory: EnvFactory,
         count: int,
         *,
@@ -41,12 +41,12 @@ class TextPlayer:
         self._trainer_state = trainer_state
         self._keeps_rendered = keeps_rendered
         self.episodes: list[Episode | None] = [None] * count
-        self._slots = [EnvSlot(factory, env) for env in factory.make_many(count)]
-        env = self._slots[0].env.unwrapped
+        self._env_slots = [EnvSlot(factory, env) for env in factory.make_many(count)]
+        env = self._env_slots[0].env.unwrapped
         self._rewards = env.rewards if is_plain_prompts(env, factory) else None
 
-    def start(self, lane: int, episode: Episode | None) -> None:
-        self.episodes[lane] = episode
+    def start(self, slot: int, episode: Episode | None) -> None:
+        self.episodes[slot] = episode
 
     def play(
         self,
@@ -56,15 +56,15 @@ class TextPlayer:
         policy_version: int = 0,
     ) -> Batch:
         """Play until no slot has an episode, whatever `steps` says. Without a key, be greedy."""
-        voice = self.policy.voice
-        grading = Grading(self._rewards, voice.calls) if self._rewards else None
+        chat_setup = self.policy.chat_setup
+        grading = Grading(self._rewards, chat_setup.calls) if self._rewards else None
         trainer_state = self._trainer_state(policy_version)
         plays: list[Play] = []
 
         def episodes_of(index: int) -> Talking[None]:
             episode = self.episodes[index]
             while episode:
-                play = Play(voice, self._slots[index], episode, trainer_state, grading)
+                play = Play(chat_setup, self._env_slots[index], episode, trainer_state, grading)
                 plays.append(play)
                 yield from with_seeds(play.turns(), noise_key, episode.id)
                 self.episodes[index] = next_episode(episode)
@@ -75,18 +75,18 @@ class TextPlayer:
 
         try:
             with torch.autocast(self.policy.device.type, torch.bfloat16, self._bf16):
-                converse(list(map(episodes_of, range(len(self._slots)))), self.policy.engine)
+                converse(list(map(episodes_of, range(len(self._env_slots)))), self.policy.engine)
             if grading:
                 grading.finish()
         finally:
-            voice.calls.cancel()
+            chat_setup.calls.cancel()
             self.policy.engine.forget()
         played = [play.outcome() for play in sorted(plays, key=lambda play: play.episode.id)]
-        score_failures(played, voice.config.failed_reward)
+        score_failures(played, chat_setup.config.failed_reward)
         return as_batch(played, policy_version, self._keeps_rendered)
 
     def close(self) -> None:
-        for slot in self._slots:
+        for slot in self._env_slots:
             slot.env.close()
 
     def _is_playing(self, group: int) -> bool:

@@ -18,7 +18,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.language.chat.actions import SEPARATOR
 from rllib_lite.language.chat.template import Chat
 from rllib_lite.language.conversation.dialogue import ContextFull, Dialogue
-from rllib_lite.language.conversation.setup import Voice
+from rllib_lite.language.conversation.setup import ChatSetup
 from rllib_lite.language.engines.base import Engine
 from rllib_lite.language.engines.in_process import TransformersEngine
 from rllib_lite.language.engines.rounds import Talking, converse, with_seeds
@@ -26,15 +26,15 @@ from rllib_lite.language.engines.vllm import VLLMEngine
 from rllib_lite.language.engines.vllm_server import VLLMServer
 from rllib_lite.language.engines.vllm_settings import serve_command
 from rllib_lite.language.model import adapters, loading
-from rllib_lite.language.model.network import Network
+from rllib_lite.language.model.network import LanguageNetwork
 from rllib_lite.policies.policy import seeded
-from rllib_lite.storage.state_files import Blueprint
+from rllib_lite.storage.state_files import PolicySpec
 
 
-class Speaker(Protocol):
+class TextGenerator(Protocol):
     """What a player needs of a policy."""
 
-    voice: Voice
+    chat_setup: ChatSetup
 
     @property
     def engine(self) -> Engine: ...
@@ -43,13 +43,13 @@ class Speaker(Protocol):
     def device(self) -> torch.device: ...
 
 
-def speaker_for(
-    config: LanguageConfig, blueprint: Blueprint, device: str, collectors: int
+def generator_for(
+    config: LanguageConfig, spec: PolicySpec, device: str, collectors: int
 ) -> nn.Module:
     """The one place that chooses a kind of engine."""
     if config.is_served:
-        return ServedPolicy(config, blueprint, collectors)
-    return LanguagePolicy.from_blueprint(config, blueprint, device)
+        return ServedPolicy(config, spec, collectors)
+    return LanguagePolicy.from_spec(config, spec, device)
 
 
 class ServedPolicy(nn.Module):
@@ -57,25 +57,25 @@ class ServedPolicy(nn.Module):
 
     device = torch.device("cpu")
 
-    def __init__(self, config: LanguageConfig, blueprint: Blueprint, collectors: int) -> None:
+    def __init__(self, config: LanguageConfig, spec: PolicySpec, collectors: int) -> None:
         super().__init__()
-        lora = blueprint["lora"]
-        command = serve_command(config, lora["r"], blueprint["max_context"], collectors)
+        lora = spec["lora"]
+        command = serve_command(config, lora["r"], spec["max_context"], collectors)
         server = VLLMServer(config, command)
         tokenizer = loading.load_tokenizer(config.model)
-        chat = Chat(tokenizer, blueprint["ends"], config.chat_template_kwargs)
-        self.voice = Voice(config, chat, _served_context(config, blueprint, server))
+        chat = Chat(tokenizer, spec["ends"], config.chat_template_kwargs)
+        self.chat_setup = ChatSetup(config, chat, _served_context(config, spec, server))
         self.engine = VLLMEngine(config, chat, server, lora)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:  # type: ignore[override]
         self.engine.adopt(state)
 
 
-def _served_context(config: LanguageConfig, blueprint: Blueprint, server: VLLMServer) -> int:
+def _served_context(config: LanguageConfig, spec: PolicySpec, server: VLLMServer) -> int:
     """The most tokens in a context. Refuses a server whose own limit does not suit the run."""
-    ours: int = blueprint["max_context"]
+    ours: int = spec["max_context"]
     theirs = server.max_context() or ours
-    switch = blueprint.get("longrope_switch")
+    switch = spec.get("longrope_switch")
     if config.max_context and theirs < ours:
         why = "language.max_context is more"
     elif theirs <= min(config.max_new_tokens, ours - 1):
@@ -99,7 +99,7 @@ class LanguagePolicy(nn.Module):
         critic: bool,
         seed: int = 0,
         device: str = "cpu",
-        like: Blueprint | None = None,
+        like: PolicySpec | None = None,
     ) -> None:
         """It is made on the CPU, in the precision that suits `device`. `like` is of its weights."""
         super().__init__()
@@ -126,13 +126,13 @@ class LanguagePolicy(nn.Module):
             self.model = (
                 adapters.with_adapter(model, self._lora, config.model) if self._lora else model
             )
-            self.network = Network(self.model, config)
+            self.network = LanguageNetwork(self.model, config)
             self.value_head = nn.Linear(self.network.width, 1) if critic else None
         if config.adapter and like is None:
             adapters.take_adapter(self.model, config)
         for parameter in self.value_head.parameters() if self.value_head else ():
             nn.init.zeros_(parameter)
-        self.voice = Voice(config, self.chat, self.network.max_context)
+        self.chat_setup = ChatSetup(config, self.chat, self.network.max_context)
         self.engine = TransformersEngine(self.network, self.chat, config.top_p)
         self._dialogue: Dialogue | None = None
         self._legal: Sequence[str] = ()
@@ -158,7 +158,7 @@ class LanguagePolicy(nn.Module):
         """
         info, actions = info or {}, list[str]()
         self._dialogue = dialogue = self._dialogue or Dialogue(
-            self.voice, info.get("instructions", ""), info.get("problem")
+            self.chat_setup, info.get("instructions", ""), info.get("problem")
         )
         if (legal := info.get("legal_actions")) is not None:
             self._legal = list(legal)
@@ -175,7 +175,7 @@ class LanguagePolicy(nn.Module):
         return f" {SEPARATOR} ".join(actions)
 
     @contextlib.contextmanager
-    def reference(self) -> Iterator[Network]:
+    def reference(self) -> Iterator[LanguageNetwork]:
         """The model before any training."""
         if not self.config.lora_rank:
             yield self._untrained
@@ -184,9 +184,9 @@ class LanguagePolicy(nn.Module):
             yield self.network
 
     @cached_property
-    def _untrained(self) -> Network:
+    def _untrained(self) -> LanguageNetwork:
         model = loading.load_model(self.config.model, max_context=self.config.max_context)
-        return Network(model.to(self.network.device), self.config)
+        return LanguageNetwork(model.to(self.network.device), self.config)
 
     def export(self, folder: Path) -> None:
         """Write the model with its adapter merged in. That uses this policy up."""
@@ -208,7 +208,7 @@ class LanguagePolicy(nn.Module):
                 own.copy_(state[name])
         self.engine.forget()
 
-    def blueprint(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, Any]:
         settings = self.config.model_dump(mode="json")
         if Path(self.config.model).is_dir():  # So that it loads from any working directory.
             settings["model"] = str(Path(self.config.model).absolute())
@@ -224,11 +224,9 @@ class LanguagePolicy(nn.Module):
         }
 
     @classmethod
-    def from_blueprint(
-        cls, config: LanguageConfig, blueprint: Blueprint, device: str
-    ) -> LanguagePolicy:
-        policy = cls(config, blueprint["critic"], device=device, like=blueprint)
-        if policy.base != blueprint["base"]:
+    def from_spec(cls, config: LanguageConfig, spec: PolicySpec, device: str) -> LanguagePolicy:
+        policy = cls(config, spec["critic"], device=device, like=spec)
+        if policy.base != spec["base"]:
             raise InputError(
                 f"{config.model} no longer has the weights or template that this run began with; "
                 "put those back, or start a new run"

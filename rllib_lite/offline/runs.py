@@ -15,7 +15,7 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import ROLLOUTS
 from rllib_lite.storage.places import Place
 from rllib_lite.storage.records import File
-from rllib_lite.storage.state_files import read_blueprint
+from rllib_lite.storage.state_files import read_policy_spec
 from rllib_lite.tables.data_set import MissingDataError
 
 
@@ -46,7 +46,7 @@ class RunLogs:
         history = self.history
         if known := history.inputs.both_spaces:
             return known
-        facts = read_blueprint(history.storage.fetch(history.checkpoint().weights))
+        facts = read_policy_spec(history.storage.fetch(history.checkpoint().weights))
         if "action_space" not in facts:
             raise InputError(f"{self.root} holds a language model's tokens; give a control run")
         return space_from_json(facts["observation_space"]), space_from_json(facts["action_space"])

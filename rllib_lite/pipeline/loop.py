@@ -11,7 +11,7 @@ from rllib_lite.pipeline import stages
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
-from rllib_lite.pipeline.stages import Call, Collection
+from rllib_lite.pipeline.stages import Collection, StageCaller
 from rllib_lite.pipeline.verdict.ending import judge, keep_as_start
 from rllib_lite.storage.records import Evaluation, File
 
@@ -21,7 +21,7 @@ Iteration = Callable[[Run], Outcome]
 """A user's own stages, in place of the source's and of train."""
 
 
-def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
+def advance(run: Run, call: StageCaller, own: Iteration | None = None) -> None:
     """Do what comes next: the first weights, one iteration, or the last evaluation."""
     with run.recovering():
         run.follow_steering()
@@ -39,7 +39,7 @@ def advance(run: Run, call: Call, own: Iteration | None = None) -> None:
             _finish_with_a_verdict(run, call)
 
 
-def _finish_with_a_verdict(run: Run, call: Call) -> None:
+def _finish_with_a_verdict(run: Run, call: StageCaller) -> None:
     count = run.scorer.final_count
     weights = run.checkpoint.weights
     final = call(stages.evaluate, run.iteration, run.cache, run.scorer, weights, count)
@@ -47,7 +47,7 @@ def _finish_with_a_verdict(run: Run, call: Call) -> None:
     run.finish(final, call(judge, run.iteration, run, plan, final))
 
 
-def _remake_batches(run: Run, call: Call) -> None:
+def _remake_batches(run: Run, call: StageCaller) -> None:
     """Collect damaged batches again where their checkpoints are there, and give up the others."""
     lost = []
     for batch in run.store.damaged_batches:
@@ -65,7 +65,7 @@ def _remake_batches(run: Run, call: Call) -> None:
     run.store.go_on_without(lost)
 
 
-def _iterate(run: Run, call: Call, own: Iteration | None) -> None:
+def _iterate(run: Run, call: StageCaller, own: Iteration | None) -> None:
     run.clock.start()
     source, iteration = source_for(run.config), run.checkpoint.next_iteration
     if own:
@@ -96,7 +96,9 @@ def _iterate(run: Run, call: Call, own: Iteration | None) -> None:
     run.commit(outcome, evaluation)
 
 
-def _evaluate_if_due(run: Run, call: Call, iteration: int, weights: File) -> Evaluation | None:
+def _evaluate_if_due(
+    run: Run, call: StageCaller, iteration: int, weights: File
+) -> Evaluation | None:
     settings = run.config.evaluation
     if not settings.every or iteration % settings.every or not run.config.can_evaluate:
         return None

@@ -9,7 +9,7 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import WEIGHTS
 from rllib_lite.storage.places import Place, followed, place
 from rllib_lite.storage.records import File
-from rllib_lite.storage.state_files import Blueprint, read_blueprint, redacted_weights
+from rllib_lite.storage.state_files import PolicySpec, read_policy_spec, redacted_weights
 
 
 def weights_at(origin: Place) -> tuple[Storage, File]:
@@ -21,13 +21,13 @@ def weights_at(origin: Place) -> tuple[Storage, File]:
     return history.storage, history.checkpoint().weights
 
 
-def starting_blueprint(history: History, origin: Place | None) -> Blueprint | None:
+def starting_spec(history: History, origin: Place | None) -> PolicySpec | None:
     """That of the weights from which the run in `history`, which has not begun, is to start."""
     if origin:
         storage, file = weights_at(origin)
-        return read_blueprint(storage.fetch(file))
+        return read_policy_spec(storage.fetch(file))
     if history.inputs.start and not history.status.get("start_refused"):
-        return read_blueprint(history.storage.fetch(history.inputs.start))
+        return read_policy_spec(history.storage.fetch(history.inputs.start))
     return None
 
 

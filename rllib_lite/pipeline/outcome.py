@@ -16,8 +16,8 @@ from rllib_lite.storage.records import (
     Metrics,
     Persisted,
     Progress,
+    RolloutStatistics,
     Selection,
-    Tally,
     Trained,
 )
 
@@ -53,9 +53,9 @@ class Outcome:
         } | {stage: result.seconds for stage, result in self.measured.items()}
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> RolloutStatistics:
         tallies = [collected.tally for collected in self.collected]
-        return Tally.total(tallies) if tallies else Tally(steps=self.drawn)
+        return RolloutStatistics.total(tallies) if tallies else RolloutStatistics(steps=self.drawn)
 
 
 def progress_after(
@@ -63,7 +63,7 @@ def progress_after(
     checkpoint: Checkpoint,
     outcome: Outcome,
     evaluation: Evaluation | None,
-    tally: Tally,
+    tally: RolloutStatistics,
     seconds: float,
     config: Config,
 ) -> Progress:
@@ -95,7 +95,7 @@ def metrics_of(
     progress: Progress,
     outcome: Outcome,
     evaluation: Evaluation | None,
-    tally: Tally,
+    tally: RolloutStatistics,
     seconds: float,
     of_agent: Metrics,
 ) -> Metrics:
@@ -131,7 +131,7 @@ def metrics_of(
     return line
 
 
-def _return_std(tally: Tally) -> float | None:
+def _return_std(tally: RolloutStatistics) -> float | None:
     if not tally.episodes:
         return None
     mean = tally.return_sum / tally.episodes

@@ -19,9 +19,9 @@ from rllib_lite.storage.records import (
     Persisted,
     Remade,
     Result,
+    RolloutStatistics,
     RunInputs,
     Selection,
-    Tally,
     Trained,
 )
 from rllib_lite.workers.handles import Handle
@@ -34,7 +34,7 @@ P = ParamSpec("P")
 R = TypeVar("R", bound=Result)
 
 
-class Call(Protocol):
+class StageCaller(Protocol):
     """A way to run a stage: `directly`, or as a Prefect task with retries."""
 
     def __call__(
@@ -105,7 +105,7 @@ def collect(
     def make() -> Collected:
         parts = collectors.all(Collection(checkpoint, round, problems))
         notices = {subject: text for part in parts for subject, text in part.notices.items()}
-        agent.check(tally := Tally.total([part.tally for part in parts]), notices)
+        agent.check(tally := RolloutStatistics.total([part.tally for part in parts]), notices)
         return Collected(
             iteration=iteration,
             round=round,

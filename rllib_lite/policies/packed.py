@@ -7,12 +7,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from rllib_lite.base.spaces import option_counts
-from rllib_lite.kernels.layout import Layout, aligned
+from rllib_lite.kernels.layout import WeightLayout, aligned
 from rllib_lite.policies.distributions import Categorical, Gaussian
 from rllib_lite.policies.policy import Policy
 
 
-class Packed:
+class PackedNetwork:
     """`weights` is a copy of the policy's, as of the last `refresh`. The actor comes first."""
 
     def __init__(self, policy: Policy, *, with_critic: bool) -> None:
@@ -21,7 +21,7 @@ class Packed:
         layers: list[list[Any]] = [list(network)[::2] for network in networks]
         loose = [distribution.log_std] if type(distribution) is Gaussian else []
         self.parameters: list[Tensor] = [*loose, *nn.Sequential(*networks).parameters()]
-        self.layout = Layout(
+        self.layout = WeightLayout(
             [layer.out_features for layer in layers[0][:-1]],
             model.encoder.size,
             [own[-1].out_features for own in layers],

@@ -218,8 +218,8 @@ class Policy(nn.Module):
         self([leaf.clone() for leaf in normalized])  # A model may change its inputs.
         return self.last_values()
 
-    def blueprint(self) -> dict[str, Any]:
-        """All that `from_blueprint` needs, as JSON."""
+    def spec(self) -> dict[str, Any]:
+        """All that `from_spec` needs, as JSON."""
         return {
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
@@ -233,15 +233,15 @@ class Policy(nn.Module):
         }
 
     @classmethod
-    def from_blueprint(cls, blueprint: dict[str, Any]) -> Policy:
+    def from_spec(cls, spec: dict[str, Any]) -> Policy:
         return cls(
-            space_from_json(blueprint["observation_space"]),
-            space_from_json(blueprint["action_space"]),
-            ModelConfig(**blueprint["model"]),
-            blueprint["critic"],
-            dynamics=blueprint["dynamics"] and DynamicsConfig(**blueprint["dynamics"]),
-            is_masked=blueprint["action_mask"],
-            head=blueprint["head"],
-            scaling=Scaling(**blueprint["scaling"]),
-            columns=blueprint["columns"],
+            space_from_json(spec["observation_space"]),
+            space_from_json(spec["action_space"]),
+            ModelConfig(**spec["model"]),
+            spec["critic"],
+            dynamics=spec["dynamics"] and DynamicsConfig(**spec["dynamics"]),
+            is_masked=spec["action_mask"],
+            head=spec["head"],
+            scaling=Scaling(**spec["scaling"]),
+            columns=spec["columns"],
         )

@@ -17,16 +17,16 @@ from rllib_lite.storage.base import Storage
 from rllib_lite.storage.records import File
 from rllib_lite.storage.state_files import (
     METADATA,
-    Blueprint,
-    blueprint_in,
-    read_blueprint,
+    PolicySpec,
+    read_policy_spec,
+    spec_in,
 )
 
 
 class State(NamedTuple):
     tensors: dict[str, Tensor]
     """The policy's under `policy.`, and the algorithm's under the names of its attributes."""
-    blueprint: Blueprint
+    spec: PolicySpec
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -49,7 +49,7 @@ def write_state(
         part = weights if name.startswith("policy.") else learner
         part[name] = tensor.cpu().contiguous()
     facts = {"version": CHECKPOINT_VERSION, "iteration": iteration}
-    files = {names[0]: (weights, {"format": "checkpoint", **facts, "policy": state.blueprint})}
+    files = {names[0]: (weights, {"format": "checkpoint", **facts, "policy": state.spec})}
     if learner:
         files[names[1]] = (learner, {"format": "learner", **facts})
 
@@ -72,21 +72,21 @@ def _serialized(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
 def read_state(storage: Storage, files: Sequence[File]) -> State:
     """All tensors of a checkpoint. The first of `files` holds the weights."""
     content = storage.read(files[0])
-    blueprint = blueprint_in(io.BytesIO(content), storage.root / files[0].path)
+    spec = spec_in(io.BytesIO(content), storage.root / files[0].path)
     tensors = safetensors.torch.load(content)
     for file in files[1:]:
         tensors |= safetensors.torch.load(storage.read(file))
-    return State(tensors, blueprint)
+    return State(tensors, spec)
 
 
 def read_weights(storage: Storage, file: File) -> State:
     """Only the policy's tensors, whatever else the file holds."""
     path = storage.fetch(file)
     try:
-        blueprint = read_blueprint(path)
+        spec = read_policy_spec(path)
         with safetensors.safe_open(path, "pt") as stored:
             names = [name for name in stored.offset_keys() if name.startswith("policy.")]
-            return State({name: stored.get_tensor(name) for name in names}, blueprint)
+            return State({name: stored.get_tensor(name) for name in names}, spec)
     except FileNotFoundError:
         raise DamagedFileError(f"{path} is missing") from None
 

@@ -170,7 +170,7 @@ class Checkpoint(Record):
         return self.model_copy(update=own | changes)
 
 
-class Tally(Record):
+class RolloutStatistics(Record):
     """Sums over a batch. Episodes count where they end."""
 
     steps: int = 0
@@ -225,7 +225,7 @@ class Part(NamedTuple):
 
     rows: File
     open_episodes: File | None
-    tally: Tally
+    tally: RolloutStatistics
     seconds: float
     """The time that it played for."""
     notices: Notices
@@ -262,7 +262,7 @@ class Collected(Result):
     parts: tuple[File, ...]
     """Each collector's rows, in scratch files."""
     open_episodes: tuple[File, ...]
-    tally: Tally
+    tally: RolloutStatistics
 
     @property
     def files(self) -> tuple[File, ...]:

@@ -13,17 +13,17 @@ from rllib_lite.migrations import CHECKPOINT_VERSION, current_policy
 METADATA = "rllib_lite"
 _LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
-Blueprint = dict[str, Any]
+PolicySpec = dict[str, Any]
 """All that it takes to build a policy without its environment, as JSON."""
 
 
-def blueprint_in(file: BinaryIO, path: object) -> Blueprint:
+def spec_in(file: BinaryIO, path: object) -> PolicySpec:
     try:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(length, _LONGEST_HEADER)))
         facts = json.loads(header.pop("__metadata__")[METADATA])
         size = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values())
-        version, blueprint = facts["version"], facts["policy"]
+        version, spec = facts["version"], facts["policy"]
     except (ValueError, LookupError, TypeError, AttributeError):
         size = -1
     if size != file.seek(0, 2):
@@ -35,19 +35,19 @@ def blueprint_in(file: BinaryIO, path: object) -> Blueprint:
             f"{path} has checkpoint format version {version}, and this rllib-lite reads up to "
             f"{CHECKPOINT_VERSION}; upgrade rllib-lite"
         )
-    hide_credentials({"model": blueprint.get("model")})
-    return current_policy(blueprint, version)
+    hide_credentials({"model": spec.get("model")})
+    return current_policy(spec, version)
 
 
-def read_blueprint(path: Path) -> Blueprint:
+def read_policy_spec(path: Path) -> PolicySpec:
     with path.open("rb") as file:
-        return blueprint_in(file, path)
+        return spec_in(file, path)
 
 
 def redacted_weights(content: bytes, path: object) -> bytes:
     """The weights file `content`, less any credential that an earlier release wrote into it."""
-    blueprint = blueprint_in(io.BytesIO(content), path)
-    if without_credentials(blueprint) == blueprint:
+    spec = spec_in(io.BytesIO(content), path)
+    if without_credentials(spec) == spec:
         return content
     tensors_start = 8 + int.from_bytes(content[:8], "little")
     header = json.loads(content[8:tensors_start])
@@ -61,8 +61,8 @@ def redacted_weights(content: bytes, path: object) -> bytes:
 
 def copy_weights(source: Path, target: Path) -> None:
     """Copy a weights file, without any credential that an earlier release wrote into it."""
-    blueprint = read_blueprint(source)
-    if without_credentials(blueprint) == blueprint:
+    spec = read_policy_spec(source)
+    if without_credentials(spec) == spec:
         shutil.copyfile(source, target)
     else:
         target.write_bytes(redacted_weights(source.read_bytes(), source))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from rllib_lite.tables.cells import Column, converters, is_number, with_decimal_commas
 from rllib_lite.tables.layouts import (
-    Layout,
     NumberedCells,
+    TableLayout,
     find_layout,
     fits,
     is_comment,
@@ -100,11 +100,11 @@ class _Strays:
             )
 
 
-def _kept(layout: Layout, columns: list[Column]) -> list[int]:
+def _kept(layout: TableLayout, columns: list[Column]) -> list[int]:
     return [at for at, column in enumerate(columns) if layout.header[at] or column.filled]
 
 
-def _survey(file: TextFile, layout: Layout) -> list[Column]:
+def _survey(file: TextFile, layout: TableLayout) -> list[Column]:
     columns = [Column(name, layout.delimiter) for name in _names(file, layout)]
     strays = _Strays()
     for line, cells in _body(file, layout):
@@ -124,7 +124,7 @@ def _survey(file: TextFile, layout: Layout) -> list[Column]:
     return columns
 
 
-def _names(file: TextFile, layout: Layout) -> list[str]:
+def _names(file: TextFile, layout: TableLayout) -> list[str]:
     numbers = [cell for cell in layout.header if is_number(cell)]
     if len(numbers) == sum(map(bool, layout.header)):
         raise file.fault(layout.line, "the header is missing; add a row of column names above")
@@ -142,7 +142,7 @@ def _names(file: TextFile, layout: Layout) -> list[str]:
     return names
 
 
-def _body(file: TextFile, layout: Layout) -> Iterator[NumberedCells]:
+def _body(file: TextFile, layout: TableLayout) -> Iterator[NumberedCells]:
     header = layout.header
     for line, cells in rows_of(file, layout.delimiter):
         if line <= layout.line:

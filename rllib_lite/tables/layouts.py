@@ -28,7 +28,7 @@ NumberedCells = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     delimiter: str
     line: int
     """The header's, or 0 for a list of prompts that has none."""
@@ -71,7 +71,7 @@ def rows_of(file: TextFile, delimiter: str) -> Iterator[NumberedCells]:
         ) from None
 
 
-def find_layout(file: TextFile) -> Layout | None:
+def find_layout(file: TextFile) -> TableLayout | None:
     """None if the file has no rows."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', next(file.lines(), ""), re.IGNORECASE)
     layouts = []
@@ -105,7 +105,7 @@ def find_layout(file: TextFile) -> Layout | None:
     return best
 
 
-def _as_one_column(file: TextFile, table: Layout | None) -> Layout | None:
+def _as_one_column(file: TextFile, table: TableLayout | None) -> TableLayout | None:
     """The layout of a file whose commas are those of sentences. `table` is the other reading."""
     lines = {
         at: text for at, (text,) in itertools.islice(rows_of(file, _PLAIN_LINES), _SAMPLE_ROWS)
@@ -119,7 +119,7 @@ def _as_one_column(file: TextFile, table: Layout | None) -> Layout | None:
     if table and has_columns and table.delimiter != "\t":
         signs += any(map(_PROSE.fullmatch, table.header))
         signs += f"{table.delimiter} " in lines.get(table.line, "")
-    one = Layout(_ONE_COLUMN, first, [top], [], (), doubtful=False)
+    one = TableLayout(_ONE_COLUMN, first, [top], [], (), doubtful=False)
     if file.path.suffix.lower() == ".txt" and (
         signs or not (table and has_columns and table.rank[0])
     ):
@@ -128,7 +128,7 @@ def _as_one_column(file: TextFile, table: Layout | None) -> Layout | None:
             return dataclasses.replace(one, delimiter=_PLAIN_LINES)
         if is_word or (table and has_columns and table.rank[0]):
             file.warn(first, "this is read as the first prompt. A table needs the ending .csv")
-        return Layout(_PLAIN_LINES, 0, ["prompt"], [], (), doubtful=False)
+        return TableLayout(_PLAIN_LINES, 0, ["prompt"], [], (), doubtful=False)
     if table and table.titles and table.delimiter not in top and signs + is_word >= 2:
         if top.lower() not in _COLUMN_NAMES:
             file.warn(
@@ -138,7 +138,7 @@ def _as_one_column(file: TextFile, table: Layout | None) -> Layout | None:
     return None
 
 
-def _read_as(delimiter: str, sample: list[NumberedCells]) -> Layout:
+def _read_as(delimiter: str, sample: list[NumberedCells]) -> TableLayout:
     width = max(statistics.multimode(span(cells) for _, cells in sample))
     first_full = next(at for at, (_, cells) in enumerate(sample) if span(cells) >= width)
     # A title has a single cell, or a blank row sets it off. Any other short row is the header.
@@ -161,7 +161,7 @@ def _read_as(delimiter: str, sample: list[NumberedCells]) -> Layout:
     is_table = span(header) > 1
     sound = fitting[0] and statistics.mean(fitting) > 0.5
     rank = (is_table and sound, is_table, -at, statistics.mean(fitting))
-    return Layout(delimiter, line, header, [line for line, _ in sample[:at]], rank, doubtful)
+    return TableLayout(delimiter, line, header, [line for line, _ in sample[:at]], rank, doubtful)
 
 
 def _may_be_title(rows: list[NumberedCells]) -> bool:

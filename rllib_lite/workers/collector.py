@@ -22,8 +22,8 @@ from rllib_lite.policies.policy import seeded
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage.checkpoints import read_weights
 from rllib_lite.storage.layout import open_episodes_name, part_name
-from rllib_lite.storage.records import Checkpoint, File, Part, Tally
-from rllib_lite.storage.state_files import Blueprint
+from rllib_lite.storage.records import Checkpoint, File, Part, RolloutStatistics
+from rllib_lite.storage.state_files import PolicySpec
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.hardware import device_of, taking_turns, threads_of
@@ -47,13 +47,13 @@ class CollectorRole:
         self.threads = threads_of(assignment, "collector", world_size) if is_large else 1
         self._device = device_of(assignment) if is_large else "cpu"
         self._policy: nn.Module | None = None
-        self._blueprint: Blueprint = {}
+        self._spec: PolicySpec = {}
         self._weights: File | None = None
         self._collector: Collector | None = None
         self._open_episodes: File | None = None
         self._evaluator: Player | None = None
         self._evaluator_is_for: tuple[int, StandIn | None] = (0, None)
-        """Its number of lanes, and what acts in them in the policy's place."""
+        """Its number of slots, and what acts in them in the policy's place."""
         self._tables: dict[File, ProblemTable] = {}
 
     def collect(self, checkpoint: Checkpoint, round: int, problems: File | None) -> Part:
@@ -125,7 +125,7 @@ class CollectorRole:
         """Play the episodes or problems `numbers`. The outcome does not depend on the worker."""
         config, policy, table = self._config, self._load(weights), self._table(problems)
         samples = config.evaluation.samples
-        lanes = 1 if self._only else min(len(numbers) * samples, config.rollout.envs)
+        slots = 1 if self._only else min(len(numbers) * samples, config.rollout.envs)
         episodes = (
             replace(evaluation_episode(config.seed, table, number), id=number * samples + sample)
             for number in numbers
@@ -137,12 +137,12 @@ class CollectorRole:
                 self._close_collector()
                 if self._judging:
                     self._only.close()
-            if self._evaluator is None or self._evaluator_is_for != (lanes, stand_in):
+            if self._evaluator is None or self._evaluator_is_for != (slots, stand_in):
                 self._close_evaluator()
                 limit = config.evaluation.max_episode_steps
                 factory = self._judging or self._factory
-                self._evaluator = self._agent.player(policy, factory, lanes, limit, stand_in)
-                self._evaluator_is_for = (lanes, stand_in)
+                self._evaluator = self._agent.player(policy, factory, slots, limit, stand_in)
+                self._evaluator_is_for = (slots, stand_in)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
                 greedy = config.evaluation.deterministic and samples == 1 and not stand_in
                 return play_to_the_end(self._evaluator, episodes, None if greedy else noise_key)
@@ -189,14 +189,14 @@ class CollectorRole:
         if self._policy is not None and weights == self._weights:
             return self._policy
         state = read_weights(self._storage, weights)
-        if self._policy is not None and state.blueprint == self._blueprint:
+        if self._policy is not None and state.spec == self._spec:
             self._policy.load_state_dict(state.weights)
         else:  # Another run's weights may be of another model.
             self._close_collector()
             self._close_evaluator()
             self._policy = None  # A device may have no room for two.
             self._policy = self._agent.playing_policy(state, self._device)
-            self._blueprint = state.blueprint
+            self._spec = state.spec
         self._weights = weights
         return self._policy
 
@@ -220,10 +220,10 @@ def _scored(batch: Batch) -> tuple[Batch, dict[str, int]]:
     return batch[~unscored], counts
 
 
-def _tally(batch: Batch, **more: float) -> Tally:
+def _tally(batch: Batch, **more: float) -> RolloutStatistics:
     episodes = finished_episodes(batch)
     judged = episodes["success"][~np.isnan(episodes["success"])]
-    return Tally(
+    return RolloutStatistics(
         steps=batch.num_steps,
         episodes=len(episodes["return"]),
         return_sum=episodes["return"].sum(),

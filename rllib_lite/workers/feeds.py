@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.off_policy.replay import Replay, StoredSteps, step_bytes
+from rllib_lite.algorithms.off_policy.replay import ReplayBuffer, StoredSteps, step_bytes
 from rllib_lite.algorithms.reward_scaling import RewardStatistics
 from rllib_lite.base.seeds import derive_seed
 from rllib_lite.config import Config
@@ -77,7 +77,7 @@ class _Window:
         self._config, self._settings = config, settings
         self._storage, self._learner = storage, learner
         self._steps = config.rollout.envs * config.rollout.steps
-        self._replay: Replay | None = None
+        self._replay: ReplayBuffer | None = None
 
     def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
         iteration = checkpoint.next_iteration
@@ -95,16 +95,16 @@ class _Window:
         stored = StoredSteps(replay, seed, self._learner.device, size, due, batch)
         return Fed(batch, stored, {"replay_steps": len(replay)})
 
-    def _until(self, iteration: int, first_batch: int) -> Replay:
+    def _until(self, iteration: int, first_batch: int) -> ReplayBuffer:
         count = min(self._settings.batches_read(self._steps), self._config.iterations)
         first, policy = max(iteration - count + 1, first_batch), self._learner.control
-        replay = Replay(policy, count * self._steps, (first - 1) * self._steps)
+        replay = ReplayBuffer(policy, count * self._steps, (first - 1) * self._steps)
         files = batches_since(self._storage, first, iteration) if first < iteration else []
         together = min(max(_READ_BYTES // (self._steps * replay.step_bytes), 1), _READ_FILES)
         contents = self._storage.each(self._storage.read, files)
         for _ in range(0, len(files), together):
             some = itertools.islice(contents, together)
-            replay.add(Batch(*read_joined(some, Replay.fields(policy))))
+            replay.add(Batch(*read_joined(some, ReplayBuffer.fields(policy))))
         return replay
 
 
@@ -124,9 +124,9 @@ class _Logs:
         self._room = offline.memory_mib * 2**20 // step_bytes(learner.control)
         self._kept: _Kept | None = None
         self._metrics: Metrics = {}
-        self._held_out: Replay | None = None
+        self._held_out: ReplayBuffer | None = None
         self._rewards = RewardStatistics()
-        self._training: tuple[list[File], Replay | None] = [], None
+        self._training: tuple[list[File], ReplayBuffer | None] = [], None
 
     def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
         iteration = checkpoint.next_iteration
@@ -185,9 +185,11 @@ class _Logs:
         steps = np.cumsum([kept[files[at]].sum() for at in order])
         return [files[at] for at in sorted(order[: max((steps <= room).sum(), 1)])]
 
-    def _load(self, files: Sequence[File], kept: _Kept, *, observes: bool = False) -> Replay | None:
+    def _load(
+        self, files: Sequence[File], kept: _Kept, *, observes: bool = False
+    ) -> ReplayBuffer | None:
         policy = self._learner.control
-        replay = Replay(policy, sum(int(kept[file].sum()) for file in files))
+        replay = ReplayBuffer(policy, sum(int(kept[file].sum()) for file in files))
         for file in files:
             lengths = kept[file]
             batch = self._batch(file)

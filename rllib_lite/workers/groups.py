@@ -15,7 +15,7 @@ from rllib_lite.workers.roles import MakeRole, R, RoleT, RoleWorker
 CLOSE_SECONDS = 5
 
 
-class Group(Protocol[RoleT]):
+class RoleGroup(Protocol[RoleT]):
     size: int
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:

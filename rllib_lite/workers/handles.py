@@ -7,7 +7,7 @@ from typing import Generic, Literal, Protocol
 from rllib_lite.cluster.waiting import DeadlineError, References, wait_for
 from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.errors import CapacityError, ClusterError, Error
-from rllib_lite.workers.groups import Group
+from rllib_lite.workers.groups import RoleGroup
 from rllib_lite.workers.roles import R, RoleT
 
 Deadline = Literal["provision_seconds", "collect_seconds", "train_seconds", "evaluate_seconds"]
@@ -27,7 +27,9 @@ class Handle(Generic[RoleT]):
     `group` gives the role's present workers, and builds them if there are none.
     """
 
-    def __init__(self, owner: Owner, group: Callable[[], Group[RoleT]], deadline: Deadline) -> None:
+    def __init__(
+        self, owner: Owner, group: Callable[[], RoleGroup[RoleT]], deadline: Deadline
+    ) -> None:
         self._owner, self._group, self._deadline = owner, group, deadline
         self._timeout: float = getattr(owner.faults, deadline)
         self._early: tuple[object, References] = None, {}
@@ -64,7 +66,7 @@ class Handle(Generic[RoleT]):
         self._early = None, {}
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[Group[RoleT]]:
+    def _calling(self) -> Iterator[RoleGroup[RoleT]]:
         group = self._group()
         # If one of several learners fails, the others wait for it in their next exchange.
         in_step = self._deadline == "train_seconds" and group.size > 1

@@ -116,7 +116,7 @@ class LearnerRole:
 
     def save(self, names: tuple[str, str], iteration: int, metrics: Metrics) -> Trained:
         assert self._trainer is not None
-        state = State(self._trainer.state(), self.agent.blueprint(self._trainer.learner.policy))
+        state = State(self._trainer.state(), self.agent.spec(self._trainer.learner.policy))
         self._state = write_state(self.storage, names, state, iteration)
         digest = weights_digest(state.weights)
         resolved = self._hardware | {

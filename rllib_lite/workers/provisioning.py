@@ -23,7 +23,7 @@ from rllib_lite.user_code.modules import Code
 from rllib_lite.user_code.named_files import NamedPath
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.assignment import Assignment
-from rllib_lite.workers.groups import CLOSE_SECONDS, Group, LocalGroup, RemoteGroup
+from rllib_lite.workers.groups import CLOSE_SECONDS, LocalGroup, RemoteGroup, RoleGroup
 from rllib_lite.workers.handles import Handle, guarding
 from rllib_lite.workers.preflight import check_nodes
 from rllib_lite.workers.roles import Caller, RoleT, RoleWorker, make_collector, make_learner
@@ -91,8 +91,8 @@ class Workers:
         self._watched = watched
         self.resolved: Resolved = {}
         self._shared, self._provider = cluster, cluster
-        self._collectors: Group[CollectorRole] | None = None
-        self._learners: Group[LearnerRole] | None = None
+        self._collectors: RoleGroup[CollectorRole] | None = None
+        self._learners: RoleGroup[LearnerRole] | None = None
         self.collectors = Handle(self, self._collector_group, "collect_seconds")
         self.evaluators = Handle(self, self._collector_group, "evaluate_seconds")
         self.learners = Handle(self, self._learner_group, "train_seconds")
@@ -137,12 +137,12 @@ class Workers:
             if provider:
                 provider.release()
 
-    def _collector_group(self) -> Group[CollectorRole]:
+    def _collector_group(self) -> RoleGroup[CollectorRole]:
         self.provision()
         assert self._collectors
         return self._collectors
 
-    def _learner_group(self) -> Group[LearnerRole]:
+    def _learner_group(self) -> RoleGroup[LearnerRole]:
         self.provision()
         assert self._learners
         return self._learners
@@ -179,7 +179,7 @@ class Workers:
 
     def _group(
         self, name: str, pool: RayResourcePool, size: int, shared: RayWorkerGroup | None
-    ) -> Group[RoleT]:
+    ) -> RoleGroup[RoleT]:
         if not size:
             return LocalGroup(name)
         return RemoteGroup(name, shared or self._processes(name, pool, size))

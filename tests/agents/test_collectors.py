@@ -11,8 +11,8 @@ from rllib_lite.base.seeds import evaluation_seed, training_seed
 from rllib_lite.base.spaces import SpaceTree
 from rllib_lite.data import Batch
 from rllib_lite.data.fields import End
-from rllib_lite.envs.native import NativeLanes
-from rllib_lite.envs.slots import SeparateLanes
+from rllib_lite.envs.native import NativeSlots
+from rllib_lite.envs.slots import SeparateSlots
 from rllib_lite.errors import EnvError, InputError
 
 GROUPS = ("rollout.mode=groups", "rollout.groups=3", "rollout.group_size=4")
@@ -44,8 +44,8 @@ def test_the_native_vector_form_plays_what_separate_environments_do(overrides):
         collector_for(config_for("CartPole-v1", *overrides, f"env.native_vector={flag}"))
         for flag in ("true", "false")
     )
-    assert isinstance(native.player.lanes, NativeLanes)
-    assert isinstance(separate.player.lanes, SeparateLanes)
+    assert isinstance(native.player.slots, NativeSlots)
+    assert isinstance(separate.player.slots, SeparateSlots)
     for iteration in (1, 2):
         assert_same_batch(native.collect(iteration, 0), separate.collect(iteration, 0))
 
@@ -58,7 +58,7 @@ def test_a_vector_form_that_differs_from_separate_copies_is_not_used(monkeypatch
         vector_entry_point="toy_envs:NoisyVector",
     )
     monkeypatch.setitem(gym.registry, spec.id, spec)
-    assert isinstance(collector_for(config_for(spec.id)).player.lanes, SeparateLanes)
+    assert isinstance(collector_for(config_for(spec.id)).player.slots, SeparateSlots)
 
 
 def test_a_group_shares_its_reset_and_not_its_sampling():

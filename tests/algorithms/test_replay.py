@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from runs import IN_PROCESS, metrics, off_policy
 
 from rllib_lite import load_policy
-from rllib_lite.algorithms.off_policy.replay import Replay, StoredSteps
+from rllib_lite.algorithms.off_policy.replay import ReplayBuffer, StoredSteps
 from rllib_lite.data import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.errors import InputError
@@ -41,14 +41,14 @@ def every(replay, n_step=1, gamma=0.5):
 
 
 def test_truncation_bootstraps_from_the_true_last_observation_and_termination_does_not():
-    replay = Replay(POLICY, 9)
+    replay = ReplayBuffer(POLICY, 9)
     replay.add(rows((0, [1, 2, 3], End.TERMINATED), (1, [10, 20, 30], End.TRUNCATED)))
     assert every(replay) == {1: (1, 0.5, 2), 2: (2, 0, 3), 10: (10, 0.5, 20), 20: (20, 0.5, 30)}
     assert every(replay, 3) == {1: (2, 0, 3), 2: (2, 0, 3), 10: (20, 0.25, 30), 20: (20, 0.5, 30)}
 
 
 def test_n_steps_follow_an_episode_into_the_next_batch():
-    replay = Replay(POLICY, 8)
+    replay = ReplayBuffer(POLICY, 8)
     replay.add(rows((0, [1, 2], End.CUT), (1, [10, 20], End.CUT)))
     assert every(replay, 3)[1] == (1, 0.5, 2)
     replay.add(rows((0, [2, 4, 8, 16], End.CUT), (3, [50, 60], End.CUT)))  # 1 was restarted as 3.
@@ -56,7 +56,7 @@ def test_n_steps_follow_an_episode_into_the_next_batch():
 
 
 def test_actions_are_those_that_the_environment_got():
-    replay = Replay(POLICY, 2)
+    replay = ReplayBuffer(POLICY, 2)
     replay.add(rows((0, [1, 9, 0], End.CUT)))
     found = replay.transitions(np.arange(2), 1, 1, CPU)
     assert (found.action.tolist(), found.units.tolist()) == ([[1], [4]], [[-0.5], [1]])
@@ -64,22 +64,22 @@ def test_actions_are_those_that_the_environment_got():
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 4), st.integers(1, 5), st.randoms())
-def test_the_ring_is_a_window_over_the_episodes(lanes, steps, window, n_step, rng):
+def test_the_ring_is_a_window_over_the_episodes(slots, steps, window, n_step, rng):
     """An observation is 100 times its episode, plus its time."""
-    replay, batches, ends = Replay(POLICY, lanes * steps * window), [], {}
-    now = [100 * lane for lane in range(lanes)]
+    replay, batches, ends = ReplayBuffer(POLICY, slots * steps * window), [], {}
+    now = [100 * slot for slot in range(slots)]
     for _ in range(9):
         own = []
-        for lane in range(lanes):
-            start = now[lane]
+        for slot in range(slots):
+            start = now[slot]
             for step in range(steps):
-                now[lane] += 1
+                now[slot] += 1
                 end = rng.choice([End.TERMINATED, End.TRUNCATED, *[End.CUT] * 5])
                 if end != End.CUT or step == steps - 1:
-                    own.append((start // 100, list(range(start, now[lane] + 1)), end))
-                    ends[start // 100] = now[lane], end
-                    start = now[lane] = (
-                        now[lane] if end == End.CUT else (start // 100 + lanes) * 100
+                    own.append((start // 100, list(range(start, now[slot] + 1)), end))
+                    ends[start // 100] = now[slot], end
+                    start = now[slot] = (
+                        now[slot] if end == End.CUT else (start // 100 + slots) * 100
                     )
         batches.append(own)
         replay.add(rows(*own))
@@ -93,7 +93,7 @@ def test_the_ring_is_a_window_over_the_episodes(lanes, steps, window, n_step, rn
 
 
 def test_minibatches_derive_from_the_seed():
-    replay = Replay(POLICY, 50)
+    replay = ReplayBuffer(POLICY, 50)
     replay.add(rows((0, list(range(51)), End.CUT)))
 
     def drawn(seed):
@@ -176,7 +176,7 @@ def test_a_finished_run_is_extended_without_a_batch_that_is_gone(tmp_path, caplo
 
 def test_a_buffer_that_starts_late_draws_only_steps_that_it_holds(tmp_path):
     train(off_policy("dqn", "iterations=1"), tmp_path)
-    replay = Replay(load_policy(tmp_path), capacity=48, skipped=40)
+    replay = ReplayBuffer(load_policy(tmp_path), capacity=48, skipped=40)
     replay.add(Batch.read(tmp_path / "rollouts/000001.arrow"))
     places = replay.random_places(np.random.default_rng(0), 1000)
     assert set(places) == {*range(40, 48), *range(8)}

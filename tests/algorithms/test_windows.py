@@ -45,7 +45,7 @@ def test_ten_steps_in_windows_of_four_recompute_their_log_probabilities(model):
 
 @MODELS
 @torch.no_grad()
-def test_state_starts_anew_carries_across_batches_and_stays_in_its_lane(model):
+def test_state_starts_anew_carries_across_batches_and_stays_in_its_slot(model):
     collector = sharpened(config_for("CartPole-v1", model, "rollout.envs=3", "rollout.steps=7"))
     policy = collector.player.policy
     batch = Batch.concat([collector.collect(number + 1, number) for number in range(8)])

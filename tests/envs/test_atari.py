@@ -5,13 +5,13 @@ from runs import IN_PROCESS
 
 from rllib_lite import load_config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.envs.native import make_lanes
-from rllib_lite.envs.slots import SeparateLanes
+from rllib_lite.envs.native import make_slots
+from rllib_lite.envs.slots import SeparateSlots
 
 
 def test_a_vector_form_with_other_spaces_gives_way_to_separate_copies():
-    lanes = make_lanes(EnvFactory.find(load_config("cartpole-ppo", "env.id=ALE/Pong-v5").env), 2)
-    assert (type(lanes), lanes.obs[0].shape) == (SeparateLanes, (2, 210, 160, 3))
+    slots = make_slots(EnvFactory.find(load_config("cartpole-ppo", "env.id=ALE/Pong-v5").env), 2)
+    assert (type(slots), slots.obs[0].shape) == (SeparateSlots, (2, 210, 160, 3))
 
 
 def test_evaluation_plays_whole_games_unclipped():

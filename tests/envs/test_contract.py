@@ -16,7 +16,7 @@ from runs import IN_PROCESS, metrics, small
 from toy_envs import CartPoleVectorEnv, OneAtATime, Scripted
 
 from rllib_lite import load_config, load_policy
-from rllib_lite.envs.native import NativeLanes
+from rllib_lite.envs.native import NativeSlots
 from rllib_lite.errors import ClusterError, EnvError, InputError, RunError
 
 SHORT = ("iterations=2", "evaluation.every=1")
@@ -69,9 +69,9 @@ def test_a_vector_form_is_held_to_its_space_too():
             obs, *rest = super().step(action)
             return obs[:1], *rest
 
-    lanes = NativeLanes(Shrinks(3), Shrinks(1), Shrinks(2))
+    slots = NativeSlots(Shrinks(3), Shrinks(1), Shrinks(2))
     with pytest.raises(InputError, match=r"the shape \(1, 4\) for 3 of Box.* step 1 of"):
-        lanes.step(np.zeros(3, int), np.ones(3, bool))
+        slots.step(np.zeros(3, int), np.ones(3, bool))
 
 
 def test_a_box_beyond_its_bounds_gives_one_warning(scripted, caplog):

@@ -128,7 +128,7 @@ def test_a_bad_reward_is_named(tiny, reward, message):
 
 
 @pytest.mark.parametrize("function", ["meets", "meets_async"])
-def test_64_rewards_are_under_way_at_once_even_with_few_lanes(
+def test_64_rewards_are_under_way_at_once_even_with_few_slots(
     tiny, tmp_path, monkeypatch, function
 ):
     (tmp_path / "meeting.py").write_text(

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from below_flow import train
 from runs import IN_PROCESS
-from templates import learned, replayed, sampled, tokenizer_with, voice_with
+from templates import chat_setup_with, learned, replayed, sampled, tokenizer_with
 
 from rllib_lite import load_config
 from rllib_lite.errors import InputError
@@ -36,13 +36,13 @@ def answer(content, **more):
     ids=["reads", "another key", "opens", "in the content", "none"],
 )
 def test_thoughts_are_learned_between_one_pair_of_tags(template, message, text):
-    voice = voice_with(tokenizer_with(template))
-    assert learned(voice, replayed(voice, [ASKED, message])) == [text]
+    chat_setup = chat_setup_with(tokenizer_with(template))
+    assert learned(chat_setup, replayed(chat_setup, [ASKED, message])) == [text]
 
 
 def test_thoughts_that_the_prompt_opened_are_no_action_and_are_whole_in_later_turns():
-    voice = voice_with(tokenizer_with(OPENS_THOUGHTS))
-    dialogue, actions = sampled(voice, ["so</think>4<|end|>", "cut<|end|>"], ["2+2?", "Sure?"])
+    chat_setup = chat_setup_with(tokenizer_with(OPENS_THOUGHTS))
+    dialogue, actions = sampled(chat_setup, ["so</think>4<|end|>", "cut<|end|>"], ["2+2?", "Sure?"])
     assert actions[0] == ["4"]
     assert dialogue.transcript()[1]["content"] == "<think>so</think>4"
     (sequence,) = dialogue.sequences
@@ -50,8 +50,8 @@ def test_thoughts_that_the_prompt_opened_are_no_action_and_are_whole_in_later_tu
 
 
 def test_a_legal_action_is_read_after_the_thoughts():
-    voice = voice_with(tokenizer_with(OPENS_THOUGHTS))
-    assert sampled(voice, ["up?</think>Left.<|end|>"], legal=["left", "up"])[1] == [["left"]]
+    chat_setup = chat_setup_with(tokenizer_with(OPENS_THOUGHTS))
+    assert sampled(chat_setup, ["up?</think>Left.<|end|>"], legal=["left", "up"])[1] == [["left"]]
 
 
 @pytest.mark.parametrize(
@@ -62,36 +62,36 @@ def test_a_legal_action_is_read_after_the_thoughts():
     ],
 )
 def test_a_restricted_answer_closes_what_the_prompt_opened(think, text):
-    voice = voice_with(tokenizer_with(OPENS_THOUGHTS), legal_only=True, think=think)
-    dialogue, _ = sampled(voice, ["so</think>"], legal=["left"])
+    chat_setup = chat_setup_with(tokenizer_with(OPENS_THOUGHTS), legal_only=True, think=think)
+    dialogue, _ = sampled(chat_setup, ["so</think>"], legal=["left"])
     assert dialogue.sequences[0].text.endswith(f"assistant\n{text}")
 
 
 def test_thoughts_may_quote_the_form_of_the_answer():
-    voice = voice_with(tokenizer_with(OPENS_THOUGHTS), think=True)
+    chat_setup = chat_setup_with(tokenizer_with(OPENS_THOUGHTS), think=True)
     says = ["I must say <answer>...</answer>", " so</think><answer>4</answer>"]
-    assert sampled(voice, says)[1] == [["4"]]
+    assert sampled(chat_setup, says)[1] == [["4"]]
 
 
 def test_a_template_for_images_gets_the_prompt_and_one_that_drops_it_is_refused():
     in_parts = READS_THOUGHTS.replace("m.content }}", "m.content[0].text }}")
-    dialogue, _ = sampled(voice_with(tokenizer_with(in_parts)), ["<|end|>"], ["2+2?"])
+    dialogue, _ = sampled(chat_setup_with(tokenizer_with(in_parts)), ["<|end|>"], ["2+2?"])
     assert "2+2?" in dialogue.sequences[0].text
     with pytest.raises(InputError, match="chat template of the-model drops the text of a prompt"):
-        voice_with(tokenizer_with(READS_THOUGHTS.replace("{{ m.content }}", "")))
+        chat_setup_with(tokenizer_with(READS_THOUGHTS.replace("{{ m.content }}", "")))
 
 
 @pytest.mark.parametrize("mark", [{"loss_mask": 0}, {"weight": 0.0}, {"loss_mask": False}])
 def test_a_masked_answer_is_only_context(mark):
-    voice = voice_with(tokenizer_with(READS_THOUGHTS))
+    chat_setup = chat_setup_with(tokenizer_with(READS_THOUGHTS))
     no = {"role": "user", "content": "No."}
-    dialogue = replayed(voice, [ASKED, answer("5", **mark), no, answer("4", weight=1)])
-    assert learned(voice, dialogue) == ["4<|end|>"]
+    dialogue = replayed(chat_setup, [ASKED, answer("5", **mark), no, answer("4", weight=1)])
+    assert learned(chat_setup, dialogue) == ["4<|end|>"]
     assert "5<|end|>" in dialogue.sequences[0].text
     with pytest.raises(InputError, match="no answer of the assistant to learn"):
-        replayed(voice, [ASKED, answer("5", **mark)])
+        replayed(chat_setup, [ASKED, answer("5", **mark)])
     with pytest.raises(InputError, match=r"weight is 0.5; give 1"):
-        replayed(voice, [ASKED, answer("5", weight=0.5)])
+        replayed(chat_setup, [ASKED, answer("5", weight=0.5)])
 
 
 def cloned(folder, data):

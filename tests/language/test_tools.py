@@ -63,7 +63,7 @@ def test_a_call_is_answered_and_only_sampled_tokens_carry_loss(tmp_path, form):
     folder = save_model("llama", tmp_path, written and template(written))
     collector = prompted(folder, "talk:length", TOOLS, "rollout.envs=6", says=[call, "it is 5"])
     batch, policy = collector.collect(1, 0), collector.player.policy
-    assert isinstance(policy.voice.format.tool_form, TemplateForm if written else PlainForm)
+    assert isinstance(policy.chat_setup.format.tool_form, TemplateForm if written else PlainForm)
     assert said(batch) == [("assistant", call), ("tool", "5"), ("assistant", "it is 5")]
     assert (len(batch), SEEN[0], SEEN[-1][0]) == (6, (2, 3), "it is 5")
 

@@ -202,7 +202,7 @@ def test_an_adapter_with_whole_layers_keeps_the_model_in_float32(tiny, tmp_path)
 
 
 def test_an_example_is_trained_on_its_answers_alone(tiny):
-    voice = text_collector(text_config(tiny())).player.policy.voice
+    chat_setup = text_collector(text_config(tiny())).player.policy.chat_setup
     turns = [
         {"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate("abcd")
     ]
@@ -211,11 +211,13 @@ def test_an_example_is_trained_on_its_answers_alone(tiny):
         ({"prompt": turns[:3], "completion": turns[3:]}, "d</s>"),
         ({"prompt": "a", "completion": 42}, "42</s>"),
     ):
-        (dialogue := Dialogue(voice)).replay(*example_in(row))
+        (dialogue := Dialogue(chat_setup)).replay(*example_in(row))
         (sequence,) = dialogue.sequences
         tokens = torch.tensor(sequence.tokens)[torch.tensor(sequence.sampled)]
-        assert voice.chat.decode(tokens.tolist()) == learned
-        assert sequence.text + "\n" == voice.chat.render(dialogue.transcript(), prompting=False)
+        assert chat_setup.chat.decode(tokens.tolist()) == learned
+        assert sequence.text + "\n" == chat_setup.chat.render(
+            dialogue.transcript(), prompting=False
+        )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from templates import learned, replayed, sampled, tokenizer_with, voice_with
+from templates import chat_setup_with, learned, replayed, sampled, tokenizer_with
 
 from rllib_lite.language.tools.template_form import TemplateForm
 
@@ -97,7 +97,7 @@ def test_all_templates_are_there():
 
 @each_template
 def test_a_prompt_is_what_transformers_renders(tokenizer):
-    dialogue, _ = sampled(voice_with(tokenizer), ["<EOS>"])
+    dialogue, _ = sampled(chat_setup_with(tokenizer), ["<EOS>"])
     text = undated(dialogue.sequences[0].text)
     assert text == as_applied(tokenizer, [QUESTION], prompting=True) + "<EOS>"
 
@@ -105,19 +105,19 @@ def test_a_prompt_is_what_transformers_renders(tokenizer):
 @each_template
 @pytest.mark.parametrize("thought", ["", "THOUGHT"])
 def test_an_answer_is_learned_as_it_is_rendered_and_read_back(tokenizer, thought):
-    voice = voice_with(tokenizer)
+    chat_setup = chat_setup_with(tokenizer)
     messages = [QUESTION, thinking(ANSWER, thought)]
-    dialogue = replayed(voice, messages)
+    dialogue = replayed(chat_setup, messages)
     (sequence,) = dialogue.sequences
-    (said,) = learned(voice, dialogue)
+    (said,) = learned(chat_setup, dialogue)
     text = undated(sequence.text)
     theirs = as_applied(tokenizer, messages)
     prompt = as_applied(tokenizer, [QUESTION], prompting=True)
 
-    thought = thought if voice.format.layout.keeps_thoughts else ""
+    thought = thought if chat_setup.format.layout.keeps_thoughts else ""
     assert thought or "THOUGHT" not in theirs
     if thought in theirs if thought else theirs.startswith(prompt):
-        assert theirs.startswith(text.removesuffix(voice.chat.decode([voice.chat.end])))
+        assert theirs.startswith(text.removesuffix(chat_setup.chat.decode([chat_setup.chat.end])))
     else:  # The template's finished answer is none that the model could give to its prompt.
         assert text.startswith(prompt)
         assert thought in said
@@ -125,25 +125,25 @@ def test_an_answer_is_learned_as_it_is_rendered_and_read_back(tokenizer, thought
     assert is_balanced(text)
 
     if text.startswith(prompt):
-        again, _ = sampled(voice, [said])
+        again, _ = sampled(chat_setup, [said])
         message = again.messages()[-1]
         assert message | {"content": message["content"].rstrip()} == thinking(ANSWER, thought)
 
 
 @each_template
 def test_earlier_turns_are_shown_as_transformers_shows_them(tokenizer):
-    voice = voice_with(tokenizer)
+    chat_setup = chat_setup_with(tokenizer)
     first = [QUESTION, thinking(ANSWER, "THOUGHT")]
-    example = replayed(voice, first)
+    example = replayed(chat_setup, first)
     prompt = as_applied(tokenizer, [QUESTION], prompting=True)
     if not undated(example.sequences[0].text).startswith(prompt):
         first = [QUESTION, ANSWER]  # Its prompt turns thinking off.
-    (said,) = learned(voice, replayed(voice, first))
+    (said,) = learned(chat_setup, replayed(chat_setup, first))
 
-    dialogue, _ = sampled(voice, [said, said], ["QUESTION", "AGAIN"])
+    dialogue, _ = sampled(chat_setup, [said, said], ["QUESTION", "AGAIN"])
     text = undated(dialogue.sequences[-1].text)
     assert is_balanced(text)
-    if "THOUGHT" not in text.partition("AGAIN")[0] or voice.chat.dialect.reads_reasoning:
+    if "THOUGHT" not in text.partition("AGAIN")[0] or chat_setup.chat.dialect.reads_reasoning:
         again = {"role": "user", "content": "AGAIN"}
         theirs = as_applied(tokenizer, [*first, again], prompting=True)
         # DeepSeek's cut the thoughts off an earlier answer, and keep the empty line after them.
@@ -155,8 +155,8 @@ def test_earlier_turns_are_shown_as_transformers_shows_them(tokenizer):
 @each_template
 @pytest.mark.parametrize("think", [False, True])
 def test_a_restricted_answer_closes_its_thoughts_once(tokenizer, think):
-    voice = voice_with(tokenizer, legal_only=True, think=think)
-    dialogue, actions = sampled(voice, ["hm</think>"], legal=["left"])
+    chat_setup = chat_setup_with(tokenizer, legal_only=True, think=think)
+    dialogue, actions = sampled(chat_setup, ["hm</think>"], legal=["left"])
     assert actions == [["left"]]
     assert is_balanced(dialogue.sequences[0].text)
 
@@ -164,18 +164,18 @@ def test_a_restricted_answer_closes_its_thoughts_once(tokenizer, think):
 @each_template
 @pytest.mark.parametrize("thought", ["", "THOUGHT"])
 def test_calls_take_the_templates_own_form_if_it_has_one(name, tokenizer, thought):
-    voice = voice_with(tokenizer, **TOOLS)
+    chat_setup = chat_setup_with(tokenizer, **TOOLS)
     messages = [QUESTION, thinking(CALL, thought), TOOL, thinking(ANSWER, thought)]
-    has_own_form = isinstance(voice.format.tool_form, TemplateForm)
+    has_own_form = isinstance(chat_setup.format.tool_form, TemplateForm)
     assert has_own_form or not WITH_THEIR_OWN_CALLS.match(name)
 
-    example = replayed(voice, messages)
-    call, answer = learned(voice, example)
+    example = replayed(chat_setup, messages)
+    call, answer = learned(chat_setup, example)
     text = undated(example.sequences[-1].text)
     assert is_balanced(text)
     assert ("CALL weather(" in call) != has_own_form
 
-    dialogue, _ = sampled(voice, [call, answer], ["QUESTION"])
+    dialogue, _ = sampled(chat_setup, [call, answer], ["QUESTION"])
     _, made, result, _ = dialogue.messages()
     assert made["tool_calls"][0]["function"] == {"name": "weather", "arguments": ARGUMENTS}
     assert result["content"] == RESULT
@@ -183,10 +183,10 @@ def test_calls_take_the_templates_own_form_if_it_has_one(name, tokenizer, though
         return
 
     # Up to the call, and from the call to the next answer, it is the text of transformers.
-    schemas = voice.toolbox.schemas
+    schemas = chat_setup.toolbox.schemas
     text = undated(dialogue.sequences[-1].text).replace("<EOS>", "")
     theirs = as_applied(tokenizer, messages[:3], schemas, prompting=True).replace("<EOS>", "")
-    if voice.format.tool_form.describes_tools:
+    if chat_setup.format.tool_form.describes_tools:
         prompt = as_applied(tokenizer, [QUESTION], schemas, prompting=True)
         assert text.startswith(prompt.replace("<EOS>", ""))
     else:
@@ -196,30 +196,32 @@ def test_calls_take_the_templates_own_form_if_it_has_one(name, tokenizer, though
     assert ours == start.sub("", theirs, 1)
 
     # A later turn renders the call again.
-    (plain,) = learned(voice, replayed(voice, [QUESTION, ANSWER]))
-    later, _ = sampled(voice, [call, answer, plain], ["QUESTION", "AGAIN"])
+    (plain,) = learned(chat_setup, replayed(chat_setup, [QUESTION, ANSWER]))
+    later, _ = sampled(chat_setup, [call, answer, plain], ["QUESTION", "AGAIN"])
     assert "CALL " not in later.sequences[-1].text
     assert is_balanced(later.sequences[-1].text)
 
 
 @each_template
 def test_a_malformed_call_is_answered_and_later_turns_go_on(tokenizer):
-    voice = voice_with(tokenizer, **TOOLS)
-    call, answer = learned(voice, replayed(voice, [QUESTION, CALL, TOOL, ANSWER]))
+    chat_setup = chat_setup_with(tokenizer, **TOOLS)
+    call, answer = learned(chat_setup, replayed(chat_setup, [QUESTION, CALL, TOOL, ANSWER]))
     broken = call.partition("New")[0].replace("city", "town") + "<EOS>"
-    dialogue, _ = sampled(voice, [broken, answer, answer], ["QUESTION", "AGAIN"])
+    dialogue, _ = sampled(chat_setup, [broken, answer, answer], ["QUESTION", "AGAIN"])
     assert dialogue.counts["malformed_calls"] == 1
     assert "Error: the call is malformed" in dialogue.sequences[0].text
 
 
 @each_template
 def test_tagged_answers_are_read_after_the_templates_own_thoughts(tokenizer):
-    voice = voice_with(tokenizer, think=True)
-    has_thoughts = voice.format.layout.keeps_thoughts or voice.format.layout.is_turned_off
+    chat_setup = chat_setup_with(tokenizer, think=True)
+    has_thoughts = chat_setup.format.layout.keeps_thoughts or chat_setup.format.layout.is_turned_off
     content = "<answer>4</answer>" if has_thoughts else "<think>so</think><answer>4</answer>"
     (said,) = learned(
-        voice, replayed(voice, [QUESTION, thinking(ANSWER | {"content": content}, "so")])
+        chat_setup, replayed(chat_setup, [QUESTION, thinking(ANSWER | {"content": content}, "so")])
     )
-    if voice.format.layout.is_turned_off:
-        (said,) = learned(voice, replayed(voice, [QUESTION, ANSWER | {"content": content}]))
-    assert sampled(voice, [said.partition("</answer>")[0] + "</answer>"])[1] == [["4"]]
+    if chat_setup.format.layout.is_turned_off:
+        (said,) = learned(
+            chat_setup, replayed(chat_setup, [QUESTION, ANSWER | {"content": content}])
+        )
+    assert sampled(chat_setup, [said.partition("</answer>")[0] + "</answer>"])[1] == [["4"]]

@@ -5,7 +5,7 @@ from builders import CUDA, collector_for, config_for
 
 from rllib_lite.data.fields import End
 from rllib_lite.errors import InputError
-from rllib_lite.pipeline.sources.fitting import Transitions, fit, is_validation
+from rllib_lite.pipeline.sources.fitting import RealSteps, fit, is_validation
 from rllib_lite.pipeline.sources.imagination import imagine
 
 
@@ -13,7 +13,7 @@ def gathered(env, *overrides, **kwargs):
     config = config_for(env, "dynamics={rollouts: 50, horizon: 6}", *overrides, **kwargs)
     collector = collector_for(config)
     policy = collector.player.policy
-    return config, policy, [Transitions.of(collector.collect(n + 1, n), policy) for n in (0, 1)]
+    return config, policy, [RealSteps.of(collector.collect(n + 1, n), policy) for n in (0, 1)]
 
 
 def test_transitions_end_with_their_row():

@@ -74,8 +74,8 @@ def test_running_moments_equal_those_of_all_values():
 
 @pytest.mark.parametrize("name", ACTIONS)
 def test_a_policy_rebuilt_from_json_has_the_same_spaces_and_acts_within_them(name):
-    blueprint = Policy(NESTED, ACTIONS[name], ModelConfig(initial_log_std=3), True).blueprint()
-    policy = Policy.from_blueprint(json.loads(json.dumps(blueprint, allow_nan=False)))
+    spec = Policy(NESTED, ACTIONS[name], ModelConfig(initial_log_std=3), True).spec()
+    policy = Policy.from_spec(json.loads(json.dumps(spec, allow_nan=False)))
     assert (policy.observation_space, policy.action_space) == (NESTED, ACTIONS[name])
     for deterministic in (True, False):
         action = policy.act(NESTED.sample(), deterministic=deterministic)

@@ -13,11 +13,11 @@ from stores.servers import SECRET, error
 
 from rllib_lite.errors import InputError, LeaseLostError, StoreError
 from rllib_lite.storage import storage_at
+from rllib_lite.storage.buckets import bucket as requests
 from rllib_lite.storage.history import read_entries
 from rllib_lite.storage.layout import JOURNAL
 from rllib_lite.storage.places import place
 from rllib_lite.storage.records import line_of
-from rllib_lite.storage.buckets import bucket as requests
 from rllib_lite.storage.s3 import cache, lease
 
 

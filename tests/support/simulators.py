@@ -71,7 +71,7 @@ class Car(gym.Env):
 
 
 class Screen(gym.Env):
-    """Large images, and a figure that only the lanes of some collectors give."""
+    """Large images, and a figure that only the slots of some collectors give."""
 
     observation_space = spaces.Box(0, 255, (4, 84, 84), np.uint8)
     action_space = spaces.Discrete(2)

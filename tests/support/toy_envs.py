@@ -165,7 +165,7 @@ class Trapped(gym.Wrapper):
 
 
 class NoisyVector(CartPoleVectorEnv):
-    """A vector form that draws from one generator for all lanes."""
+    """A vector form that draws from one generator for all slots."""
 
     def step(self, action):
         self.state += self.np_random.normal(0, 0.01, self.state.shape)

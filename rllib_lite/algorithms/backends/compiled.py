@@ -26,7 +26,7 @@ from rllib_lite.kernels import ppo
 from rllib_lite.kernels.layout import LINE, TILE, aligned
 from rllib_lite.kernels.scheduling import COUNTERS
 from rllib_lite.policies.distributions import Gaussian
-from rllib_lite.policies.packed import Packed
+from rllib_lite.policies.packed import PackedNetwork
 from rllib_lite.policies.policy import Policy
 
 _TERMS = {
@@ -53,7 +53,7 @@ class CompiledBackend(AutogradBackend):
     def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
         super().__init__(policy, config, device)
         self.threads = 1  # For torch. The kernels' threads are the learner's share.
-        self._packed = packed = Packed(policy, with_critic=True)
+        self._packed = packed = PackedNetwork(policy, with_critic=True)
         layout, self._threads = packed.layout, min(torch.get_num_threads(), usable_cores())
         self._helpers = ThreadPoolExecutor(max(self._threads - 1, 1), "kernel")
         self._rooms = [

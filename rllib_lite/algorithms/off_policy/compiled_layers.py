@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam, Places
 from rllib_lite.kernels import passes
-from rllib_lite.kernels.layout import LINE, TILE, Layout, aligned
+from rllib_lite.kernels.layout import LINE, TILE, WeightLayout, aligned
 
 
 class CompiledLayers:
@@ -23,7 +23,7 @@ class CompiledLayers:
         layers = [list(stack)[::2] for stack in stacks]
         inputs, *hidden = (layer.in_features for layer in layers[0])
         self._outputs = layers[0][-1].out_features
-        self.layout = layout = Layout(hidden, inputs, [self._outputs] * len(stacks), 0)
+        self.layout = layout = WeightLayout(hidden, inputs, [self._outputs] * len(stacks), 0)
         places: Places = {}
         for own, entries in zip(layers, layout.layers.tolist(), strict=True):
             for layer, (at, _, _, stride, *_) in zip(own, entries, strict=True):

@@ -57,7 +57,7 @@ class Network:
     def of_policy(cls, learner: Learner) -> Network:
         """From observations to the policy's outputs, [n, size], with no action ruled out."""
         policy = learner.control
-        return cls(learner, policy, partial(Policy.from_blueprint, policy.blueprint()))
+        return cls(learner, policy, partial(Policy.from_spec, policy.spec()))
 
     @classmethod
     def critics(

@@ -48,7 +48,7 @@ class Transitions(NamedTuple):
         return Transitions(obs, next_obs, *map(change, self.tensors[-4:]))
 
 
-class Replay:
+class ReplayBuffer:
     """A ring of `capacity` steps, in which step number n of all that there were lies at n % that.
 
     An observation is held once: each step knows where the one after it lies.
@@ -165,7 +165,7 @@ class Replay:
 
 
 def step_bytes(policy: Policy) -> int:
-    """What a step takes in a `Replay`."""
+    """What a step takes in a `ReplayBuffer`."""
     obs = sum(leaf.empty().nbytes for leaf in policy.tree.leaves)
     return obs + policy.distribution.blank(1).nbytes + 9
 
@@ -174,14 +174,14 @@ def step_bytes(policy: Policy) -> int:
 class StoredSteps:
     """The `Experience` of an algorithm with `ReplaySettings` or `OfflineSettings`."""
 
-    _replay: Replay
+    _replay: ReplayBuffer
     _seed: int
     _device: torch.device
     _size: int
     updates: int
     """How many updates this iteration is to make."""
     _latest: Batch | None = None
-    _held_out: Replay | None = None
+    _held_out: ReplayBuffer | None = None
     _logged_rewards: RewardStatistics | None = None
     _transform: RewardTransform = _RAW
 

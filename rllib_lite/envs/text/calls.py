@@ -21,7 +21,7 @@ _NEEDS_MAIN_THREAD = object()
 
 
 @dataclass(frozen=True)
-class Call:
+class UserCall:
     function: Callable[..., Any]
     """The user's own."""
     run: Callable[[], Any]
@@ -52,7 +52,7 @@ class Calls:
         self._in_main: set[int] = set()
         self._under_way: set[Future[Any]] = set()
 
-    def start(self, call: Call) -> Pending:
+    def start(self, call: UserCall) -> Pending:
         if not self._config.concurrency or id(call.function) in self._in_main:
             value = self._here(call)
             return lambda: value
@@ -65,7 +65,7 @@ class Calls:
         while self._under_way:
             self._under_way.pop().cancel()
 
-    def _result(self, call: Call, future: Future[Any]) -> Any:
+    def _result(self, call: UserCall, future: Future[Any]) -> Any:
         value = future.result()
         self._under_way.discard(future)
         if value is not _NEEDS_MAIN_THREAD:
@@ -73,7 +73,7 @@ class Calls:
         self._in_main.add(id(call.function))
         return self._here(call)
 
-    def _here(self, call: Call) -> Any:
+    def _here(self, call: UserCall) -> Any:
         for attempt in range(self._config.retries + 1):
             time.sleep(_backoff(attempt))
             if inspect.isawaitable(value := _tried(call)):
@@ -82,7 +82,7 @@ class Calls:
                 break
         return value
 
-    async def _with_retries(self, call: Call) -> Any:
+    async def _with_retries(self, call: UserCall) -> Any:
         seconds = self._config.timeout_seconds * call.answers
         for attempt in range(self._config.retries + 1):
             await asyncio.sleep(_backoff(attempt))
@@ -107,7 +107,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _in_thread(call: Call) -> Awaitable[Any]:
+def _in_thread(call: UserCall) -> Awaitable[Any]:
     """No pool, in which a call that hangs would keep its place, and the process from ending."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
@@ -115,7 +115,7 @@ def _in_thread(call: Call) -> Awaitable[Any]:
     return asyncio.wrap_future(future)
 
 
-def _tried(call: Call) -> Any:
+def _tried(call: UserCall) -> Any:
     try:
         return call.run()
     except FAILURES as error:
@@ -133,11 +133,11 @@ def _backoff(attempt: int) -> float:
     return attempt and min(_BACKOFF_SECONDS * 2 ** (attempt - 1), 30)
 
 
-def _is_settled(call: Call, value: object) -> bool:
+def _is_settled(call: UserCall, value: object) -> bool:
     return not isinstance(value, Failure) or isinstance(value.error, call.final)
 
 
-def _tried_in_thread(call: Call) -> Any:
+def _tried_in_thread(call: UserCall) -> Any:
     """Watches for `signal.signal`, whose error a function may well swallow, and score wrongly."""
     handlers = []
 

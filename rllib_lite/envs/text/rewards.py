@@ -8,7 +8,7 @@ from typing import Any
 from rllib_lite.base.import_strings import import_callable, is_import_string
 from rllib_lite.envs.contract import Breach, as_number, number
 from rllib_lite.envs.text import conventions
-from rllib_lite.envs.text.calls import Call
+from rllib_lite.envs.text.calls import UserCall
 from rllib_lite.envs.text.conventions import Notes, Parameters, convention_of
 from rllib_lite.envs.text.response import Response
 from rllib_lite.errors import InputError
@@ -53,7 +53,7 @@ class RewardFunction:
                 return
         raise self._refusal(f"and the problems have no column {self._lacking(seen)[0]}", seen)
 
-    def call(self, responses: Sequence[Response], notes: Notes) -> Call:
+    def call(self, responses: Sequence[Response], notes: Notes) -> UserCall:
         """The call that scores `responses`. What the function logs meanwhile goes into `notes`."""
 
         def run() -> Any:
@@ -69,7 +69,7 @@ class RewardFunction:
                 arguments = {k: v for k, v in arguments.items() if k in self._parameters.names}
             return self._function(*in_order, **arguments)
 
-        return Call(self._function, run, answers=len(responses))
+        return UserCall(self._function, run, answers=len(responses))
 
     def scores_in(self, returned: Any, notes: Notes) -> list[Score]:
         """A score for each response of a call, from what the function returned."""

@@ -12,7 +12,7 @@ from rllib_lite.language.chat.layout import CLOSE_TAG, OPEN_TAG
 from rllib_lite.language.chat.template import Schemas, Tokens
 from rllib_lite.language.conversation.format import Reply
 from rllib_lite.language.conversation.sequence import TokenSequence
-from rllib_lite.language.conversation.setup import Voice
+from rllib_lite.language.conversation.setup import ChatSetup
 from rllib_lite.language.engines.base import Answer, Request
 from rllib_lite.language.engines.rounds import Talking
 from rllib_lite.language.tools.box import COUNTS
@@ -31,7 +31,7 @@ class Dialogue:
 
     def __init__(
         self,
-        voice: Voice,
+        chat_setup: ChatSetup,
         instructions: str = "",
         problem: Mapping[str, Any] | None = None,
         *,
@@ -43,15 +43,15 @@ class Dialogue:
 
         With `thoughts_in_action`, a free answer's action is all of it, and not only its content.
         """
-        config = voice.config
-        self._voice = voice
-        self._chat = voice.chat
-        self._format = voice.format
+        config = chat_setup.config
+        self._chat_setup = chat_setup
+        self._chat = chat_setup.chat
+        self._format = chat_setup.format
         self._config = config
         self._problem = problem
         self._thoughts_in_action = thoughts_in_action
 
-        self._tools = tools or voice.toolbox.schemas
+        self._tools = tools or chat_setup.toolbox.schemas
         about_tools = ""
         self._tools_for_template: Schemas = ()
         if self._tools:
@@ -112,8 +112,8 @@ class Dialogue:
                 break
             if tool_rounds == config.max_tool_rounds:
                 return []
-            results = yield from self._voice.toolbox.answer(
-                reply.calls, self._voice.calls, self._problem, self.counts
+            results = yield from self._chat_setup.toolbox.answer(
+                reply.calls, self._chat_setup.calls, self._problem, self.counts
             )
             self._hear(results)
             self._prompt_after_results()
@@ -147,7 +147,7 @@ class Dialogue:
             self._record(Answer(tokens, zeros, zeros, [None] * len(tokens), complete=True))
             self._turns[-1] = answer
             was_learned = True
-            if len(self.sequences[-1].tokens) > self._voice.max_context:
+            if len(self.sequences[-1].tokens) > self._chat_setup.max_context:
                 raise ContextFull
 
     def _reply(self) -> Reply:
@@ -184,10 +184,10 @@ class Dialogue:
             self._add_context(text.removeprefix(self.sequences[-1].text))
         else:
             tokens = self._chat.encode(text)
-            fits = len(tokens) < self._voice.max_context
+            fits = len(tokens) < self._chat_setup.max_context
             if fits or not self.sequences:  # Even an episode that cannot begin has a row.
                 self.sequences.append(TokenSequence())
-                self.sequences[-1].add_context(tokens[: self._voice.max_context], text)
+                self.sequences[-1].add_context(tokens[: self._chat_setup.max_context], text)
             if not fits:
                 raise ContextFull
         self._begin_answer()
@@ -258,7 +258,7 @@ class Dialogue:
     def _add_context(self, text: str) -> None:
         sequence = self.sequences[-1]
         tokens = self._chat.encode_more(text)
-        if len(sequence.tokens) + len(tokens) >= self._voice.max_context:
+        if len(sequence.tokens) + len(tokens) >= self._chat_setup.max_context:
             raise ContextFull
         sequence.add_context(tokens, text)
 
@@ -291,7 +291,7 @@ class Dialogue:
     ) -> Talking[Tokens]:
         prompt = tuple(self.sequences[-1].tokens)
         wanted = max(map(len, choices), default=max_tokens or self._config.max_new_tokens)
-        room = self._voice.max_context - len(prompt)
+        room = self._chat_setup.max_context - len(prompt)
         answer = yield Request(prompt, min(wanted, room), choices, stop_texts, self._goes_on)
         self._record(answer)
         has_ended = bool(answer.tokens) and answer.tokens[-1] in self._chat.stops

@@ -9,7 +9,7 @@ from rllib_lite.language.conversation.format import ChatFormat
 from rllib_lite.language.tools.box import Toolbox
 
 
-class Voice:
+class ChatSetup:
     def __init__(self, config: LanguageConfig, chat: Chat, max_context: int) -> None:
         self.config = config
         self.chat = chat

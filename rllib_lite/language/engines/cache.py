@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from rllib_lite.language.chat.template import Tokens, common_length
-from rllib_lite.language.model.network import Network
+from rllib_lite.language.model.network import LanguageNetwork
 
 _WORTH_A_PASS = 16
 """Tokens that sharing a prefix must save."""
@@ -24,7 +24,7 @@ class Contexts:
     _fed: list[Tokens]
     _mask: Tensor
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: LanguageNetwork) -> None:
         self._network = network
         self._finished: dict[Tokens, list[Tensor]] = {}
         """Keys and values of each layer in turn, [heads, tokens, size]."""

@@ -11,13 +11,13 @@ from rllib_lite.language.chat.template import Chat
 from rllib_lite.language.engines.base import Answer, Request
 from rllib_lite.language.engines.cache import Contexts
 from rllib_lite.language.engines.drafts import Draft
-from rllib_lite.language.model.network import Network, restricted
+from rllib_lite.language.model.network import LanguageNetwork, restricted
 
 
 class TransformersEngine:
     """Runs the model once for each distinct unfinished context."""
 
-    def __init__(self, network: Network, chat: Chat, top_p: float) -> None:
+    def __init__(self, network: LanguageNetwork, chat: Chat, top_p: float) -> None:
         self._network, self._chat, self._top_p = network, chat, top_p
         self._contexts = Contexts(network)
 

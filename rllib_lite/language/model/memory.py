@@ -44,5 +44,5 @@ def estimate(config: Config, language: LanguageConfig, device: str) -> dict[str,
     head = getattr(facts, "head_dim", None) or width // heads
     cached = 2 * layers * (getattr(facts, "num_key_value_heads", None) or heads) * head * size
     rollout = config.rollout
-    lanes = min(rollout.envs, rollout.groups * rollout.group_size) // max(rollout.workers, 1)
-    return parts | {"a collector's weights": weights, "its key-value cache": lanes * row * cached}
+    slots = min(rollout.envs, rollout.groups * rollout.group_size) // max(rollout.workers, 1)
+    return parts | {"a collector's weights": weights, "its key-value cache": slots * row * cached}

@@ -31,7 +31,7 @@ class Decisions:
     """What each was chosen among, if not the whole vocabulary."""
 
 
-class Network:
+class LanguageNetwork:
     def __init__(self, model: Any, config: LanguageConfig) -> None:
         self.model, self._config = model, config
         if is_intel():

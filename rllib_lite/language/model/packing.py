@@ -10,7 +10,7 @@ from rllib_lite.language.chat.template import Tokens, common_length
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackedTokens:
     inputs: dict[str, Tensor]
     cells: list[list[int]]
     """For each row, where its tokens lie in the flattened inputs."""
@@ -35,16 +35,16 @@ def packs(rows: Sequence[Tokens], budget: int, shared: bool) -> Iterator[list[in
         yield pack
 
 
-def side_by_side(rows: Sequence[Tokens]) -> Layout:
+def side_by_side(rows: Sequence[Tokens]) -> PackedTokens:
     """The plain path: padded on the right, where a causal model does not see it."""
     width = max(map(len, rows))
     ids = torch.tensor([row + (0,) * (width - len(row)) for row in rows])
     mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
     cells = [list(range(at * width, at * width + len(row))) for at, row in enumerate(rows)]
-    return Layout({"input_ids": ids, "attention_mask": mask.long()}, cells)
+    return PackedTokens({"input_ids": ids, "attention_mask": mask.long()}, cells)
 
 
-def as_tree(rows: Sequence[Tokens]) -> Layout:
+def as_tree(rows: Sequence[Tokens]) -> PackedTokens:
     """One sequence in which each distinct prefix occurs once, and a token sees its own prefix."""
     tokens: list[int] = []
     depths: list[int] = []
@@ -67,4 +67,4 @@ def as_tree(rows: Sequence[Tokens]) -> Layout:
         # Finite in bfloat16 too.
         "attention_mask": torch.where(sees, 0.0, -1e30)[None, None],
     }
-    return Layout(inputs, cells)
+    return PackedTokens(inputs, cells)

@@ -12,7 +12,7 @@ from typing import Any
 import pydantic
 
 from rllib_lite.base.import_strings import import_callable
-from rllib_lite.envs.text.calls import Call, Calls, Failure
+from rllib_lite.envs.text.calls import Calls, Failure, UserCall
 from rllib_lite.envs.text.messages import Message
 from rllib_lite.errors import InputError
 from rllib_lite.errors.redaction import redacted
@@ -53,7 +53,7 @@ class _Tool:
         described = {"name": self.name, "description": about, "parameters": schema}
         self.schema = {"type": "function", "function": described}
 
-    def call(self, call: ToolCall, problem: Mapping[str, Any] | None) -> Call:
+    def call(self, call: ToolCall, problem: Mapping[str, Any] | None) -> UserCall:
         """Raises `ValueError` if the arguments do not fit."""
         if len(call.positional) > len(self._names):
             raise ValueError(f"{self.name} takes ({', '.join(self._names)})")
@@ -67,7 +67,7 @@ class _Tool:
             raise ValueError("; ".join(findings)) from None
         arguments = dict(zip(self._names, dict(checked).values(), strict=True))
         arguments |= {_PROBLEM: copy.deepcopy(problem)} if self._takes_problem else {}
-        return Call(self.function, partial(self.function, **arguments), _OF_ARGUMENTS)
+        return UserCall(self.function, partial(self.function, **arguments), _OF_ARGUMENTS)
 
 
 def _field(parameter: inspect.Parameter) -> tuple[Any, Any]:

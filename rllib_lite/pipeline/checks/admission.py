@@ -19,7 +19,7 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.ownership import check_lock_file, foreign_file
 from rllib_lite.storage.places import Place
 from rllib_lite.storage.recovery import check_journal, last_sound_iteration
-from rllib_lite.storage.state_files import read_blueprint
+from rllib_lite.storage.state_files import read_policy_spec
 from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def admit(
     if not history.has_begun:
         if origin:
             storage, state = weights_at(origin)
-            agent_for(config).check_start(read_blueprint(storage.fetch(state)), trial.traits)
+            agent_for(config).check_start(read_policy_spec(storage.fetch(state)), trial.traits)
         return
     _refuse_other_settings(history, config)
     _refuse_other_spaces(history, trial)
@@ -171,7 +171,7 @@ def _admit_steering(history: History, given: Config, is_named: bool) -> None:
 def _refuse_other_spaces(history: History, trial: Trial) -> None:
     storage, stored, progress = history.storage, history.inputs.spaces, history.progress()
     if not stored and trial.spaces and progress and not storage.damage(progress.checkpoint.weights):
-        stored = read_blueprint(storage.fetch(progress.checkpoint.weights))  # A run of format 1.
+        stored = read_policy_spec(storage.fetch(progress.checkpoint.weights))  # A run of format 1.
     for name, space in (trial.spaces or {}).items():
         if stored and stored[name] != space:
             raise InputError(

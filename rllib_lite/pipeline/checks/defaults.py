@@ -13,7 +13,7 @@ from rllib_lite.config import Config
 from rllib_lite.config.defaults import value_at
 from rllib_lite.config.loading import with_defaults
 from rllib_lite.pipeline.checks.trial import Trial, try_out
-from rllib_lite.pipeline.origins import starting_blueprint
+from rllib_lite.pipeline.origins import starting_spec
 from rllib_lite.pipeline.steering import differences
 from rllib_lite.storage.history import History
 from rllib_lite.storage.places import Place
@@ -47,7 +47,7 @@ def settle_and_try_out(
             _say_if_defaults_are_older(asked, config, trial.traits)
         return config, trial
 
-    start = starting_blueprint(history, origin)
+    start = starting_spec(history, origin)
     inherited = agent_for(asked).settings_of(start) if start else {}
     config = with_defaults(asked, inherited)
     config = with_defaults(config, agent_for(config).defaults(Traits()) | inherited)

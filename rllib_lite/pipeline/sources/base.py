@@ -10,7 +10,7 @@ from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
-from rllib_lite.pipeline.stages import Call
+from rllib_lite.pipeline.stages import StageCaller
 from rllib_lite.storage.records import Checkpoint, Collected, File, Measured, Persisted, Selection
 
 
@@ -48,7 +48,7 @@ class Source(Protocol):
     def sizes(self, traits: Traits) -> Sizes:
         """The least memory that its own networks and data take."""
 
-    def produce(self, run: Run, call: Call) -> Produced: ...
+    def produce(self, run: Run, call: StageCaller) -> Produced: ...
 
     def look_ahead(self, run: Run, outcome: Outcome) -> None:
         """Begin on the next iteration while this one is flushed and recorded."""

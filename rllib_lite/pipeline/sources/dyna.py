@@ -22,7 +22,7 @@ from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced, Source
-from rllib_lite.pipeline.stages import Call
+from rllib_lite.pipeline.stages import StageCaller
 from rllib_lite.storage.records import File, Imagined, Trained
 from rllib_lite.workers.handles import Handle
 
@@ -70,7 +70,7 @@ class Dyna:
         sizes = {ensemble: own.members * weights * WEIGHT_BYTES, imagined: steps * (8 * width + 32)}
         return self._real.sizes(traits) | sizes
 
-    def produce(self, run: Run, call: Call) -> Produced:
+    def produce(self, run: Run, call: StageCaller) -> Produced:
         data, learners = self._real.produce(run, call), run.workers.learners
         iteration = data.checkpoint.next_iteration
         real = [file for own in (*run.store.earlier_batches, data.batches) for file in own]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rllib_lite.base.seeds import derive_seed
 from rllib_lite.data.batch import Batch
-from rllib_lite.pipeline.sources.fitting import Transitions, fit
+from rllib_lite.pipeline.sources.fitting import RealSteps, fit
 from rllib_lite.pipeline.sources.imagination import imagine
 from rllib_lite.policies.policy import Policy, seeded
 from rllib_lite.storage.checkpoints import read_weights
@@ -16,7 +16,7 @@ from rllib_lite.workers.learner import LearnerRole
 class DynaWorker:
     def __init__(self, learner: LearnerRole) -> None:
         self._learner, self._config, self._storage = learner, learner.config, learner.storage
-        self._transitions: dict[File, Transitions] = {}
+        self._transitions: dict[File, RealSteps] = {}
 
     def fit(self, iteration: int, state: tuple[File, ...], real: Sequence[File]) -> Trained:
         config, policy = self._config, self._learner.change(state).learner.policy
@@ -35,11 +35,11 @@ class DynaWorker:
             metrics={"imagined_steps": batch.num_steps, "imagined_reward": reward},
         )
 
-    def _read(self, batches: Sequence[File], policy: Policy) -> Transitions:
+    def _read(self, batches: Sequence[File], policy: Policy) -> RealSteps:
         """Reads only the batches that the last call did not have."""
         self._transitions = {
             file: self._transitions.get(file)
-            or Transitions.of(Batch.read(self._storage.fetch(file)), policy)
+            or RealSteps.of(Batch.read(self._storage.fetch(file)), policy)
             for file in batches
         }
-        return Transitions.join([self._transitions[file] for file in batches])
+        return RealSteps.join([self._transitions[file] for file in batches])

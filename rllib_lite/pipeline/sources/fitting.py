@@ -22,7 +22,7 @@ from rllib_lite.policies.policy import Policy
 _PIECE = 8192
 
 
-class Transitions(NamedTuple):
+class RealSteps(NamedTuple):
     """Each field is [steps, ...]."""
 
     obs: Tensor
@@ -33,7 +33,7 @@ class Transitions(NamedTuple):
     episode: Tensor
 
     @classmethod
-    def of(cls, batch: Batch, policy: Policy) -> Transitions:
+    def of(cls, batch: Batch, policy: Policy) -> RealSteps:
         assert policy.dynamics_model
         obs, lasts = batch.steps["obs"].clone(), batch.offsets[1:] - 1
         following = obs.roll(-1, 0)
@@ -51,7 +51,7 @@ class Transitions(NamedTuple):
         )
 
     @classmethod
-    def join(cls, parts: Sequence[Transitions]) -> Transitions:
+    def join(cls, parts: Sequence[RealSteps]) -> RealSteps:
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -61,11 +61,11 @@ def is_validation(episode: Tensor, share: float) -> Tensor:
 
 
 def fit(
-    model: DynamicsModel, data: Transitions, config: DynamicsConfig, seed: int
+    model: DynamicsModel, data: RealSteps, config: DynamicsConfig, seed: int
 ) -> dict[str, float | None]:
     """Leave `model` with the weights of the lowest validation loss."""
     trainee, device = copy.deepcopy(model).requires_grad_(), model.input_mean.device
-    data = Transitions(*(field.to(device) for field in data))
+    data = RealSteps(*(field.to(device) for field in data))
     held_out = is_validation(data.episode, config.validation_share)
     held_out &= ~held_out.all()
     training, validation = (~held_out).nonzero()[:, 0], held_out.nonzero()[:, 0]
@@ -109,7 +109,7 @@ def fit(
     }
 
 
-def _losses(model: DynamicsModel, data: Transitions, steps: Tensor) -> Tensor:
+def _losses(model: DynamicsModel, data: RealSteps, steps: Tensor) -> Tensor:
     """The standardised targets' mean squared error plus termination's cross-entropy."""
     outputs = model(data.inputs[steps])
     errors = outputs[..., :-1] - (data.targets[steps] - model.target_mean) / model.target_std
@@ -119,6 +119,6 @@ def _losses(model: DynamicsModel, data: Transitions, steps: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _mean_loss(model: DynamicsModel, data: Transitions, steps: Tensor) -> float:
+def _mean_loss(model: DynamicsModel, data: RealSteps, steps: Tensor) -> float:
     pieces = steps.expand(model.members, -1).split(_PIECE, 1)
     return float(torch.cat([_losses(model, data, piece) for piece in pieces], 1).mean())

@@ -17,8 +17,8 @@ from rllib_lite.policies.policy import Policy
 from rllib_lite.problems.table import Problem
 
 
-class ImaginedLanes:
-    """A lane's seed is the position of the real observation that it starts from.
+class ImaginedSlots:
+    """A slot's seed is the position of the real observation that it starts from.
 
     Each step is predicted by a member drawn at random, so the policy cannot lean on the errors
     of any one (Janner et al., 2019).
@@ -36,8 +36,8 @@ class ImaginedLanes:
         self._left, self._horizon = np.zeros(count, int), horizon
         self.obs = [np.zeros((count, *model.space.shape), model.space.dtype)]
 
-    def reset(self, lane: int, seed: int, problem: Problem | None = None) -> None:
-        self.obs[0][lane], self._left[lane] = self._real[seed], self._horizon
+    def reset(self, slot: int, seed: int, problem: Problem | None = None) -> None:
+        self.obs[0][slot], self._left[slot] = self._real[seed], self._horizon
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
         model, (obs,) = self._model, self.obs
@@ -48,7 +48,7 @@ class ImaginedLanes:
         self._left -= 1
         return rewards * live, terminated & live, (self._left == 0) & live
 
-    def info(self, lane: int) -> dict[str, Any]:
+    def info(self, slot: int) -> dict[str, Any]:
         return {}
 
     def close(self) -> None:
@@ -60,10 +60,10 @@ def imagine(config: Config, policy: Policy, real: np.ndarray, iteration: int) ->
     assert config.dynamics and policy.dynamics_model
     count, horizon = config.dynamics.rollouts, config.dynamics.horizon
     rng = np.random.default_rng(derive_seed(config.seed, "imagination", iteration))
-    lanes = ImaginedLanes(policy.dynamics_model, real, count, horizon, rng)
-    player = ControlPlayer(policy, lanes, choose_path("acting", config, policy, "cpu").method)
-    for lane, start in enumerate(rng.integers(len(real), size=count).tolist()):
-        number = (iteration - 1) * count + lane
-        player.start(lane, Episode(number, number, start))
+    slots = ImaginedSlots(policy.dynamics_model, real, count, horizon, rng)
+    player = ControlPlayer(policy, slots, choose_path("acting", config, policy, "cpu").method)
+    for slot, start in enumerate(rng.integers(len(real), size=count).tolist()):
+        number = (iteration - 1) * count + slot
+        player.start(slot, Episode(number, number, start))
     noise_key = int(rng.integers(2**63))
     return player.play(lambda _: None, noise_key, policy_version=iteration - 1)

@@ -15,7 +15,7 @@ from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced
-from rllib_lite.pipeline.stages import Call
+from rllib_lite.pipeline.stages import StageCaller
 from rllib_lite.storage.records import Selection
 from rllib_lite.workers.agents import agent_for
 
@@ -50,7 +50,7 @@ class Logged:
     def sizes(self, traits: Traits) -> Sizes:
         return {}
 
-    def produce(self, run: Run, call: Call) -> Produced:
+    def produce(self, run: Run, call: StageCaller) -> Produced:
         drawn = self.planned_steps or 0
         return Produced(run.checkpoint, run.data.logs, [], [], Selection(), drawn=drawn)
 

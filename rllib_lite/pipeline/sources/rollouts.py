@@ -11,7 +11,7 @@ from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources.base import Produced
-from rllib_lite.pipeline.stages import Call, Collection, collect, filter, persist
+from rllib_lite.pipeline.stages import Collection, StageCaller, collect, filter, persist
 from rllib_lite.storage.records import Collected, Persisted, Selection, Trained
 
 _log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Rollouts:
         size = sum(leaf.empty().nbytes for leaf in SpaceTree(space).leaves)
         return {f"algorithm.replay_steps comes to {steps:,} steps of {size:,} bytes": steps * size}
 
-    def produce(self, run: Run, call: Call) -> Produced:
+    def produce(self, run: Run, call: StageCaller) -> Produced:
         cache, collectors, learners = run.cache, run.workers.collectors, run.workers.learners
         checkpoint, problems = run.checkpoint, run.training_problems
         iteration, keeps_all = checkpoint.next_iteration, self._config.filter is None

@@ -8,7 +8,7 @@ import transformers
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.language.chat.template import Chat
 from rllib_lite.language.conversation.dialogue import Dialogue
-from rllib_lite.language.conversation.setup import Voice
+from rllib_lite.language.conversation.setup import ChatSetup
 from rllib_lite.language.engines.drafts import Draft
 from rllib_lite.language.engines.rounds import converse
 from rllib_lite.language.examples import example_in
@@ -39,18 +39,18 @@ def tokenizer_with(template, markup_as_tokens=True):
     return tokenizer
 
 
-def voice_with(tokenizer, **settings):
+def chat_setup_with(tokenizer, **settings):
     config = LanguageConfig(model="any", **settings)
-    return Voice(config, Chat(tokenizer, None, config.chat_template_kwargs), 10**6)
+    return ChatSetup(config, Chat(tokenizer, None, config.chat_template_kwargs), 10**6)
 
 
-def replayed(voice, messages):
-    dialogue = Dialogue(voice)
+def replayed(chat_setup, messages):
+    dialogue = Dialogue(chat_setup)
     dialogue.replay(*example_in({"messages": messages}))
     return dialogue
 
 
-def learned(voice, dialogue):
+def learned(chat_setup, dialogue):
     """Each run of tokens that carry loss, as text."""
     runs = []
     for sequence in dialogue.sequences:
@@ -61,7 +61,7 @@ def learned(voice, dialogue):
             if is_sampled:
                 runs[-1].append(token)
             was_sampled = is_sampled
-    return [voice.chat.decode(run) for run in runs]
+    return [chat_setup.chat.decode(run) for run in runs]
 
 
 class Says:
@@ -84,14 +84,14 @@ class Says:
         return [draft.answer]
 
 
-def sampled(voice, texts, questions=("QUESTION",), legal=()):
+def sampled(chat_setup, texts, questions=("QUESTION",), legal=()):
     """The dialogue in which the model says `texts`, and its actions for each question."""
-    dialogue = Dialogue(voice)
+    dialogue = Dialogue(chat_setup)
     actions = []
 
     def turns():
         for question in questions:
             actions.append((yield from dialogue.turn(question, legal)))
 
-    converse([turns()], Says(voice.chat, texts))
+    converse([turns()], Says(chat_setup.chat, texts))
     return dialogue, actions
