@@ -31,7 +31,9 @@ def trainer(config: Config, policy: torch.nn.Module, device: str, plain: bool = 
     on = torch.device(device)
     policy = policy.to(on)
     backend = (
-        AutogradBackend(policy, config, on) if plain else agent_for(config).backend(policy, on)
+        AutogradBackend(policy, config, on)
+        if plain
+        else agent_for(config).policies.backend(policy, on)
     )
     return Trainer(config, policy, backend, on, Peers())
 
@@ -52,7 +54,7 @@ def network(recipe: str, device: str) -> None:
     config = load_config(recipe, "rollout.workers=1")
     factory = EnvFactory.find(config.env)
     policies = [Policy.for_run(config, factory.spaces()) for _ in range(3)]
-    collector = agent_for(config).collector(policies[0], factory, 0, None)
+    collector = agent_for(config).policies.collector(policies[0], factory, 0, None)
     collector.restore(None)
     plain, fast = (
         trainer(config, policies[1], device, plain=True),

@@ -31,4 +31,4 @@ def load_policy(
     history = History.of(run_dir)
     weights = history.checkpoint(checkpoint_choice(checkpoint, best)).weights
     state = read_weights(history.storage, weights)
-    return agent_for(history.config).stored_policy(state)
+    return agent_for(history.config).policies.stored_policy(state)

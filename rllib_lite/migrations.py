@@ -137,11 +137,12 @@ def _entry_2_to_3(entry: Json, run: Json) -> Json:
     if entry["kind"] == "run" and isinstance(entry.get("config"), dict):
         return {"unset": _left_at_defaults_1(entry["config"]), **entry}
     if entry["kind"] == "stage":
-        return entry | {"result": _with_manifest(entry["result"])}
+        return entry | {"result": _with_statistics(_with_manifest(entry["result"]))}
     if entry["kind"] != "iteration":
         return entry
     progress = dict(entry["progress"])
     progress["checkpoint"] = _with_manifest(progress["checkpoint"])
+    progress["monitor"] = {"group_stds": progress.pop("spreads", [])}
     best = {
         "yardstick": _yardstick(progress.pop("yardstick", ""), run),
         "iteration": progress.pop("best_iteration", None),
@@ -162,6 +163,30 @@ def _with_manifest(record: Json) -> Json:
         return record
     others = {name: value for name, value in record.items() if name != "state"}
     return others | {"weights": record["state"], "learner": []}
+
+
+_LANGUAGE_COUNTS_2 = {
+    "excluded": "excluded",
+    "unanswered": "unanswered",
+    "unreadable": "unreadable",
+    "answer_tokens": "answer_tokens",
+    "overflows": "overflows",
+    "groups": "groups",
+    "spread_sum": "std_sum",
+    "variance_sum": "variance_sum",
+    "variance_squares": "variance_squares",
+}
+"""A language run's counters in version 2, and their names in version 3."""
+
+
+def _with_statistics(result: Json) -> Json:
+    """Until version 3, a collection's `tally` had a language run's counters among the others."""
+    if "tally" not in result:
+        return result
+    result = dict(result)
+    statistics = dict(result.pop("tally"))
+    counts = {new: statistics.pop(old, 0) for old, new in _LANGUAGE_COUNTS_2.items()}
+    return result | {"statistics": statistics | {"counts": counts}}
 
 
 def _yardstick(changed_settings: str, run: Json) -> Json:

@@ -20,17 +20,28 @@ SOURCE = {
     ("question", "allowed"),
     [
         (
-            r"config\.language\b(?! import)|[\"']language[\"']",
-            ("agents/__init__", "agents/language/", "migrations"),
+            r"config\.language\b|[\"']language[\"']",
+            ("workers/agents", "language/", "migrations"),
         ),
         # The policy holds the ensemble, since `load_policy` gives it as `dynamics_model`.
         (r"config\.dynamics|[\"']dynamics[\"']", ("pipeline/sources/", "policies/policy")),
         (
+            r"(if|not|and|or) (self\._?)?config\.offline\b",
+            ("pipeline/sources/__init__",),
+        ),
+        (
             r"PPOSettings|\.estimator\b(?! without)",
             ("algorithms/ppo", "algorithms/advantages", "migrations"),
         ),
-        (r"\bVLLMEngine\(|\bTransformersEngine\(", ("agents/language/policy",)),
+        (r"is(instance|subclass)\([^)]*Settings\)|algorithm\.type [=!]=", ()),
+        (r"\.is_served\b|\.engine [=!]=", ("language/engine_kinds",)),
+        (r"\bVLLMEngine\(|\bTransformersEngine\(", ("language/policy", "language/served_policy")),
         (r"LocalStorage|S3Storage", ("storage/__init__", "storage/local", "storage/s3/storage")),
+        # The two jobs write to a path of the user's, and keep a link where there are links.
+        (
+            r"isinstance\([^)]*, (Path|Address)\)",
+            ("storage/__init__", "storage/places", "jobs/outputs", "jobs/champions"),
+        ),
     ],
 )
 def test_only_a_seam_asks_what_kind_of_run_it_is(question, allowed):

@@ -61,7 +61,7 @@ def main() -> int:
     config = load_config(
         options.config, *IN_PROCESS, f"learner.device={device}", *options.overrides
     )
-    memory = agent_for(config).memory()
+    memory = agent_for(config).checks.memory()
     print(f"estimate    {sum(memory.values()) / GIB:.1f} GiB on {config.learner.device}")
     for what, size in memory.items():
         print(f"{size / GIB:15.1f} for {what}")

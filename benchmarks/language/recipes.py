@@ -27,7 +27,7 @@ NAMES = [[Problem(row["id"], row) for row in rows()] for rows in (training_names
 def success(recipe: str, policy: Any, problems: Any = None) -> float:
     config = load_config(recipe)
     count = len(problems) if problems else config.evaluation.final_episodes
-    player = agent_for(config).player(policy, EnvFactory.find(config.env), count)
+    player = agent_for(config).policies.player(policy, EnvFactory.find(config.env), count)
     episodes = (evaluation_episode(config.seed, problems, number) for number in range(count))
     return play_to_the_end(player, episodes, None)["success"].mean()
 

@@ -1,29 +1,36 @@
-"""The `Agent` seam. An agent imports torch only in the methods that need it."""
+"""The `Agent` seam: the protocols that a kind of agent implements.
+
+The flow's process holds an agent too, so it imports torch only in the methods that need it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 if TYPE_CHECKING:
     import torch
     from gymnasium import Space
 
     from rllib_lite.agents.episodes import Episode
+    from rllib_lite.agents.feeds import Feed
     from rllib_lite.agents.stand_ins import Rule, StandIn
     from rllib_lite.algorithms.backend import Backend, ComputePath
+    from rllib_lite.algorithms.learner import Learner
+    from rllib_lite.base.spaces import Spaces
     from rllib_lite.data.batch import Batch
     from rllib_lite.envs.factory import EnvFactory
+    from rllib_lite.offline.columns import PolicyColumns
     from rllib_lite.problems.table import Problem, ProblemTable
     from rllib_lite.storage import Storage
     from rllib_lite.storage.checkpoints import State
     from rllib_lite.storage.records import (
         File,
         Metrics,
+        MonitorState,
         Notices,
-        Progress,
         RolloutStatistics,
         RunInputs,
         Trained,
@@ -31,6 +38,7 @@ if TYPE_CHECKING:
     from rllib_lite.storage.state_files import PolicySpec
 
 PolicyT = TypeVar("PolicyT")
+_PolicyT_contra = TypeVar("_PolicyT_contra", contravariant=True)
 ADAPTER = "adapter"
 PROGRAM_ENDINGS = (".onnx", ".pt2")
 NextEpisode = Callable[["Episode"], "Episode | None"]
@@ -87,30 +95,11 @@ class Collector(Protocol):
         """The episodes that are still open."""
 
 
-class Examples(Protocol):
-    """`offline.data`, for an agent whose data is no steps."""
+class Checks(Protocol):
+    """What the flow's process asks before anything slow starts. Only a user's model needs torch."""
 
-    def store(self, storage: Storage) -> tuple[File, ...]:
-        """Check it, and copy it into the run."""
-
-    def of_iteration(
-        self, policy: Any, storage: Storage, files: Sequence[File]
-    ) -> Callable[[int], Any]:
-        """Gives what the algorithm reads in each iteration."""
-
-
-class Agent(Protocol[PolicyT]):
-    is_large: bool
-    """Whether collecting, like learning, is worth a GPU or several threads."""
     has_stand_ins: bool
     """Whether random actions and a user's rule can play in the policy's place."""
-    step_name: str
-    """What the steps that are learned from are called."""
-
-    @property
-    def examples(self) -> Examples | None: ...
-
-    # In the flow's process, before anything slow starts.
 
     def try_out(self, factory: EnvFactory) -> Traits:
         """Refuse an environment or a model that breaks its contract."""
@@ -153,7 +142,11 @@ class Agent(Protocol[PolicyT]):
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
         """Refuse a user's rule that cannot play this run's episodes."""
 
-    # On the workers.
+    def check_export(self, out: Path, adapter: bool) -> None: ...
+
+
+class Policies(Protocol[PolicyT]):
+    """Making, loading, playing and exporting this kind of policy."""
 
     def warm_up(self, learns: bool) -> None:
         """Load what a collector or a learner is going to need, while the others start too."""
@@ -187,30 +180,65 @@ class Agent(Protocol[PolicyT]):
         self, policy: PolicyT, factory: EnvFactory, rank: int, problems: ProblemTable | None
     ) -> Collector: ...
 
-    def tally(self, policy: PolicyT, batch: Batch) -> dict[str, float]:
-        """The fields of a `RolloutStatistics` that are particular to this kind of agent."""
-
-    def notices(self, policy: PolicyT, batch: Batch) -> Notices:
-        """What the user should know of `batch`, which still has the episodes without a score."""
-
-    # On what a run has done.
-
-    def check(self, tally: RolloutStatistics, notices: Notices) -> None:
-        """Refuse a collection that nothing can be learned from."""
-
-    def metrics(self, tally: RolloutStatistics) -> Metrics: ...
-
-    def review(
-        self, before: Progress, after: Progress, tally: RolloutStatistics, trained: Trained
-    ) -> Progress:
-        """`after`, with what this agent keeps track of. Warns if the run has gone wrong."""
-
     def decoder(self, spec: PolicySpec) -> Callable[[list[int]], str] | None:
         """What turns the actions of a stored row into text, if they are tokens."""
-
-    def check_export(self, out: Path, adapter: bool) -> None: ...
 
     def export(self, policy: PolicyT, form: str, draft: Path) -> dict[str, object]:
         """`form` is `ADAPTER` or an ending. Returns what the command is to say of `draft`."""
 
     def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None: ...
+
+
+class Monitor(Protocol[_PolicyT_contra]):
+    """What is particular to this kind of agent in a run's metrics and warnings."""
+
+    def counts(self, policy: _PolicyT_contra, played: Batch) -> dict[str, float]:
+        """On a collector: sums over `played`, which still has the episodes without a score."""
+
+    def notices(self, policy: _PolicyT_contra, played: Batch) -> Notices:
+        """On a collector: what the user should be warned of in `played`."""
+
+    def check(self, statistics: RolloutStatistics, notices: Notices) -> None:
+        """Refuse a collection that nothing can be learned from, so that it is tried again."""
+
+    def metrics(self, statistics: RolloutStatistics) -> Metrics:
+        """This kind's entries in an iteration's line of metrics."""
+
+    def review(
+        self, state: MonitorState, statistics: RolloutStatistics, trained: Trained
+    ) -> MonitorState:
+        """Warn, or raise, if the run has gone wrong. Returns the state for the next iteration."""
+
+
+class OfflineData(Protocol):
+    """How this kind of agent reads `offline.data`: as logged steps, or as conversations."""
+
+    def environment(
+        self, factory: EnvFactory, spaces: Spaces | None, columns: PolicyColumns
+    ) -> EnvFactory:
+        """What stands for the environment of a run that has none.
+
+        `spaces` are those of a run that has begun, and `columns` those that its policy takes.
+        """
+
+    def store(
+        self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
+    ) -> tuple[tuple[File, ...], dict[str, list[str]]]:
+        """Check the data and copy it into the run. Returns the files, and the columns it read."""
+
+    def feed(self, storage: Storage, learner: Learner[Any]) -> Feed:
+        """On a learner: what gives each update its data from those files."""
+
+
+@dataclass(frozen=True)
+class Agent(Generic[PolicyT]):
+    """A kind of policy, as the parts that the rest of the package needs of it."""
+
+    checks: Checks
+    policies: Policies[PolicyT]
+    monitor: Monitor[PolicyT]
+    offline_data: OfflineData
+    is_large: bool
+    """Whether collecting, like learning, is worth a GPU or several threads."""
+    step_name: str
+    """What messages call the steps that are learned from."""

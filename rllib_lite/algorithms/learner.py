@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,9 @@ from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
 from rllib_lite.errors import NonFiniteError
-from rllib_lite.policies.policy import Policy
 
 _LEAST_PIECE = 4096
+PolicyT = TypeVar("PolicyT", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Minibatch:
     units: Tensor
 
 
-class Learner:
+class Learner(Generic[PolicyT]):
     """Every learner holds the whole batch and takes its share of each minibatch.
 
     A step's weight is divided by the minibatch's total before any sharing, so the summed gradient
@@ -56,7 +56,7 @@ class Learner:
     def __init__(
         self,
         config: Config,
-        policy: nn.Module,
+        policy: PolicyT,
         backend: Backend,
         device: torch.device,
         peers: Peers,
@@ -73,12 +73,6 @@ class Learner:
         self._first_terms: dict[str, float] = {}
         self.threads = min(torch.get_num_threads(), usable_cores())
         self.method = backend.method
-
-    @property
-    def control(self) -> Policy:
-        """The policy, where that is known to be no language model."""
-        assert isinstance(self.policy, Policy)
-        return self.policy
 
     def begin(self, iteration: int) -> dict[str, float]:
         """Start an iteration. Returns the dict that will hold the back end's own metrics of it."""

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ class Trainer:
         peers: Peers,
     ) -> None:
         self._config, self._peers, self.backend = config, peers, backend
-        self.learner = Learner(config, policy, backend, device, peers)
+        self.learner: Learner[Any] = Learner(config, policy, backend, device, peers)
         kind = backend.algorithm_class
         # On a CPU the default device is left alone, since setting it slows every call to torch.
         on_device = contextlib.nullcontext() if device.type == "cpu" else device

@@ -73,7 +73,6 @@ def train(
         named, origin = (place(own) if own else None for own in (run_dir, from_run))
         if dry_run:
             from rllib_lite.pipeline.checks.dry_run import dry_run as plan_of
-            from rllib_lite.workers.agents import agent_for
 
             root = named or default_run_dir(config, origin)
             plan = plan_of(config, root, origin, bool(named))
@@ -81,7 +80,7 @@ def train(
                 from rllib_lite.hosting.server import check_named_server
 
                 check_named_server()
-            out.result(plan, partial(plan_text, agent_for(config).step_name))
+            out.result(plan, plan_text)
         else:
             _train(out, config, named, origin)
 

@@ -128,23 +128,16 @@ def minari_text(exported: Mapping[str, Any]) -> str:
     return _table({"data set": exported["id"], **counts, "files": _short(exported["path"])})
 
 
-def plan_text(step_name: str, plan: Mapping[str, Any]) -> str:
+def plan_text(plan: Mapping[str, Any]) -> str:
     """The config, with the plan as comments, so that the output is a config file."""
+    # Imported late, so that commands which only print start quickly.
+    from rllib_lite.pipeline.sources import source_for
+    from rllib_lite.workers.agents import agent_for
+
     config = load_config(plan["config"])
-    rollout, algorithm = config.rollout, config.algorithm
-    if config.offline:
-        lines = [f"{plan['steps_per_iteration']:,} steps drawn from offline.data"]
-    elif steps := plan["steps_per_iteration"]:
-        lines = [
-            f"{steps:,} steps: {rollout.steps} in each of {rollout.envs} environments, "
-            "however many episodes that makes"
-        ]
-    else:
-        rounds = config.filter.max_rounds if config.filter else 1
-        lines = [
-            f"{plan['episodes_per_iteration']:,} episodes: {rollout.groups} groups of "
-            f"{rollout.group_size}" + (f", in each of up to {rounds} rounds" * (rounds > 1))
-        ]
+    algorithm = config.algorithm
+    step_name = agent_for(config).step_name
+    lines = [source_for(config).plan().text]
     if plan["updates_per_iteration"] is not None:
         lines.append(f"{plan['updates_per_iteration']:,} updates")
     elif size := algorithm.steps_per_update:

@@ -10,7 +10,6 @@ from gymnasium import spaces
 from rllib_lite.agents.base import WEIGHT_BYTES, Sizes, Traits
 from rllib_lite.base.spaces import Leaf, SpaceTree, option_counts
 from rllib_lite.config import Config
-from rllib_lite.config.sections.algorithms import SamplingSettings
 
 _LANE_BYTES = 2048
 _STEP_BYTES = 32
@@ -69,7 +68,7 @@ def _critic_sizes(config: Config, inputs: int) -> Sizes:
 def _activation_sizes(config: Config, setting: str, hidden: Sequence[int]) -> Sizes:
     """What one update keeps of the `hidden` layers' outputs, for its backward pass."""
     steps = config.learner.micro_batch_size or config.algorithm.steps_per_update or 1
-    if not isinstance(config.algorithm, SamplingSettings):
+    if not config.algorithm.draws_single_steps:
         # A minibatch is no larger than the batch, and a group's episodes have a step at least.
         rollout = config.rollout
         per_batch = rollout.envs * rollout.steps

@@ -98,7 +98,10 @@ class EvaluationJob:
         table = ProblemTable(storage.fetch(problems.file)) if problems else None
         episode = evaluation_episode(self.config.seed, table, plan.numbers[0])
         draw = partial(
-            agent_for(self.config).film, read_weights(storage, plan.weights), factory, episode
+            agent_for(self.config).policies.film,
+            read_weights(storage, plan.weights),
+            factory,
+            episode,
         )
         gif = storage.write(plan.results.removesuffix(".parquet") + ".gif", draw)
         self._video = str(storage.root / gif.path)
@@ -235,7 +238,7 @@ def _writable(storage: Storage, folder: str) -> Storage:
 
 def _check_fit(player: History, spec: PolicySpec, trial: Trial, rival: Place | None) -> None:
     try:
-        agent_for(player.config).check_start(spec, trial.traits)
+        agent_for(player.config).checks.check_start(spec, trial.traits)
     except StartingWeightsError as error:
         raise InputError(
             f"the policy of {player.storage.root} does not fit the environment as it is now: "

@@ -33,16 +33,16 @@ def export_run(
     history = History.of(run_dir)
     checkpoint = history.checkpoint(choice)
     agent = agent_for(history.config)
-    agent.check_export(out, adapter)
+    agent.checks.check_export(out, adapter)
     check_replaceable(out, force)
     if not out.parent.is_dir():
         raise InputError(f"the folder {out.parent} does not exist; create it first")
     # Imported here, so that the errors above need not wait for torch.
     from rllib_lite.storage.checkpoints import read_weights
 
-    policy = agent.stored_policy(read_weights(history.storage, checkpoint.weights))
+    policy = agent.policies.stored_policy(read_weights(history.storage, checkpoint.weights))
     with replacing(out.absolute(), force) as draft:
-        facts = agent.export(policy, ADAPTER if adapter else out.suffix.lower(), draft)
+        facts = agent.policies.export(policy, ADAPTER if adapter else out.suffix.lower(), draft)
     return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **facts}
 
 

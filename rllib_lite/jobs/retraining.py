@@ -20,12 +20,13 @@ from rllib_lite.errors.redaction import redacted
 from rllib_lite.jobs.champions import Event, Job, Tick
 from rllib_lite.jobs.comparison import Comparison, compare_by
 from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
+from rllib_lite.pipeline.datasets import data_digests
 from rllib_lite.pipeline.dependencies import (
     Dependencies,
     code_for,
     in_words,
 )
-from rllib_lite.pipeline.identity import data_digests, request_digest
+from rllib_lite.pipeline.identity import request_digest
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.verdict.baseline import baseline_digests

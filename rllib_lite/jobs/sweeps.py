@@ -19,6 +19,7 @@ from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, redacting_errors
 from rllib_lite.jobs.outputs import is_our_output
 from rllib_lite.pipeline.checks.trial import try_out
+from rllib_lite.pipeline.datasets import data_digests
 from rllib_lite.pipeline.dependencies import Dependencies
 from rllib_lite.pipeline.folders import (
     folders_matching,
@@ -26,7 +27,7 @@ from rllib_lite.pipeline.folders import (
     runs_folder,
     unused_folder,
 )
-from rllib_lite.pipeline.identity import data_digests, member_digest, request_digest
+from rllib_lite.pipeline.identity import member_digest, request_digest
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import Entry, History, read_entries
 from rllib_lite.storage.layout import HISTORY, JOURNAL

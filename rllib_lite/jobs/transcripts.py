@@ -133,7 +133,7 @@ def _of_training(
     decode = None
     if rendered:
         spec = read_policy_spec(history.storage.fetch(history.checkpoint().weights))
-        decode = agent_for(history.config).decoder(spec)
+        decode = agent_for(history.config).policies.decoder(spec)
     for iteration, entry in reversed(history.iterations.items()):
         if only_iteration in (None, iteration):
             for batch in entry["progress"]["batches"]:

@@ -136,11 +136,10 @@ class TokenBackend:
         self._budget = policy.config.token_budget
         self.micro_batch_size: int | None = self._budget
         # Before the first update the weights are those that sampled, so the gap is the engine's.
-        is_fresh = not (config.rollout.overlap or config.offline)
+        is_fresh = config.algorithm.reads == "latest batch" and not config.rollout.overlap
         self.first_update_terms: tuple[str, ...] = ("log_prob_gap",) * is_fresh
         self._keeps_episodes = config.algorithm.needs_whole_episodes
-        centres = getattr(config.algorithm, "center_rewards", False)
-        self._centres_returns = centres and config.algorithm.has_critic
+        self._centres_returns = config.algorithm.centres_critic_returns
         if policy.config.gradient_checkpointing:
             policy.model.activation_checkpointing_enable()
             policy.model.train()

@@ -3,36 +3,209 @@
 from __future__ import annotations
 
 import logging
-import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rllib_lite.agents.chunks import NEARLY_ALL, cut_answers_notice
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.base.intervals import variance_ratio
-from rllib_lite.config.sections.language import LanguageConfig
+from rllib_lite.config import Config
 from rllib_lite.errors import EnvError, InputError, counted
-from rllib_lite.storage.records import Metrics, Notices, Progress, RolloutStatistics, Trained
+from rllib_lite.language.engine_kinds import EngineKind
+from rllib_lite.storage.records import Metrics, MonitorState, Notices, RolloutStatistics, Trained
 
 if TYPE_CHECKING:
     from rllib_lite.data.batch import Batch
-    from rllib_lite.language.conversation.setup import ChatSetup
+    from rllib_lite.language.policy import TextGenerator
 
 _log = logging.getLogger(__name__)
-_RECENT_SPREADS = 3
+_RECENT_ITERATIONS = 3
+"""For so many iterations in a row, groups must nearly tie before the run warns of it."""
 _MOST_FAILING_ITERATIONS = 3
-_MOST_SERVED_GAP = 0.5
-_MOST_GAP_ON_A_GPU = 0.25
-"""Rounding to bfloat16 gives about 0.04, and more if it changes a mixture's choice of experts."""
-_MOST_GAP_IN_FLOAT32 = 0.02
 _FIRST_ERROR = "First, "
 
 
-def tally(batch: Batch) -> dict[str, float]:
-    """The fields of a `RolloutStatistics` that only a language model has."""
-    from rllib_lite.data.groups import Groups
+class _Counts(NamedTuple):
+    """A language run's entries in `RolloutStatistics.counts`. Each is a sum over the batch."""
 
-    if not batch:
-        return {}
+    excluded: int = 0
+    """Episodes that were left out for an invalid reward."""
+    failed: int = 0
+    """Episodes whose reward function or environment failed, whether left out or not."""
+    failed_problems: int = 0
+    """How many different problems the failed episodes had."""
+    unanswered: int = 0
+    """Episodes that were left out because not even one turn fitted the context."""
+    overflows: int = 0
+    """Episodes that were truncated because the context was full."""
+    cut_answers: int = 0
+    """Episodes with an answer that `language.max_new_tokens` ended."""
+    unreadable: int = 0
+    """Turns whose answer could not be read."""
+    answer_tokens: int = 0
+    groups: int = 0
+    std_sum: float = 0
+    """The sum over groups of the standard deviation of their returns."""
+    variance_sum: float = 0
+    variance_squares: float = 0
+
+    @classmethod
+    def of(cls, statistics: RolloutStatistics) -> _Counts:
+        return cls(**statistics.counts)  # type: ignore[arg-type]
+
+
+class LanguageMonitor:
+    """The `Monitor` of a language model."""
+
+    def __init__(self, config: Config, engine: EngineKind) -> None:
+        self._group_size = config.rollout.group_size
+        self._engine = engine
+
+    def counts(self, policy: TextGenerator, played: Batch) -> dict[str, float]:
+        is_scored = ~played.rows["episode_return"].isnan()
+        counts = _unscored_counts(played)
+        if is_scored.any():
+            counts |= _scored_counts(played if is_scored.all() else played[is_scored])
+        return counts
+
+    def notices(self, policy: TextGenerator, played: Batch) -> Notices:
+        from rllib_lite.language.tools.plain_form import PlainForm
+
+        config = policy.chat_setup.config
+        notices = {}
+        unanswered = (played.rows["episode_length"] == 0).numpy()
+        if unanswered.any():
+            problems = played.text["problem_id"][unanswered]
+            named = unanswered_text(problems, played.rows["seed"].numpy()[unanswered])
+            notices["unanswered"] = (
+                f"{named} metrics.jsonl counts such episodes as unanswered_episodes."
+            )
+
+        errors = [error for error in played.text["error"] if error]
+        if errors:
+            fates = {"lowest": "score below the others of their group", "exclude": "are left out"}
+            fate = fates.get(str(config.failed_reward), f"score {config.failed_reward}")
+            notices["failed"] = (
+                f"{counted(len(errors), 'episode')} failed in every try. Such episodes {fate}, and "
+                f"metrics.jsonl counts them as failed_episodes. {_FIRST_ERROR}{errors[0]}"
+            )
+
+        cut = cut_answers_notice(played.rows["info", "cut_answers"].numpy())
+        if cut:
+            notices["cut"] = (
+                f"{cut} It is {config.max_new_tokens} now. metrics.jsonl has the share as cut_rate."
+            )
+
+        if (
+            config.tools
+            and config.tool_form != "plain"
+            and isinstance(policy.chat_setup.format.tool_form, PlainForm)
+        ):
+            notices["tools"] = (
+                "The model's chat template has no form for tools, so they are described in the "
+                "prompt and called as CALL name(arguments)."
+            )
+        return notices
+
+    def check(self, statistics: RolloutStatistics, notices: Notices) -> None:
+        counts = _Counts.of(statistics)
+        if _nearly_all_failed(statistics) and counts.failed_problems > 1:
+            first_error = notices["failed"].partition(_FIRST_ERROR)[2]
+            played = statistics.episodes + counts.excluded
+            raise EnvError(
+                f"{counts.failed} of {played} episodes failed. {_FIRST_ERROR}{first_error}"
+            )
+        if statistics.episodes or counts.failed:
+            return
+        if counts.excluded:
+            raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
+        if counts.unanswered:
+            raise InputError(
+                "no episode could take a single turn within the context; shorten the prompts, "
+                "or raise language.max_context"
+            )
+
+    def metrics(self, statistics: RolloutStatistics) -> Metrics:
+        episodes = statistics.episodes
+        if not episodes:
+            return {}
+        counts = _Counts.of(statistics)
+        return {
+            "unreadable_rate": counts.unreadable / max(statistics.length_sum, 1),
+            "answer_tokens": counts.answer_tokens / episodes,
+            "cut_rate": counts.cut_answers / episodes,
+            "in_group_std": counts.std_sum / counts.groups,
+            "variance_ratio": variance_ratio(
+                counts.groups, counts.variance_sum, counts.variance_squares
+            ),
+            "overflowed_episodes": counts.overflows + counts.unanswered,
+            "unanswered_episodes": counts.unanswered,
+            "excluded_episodes": counts.excluded,
+            "failed_episodes": counts.failed,
+        }
+
+    def review(
+        self, state: MonitorState, statistics: RolloutStatistics, trained: Trained
+    ) -> MonitorState:
+        self._check_log_prob_gap(trained)
+        failing_before = state.get("failing_iterations", 0)
+        return {
+            "failing_iterations": _failing_iterations(failing_before, statistics),
+            "group_stds": self._watch_group_stds(state.get("group_stds", []), statistics),
+        }
+
+    def _check_log_prob_gap(self, trained: Trained) -> None:
+        """Stop a run whose learner computes another model than the one that sampled."""
+        gap = trained.metrics.get("log_prob_gap") or 0
+        limit, advice = self._engine.gap_limit(trained.resolved)
+        if gap > limit:
+            raise InputError(
+                f"the log-probabilities of sampling differ from the learner's by {gap:.2g} on "
+                f"average, which is no rounding. {advice}, and train in another --run-dir"
+            )
+
+    def _watch_group_stds(self, before: list[float], statistics: RolloutStatistics) -> list[float]:
+        """The highest in-group standard deviation so far, then the latest few.
+
+        Warns when all of the latest have fallen far below the highest.
+        """
+        if not statistics.episodes:
+            return before
+        counts = _Counts.of(statistics)
+        latest = counts.std_sum / counts.groups
+        highest, *recent = before or [0.0]
+        stds = [max(highest, latest), *[*recent, latest][-_RECENT_ITERATIONS:]]
+        if self._group_size > 1 and _has_collapsed(stds) and not _has_collapsed(before):
+            _log.warning(
+                "The spread of returns within groups has collapsed: for %d iterations it has been "
+                "at most a tenth of its highest, %.3g. Groups that tie teach nothing. Unless the "
+                "task is solved, raise language.temperature or language.kl_coef, or change the "
+                "problems' difficulty.",
+                _RECENT_ITERATIONS,
+                stds[0],
+            )
+        return stds
+
+
+def _unscored_counts(played: Batch) -> dict[str, float]:
+    """The counts of episodes that failed, or that have no return and so are left out."""
+    rows = played.rows
+    has_failed = played.text["error"].astype(bool)
+    problems = played.text["problem_id"][has_failed]
+    seeds = rows["seed"].numpy()[has_failed]
+    failed_problems = {problem or seed for problem, seed in zip(problems, seeds, strict=True)}
+    is_unscored = rows["episode_return"].isnan()
+    has_answered = rows["episode_length"] > 0
+    return {
+        "failed": int(has_failed.sum()),
+        "failed_problems": len(failed_problems),
+        "excluded": len(rows["episode_id"][is_unscored & has_answered].unique()),
+        "unanswered": len(rows["episode_id"][is_unscored & ~has_answered].unique()),
+    }
+
+
+def _scored_counts(batch: Batch) -> dict[str, float]:
+    from rllib_lite.data.groups import Groups  # Imports torch.
+
     groups = Groups.of(batch)
     rewards = batch.steps["reward"]
     returns = groups.per_episode(batch.sum_per_row(rewards))
@@ -41,93 +214,21 @@ def tally(batch: Batch) -> dict[str, float]:
     return {
         "groups": len(groups),
         "overflows": int((batch.text["stop_reason"] == "context").sum()),
-        "spread_sum": stds.sum(),
-        "variance_sum": (stds**2).sum(),
-        "variance_squares": (stds**4).sum(),
+        "std_sum": float(stds.sum()),
+        "variance_sum": float((stds**2).sum()),
+        "variance_squares": float((stds**4).sum()),
         "cut_answers": int((batch.rows["info", "cut_answers"] > 0).sum()),
         "unreadable": int(batch.rows["info", "unreadable"].nansum()),
         "answer_tokens": int(batch.rows["info", "answer_tokens"].nansum()),
     }
 
 
-def metrics(tally: RolloutStatistics) -> Metrics:
-    if not tally.episodes:
-        return {}
-    return {
-        "unreadable_rate": tally.unreadable / max(tally.length_sum, 1),
-        "answer_tokens": tally.answer_tokens / tally.episodes,
-        "cut_rate": tally.cut_answers / tally.episodes,
-        "in_group_std": tally.spread_sum / tally.groups,
-        "variance_ratio": variance_ratio(tally.groups, tally.variance_sum, tally.variance_squares),
-        "overflowed_episodes": tally.overflows + tally.unanswered,
-        "unanswered_episodes": tally.unanswered,
-        "excluded_episodes": tally.excluded,
-        "failed_episodes": tally.failed,
-    }
-
-
-def notices(chat_setup: ChatSetup, batch: Batch) -> Notices:
-    """What the user should know of `batch`, which still has the episodes without a score."""
-    from rllib_lite.language.tools.plain_form import PlainForm
-
-    config = chat_setup.config
-    found = {}
-    unanswered = (batch.rows["episode_length"] == 0).numpy()
-    if unanswered.any():
-        problems = batch.text["problem_id"][unanswered]
-        named = unanswered_text(problems, batch.rows["seed"].numpy()[unanswered])
-        found["unanswered"] = f"{named} metrics.jsonl counts such episodes as unanswered_episodes."
-
-    errors = [error for error in batch.text["error"] if error]
-    if errors:
-        fates = {"lowest": "score below the others of their group", "exclude": "are left out"}
-        fate = fates.get(str(config.failed_reward), f"score {config.failed_reward}")
-        found["failed"] = (
-            f"{counted(len(errors), 'episode')} failed in every try. Such episodes {fate}, and "
-            f"metrics.jsonl counts them as failed_episodes. {_FIRST_ERROR}{errors[0]}"
-        )
-
-    cut = cut_answers_notice(batch.rows["info", "cut_answers"].numpy())
-    if cut:
-        found["cut"] = (
-            f"{cut} It is {config.max_new_tokens} now. metrics.jsonl has the share as cut_rate."
-        )
-
-    if (
-        config.tools
-        and config.tool_form != "plain"
-        and isinstance(chat_setup.format.tool_form, PlainForm)
-    ):
-        found["tools"] = (
-            "The model's chat template has no form for tools, so they are described in the prompt "
-            "and called as CALL name(arguments)."
-        )
-    return found
-
-
-def check_collection(tally: RolloutStatistics, notices: Notices) -> None:
-    """Refuse a collection that nothing can be learned from, so that it is tried again."""
-    if _nearly_all_failed(tally) and tally.failed_problems > 1:
-        first = notices["failed"].partition(_FIRST_ERROR)[2]
-        count = tally.episodes + tally.excluded
-        raise EnvError(f"{tally.failed} of {count} episodes failed. {_FIRST_ERROR}{first}")
-    if tally.episodes or tally.failed:
-        return
-    if tally.excluded:
-        raise EnvError("every episode's reward is None, NaN or infinite; return numbers")
-    if tally.unanswered:
-        raise InputError(
-            "no episode could take a single turn within the context; shorten the prompts, "
-            "or raise language.max_context"
-        )
-
-
-def failing_iterations(before: Progress, tally: RolloutStatistics) -> int:
+def _failing_iterations(before: int, statistics: RolloutStatistics) -> int:
     """In how many iterations in a row nearly every episode has failed. Too many stop the run.
 
     One iteration with a single problem cannot tell a bad problem from a broken grader.
     """
-    count = before.failing_iterations + 1 if _nearly_all_failed(tally) else 0
+    count = before + 1 if _nearly_all_failed(statistics) else 0
     if count >= _MOST_FAILING_ITERATIONS:
         raise EnvError(
             f"nearly every episode has failed for {count} iterations in a row. The warning of "
@@ -136,51 +237,12 @@ def failing_iterations(before: Progress, tally: RolloutStatistics) -> int:
     return count
 
 
-def _nearly_all_failed(tally: RolloutStatistics) -> bool:
-    return bool(tally.failed) and tally.failed >= NEARLY_ALL * (tally.episodes + tally.excluded)
+def _nearly_all_failed(statistics: RolloutStatistics) -> bool:
+    counts = _Counts.of(statistics)
+    played = statistics.episodes + counts.excluded
+    return bool(counts.failed) and counts.failed >= NEARLY_ALL * played
 
 
-def check_log_prob_gap(config: LanguageConfig, trained: Trained) -> None:
-    """Stop a run whose learner computes another model than the one that sampled."""
-    gap = trained.metrics.get("log_prob_gap") or 0
-    if config.is_served:
-        # The server's log-probabilities are those among the tokens that top_p leaves.
-        limit = _MOST_SERVED_GAP - math.log(config.top_p)
-        way_out = "Serve the same model, with --logprobs-mode processed_logprobs"
-    else:
-        on_a_cpu = str(trained.resolved.get("device")).startswith("CPU")
-        is_exact = trained.resolved.get("precision") == "float32" and config.dtype != "bfloat16"
-        limit = _MOST_GAP_IN_FLOAT32 if on_a_cpu and is_exact else _MOST_GAP_ON_A_GPU
-        way_out = (
-            "This model's output depends on what else is in its batch or its cache. Try "
-            "language.share_prefixes=false, rollout.envs=1 or language.dtype=float32"
-        )
-    if gap > limit:
-        raise InputError(
-            f"the log-probabilities of sampling differ from the learner's by {gap:.2g} on average, "
-            f"which is no rounding. {way_out}, and train in another --run-dir"
-        )
-
-
-def watch_spreads(before: Progress, tally: RolloutStatistics, group_size: int) -> tuple[float, ...]:
-    """The highest in-group standard deviation so far, then the latest few. Warns of a collapse."""
-    if not tally.episodes:
-        return before.spreads
-    highest, *recent = before.spreads or (0.0,)
-    latest = tally.spread_sum / tally.groups
-    spreads = (max(highest, latest), *[*recent, latest][-_RECENT_SPREADS:])
-    if group_size > 1 and _has_collapsed(spreads) and not _has_collapsed(before.spreads):
-        _log.warning(
-            "The spread of returns within groups has collapsed: for %d iterations it has been "
-            "at most a tenth of its highest, %.3g. Groups that tie teach nothing. Unless the "
-            "task is solved, raise language.temperature or language.kl_coef, or change the "
-            "problems' difficulty.",
-            _RECENT_SPREADS,
-            spreads[0],
-        )
-    return spreads
-
-
-def _has_collapsed(spreads: tuple[float, ...]) -> bool:
-    highest, *recent = spreads or (0.0,)
-    return len(recent) == _RECENT_SPREADS and max(recent) <= highest / 10
+def _has_collapsed(stds: list[float]) -> bool:
+    highest, *recent = stds or [0.0]
+    return len(recent) == _RECENT_ITERATIONS and max(recent) <= highest / 10

@@ -22,9 +22,6 @@ from rllib_lite.language.conversation.setup import ChatSetup
 from rllib_lite.language.engines.base import Engine
 from rllib_lite.language.engines.in_process import TransformersEngine
 from rllib_lite.language.engines.rounds import Talking, converse, with_seeds
-from rllib_lite.language.engines.vllm import VLLMEngine
-from rllib_lite.language.engines.vllm_server import VLLMServer
-from rllib_lite.language.engines.vllm_settings import serve_command
 from rllib_lite.language.model import adapters, loading
 from rllib_lite.language.model.network import LanguageNetwork
 from rllib_lite.policies.policy import seeded
@@ -41,53 +38,6 @@ class TextGenerator(Protocol):
 
     @property
     def device(self) -> torch.device: ...
-
-
-def generator_for(
-    config: LanguageConfig, spec: PolicySpec, device: str, collectors: int
-) -> nn.Module:
-    """The one place that chooses a kind of engine."""
-    if config.is_served:
-        return ServedPolicy(config, spec, collectors)
-    return LanguagePolicy.from_spec(config, spec, device)
-
-
-class ServedPolicy(nn.Module):
-    """A collector's, with vLLM. It holds the adapter alone, and never loads the model."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, config: LanguageConfig, spec: PolicySpec, collectors: int) -> None:
-        super().__init__()
-        lora = spec["lora"]
-        command = serve_command(config, lora["r"], spec["max_context"], collectors)
-        server = VLLMServer(config, command)
-        tokenizer = loading.load_tokenizer(config.model)
-        chat = Chat(tokenizer, spec["ends"], config.chat_template_kwargs)
-        self.chat_setup = ChatSetup(config, chat, _served_context(config, spec, server))
-        self.engine = VLLMEngine(config, chat, server, lora)
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:  # type: ignore[override]
-        self.engine.adopt(state)
-
-
-def _served_context(config: LanguageConfig, spec: PolicySpec, server: VLLMServer) -> int:
-    """The most tokens in a context. Refuses a server whose own limit does not suit the run."""
-    ours: int = spec["max_context"]
-    theirs = server.max_context() or ours
-    switch = spec.get("longrope_switch")
-    if config.max_context and theirs < ours:
-        why = "language.max_context is more"
-    elif theirs <= min(config.max_new_tokens, ours - 1):
-        why = "language.max_new_tokens leaves no room for a prompt in that"
-    elif switch and (theirs > switch) != (ours > switch):
-        why = f"so encodes positions otherwise than the learner, whose limit is {ours:,}"
-    else:
-        return min(ours, theirs)
-    raise InputError(
-        f"vLLM at {server.url} takes {theirs:,} tokens, and {why}. Change that setting, or start "
-        f"it with\n{server.command}"
-    )
 
 
 class LanguagePolicy(nn.Module):
@@ -116,8 +66,6 @@ class LanguagePolicy(nn.Module):
         tokenizer = loading.load_tokenizer(config.model)
         if self._lora and not stored_lora:
             self._lora = adapters.with_layers_named(self._lora, model)
-        if device == "cuda" and config.is_served:
-            loading.check_room_beside_vllm(model)
         self._longrope_switch = loading.longrope_switch(model.config)
         self.base = loading.fingerprint(model, tokenizer, base_dtype)
         self._ends = getattr(model.generation_config, "eos_token_id", None)

@@ -10,12 +10,10 @@ import numpy as np
 from rllib_lite.base.seeds import is_held_out
 from rllib_lite.base.spaces import Spaces
 from rllib_lite.config import Config
-from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError, harmless
-from rllib_lite.offline import columns_of
-from rllib_lite.offline.base import Wanted
 from rllib_lite.offline.columns import PolicyColumns
-from rllib_lite.pipeline.identity import data_digests, data_sets_of
+from rllib_lite.pipeline.identity import data_sets_of
+from rllib_lite.pipeline.sources import source_for
 from rllib_lite.problems.overlap import overlap
 from rllib_lite.problems.table import ProblemTable, TableWriter
 from rllib_lite.storage import Storage
@@ -43,18 +41,16 @@ def prepare_data(
     if kept and is_still_given(storage, config, kept):
         return kept
     data = _import_all(storage, config)
-    if not config.offline:
-        return data
-    if examples := agent_for(config).examples:
-        return data.model_copy(update={"logs": examples.store(storage)})
-    from rllib_lite.offline.importing import import_logs  # Imports torch.
+    if kept:
+        columns = kept.columns
+    logs, read_columns = source_for(config).store_logs(storage, spaces, columns)
+    return data.model_copy(update={"logs": logs, "columns": kept.columns if kept else read_columns})
 
-    spaces = spaces or EnvFactory.of_run(config).spaces()  # Raises what kept the trial from them.
-    rewards = config.algorithm.reads_rewards or config.filter is not None
-    columns = columns_of(config.offline, kept.columns if kept else columns)
-    wanted = Wanted(spaces, config.env.action_mask, rewards)
-    logs = import_logs(storage, config.offline, wanted, columns)
-    return data.model_copy(update={"logs": logs, "columns": kept.columns if kept else columns})
+
+def data_digests(config: Config) -> dict[str, str]:
+    """The digests of the user's data, by the setting that names it."""
+    digests = {key: data_set.digest() for key, data_set in data_sets_of(config).items()}
+    return digests | source_for(config).digests() | agent_for(config).checks.digests()
 
 
 def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:

@@ -12,8 +12,9 @@ from rllib_lite.config.loading import stored_config
 from rllib_lite.config.section import NAME_PATTERN
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.checks.defaults import with_stored_defaults
+from rllib_lite.pipeline.datasets import data_digests
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
-from rllib_lite.pipeline.identity import data_digests, fingerprint, identity_of
+from rllib_lite.pipeline.identity import fingerprint, identity_of
 from rllib_lite.pipeline.origins import has_start_of, is_origin
 from rllib_lite.pipeline.steering import setting_changes
 from rllib_lite.storage import storage_at

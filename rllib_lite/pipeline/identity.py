@@ -9,9 +9,7 @@ from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config import Config
 from rllib_lite.config.defaults import value_at, with_values
 from rllib_lite.config.kinds import operating
-from rllib_lite.offline import logs_of
 from rllib_lite.tables.data_set import DataSet
-from rllib_lite.workers.agents import agent_for
 
 _ANYWHERE = dict.fromkeys(("env.problems", "evaluation.problems", "offline.data"), "a data set")
 _WHERE_AND_HOW_LONG = {"iterations", "name", "version", "cluster", "faults", "loggers"}
@@ -32,13 +30,6 @@ def data_sets_of(config: Config) -> dict[str, DataSet]:
         )
         if section.problems
     }
-
-
-def data_digests(config: Config) -> dict[str, str]:
-    digests = {key: data_set.digest() for key, data_set in data_sets_of(config).items()}
-    if config.offline:
-        digests["offline.data"] = fingerprint([own.digest() for own in logs_of(config.offline)])
-    return digests | agent_for(config).digests()
 
 
 def _with_data(settings: dict[str, Any], data: Mapping[str, str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from functools import partial
 
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
@@ -104,9 +104,9 @@ def open_run(
         last = history.progress()
         workers.resolved = last.resolved if last else {}
         code = fingerprint(dependencies.code_fingerprint(), trial.spaces)
-        run = Run(
-            config, store, workers, loggers, inputs, code, dependencies.whole_fingerprint(storage)
-        )
+        user_files = dependencies.whole_fingerprint(storage)
+        restore_data = partial(prepare_data, storage, config, inputs.both_spaces)
+        run = Run(config, store, workers, loggers, inputs, code, user_files, restore_data)
         if not run.is_over:
             stack.callback(_record_outputs_of_training, run, dependencies)
         stack.callback(workers.release)
@@ -116,15 +116,14 @@ def open_run(
 @contextlib.contextmanager
 def _claiming(storage: Storage, stack: contextlib.ExitStack) -> Iterator[None]:
     """Hold the directory until `stack` closes. A new folder is removed if the run is refused."""
-    # Not in a bucket, where a deletion could reach the run of one who has taken over.
-    is_new = isinstance(storage.root, Path) and not storage.root.exists()
+    is_removable = storage.may_undo_hold()
     stack.enter_context(storage.hold())
     if layout.JOURNAL not in storage.names():
         storage.append(layout.JOURNAL, b"", flush=False)
     try:
         yield
     except InputError:
-        if is_new:
+        if is_removable:
             remove_run(storage, "")
         raise
 

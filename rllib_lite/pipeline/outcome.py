@@ -53,9 +53,9 @@ class Outcome:
         } | {stage: result.seconds for stage, result in self.measured.items()}
 
     @property
-    def tally(self) -> RolloutStatistics:
-        tallies = [collected.tally for collected in self.collected]
-        return RolloutStatistics.total(tallies) if tallies else RolloutStatistics(steps=self.drawn)
+    def statistics(self) -> RolloutStatistics:
+        parts = [collected.statistics for collected in self.collected]
+        return RolloutStatistics.total(parts) if parts else RolloutStatistics(steps=self.drawn)
 
 
 def progress_after(
@@ -63,7 +63,7 @@ def progress_after(
     checkpoint: Checkpoint,
     outcome: Outcome,
     evaluation: Evaluation | None,
-    tally: RolloutStatistics,
+    statistics: RolloutStatistics,
     seconds: float,
     config: Config,
 ) -> Progress:
@@ -72,7 +72,7 @@ def progress_after(
     changes = {
         "checkpoint": checkpoint,
         "batches": tuple(persisted.batch for persisted in outcome.persisted),
-        "env_steps": before.env_steps + tally.steps,
+        "env_steps": before.env_steps + statistics.steps,
         "train_seconds": before.train_seconds + seconds,
         "skips": skips,
         "start": {},
@@ -95,26 +95,26 @@ def metrics_of(
     progress: Progress,
     outcome: Outcome,
     evaluation: Evaluation | None,
-    tally: RolloutStatistics,
+    statistics: RolloutStatistics,
     seconds: float,
     of_agent: Metrics,
 ) -> Metrics:
     """The iteration's line of metrics.jsonl."""
-    episodes = tally.episodes
-    has_played = bool(outcome.collected and tally.steps)
+    episodes = statistics.episodes
+    has_played = bool(outcome.collected and statistics.steps)
     line: Metrics = {
         "iteration": progress.iteration,
         "env_steps": progress.env_steps,
-        "steps": tally.steps,
+        "steps": statistics.steps,
         "episodes": episodes,
-        "episode_return": tally.return_sum / episodes if episodes else None,
-        "episode_return_std": _return_std(tally),
-        "rewarded_share": tally.rewarded_steps / tally.steps if has_played else None,
-        "episode_length": tally.length_sum / episodes if episodes else None,
-        "success_rate": tally.successes / episodes if tally.judged else None,
+        "episode_return": statistics.return_sum / episodes if episodes else None,
+        "episode_return_std": _return_std(statistics),
+        "rewarded_share": statistics.rewarded_steps / statistics.steps if has_played else None,
+        "episode_length": statistics.length_sum / episodes if episodes else None,
+        "success_rate": statistics.successes / episodes if statistics.judged else None,
         **evaluation_metrics(evaluation),
-        **{name: total / count for name, (total, count) in sorted(tally.info.items())},
-        "restarted_episodes": tally.restarted,
+        **{name: total / count for name, (total, count) in sorted(statistics.info.items())},
+        "restarted_episodes": statistics.restarted,
         "rounds": len(outcome.collected),
         "skipped": outcome.selection.why_empty is not None,
         **of_agent,
@@ -131,8 +131,8 @@ def metrics_of(
     return line
 
 
-def _return_std(tally: RolloutStatistics) -> float | None:
-    if not tally.episodes:
+def _return_std(statistics: RolloutStatistics) -> float | None:
+    if not statistics.episodes:
         return None
-    mean = tally.return_sum / tally.episodes
-    return math.sqrt(max(tally.return_squares / tally.episodes - mean**2, 0))
+    mean = statistics.return_sum / statistics.episodes
+    return math.sqrt(max(statistics.return_squares / statistics.episodes - mean**2, 0))

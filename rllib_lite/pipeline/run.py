@@ -11,7 +11,6 @@ from rllib_lite.errors.redaction import redacted
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.clock import Clock
-from rllib_lite.pipeline.datasets import prepare_data
 from rllib_lite.pipeline.evaluation import Scorer
 from rllib_lite.pipeline.identity import identity_of
 from rllib_lite.pipeline.outcome import Outcome, evaluation_metrics, metrics_of, progress_after
@@ -28,6 +27,7 @@ from rllib_lite.storage.records import (
     Notices,
     Progress,
     Resolved,
+    RunData,
     RunInputs,
     Summary,
     Trained,
@@ -61,8 +61,13 @@ class Run:
         inputs: RunInputs,
         code: str,
         user_files: str,
+        restore_data: Callable[[RunData], RunData],
     ) -> None:
-        """`code` is a digest of the user's code as it is now. `user_files` adds their files."""
+        """`code` is a digest of the user's code as it is now. `user_files` adds their files.
+
+        `restore_data` copies the user's data into the run again, if the copy is damaged.
+        """
+        self._restore_data = restore_data
         self.user_files = user_files
         self.config, self.store, self.storage = config, store, store.storage
         self.requested, self._code = config, code
@@ -96,8 +101,7 @@ class Run:
 
     def path(self, file: File) -> Path:
         """A local path of a stage's file. For a run in a bucket, open it soon: it is a copy."""
-        where = self.storage.root / file.path
-        return where if isinstance(where, Path) else self.storage.fetch(file)
+        return self.storage.local_path(file)
 
     @property
     def iteration(self) -> int:
@@ -164,15 +168,19 @@ class Run:
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
         """Make an iteration count."""
-        before, trained, tally = self.progress, outcome.trained, outcome.tally
+        before, trained, statistics = self.progress, outcome.trained, outcome.statistics
         checkpoint = self.next_checkpoint(outcome.collected, trained)
         seconds = self.clock.lap()
-        after = progress_after(before, checkpoint, outcome, evaluation, tally, seconds, self.config)
-        after = self.agent.review(before, after, tally, trained)
+        after = progress_after(
+            before, checkpoint, outcome, evaluation, statistics, seconds, self.config
+        )
+        monitor = self.agent.monitor.review(before.monitor, statistics, trained)
         of_collectors = outcome.collected[-1].resolved if outcome.collected else {}
         resolved = self._resolve(of_collectors | trained.resolved)
-        after = after.model_copy(update={"resolved": resolved})
-        metrics = metrics_of(after, outcome, evaluation, tally, seconds, self.agent.metrics(tally))
+        after = after.model_copy(update={"monitor": monitor, "resolved": resolved})
+        metrics = metrics_of(
+            after, outcome, evaluation, statistics, seconds, self.agent.monitor.metrics(statistics)
+        )
         metrics |= before.start
         self.store.commit(after, metrics)
         self._loggers.log(metrics)
@@ -183,7 +191,7 @@ class Run:
             self._say_of(evaluation)
         if evaluation and (why := why_unscored(evaluation, self.config.evaluation)):
             self.say({"unscored": why})
-        if tally.restarted:
+        if statistics.restarted:
             env = self.config.env
             wrapped = f", in the wrappers {', '.join(own.id for own in env.wrappers)},"
             self.say({"restarted": _RESTARTED.format(env.id + wrapped * bool(env.wrappers))})
@@ -258,9 +266,7 @@ class Run:
             self.workers.collectors.wait_for_early()
             self.workers.collectors.forget_early()
             if any(map(self.storage.damage, self.data.files)):
-                self.data = prepare_data(
-                    self.storage, self.config, self.inputs.both_spaces, self.data
-                )
+                self.data = self._restore_data(self.data)
                 self.scorer.problems = self.data.evaluation
             self.store.recover()
             self.slow_down()

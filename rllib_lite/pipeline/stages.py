@@ -105,13 +105,15 @@ def collect(
     def make() -> Collected:
         parts = collectors.all(Collection(checkpoint, round, problems))
         notices = {subject: text for part in parts for subject, text in part.notices.items()}
-        agent.check(tally := RolloutStatistics.total([part.tally for part in parts]), notices)
+        agent.monitor.check(
+            statistics := RolloutStatistics.total([part.statistics for part in parts]), notices
+        )
         return Collected(
             iteration=iteration,
             round=round,
             parts=tuple(part.rows for part in parts),
             open_episodes=tuple(part.open_episodes for part in parts if part.open_episodes),
-            tally=tally,
+            statistics=statistics,
             notices=notices,
             resolved={"collector threads": parts[0].threads},
             work_seconds=max(part.seconds for part in parts),

@@ -3,6 +3,7 @@
 import io
 from typing import Any
 
+from rllib_lite.pipeline.sources import source_for
 from rllib_lite.reports.verdicts import NAMES, REFERENCE_LINES, short_number
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Verdict
@@ -20,8 +21,8 @@ def draw_curve(history: History) -> bytes:
         points = history.points(name)
         return [x for x, _ in points], [y for _, y in points]
 
-    # The filter of an offline run chooses once.
-    heights = [3, 1] if config.filter and not config.offline else [3]
+    source = source_for(config)
+    heights = [3, 1] if config.filter and source.filters_every_iteration else [3]
     figure = Figure((7, 1 + sum(heights)), dpi=120, layout="constrained")
     top, *below = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[
         :, 0
@@ -29,7 +30,7 @@ def draw_curve(history: History) -> bytes:
     if not config.can_evaluate:
         top.plot(*series("loss"), color="C0", label="training")
         top.plot(*series("held_out_loss"), color="C1", label="held out")
-    elif not config.offline:
+    elif series("episode_return")[0]:
         top.plot(*series("episode_return"), color="C0", label="training")
     if series("eval_return")[0]:
         top.plot(*series("eval_return"), "o", color="C1", markersize=4, label="evaluation")
@@ -50,7 +51,7 @@ def draw_curve(history: History) -> bytes:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.92), ncols=2, frameon=False)
     for axes in (top, *below):
         axes.spines[["top", "right"]].set_visible(False)
-    (top, *below)[-1].set_xlabel("logged steps drawn" if config.offline else "environment steps")
+    (top, *below)[-1].set_xlabel(source.steps_name)
     top.xaxis.set_major_formatter(EngFormatter(sep=""))
     picture = io.BytesIO()
     figure.savefig(picture, format="png")

@@ -17,8 +17,6 @@ Content = bytes | Callable[[Path], object]
 class Storage(Protocol):
     """Names are relative to the run directory. Workers get a pickled copy of this object."""
 
-    is_remote: bool
-    """Whether each call takes a request."""
     how_to_share: str
     """What lets a node use it."""
 
@@ -41,6 +39,9 @@ class Storage(Protocol):
 
     def fetch(self, file: File) -> Path:
         """A local path with the contents of `file`. Raises `DamagedFileError` on other contents."""
+
+    def local_path(self, file: File) -> Path:
+        """Like `fetch`, but a file that is already on this machine is not checked."""
 
     def read(self, file: File) -> bytes:
         """The contents of `file`. Raises `DamagedFileError` on other contents."""
@@ -76,6 +77,17 @@ class Storage(Protocol):
 
     def lines(self, name: str) -> Iterator[bytes]:
         """The lines of `name`, or none if it does not exist."""
+
+    def check_writable(self) -> None:
+        """Refuse a place where no run can be kept, as far as that is known without writing."""
+
+    def may_undo_hold(self) -> bool:
+        """Whether `hold` is going to make a new folder, which is safe to remove again."""
+
+    def housekeep(
+        self, work: Callable[[], None], defer: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """Do `work` on files now if that is quick, or else hand it to `defer`."""
 
     def hold(self) -> AbstractContextManager[None]:
         """Own the run directory, making it if need be. Raises `BusyError` if another does."""

@@ -19,7 +19,6 @@ from rllib_lite.storage.records import File
 
 
 class LocalStorage:
-    is_remote = False
     how_to_share = "put the run directory in a bucket, or where every node mounts it at that path"
 
     def __init__(self, root: Path) -> None:
@@ -109,6 +108,9 @@ class LocalStorage:
             raise DamagedFileError(damage)
         return self.root / file.path
 
+    def local_path(self, file: File) -> Path:
+        return self.root / file.path
+
     def read(self, file: File) -> bytes:
         with contextlib.suppress(OSError):
             data = (self.root / file.path).read_bytes()
@@ -173,6 +175,22 @@ class LocalStorage:
         if (path := self.root / name).is_file():
             with path.open("rb") as file:
                 yield from file
+
+    def check_writable(self) -> None:
+        nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(
+                f"cannot use {self.root}: {nearest} is no folder that can be written to; "
+                "give another"
+            )
+
+    def may_undo_hold(self) -> bool:
+        return not self.root.exists()
+
+    def housekeep(
+        self, work: Callable[[], None], defer: Callable[[Callable[[], None]], None]
+    ) -> None:
+        work()
 
     def hold(self) -> AbstractContextManager[None]:
         return hold_lock(self.root)

@@ -14,6 +14,8 @@ Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
 Metrics = dict[str, int | float | bool | None]
 Notices = dict[str, str]
 """Warnings by their subject. A process gives only the first on each."""
+MonitorState = dict[str, Any]
+"""What an agent's `Monitor` carries from one iteration to the next, as JSON."""
 Resolved = dict[str, int | str]
 """What the config leaves open, and yet decides how a result rounds: threads, device and so on."""
 
@@ -180,9 +182,6 @@ class RolloutStatistics(Record):
     length_sum: int = 0
     rewarded_steps: int = 0
     """Steps whose reward is not zero."""
-    continuous_entries: int = 0
-    """Entries of Box actions."""
-    entries_at_bounds: int = 0
     judged: int = 0
     """Episodes of which it is known whether they succeeded."""
     successes: float = 0
@@ -190,34 +189,25 @@ class RolloutStatistics(Record):
     """For each `info.NAME`, its sum and the number of episodes that had it."""
     restarted: int = 0
     """Open episodes that could not be restored and were replaced by fresh ones."""
-    excluded: int = 0
-    """Episodes left out for an invalid reward. This and the rest are of language models."""
-    failed: int = 0
-    """Episodes whose reward function or environment failed, whether left out or not."""
-    failed_problems: int = 0
-    """How many different problems those had."""
-    unanswered: int = 0
-    """Episodes left out because not even one turn fitted the context."""
-    unreadable: int = 0
-    answer_tokens: int = 0
-    overflows: int = 0
-    groups: int = 0
-    spread_sum: float = 0
-    variance_sum: float = 0
-    variance_squares: float = 0
-    cut_answers: int = 0
-    """Episodes with an answer that `language.max_new_tokens` ended."""
+    counts: dict[str, int | float] = {}
+    """Sums that only this kind of agent has, by name. Its `Monitor` makes and reads them."""
 
     @classmethod
-    def total(cls, tallies: Sequence[Self]) -> Self:
-        if len(tallies) == 1:
-            return tallies[0]
+    def total(cls, parts: Sequence[Self]) -> Self:
+        """The sums over several batches, such as those of all collectors."""
+        if len(parts) == 1:
+            return parts[0]
         info: dict[str, tuple[float, int]] = {}
-        for name, (total, count) in (item for tally in tallies for item in tally.info.items()):
-            before = info.get(name, (0, 0))
-            info[name] = before[0] + total, before[1] + count
-        names = cls.model_fields.keys() - {"info"}
-        return cls(info=info, **{name: sum(getattr(t, name) for t in tallies) for name in names})
+        counts: dict[str, float] = {}
+        for part in parts:
+            for name, (total, episodes) in part.info.items():
+                total_before, episodes_before = info.get(name, (0, 0))
+                info[name] = (total_before + total, episodes_before + episodes)
+            for name, count in part.counts.items():
+                counts[name] = counts.get(name, 0) + count
+        names = cls.model_fields.keys() - {"info", "counts"}
+        sums = {name: sum(getattr(part, name) for part in parts) for name in names}
+        return cls(info=info, counts=counts, **sums)
 
 
 class Part(NamedTuple):
@@ -225,7 +215,7 @@ class Part(NamedTuple):
 
     rows: File
     open_episodes: File | None
-    tally: RolloutStatistics
+    statistics: RolloutStatistics
     seconds: float
     """The time that it played for."""
     notices: Notices
@@ -262,7 +252,7 @@ class Collected(Result):
     parts: tuple[File, ...]
     """Each collector's rows, in scratch files."""
     open_episodes: tuple[File, ...]
-    tally: RolloutStatistics
+    statistics: RolloutStatistics
 
     @property
     def files(self) -> tuple[File, ...]:
@@ -405,10 +395,7 @@ class Progress(Record):
     skips: int = 0
     """Iterations in a row, up to this one, in which no group was kept."""
     stop_reason: str | None = None
-    spreads: tuple[float, ...] = ()
-    """A language model's highest in-group spread of returns so far, and then the latest few."""
-    failing_iterations: int = 0
-    """Iterations in a row, up to this one, in which nearly every episode failed."""
+    monitor: MonitorState = {}
     eval_return: float | None = None
     eval_success: float | None = None
     yardstick: Yardstick | None = None

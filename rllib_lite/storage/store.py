@@ -175,10 +175,7 @@ class RunStore:
         }
         if metrics:  # A copy for people and their tools, which `recover` rebuilds.
             self.storage.append(layout.METRICS, line_of(metrics), flush=False)
-        if self.storage.is_remote:  # It takes a dozen requests.
-            self._journal.afterwards(lambda: self._prune(progress))
-        else:
-            self._prune(progress)
+        self.storage.housekeep(lambda: self._prune(progress), self._journal.afterwards)
 
     def set_status(self, status: Status, **facts: object) -> None:
         self.status = self._append("status", (), status=status, **facts)

@@ -42,7 +42,7 @@ class CollectorRole:
         )
         self._factory, self._agent = self._only or factory, agent_for(self._config)
         self._judging = factory.for_evaluation
-        self._agent.warm_up(learns=False)
+        self._agent.policies.warm_up(learns=False)
         is_large = self._agent.is_large
         self.threads = threads_of(assignment, "collector", world_size) if is_large else 1
         self._device = device_of(assignment) if is_large else "cpu"
@@ -65,7 +65,7 @@ class CollectorRole:
             started = time.perf_counter()
             played = self._play(collector, checkpoint, round)
             seconds = time.perf_counter() - started
-            batch, unscored = _scored(played)
+            batch = _scored(played)
             batches = {part_name(iteration, round, self._rank): batch}
             left_open = collector.save()
             if left_open is not None:
@@ -74,18 +74,18 @@ class CollectorRole:
                 lambda name: self._stored(name, batches[name]), batches
             )
             self._open_episodes = rest[0] if rest else None
-        tally = _tally(batch, restarted=restarted, **unscored, **self._agent.tally(policy, batch))
-        notices = self._agent.notices(policy, played)
+        statistics = _statistics_of(batch, restarted, self._agent.monitor.counts(policy, played))
+        notices = self._agent.monitor.notices(policy, played)
         if played.rows.get(("info", KEYS_LEFT_OUT), None) is not None:
             notices["info keys"] = KEYS_LEFT_OUT_NOTICE
-        return Part(part, self._open_episodes, tally, seconds, notices, self.threads)
+        return Part(part, self._open_episodes, statistics, seconds, notices, self.threads)
 
     def collect_again(self, checkpoint: Checkpoint, round: int, problems: File | None) -> File:
         """Play this rank's part of an earlier batch, and write no file of any checkpoint."""
         policy = self._load(checkpoint.weights)
         with self._closing_on_failure(), taking_turns(self._device, policy):
             collector, _ = self._collector_at(checkpoint, policy, problems)
-            batch, _ = _scored(self._play(collector, checkpoint, round))
+            batch = _scored(self._play(collector, checkpoint, round))
             self._close_collector()  # Its open episodes now equal no file.
         return self._stored(part_name(checkpoint.next_iteration, round, self._rank), batch)
 
@@ -100,7 +100,7 @@ class CollectorRole:
         if self._only and self._judging:
             self._close_evaluator()
         table = self._table(problems)
-        self._collector = self._agent.collector(policy, self._factory, self._rank, table)
+        self._collector = self._agent.policies.collector(policy, self._factory, self._rank, table)
         open_episodes = Batch.read(self._storage.fetch(saved)) if saved else None
         return self._collector, self._collector.restore(open_episodes)
 
@@ -141,7 +141,9 @@ class CollectorRole:
                 self._close_evaluator()
                 limit = config.evaluation.max_episode_steps
                 factory = self._judging or self._factory
-                self._evaluator = self._agent.player(policy, factory, slots, limit, stand_in)
+                self._evaluator = self._agent.policies.player(
+                    policy, factory, slots, limit, stand_in
+                )
                 self._evaluator_is_for = (slots, stand_in)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
                 greedy = config.evaluation.deterministic and samples == 1 and not stand_in
@@ -195,32 +197,19 @@ class CollectorRole:
             self._close_collector()
             self._close_evaluator()
             self._policy = None  # A device may have no room for two.
-            self._policy = self._agent.playing_policy(state, self._device)
+            self._policy = self._agent.policies.playing_policy(state, self._device)
             self._spec = state.spec
         self._weights = weights
         return self._policy
 
 
-def _scored(batch: Batch) -> tuple[Batch, dict[str, int]]:
-    """`batch` less the episodes whose return is NaN, and the counts of what went wrong in it."""
-    rows = batch.rows
-    counts = {}
-    if "error" in batch.text:
-        has_failed = batch.text["error"].astype(bool)
-        problems = batch.text["problem_id"][has_failed]
-        seeds = rows["seed"].numpy()[has_failed]
-        named = {problem or seed for problem, seed in zip(problems, seeds, strict=True)}
-        counts = {"failed": int(has_failed.sum()), "failed_problems": len(named)}
-    unscored = rows["episode_return"].isnan()
-    if not unscored.any():
-        return batch, counts
-    answered = rows["episode_length"] > 0
-    counts["excluded"] = len(rows["episode_id"][unscored & answered].unique())
-    counts["unanswered"] = len(rows["episode_id"][unscored & ~answered].unique())
-    return batch[~unscored], counts
+def _scored(batch: Batch) -> Batch:
+    """`batch` less the episodes whose return is NaN."""
+    is_unscored = batch.rows["episode_return"].isnan()
+    return batch[~is_unscored] if is_unscored.any() else batch
 
 
-def _tally(batch: Batch, **more: float) -> RolloutStatistics:
+def _statistics_of(batch: Batch, restarted: int, counts: dict[str, float]) -> RolloutStatistics:
     episodes = finished_episodes(batch)
     judged = episodes["success"][~np.isnan(episodes["success"])]
     return RolloutStatistics(
@@ -237,5 +226,6 @@ def _tally(batch: Batch, **more: float) -> RolloutStatistics:
             for name, values in info_columns(episodes).items()
             if len(own := values[np.isfinite(values)])
         },
-        **more,
+        restarted=restarted,
+        counts=counts,
     )

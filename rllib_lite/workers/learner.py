@@ -44,7 +44,7 @@ class LearnerRole:
     def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
         self.config, self.storage = assignment.config, assignment.storage
         self.agent = agent_for(self.config)
-        self.agent.warm_up(learns=True)
+        self.agent.policies.warm_up(learns=True)
         self.threads = threads_of(assignment, "learner", world_size)
         self._factory, self._device = assignment.factory, torch.device(device_of(assignment))
         self._peers = meet_peers(
@@ -62,7 +62,9 @@ class LearnerRole:
     def initialize(self, inputs: RunInputs) -> Trained:
         seed = derive_seed(self.config.seed, "weights")
         weights = read_weights(self.storage, inputs.start) if inputs.start else None
-        policy = self.agent.new_policy(self._factory, seed, weights, inputs, self._device.type)
+        policy = self.agent.policies.new_policy(
+            self._factory, seed, weights, inputs, self._device.type
+        )
         self._trainer = self._trainer_of(policy)
         notices = device_notices(self.config, self._device, policy)
         return self.save(state_names(0), 0, {}).model_copy(update={"notices": notices})
@@ -108,7 +110,7 @@ class LearnerRole:
             policy = (
                 trainer.learner.policy
                 if trainer
-                else self.agent.stored_policy(stored, self._device.type)
+                else self.agent.policies.stored_policy(stored, self._device.type)
             )
             self._trainer = trainer = self._trainer_of(policy)
             trainer.load(stored.tensors)
@@ -116,7 +118,7 @@ class LearnerRole:
 
     def save(self, names: tuple[str, str], iteration: int, metrics: Metrics) -> Trained:
         assert self._trainer is not None
-        state = State(self._trainer.state(), self.agent.spec(self._trainer.learner.policy))
+        state = State(self._trainer.state(), self.agent.policies.spec(self._trainer.learner.policy))
         self._state = write_state(self.storage, names, state, iteration)
         digest = weights_digest(state.weights)
         resolved = self._hardware | {
@@ -142,7 +144,7 @@ class LearnerRole:
 
     def _trainer_of(self, policy: nn.Module) -> Trainer:
         """It gets a new feed, since what the last one holds goes with that trainer's state."""
-        backend = self.agent.backend(policy.to(self._device), self._device)
+        backend = self.agent.policies.backend(policy.to(self._device), self._device)
         trainer = Trainer(self.config, policy, backend, self._device, self._peers)
         self._feed = feed_for(self.config, self.storage, trainer.learner)
         return trainer

@@ -65,6 +65,6 @@ def test_a_changed_built_in_network_keeps_its_weights_and_its_layers():
 )
 def test_a_dry_run_says_which_path_runs_and_why(tmp_path, setting, acting, updates):
     plan = dry_run(config_for("CartPole-v1", "learner.device=cpu", setting), tmp_path, None)
-    text = plan_text("steps", plan)
+    text = plan_text(plan)
     assert f"For acting it uses {acting}" in text
     assert f"For updates it uses {updates}" in text

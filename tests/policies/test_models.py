@@ -62,7 +62,9 @@ def test_an_image_goes_through_the_cnn_whatever_axes_lead(shape):
 def test_a_cnn_learns_where_the_square_is():
     settings = ("rollout.envs=64", "rollout.steps=2", "algorithm.minibatch_size=64")
     config = config_for("toy_envs:Spot", *settings)
-    config = with_defaults(config, agent_for(config).defaults(Traits(Spot().observation_space)))
+    config = with_defaults(
+        config, agent_for(config).checks.defaults(Traits(Spot().observation_space))
+    )
     collector = collector_for(config)
     learner, env = trainer_for(config, policy := collector.player.policy), Spot()
 

@@ -71,7 +71,7 @@ def collector_for(config, rank=0, factory=None):
     """A collector at the start of a run. Its policy is `collector.player.policy`."""
     factory = factory or EnvFactory.find(config.env)
     policy = Policy.for_run(config, factory.spaces())
-    collector = agent_for(config).collector(policy, factory, rank, None)
+    collector = agent_for(config).policies.collector(policy, factory, rank, None)
     collector.restore(None)
     return collector
 
@@ -80,6 +80,8 @@ def trainer_for(config, policy, device="cpu", peers=None, backend=None):
     """`backend` is a class to use in place of the fastest."""
     policy, device = policy.to(device), torch.device(device)
     chosen = (
-        backend(policy, config, device) if backend else agent_for(config).backend(policy, device)
+        backend(policy, config, device)
+        if backend
+        else agent_for(config).policies.backend(policy, device)
     )
     return Trainer(config, policy, chosen, device, peers or Peers())

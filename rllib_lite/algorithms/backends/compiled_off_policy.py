@@ -52,7 +52,7 @@ class CompiledOffPolicyBackend(AutogradBackend):
 class CompiledSAC(SAC):
     """SAC, with `kernels/sac.py` in place of `SAC._step`."""
 
-    def __init__(self, settings: SACSettings, learner: Learner) -> None:
+    def __init__(self, settings: SACSettings, learner: Learner[Policy]) -> None:
         from rllib_lite.kernels import sac  # Loading a kernel takes time, so only ours is.
 
         super().__init__(settings, learner)
@@ -99,7 +99,7 @@ class CompiledSAC(SAC):
 class CompiledDQN(DQN):
     """DQN, with `kernels/dqn.py` in place of `DQN._step` and `DQN._copy_if_due`."""
 
-    def __init__(self, settings: DQNSettings, learner: Learner) -> None:
+    def __init__(self, settings: DQNSettings, learner: Learner[Policy]) -> None:
         from rllib_lite.kernels import dqn  # Loading a kernel takes time, so only ours is.
 
         super().__init__(settings, learner)
@@ -118,7 +118,7 @@ class CompiledDQN(DQN):
     def _kernel_for(self, drawn: Drawn, steps: Transitions, rate: float) -> _Kernel:
         from rllib_lite.kernels import dqn
 
-        if self.learner.control.is_masked:
+        if self.learner.policy.is_masked:
             next_masks = steps.next_obs[-1].numpy()
         else:
             next_masks = np.zeros((1, 0), bool)
@@ -143,13 +143,13 @@ class _Runner:
 
     def __init__(
         self,
-        learner: Learner,
+        learner: Learner[Policy],
         minibatch_size: int,
         terms: Sequence[str],
         optimizers: Sequence[FlatAdam],
         new_scratch: Callable[[], object],
     ) -> None:
-        self._policy = learner.control
+        self._policy = learner.policy
         self._minibatch_size = minibatch_size
         self._terms = terms
         self._optimizers = optimizers

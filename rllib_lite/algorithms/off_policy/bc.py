@@ -8,12 +8,13 @@ from rllib_lite.algorithms.off_policy.networks import Network
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.config.sections.algorithms import BCSettings, OfflineSettings
+from rllib_lite.policies.policy import Policy
 
 
 class BC:
     Settings: type[OfflineSettings] = BCSettings
 
-    def __init__(self, settings: OfflineSettings, learner: Learner) -> None:
+    def __init__(self, settings: OfflineSettings, learner: Learner[Policy]) -> None:
         self.settings, self.learner = settings, learner
         self.actor = Network.of_policy(learner)
 
@@ -28,7 +29,7 @@ class BC:
 
     def _surprise(self, steps: Transitions) -> Tensor:
         """The negative log-probability of each logged action."""
-        policy = self.learner.control
+        policy = self.learner.policy
         outputs = policy.masked(self.actor(steps.obs), steps.obs)
         return -policy.distribution.assess(outputs, steps.action)[0]
 

@@ -12,12 +12,13 @@ from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
 from rllib_lite.config.sections.algorithms import DQNSettings
+from rllib_lite.policies.policy import Policy
 
 
 class DQN:
     Settings = DQNSettings
 
-    def __init__(self, settings: DQNSettings, learner: Learner) -> None:
+    def __init__(self, settings: DQNSettings, learner: Learner[Policy]) -> None:
         self.settings, self.learner = settings, learner
         self.values = Network.of_policy(learner)
         self.target = self.values.target()
@@ -30,7 +31,7 @@ class DQN:
             experience, transform = experience.with_scaled_rewards(self.rewards, settings.gamma)
         rate = settings.scheduled_values(iteration, self.learner.iterations)["learning_rate"]
         left = max(1 - experience.steps / settings.epsilon_steps, 0)
-        share = self.learner.control.distribution.get_buffer("random_share")
+        share = self.learner.policy.distribution.get_buffer("random_share")
         # It is 1 in a new policy, and 0 in one that has its weights from another run.
         falling = min(settings.epsilon + left * (1 - settings.epsilon), float(share))
         share.fill_(epsilon := max(falling, settings.epsilon))
@@ -45,7 +46,7 @@ class DQN:
         # On a CPU, kernels/dqn.py replaces this method, but never that of a subclass. Change both.
         # test_the_kernel_makes_the_plain_updates, in tests/algorithms, holds them equal.
         with torch.no_grad():  # The policy chooses the next action, and the target values it.
-            choices = self.learner.control.masked(self.values(steps.next_obs), steps.next_obs)
+            choices = self.learner.policy.masked(self.values(steps.next_obs), steps.next_obs)
             next_value = self.target(steps.next_obs).gather(1, choices.argmax(1, keepdim=True))
             target = torch.addcmul(steps.reward, steps.discount, next_value[:, 0])
         value = (self.values(steps.obs) * steps.units).sum(1)

@@ -16,6 +16,7 @@ from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.updates import repeat
 from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
 from rllib_lite.config.sections.algorithms import IQLSettings
+from rllib_lite.policies.policy import Policy
 
 _MOST_WEIGHT = 100
 
@@ -24,7 +25,7 @@ class IQL(BC):
     Settings = IQLSettings
     settings: IQLSettings
 
-    def __init__(self, settings: IQLSettings, learner: Learner) -> None:
+    def __init__(self, settings: IQLSettings, learner: Learner[Policy]) -> None:
         super().__init__(settings, learner)
         self.critics = Network.critics(learner, settings.critic_hidden)
         self.targets = self.critics.target()

@@ -36,9 +36,11 @@ class Network:
     On the fast path of a built-in algorithm, its dense layers are computed by the kernels.
     """
 
-    def __init__(self, learner: Learner, module: Any, make: Callable[[], nn.Module]) -> None:
+    def __init__(
+        self, learner: Learner[Policy], module: Any, make: Callable[[], nn.Module]
+    ) -> None:
         self._learner, self._module, self._make = learner, module, make
-        self._policy, self._is_target = learner.control, False
+        self._policy, self._is_target = learner.policy, False
         self._is_critic = isinstance(module, _Critics)
         self._model = model = module if self._is_critic else module.model
         is_ours = self._is_critic or not module.config.id
@@ -54,17 +56,22 @@ class Network:
         )
 
     @classmethod
-    def of_policy(cls, learner: Learner) -> Network:
+    def of_policy(cls, learner: Learner[Policy]) -> Network:
         """From observations to the policy's outputs, [n, size], with no action ruled out."""
-        policy = learner.control
+        policy = learner.policy
         return cls(learner, policy, partial(Policy.from_spec, policy.spec()))
 
     @classmethod
     def critics(
-        cls, learner: Learner, hidden: Sequence[int], count: int = 2, *, of_actions: bool = True
+        cls,
+        learner: Learner[Policy],
+        hidden: Sequence[int],
+        count: int = 2,
+        *,
+        of_actions: bool = True,
     ) -> Network:
         """From observations, and actions in units, to a value by each critic, [count, n]."""
-        make = partial(_Critics, learner.control, hidden, count, of_actions)
+        make = partial(_Critics, learner.policy, hidden, count, of_actions)
         return cls(learner, make(), make)
 
     def target(self) -> Network:

@@ -14,12 +14,13 @@ from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import RewardStatistics, RewardTransform
 from rllib_lite.config.sections.algorithms import SACSettings
 from rllib_lite.policies.exploring import Squashed
+from rllib_lite.policies.policy import Policy
 
 
 class SAC:
     Settings = SACSettings
 
-    def __init__(self, settings: SACSettings, learner: Learner) -> None:
+    def __init__(self, settings: SACSettings, learner: Learner[Policy]) -> None:
         self.settings, self.learner = settings, learner
         self.actor = Network.of_policy(learner)
         self.critics = Network.critics(learner, settings.critic_hidden)
@@ -80,4 +81,4 @@ class SAC:
 
     @property
     def _distribution(self) -> Squashed:
-        return cast(Squashed, self.learner.control.distribution)
+        return cast(Squashed, self.learner.policy.distribution)

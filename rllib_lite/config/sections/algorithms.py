@@ -69,7 +69,12 @@ class AlgorithmSettings(Section):
     """Defaults of `iterations` and of other sections, in place of those that suit PPO."""
     suits_language: ClassVar[Mapping[str, Any]] = {}
     """The same with a language model."""
+    reads: ClassVar[Literal["latest batch", "replay buffer", "offline data"]] = "latest batch"
+    """Where an update's data comes from."""
     reads_rewards: ClassVar[bool] = True
+    draws_single_steps: ClassVar[bool] = False
+    """Whether minibatches are drawn from stored steps with replacement. Then they may be larger
+    than a batch, and the model cannot be recurrent."""
 
     type: str = "ppo"
     """ppo, sac, dqn, bc, iql, or your own as module:Class. It decides this section's other keys."""
@@ -84,6 +89,16 @@ class AlgorithmSettings(Section):
     @property
     def needs_whole_episodes(self) -> bool:
         """Whether a language model's loss must see all tokens of an episode at once."""
+        return False
+
+    @property
+    def steps_before_updates(self) -> int:
+        """How many steps a run collects before its first update."""
+        return 0
+
+    @property
+    def centres_critic_returns(self) -> bool:
+        """Whether a language model's critic learns returns less their mean over the batch."""
         return False
 
     @property
@@ -187,6 +202,10 @@ class PPOSettings(AlgorithmSettings):
         return self.ratio == "sequence"
 
     @property
+    def centres_critic_returns(self) -> bool:
+        return self.center_rewards and self.has_critic
+
+    @property
     def steps_per_update(self) -> int:
         return self.minibatch_size
 
@@ -217,6 +236,8 @@ class PPOSettings(AlgorithmSettings):
 class SamplingSettings(AlgorithmSettings):
     """What all algorithms share that draw their minibatches from stored steps."""
 
+    draws_single_steps = True
+
     minibatch_size: Steering[int] = Field(256, ge=1, le=2**16)
     """Steps in one update, or a language model's conversations."""
     learning_rate: Steering[float] = Field(3e-4, gt=0)
@@ -234,6 +255,7 @@ class SamplingSettings(AlgorithmSettings):
 class ReplaySettings(SamplingSettings):
     """Extend this for an algorithm that learns from a window over the run's own rollouts."""
 
+    reads = "replay buffer"
     suits = {"model": _WIDE_NETWORK, "rollout": {"envs": 1, "steps": 64}}  # noqa: RUF012
 
     replay_steps: int = Field(1_000_000, ge=1, le=2**30)
@@ -244,6 +266,10 @@ class ReplaySettings(SamplingSettings):
     """Updates for each step that is collected."""
     gamma: float = Field(0.99, ge=0, le=1)
     """Discount."""
+
+    @property
+    def steps_before_updates(self) -> int:
+        return self.learning_starts
 
     def batches_read(self, steps: int) -> int:
         return math.ceil(self.replay_steps / steps)
@@ -321,6 +347,7 @@ class DQNSettings(ReplaySettings):
 class OfflineSettings(SamplingSettings):
     """Extend this for an algorithm that learns from `offline.data`."""
 
+    reads = "offline data"
     suits = {"model": _WIDE_NETWORK}  # noqa: RUF012
 
     updates: Steering[int] = Field(250, ge=1, le=10_000_000)

@@ -11,7 +11,9 @@ PROMPT_TOKENS = 256
 """Assumed for each turn, unless `language.max_context` allows less."""
 
 
-def estimate(config: Config, language: LanguageConfig, device: str) -> dict[str, int]:
+def estimate(
+    config: Config, language: LanguageConfig, device: str, collector_has_model: bool
+) -> dict[str, int]:
     """Bytes, by what takes them."""
     settings = loading.load_settings(language.model)
     with torch.device("meta"):
@@ -38,7 +40,7 @@ def estimate(config: Config, language: LanguageConfig, device: str) -> dict[str,
         "gradients and optimiser": trained * 12,
         "activations and logits": tokens * (kept + facts.vocab_size * 16),
     }
-    if language.is_served:
+    if not collector_has_model:
         return parts
     heads = getattr(facts, "num_attention_heads", 1)
     head = getattr(facts, "head_dim", None) or width // heads

@@ -1,8 +1,6 @@
 """Whether a request suits the directory that it names, and what the user should know of that."""
 
 import logging
-import os
-from pathlib import Path
 
 from rllib_lite.base.spaces import space_from_json
 from rllib_lite.config import Config
@@ -28,12 +26,7 @@ _log = logging.getLogger(__name__)
 def checked_history(storage: Storage) -> History:
     """The journal in a folder. Refuses a folder that a run cannot be kept in, or would harm."""
     root = storage.root
-    if isinstance(root, Path):
-        nearest = next(path for path in (root, *root.parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(
-                f"cannot use {root}: {nearest} is no folder that can be written to; give another"
-            )
+    storage.check_writable()
     check_lock_file(storage)
     if storage.is_held():  # A live run writes on while it is read, and its lock will refuse us.
         return History(storage)
@@ -73,7 +66,9 @@ def admit(
     if not history.has_begun:
         if origin:
             storage, state = weights_at(origin)
-            agent_for(config).check_start(read_policy_spec(storage.fetch(state)), trial.traits)
+            agent_for(config).checks.check_start(
+                read_policy_spec(storage.fetch(state)), trial.traits
+            )
         return
     _refuse_other_settings(history, config)
     _refuse_other_spaces(history, trial)

@@ -48,16 +48,16 @@ def settle_and_try_out(
         return config, trial
 
     start = starting_spec(history, origin)
-    inherited = agent_for(asked).settings_of(start) if start else {}
+    inherited = agent_for(asked).checks.settings_of(start) if start else {}
     config = with_defaults(asked, inherited)
-    config = with_defaults(config, agent_for(config).defaults(Traits()) | inherited)
+    config = with_defaults(config, agent_for(config).checks.defaults(Traits()) | inherited)
     trial = try_out(config, columns=start.get("columns") if start else None, strict=strict)
     # Only now is it known what the environment observes.
-    return with_defaults(config, agent_for(config).defaults(trial.traits) | inherited), trial
+    return with_defaults(config, agent_for(config).checks.defaults(trial.traits) | inherited), trial
 
 
 def _say_if_defaults_are_older(asked: Config, config: Config, traits: Traits) -> None:
-    todays = with_defaults(asked, agent_for(asked).defaults(traits))
+    todays = with_defaults(asked, agent_for(asked).checks.defaults(traits))
     changes = differences(config.model_dump(mode="json"), todays.model_dump(mode="json"))
     # env.inner_action_bounds matters to so few runs that naming it would only puzzle.
     keys = [change.key for change in changes if not change.key.startswith("env.")]

@@ -59,20 +59,20 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
             data = prepare_data(kept, config, trial.both_spaces, None, trial.columns)
         try_episode(config, trial.factory, training_table(kept, data), strict=True)
         try_baseline_rule(config, trial.factory, kept, data)
-    rollout, planned = config.rollout, source_for(config).planned_steps
-    steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
-    steps = planned if data.logs else steps
+    source = source_for(config)
+    plan = source.plan()
+    planned = source.planned_steps
     agent = agent_for(config)
     return DryRun(
         config=config.model_dump(mode="json"),
         run_dir=str(run_dir.absolute()),
         problems=problem_counts(config, data),
-        steps_per_iteration=steps,
-        episodes_per_iteration=None if steps else rollout.groups * rollout.group_size,
+        steps_per_iteration=plan.steps,
+        episodes_per_iteration=plan.episodes,
         updates_per_iteration=planned and config.algorithm.count_updates(planned),
-        memory=agent.memory(),
+        memory=agent.checks.memory(),
         paths={
             work: {"method": path.method.value, "reason": path.reason}
-            for work, path in agent.compute_paths(trial.traits).items()
+            for work, path in agent.checks.compute_paths(trial.traits).items()
         },
     )

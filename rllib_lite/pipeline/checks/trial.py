@@ -80,9 +80,9 @@ def try_out(
     factory = source.environment(spaces, columns or {})
     traits = Traits()
     with _TRYING, _sparing(strict):
-        traits = agent_for(config).try_out(factory)
+        traits = agent_for(config).checks.try_out(factory)
         source.check(traits)
-    check_sizes(config, agent_for(config).sizes(traits) | source.sizes(traits))
+    check_sizes(config, agent_for(config).checks.sizes(traits) | source.sizes(traits))
     return Trial(factory, traits, columns)
 
 
@@ -108,7 +108,7 @@ def try_baseline_rule(config: Config, factory: EnvFactory, storage: Storage, dat
         return
     problem = ProblemTable(storage.fetch(data.evaluation.file))[0] if data.evaluation else None
     with _TRYING, contextlib.suppress(EnvError):
-        agent_for(config).try_rule(rule, factory.for_evaluation or factory, problem)
+        agent_for(config).checks.try_rule(rule, factory.for_evaluation or factory, problem)
 
 
 def _sparing(strict: bool) -> contextlib.AbstractContextManager[None]:
@@ -118,7 +118,7 @@ def _sparing(strict: bool) -> contextlib.AbstractContextManager[None]:
 def _repeats(
     config: Config, factory: EnvFactory, problems: ProblemTable | None, strict: bool
 ) -> bool:
-    episodes = agent_for(config).trial_episodes(factory, problems)
+    episodes = agent_for(config).checks.trial_episodes(factory, problems)
     with _TRYING, _sparing(strict), contextlib.closing(episodes):
         first = next(episodes)
         deadline = time.monotonic() + _REPEAT_SECONDS

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rllib_lite.agents.base import Sizes, Traits
 from rllib_lite.base.spaces import Spaces
@@ -11,6 +11,7 @@ from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.stages import StageCaller
+from rllib_lite.storage import Storage
 from rllib_lite.storage.records import Checkpoint, Collected, File, Measured, Persisted, Selection
 
 
@@ -30,17 +31,40 @@ class Produced:
     """Logged steps that count in place of collected ones."""
 
 
+class IterationPlan(NamedTuple):
+    """What one iteration gathers. A count is None if it depends on the episodes' lengths."""
+
+    steps: int | None
+    episodes: int | None
+    text: str
+
+
 class Source(Protocol):
     reread: int
     """How many earlier iterations' batches it reads again, which must be sound."""
     planned_steps: int | None
     """The steps that an iteration trains on, unless that depends on the episodes' lengths."""
+    steps_name: str
+    """What the run's count of steps is called on a chart."""
+    filters_every_iteration: bool
+    """Whether a filter chooses anew in each iteration, and not once for the run."""
 
     def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
         """`known` are the spaces that the run has had so far, if it has begun.
 
         `columns` are those of a table that its policy, or the one that it starts from, takes.
         """
+
+    def digests(self) -> dict[str, str]:
+        """The digests of the user's data that it reads, by the setting that names it."""
+
+    def store_logs(
+        self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
+    ) -> tuple[tuple[File, ...], dict[str, list[str]]]:
+        """Copy any logged data into the run. Returns its files, and the columns that were read."""
+
+    def plan(self) -> IterationPlan:
+        """What one iteration gathers, for `--dry-run`."""
 
     def check(self, traits: Traits) -> None:
         """Refuse an environment or a model that it cannot work with."""

@@ -21,8 +21,9 @@ from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
-from rllib_lite.pipeline.sources.base import Produced, Source
+from rllib_lite.pipeline.sources.base import IterationPlan, Produced, Source
 from rllib_lite.pipeline.stages import StageCaller
+from rllib_lite.storage import Storage
 from rllib_lite.storage.records import File, Imagined, Trained
 from rllib_lite.workers.handles import Handle
 
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 
 
 class Dyna:
+    steps_name = "environment steps"
+    filters_every_iteration = True
+
     def __init__(self, config: Config, dynamics: DynamicsConfig, real: Source) -> None:
         self._config, self._real, self._trains_on = config, real, dynamics.train_policy_on
         self._dynamics = dynamics
@@ -44,6 +48,17 @@ class Dyna:
 
     def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
         return self._real.environment(known, columns)
+
+    def digests(self) -> dict[str, str]:
+        return self._real.digests()
+
+    def store_logs(
+        self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
+    ) -> tuple[tuple[File, ...], dict[str, list[str]]]:
+        return self._real.store_logs(storage, spaces, columns)
+
+    def plan(self) -> IterationPlan:
+        return self._real.plan()
 
     def check(self, traits: Traits) -> None:
         space = traits.observation_space

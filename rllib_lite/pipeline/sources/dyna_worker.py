@@ -20,13 +20,13 @@ class DynaWorker:
 
     def fit(self, iteration: int, state: tuple[File, ...], real: Sequence[File]) -> Trained:
         config, policy = self._config, self._learner.change(state).learner.policy
-        assert config.dynamics and isinstance(policy, Policy) and policy.dynamics_model
+        assert config.dynamics and policy.dynamics_model
         data, seed = self._read(real, policy), derive_seed(config.seed, "fit", iteration)
         metrics = fit(policy.dynamics_model, data, config.dynamics, seed)
         return self._learner.save(fitted_names(iteration), iteration, {**metrics})
 
     def imagine(self, iteration: int, weights: File, real: Sequence[File]) -> Imagined:
-        policy = self._learner.agent.stored_policy(read_weights(self._storage, weights))
+        policy = self._learner.agent.policies.stored_policy(read_weights(self._storage, weights))
         with seeded(derive_seed(self._config.seed, "model in imagination", iteration)):
             batch = imagine(self._config, policy, self._read(real, policy).obs.numpy(), iteration)
         reward = float(batch.steps["reward"].mean())

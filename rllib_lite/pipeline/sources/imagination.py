@@ -9,7 +9,7 @@ from rllib_lite.agents.episodes import Episode
 from rllib_lite.algorithms.backends.choice import choose_path
 from rllib_lite.base.seeds import derive_seed
 from rllib_lite.config import Config
-from rllib_lite.control.player import ControlPlayer
+from rllib_lite.control.playing.player import ControlPlayer
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.slots import StepResults
 from rllib_lite.policies.dynamics import DynamicsModel

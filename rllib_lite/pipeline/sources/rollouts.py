@@ -10,14 +10,18 @@ from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.outcome import Outcome
 from rllib_lite.pipeline.run import Run
-from rllib_lite.pipeline.sources.base import Produced
+from rllib_lite.pipeline.sources.base import IterationPlan, Produced
 from rllib_lite.pipeline.stages import Collection, StageCaller, collect, filter, persist
-from rllib_lite.storage.records import Collected, Persisted, Selection, Trained
+from rllib_lite.storage import Storage
+from rllib_lite.storage.records import Collected, File, Persisted, Selection, Trained
 
 _log = logging.getLogger(__name__)
 
 
 class Rollouts:
+    steps_name = "environment steps"
+    filters_every_iteration = True
+
     def __init__(self, config: Config) -> None:
         rollout, self._config = config.rollout, config
         self.planned_steps = rollout.envs * rollout.steps if rollout.mode == "steps" else None
@@ -26,10 +30,33 @@ class Rollouts:
     def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
         return EnvFactory.of_run(self._config)
 
+    def digests(self) -> dict[str, str]:
+        return {}
+
+    def store_logs(
+        self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
+    ) -> tuple[tuple[File, ...], dict[str, list[str]]]:
+        return (), {}
+
+    def plan(self) -> IterationPlan:
+        rollout = self._config.rollout
+        if self.planned_steps:
+            text = (
+                f"{self.planned_steps:,} steps: {rollout.steps} in each of {rollout.envs} "
+                "environments, however many episodes that makes"
+            )
+            return IterationPlan(self.planned_steps, None, text)
+        episodes = rollout.groups * rollout.group_size
+        text = f"{episodes:,} episodes: {rollout.groups} groups of {rollout.group_size}"
+        rounds = self._config.filter.max_rounds if self._config.filter else 1
+        if rounds > 1:
+            text += f", in each of up to {rounds} rounds"
+        return IterationPlan(None, episodes, text)
+
     def check(self, traits: Traits) -> None:
-        """Whatever the agent can play will do."""
+        """Whatever the agent can play will do, but a run that is too short gets a warning."""
         steps = self._config.iterations * (self.planned_steps or 0)
-        if steps < getattr(self._config.algorithm, "learning_starts", 0):
+        if steps < self._config.algorithm.steps_before_updates:
             _log.warning(
                 "The run ends after %d steps, before algorithm.learning_starts, and so makes no "
                 "update. Raise iterations.",

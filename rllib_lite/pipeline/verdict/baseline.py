@@ -36,7 +36,7 @@ def baseline_code(config: Config) -> Code:
     if not place(name).exists():
         return {}
     storage, weights = weights_at(place(name))
-    named = agent_for(config).code_named_in(read_policy_spec(storage.fetch(weights)))
+    named = agent_for(config).checks.code_named_in(read_policy_spec(storage.fetch(weights)))
     try:
         for import_string in named:
             import_callable(import_string, "its config")
@@ -85,7 +85,7 @@ def check_baseline(config: Config, traits: Traits, kept: Baseline | None = None)
         raise InputError(f"{SETTING} is {name}; name a function in it, as {Path(name).stem}:NAME")
     storage, weights = weights_at(place(name))
     try:
-        agent_for(config).check_rival(read_policy_spec(storage.fetch(weights)), traits)
+        agent_for(config).checks.check_rival(read_policy_spec(storage.fetch(weights)), traits)
     except StartingWeightsError as error:
         raise InputError(
             f"{SETTING} is {name}, whose weights cannot play this run's episodes: {error.reason}"

@@ -41,7 +41,7 @@ def references_for(
     references = {}
     if first_weights:
         references["start"] = Reference(first_weights.digest, first_weights)
-    if agent_for(config).has_stand_ins:
+    if agent_for(config).checks.has_stand_ins:
         references["random"] = Reference("random", stand_in=RandomActions())
     if baseline and baseline.weights:
         references["baseline"] = Reference(baseline.digest, baseline.weights)
@@ -67,7 +67,7 @@ class Judge:
             comparable({"env": env}),
             config.seed,
             config.rollout.envs,
-            agent_for(config).playing_settings(),
+            agent_for(config).checks.playing_settings(),
             user_files,
         )
 

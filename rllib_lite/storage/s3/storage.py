@@ -33,7 +33,6 @@ _UPLOAD_SECONDS = 120
 
 
 class S3Storage:
-    is_remote = True
     how_to_share = "give every node the AWS_* variables and the extra s3"
 
     def __init__(self, root: Address, claim: Claim | None = None, is_known: bool = False) -> None:
@@ -109,6 +108,9 @@ class S3Storage:
                 raise DamagedFileError(f"{self.root / file.path} {how}")
             return self._cache.keep(draft, file)
 
+    def local_path(self, file: File) -> Path:
+        return self.fetch(file)
+
     def read(self, file: File) -> bytes:
         return self.fetch(file).read_bytes()
 
@@ -178,6 +180,17 @@ class S3Storage:
             for inner in self._bucket.listing(self._key(name)) or [""]:
                 self._mirror.path(f"{name}/{inner}".removesuffix("/"))
         return self._mirror.folder
+
+    def check_writable(self) -> None:
+        """A bucket's rights show only at the first write, which is that of the lease."""
+
+    def may_undo_hold(self) -> bool:
+        return False  # A deletion could reach the run of an owner who has taken over.
+
+    def housekeep(
+        self, work: Callable[[], None], defer: Callable[[Callable[[], None]], None]
+    ) -> None:
+        defer(work)  # It takes a dozen requests.
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:

@@ -100,7 +100,7 @@ def text_collector(config, problems=None):
     rng = torch.Generator().manual_seed(0)
     for tensor in policy.state_dict().values():
         tensor += 0.03 * torch.randn(tensor.shape, generator=rng)
-    return agent_for(config).collector(policy, EnvFactory.find(config.env), 0, problems)
+    return agent_for(config).policies.collector(policy, EnvFactory.find(config.env), 0, problems)
 
 
 class Doors(TextEnv):

@@ -6,8 +6,8 @@ from gymnasium import spaces
 from hypothesis import strategies as st
 
 from rllib_lite.config.sections.model import ModelConfig
-from rllib_lite.control.acting import PlainActor, Positions
-from rllib_lite.control.compiled_acting import compiled_actor
+from rllib_lite.control.playing.acting import PlainActor, Positions
+from rllib_lite.control.playing.compiled_acting import compiled_actor
 from rllib_lite.policies.policy import Policy
 
 DISCRETE = st.builds(spaces.Discrete, st.integers(1, 20), start=st.integers(-2, 2))

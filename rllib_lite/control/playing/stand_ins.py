@@ -11,7 +11,7 @@ from torch import Tensor
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.agents.stand_ins import Rule, StandIn
 from rllib_lite.base.spaces import is_nested, option_counts, real_bounds
-from rllib_lite.control.acting import Actor, Positions
+from rllib_lite.control.playing.acting import Actor, Positions
 from rllib_lite.control.rules import CheckedRule
 from rllib_lite.policies.noise import standard_normal, weighted_choice
 from rllib_lite.policies.policy import Policy

@@ -10,7 +10,7 @@ import torch
 
 from rllib_lite.agents.episodes import Episode, episode_fields, info_fields
 from rllib_lite.base.spaces import Leaf
-from rllib_lite.control.acting import Actor
+from rllib_lite.control.playing.acting import Actor
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import LARGE, End, Key, nest, offsets_of
 from rllib_lite.policies.policy import Policy

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.control.acting import Actor, Positions
+from rllib_lite.control.playing.acting import Actor, Positions
 from rllib_lite.kernels import acting as kernel
 from rllib_lite.policies.distributions import Categorical, Gaussian
 from rllib_lite.policies.moments import LIMIT

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rllib_lite.agents.episodes import Episode, episode_fields
-from rllib_lite.control.player import ControlPlayer
+from rllib_lite.control.playing.player import ControlPlayer
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import nest, offsets_of
 

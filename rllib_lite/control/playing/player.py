@@ -7,9 +7,9 @@ from rllib_lite.agents.base import NextEpisode
 from rllib_lite.agents.episodes import Episode, row_info
 from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.algorithms.backend import Method
-from rllib_lite.control.acting import Actor, PlainActor, Positions
-from rllib_lite.control.rollout_buffer import RolloutBuffer, Segment
-from rllib_lite.control.stand_ins import stand_in_actor
+from rllib_lite.control.playing.acting import Actor, PlainActor, Positions
+from rllib_lite.control.playing.rollout_buffer import RolloutBuffer, Segment
+from rllib_lite.control.playing.stand_ins import stand_in_actor
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.envs.slots import EnvSlots, episode_name
@@ -96,7 +96,7 @@ class ControlPlayer:
             return stand_in_actor(stand_in, self.policy, self._positions, self.episodes)
         if method == Method.KERNELS:
             # Imports Numba, which the plain path does without.
-            from rllib_lite.control.compiled_acting import compiled_actor
+            from rllib_lite.control.playing.compiled_acting import compiled_actor
 
             return compiled_actor(self.policy, self._positions)
         return PlainActor(self.policy, self._positions, self.state)

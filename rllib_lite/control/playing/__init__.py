@@ -1,0 +1,1 @@
+"""Playing episodes with a control policy, and writing their steps into a batch."""

@@ -1,0 +1,150 @@
+"""The checks of a language run that come before any worker starts."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rllib_lite.agents.base import PROGRAM_ENDINGS, WEIGHT_BYTES, Sizes, Traits
+from rllib_lite.agents.stand_ins import Rule
+from rllib_lite.config import Config
+from rllib_lite.config.sections.language import LanguageConfig, learning_rate_default
+from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.text.prompts import Prompts, is_plain_prompts
+from rllib_lite.envs.text.session import Session
+from rllib_lite.errors import InputError, StartingWeightsError
+from rllib_lite.language.engine_kinds import EngineKind
+from rllib_lite.language.model.finding import (
+    adapter_digest,
+    check_adapter,
+    find_model,
+)
+from rllib_lite.language.tools.box import Toolbox
+from rllib_lite.problems.table import Problem, ProblemTable
+
+if TYPE_CHECKING:
+    from rllib_lite.algorithms.backend import ComputePath
+    from rllib_lite.storage.state_files import PolicySpec
+
+_log = logging.getLogger(__name__)
+_LEAST_WEIGHTS_PER_RANK = 100_000
+"""A model of 135 million weights has three times as many."""
+
+
+class LanguageChecks:
+    """The `Checks` of a language model."""
+
+    has_stand_ins = False
+
+    def __init__(self, config: Config, language: LanguageConfig, engine: EngineKind) -> None:
+        self._config = config
+        self._language = language
+        self._engine = engine
+
+    def try_out(self, factory: EnvFactory) -> Traits:
+        find_model(self._language.model)
+        check_adapter(self._language)
+        self._engine.check_settings()
+        Toolbox(self._language.tools, 1)
+        if factory.config.exists:
+            factory.make().close()
+        return Traits()
+
+    def trial_episodes(
+        self, factory: EnvFactory, problems: ProblemTable | None
+    ) -> Generator[object, None, None]:
+        """A reset alone: what answer to give is not known, and scoring it may cost."""
+        with contextlib.closing(factory.make()) as env:
+            if isinstance(env.unwrapped, Prompts) and problems:
+                _check_rewards(env.unwrapped, factory, problems)
+            while True:
+                yield Session(env, 0, problems[0] if problems else None, 0).obs
+
+    def sizes(self, traits: Traits) -> Sizes:
+        """The model's own size is not known before it is loaded."""
+        rank = self._language.lora_rank or 0
+        return {f"language.lora_rank is {rank:,}": rank * _LEAST_WEIGHTS_PER_RANK * WEIGHT_BYTES}
+
+    def memory(self) -> Sizes:
+        from rllib_lite.language.model.memory import estimate
+
+        device = "cpu" if self._config.learner.device == "cpu" else "cuda"
+        return estimate(self._config, self._language, device, self._engine.runs_in_collector)
+
+    def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
+        from rllib_lite.algorithms.backend import ComputePath, Method
+
+        if not self._config.learner.fast_path:
+            return {"updates": ComputePath(Method.PLAIN, "learner.fast_path is false")}
+        if not self._language.share_prefixes:
+            return {"updates": ComputePath(Method.PLAIN, "language.share_prefixes is false")}
+        reason = (
+            "language.share_prefixes is true. A model that fails a trial at loading does without"
+        )
+        return {"updates": ComputePath(Method.SHARED_PREFIXES, reason)}
+
+    def digests(self) -> dict[str, str]:
+        folder = self._language.adapter
+        return {"language.adapter": adapter_digest(folder)} if folder else {}
+
+    def defaults(self, traits: Traits) -> dict[str, Any]:
+        """Starting weights may have decided only now whether there is an adapter."""
+        has_adapter = bool(self._language.lora_rank)
+        return learning_rate_default(type(self._config.algorithm), has_adapter)
+
+    def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
+        names = ("lora_rank", "lora_alpha", "lora_modules") if "language" in theirs else ()
+        return {f"language.{name}": theirs["language"][name] for name in names}
+
+    def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
+        self.check_rival(theirs, traits)
+        if self._language.adapter not in (None, theirs["language"].get("adapter")):
+            raise StartingWeightsError("language.adapter gives first weights too. Leave one out")
+        ours = self._language.model_dump(mode="json")
+        for name in ("lora_rank", "lora_alpha", "lora_modules")[: 3 if ours["lora_rank"] else 1]:
+            if (there := theirs["language"][name]) != (here := ours[name]):
+                raise StartingWeightsError.of_setting(f"language.{name}", there, here)
+
+    def playing_settings(self) -> dict[str, Any]:
+        return self._language.model_dump(mode="json") | {"bf16": self._config.learner.bf16}
+
+    def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
+        if "language" not in theirs:
+            raise StartingWeightsError("they are no language model's. Give a run of this kind")
+        model = theirs["language"]["model"]
+        if Path(model).name != Path(self._language.model).name:
+            try:
+                find_model(model)
+            except InputError:
+                raise StartingWeightsError(f"its base model, {model}, cannot be found") from None
+
+    def code_named_in(self, theirs: PolicySpec) -> list[str]:
+        return list(theirs.get("language", {}).get("tools", ()))
+
+    def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
+        raise InputError(
+            f"evaluation.baseline is {rule.name}, but a function cannot play in a language "
+            "model's place; give a run directory"
+        )
+
+    def check_export(self, out: Path, adapter: bool) -> None:
+        if adapter and not self._language.lora_rank:
+            raise InputError("this run trained all weights, so it has no adapter; drop --adapter")
+        if out.suffix.lower() in PROGRAM_ENDINGS:
+            raise InputError(
+                f"a language model is exported as a folder; give one in place of {out}"
+            )
+
+
+def _check_rewards(prompts: Prompts, factory: EnvFactory, problems: ProblemTable) -> None:
+    for function in prompts.rewards.functions:
+        function.check_columns(problem.row for problem in problems)
+        if function.scores_groups and not is_plain_prompts(prompts, factory):
+            _log.warning(
+                "%s gets lists of one episode, and not its group, because Prompts is wrapped or "
+                "has another step.",
+                function.name,
+            )
