@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.agents.feeds import Feed
     from rllib_lite.agents.stand_ins import Rule, StandIn
-    from rllib_lite.algorithms.backend import Backend, ComputePath
+    from rllib_lite.algorithms.backend import Backend
     from rllib_lite.algorithms.learner import Learner
     from rllib_lite.base.spaces import Spaces
     from rllib_lite.data.batch import Batch
     from rllib_lite.envs.factory import EnvFactory
+    from rllib_lite.fast_paths import ComputePath
     from rllib_lite.offline.columns import PolicyColumns
     from rllib_lite.problems.table import Problem, ProblemTable
     from rllib_lite.storage import Storage
@@ -116,7 +117,7 @@ class Checks(Protocol):
         """An estimate of what a large model takes on its device. It may take seconds."""
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
-        """How `acting` and `updates` are going to be computed, on a machine like this one."""
+        """How acting and updates are going to be computed, by the name of the work."""
 
     def digests(self) -> dict[str, str]:
         """Of the user's files that the first weights come from, by setting."""

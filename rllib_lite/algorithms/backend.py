@@ -1,6 +1,5 @@
 """What a learner needs of a back end, and the part that all back ends share."""
 
-from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,24 +9,7 @@ from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, InputsT, Loss, Prediction, Samples, Steps
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import InputError
-
-
-class Method(StrEnum):
-    """What does the arithmetic: the plain path, or one of the fast ones."""
-
-    PLAIN = "plain torch"
-    KERNELS = "compiled kernels"
-    CUDA_GRAPH = "a CUDA graph"
-    SHARED_PREFIXES = "shared prefixes"
-
-
-class ComputePath(NamedTuple):
-    """The method that was chosen for acting or for updates, and why."""
-
-    method: Method
-    reason: str
-    is_fallback: bool = False
-    """Whether a fast path would apply, but does not work on this machine."""
+from rllib_lite.fast_paths import Method
 
 
 class Sums(NamedTuple):

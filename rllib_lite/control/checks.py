@@ -19,10 +19,10 @@ from rllib_lite.control.trial import check_head, checked_spaces, trial_episodes
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.pool import PoolSlots
 from rllib_lite.errors import InputError, StartingWeightsError
+from rllib_lite.fast_paths import ComputePath, choose_path
 from rllib_lite.problems.table import Problem, ProblemTable
 
 if TYPE_CHECKING:
-    from rllib_lite.algorithms.backend import ComputePath
     from rllib_lite.storage.state_files import PolicySpec
 
 
@@ -65,22 +65,15 @@ class ControlChecks:
         return {}
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
-        import torch
-
-        from rllib_lite.algorithms.backends.choice import choose_path
-        from rllib_lite.policies.policy import Policy
-
         config = self._config
-        policy = None
+        spaces = None
         if traits.observation_space is not None and traits.action_space is not None:
-            policy = Policy.for_run(config, (traits.observation_space, traits.action_space))
-        device = config.learner.device
-        if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        return {
-            "acting": choose_path("acting", config, policy, "cpu"),
-            "updates": choose_path("updates", config, policy, device),
-        }
+            spaces = (traits.observation_space, traits.action_space)
+        paths = {"acting": choose_path("acting", config, config.model, spaces)}
+        for device, name in (("cpu", "updates on a CPU"), ("cuda", "updates on a GPU")):
+            if config.learner.device in ("auto", device):
+                paths[name] = choose_path("updates", config, config.model, spaces, device)
+        return paths
 
     def digests(self) -> dict[str, str]:
         return {}

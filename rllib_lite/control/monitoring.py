@@ -11,6 +11,7 @@ from rllib_lite.base.spaces import count_at_bounds
 from rllib_lite.config import Config
 from rllib_lite.config.sections.rollout import LONGEST_EPISODE
 from rllib_lite.envs.slots import CUT_OFF
+from rllib_lite.fast_paths import choose_path
 from rllib_lite.storage.records import (
     Metrics,
     MonitorState,
@@ -42,12 +43,10 @@ class ControlMonitor:
         return {"continuous_entries": entries, "entries_at_bounds": at_bounds}
 
     def notices(self, policy: Policy, played: Batch) -> Notices:
-        from rllib_lite.algorithms.backends.choice import choose_path
-
         notices = {}
-        path = choose_path("acting", self._config, policy, "cpu")
-        if path.is_fallback:
-            notices["numba"] = f"{path.reason}, so the run is slower without it."
+        failure = choose_path("acting", self._config, policy.config, policy.spaces).failure()
+        if failure:
+            notices["numba"] = f"Numba does not work here ({failure}), so the run is slower."
         if (cut_off := played.rows.get(("info", CUT_OFF), None)) is not None:
             notices["cut off"] = (
                 f"{int(cut_off.nansum())} of a collector's {len(played)} episodes had not ended "

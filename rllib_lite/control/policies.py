@@ -14,6 +14,7 @@ from rllib_lite.config.sections.rollout import LONGEST_EPISODE
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.native import make_slots
 from rllib_lite.envs.slots import LimitedSlots
+from rllib_lite.fast_paths import Method, choose_path
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage.records import (
     RunInputs,
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
     from rllib_lite.agents.base import Collector
     from rllib_lite.agents.episodes import Episode
-    from rllib_lite.algorithms.backend import Backend, ComputePath
+    from rllib_lite.algorithms.backend import Backend
     from rllib_lite.policies.policy import Policy
     from rllib_lite.storage.checkpoints import State
     from rllib_lite.storage.state_files import PolicySpec
@@ -37,9 +38,9 @@ class ControlPolicies:
         self._config = config
 
     def warm_up(self, learns: bool) -> None:
-        from rllib_lite.algorithms.backends.choice import choose_path
-
-        choose_path("updates" if learns else "acting", self._config, None, "cpu")
+        choose_path(
+            "updates" if learns else "acting", self._config, self._config.model, None
+        ).loaded()
 
     def new_policy(
         self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
@@ -104,7 +105,7 @@ class ControlPolicies:
         played = make_slots(factory, slots, total_slots)
         if limit or not factory.has_time_limit:
             played = LimitedSlots(played, limit or LONGEST_EPISODE)
-        method = self._acting_path(policy).method
+        method = self._acting_method(policy)
         return ControlPlayer(policy, played, method, factory.success_return, stand_in)
 
     def collector(
@@ -115,7 +116,7 @@ class ControlPolicies:
 
         config = self._config
         if config.rollout.mode == "steps":
-            method = self._acting_path(policy).method
+            method = self._acting_method(policy)
             return StepCollector(config, policy, factory, rank, problems, method)
         make_player = partial(self._player, policy, factory, None, config.rollout.envs)
         return GroupCollector(config, make_player, rank, problems)
@@ -135,7 +136,5 @@ class ControlPolicies:
 
         film(factory, self.stored_policy(state), episode, path)
 
-    def _acting_path(self, policy: Policy) -> ComputePath:
-        from rllib_lite.algorithms.backends.choice import choose_path
-
-        return choose_path("acting", self._config, policy, "cpu")
+    def _acting_method(self, policy: Policy) -> Method:
+        return choose_path("acting", self._config, policy.config, policy.spaces).loaded()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.algorithms.backend import Descent, Method, Sums, backpropagate, checked_terms
+from rllib_lite.algorithms.backend import Descent, Sums, backpropagate, checked_terms
 from rllib_lite.algorithms.losses import approximate_kl
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
@@ -18,6 +18,7 @@ from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, nest, offsets_of
 from rllib_lite.data.groups import Groups
+from rllib_lite.fast_paths import Method
 from rllib_lite.language.model.network import Decisions, LanguageNetwork
 from rllib_lite.language.model.packing import packs
 from rllib_lite.language.policy import LanguagePolicy

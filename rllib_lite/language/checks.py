@@ -16,6 +16,7 @@ from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.text.prompts import Prompts, is_plain_prompts
 from rllib_lite.envs.text.session import Session
 from rllib_lite.errors import InputError, StartingWeightsError
+from rllib_lite.fast_paths import ComputePath, Method
 from rllib_lite.language.engine_kinds import EngineKind
 from rllib_lite.language.model.finding import (
     adapter_digest,
@@ -26,7 +27,6 @@ from rllib_lite.language.tools.box import Toolbox
 from rllib_lite.problems.table import Problem, ProblemTable
 
 if TYPE_CHECKING:
-    from rllib_lite.algorithms.backend import ComputePath
     from rllib_lite.storage.state_files import PolicySpec
 
 _log = logging.getLogger(__name__)
@@ -75,8 +75,6 @@ class LanguageChecks:
         return estimate(self._config, self._language, device, self._engine.runs_in_collector)
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
-        from rllib_lite.algorithms.backend import ComputePath, Method
-
         if not self._config.learner.fast_path:
             return {"updates": ComputePath(Method.PLAIN, "learner.fast_path is false")}
         if not self._language.share_prefixes:

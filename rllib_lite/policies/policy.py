@@ -113,14 +113,16 @@ class Policy(nn.Module):
         return policy
 
     @property
-    def has_cnn(self) -> bool:
-        """Whether the built-in network has a CNN, which is the only encoder with weights."""
-        return next(self.model.encoder.parameters(), None) is not None
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        """The observation space and the action space."""
+        return self.observation_space, self.action_space
 
     @property
     def is_built_in_dense(self) -> bool:
         """Whether the network is the built-in one, with neither memory nor a CNN."""
-        return not (self.config.id or self.config.memory or self.has_cnn)
+        if self.config.id or self.config.memory:
+            return False
+        return not list(self.model.encoder.parameters())  # Only a CNN gives the encoder weights.
 
     def reset(self, rows: Any = None) -> None:
         """Forget the episode so far. Call it before each new one, if the policy is recurrent.

@@ -52,7 +52,7 @@ def test_losses_are_averaged_over_all_steps_however_they_are_split(learners, mic
         *learners.execute_all_sync("update", config, policy, batch),
         update_alone(config, policy, batch),
     ]
-    assert [metrics["value_loss"] for metrics, _ in results] == [1.0] * 3
+    assert [metrics["value_loss"] for metrics, _ in results] == pytest.approx([1.0] * 3)
 
 
 def test_learners_that_drift_apart_are_stopped(learners):

@@ -67,4 +67,4 @@ def test_a_dry_run_says_which_path_runs_and_why(tmp_path, setting, acting, updat
     plan = dry_run(config_for("CartPole-v1", "learner.device=cpu", setting), tmp_path, None)
     text = plan_text(plan)
     assert f"For acting it uses {acting}" in text
-    assert f"For updates it uses {updates}" in text
+    assert f"For updates on a CPU it uses {updates}" in text

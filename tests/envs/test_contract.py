@@ -131,7 +131,8 @@ def test_a_deadline_holds_without_workers(scripted, in_thread):
 
 
 def test_episodes_that_never_end_are_cut_off_and_counted(scripted, caplog, monkeypatch, tmp_path):
-    monkeypatch.setattr("rllib_lite.control.agent.LONGEST_EPISODE", 30)
+    for module in ("policies", "monitoring"):
+        monkeypatch.setattr(f"rllib_lite.control.{module}.LONGEST_EPISODE", 30)
     groups = ("rollout.mode=groups", "evaluation.max_episode_steps=40")
     assert scripted(*groups, ends=False)["eval_return"] == 40
     assert [line["episode_length"] for line in metrics(tmp_path / "run")] == [30, 30]

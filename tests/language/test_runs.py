@@ -23,7 +23,7 @@ SHORT = (*IN_PROCESS, "iterations=3", "evaluation.final_episodes=8", "algorithm.
 def trained(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prompts")
     (folder / "prompts.csv").write_text(
-        "Prompt,Letter\n" + "".join(f"Say {n},q\n" for n in range(6))
+        "Prompt,Letter\n" + "".join(f"Say {n},k\n" for n in range(6))
     )
     settings = (
         f"env.problems={folder / 'prompts.csv'}",
@@ -45,7 +45,7 @@ def test_prompts_and_a_reward_function(trained):
     assert {"unreadable_rate", "entropy", "answer_tokens", "in_group_std", "log_prob_gap"} < set(
         last
     )
-    assert "q" in load_policy(run_dir).act("Say 1")
+    assert "k" in load_policy(run_dir).act("Say 1")
     state = safetensors.torch.load_file(run_dir / "checkpoints/000012/state.safetensors")
     assert all("lora_" in name for name in state if name.startswith("policy."))
 

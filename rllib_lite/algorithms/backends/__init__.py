@@ -1,23 +1,22 @@
 """Back ends: how a policy's predictions, and a loss's gradient, are computed.
 
-`autograd.py` is the plain path, which serves any network and any loss. `choose_path` decides
-whether a fast path replaces it.
+`autograd.py` is the plain path, which serves any network and any loss. `choose_path`, in
+`rllib_lite/fast_paths.py`, decides whether a fast path replaces it.
 """
 
 import torch
 
-from rllib_lite.algorithms.backend import Method
 from rllib_lite.algorithms.backends.autograd import AutogradBackend
-from rllib_lite.algorithms.backends.choice import choose_path
 from rllib_lite.algorithms.backends.cuda_graphs import CudaGraphBackend
 from rllib_lite.algorithms.ppo import PPO
 from rllib_lite.config import Config
+from rllib_lite.fast_paths import Method, choose_path
 from rllib_lite.policies.policy import Policy
 
 
 def backend_for(policy: Policy, config: Config, device: torch.device) -> AutogradBackend:
     """The back end that computes the updates of `policy` on the path that `choose_path` gives."""
-    method = choose_path("updates", config, policy, device.type).method
+    method = choose_path("updates", config, policy.config, policy.spaces, device.type).loaded()
     if method == Method.KERNELS:
         # These modules import Numba, which the other paths do without.
         if config.algorithm_class() is PPO:

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rllib_lite.algorithms.backend import Descent, Method, Sums, backpropagate, checked_terms
+from rllib_lite.algorithms.backend import Descent, Sums, backpropagate, checked_terms
 from rllib_lite.algorithms.backends.windows import Windows, cut_into_windows
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
+from rllib_lite.fast_paths import Method
 from rllib_lite.policies.policy import Policy
 
 _MOST_VALUES = 2**22

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.algorithms.backend import Descent, Halted, Method
+from rllib_lite.algorithms.backend import Descent, Halted
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
 from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam
 from rllib_lite.algorithms.ppo import ClippedLoss
@@ -21,6 +21,7 @@ from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
+from rllib_lite.fast_paths import Method
 from rllib_lite.kernels import descent as kernel
 from rllib_lite.kernels import ppo
 from rllib_lite.kernels.layout import LINE, TILE, aligned

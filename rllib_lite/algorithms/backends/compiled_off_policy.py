@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.algorithms.backend import Method
 from rllib_lite.algorithms.backends.autograd import AutogradBackend
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.compiled_layers import CompiledLayers
@@ -25,6 +24,7 @@ from rllib_lite.algorithms.off_policy.sac import SAC
 from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam
 from rllib_lite.config import Config
 from rllib_lite.config.sections.algorithms import DQNSettings, SACSettings
+from rllib_lite.fast_paths import Method
 from rllib_lite.kernels.layout import LINE, TILE, aligned
 from rllib_lite.kernels.scheduling import COUNTERS
 from rllib_lite.kernels.stored import Drawn, Net

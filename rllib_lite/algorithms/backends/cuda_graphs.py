@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rllib_lite.algorithms.backend import Method, Sums
+from rllib_lite.algorithms.backend import Sums
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
 from rllib_lite.algorithms.ppo import ClippedLoss
 from rllib_lite.algorithms.samples import Loss, Samples
 from rllib_lite.config import Config
+from rllib_lite.fast_paths import Method
 from rllib_lite.policies.policy import Policy
 
 _WARM_UP_PASSES = 2

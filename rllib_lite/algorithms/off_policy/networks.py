@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rllib_lite.algorithms.backend import Method
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.optimizer import FlatAdam
+from rllib_lite.fast_paths import Method
 from rllib_lite.policies.encoders import Encoder
 from rllib_lite.policies.policy import Policy
 from rllib_lite.storage.checkpoints import section

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from rllib_lite.algorithms.backend import Method
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.replay import Transitions
+from rllib_lite.fast_paths import Method
 
 Step = Callable[[Transitions], Mapping[str, Tensor]]
 _EAGER_STEPS = 2

@@ -6,7 +6,6 @@ import torch
 from rllib_lite.agents.base import NextEpisode
 from rllib_lite.agents.episodes import Episode, row_info
 from rllib_lite.agents.stand_ins import StandIn
-from rllib_lite.algorithms.backend import Method
 from rllib_lite.control.playing.acting import Actor, PlainActor, Positions
 from rllib_lite.control.playing.rollout_buffer import RolloutBuffer, Segment
 from rllib_lite.control.playing.stand_ins import stand_in_actor
@@ -14,6 +13,7 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.envs.slots import EnvSlots, episode_name
 from rllib_lite.errors import EnvError
+from rllib_lite.fast_paths import Method
 from rllib_lite.policies.policy import Policy
 
 

@@ -2,7 +2,6 @@
 
 from rllib_lite.agents.collectors import noise_key, share_of, training_episode
 from rllib_lite.agents.episodes import Episode
-from rllib_lite.algorithms.backend import Method
 from rllib_lite.config import Config
 from rllib_lite.control.playing.open_episodes import restore_open_episodes, save_open_episodes
 from rllib_lite.control.playing.player import ControlPlayer
@@ -10,6 +9,7 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.native import make_slots
 from rllib_lite.envs.pool import PoolSlots
+from rllib_lite.fast_paths import Method
 from rllib_lite.policies.policy import Policy
 from rllib_lite.problems.table import ProblemTable
 

@@ -35,7 +35,7 @@ class DryRun(TypedDict):
     memory: dict[str, int]
     """Estimated bytes on a language model's device, by what takes them."""
     paths: dict[str, dict[str, str]]
-    """For `acting` and `updates`, the `method` that computes them, and the `reason` for it."""
+    """For acting and for updates, the `method` that computes them, and the `reason` for it."""
 
 
 @redacting_errors()

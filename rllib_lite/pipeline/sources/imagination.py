@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from rllib_lite.agents.episodes import Episode
-from rllib_lite.algorithms.backends.choice import choose_path
 from rllib_lite.base.seeds import derive_seed
 from rllib_lite.config import Config
 from rllib_lite.control.playing.player import ControlPlayer
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.slots import StepResults
+from rllib_lite.fast_paths import choose_path
 from rllib_lite.policies.dynamics import DynamicsModel
 from rllib_lite.policies.policy import Policy
 from rllib_lite.problems.table import Problem
@@ -61,7 +61,8 @@ def imagine(config: Config, policy: Policy, real: np.ndarray, iteration: int) ->
     count, horizon = config.dynamics.rollouts, config.dynamics.horizon
     rng = np.random.default_rng(derive_seed(config.seed, "imagination", iteration))
     slots = ImaginedSlots(policy.dynamics_model, real, count, horizon, rng)
-    player = ControlPlayer(policy, slots, choose_path("acting", config, policy, "cpu").method)
+    method = choose_path("acting", config, policy.config, policy.spaces).loaded()
+    player = ControlPlayer(policy, slots, method)
     for slot, start in enumerate(rng.integers(len(real), size=count).tolist()):
         number = (iteration - 1) * count + slot
         player.start(slot, Episode(number, number, start))
