@@ -7,20 +7,24 @@ import logging
 import os
 import random
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from rllib_lite.base.import_strings import require_extra
 from rllib_lite.errors import InputError, StoreError
 from rllib_lite.storage.buckets.credentials import Profile, store_options
 
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
+
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
 OUTAGE_VARIABLE = "RLLIB_LITE_OUTAGE_SECONDS"
 _OUTAGE_SECONDS, _FIRST_CONTACT_SECONDS, _REQUEST_SECONDS = 900, 4, 10
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 4
 _SLOWEST_BYTES_PER_SECOND = 2**18
 _LEAST_PART, _MOST_PARTS, _PARTS_AT_ONCE = 2**23, 9000, 4
 _DIGEST = "sha256"
@@ -51,6 +55,10 @@ class _UploadFailed(Exception):
     """A request of a multipart upload failed. Its text is the store's answer."""
 
 
+class _FailedAttempt(Exception):
+    """An attempt failed in a way that may pass. Its text is the cause, which holds no secret."""
+
+
 class Bucket:
     """Any request may fail after it has had its effect, so each is safe to repeat."""
 
@@ -58,7 +66,7 @@ class Bucket:
         require_extra("s3", "obstore")
         self.name, self.is_known = name, False
         """Whether it has answered before. If not, silence is more likely a wrong address."""
-        self._is_given_up = False
+        self.is_given_up = False
         """Whether an outage has outlasted our patience. Each request then gets one try."""
 
     def head(self, key: str) -> Meta | None:
@@ -173,61 +181,115 @@ class Bucket:
         return sorted({key.rpartition("/")[2] for key in keys if key != folder})
 
     def _request(self, key: str, call: Callable[[Any], T], size: int = 0) -> T | None:
-        """None if there is no such object."""
+        """Return `call(store)`, retrying through an outage, or None if there is no such object.
+
+        `size` is the number of bytes to move, which lengthens the timeout.
+        """
+        return _Request(self, key, size).send(call)
+
+
+class _Request:
+    """One request to a bucket, with the state that its retries share."""
+
+    def __init__(self, bucket: Bucket, key: str, size: int) -> None:
+        self._bucket = bucket
+        self._address = f"s3://{bucket.name}/{key}"
+        self._size = size
+        self._has_warned = False
+        self._has_reloaded_credentials = False
+
+    def send(self, call: Callable[[Any], T]) -> T | None:
+        """Run the whole of `call` in each attempt, and so also any check of the lease in it."""
+        import tenacity  # Late, so that a command which uses no bucket does not load it.
+
+        backoff = tenacity.wait_exponential(_FIRST_PAUSE_SECONDS, max=_LONGEST_PAUSE_SECONDS)
+
+        def jittered_backoff(state: "RetryCallState") -> float:
+            # Not the global generator, whose draws belong to the user's seeded code.
+            return backoff(state) * random.SystemRandom().uniform(0.5, 1)
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_FailedAttempt),
+            wait=jittered_backoff,
+            stop=self._is_out_of_patience,
+            before_sleep=self._warn_of_long_wait,
+            retry_error_callback=self._give_up,
+        )
+        return retrying(self._attempt, call)
+
+    def _attempt(self, call: Callable[[Any], T]) -> T | None:
+        """Make the request. Raises `_FailedAttempt` if a later attempt may succeed."""
         from obstore import exceptions
 
-        started = time.monotonic()
-        pause = 0.05
-        is_told = False
-        has_renewed_credentials = False
-        while True:
-            store = _store(self.name, size)
-            try:
-                result = call(store)
-                self.is_known = True
-                self._is_given_up = False
-                return result
-            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-                raise _Conflict from None
-            except (exceptions.BaseError, FileNotFoundError, _UploadFailed) as error:
-                status, cause = _cause(error)
-                if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in cause:
-                    self.is_known = True
-                    return None
-                if isinstance(error, _UploadFailed) and status == 404 and "Bucket" not in cause:
-                    status = None  # The store has dropped the upload, so it is begun again.
-            where = f"s3://{self.name}/{key}"
-            waited = time.monotonic() - started
-            kind = StoreError if self.is_known else InputError
-            profile = store.credential_provider
-            if isinstance(profile, Profile):
-                cause = profile.failure or cause
-                if status in (400, 401, 403) and not has_renewed_credentials:
-                    has_renewed_credentials = True  # Another program may have rewritten it.
-                    _client.cache_clear()
-                    continue
-            if _is_final(status, cause):
-                advice = _ADVICE.get(
-                    status, "Check AWS_REGION, AWS_ENDPOINT_URL and the credentials"
-                )
-                if "Expired" in cause:
-                    advice = _EXPIRED_ADVICE
-                raise (InputError if status == 501 else kind)(
-                    f"the store refuses {where} ({cause}). {advice}"
-                )
-            patience = _outage_seconds() if self.is_known else _FIRST_CONTACT_SECONDS
-            if self._is_given_up or waited > patience:
-                self._is_given_up = self.is_known
-                raise kind(
-                    f"the store has not answered for {where} in {waited:.0f} s ({cause}). Nothing "
-                    "is damaged. Check AWS_ENDPOINT_URL and the network, and run the same command"
-                )
-            if waited > _REQUEST_SECONDS and not is_told:
-                _log.warning(
-                    "The store does not answer for %s (%s), and is waited for.", where, cause
-                )
-                is_told = True
-            time.sleep((pause := min(2 * pause, 4)) * random.SystemRandom().uniform(0.5, 1))
+        store = _store(self._bucket.name, self._size)
+        try:
+            result = call(store)
+            self._bucket.is_known = True
+            self._bucket.is_given_up = False
+            return result
+        except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+            raise _Conflict from None
+        except (exceptions.BaseError, FileNotFoundError, _UploadFailed) as error:
+            status, cause = _cause(error)
+            if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in cause:
+                self._bucket.is_known = True
+                return None
+            if isinstance(error, _UploadFailed) and status == 404 and "Bucket" not in cause:
+                status = None  # The store has dropped the upload, so it is begun again.
+
+        # Errors are raised outside the handler, since obstore's own may quote a credential.
+        profile = store.credential_provider
+        if isinstance(profile, Profile):
+            cause = profile.failure or cause
+            if status in (400, 401, 403) and not self._has_reloaded_credentials:
+                # Another program may have rewritten the profile, so read it and try again at once.
+                self._has_reloaded_credentials = True
+                _client.cache_clear()
+                return self._attempt(call)
+        if _is_final(status, cause):
+            raise self._refusal(status, cause)
+        raise _FailedAttempt(cause)
+
+    def _refusal(self, status: int | None, cause: str) -> Exception:
+        """The error for an answer that no retry would change."""
+        advice = _ADVICE.get(status, "Check AWS_REGION, AWS_ENDPOINT_URL and the credentials")
+        if "Expired" in cause:
+            advice = _EXPIRED_ADVICE
+        message = f"the store refuses {self._address} ({cause}). {advice}"
+        if self._bucket.is_known and status != 501:
+            return StoreError(message)
+        return InputError(message)
+
+    def _is_out_of_patience(self, state: "RetryCallState") -> bool:
+        patience = _outage_seconds() if self._bucket.is_known else _FIRST_CONTACT_SECONDS
+        return self._bucket.is_given_up or _seconds_waited(state) > patience
+
+    def _warn_of_long_wait(self, state: "RetryCallState") -> None:
+        if _seconds_waited(state) > _REQUEST_SECONDS and not self._has_warned:
+            _log.warning(
+                "The store does not answer for %s (%s), and is waited for.",
+                self._address,
+                _last_cause(state),
+            )
+            self._has_warned = True
+
+    def _give_up(self, state: "RetryCallState") -> None:
+        self._bucket.is_given_up = self._bucket.is_known
+        error_type = StoreError if self._bucket.is_known else InputError
+        raise error_type(
+            f"the store has not answered for {self._address} in {_seconds_waited(state):.0f} s "
+            f"({_last_cause(state)}). Nothing is damaged. Check AWS_ENDPOINT_URL and the network, "
+            "and run the same command"
+        )
+
+
+def _seconds_waited(state: "RetryCallState") -> float:
+    return state.seconds_since_start or 0.0
+
+
+def _last_cause(state: "RetryCallState") -> str:
+    assert state.outcome
+    return str(state.outcome.exception())
 
 
 @contextlib.contextmanager
