@@ -1,30 +1,41 @@
-"""Which encoding a person's editor or spreadsheet saved a file in."""
+"""Which encoding a person's editor or spreadsheet saved a text file in.
+
+The readers of configs and of tables ask here before they decode a file.
+"""
 
 import codecs
 from pathlib import Path
 
 import charset_normalizer
 
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+"""UTF-16 and UTF-32 need a byte-order mark. With `utf_16_le` or `utf_16_be` in this list, the
+library takes some short UTF-8 files for those."""
 _SAMPLE_BYTES = 1 << 20
 
 
 def encoding_of(path: Path) -> str | None:
-    """By the file's first megabyte. None if that is no text in one of the usual encodings."""
-    with path.open("rb") as file:
-        sample = file.read(_SAMPLE_BYTES)
-    end = len(sample)
-    while len(sample) == _SAMPLE_BYTES and end > 4 and sample[end - 1] > 127:
-        end -= 4  # Do not cut a character in two.
-    sample = sample[:end]
-    # Given all of these at once, the library takes some short UTF-8 files for UTF-16 or 1252.
-    is_utf_8 = sample.decode(errors="ignore").encode() == sample
-    choices = _WIDE if 0 in sample else ["utf_8"] if is_utf_8 else ["cp1252"]
-    best = charset_normalizer.from_bytes(sample, cp_isolation=choices).best()
+    """The encoding of a file, judged by its first megabyte. None if it is none of the usual."""
+    best = charset_normalizer.from_bytes(_sample(path), cp_isolation=_ENCODINGS).best()
     return None if best is None else best.encoding
 
 
+def _sample(path: Path) -> bytes:
+    """The start of a file, never cut inside a character, which would make it invalid text."""
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
+    if len(sample) < _SAMPLE_BYTES:
+        return sample
+    # In all of our encodings, two ASCII bytes just before a multiple of four end a character.
+    # A line's end would not do: a JSON file may have none, and in UTF-16 it has two bytes.
+    end = _SAMPLE_BYTES
+    while end > 0 and not sample[end - 2 : end].isascii():
+        end -= 4
+    return sample[:end]
+
+
 def known_encoding(name: str) -> str:
+    """Python's own name for a text encoding. Raises ValueError if Python does not know it."""
     try:
         "a".encode(name)
     except (LookupError, ValueError):

@@ -48,7 +48,8 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.rstrip(),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 unmarked": CLEAN.encode("utf-16-be"),
+    "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
     "windows-1252": CLEAN.encode("cp1252"),
     "semicolons": SEMICOLONS,
     "thousands": SEMICOLONS.replace("2000", "2.000"),
@@ -127,7 +128,7 @@ def test_what_is_guessed_is_said(read, caplog):
         ("a.csv", "My prompts\n\nprompt\nfoo\n", "line 1: a blank row follows this one"),
         ("a.tsv", 'id\tq\n1\t"Go\n2\t5"\n3\tk\n', "line 2: a quoted cell seems to run on"),
         ("a.csv", "a,b;c\nd,e;f\n", "line 1: both ',' and ';' could separate"),
-        ("a.csv", b"PK\x03\x04\x14\x00\x00\x00", "a.csv is not text"),
+        ("a.csv", b"PK\x03\x04\x14\x00\x00\x00", "a.csv, line 1: this is not UTF-8 text"),
         ("a.xlsx", b"PK", "give a CSV, TSV, JSON Lines"),
         ("a.jsonl", '{"x": 1}\n{"x": \n', "a.jsonl, line 2: Expecting value"),
         ("a.jsonl", '[{"x": 1}]', "is not an object; write one JSON object on each line"),
@@ -228,6 +229,24 @@ def test_windows_1252_is_said_and_any_encoding_can_be_named(read, caplog):
     assert "is read as Windows-1252. If it is not, set --encoding" in caplog.text
     for text, encoding in (("Привет мир", "cp1251"), ("こんにちは", "shift_jis")):
         assert read(f"x\n{text}\n".encode(encoding), encoding=encoding) == [{"x": text}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("word", ["tea", "café"])
+def test_utf_16_without_a_byte_order_mark_must_be_named(read, encoding, word):
+    content = f"id,x\n1,{word}\n".encode(encoding)
+    with pytest.raises(InputError, match="name its encoding in --encoding"):
+        read(content)
+    assert read(content, encoding=encoding) == [{"id": 1, "x": word}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_sample_of_a_long_line_is_not_cut_inside_a_character(read, encoding, shift):
+    text = "a" * shift + "😀" * 270_000
+    mark = "\ufeff" if encoding.startswith("utf-16") else ""
+    content = f'{mark}{{"x": "{text}"}}'.encode(encoding)
+    assert read(content, "a.jsonl") == [{"x": text}]
 
 
 def test_a_large_file_is_judged_by_its_start_and_checked_to_its_end(read):
