@@ -10,7 +10,7 @@ from typing import Any
 from prefect import get_run_logger
 
 from rllib_lite.cluster.nodes import cpu_count, gpu_count
-from rllib_lite.cluster.providers import Provider
+from rllib_lite.cluster.providers import Lent
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import InputError, LeaseLostError, in_brief
 from rllib_lite.flows.training import train_open_run
@@ -109,7 +109,7 @@ def run_sweep(
 
 class _Members:
     def __init__(
-        self, members: Sequence[Member], storage: Storage, cluster: Provider, parallel: int
+        self, members: Sequence[Member], storage: Storage, cluster: Lent, parallel: int
     ) -> None:
         self._members, self._cluster, self._parallel = members, cluster, parallel
         self._storage, self._ended = storage, 0
@@ -126,9 +126,10 @@ class _Members:
                 "The cluster's %d CPUs hold %d members at a time. For more, raise cluster.cpus.",
                 *(room.cpus, fit),
             )
-        return side_by_side([*zip(jobs, needs, strict=True)], room)
+        return side_by_side([*zip(jobs, needs, strict=True)], room, self._cluster.stop_flag)
 
     def _one(self, number: int, member: Member) -> dict[str, Any]:
+        self._cluster.stop_flag.check()
         _stop_if_lost(self._storage)
         publish("progress", 100 * self._ended / len(self._members))
         note = f"{number}/{len(self._members)}  {member.label}  seed {member.config.seed}"

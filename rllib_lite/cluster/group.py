@@ -127,7 +127,7 @@ class RayWorkerGroup:
                 owners[future] = rank, call[0]
             if not pending:
                 return
-            future = next_done(pending)
+            future = next_done(pending, self._pool.stop_flag)
             del pending[future]
             rank, position = owners.pop(future)
             free.append(rank)
@@ -170,7 +170,11 @@ class RayWorkerGroup:
             raise AttributeError(f"{self._cls.__name__} has no method {method}.{hint}")
 
     def _wait(self, refs: Sequence[Any]) -> list[Any]:
-        return wait_for({self._name(rank): ref for rank, ref in enumerate(refs)}, self.timeout)
+        return wait_for(
+            {self._name(rank): ref for rank, ref in enumerate(refs)},
+            self.timeout,
+            self._pool.stop_flag,
+        )
 
     def _name(self, rank: int) -> str:
         return f"{self.name_prefix} rank {rank}"

@@ -12,6 +12,7 @@ from rllib_lite.cluster.attached import AttachedRay
 from rllib_lite.cluster.connecting import environment, forget_token, is_connected
 from rllib_lite.cluster.manifests import NO_TOKEN, SPEC_DIGEST, has_operators_token, head_variables
 from rllib_lite.cluster.nodes import node_count
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.config.sections.cluster import KubeRayConfig
 from rllib_lite.errors import ClusterError, Error, InputError, LeaseLostError
 from rllib_lite.errors.redaction import hide
@@ -33,7 +34,9 @@ class KubeRay:
         timeout: float,
         code: Code,
         is_lost: Callable[[], bool],
+        stop_flag: StopFlag,
     ) -> None:
+        self._stop_flag = stop_flag
         self._config, self._body, self._timeout = config, body, timeout
         self._name, self._code, self._is_lost = body["metadata"]["name"], code, is_lost
         self._objects, self._core = _clients(config)
@@ -44,6 +47,7 @@ class KubeRay:
         """Waits for all pods. The operator is slow to notice a lost one, so Ray is asked too."""
         deadline = time.monotonic() + self._timeout
         while True:
+            self._stop_flag.check()
             if address := _client_address(found := self._ensure(), self._config.nodes):
                 # A connection that works stays, since other members of a sweep are using it.
                 if not (is_connected() and node_count()):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.cluster.waiting import wait_for
 
 
@@ -29,7 +30,7 @@ def node_count() -> int:
 
 
 def try_on_nodes(
-    steps: Sequence[Callable[[], object]], timeout: float
+    steps: Sequence[Callable[[], object]], timeout: float, stop_flag: StopFlag
 ) -> dict[str, tuple[int, str]]:
     """Call `steps` in order on each node that can hold a worker, unless the only one is here.
 
@@ -63,5 +64,5 @@ def try_on_nodes(
             name = "node {NodeManagerHostname} ({NodeManagerAddress}, {NodeID:.8})".format(**node)
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             refs[name] = remote.options(scheduling_strategy=there).remote(pickles)
-    outcomes = zip(refs, wait_for(refs, timeout), strict=True)
+    outcomes = zip(refs, wait_for(refs, timeout, stop_flag), strict=True)
     return {name: failure for name, failure in outcomes if failure}

@@ -6,6 +6,7 @@ from typing import Any
 
 from rllib_lite.cluster.connecting import is_connected
 from rllib_lite.cluster.embedded import EMBEDDED
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.errors import CapacityError
 
 
@@ -37,6 +38,7 @@ class RayResourcePool:
         self._most_groups, self._timeout = max_colocate_count, timeout
         self._placements: list[Any] = []
         self._groups = 0
+        self.stop_flag = StopFlag()
 
     @property
     def world_size(self) -> int:
@@ -104,6 +106,7 @@ class RayResourcePool:
         deadline = time.monotonic() + self._timeout
         for placement in self._placements:
             while not placement.wait(1):
+                self.stop_flag.check()
                 EMBEDDED.check()
                 if time.monotonic() > deadline:
                     return False

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rllib_lite.cluster.attached import AttachedRay
@@ -10,6 +10,7 @@ from rllib_lite.cluster.connecting import is_connected
 from rllib_lite.cluster.embedded import EMBEDDED, usable_cores
 from rllib_lite.cluster.kuberay import KubeRay
 from rllib_lite.cluster.manifests import manifest
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError
 from rllib_lite.user_code.modules import Code
@@ -26,6 +27,7 @@ class Needs:
     is_lost: Callable[[], bool]
     """Whether another process has taken the folder over, and with it the cluster."""
     at_once: int = 1
+    stop_flag: StopFlag = field(default_factory=StopFlag)
 
 
 class Provider(Protocol):
@@ -60,11 +62,13 @@ class OwnRay:
 class Lent(CallersRay):
     """Another's cluster, which a run may bring up or replace but does not release."""
 
-    def __init__(self, owner: Provider) -> None:
+    def __init__(self, owner: Provider, stop_flag: StopFlag) -> None:
+        self.stop_flag = stop_flag
         self._owner, self._connecting = owner, threading.Lock()
 
     def connect(self) -> None:
         with self._connecting:
+            self.stop_flag.check()
             self._owner.connect()
 
 
@@ -85,7 +89,12 @@ def choose_provider(config: Config, needs: Needs) -> Provider:
             cluster.kuberay, needs.folder, cluster.cpus or needs.cpus * needs.at_once, gpus
         )
         return KubeRay(
-            cluster.kuberay, body, config.faults.provision_seconds, needs.code, needs.is_lost
+            cluster.kuberay,
+            body,
+            config.faults.provision_seconds,
+            needs.code,
+            needs.is_lost,
+            needs.stop_flag,
         )
     # Ray's CPUs are only a count: more workers than cores suit environments that mostly wait.
     return OwnRay(cluster.cpus or max(needs.cpus, usable_cores()), cluster.gpus)

@@ -1,62 +1,84 @@
-"""Doing several runs at once, each in a thread of the flow's process, as far as there is room."""
+"""Running the members of a parallel sweep at the same time, as far as the cluster has room.
+
+Each member is a thread of the flow's process. The threads mostly wait, since the collecting and
+the training happen in the members' Ray workers.
+"""
 
 import concurrent.futures
 import contextvars
-import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
+
+from rllib_lite.cluster.stopping import StopFlag
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
 
 
 class Room(NamedTuple):
+    """An amount of capacity: what one job needs, or what all jobs together may use."""
+
     runs: int
     cpus: int
     gpus: int
 
 
-def side_by_side(jobs: Sequence[tuple[Callable[[], T], Room]], room: Room) -> list[T]:
-    """Each job comes with what it needs. They begin in order, and one that cannot fit goes alone.
+def side_by_side(
+    jobs: Sequence[tuple[Callable[[], T], Room]], room: Room, stop_flag: StopFlag
+) -> list[T]:
+    """Run each job in a thread, and return their results in the order of `jobs`.
 
-    Whatever interrupts this thread is raised in the jobs too, which are waited for.
+    Args:
+        jobs: Each function with the capacity that it needs. They begin in this order, and one
+            that needs more than `room` runs alone.
+        room: The capacity that the running jobs share.
+        stop_flag: A flag that the jobs check wherever they wait. It is set if this thread is
+            interrupted or a job raises, and the running jobs are then waited for.
     """
-    futures, under_way, threads = list[Future[T]](), dict[Future[T], Room](), set[int]()
+    futures: list[Future[T]] = []
+    running: dict[Future[T], Room] = {}
+    threads: list[threading.Thread] = []
 
-    def do(job: Callable[[], T]) -> T:
-        threads.add(threading.get_ident())
-        try:
-            return job()
-        finally:
-            threads.discard(threading.get_ident())
+    def record_thread() -> None:
+        threads.append(threading.current_thread())
 
-    def wait_for_one() -> None:
-        done, _ = concurrent.futures.wait(under_way, _POLL_SECONDS, "FIRST_COMPLETED")
+    def wait_for_a_job() -> None:
+        done, _ = concurrent.futures.wait(running, _POLL_SECONDS, "FIRST_COMPLETED")
         for future in done:
-            del under_way[future]
-            future.result()
+            del running[future]
+            future.result()  # Raises the job's error.
 
-    def fits(needs: Room) -> bool:
-        taken = map(sum, zip(needs, *under_way.values(), strict=True))
-        return all(own <= most for own, most in zip(taken, room, strict=True))
-
-    # Its threads last to the end, as they must: Ray's daemons die with the one that starts them.
-    with ThreadPoolExecutor(room.runs, "member") as pool:
+    # A pool's threads last to the end, as they must: Ray's daemons die with the thread that
+    # started them.
+    with ThreadPoolExecutor(room.runs, "member", initializer=record_thread) as pool:
         try:
             for job, needs in jobs:
-                while under_way and not fits(needs):
-                    wait_for_one()
-                futures.append(future := pool.submit(contextvars.copy_context().run, do, job))
-                under_way[future] = needs
-            while under_way:
-                wait_for_one()
-        except BaseException as stop:
-            kind = type(stop) if isinstance(stop, KeyboardInterrupt) else KeyboardInterrupt
+                while running and not _fits([*running.values(), needs], room):
+                    wait_for_a_job()
+                # The context tells Prefect which flow run the job's subflow belongs to.
+                future = pool.submit(contextvars.copy_context().run, job)
+                futures.append(future)
+                running[future] = needs
+            while running:
+                wait_for_a_job()
+        except BaseException as error:
+            # A Cancel is a subclass of KeyboardInterrupt, and must reach the jobs as a Cancel.
+            stop_flag.set(
+                type(error) if isinstance(error, KeyboardInterrupt) else KeyboardInterrupt
+            )
             pool.shutdown(wait=False, cancel_futures=True)
-            for thread in [*threads]:
-                raising = ctypes.c_ulong(thread), ctypes.py_object(kind)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(*raising)
+            # The pool would not wait for a thread that it was starting when the interrupt came.
+            for thread in threads:
+                thread.join()
             raise
     return [future.result() for future in futures]
+
+
+def _fits(needs: Collection[Room], room: Room) -> bool:
+    return (
+        sum(need.runs for need in needs) <= room.runs
+        and sum(need.cpus for need in needs) <= room.cpus
+        and sum(need.gpus for need in needs) <= room.gpus
+    )

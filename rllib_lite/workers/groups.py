@@ -6,6 +6,7 @@ from typing import Generic, Protocol
 
 from rllib_lite.cluster import RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.cluster.waiting import References, wait_for
 from rllib_lite.errors import Error
 from rllib_lite.workers.assignment import Assignment
@@ -37,14 +38,15 @@ class RoleGroup(Protocol[RoleT]):
 
 
 class RemoteGroup(Generic[RoleT]):
-    def __init__(self, name: str, processes: RayWorkerGroup) -> None:
+    def __init__(self, name: str, processes: RayWorkerGroup, stop_flag: StopFlag) -> None:
+        self._stop_flag = stop_flag
         self._name, self._group, self.size = name, processes, processes.world_size
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
         return self._to_all(RoleWorker.begin, make, assignment)
 
     def all(self, call: Callable[[RoleT], R], timeout: float) -> list[R]:
-        return wait_for(self._to_all(RoleWorker.run, call), timeout)
+        return wait_for(self._to_all(RoleWorker.run, call), timeout, self._stop_flag)
 
     def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
         self._group.timeout = timeout

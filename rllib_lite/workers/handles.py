@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Literal, Protocol
 
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.cluster.waiting import DeadlineError, References, wait_for
 from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.errors import CapacityError, ClusterError, Error
@@ -16,6 +17,7 @@ Deadline = Literal["provision_seconds", "collect_seconds", "train_seconds", "eva
 
 class Owner(Protocol):
     faults: FaultsConfig
+    stop_flag: StopFlag
 
     def dismiss(self) -> None:
         """End all workers. The next call builds new ones."""
@@ -40,7 +42,7 @@ class Handle(Generic[RoleT]):
         with self._calling() as group:
             (sent, references), self._early = self._early, (None, {})
             if references and sent == call:
-                return wait_for(references, self._timeout)
+                return wait_for(references, self._timeout, self._owner.stop_flag)
             return group.all(call, self._timeout)
 
     def first(self, call: Callable[[RoleT], R]) -> R:
@@ -60,7 +62,7 @@ class Handle(Generic[RoleT]):
     def wait_for_early(self) -> None:
         """Whoever takes the early call's results gets its errors."""
         with contextlib.suppress(Exception):
-            wait_for(self._early[1], self._timeout)
+            wait_for(self._early[1], self._timeout, self._owner.stop_flag)
 
     def forget_early(self) -> None:
         self._early = None, {}

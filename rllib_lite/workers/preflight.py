@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rllib_lite.cluster.nodes import try_on_nodes
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
 from rllib_lite.storage import Storage
@@ -13,7 +14,9 @@ from rllib_lite.storage.records import File
 from rllib_lite.workers.roles import Caller
 
 
-def check_nodes(storage: Storage, factory: EnvFactory, caller: Caller, timeout: float) -> None:
+def check_nodes(
+    storage: Storage, factory: EnvFactory, caller: Caller, timeout: float, stop_flag: StopFlag
+) -> None:
     # A new name, since a folder at the same path may be the node's own.
     probe = storage.write(f"{SCRATCH}/probe-{secrets.token_hex(8)}.tmp", b"", flush=False)
     checks: dict[str, Callable[[], object]] = {
@@ -24,7 +27,7 @@ def check_nodes(storage: Storage, factory: EnvFactory, caller: Caller, timeout: 
         ),
     }
     try:
-        failures = try_on_nodes(list(checks.values()), timeout)
+        failures = try_on_nodes(list(checks.values()), timeout, stop_flag)
     finally:
         storage.remove(probe.path)
     if failures:

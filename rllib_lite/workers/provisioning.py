@@ -13,6 +13,7 @@ from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerG
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.nodes import gpu_count
 from rllib_lite.cluster.providers import Lent, Needs, Provider, choose_provider
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.cluster.waiting import wait_for
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
@@ -50,13 +51,13 @@ def _slots(config: Config, collectors: int, learners: int) -> tuple[int, int]:
 @contextlib.contextmanager
 def shared_cluster(
     owner: Storage, configs: Sequence[Config], code: Code, at_once: int = 1
-) -> Iterator[Provider]:
+) -> Iterator[Lent]:
     """One cluster for all of these runs, which starts when the first of them needs it."""
     cpus, gpus = map(max, zip(*(slots_of(own, apart=at_once > 1) for own in configs), strict=True))
     needs = Needs(str(owner.root), max(cpus, 1), gpus, code, owner.is_lost, at_once)
     provider = choose_provider(configs[0], needs)
     try:
-        yield Lent(provider)
+        yield Lent(provider, needs.stop_flag)
     finally:
         provider.release()
 
@@ -91,6 +92,7 @@ class Workers:
         self._watched = watched
         self.resolved: Resolved = {}
         self._shared, self._provider = cluster, cluster
+        self.stop_flag = cluster.stop_flag if isinstance(cluster, Lent) else StopFlag()
         self._collectors: RoleGroup[CollectorRole] | None = None
         self._learners: RoleGroup[LearnerRole] | None = None
         self.collectors = Handle(self, self._collector_group, "collect_seconds")
@@ -109,7 +111,9 @@ class Workers:
                 self._provider = self._provider or choose_provider(self._config, needs)
                 self._provider.connect()
                 if not EMBEDDED.running:  # Its one node is this machine.
-                    check_nodes(storage, self.factory, caller, self.faults.provision_seconds)
+                    check_nodes(
+                        storage, self.factory, caller, self.faults.provision_seconds, self.stop_flag
+                    )
             self._build()
 
     def dismiss(self) -> None:
@@ -155,6 +159,7 @@ class Workers:
             fast = RayResourcePool(
                 [1] * self._gpus, True, cpus_per_process=0, timeout=_PLACEMENT_SECONDS
             )
+        cpus.stop_flag = fast.stop_flag = self.stop_flag
         may_use_gpu = use_gpu or (not self._gpus and config.learner.device != "cpu")
         given = Assignment(
             config,
@@ -175,14 +180,14 @@ class Workers:
         if self._learns:
             self._learners = self._group("learner", fast, self._learner_count, shared)
             starting |= self._learners.begin(make_learner, given)
-        wait_for(starting, self.faults.provision_seconds)
+        wait_for(starting, self.faults.provision_seconds, self.stop_flag)
 
     def _group(
         self, name: str, pool: RayResourcePool, size: int, shared: RayWorkerGroup | None
     ) -> RoleGroup[RoleT]:
         if not size:
             return LocalGroup(name)
-        return RemoteGroup(name, shared or self._processes(name, pool, size))
+        return RemoteGroup(name, shared or self._processes(name, pool, size), self.stop_flag)
 
     def _processes(self, name: str, pool: RayResourcePool, size: int) -> RayWorkerGroup:
         caller = self._caller

@@ -11,9 +11,14 @@ from runs import IN_PROCESS, SMALL, eventually, small
 from victims import Victim
 
 from rllib_lite import load_config
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.flows import sweep
+from rllib_lite.hosting.supervision import Cancellation
 from rllib_lite.jobs.side_by_side import Room, side_by_side
+from rllib_lite.pipeline.opening import open_run
+from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
+from rllib_lite.workers.provisioning import shared_cluster
 
 
 @pytest.mark.parametrize(
@@ -32,28 +37,65 @@ def test_no_more_run_at_once_than_there_is_room_for(needs, most):
         together.remove(threading.get_ident())
         return count
 
-    assert side_by_side([(job, needs)] * 6, Room(3, 4, 1)) == [most] * 6
+    assert side_by_side([(job, needs)] * 6, Room(3, 4, 1), StopFlag()) == [most] * 6
 
 
-def test_ctrl_c_reaches_every_member():
-    stopped, meeting = (
-        [],
-        threading.Barrier(
-            2, lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        ),
-    )
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, Cancellation])
+def test_ctrl_c_reaches_every_member(interrupt):
+    """The third job has no room to begin, and never does."""
+    stop_flag = StopFlag()
+    stopped_by = []
+
+    def handler(number, frame):
+        raise interrupt
+
+    def press_ctrl_c():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    both_running = threading.Barrier(2, press_ctrl_c)
 
     def job():
         try:
-            time.sleep(0.1)
-            meeting.wait(20)
-            eventually(lambda: False, 20)
-        except KeyboardInterrupt:
-            stopped.append(1)
+            both_running.wait(20)
+            eventually(stop_flag.check, 20)
+        except KeyboardInterrupt as error:
+            stopped_by.append(type(error))
 
-    with pytest.raises(KeyboardInterrupt):
-        side_by_side([(job, Room(1, 1, 0))] * 3, Room(2, 2, 0))
-    assert stopped == [1, 1]
+    # A handler of the test's own, since a shell's background job begins with SIGINT ignored.
+    previous_handler = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(interrupt):
+            side_by_side([(job, Room(1, 1, 0))] * 3, Room(2, 2, 0), stop_flag)
+    finally:
+        signal.signal(signal.SIGINT, previous_handler)
+    assert stopped_by == [interrupt, interrupt]
+
+
+def test_a_member_that_waits_for_a_frozen_worker_ends_as_interrupted(tmp_path, ray_cluster):
+    config = small()
+    frozen = tmp_path / "frozen"
+
+    def freeze(collector):
+        frozen.touch()
+        threading.Event().wait()
+
+    def member():
+        opened = open_run(config, tmp_path / "run", cluster=cluster, apart=True)
+        with opened as run, run.attempt(None):
+            run.workers.collectors.all(freeze)
+
+    def cancel():
+        eventually(frozen.exists, 90)
+        cancelled_at.append(time.monotonic())
+        raise Cancellation
+
+    cancelled_at = []
+    jobs = [(member, Room(1, 1, 0)), (cancel, Room(1, 0, 0))]
+    sharing = shared_cluster(storage_at(tmp_path), [config], {}, 2)
+    with sharing as cluster, pytest.raises(Cancellation):
+        side_by_side(jobs, Room(2, 2, 0), cluster.stop_flag)
+    assert time.monotonic() - cancelled_at[0] < 9
+    assert History.of(tmp_path / "run").status["status"] == "interrupted"
 
 
 @pytest.mark.slow
