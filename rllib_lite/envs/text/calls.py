@@ -6,17 +6,20 @@ import inspect
 import signal
 import sys
 import threading
-import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import tenacity
+
 from rllib_lite.config.sections.language import CallsConfig
 from rllib_lite.errors import FAILURES
 
-_BACKOFF_SECONDS = 0.25
+_FIRST_WAIT_SECONDS = 0.25
+"""The wait before the first retry. It doubles with each further one."""
+_LONGEST_WAIT_SECONDS = 30
 _NEEDS_MAIN_THREAD = object()
 
 
@@ -74,29 +77,44 @@ class Calls:
         return self._here(call)
 
     def _here(self, call: UserCall) -> Any:
-        for attempt in range(self._config.retries + 1):
-            time.sleep(_backoff(attempt))
-            if inspect.isawaitable(value := _tried(call)):
-                value = asyncio.run_coroutine_threadsafe(_awaited(value), _loop()).result()
-            if _is_settled(call, value):
-                break
-        return value
+        retrying = tenacity.Retrying(**self._retry_rules(call))
+        return retrying(_attempt_here, call)
 
     async def _with_retries(self, call: UserCall) -> Any:
+        retrying = tenacity.AsyncRetrying(sleep=asyncio.sleep, **self._retry_rules(call))
+        return await retrying(self._attempt_in_background, call)
+
+    async def _attempt_in_background(self, call: UserCall) -> Any:
         seconds = self._config.timeout_seconds * call.answers
-        for attempt in range(self._config.retries + 1):
-            await asyncio.sleep(_backoff(attempt))
-            try:
-                async with self._slots, asyncio.timeout(seconds):
-                    if inspect.isawaitable(value := await _in_thread(call)):
-                        value = await _awaited(value)
-            except TimeoutError:
-                value = Failure(
-                    TimeoutError(f"no answer in {seconds:g} s; see language.calls.timeout_seconds")
-                )
-            if _is_settled(call, value):
-                break
-        return value
+        try:
+            async with self._slots, asyncio.timeout(seconds):
+                value = await _in_thread(call)
+                if inspect.isawaitable(value):
+                    value = await _awaited(value)
+                return value
+        except TimeoutError:
+            message = f"no answer in {seconds:g} s; see language.calls.timeout_seconds"
+            return Failure(TimeoutError(message))
+
+    def _retry_rules(self, call: UserCall) -> dict[str, Any]:
+        """Tenacity's arguments for retrying `call`. The last `Failure` is returned, not raised."""
+
+        def is_worth_retrying(value: object) -> bool:
+            return isinstance(value, Failure) and not isinstance(value.error, call.final)
+
+        return {
+            "retry": tenacity.retry_if_result(is_worth_retrying),
+            "stop": tenacity.stop_after_attempt(self._config.retries + 1),
+            "wait": tenacity.wait_exponential(_FIRST_WAIT_SECONDS, max=_LONGEST_WAIT_SECONDS),
+            "retry_error_callback": lambda state: state.outcome.result(),
+        }
+
+
+def _attempt_here(call: UserCall) -> Any:
+    value = _tried(call)
+    if inspect.isawaitable(value):
+        value = asyncio.run_coroutine_threadsafe(_awaited(value), _loop()).result()
+    return value
 
 
 @functools.cache
@@ -127,14 +145,6 @@ async def _awaited(value: Awaitable[Any]) -> Any:
         return await value
     except FAILURES as error:
         return Failure(error)
-
-
-def _backoff(attempt: int) -> float:
-    return attempt and min(_BACKOFF_SECONDS * 2 ** (attempt - 1), 30)
-
-
-def _is_settled(call: UserCall, value: object) -> bool:
-    return not isinstance(value, Failure) or isinstance(value.error, call.final)
 
 
 def _tried_in_thread(call: UserCall) -> Any:

@@ -8,12 +8,13 @@ import secrets
 import shutil
 import tempfile
 import threading
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import tenacity
 
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.errors import InputError, RunError
@@ -34,6 +35,10 @@ class _Refused(Exception):
     def __init__(self, status: int, text: str) -> None:
         super().__init__(f"{status} {text:.300}")
         self.status = status
+
+
+class _AdapterLost(Exception):
+    """The server no longer had the adapter, which has now been loaded again."""
 
 
 _REQUEST_FAILURES = (_Refused, OSError, http.client.HTTPException)
@@ -90,19 +95,32 @@ class VLLMServer:
     def complete(self, **request: Any) -> tuple[list[int], list[float]]:
         """The tokens and log-probabilities of one completion. Threads may call it side by side."""
         request |= _PLAIN_SAMPLING | _WITH_TOKENS | {"model": self._folder and self._folder.name}
-        for _ in range(_MOST_RELOADS):
-            loads = self._loads
-            try:
-                (choice,) = json.loads(self._ask_patiently("completions", request))["choices"]
-            except _Refused as refusal:
-                if refusal.status != http.HTTPStatus.NOT_FOUND:
-                    raise RunError(f"vLLM at {self.url} refuses a request ({refusal})") from None
-                self._load_again(loads)  # The server has restarted.
-                continue
-            if not choice["token_ids"]:
-                raise RunError(f"vLLM gave no token, for the reason {choice['finish_reason']}")
-            return choice["token_ids"], choice["logprobs"]["token_logprobs"]
-        raise RunError(f"vLLM at {self.url} keeps losing its adapter; give one server's address")
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_AdapterLost),
+            stop=tenacity.stop_after_attempt(_MOST_RELOADS),
+        )
+        try:
+            choice = retrying(self._ask_for_completion, request)
+        except tenacity.RetryError:
+            raise RunError(
+                f"vLLM at {self.url} keeps losing its adapter; give one server's address"
+            ) from None
+        if not choice["token_ids"]:
+            raise RunError(f"vLLM gave no token, for the reason {choice['finish_reason']}")
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    def _ask_for_completion(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The only entry of the reply's `choices`."""
+        loads = self._loads
+        try:
+            reply = self._ask_patiently("completions", request)
+        except _Refused as refusal:
+            if refusal.status != http.HTTPStatus.NOT_FOUND:
+                raise RunError(f"vLLM at {self.url} refuses a request ({refusal})") from None
+            self._load_again(loads)  # The server has restarted.
+            raise _AdapterLost from None
+        (choice,) = json.loads(reply)["choices"]
+        return choice
 
     def _load_again(self, loads: int) -> None:
         """Load the adapter, unless another thread has done so since there had been `loads`."""
@@ -140,24 +158,28 @@ class VLLMServer:
         return cards
 
     def _ask_patiently(self, path: str, body: object = None) -> bytes:
+        """Repeat a request while the server is away, for up to `language.vllm.wait_seconds`."""
         seconds = self._config.vllm.wait_seconds
-        deadline = time.monotonic() + seconds
-        while True:
-            try:
-                return self._ask(path, body, seconds)
-            except _REQUEST_FAILURES as error:
+
+        def is_outage(error: BaseException) -> bool:
+            if isinstance(error, _Refused):
                 # An engine that is dying answers 500, and so does an adapter that is too large.
-                is_refusal = isinstance(error, _Refused) and (
-                    error.status < 500 or path == "load_lora_adapter"
-                )
-                if is_refusal:
-                    raise
-                if time.monotonic() > deadline:
-                    raise RunError(
-                        f"vLLM at {self.url} has not answered for {seconds:g} s ({error}). Set "
-                        f"language.vllm.url, or start it with\n{self.command}"
-                    ) from None
-            time.sleep(min(1, seconds))
+                return error.status >= 500 and path != "load_lora_adapter"
+            return isinstance(error, _REQUEST_FAILURES)
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_outage),
+            stop=tenacity.stop_after_delay(seconds),
+            wait=tenacity.wait_fixed(min(1, seconds)),
+        )
+        try:
+            return retrying(self._ask, path, body, seconds)
+        except tenacity.RetryError as gave_up:
+            error = gave_up.last_attempt.exception()
+            raise RunError(
+                f"vLLM at {self.url} has not answered for {seconds:g} s ({error}). Set "
+                f"language.vllm.url, or start it with\n{self.command}"
+            ) from None
 
     def _ask(self, path: str, body: object, seconds: float) -> bytes:
         data = None if body is None else json.dumps(body).encode()
