@@ -14,13 +14,11 @@ def mean_interval(values: np.ndarray, confidence: float = 0.95) -> tuple[float, 
 
 
 def t_bound(confidence: float, freedom: int) -> float:
-    """The t with P(|T| < t) = `confidence`. SciPy is too large a dependency for this alone.
+    """The t with P(|T| < t) = `confidence`, for Student's T with `freedom` degrees of freedom."""
+    # Imported here to keep SciPy out of a command's start-up. `scipy.stats` costs far more to load.
+    from scipy.special import stdtrit
 
-    With T = sqrt(freedom) tan(angle), the angle's density is cos(angle) ** (freedom - 1), scaled.
-    """
-    angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(freedom)), 8193)
-    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(confidence, mass / mass[-1], angles[1:]))
+    return float(stdtrit(freedom, (1 + confidence) / 2))
 
 
 def variance_ratio(groups: int, total: float, squares: float) -> float:

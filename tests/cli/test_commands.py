@@ -111,7 +111,7 @@ def test_help_and_bad_input_answer_without_the_heavy_imports(tmp_path, arguments
     assert message in done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert not imported & {"torch", "ray", "prefect"}
+    assert not imported & {"torch", "ray", "prefect", "scipy"}
     assert not list(tmp_path.iterdir())
 
 
