@@ -7,10 +7,10 @@ import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from stores.objects import contents
+from stores.objects import client, contents
 from stores.servers import SECRET, error
 
-from rllib_lite.errors import InputError, StoreError
+from rllib_lite.errors import InputError, LeaseLostError, StoreError
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.buckets import bucket as requests
 from rllib_lite.storage.buckets import credentials
@@ -58,8 +58,7 @@ def failing(request_name, fault, times):
 def test_an_upload_outlasts_a_fault_in_any_request(bucket, proxy, request_name, fault):
     storage = storage_at(bucket)
     storage.write("a.bin", b"old")
-    # obstore repeats a throttled request three times by itself, and we must see the fourth.
-    meddle = failing(request_name, fault, times=4 if fault == "SlowDown" else 1)
+    meddle = failing(request_name, fault, times=1)
     with proxy.meddling(meddle):
         storage.write("a.bin", CONTENT)
     assert next(meddle.seen) > 0
@@ -94,6 +93,28 @@ def test_an_upload_that_the_store_only_claims_to_have_completed_is_made_again(bu
     with proxy.meddling(lying):
         storage_at(bucket).write("a.bin", CONTENT)
     assert (claims, contents(bucket)) == ([], {"a.bin": CONTENT})
+
+
+@pytest.mark.parametrize("fault", ["SlowDown", "NoSuchUpload"])
+def test_an_upload_is_not_completed_by_a_retry_after_a_takeover(bucket, proxy, fault):
+    storage = storage_at(bucket)
+    completions = []
+
+    def taking_over(request, forward):
+        if not REQUESTS["complete"](request):
+            return forward()
+        completions.append(request.path)
+        if len(completions) > 1:
+            return forward()
+        client(bucket).put(".lock", json.dumps({"version": 1, "token": "0" * 32}).encode())
+        return FAULTS[fault](forward)
+
+    with storage.hold():
+        storage.write("a.bin", b"old")
+        with proxy.meddling(taking_over), pytest.raises(LeaseLostError):
+            storage.write("a.bin", CONTENT)
+    assert len(completions) == 1
+    assert contents(bucket)["a.bin"] == b"old"
 
 
 @pytest.fixture

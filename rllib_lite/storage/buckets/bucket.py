@@ -107,7 +107,7 @@ class Bucket:
             return found is not None and (found.size, found.digest) == (size, digest)
 
         def write(_: object) -> None:
-            store = _store(self.name, part_size * _PARTS_AT_ONCE, retries=3)
+            store = _store(self.name, part_size * _PARTS_AT_ONCE)
             writer = obstore.open_writer(
                 store,
                 key,
@@ -330,17 +330,15 @@ def _cause(error: BaseException) -> tuple[int | None, str]:
     return None, "timed out" if re.search(r"(?i)timed? ?out", text) else "no connection"
 
 
-def _store(bucket: str, size: int, retries: int = 0) -> Any:
-    """Retries are ours as a rule, since each must ask for the lease again."""
+def _store(bucket: str, size: int) -> Any:
+    """An obstore client whose timeout is long enough to move `size` bytes."""
     extra_seconds = 2 ** (size // _SLOWEST_BYTES_PER_SECOND).bit_length()
     settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    return _client(bucket, _REQUEST_SECONDS + extra_seconds, retries, settings, os.getpid())
+    return _client(bucket, _REQUEST_SECONDS + extra_seconds, settings, os.getpid())
 
 
 @functools.lru_cache(maxsize=32)
-def _client(
-    bucket: str, seconds: int, retries: int, settings: tuple[tuple[str, str], ...], pid: int
-) -> Any:
+def _client(bucket: str, seconds: int, settings: tuple[tuple[str, str], ...], pid: int) -> Any:
     from obstore import exceptions
     from obstore.store import S3Store
 
@@ -357,9 +355,9 @@ def _client(
         "timeout": timedelta(seconds=seconds),
     }
     try:
-        return S3Store(
-            bucket, client_options=options, retry_config={"max_retries": retries}, **access
-        )
+        # obstore must not retry, since it would repeat a write without the check of the lease.
+        # A client has one setting for all requests, so that holds for an upload's parts too.
+        return S3Store(bucket, client_options=options, retry_config={"max_retries": 0}, **access)
     except exceptions.BaseError as error:
         raise InputError(f"the AWS_* variables cannot be used ({type(error).__name__})") from None
 
