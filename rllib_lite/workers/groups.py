@@ -1,7 +1,9 @@
 """A role's workers as one object, whose calls are functions that mypy checks against the role."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Generic, Protocol
 
 from rllib_lite.cluster import RayWorkerGroup
@@ -10,7 +12,7 @@ from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.cluster.waiting import References, wait_for
 from rllib_lite.errors import Error
 from rllib_lite.workers.assignment import Assignment
-from rllib_lite.workers.deadlines import deadline
+from rllib_lite.workers.deadlines import RoleThread, in_main_thread, signal_deadline
 from rllib_lite.workers.roles import MakeRole, R, RoleT, RoleWorker
 
 CLOSE_SECONDS = 5
@@ -77,11 +79,20 @@ class LocalGroup(Generic[RoleT]):
 
     def __init__(self, name: str) -> None:
         self._name, self._worker = name, RoleWorker[RoleT]()
+        self._who = f"the {name}"
+        self._thread = RoleThread(self._who)
         self._is_built = False
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
-        with deadline(assignment.config.faults.provision_seconds, f"the {self._name}"):
-            self._worker.begin(self._name, make, assignment)
+        storage = self._thread.guard(assignment.storage)
+        assignment = dataclasses.replace(assignment, storage=storage)
+        build = partial(self._worker.begin, self._name, make, assignment)
+        timeout = assignment.config.faults.provision_seconds
+        if in_main_thread():
+            with signal_deadline(timeout, self._who):
+                build()
+        else:
+            self._thread.call(build, timeout)
         self._is_built = True
         return {}
 
@@ -89,7 +100,10 @@ class LocalGroup(Generic[RoleT]):
         return [self.first(call, timeout)]
 
     def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
-        with deadline(timeout, f"the {self._name}"):
+        if not in_main_thread():
+            return self._thread.call(partial(self._worker.run, self._name, call), timeout)
+        self._thread.refuse_if_abandoned()
+        with signal_deadline(timeout, self._who):
             return self._worker.run(self._name, call)
 
     def as_free(
@@ -105,3 +119,4 @@ class LocalGroup(Generic[RoleT]):
         if self._is_built:
             with contextlib.suppress(Error):
                 self.first(lambda role: role.close(), CLOSE_SECONDS)
+        self._thread.close()
