@@ -1,5 +1,6 @@
 """Sweeps whose members run at the same time."""
 
+import concurrent.futures
 import json
 import signal
 import threading
@@ -25,19 +26,23 @@ from rllib_lite.workers.provisioning import shared_cluster
     ("needs", "most"),
     [(Room(1, 1, 0), 3), (Room(1, 2, 0), 2), (Room(1, 1, 1), 1), (Room(1, 9, 0), 1)],
 )
-def test_no_more_run_at_once_than_there_is_room_for(needs, most):
-    together, meeting = set(), threading.Barrier(most)
+def test_no_more_run_at_once_than_there_is_room_for(needs, most, monkeypatch):
+    all_running = threading.Barrier(most)
+    waited_for = []
+    real_wait = concurrent.futures.wait
+
+    def counting_wait(running, *options):
+        waited_for.append(len(running))
+        return real_wait(running, *options)
 
     def job():
-        together.add(threading.get_ident())
-        meeting.wait(20)
-        time.sleep(0.02)
-        count = len(together)
-        meeting.wait(20)
-        together.remove(threading.get_ident())
-        return count
+        all_running.wait(20)
+        return "done"
 
-    assert side_by_side([(job, needs)] * 6, Room(3, 4, 1), StopFlag()) == [most] * 6
+    # Jobs are begun until the next does not fit, and only then waited for.
+    monkeypatch.setattr(concurrent.futures, "wait", counting_wait)
+    assert side_by_side([(job, needs)] * 6, Room(3, 4, 1), StopFlag()) == ["done"] * 6
+    assert max(waited_for) == most
 
 
 @pytest.mark.parametrize("interrupt", [KeyboardInterrupt, Cancellation])
