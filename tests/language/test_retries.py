@@ -82,4 +82,4 @@ def test_a_refusal_is_not_waited_out(monkeypatch, waits, statuses, message):
     statuses = list(statuses)
     with pytest.raises(RunError, match=message):
         server_that_answers(monkeypatch, statuses).complete(prompt=[1])
-    assert (statuses, waits) == ([], [])
+    assert (statuses, sum(waits)) == ([], 0)
