@@ -1,4 +1,7 @@
-"""The checks on settings of one section against those of another."""
+"""The checks that span several sections of a config, such as the algorithm against the rollout.
+
+`Config` in schema.py runs them after each section has passed its own checks.
+"""
 
 from collections.abc import Mapping
 
@@ -14,24 +17,27 @@ from rllib_lite.config.sections.algorithms import (
 
 
 def check_agreement(config: Outline) -> None:
-    """Raises `ValueError`, as a validator does."""
-    _stored_steps_suit_the_rest(config)
-    _logs_suit_the_rest(config)
-    _collection_suits_the_rest(config)
-    _estimator_suits_the_collection(config)
-    _language_suits_the_rest(config)
-    _dynamics_suit_the_rest(config)
-    _stopping_has_evaluations(config)
-    _one_held_out_set(config)
-    _filter_suits_the_groups(config)
+    """Raise `ValueError` at the first conflict between sections, as a pydantic validator does."""
+    _check_sampling_algorithm(config)
+    _check_offline_data(config)
+    _check_rollout(config)
+    _check_estimator(config)
+    _check_language(config)
+    _check_dynamics(config)
+    _check_stop_rules(config)
+    _check_held_out_set(config)
+    _check_filter(config)
 
 
-def _refuse_unused(settings: Mapping[str, object], by: str) -> None:
-    for key in (key for key, is_set in settings.items() if is_set):
-        raise ValueError(f"{key} does not apply to {by}; leave it out")
+def _refuse_unused(is_set_by_key: Mapping[str, object], ignored_by: str) -> None:
+    """Refuse the first key with a true value, as a setting that `ignored_by` has no use for."""
+    for key, is_set in is_set_by_key.items():
+        if is_set:
+            raise ValueError(f"{key} does not apply to {ignored_by}; leave it out")
 
 
-def _stored_steps_suit_the_rest(config: Outline) -> None:
+def _check_sampling_algorithm(config: Outline) -> None:
+    """Refuse what an algorithm that samples from a replay buffer or offline data would ignore."""
     if not isinstance(config.algorithm, SamplingSettings):
         return
     unused = {
@@ -49,29 +55,30 @@ def _stored_steps_suit_the_rest(config: Outline) -> None:
     _refuse_unused(unused, config.algorithm.type)
 
 
-def _logs_suit_the_rest(config: Outline) -> None:
-    name, is_known = config.algorithm.type, not isinstance(config.algorithm, UncheckedSettings)
-    if is_known and isinstance(config.algorithm, OfflineSettings) != bool(config.offline):
-        raise ValueError(
-            f"{name} learns from its own rollouts; for offline.data, set algorithm.type to bc "
-            "or iql"
-            if config.offline
-            else f"{name} learns from logged steps; name them in offline.data"
-        )
+def _check_offline_data(config: Outline) -> None:
+    name = config.algorithm.type
+    if not isinstance(config.algorithm, UncheckedSettings):
+        is_offline_algorithm = isinstance(config.algorithm, OfflineSettings)
+        if config.offline and not is_offline_algorithm:
+            raise ValueError(
+                f"{name} learns from its own rollouts; for offline.data, set algorithm.type to bc "
+                "or iql"
+            )
+        if is_offline_algorithm and not config.offline:
+            raise ValueError(f"{name} learns from logged steps; name them in offline.data")
     if not (config.offline or config.env.exists):
         raise ValueError("env.id is none, which only a run on offline.data can do with")
-    if (
-        config.offline
-        and config.filter
-        and config.filter.metric.startswith(("entropy", "reward_v"))
-    ):
-        raise ValueError(
-            f"filter.metric is {config.filter.metric}, which a logged episode does not have; "
-            "give reward, length or module:function"
-        )
+    if config.offline and config.filter:
+        metric = config.filter.metric
+        # The prefixes of entropy, entropy_variance and reward_variance.
+        if metric.startswith(("entropy", "reward_v")):
+            raise ValueError(
+                f"filter.metric is {metric}, which a logged episode does not have; "
+                "give reward, length or module:function"
+            )
 
 
-def _collection_suits_the_rest(config: Outline) -> None:
+def _check_rollout(config: Outline) -> None:
     rollout = config.rollout
     if rollout.mode == "steps" and config.filter and not config.offline:
         raise ValueError(
@@ -85,18 +92,22 @@ def _collection_suits_the_rest(config: Outline) -> None:
         )
     if config.env.backend == "envpool" and (config.env.wrappers or config.env.action_mask):
         raise ValueError("EnvPool takes no wrappers and gives no masks; set env.backend=gymnasium")
-    for key in ("envs", "groups") if rollout.mode == "groups" else ("envs",):
-        if rollout.workers > (count := getattr(rollout, key)):
+    divided_among_workers = {"envs": rollout.envs}
+    if rollout.mode == "groups":
+        divided_among_workers["groups"] = rollout.groups
+    for key, count in divided_among_workers.items():
+        if rollout.workers > count:
             raise ValueError(
                 f"rollout.workers is {rollout.workers} but rollout.{key} is {count}, which "
                 f"leaves a worker idle; lower rollout.workers or raise rollout.{key}"
             )
 
 
-def _estimator_suits_the_collection(config: Outline) -> None:
+def _check_estimator(config: Outline) -> None:
     if not isinstance(config.algorithm, PPOSettings):
         return
-    rollout, estimator = config.rollout, config.algorithm.estimator
+    rollout = config.rollout
+    estimator = config.algorithm.estimator
     if config.algorithm.ratio == "sequence" and not config.language:
         raise ValueError("algorithm.ratio=sequence is for a language model; leave it out")
     if rollout.mode == "steps" and estimator != "gae":
@@ -104,40 +115,44 @@ def _estimator_suits_the_collection(config: Outline) -> None:
             f"algorithm.estimator {estimator} needs whole episodes, but rollout.mode is "
             "steps; set rollout.mode=groups or algorithm.estimator=gae"
         )
-    if rollout.group_size == 1 and estimator in set(ESTIMATORS) - {"gae", "reinforce++"}:
+    group_estimators = set(ESTIMATORS) - {"gae", "reinforce++"}
+    if rollout.group_size == 1 and estimator in group_estimators:
         raise ValueError(
             f"rollout.group_size is 1, where every {estimator} advantage is zero; give 2 or more"
         )
 
 
-def _language_suits_the_rest(config: Outline) -> None:
+def _check_language(config: Outline) -> None:
     if not config.language:
         return
     if config.rollout.mode != "groups" and not config.offline:
         raise ValueError("a language model plays whole episodes; set rollout.mode=groups")
+    algorithm = config.algorithm
+    normalizes_rewards = isinstance(algorithm, PPOSettings) and algorithm.normalize_rewards
+    default_model = type(config.model)()
     unused = {
-        "model": config.model != type(config.model)(),
+        "model": config.model != default_model,
         "dynamics": config.dynamics,
         "env.action_mask": config.env.action_mask,
-        "algorithm.normalize_rewards": isinstance(config.algorithm, PPOSettings)
-        and config.algorithm.normalize_rewards,
+        "algorithm.normalize_rewards": normalizes_rewards,
         "learner.micro_batch_size": config.learner.micro_batch_size,
     }
     _refuse_unused(unused, "a language model")
     if config.offline:
-        given = config.offline.model_dump(exclude_defaults=True)
-        of_steps = given.keys() - {"data", "data_encoding", "holdout"}
-        keys = dict.fromkeys((f"offline.{key}" for key in sorted(of_steps)), True)
-        _refuse_unused({**keys, "filter": config.filter}, "example conversations")
+        changed_fields = config.offline.model_dump(exclude_defaults=True).keys()
+        logged_step_fields = changed_fields - {"data", "data_encoding", "holdout"}
+        logged_step_keys = {f"offline.{field}": True for field in sorted(logged_step_fields)}
+        _refuse_unused({**logged_step_keys, "filter": config.filter}, "example conversations")
 
 
-def _dynamics_suit_the_rest(config: Outline) -> None:
+def _check_dynamics(config: Outline) -> None:
     if not config.dynamics:
         return
-    if (keep := config.storage.keep_rollouts) and keep < config.dynamics.history:
+    keep_rollouts = config.storage.keep_rollouts
+    if keep_rollouts and keep_rollouts < config.dynamics.history:
         raise ValueError(
             f"dynamics.history is {config.dynamics.history} but storage.keep_rollouts is "
-            f"{keep}; keep at least as many batches as the ensemble is fitted to"
+            f"{keep_rollouts}; keep at least as many batches as the ensemble is fitted to"
         )
     if config.dynamics.train_policy_on == "imagined" and config.env.action_mask:
         raise ValueError("imagined steps have no mask; set dynamics.train_policy_on=real")
@@ -150,18 +165,21 @@ def _dynamics_suit_the_rest(config: Outline) -> None:
         )
 
 
-def _stopping_has_evaluations(config: Outline) -> None:
+def _check_stop_rules(config: Outline) -> None:
+    """Every stop rule but the time limit needs periodic evaluations."""
     for name, value in config.stop:
-        if value is not None and name != "seconds" and not config.can_evaluate:
+        if value is None or name == "seconds":
+            continue
+        if not config.can_evaluate:
             raise ValueError(f"stop.{name} goes by evaluations, which need an env.id")
-        if value is not None and name != "seconds" and not config.evaluation.every:
+        if not config.evaluation.every:
             raise ValueError(
                 f"stop.{name} goes by periodic evaluations, but evaluation.every is null; "
                 "give it a number, such as 10"
             )
 
 
-def _one_held_out_set(config: Outline) -> None:
+def _check_held_out_set(config: Outline) -> None:
     if config.evaluation.stated_holdout and config.evaluation.problems:
         raise ValueError("evaluation.holdout and evaluation.problems are both set; set one to null")
     if config.evaluation.stated_holdout and not config.env.problems:
@@ -171,18 +189,20 @@ def _one_held_out_set(config: Outline) -> None:
         )
 
 
-def _filter_suits_the_groups(config: Outline) -> None:
+def _check_filter(config: Outline) -> None:
     if not config.filter:
         return
-    for key, other in (("num_groups", "groups"), ("group_size", "group_size")):
-        value, collected = getattr(config.filter, key), getattr(config.rollout, other)
-        if value not in (None, collected):
+    for filter_key, rollout_key in (("num_groups", "groups"), ("group_size", "group_size")):
+        expected = getattr(config.filter, filter_key)
+        collected = getattr(config.rollout, rollout_key)
+        if expected not in (None, collected):
             raise ValueError(
-                f"filter.{key} is {value} but rollout.{other} is {collected}; "
-                f"make them equal or leave filter.{key} out"
+                f"filter.{filter_key} is {expected} but rollout.{rollout_key} is {collected}; "
+                f"make them equal or leave filter.{filter_key} out"
             )
-    if config.filter.min_groups > (most := config.rollout.groups * config.filter.max_rounds):
+    max_groups = config.rollout.groups * config.filter.max_rounds
+    if config.filter.min_groups > max_groups:
         raise ValueError(
-            f"filter.min_groups is {config.filter.min_groups} but at most {most} groups are "
+            f"filter.min_groups is {config.filter.min_groups} but at most {max_groups} groups are "
             "collected; raise filter.max_rounds or rollout.groups"
         )

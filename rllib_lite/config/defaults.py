@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 _OPEN_SECTIONS = ("model", "algorithm", "language")
+"""The sections in which a run may choose every setting that is unset."""
 _OPEN_KEYS = (
     "iterations",
     "rollout.envs",
@@ -19,12 +20,13 @@ _OPEN_KEYS = (
     "evaluation.episodes",
     "evaluation.holdout",
 )
+"""The settings outside those sections that a run may choose too."""
 
 
-def unset_keys(config: BaseModel, given: Mapping[str, Any]) -> Iterator[str]:
-    """The dotted keys that a run may choose, and that `given` does not set.
+def unset_keys(config: BaseModel, user_settings: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the dotted keys that a run may choose, and that the user did not set.
 
-    `given` is the input from which `config` was made.
+    `user_settings` is the unvalidated input from which `config` was made.
     """
     keys = list(_OPEN_KEYS)
     for name in _OPEN_SECTIONS:
@@ -33,9 +35,9 @@ def unset_keys(config: BaseModel, given: Mapping[str, Any]) -> Iterator[str]:
             keys += [f"{name}.{field}" for field in type(section).model_fields]
     for key in keys:
         name, _, field = key.partition(".")
-        section = given.get(name)
+        section = user_settings.get(name)
         if not field:
-            is_set = name in given
+            is_set = name in user_settings
         elif isinstance(section, BaseModel):
             is_set = field in section.model_fields_set
         else:
@@ -45,7 +47,10 @@ def unset_keys(config: BaseModel, given: Mapping[str, Any]) -> Iterator[str]:
 
 
 def value_at(settings: Mapping[str, Any], key: str) -> Any:
-    """The value of a dotted key in settings as JSON, or `...` if there is none."""
+    """Return the value of a dotted key in settings as JSON, or `...` if there is none.
+
+    The key has one or two parts, such as `seed` or `rollout.envs`.
+    """
     name, _, field = key.partition(".")
     if not field:
         return settings.get(name, ...)

@@ -1,4 +1,8 @@
-"""Pydantic's findings, put as the key, the value found and the way out."""
+"""Turns pydantic's validation errors into messages for the user.
+
+Each message names the setting, the value found and a way to correct it. An unknown key gets a
+suggestion of the nearest real one.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -32,69 +36,107 @@ _WAYS_OUT = {
     "dict_type": "give keys with values",
     "model_type": "it is a section, so set the keys inside it",
 }
+"""The advice for each of pydantic's error types. The placeholders come from the error's context."""
 
 
 Sections = Mapping[str, type[BaseModel]]
-"""The classes of those sections whose class depends on their contents, by key."""
+"""The class of each section whose class depends on its contents, such as `algorithm`, by key."""
 
 
 def walk_fields(
     model: type[BaseModel], prefix: str = "", sections: Sections | None = None
 ) -> Iterator[tuple[str, FieldInfo]]:
-    """Every field below `model`, sections included, by its dotted key."""
+    """Yield the dotted key and the field of every setting and section below `model`.
+
+    Args:
+        model: The class whose fields are walked.
+        prefix: Text to put before each key, with its final dot.
+        sections: Classes to walk in place of those that the fields of `model` declare.
+    """
     for name, field in model.model_fields.items():
         yield prefix + name, field
-        chosen = (sections or {}).get(name)
-        for kind in (chosen, type(field.default), field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from walk_fields(kind, f"{prefix}{name}.")
+        chosen_class = sections.get(name) if sections else None
+        candidates = [chosen_class, type(field.default), field.annotation]
+        candidates += get_args(field.annotation)  # Finds the section in `SomeSection | None`.
+        for candidate in candidates:
+            if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+                yield from walk_fields(candidate, f"{prefix}{name}.")
                 break
 
 
 def explain(
     error: ValidationError,
     model: type[BaseModel],
-    whole: str = "A config",
+    subject: str = "A config",
     sections: Sections | None = None,
 ) -> str:
-    """One line for each thing that is wrong."""
+    """Return a message with one line for each thing that is wrong.
+
+    Args:
+        error: What pydantic raised.
+        model: The class that was validated.
+        subject: What the message calls the top level, as in "A config takes ...".
+        sections: The classes that sections were validated with, where those are not the declared
+            ones.
+    """
     fields = dict(walk_fields(model, sections=sections))
-    return "\n".join(_line(details, fields, whole) for details in error.errors())
+    return "\n".join(_line(details, fields, subject) for details in error.errors())
 
 
-def _line(details: ErrorDetails, fields: dict[str, FieldInfo], whole: str) -> str:
-    key = ".".join(map(str, details["loc"]))
-    kind, value, context = details["type"], details["input"], details.get("ctx", {})
-    if kind in ("extra_forbidden", "invalid_key"):
-        return f"{key} is not a setting.{_nearest_key(key, value, fields, whole)}"
-    if kind == "missing":
-        key = "env.id" if key == "env" else key
-        return f"{key} is missing. {(key in fields and fields[key].description) or ''}".rstrip()
-    if kind == "value_error" and isinstance(value, dict):
-        return str(context["error"])
-    if kind == "value_error":
+def _line(details: ErrorDetails, fields: dict[str, FieldInfo], subject: str) -> str:
+    """Explain one validation error."""
+    key = ".".join(str(part) for part in details["loc"])
+    error_type = details["type"]
+    value = details["input"]
+    context = details.get("ctx", {})
+    if error_type in ("extra_forbidden", "invalid_key"):
+        return f"{key} is not a setting.{_suggestion(key, value, fields, subject)}"
+    if error_type == "missing":
+        if key == "env":
+            key = "env.id"
+        description = fields[key].description if key in fields else None
+        return f"{key} is missing. {description or ''}".rstrip()
+    if error_type == "value_error" and isinstance(value, dict):
+        return str(context["error"])  # A check of a whole section names the keys itself.
+
+    if error_type == "value_error":
         way_out = str(context["error"])
-    elif kind in _WAYS_OUT:
-        bounds = {name: _plain(bound) for name, bound in context.items()}
-        way_out = _WAYS_OUT[kind].format(**bounds)
+    elif error_type in _WAYS_OUT:
+        bounds = {name: _int_if_whole(bound) for name, bound in context.items()}
+        way_out = _WAYS_OUT[error_type].format(**bounds)
     else:
         way_out = details["msg"]
     if key.endswith("kwargs"):  # What was meant for the user's code may hold a credential.
         return f"{key} is a {type(value).__name__}; {way_out}"
-    return f"{key} is {json.dumps(value, default=str, ensure_ascii=False)[:80]}; {way_out}"
+    value_text = json.dumps(value, default=str, ensure_ascii=False)
+    return f"{key} is {value_text[:80]}; {way_out}"
 
 
-def _plain(bound: object) -> object:
-    """1 for 1.0."""
-    return int(bound) if isinstance(bound, float) and bound.is_integer() else bound
+def _int_if_whole(bound: object) -> object:
+    """Turn 1.0 into 1, which reads better in a message."""
+    if isinstance(bound, float) and bound.is_integer():
+        return int(bound)
+    return bound
 
 
-def _nearest_key(key: str, value: object, fields: dict[str, FieldInfo], whole: str) -> str:
-    section, _, last = key.rpartition(".")
-    if elsewhere := [known for known in fields if known.endswith(f".{last}") or known == last]:
-        return f" Did you mean {' or '.join(elsewhere)}?"
-    siblings = [known.rpartition(".")[2] for known in fields if known.rpartition(".")[0] == section]
-    if hint := did_you_mean(last, siblings):
+def _suggestion(key: str, value: object, fields: dict[str, FieldInfo], subject: str) -> str:
+    """A sentence, after a space, that suggests what was meant by the unknown `key`."""
+    section, _, name = key.rpartition(".")
+    in_other_sections = [field for field in fields if field.rpartition(".")[2] == name]
+    if in_other_sections:
+        return f" Did you mean {' or '.join(in_other_sections)}?"
+
+    siblings = []
+    for field in fields:
+        field_section, _, field_name = field.rpartition(".")
+        if field_section == section:
+            siblings.append(field_name)
+    hint = did_you_mean(name, siblings)
+    if hint:
         return hint.replace("mean ", f"mean {section}.") if section else hint
-    inner = f"{key}.{next(iter(value))}" if isinstance(value, dict) and value else key
-    return did_you_mean(inner, fields) or f" {section or whole} takes {', '.join(siblings)}."
+
+    # An unknown section may be recognised by the first key inside it.
+    full_key = key
+    if isinstance(value, dict) and value:
+        full_key = f"{key}.{next(iter(value))}"
+    return did_you_mean(full_key, fields) or f" {section or subject} takes {', '.join(siblings)}."

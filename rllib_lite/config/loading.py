@@ -1,4 +1,8 @@
-"""From a recipe or a file, plus `key=value` overrides, to a checked `Config`."""
+"""Loads a checked `Config` from a recipe, a file or a mapping, plus `key=value` overrides.
+
+Settings in an older format are upgraded first. Whatever is wrong with them is raised as an
+`InputError` that names the setting.
+"""
 
 import os
 import re
@@ -23,7 +27,11 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 def load_config(source: ConfigSource, *overrides: str) -> Config:
     """Load a recipe, a YAML file, a mapping or a config, then apply the overrides in order.
 
-    `load_config("cartpole-ppo", "seed=1", "model.hidden=[32, 32]")`. Values are YAML.
+    For example: `load_config("cartpole-ppo", "seed=1", "model.hidden=[32, 32]")`.
+
+    Args:
+        source: A recipe's name, a YAML file's path, a mapping of settings, or a `Config`.
+        overrides: Each is `dotted.key=value`, with the value in YAML.
     """
     if isinstance(source, Config):
         settings = source.given()
@@ -38,7 +46,10 @@ def load_config(source: ConfigSource, *overrides: str) -> Config:
 
 
 def with_defaults(config: Config, values: Mapping[str, Any]) -> Config:
-    """`config`, with `values` for those of their dotted keys that the user left unset."""
+    """Return `config` with `values` for those of their dotted keys that the user left unset.
+
+    The settings that get a new value still count as unset afterwards.
+    """
     unset = config.unset()
     settings = config.model_dump(mode="json")
     changes = {
@@ -54,12 +65,13 @@ def with_defaults(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def stored_config(settings: Mapping[str, Any]) -> Config:
-    """The config of a stored run. It imports none of the user's code, which may be elsewhere."""
+    """Load a stored run's config without importing the user's code, which may be elsewhere."""
     return _validated(current_config(settings), STORED)
 
 
 def _validated(settings: Mapping[str, Any], context: str | None) -> Config:
-    if isinstance(version := settings.get("version"), int) and version > CONFIG_VERSION:
+    version = settings.get("version")
+    if isinstance(version, int) and version > CONFIG_VERSION:
         raise InputError(
             f"the config has format version {version}, and this rllib-lite reads up to "
             f"{CONFIG_VERSION}; upgrade rllib-lite"
@@ -77,7 +89,9 @@ def config_text(config: Config) -> str:
 
 
 def _read(name: str) -> dict[str, Any]:
-    recipes, path = recipe_paths(), Path(name)
+    """Read the settings of a file or a recipe. A file wins over a recipe of the same name."""
+    recipes = recipe_paths()
+    path = Path(name)
     if not path.is_file() and name in recipes:
         path = recipes[name]
     elif path.is_dir():
@@ -96,7 +110,9 @@ def _read(name: str) -> dict[str, Any]:
             f"{path} holds no `key: value` settings; `rllib-lite recipes cartpole-ppo` "
             "prints an example"
         )
-    return {"name": re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:80] or "run", **settings}
+    # By default the run is named after the file, in a form that fits `NAME_PATTERN`.
+    run_name = re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")[:80]
+    return {"name": run_name or "run", **settings}
 
 
 def _overridden(settings: dict[str, Any], override: str) -> dict[str, Any]:
@@ -110,6 +126,9 @@ def _overridden(settings: dict[str, Any], override: str) -> dict[str, Any]:
 def _with_value(section: object, path: list[str], value: Any) -> dict[str, Any]:
     """A copy of `section` with `value` at `path`."""
     copy = dict(section) if isinstance(section, Mapping) else {}
-    first, *rest = path
-    copy[first] = _with_value(copy.get(first), rest, value) if rest else value
+    name, *inner_path = path
+    if inner_path:
+        copy[name] = _with_value(copy.get(name), inner_path, value)
+    else:
+        copy[name] = value
     return copy

@@ -1,9 +1,10 @@
-"""Every section of a config. docs/configuration.md lists the settings, and a test checks that."""
+"""The top level of a config: its sections, and the few settings outside any section.
 
-from pydantic import (
-    Field,
-    SerializeAsAny,
-)
+The fields are apart from `Config` in schema.py so that the checks in agreement.py can name their
+type without an import circle. docs/configuration.md lists the settings, and a test checks that.
+"""
+
+from pydantic import Field, SerializeAsAny
 
 from rllib_lite.config.kinds import Operating
 from rllib_lite.config.section import NAME_PATTERN, Section
@@ -47,9 +48,9 @@ class Outline(Section):
     model: ModelConfig = ModelConfig()
     """The policy's network."""
     language: LanguageConfig | None = None
-    """A language model in place of that network."""
+    """A language model as the policy, in place of the network that `model` describes."""
     algorithm: SerializeAsAny[AlgorithmSettings] = PPOSettings()
-    """The update."""
+    """The learning algorithm and its hyperparameters."""
     dynamics: DynamicsConfig | None = None
     """A learned model of the environment (DYNA). null learns none."""
     learner: Operating[LearnerConfig] = LearnerConfig()
@@ -69,16 +70,17 @@ class Outline(Section):
 
     @property
     def can_evaluate(self) -> bool:
+        """Whether there is an environment to evaluate in. An offline run may have none."""
         return self.evaluation.env.applied_to(self.env).exists
 
     @property
     def is_off_policy(self) -> bool:
-        """Whether batches come from other probabilities than the learner's own."""
+        """Whether the policy that samples a batch differs from the one that is trained on it."""
         return self.rollout.overlap or bool(self.language and self.language.is_served)
 
     @property
     def failed_reward(self) -> FailedReward:
-        """What an episode scores if it fails. Only a language model's are kept when they do."""
+        """What a failed episode scores. Only a language run keeps episodes that fail."""
         return self.language.failed_reward if self.language else "lowest"
 
     @property
@@ -87,4 +89,5 @@ class Outline(Section):
         return self.language.model if self.language else None
 
     def algorithm_class(self) -> type:
+        """Import and return the class of the algorithm that `algorithm.type` names."""
         return algorithm_class(self.algorithm.type, for_language=bool(self.language))

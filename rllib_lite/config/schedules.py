@@ -1,4 +1,8 @@
-"""The settings of a retraining job, and the file that says when each one runs."""
+"""The settings of a retraining job, and the schedules file that says when each job runs.
+
+A retraining job trains a candidate, compares it with the champion (the best policy so far), and
+promotes it if it is better. jobs/retraining.py does that.
+"""
 
 import re
 import zoneinfo
@@ -17,14 +21,29 @@ from rllib_lite.config.yaml_text import read_yaml
 from rllib_lite.errors import InputError, did_you_mean
 
 SCHEDULES_VERSION = 1
-_UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-_UNITS |= {"h": 3600, "hour": 3600, "d": 86400, "day": 86400, "w": 604800, "week": 604800}
+_UNIT_SECONDS = {
+    "s": 1,
+    "sec": 1,
+    "second": 1,
+    "m": 60,
+    "min": 60,
+    "minute": 60,
+    "h": 3600,
+    "hour": 3600,
+    "d": 86400,
+    "day": 86400,
+    "w": 604800,
+    "week": 604800,
+}
 _LONGEST_SECONDS = 366 * 86400
+"""The longest interval: a leap year."""
 
 
 class Promotion(Section):
+    """How a retraining job trains its candidates, and when one replaces the champion."""
+
     confidence: float = Field(0.95, ge=0.5, lt=1)
-    """How sure it must be that the candidate is better."""
+    """The confidence with which the candidate must beat the champion to be promoted."""
     skip_unchanged: bool = False
     """Do nothing if config, code and data are those of the last candidate that was judged."""
     from_champion: bool = True
@@ -34,8 +53,10 @@ class Promotion(Section):
 
 
 class Schedule(Promotion):
+    """One entry of the schedules file: a retraining job, with either a cron line or an interval."""
+
     name: str = Field(pattern=NAME_PATTERN)
-    """It names the job's folder inside the runs folder."""
+    """The name of the job's folder inside the runs folder."""
     config: str = Field(min_length=1)
     """Give a recipe, or a file from the folder of the schedules file."""
     overrides: tuple[str, ...] = ()
@@ -46,8 +67,11 @@ class Schedule(Promotion):
     @field_validator("timezone")
     @classmethod
     def _is_a_zone(cls, value: str) -> str:
-        if value != "UTC" and value not in (known := zoneinfo.available_timezones()):
-            raise ValueError(f"give a name such as Europe/Berlin.{did_you_mean(value, known)}")
+        if value == "UTC":
+            return value
+        zones = zoneinfo.available_timezones()
+        if value not in zones:
+            raise ValueError(f"give a name such as Europe/Berlin.{did_you_mean(value, zones)}")
         return value
 
     @field_validator("interval", mode="before")
@@ -55,9 +79,8 @@ class Schedule(Promotion):
     def _is_a_length_of_time(cls, value: Any) -> timedelta | None:
         if value is None:
             return None
-        found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", str(value))  # M may mean months.
-        unit = found and _UNITS.get(re.sub(r"(?<=\w\w\w)s$", "", found[2]) or "s")
-        if not (found and unit and 1 <= (seconds := float(found[1]) * unit) <= _LONGEST_SECONDS):
+        seconds = _parse_seconds(str(value))
+        if seconds is None or not 1 <= seconds <= _LONGEST_SECONDS:
             raise ValueError("give a length from a second to a year, such as 90s, 15m, 6h or 1d")
         return timedelta(seconds=seconds)
 
@@ -70,7 +93,21 @@ class Schedule(Promotion):
         return self
 
 
+def _parse_seconds(text: str) -> float | None:
+    """The seconds in a text such as "90", "15m" or "2 days", or None if it is no such text."""
+    # Units are in lower case only, because M may mean months.
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text)
+    if not match:
+        return None
+    # Drop a plural's s, but only after three letters, so that "ms" does not become minutes.
+    unit = re.sub(r"(?<=\w\w\w)s$", "", match[2]) or "s"
+    if unit not in _UNIT_SECONDS:
+        return None
+    return float(match[1]) * _UNIT_SECONDS[unit]
+
+
 def promotion(**settings: Any) -> Promotion:
+    """Build a `Promotion`, and raise an `InputError` that explains any bad setting."""
     try:
         return Promotion(**settings)
     except ValidationError as error:
@@ -78,7 +115,7 @@ def promotion(**settings: Any) -> Promotion:
 
 
 def check_comparable(config: Config) -> None:
-    """A candidate is judged on what it was not trained on."""
+    """Refuse a config whose candidates cannot be compared on episodes they did not train on."""
     evaluation = config.evaluation
     if not config.can_evaluate:
         raise InputError("a candidate is judged by its return, which needs an env.id")
@@ -92,43 +129,59 @@ def check_comparable(config: Config) -> None:
 
 
 def load_schedules(path: Path) -> list[Schedule]:
-    """Checked, with the configs that they name. Paths of configs are made absolute."""
+    """Read a schedules file, and check each entry and the config that it names.
+
+    The paths of the configs are made absolute.
+    """
+    schedules: dict[str, Schedule] = {}
+    for number, entry in enumerate(_read_entries(path), 1):
+        try:
+            schedule = _checked(entry, path.absolute().parent)
+            folded_name = schedule.name.casefold()
+            if folded_name in schedules:
+                raise InputError(f"the name {schedule.name} is taken already; give another")
+            schedules[folded_name] = schedule
+        except InputError as error:
+            raise InputError(f"{path}, schedule {number}: {error}") from None
+    return list(schedules.values())
+
+
+def _read_entries(path: Path) -> list[Any]:
+    """The unchecked entries of a schedules file, once its top level has been checked."""
     content = read_yaml(path)
-    content = {"schedules": content} if isinstance(content, list) else content
+    if isinstance(content, list):
+        content = {"schedules": content}
     entries = content.get("schedules") if isinstance(content, dict) else None
     if not isinstance(entries, list):
         raise InputError(
             f"{path} must hold `schedules:` and under it a list, each entry with name, config, "
             "and cron or interval"
         )
-    if str(version := content.get("version", 1)) not in map(str, range(1, SCHEDULES_VERSION + 1)):
+    version = content.get("version", 1)
+    readable_versions = [str(number) for number in range(1, SCHEDULES_VERSION + 1)]
+    if str(version) not in readable_versions:
         raise InputError(
             f"{path} has format version {version!r}, and this rllib-lite reads 1 to "
             f"{SCHEDULES_VERSION}; correct it, or upgrade rllib-lite"
         )
-    for key in content.keys() - {"version", "schedules"}:
+    unknown_keys = content.keys() - {"version", "schedules"}
+    if unknown_keys:
+        key = next(iter(unknown_keys))
         raise InputError(f"{path} has the key {key}; put it inside an entry of `schedules`")
-    schedules: dict[str, Schedule] = {}
-    for number, entry in enumerate(entries, 1):
-        try:
-            schedule = _checked(entry, path.absolute().parent)
-            if schedules.setdefault(schedule.name.casefold(), schedule) is not schedule:
-                raise InputError(f"the name {schedule.name} is taken already; give another")
-        except InputError as error:
-            raise InputError(f"{path}, schedule {number}: {error}") from None
-    return list(schedules.values())
+    return entries
 
 
 def _checked(entry: Any, folder: Path) -> Schedule:
+    """Validate one entry, whose config file may be relative to `folder`."""
     if not isinstance(entry, dict):
         raise InputError("give name, config, and cron or interval, each as `key: value`")
     try:
         schedule = Schedule.model_validate(entry)
     except ValidationError as error:
         raise InputError(explain(error, Schedule, "A schedule")) from None
-    beside = folder / Path(schedule.config).expanduser()
-    if beside.is_file() or beside.suffix:
-        schedule = schedule.model_copy(update={"config": str(beside)})
+    config_path = folder / Path(schedule.config).expanduser()
+    if config_path.is_file() or config_path.suffix:  # Otherwise it may be a recipe's name.
+        schedule = schedule.model_copy(update={"config": str(config_path)})
     config = load_config(schedule.config, *schedule.overrides)
     check_comparable(config)
     for name in secret_names(config.model_dump(mode="json")):

@@ -1,4 +1,8 @@
-"""`Config`: the settings in `outline.py`, with their defaults filled in and their checks."""
+"""`Config`, the validated settings of one run.
+
+outline.py declares its fields. This file fills in the defaults that depend on the algorithm and the
+kind of run, remembers which settings the user left unset, and runs the checks.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -27,7 +31,8 @@ from rllib_lite.config.sections.environment import NO_ENVIRONMENT
 from rllib_lite.config.sections.language import with_language_defaults
 
 STORED = "stored"
-"""The context in which the config of a stored run is validated."""
+"""The pydantic context for a stored run's config. In it no user code is imported, no defaults are
+chosen for the algorithm, and a credential is not refused."""
 
 
 class Config(Outline):
@@ -37,7 +42,7 @@ class Config(Outline):
     """The value of each setting that the user left unset, by its dotted key."""
 
     def __eq__(self, other: object) -> bool:
-        """By the settings' values, whether the user set them or not."""
+        """Compare the settings' values, whether or not the user set them."""
         return isinstance(other, Config) and dict(self) == dict(other)
 
     def unset(self) -> list[str]:
@@ -46,23 +51,27 @@ class Config(Outline):
         return [key for key, value in self._defaults.items() if value_at(settings, key) == value]
 
     def given(self) -> dict[str, Any]:
-        """The settings as JSON, less those that are `unset`."""
-        return with_values(self.model_dump(mode="json"), dict.fromkeys(self.unset(), ...))
+        """Return the settings as JSON, without those that the user left unset."""
+        removals = dict.fromkeys(self.unset(), ...)
+        return with_values(self.model_dump(mode="json"), removals)
 
     def leave_unset(self, keys: Iterable[str]) -> None:
-        """Have the present values of `keys` count as defaults. For whoever makes the config."""
+        """Mark the present values of `keys` as defaults.
+
+        Only code that builds a config calls this.
+        """
         settings = self.model_dump(mode="json")
         self._defaults = {key: value_at(settings, key) for key in keys}
 
     @model_validator(mode="wrap")
     @classmethod
     def _with_defaults(
-        cls, given: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo
+        cls, user_settings: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo
     ) -> Self:
-        if not isinstance(given, Mapping) or info.context == STORED:
-            return validate(given)
-        config = validate(_with_defaults_that_suit(given))
-        config.leave_unset(unset_keys(config, given))
+        if not isinstance(user_settings, Mapping) or info.context == STORED:
+            return validate(user_settings)
+        config = validate(_with_defaults_that_suit(user_settings))
+        config.leave_unset(unset_keys(config, user_settings))
         return config
 
     @field_validator(
@@ -72,16 +81,17 @@ class Config(Outline):
     def _suits_its_type(cls, value: object, info: ValidationInfo) -> AlgorithmSettings:
         if isinstance(value, AlgorithmSettings):
             return value
-        chosen = settings_class(value, may_import=info.context != STORED)
-        refuse_settings_of_others(value, chosen)
-        return chosen.model_validate(value)
+        algorithm_settings = settings_class(value, may_import=info.context != STORED)
+        refuse_settings_of_others(value, algorithm_settings)
+        return algorithm_settings.model_validate(value)
 
     @field_validator("loggers", mode="before")
     @classmethod
     def _are_loggers(cls, value: object) -> object:
         names = [value] if isinstance(value, str) else value
-        for name in names if isinstance(names, list | tuple) else ():
-            named_or_imported(str(name), ["tensorboard", "mlflow", "wandb"])
+        if isinstance(names, list | tuple):  # Pydantic itself checks any other type.
+            for name in names:
+                named_or_imported(str(name), ["tensorboard", "mlflow", "wandb"])
         return names
 
     @model_validator(mode="after")
@@ -98,26 +108,35 @@ class Config(Outline):
         return self
 
 
-def _with_defaults_that_suit(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, with the defaults that its algorithm and its kind of run have for other sections."""
-    algorithm = given.get("algorithm")
-    kind = (
-        type(algorithm) if isinstance(algorithm, AlgorithmSettings) else settings_class(algorithm)
-    )
-    suitable = dict(kind.suits_language if given.get("language") else kind.suits)
-    settings = with_language_defaults(given, kind) if given.get("language") else dict(given)
-    if "iterations" in suitable:
-        settings.setdefault("iterations", suitable.pop("iterations"))
-    if given.get("offline"):
+def _with_defaults_that_suit(user_settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the unvalidated settings, with the defaults of their algorithm and kind of run."""
+    algorithm = user_settings.get("algorithm")
+    if isinstance(algorithm, AlgorithmSettings):
+        algorithm_settings = type(algorithm)
+    else:
+        algorithm_settings = settings_class(algorithm)
+
+    if user_settings.get("language"):
+        defaults_by_section = dict(algorithm_settings.suits_language)
+        settings = with_language_defaults(user_settings, algorithm_settings)
+    else:
+        defaults_by_section = dict(algorithm_settings.suits)
+        settings = dict(user_settings)
+
+    if "iterations" in defaults_by_section:  # The one entry that is a value, and not a section.
+        settings.setdefault("iterations", defaults_by_section.pop("iterations"))
+    if user_settings.get("offline"):
         settings["env"] = settings.get("env") or {"id": NO_ENVIRONMENT}
-        if given.get("filter"):
-            suitable["filter"] = {"metric": "reward"}
-    for name, defaults in suitable.items():
+        if user_settings.get("filter"):
+            defaults_by_section["filter"] = {"metric": "reward"}
+
+    for name, defaults in defaults_by_section.items():
         section = settings.get(name, {})
+        # A section with an id, such as a user's model, takes no defaults for the built-in one.
         if not isinstance(section, Mapping) or section.get("id"):
             continue
         workers = section.get("workers")
-        if "envs" in defaults and isinstance(workers, int):
+        if "envs" in defaults and isinstance(workers, int):  # Each worker needs an environment.
             defaults = {**defaults, "envs": max(defaults["envs"], workers)}
         settings[name] = {**defaults, **section}
     return settings

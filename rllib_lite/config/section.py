@@ -1,4 +1,4 @@
-"""What all sections of a config share."""
+"""The base class of every config section, and the field types that several sections use."""
 
 from collections.abc import Collection
 from typing import Annotated, Any
@@ -17,18 +17,21 @@ from rllib_lite.base.import_strings import is_import_string
 from rllib_lite.errors import did_you_mean
 
 NAME_PATTERN = r"^\w[\w.-]{0,79}$"
-"""What can name a folder."""
+"""The names that are safe for a folder: up to 80 letters, digits, dots, dashes and underscores."""
 Texts = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
-"""A list, or one alone."""
+"""A list of non-empty strings. A single string counts as a list of one."""
 Widths = Annotated[tuple[PositiveInt, ...], Field(max_length=1000)]
 """The size of each layer of a network."""
 
 
 class Section(BaseModel):
-    """Frozen, with unknown keys refused. A field's docstring is its description."""
+    """A frozen group of settings that refuses unknown keys.
+
+    A field's docstring is its description for users, which the tables in docs/ repeat.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -41,6 +44,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuse a boolean for a number, which pydantic would take as 0 or 1."""
         annotation = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
             raise ValueError("give a number")

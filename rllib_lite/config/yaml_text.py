@@ -1,4 +1,8 @@
-"""Reading and writing YAML 1.2, in which `3e-4` is a number and `no` is text."""
+"""Reads and writes YAML 1.2, in which `3e-4` is a number and `no` is text.
+
+Configs, overrides and schedules files all pass through here. The reader refuses repeated keys and
+documents whose aliases expand without bound, and its errors name the line.
+"""
 
 import io
 import logging
@@ -15,6 +19,7 @@ from rllib_lite.base.encodings import encoding_of
 from rllib_lite.errors import InputError
 
 _log = logging.getLogger(__name__)
+# Far above what a config needs, yet small enough that a wrong or hostile file is refused at once.
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000
 _MAX_CHARACTERS = 4_000_000
@@ -26,7 +31,9 @@ _SCALARS = {
     "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.inf|\.nan",
     "merge": r"<<",
 }
+"""The patterns of the unquoted scalars that are not text, by their YAML tag."""
 _PLAIN_WORD = re.compile(r"(?!(y|n|yes|no|on|off)$)[a-z_/].*", re.IGNORECASE)
+"""Text that is safe to write without quotes: YAML 1.1 takes it for no number or yes/no value."""
 
 
 class _DecimalResolver(VersionedResolver):
@@ -34,7 +41,9 @@ class _DecimalResolver(VersionedResolver):
 
     @property
     def versioned_resolver(self) -> dict[None, list[tuple[str, re.Pattern[str]]]]:
-        return {None: [(_TAG + name, re.compile(f"({form})$")) for name, form in _SCALARS.items()]}
+        """The patterns that ruamel.yaml tries on each unquoted scalar."""
+        patterns = [(_TAG + tag, re.compile(f"({pattern})$")) for tag, pattern in _SCALARS.items()]
+        return {None: patterns}  # The key None applies them whatever a scalar's first character is.
 
 
 class _Size(NamedTuple):
@@ -78,15 +87,19 @@ def _expanded_size(node: Node, path: tuple[str, ...], sizes: dict[int, _Size]) -
 
 
 class _Constructor(SafeConstructor):
+    """Builds Python values from a parsed document, with checks that ruamel.yaml lacks."""
+
     def construct_document(self, node: Node) -> Any:
-        """Measure first: building 30 lines of merge keys can take hours."""
+        """Check the expanded size first, since building 30 lines of merge keys can take hours."""
         _expanded_size(node, (), {})
         return super().construct_document(node)
 
     def construct_mapping(self, node: MappingNode, deep: bool = False) -> Any:
         """Refuse a repeated key, which ruamel.yaml lets pass beside a merge key."""
         lines: dict[str, int] = {}
-        for key in (key for key, _ in node.value if isinstance(key, ScalarNode)):
+        for key, _ in node.value:
+            if not isinstance(key, ScalarNode):
+                continue
             if key.value in lines:
                 raise MarkedYAMLError(
                     problem=f"the key {key.value} is already set on line {lines[key.value]}; "
@@ -101,10 +114,17 @@ class _Representer(SafeRepresenter):
     """Writes what a reader of YAML 1.1, such as PyYAML, takes in the same way."""
 
     def text(self, value: str) -> ScalarNode:
-        style = None if _PLAIN_WORD.fullmatch(value) else "'" if value.isprintable() else '"'
+        """Quote any string that could be read as another type."""
+        if _PLAIN_WORD.fullmatch(value):
+            style = None
+        elif value.isprintable():
+            style = "'"
+        else:
+            style = '"'  # Only double quotes allow escapes.
         return self.represent_scalar(_TAG + "str", value, style)
 
     def number(self, value: float) -> ScalarNode:
+        """Write 1e-05 as 1.0e-05, since YAML 1.1 takes a number without a point for text."""
         node = self.represent_float(value)
         node.value = re.sub(r"^(-?\d+)e", r"\1.0e", node.value)
         return node
@@ -117,32 +137,43 @@ _Representer.add_representer(float, _Representer.number)
 
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver, yaml.Constructor, yaml.Representer = _DecimalResolver, _Constructor, _Representer
-    yaml.default_flow_style, yaml.width = False, _MAX_BYTES
+    yaml.Resolver = _DecimalResolver
+    yaml.Constructor = _Constructor
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.width = _MAX_BYTES  # So that long lines are not folded.
     yaml.representer.sort_base_mapping_type_on_output = False
     return yaml
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    """The value of `text`. `source` names it in errors."""
+    """Parse YAML `text`. An `InputError` calls the text `source`, such as a file's path."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # It remarks on YAML 1.1's habits.
+        with warnings.catch_warnings(action="ignore"):  # ruamel.yaml remarks on YAML 1.1's habits.
             return _unshare(_yaml().load(text))
     except MarkedYAMLError as error:
-        mark, problem = error.problem_mark, error.problem or ""
-        if mark and text[mark.index : mark.index + 1] == "\t":
-            problem = "a tab; YAML is indented with spaces"
-        elif mark and text[max(mark.index - 1, 0) : mark.index + 1] == "${":
-            problem = 'a placeholder inside {...} or [...] needs quotes, as in "${secret:NAME}"'
-        elif error.context and error.context_mark:
-            problem += f" ({error.context} from line {error.context_mark.line + 1})"
-        raise InputError(
-            f"{source}{f', line {mark.line + 1}' if mark else ''}: {problem}"
-        ) from None
+        location = source
+        if error.problem_mark:
+            location += f", line {error.problem_mark.line + 1}"
+        raise InputError(f"{location}: {_describe_problem(error, text)}") from None
     except (YAMLError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"{source} is not YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"{source} nests too deeply, or an alias refers to itself") from None
+
+
+def _describe_problem(error: MarkedYAMLError, text: str) -> str:
+    """The parser's message, or a plainer one for a tab or an unquoted placeholder."""
+    if error.problem_mark:
+        index = error.problem_mark.index
+        if text[index : index + 1] == "\t":
+            return "a tab; YAML is indented with spaces"
+        if text[max(index - 1, 0) : index + 1] == "${":
+            return 'a placeholder inside {...} or [...] needs quotes, as in "${secret:NAME}"'
+    problem = error.problem or ""
+    if error.context and error.context_mark:
+        problem += f" ({error.context} from line {error.context_mark.line + 1})"
+    return problem
 
 
 def _unshare(value: Any) -> Any:
@@ -155,6 +186,7 @@ def _unshare(value: Any) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
+    """Read and parse a YAML file of up to 1 MiB, whose encoding is detected."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -162,7 +194,8 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a config; is it the right file?")
-    if not (encoding := encoding_of(path)):
+    encoding = encoding_of(path)
+    if not encoding:
         raise InputError(f"{path} is not text in one of the usual encodings; save it as UTF-8")
     if encoding == "cp1252":  # Any other code page may pass for this one.
         _log.warning("%s is read as Windows-1252. If it is not, save it as UTF-8.", path)
@@ -170,5 +203,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def dump_yaml(value: Any) -> str:
-    _yaml().dump(value, text := io.StringIO())
-    return text.getvalue()
+    """Return `value` as YAML text, with the keys of each mapping in their present order."""
+    stream = io.StringIO()
+    _yaml().dump(value, stream)
+    return stream.getvalue()

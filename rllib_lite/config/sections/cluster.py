@@ -1,4 +1,7 @@
-"""The settings of the Ray cluster that a run uses."""
+"""The `cluster` section of a config: which Ray cluster a run uses.
+
+A run attaches to a running cluster, creates one on Kubernetes, or by default starts its own.
+"""
 
 from typing import Self
 
@@ -8,31 +11,34 @@ from rllib_lite.config.section import Section, Texts
 
 
 class KubeRayConfig(Section):
+    """The `cluster.kuberay` section: a Ray cluster that the run creates on Kubernetes."""
+
     image: str = Field(min_length=1)
     """An image with this Python, Ray and rllib-lite, and with the environment."""
     volume_claim: str | None = Field(None, min_length=1)
     """A ReadWriteMany PersistentVolumeClaim that holds the run directory, unless a bucket does."""
     mount_path: str = "/runs"
-    """Where the flow's own machine, and so every node, mounts that volume."""
+    """Where the flow's own machine, and so every node, mounts the volume of `volume_claim`."""
     nodes: int = Field(1, ge=1)
-    """Worker pods. `cluster.cpus` and `cluster.gpus` are shared out over them."""
+    """The number of worker pods. `cluster.cpus` and `cluster.gpus` are divided among them."""
     memory: str | None = Field(None, pattern=r"^\d+(\.\d+)?[MGT]i?$")
-    """Of each worker pod, such as 16Gi. By default the template's."""
+    """The memory of each worker pod, such as 16Gi. By default the template's."""
     node_selector: dict[str, str] = Field({})
     """Labels that the pods' nodes must have."""
     tolerations: tuple[dict[str, JsonValue], ...] = ()
     """The pods' tolerations, as Kubernetes writes them."""
     service_account: str | None = None
-    """That of the pods."""
+    """The service account that the pods run as."""
     secrets: Texts = ()
-    """Names of Secrets whose keys become the pods' variables, such as the `AWS_*` ones."""
+    """Names of Secrets whose keys become environment variables of the pods, such as the `AWS_*`
+    ones."""
     image_pull_secrets: Texts = ()
     """Names of Secrets for the image's registry."""
     token_auth: bool = True
     """Have the operator put the cluster behind a token. Needs KubeRay 1.5.1 or later. Without
     one, anyone who reaches the head can run code there."""
     namespace: str = "default"
-    """Where the RayCluster is created."""
+    """The namespace in which the RayCluster is created."""
     context: str | None = None
     """A context of the kubeconfig. By default the current one, or the pod's service account."""
     template: str | None = None
@@ -40,6 +46,8 @@ class KubeRayConfig(Section):
 
 
 class ClusterConfig(Section):
+    """The `cluster` section. With neither `address` nor `kuberay`, Ray runs on this machine."""
+
     address: str | None = Field(None, min_length=1)
     """A running Ray to attach to: host:port, auto, or ray://host:port."""
     cpus: int | None = Field(None, ge=1, le=100_000)

@@ -1,4 +1,8 @@
-"""Settings of the group filter."""
+"""The settings of the group filter, which ranks groups of episodes and keeps some to train on.
+
+`FilterConfig` is the `filter` section of a config. `RolloutFilterConfig` configures the filter
+itself, which can also be used outside a run.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, Self
@@ -12,18 +16,21 @@ METRICS = ("reward_variance", "reward", "reward_sum", "entropy", "entropy_varian
 
 
 class _Selection(Section):
+    """The settings that decide which of the ranked groups are kept."""
+
     filter_type: Steering[Literal["largest", "smallest"]] = "largest"
-    """Which end of the ranking is kept."""
+    """Whether the groups with the largest or the smallest scores are kept."""
     strategy: Steering[Literal["ratio", "top_k", "top_p", "top_p_softmax", "min_p"]] = "ratio"
-    """How much of the ranking is kept."""
+    """The rule for how many of the ranked groups are kept."""
     ratio: Steering[float] = 1.0
-    """The share that every strategy but top_k works with."""
+    """The share between 0 and 1 that every strategy but top_k takes as its parameter."""
     k: Steering[int | None] = Field(None, ge=1)
-    """Groups kept by top_k."""
+    """The number of groups that the top_k strategy keeps."""
     include_zero: Steering[bool] = True
-    """False drops the groups that score zero before ranking."""
+    """Whether groups that score zero are ranked too. false drops them first."""
     lower_ratio: Steering[float | None] = None
-    """Drop zero groups, then keep this share from the bottom. Overrides the settings above."""
+    """Drop the groups that score zero, then keep this share of the rest, from the lowest score up.
+    Overrides `filter_type`, `strategy`, `ratio`, `k` and `include_zero`."""
     num_groups: int | None = Field(None, ge=1)
     """If given, a batch must hold this many groups."""
     group_size: int | None = Field(None, ge=1)
@@ -67,13 +74,17 @@ class FilterConfig(_Selection):
     """A group's score: reward_variance, reward, reward_sum, entropy, entropy_variance, length
     or module:function."""
     min_groups: Steering[int] = Field(1, ge=1)
-    """Collect another round while fewer groups than this pass (dynamic sampling)."""
+    """Collect another round while fewer groups than this pass the filter (dynamic sampling)."""
     max_rounds: Steering[int] = Field(1, ge=1, le=10_000)
     """Most rounds of collection in one iteration."""
     max_skips: Steering[int] = Field(5, ge=1)
     """The run stops after this many iterations in a row in which no group passes."""
 
     def for_any_counts(self) -> RolloutFilterConfig:
-        """A run's config has checked the counts. Further rounds and exclusions change them."""
+        """Return the filter's settings without `num_groups` and `group_size`.
+
+        A run's config has checked those counts already, and further rounds and excluded episodes
+        change them.
+        """
         names = set(RolloutFilterConfig.model_fields) - {"num_groups", "group_size"}
         return RolloutFilterConfig(**self.model_dump(include=names))

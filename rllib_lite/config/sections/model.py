@@ -1,4 +1,8 @@
-"""The settings of a control policy's network, and of a learned model of the environment."""
+"""The `model` and `dynamics` sections of a config.
+
+`model` shapes the policy's network, unless that is a language model. `dynamics` adds a learned
+model of the environment, for DYNA.
+"""
 
 from typing import Literal, Self
 
@@ -10,27 +14,30 @@ from rllib_lite.config.section import Section, Widths
 
 
 class ModelConfig(Section):
+    """The `model` section: the built-in network's shape, or the user's own module."""
+
     id: str | None = None
     """Your own nn.Module as module:Class, in place of the built-in network."""
     kwargs: dict[str, JsonValue] = Field({})
-    """Keyword arguments for that module."""
+    """Keyword arguments for the module that `model.id` names."""
     hidden: Widths = (64, 64)
     """Widths of the hidden layers. Actor and critic each have their own."""
     activation: Literal["tanh", "relu"] = "tanh"
-    """The function between layers."""
+    """The activation function of the hidden layers."""
     channels: Widths = (16, 32, 32)
     """Filters in each layer of the CNN that images go through. [] flattens images instead."""
     cnn: Literal["small", "nature"] = "small"
-    """nature is the CNN of Mnih et al. (2015) for Atari, in place of one with those channels."""
+    """The CNN for images. small has the filters of `model.channels`. nature is the CNN of Mnih et
+    al. (2015) for Atari."""
     memory: Literal["lstm", "gru"] | None = None
     """lstm or gru puts a recurrent core before the hidden layers."""
     memory_size: int = Field(64, ge=1)
-    """Cells in that core."""
+    """The size of the recurrent core's hidden state."""
     initial_log_std: float = Field(0.0, ge=-20, le=5)
     """Log of the starting standard deviation of Box actions."""
     normalize_observations: bool = True
-    """Standardise every Box but images by its running mean and variance. With `model.id` it is off
-    by default, and only for floats."""
+    """Standardise every Box observation but images by its running mean and variance. With
+    `model.id` it is off by default, and applies only to floats."""
 
     @model_validator(mode="after")
     def _one_network(self) -> Self:
@@ -52,24 +59,27 @@ class ModelConfig(Section):
 
 
 class DynamicsConfig(Section):
+    """The `dynamics` section: an ensemble that predicts the environment, and rollouts in it."""
+
     train_policy_on: Literal["imagined", "real", "nothing"] = "imagined"
     """Which rollouts the policy learns from. With nothing, only the dynamics are learned."""
     members: int = Field(5, ge=1)
-    """Networks in the ensemble."""
+    """The number of networks in the dynamics ensemble."""
     hidden: Widths = (64, 64)
     """Widths of each member's hidden layers."""
     history: int = Field(200, ge=1)
     """The ensemble is fitted to the batches of this many latest iterations."""
     validation_share: float = Field(0.2, gt=0, lt=1)
-    """The share of episodes that fitting is judged on and never trained on."""
+    """The share of episodes that is held out from fitting, to give the validation loss."""
     max_epochs: Steering[int] = Field(20, ge=1)
-    """Most passes over those batches in one iteration."""
+    """The most epochs of fitting the ensemble in one iteration."""
     patience: Steering[int] = Field(3, ge=1)
-    """Fitting stops after this many passes in a row that do not lower the validation loss."""
+    """Fitting stops after this many epochs in a row that do not lower the validation loss."""
     minibatch_size: Steering[int] = Field(256, ge=1)
     """Most steps in one update of the ensemble."""
     learning_rate: Steering[float] = Field(2e-3, gt=0)
-    """Adam's step size at the start of each fit. It halves after a pass that did not help."""
+    """Adam's learning rate at the start of each fit. It halves after an epoch that does not lower
+    the validation loss."""
     rollouts: Steering[int] = Field(400, ge=1)
     """Imagined rollouts in each iteration. Each branches from a real observation."""
     horizon: Steering[int] = Field(10, ge=1)

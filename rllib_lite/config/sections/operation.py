@@ -1,4 +1,7 @@
-"""The settings of how a run is carried out: its learners, its storage and its retries."""
+"""The `learner`, `storage` and `faults` sections of a config.
+
+All of their settings are operating ones: they may change when a run is resumed.
+"""
 
 from typing import Literal
 
@@ -8,14 +11,19 @@ from rllib_lite.config.section import Section
 
 
 class LearnerConfig(Section):
+    """The `learner` section: the processes and devices that compute updates."""
+
     workers: int = Field(1, ge=0)
-    """Learner processes, which share out each minibatch. 0 trains in the flow's own process."""
+    """The number of learner processes, which divide each minibatch among them. 0 trains in the
+    flow's own process."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """auto takes a GPU for each learner if the cluster has enough, else the CPU."""
+    """The device to train on. auto takes a GPU for each learner if the cluster has enough, else the
+    CPU."""
     bf16: bool = False
     """Run the network under bfloat16 autocast while training."""
     micro_batch_size: int | None = Field(None, ge=1)
-    """Most steps in one forward pass. Saves memory; the update stays the same."""
+    """The most steps in one forward pass. Accumulating gradients saves memory, and the update stays
+    the same."""
     threads: int | None = Field(None, ge=1, le=1024)
     """CPU threads per learner. By default its share of the cores that the run began on, at most
     8, or one for very small updates."""
@@ -25,15 +33,20 @@ class LearnerConfig(Section):
 
 
 class StorageConfig(Section):
+    """The `storage` section: what the run directory keeps."""
+
     keep_checkpoints: int = Field(3, ge=1)
     """How many of the latest checkpoints to keep. Pinned ones are kept as well."""
     keep_rollouts: int | None = Field(None, ge=1)
     """Keep the batches of only this many latest iterations. null keeps all."""
     compression: Literal["auto", "zstd", "none"] = "auto"
-    """auto compresses batches in which an observation has 1,024 values or more, such as images."""
+    """How stored batches are compressed. auto compresses those in which an observation has 1,024
+    values or more, such as images."""
 
 
 class FaultsConfig(Section):
+    """The `faults` section: the retries and deadlines of stages."""
+
     retries: int = Field(4, ge=0, le=50)
     """How often a failed stage is tried again."""
     backoff_seconds: float = Field(0.5, ge=0)

@@ -1,4 +1,4 @@
-"""The settings of what an iteration collects."""
+"""The `rollout` section of a config: how much experience an iteration collects, and how."""
 
 from typing import Literal
 
@@ -15,12 +15,15 @@ LONGEST_EPISODE = 10_000
 
 
 class RolloutConfig(Section):
+    """The `rollout` section. A round is one collection, and a filter may ask for several."""
+
     mode: Literal["steps", "groups"] = "steps"
     """Collect a fixed number of steps, or groups of whole episodes that share a reset seed."""
     workers: int = Field(1, ge=0)
-    """Collector processes. 0 collects in the flow's own process, where a debugger reaches."""
+    """The number of collector processes. 0 collects in the flow's own process, where a debugger
+    reaches."""
     envs: int = Field(8, ge=1)
-    """Environments stepped side by side, over all collectors together."""
+    """The number of parallel environments, over all collectors together."""
     steps: int = Field(128, ge=1)
     """Steps per environment and iteration, in steps mode."""
     groups: int = Field(DEFAULT_GROUPS, ge=1)
@@ -28,8 +31,10 @@ class RolloutConfig(Section):
     group_size: int = Field(DEFAULT_GROUP_SIZE, ge=1)
     """Episodes per group, in groups mode."""
     overlap: bool = False
-    """Collect the next batch while this one is trained on, with weights one version behind."""
+    """Collect the next batch while the present one is trained on, with weights that are one version
+    behind."""
 
     def policy_version(self, iteration: int) -> int:
         """The checkpoint whose weights collect the batch of `iteration`."""
-        return max(iteration - 1 - self.overlap, 0)
+        lag = 2 if self.overlap else 1
+        return max(iteration - lag, 0)
