@@ -18,13 +18,23 @@ R = TypeVar("R", bound=Result)
 
 
 class StageCache:
+    """Looks up and records the results of a run's stages.
+
+    `identity` is a digest of the run's settings, data and code. It enters every key.
+    """
+
     def __init__(self, store: RunStore, identity: str) -> None:
-        self._store, self._identity, self.storage = store, identity, store.storage
+        self._store = store
+        self._identity = identity
+        self.storage = store.storage
         self.waits_for_disk = True
-        """If not, a stage's files are flushed while the next stage works."""
+        """Whether a stage waits for its files to be flushed. If not, the next stage overlaps."""
 
     def key(self, stage: str, inputs: Sequence[File], *more: object) -> str:
-        """`more` is whatever else the result depends on, as JSON values."""
+        """Return the cache key of `stage` on the files `inputs`.
+
+        `more` is whatever else the result depends on, as JSON values.
+        """
         digests = [file.digest for file in inputs]
         return f"{stage}-{fingerprint(self._identity, digests, more)[:32]}"
 
@@ -32,15 +42,37 @@ class StageCache:
         """The result of the stage that finished under `key`, whatever became of its files."""
         return self._store.recorded(kind, key)
 
-    def once(self, kind: type[R], key: str, iteration: int, make: Callable[[], R]) -> R:
-        """The result under `key`, which `make` is called for unless it is there and intact."""
-        stage = key.partition("-")[0]
-        if before := self.recorded(kind, key):
-            if not (damage := next(filter(None, map(self.storage.damage, before.files)), None)):
-                return before
-            if iteration > self._store.remade_until:
-                _log.warning("%s. Running %s again.", damage, stage)
-        started = time.perf_counter()
-        result = make().model_copy(update={"key": key, "seconds": time.perf_counter() - started})
-        self._store.record(stage, iteration, result, wait=self.waits_for_disk)
+    def lookup(self, kind: type[R], key: str, iteration: int) -> R | None:
+        """The result under `key`, or None if there is none or one of its files is damaged."""
+        result = self.recorded(kind, key)
+        if result is None:
+            return None
+        for file in result.files:
+            damage = self.storage.damage(file)
+            if damage:
+                if iteration > self._store.remade_until:
+                    _log.warning("%s. Running %s again.", damage, _stage_of(key))
+                return None
         return result
+
+    def record(self, key: str, iteration: int, result: R, started: float) -> R:
+        """Write `result` to the journal, and return it with its key and duration filled in.
+
+        `started` is the value of `time.perf_counter()` when the stage began its work.
+        """
+        seconds = time.perf_counter() - started
+        result = result.model_copy(update={"key": key, "seconds": seconds})
+        self._store.record(_stage_of(key), iteration, result, wait=self.waits_for_disk)
+        return result
+
+    def once(self, kind: type[R], key: str, iteration: int, make: Callable[[], R]) -> R:
+        """Return the cached result under `key`. On a miss, call `make` and record its result."""
+        cached = self.lookup(kind, key, iteration)
+        if cached is not None:
+            return cached
+        started = time.perf_counter()
+        return self.record(key, iteration, make(), started)
+
+
+def _stage_of(key: str) -> str:
+    return key.partition("-")[0]

@@ -1,4 +1,8 @@
-"""Bringing a config's data into the run directory, where every node can read any of it."""
+"""Copies a config's data into the run directory, where every node can read any of it.
+
+The data is the problems for training and evaluation, and any offline logs. When a run is resumed,
+this file also checks that the user's data is still what the run began with.
+"""
 
 import contextlib
 import logging
@@ -25,26 +29,33 @@ from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
 _MOST_NAMED = 5
+"""The most problem ids that a warning lists."""
 
 
 def prepare_data(
     storage: Storage,
     config: Config,
     spaces: Spaces | None,
-    kept: RunData | None,
+    stored: RunData | None,
     columns: PolicyColumns | None = None,
 ) -> RunData:
-    """The run's data. `kept` is what a run that has begun was given: it must stay the same.
+    """Return the run's data, after copying it into `storage` unless a sound copy is there.
 
-    `columns` are those that a new run's starting weights take from a table.
+    Args:
+        storage: The run directory.
+        config: The settings that name the data.
+        spaces: The observation and action spaces that offline data must fit, if known.
+        stored: The data of a run that has begun. Different data is refused.
+        columns: The columns of a table that a new run's starting weights take.
     """
-    if kept and is_still_given(storage, config, kept):
-        return kept
+    if stored and is_still_given(storage, config, stored):
+        return stored
     data = _import_all(storage, config)
-    if kept:
-        columns = kept.columns
+    if stored:
+        columns = stored.columns
     logs, read_columns = source_for(config).store_logs(storage, spaces, columns)
-    return data.model_copy(update={"logs": logs, "columns": kept.columns if kept else read_columns})
+    run_columns = stored.columns if stored else read_columns
+    return data.model_copy(update={"logs": logs, "columns": run_columns})
 
 
 def data_digests(config: Config) -> dict[str, str]:
@@ -53,9 +64,13 @@ def data_digests(config: Config) -> dict[str, str]:
     return digests | source_for(config).digests() | agent_for(config).checks.digests()
 
 
-def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
-    """Whether the run's copy of its problems serves. Refuses other data than it began with."""
-    damaged = [*filter(None, map(storage.damage, kept.files))]
+def is_still_given(storage: Storage, config: Config, stored: RunData) -> bool:
+    """Whether the run's `stored` copy of its data can be used, or must be made again.
+
+    Raises `InputError` if the user's data differs from what the run began with.
+    """
+    damage_by_file = [storage.damage(file) for file in stored.files]
+    damaged = [damage for damage in damage_by_file if damage]
     try:
         digests = data_digests(config)
     except MissingDataError as error:
@@ -64,7 +79,7 @@ def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
         _log.warning("%s The run goes on with its own copy.", error)
         return True
     for key, digest in digests.items():
-        if digest != kept.digests.get(key):
+        if digest != stored.digests.get(key):
             name = attrgetter(key)(config)
             raise InputError(
                 f"{storage.root} holds a run with other data: {key}, {name}, has changed. "
@@ -77,24 +92,29 @@ def is_still_given(storage: Storage, config: Config, kept: RunData) -> bool:
 
 
 def training_table(storage: Storage, data: RunData) -> ProblemTable | None:
+    """Open the run's training problems, if it has any."""
     return ProblemTable(storage.fetch(data.training.file)) if data.training else None
 
 
 def _import_all(storage: Storage, config: Config) -> RunData:
-    data_sets, digests = data_sets_of(config), data_digests(config)
-    training = evaluation = None
-    names = f"{PROBLEMS}/training.arrow", f"{PROBLEMS}/evaluation.arrow"
-    share = None
+    """Copy the training and evaluation problems, and warn if evaluation would be too easy."""
+    data_sets = data_sets_of(config)
+    digests = data_digests(config)
+    training_name = f"{PROBLEMS}/training.arrow"
+    evaluation_name = f"{PROBLEMS}/evaluation.arrow"
+    training = None
+    evaluation = None
     if "env.problems" in data_sets:
-        share = config.evaluation.holdout_of(lambda: _count(data_sets["env.problems"]))
-    if share:
-        training, evaluation = import_problems(
-            storage, data_sets["env.problems"], *names, share=share
-        )
-    elif "env.problems" in data_sets:
-        (training,) = import_problems(storage, data_sets["env.problems"], names[0])
+        problems = data_sets["env.problems"]
+        share = config.evaluation.holdout_of(lambda: _count(problems))
+        if share:
+            training, evaluation = import_problems(
+                storage, problems, training_name, evaluation_name, share=share
+            )
+        else:
+            (training,) = import_problems(storage, problems, training_name)
     if "evaluation.problems" in data_sets:
-        (evaluation,) = import_problems(storage, data_sets["evaluation.problems"], names[1])
+        (evaluation,) = import_problems(storage, data_sets["evaluation.problems"], evaluation_name)
     if training and not evaluation:
         _log.warning(
             "Evaluation plays the problems that are trained on. For an honest score, set "
@@ -122,11 +142,12 @@ def import_problems(
             for piece in reading:
                 if share:
                     ids = piece["problem_id"].to_pylist()
-                    held_out = np.array([is_held_out(one, share) for one in ids])
+                    held_out = np.array([is_held_out(problem_id, share) for problem_id in ids])
                     writers[1].add(piece.filter(held_out))
                     piece = piece.filter(~held_out)
                 writers[0].add(piece)
-        if not all(counts := [writer.count for writer in writers]):
+        counts = [writer.count for writer in writers]
+        if not all(counts):
             raise InputError(
                 f"evaluation.holdout is {share:g}, which leaves {counts[0]} problems of "
                 f"{data_set.name} for training and {counts[1]} for evaluation; give another share, "
@@ -144,7 +165,8 @@ def import_problems(
 
 def problem_counts(config: Config, data: RunData) -> dict[str, int]:
     """How many problems each setting's data set holds."""
-    training, evaluation = (own.count if own else 0 for own in (data.training, data.evaluation))
+    training = data.training.count if data.training else 0
+    evaluation = data.evaluation.count if data.evaluation else 0
     is_split = data.evaluation != data.training and not config.evaluation.problems
     counts = {
         "env.problems": training + evaluation if is_split else training,
@@ -154,13 +176,17 @@ def problem_counts(config: Config, data: RunData) -> dict[str, int]:
 
 
 def warn_of_overlap(training: Path, held_out: Path) -> None:
+    """Warn if held-out problems also occur in training. The paths are of problem tables."""
     table = ProblemTable(held_out)
-    if seen := overlap(ProblemTable(training), table):
-        _log.warning(
-            "%d of the %d held-out problems also occur in training, so the score on them is too "
-            "high. Their ids: %s%s.",
-            len(seen),
-            len(table),
-            harmless(", ".join(f"{one:.40}" for one in seen[:_MOST_NAMED])),
-            " and more" * (len(seen) > _MOST_NAMED),
-        )
+    shared_ids = overlap(ProblemTable(training), table)
+    if not shared_ids:
+        return
+    listed_ids = ", ".join(f"{problem_id:.40}" for problem_id in shared_ids[:_MOST_NAMED])
+    _log.warning(
+        "%d of the %d held-out problems also occur in training, so the score on them is too "
+        "high. Their ids: %s%s.",
+        len(shared_ids),
+        len(table),
+        harmless(listed_ids),
+        " and more" if len(shared_ids) > _MOST_NAMED else "",
+    )

@@ -1,4 +1,9 @@
-"""The user's code and files that a run depends on, and how they differ from a stored run's."""
+"""The user's code and files that a run depends on, and how they differ from a stored run's.
+
+The code is the modules that the settings name, what those import, and a notebook's definitions. The
+named files are those at paths that occur among the arguments of that code. Outputs are the files
+and notebook variables that the code itself writes, whose changes do not count.
+"""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
@@ -32,6 +37,7 @@ from rllib_lite.user_code.named_files import (
 from rllib_lite.user_code.writes import is_created, is_rewritten, series_of
 
 _MOST_NAMED = 5
+"""The most changed files that a message lists."""
 
 
 class Changes(NamedTuple):
@@ -42,6 +48,7 @@ class Changes(NamedTuple):
 
 
 def in_words(names: list[str]) -> str:
+    """Join the first few `names` for a message, and count the rest."""
     text = ", ".join(names[:_MOST_NAMED])
     if len(names) > _MOST_NAMED:
         text += f" and {len(names) - _MOST_NAMED:,} more"
@@ -56,19 +63,25 @@ class Dependencies:
     definitions: dict[str, str]
     """The digests of what a notebook has defined, which has no file."""
     paths: list[NamedPath]
+    """The paths that the arguments name."""
     files: Listing
+    """The digest of each file, by the text of its named path and then by its name inside that."""
     outputs: frozenset[str] = frozenset()
     """What other runs on this machine have seen this code write to, with the same arguments."""
 
     @classmethod
     def of(cls, config: Config) -> Self:
+        """Read the code and the files that `config` names, as they are now."""
         paths = named_paths(config)
         modules, definitions = _code_in(config, paths)
         outputs = recall("outputs", _writer_key(modules, paths)) if paths else None
         return cls(modules, definitions, paths, list_files(paths), frozenset(outputs or ()))
 
     def share_outputs(self, outputs: Collection[str]) -> None:
-        """Tell other runs of this code: one may not have reached its own first write yet."""
+        """Tell other runs of this code on this machine which files it writes.
+
+        One of them may not have reached its own first write yet.
+        """
         files = {output for output in outputs if not output.startswith("__main__:")}
         if files - self.outputs:
             remember("outputs", _writer_key(self.modules, self.paths), sorted(files | self.outputs))
@@ -89,7 +102,10 @@ class Dependencies:
         return fingerprint(self.code_digests | sources)
 
     def evaluation_fingerprint(self, outputs: Collection[str]) -> str:
-        """A digest of the files that only evaluation reads, or nothing if there are none."""
+        """A digest of the files that only evaluation reads, less `outputs`.
+
+        Empty if none remain.
+        """
         texts = [path.text for path in self.paths if path.is_for_evaluation]
         return _files_fingerprint({text: self.files[text] for text in texts}, outputs)
 
@@ -100,7 +116,7 @@ class Dependencies:
         return fingerprint(code, _files_fingerprint(self.files, outputs))
 
     def changes_since(self, history: History) -> Changes:
-        """What training depends on and differs from the run in `history`.
+        """Return what training depends on, and has changed since the run in `history`.
 
         What the user's code writes by itself is left out.
         """
@@ -122,25 +138,40 @@ class Dependencies:
         now = {
             path.text: self.files[path.text] for path in self.paths if not path.is_for_evaluation
         }
-        changed = [joined(*file) for file in _changed_files(before, now, outputs)]
-        code += filter(is_source_file, changed)
-        return Changes(code, [name for name in changed if not is_source_file(name)])
+        data = []
+        for text, name in _changed_files(before, now, outputs):
+            file_path = joined(text, name)
+            if is_source_file(file_path):
+                code.append(file_path)
+            else:
+                data.append(file_path)
+        return Changes(code, data)
 
     def outputs_of_trial(self, after: Self, seen: Collection[str]) -> set[str]:
-        """What differs `after` a short trial of the user's code, beside the outputs `seen`."""
-        outputs = {series_of(*file) for file in _changed_files(self.files, after.files, seen)}
+        """Return the outputs that a short trial of the user's code has revealed.
+
+        Whatever differs `after` the trial counts, apart from the outputs that were `seen` before.
+        """
+        changed = _changed_files(self.files, after.files, seen)
+        outputs = {series_of(text, name) for text, name in changed}
         return outputs | changed_definitions(self.definitions, after.definitions)
 
     def outputs_of_training(
         self, after: Self, at_start: Listing, seen: Collection[str]
     ) -> set[str]:
-        """What only the user's code can have changed, `after` it has run for long.
+        """Return the outputs that a long stretch of training has revealed.
 
-        That is a notebook's variables, and files at paths that held nothing `at_start` of the run.
-        Any other file may have been refreshed by another program meanwhile.
+        Only a notebook's variables count, and files at paths that held nothing at the start. Any
+        other file may have been refreshed by another program meanwhile.
+
+        Args:
+            after: The dependencies as they are after training.
+            at_start: The named files at the start of the run.
+            seen: The outputs that were known before.
         """
         empty: Listing = {text: {} for text, files in at_start.items() if not files}
-        outputs = {series_of(*file) for file in _changed_files(empty, after.files, seen)}
+        changed = _changed_files(empty, after.files, seen)
+        outputs = {series_of(text, name) for text, name in changed}
         return outputs | changed_definitions(self.definitions, after.definitions)
 
 
@@ -157,6 +188,7 @@ def stored_fingerprint(history: History) -> str:
 
 
 def _files_fingerprint(listing: Listing, outputs: Collection[str]) -> str:
+    """A digest of the files in `listing` that are no outputs. Empty if there are none."""
     inputs = {
         joined(text, name): digest
         for text, files in listing.items()
@@ -167,16 +199,21 @@ def _files_fingerprint(listing: Listing, outputs: Collection[str]) -> str:
 
 
 def code_for(configs: Iterable[Config]) -> Code:
-    """The modules of all `configs`. One that cannot be imported is refused when it is trained."""
+    """Return the user's modules that any of `configs` needs, with those of their baselines.
+
+    A config whose code cannot be imported is skipped here, and refused when it is trained.
+    """
     modules: dict[str, SourceFile] = {}
     for config in configs:
         with contextlib.suppress(InputError):
             paths = named_paths(config)
-            modules |= _code_in(config, paths)[0] | baseline_code(config)
+            config_modules, _ = _code_in(config, paths)
+            modules |= config_modules | baseline_code(config)
     return modules
 
 
 def _writer_key(modules: Code, paths: Iterable[NamedPath]) -> str:
+    """The key under which this machine remembers the outputs of this code with these paths."""
     places = [(path.setting, path.text, str(path.root)) for path in paths]
     return fingerprint(digests_of(modules), places)
 
@@ -200,9 +237,13 @@ def _code_in(config: Config, paths: Iterable[NamedPath]) -> tuple[Code, dict[str
     """The modules that the settings name and import, and the digests of a notebook's part."""
     factory = EnvFactory.of_run(config)
     texts = [text for _, text in texts_in(computing_settings(config))]
-    texts += [name for argument in config.env.kwargs.values() for name in _keys_of(argument)]
+    for argument in config.env.kwargs.values():
+        # Reward functions are given as a mapping from their names to their weights.
+        if isinstance(argument, dict):
+            texts += argument.keys()
     names = [text for text in texts if is_import_string(text)]
-    modules = {*factory.modules, *(name.partition(":")[0] for name in names)}
+    modules = set(factory.modules)
+    modules.update(name.partition(":")[0] for name in names)
     for path in paths:
         if path.root.suffix == ".py":
             modules.update(imported_by(Path(path.root)))
@@ -213,27 +254,23 @@ def _code_in(config: Config, paths: Iterable[NamedPath]) -> tuple[Code, dict[str
             if name.startswith("__main__:"):
                 with contextlib.suppress(InputError):  # It is refused where it is used.
                     definitions.add(name, import_callable(name, "a setting"))
-        for each in filter(None, (factory, factory.for_evaluation)):
-            _add_environment(definitions, each)
+        _add_environment(definitions, factory)
+        if factory.for_evaluation:
+            _add_environment(definitions, factory.for_evaluation)
     return code_of(modules, used=definitions.modules), definitions.digests
-
-
-def _keys_of(argument: object) -> list[str]:
-    """Reward functions are given as a mapping from their names to their weights."""
-    return list(argument) if isinstance(argument, dict) else []
 
 
 def _add_environment(definitions: Definitions, factory: EnvFactory) -> None:
     """Add what a cell may have defined or registered for this environment."""
-    for wrapper, named in zip(factory.wrappers, factory.config.wrappers, strict=True):
-        if named.id.startswith("__main__:"):
-            definitions.add(named.id, wrapper)
+    for wrapper, wrapper_config in zip(factory.wrappers, factory.config.wrappers, strict=True):
+        if wrapper_config.id.startswith("__main__:"):
+            definitions.add(wrapper_config.id, wrapper)
     source = factory.source
     if isinstance(source, EnvSpec) and "__main__" in factory.modules:
-        maker = source.entry_point
-        if isinstance(maker, str):
-            maker = import_callable(maker, "env.id")
-        registration = (maker, source.kwargs, source.max_episode_steps)
+        entry_point = source.entry_point
+        if isinstance(entry_point, str):
+            entry_point = import_callable(entry_point, "env.id")
+        registration = (entry_point, source.kwargs, source.max_episode_steps)
         definitions.add(f"__main__:the registration of {source.id}", registration)
     elif factory.config.id.startswith("__main__:"):
         definitions.add(factory.config.id, source)

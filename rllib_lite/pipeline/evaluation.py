@@ -1,11 +1,15 @@
-"""Sharing an evaluation out over the collectors, and storing its results."""
+"""Plays an evaluation on the workers, and stores its results.
+
+`Scorer` cuts the episodes into chunks, which go to whichever worker is free. It then writes a
+Parquet table with a row for each episode, and returns the means as an `Evaluation`.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -50,14 +54,25 @@ class Plan:
 
     weights: File
     numbers: Sequence[int]
-    """Rows of the problems, or without them the numbers of evaluation episodes."""
+    """The rows of the problems to play or, without a data set, the numbers of the episodes."""
     results: str
+    """The name of the file that the results are written to."""
     stand_in: StandIn | None = None
-    """What acts in place of `weights`, which then give only the spaces."""
+    """A rule or random actions to play in place of `weights`, which then give only the spaces."""
 
 
 class Scorer:
-    """Remembers the chunks of an evaluation that failed, so a retry plays only the rest."""
+    """Plans and plays a run's evaluations.
+
+    If an evaluation fails, its finished chunks are remembered, so a retry plays only the rest.
+
+    Args:
+        evaluators: The workers that play the episodes.
+        storage: Where the results are written.
+        problems: The problems to evaluate on, if there is a data set.
+        config: The run's settings.
+        files_digest: A digest of the user's files that only evaluation reads.
+    """
 
     def __init__(
         self,
@@ -67,8 +82,9 @@ class Scorer:
         config: Config,
         files_digest: str = "",
     ) -> None:
-        """`files_digest` stands for the user's files that only evaluation reads."""
-        self._evaluators, self._storage, self.problems = evaluators, storage, problems
+        self._evaluators = evaluators
+        self._storage = storage
+        self.problems = problems
         settings = config.evaluation
         self._settings = settings
         self._failed_reward = config.failed_reward
@@ -81,7 +97,8 @@ class Scorer:
             files_digest,
         )
         """The settings that decide what an episode scores."""
-        if config.base_model:  # Only there can an episode fail, and get the worst of this figure.
+        if config.base_model:
+            # Only a language model's episode can fail, and it then gets this metric's worst value.
             self.rules += (settings.best_by, settings.lower_is_better)
         self._samples = settings.samples
         self._plan: Plan | None = None
@@ -93,33 +110,42 @@ class Scorer:
         return self.problems.count if self.problems else self._settings.final_episodes
 
     def plan(self, iteration: int, weights: File, episodes: int) -> Plan:
-        """With more problems than `episodes`, those played are spread evenly over the file."""
-        times = f"-times-{self._samples}" * (self._samples > 1)
-        if (problems := self.problems) is None:
-            name = results_name(iteration, f"{episodes}-episodes{times}")
-            return Plan(weights, range(episodes), name)
+        """Plan an evaluation of the `weights` of `iteration`, on so many `episodes` or problems.
+
+        With more problems than `episodes`, those played are spread evenly over the file.
+        """
+        samples_suffix = f"-times-{self._samples}" if self._samples > 1 else ""
+        problems = self.problems
+        if problems is None:
+            label = f"{episodes}-episodes{samples_suffix}"
+            return Plan(weights, range(episodes), results_name(iteration, label))
         episodes = min(episodes, problems.count)
-        numbers = [at * problems.count // episodes for at in range(episodes)]
-        label = f"{episodes}-problems-{problems.file.digest[:8]}{times}"
+        numbers = [index * problems.count // episodes for index in range(episodes)]
+        label = f"{episodes}-problems-{problems.file.digest[:8]}{samples_suffix}"
         return Plan(weights, numbers, results_name(iteration, label))
 
     def score(self, plan: Plan) -> Evaluation:
         """Play the plan, and write a row for each episode."""
         if plan != self._plan:
-            self._plan, self._chunks = plan, {}
+            self._plan = plan
+            self._chunks = {}
         starts = range(0, len(plan.numbers), _CHUNK)
-        left = [start for start in starts if start not in self._chunks]
-        for at, chunk in self._evaluators.as_free(self._call(plan, start) for start in left):
-            self._chunks[left[at]] = chunk
+        unplayed = [start for start in starts if start not in self._chunks]
+        calls = (self._call(plan, start) for start in unplayed)
+        for index, chunk in self._evaluators.as_free(calls):
+            self._chunks[unplayed[index]] = chunk
         chunks = [self._chunks[start] for start in starts]
-        self._plan, self._chunks = None, {}
+        self._plan = None
+        self._chunks = {}
         columns = _with_failures_scored(joined(chunks), self._failed_reward, self._settings)
         return _stored(
             self._storage, plan.results, columns, self.problems, self._limit, self._samples
         )
 
     def _call(self, plan: Plan, start: int) -> Callable[[CollectorRole], Chunk]:
-        weights, numbers = plan.weights, plan.numbers[start : start + _CHUNK]
+        """The call that has a worker play the chunk of `plan` that begins at `start`."""
+        weights = plan.weights
+        numbers = plan.numbers[start : start + _CHUNK]
         problems = self.problems.file if self.problems else None
         stand_in = plan.stand_in
         return lambda collector: collector.evaluate(weights, numbers, problems, stand_in)
@@ -133,7 +159,10 @@ def _has_failed(columns: Chunk) -> np.ndarray:
 def _with_failures_scored(
     columns: Chunk, failed_reward: FailedReward, settings: EvaluationConfig
 ) -> Chunk:
-    """A failed episode is no success, and by default scores 0 or the worst of the others."""
+    """Give failed episodes their scores, or raise if nearly all of them failed.
+
+    A failed episode is no success. By default it scores 0, or the worst of the others if lower.
+    """
     failed = _has_failed(columns)
     if failed.mean() >= NEARLY_ALL:
         first = columns["error"][failed][0]
@@ -165,24 +194,69 @@ def _stored(
     limit: int,
     samples: int,
 ) -> Evaluation:
-    ids = pa.array(columns["problem_id"] if problems else columns["episode_id"] // samples)
-    success, excluded = columns["success"], np.isnan(columns["return"])
-    unknown = np.isnan(success) | excluded
+    """Write the episodes in `columns` to the file `name`, and return their summary.
+
+    `limit` is the length at which episodes were cut off, and `samples` is how often each problem
+    was played. An episode whose return is NaN is excluded from all means.
+    """
+    excluded = np.isnan(columns["return"])
     notices = _notices(columns, limit)
     if excluded.all():
         if "unanswered" in notices:
             raise InputError(f"no evaluation episode has a score. {notices['unanswered']}")
         raise EnvError("every evaluation episode's reward is None, NaN or infinite; return numbers")
+
     info = {
-        name: np.ma.masked_array(values, excluded | ~np.isfinite(values))
-        for name, values in info_columns(columns).items()
+        key: np.ma.masked_array(values, excluded | ~np.isfinite(values))
+        for key, values in info_columns(columns).items()
     }
-    table = pa.table(
+    table = _results_table(columns, info, problems, samples)
+    info_means = {key: values.mean() for key, values in info.items() if values.count()}
+    # A problem's samples are no independent evidence, so each problem counts once.
+    by_problem = np.ma.masked_array(columns["return"], excluded).reshape(-1, samples)
+    returns = by_problem.mean(1).compressed()
+
+    success = columns["success"]
+    success_rate = None
+    if not np.isnan(success[~excluded]).all():
+        success_rate = np.nan_to_num(success[~excluded]).mean()
+    elif np.isin(by_problem.compressed(), (0, 1)).all():
+        success = columns["return"]  # For pass@k, returns of 0 and 1 stand for success.
+    if samples > 1 and np.isnan(success).all():
+        notices["pass@k"] = "pass@k needs success; return a bool, or set env.success_return."
+    elif samples > 1:
+        info_means |= _pass_at_k(success, excluded, samples)
+
+    return Evaluation(
+        episodes=int((~excluded).sum()),
+        mean_return=returns.mean(),
+        return_interval=mean_interval(returns),
+        success_rate=success_rate,
+        info=info_means,
+        failed_episodes=int(_has_failed(columns).sum()),
+        results=storage.write(name, lambda path: pq.write_table(table, path)),
+        notices=notices,
+    )
+
+
+def _results_table(
+    columns: Chunk, info: Mapping[str, np.ndarray], problems: ProblemSet | None, samples: int
+) -> pa.Table:
+    """A row for each episode, with null for what is unknown or excluded."""
+    if problems:
+        ids = pa.array(columns["problem_id"])
+        if problems.integer_ids:
+            ids = ids.cast("int64")
+    else:
+        ids = pa.array(columns["episode_id"] // samples)
+    excluded = np.isnan(columns["return"])
+    success = columns["success"]
+    return pa.table(
         {
-            "problem_id": ids.cast("int64") if problems and problems.integer_ids else ids,
+            "problem_id": ids,
             "return": pa.array(columns["return"], mask=excluded),
             "length": columns["length"],
-            "success": pa.array(success, mask=unknown),
+            "success": pa.array(success, mask=np.isnan(success) | excluded),
             "seed": columns["seed"],
             **{name: pa.array(values) for name, values in info.items()},
             "sample": columns["episode_id"] % samples,
@@ -190,34 +264,31 @@ def _stored(
         },
         metadata=_METADATA,
     )
-    means = {name: values.mean() for name, values in info.items() if values.count()}
-    # A problem's samples are no independent evidence, so each problem counts once.
-    by_problem = np.ma.masked_array(columns["return"], excluded).reshape(-1, samples)
-    returns = by_problem.mean(1).compressed()
-    if unknown.all() and np.isin(by_problem.compressed(), (0, 1)).all():
-        success = columns["return"]
-    if samples > 1 and np.isnan(success).all():
-        notices["pass@k"] = "pass@k needs success; return a bool, or set env.success_return."
-    elif samples > 1:
-        tries, wins = by_problem.count(1), ((success > 0) & ~excluded).reshape(-1, samples).sum(1)
-        for k in sorted({samples, *(2**n for n in range(samples.bit_length()))}):
-            pairs = zip(tries.tolist(), wins.tolist(), strict=True)
-            means[f"info.pass@{k}"] = np.mean([pass_at(k, n, won) for n, won in pairs if n])
-    return Evaluation(
-        episodes=int((~excluded).sum()),
-        mean_return=returns.mean(),
-        return_interval=mean_interval(returns),
-        success_rate=None if unknown.all() else np.nan_to_num(success[~excluded]).mean(),
-        info=means,
-        failed_episodes=int(_has_failed(columns).sum()),
-        results=storage.write(name, lambda path: pq.write_table(table, path)),
-        notices=notices,
-    )
+
+
+def _pass_at_k(success: np.ndarray, excluded: np.ndarray, samples: int) -> dict[str, Any]:
+    """The mean pass@k over the problems, for k = `samples` and each power of two below that."""
+    counted = ~excluded
+    tries_by_problem = counted.reshape(-1, samples).sum(1).tolist()
+    wins_by_problem = ((success > 0) & counted).reshape(-1, samples).sum(1).tolist()
+    powers_of_two = {2**exponent for exponent in range(samples.bit_length())}
+    means = {}
+    for k in sorted(powers_of_two | {samples}):
+        estimates = [
+            pass_at(k, tries, wins)
+            for tries, wins in zip(tries_by_problem, wins_by_problem, strict=True)
+            if tries
+        ]
+        means[f"info.pass@{k}"] = np.mean(estimates)
+    return means
 
 
 def _notices(columns: Chunk, limit: int) -> Notices:
-    unscored, unanswered = np.isnan(columns["return"]), columns["length"] == 0
-    notices, count = {}, len(unscored)
+    """The warnings that an evaluation's episodes call for, by subject."""
+    notices = {}
+    unscored = np.isnan(columns["return"])
+    unanswered = columns["length"] == 0
+    count = len(unscored)
     failed = _has_failed(columns)
     invalid = (unscored & ~unanswered & ~failed).sum()
     if invalid:
@@ -239,7 +310,8 @@ def _notices(columns: Chunk, limit: int) -> Notices:
         notices["unanswered"] = f"In an evaluation of {count}, {named}"
     if INFO + KEYS_LEFT_OUT in columns:
         notices["info keys"] = KEYS_LEFT_OUT_NOTICE
-    if cut_off := columns["cut_off"].sum():
+    cut_off = columns["cut_off"].sum()
+    if cut_off:
         notices["cut off"] = (
             f"{cut_off} of {count} evaluation episodes had not ended after {limit:,} steps, and "
             "were cut off with the return that they had by then. evaluation.max_episode_steps "

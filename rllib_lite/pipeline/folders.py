@@ -1,4 +1,8 @@
-"""Which folder a run lives in, when the user names none."""
+"""Chooses the folder that a run lives in, when the user names none.
+
+Such folders are called NAME-DIGEST, inside the runs folder. Repeating a command finds the earlier
+run and continues it, unless its data or code has changed in a way that calls for a new one.
+"""
 
 import itertools
 import logging
@@ -6,6 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from rllib_lite.config import Config
 from rllib_lite.config.loading import stored_config
@@ -26,12 +31,24 @@ RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
 _IF_NO_DATA = " If that is no data, write its path in the config as ${literal:PATH}."
 
 
+class _OutdatedRun(NamedTuple):
+    """A stored run that has the requested settings, but other code or data."""
+
+    history: History
+    changed: list[str]
+    has_other_data: bool
+
+
 def runs_folder() -> Place:
+    """Return the folder that holds runs by default: `$RLLIB_LITE_RUNS_DIR`, or else ./runs."""
     return place(os.environ.get(RUNS_VARIABLE) or "runs")
 
 
 def inside_runs_folder(name: str, key: str) -> Place:
-    """The folder that a form's field `key` names. It cannot lead out of the runs folder."""
+    """Return the folder `name` inside the runs folder, and refuse a name that leads out of it.
+
+    `key` is the form field that gave the name, for error messages.
+    """
     path = runs_folder() / name
     if not all(re.fullmatch(NAME_PATTERN, part) for part in name.split("/")):
         raise InputError(
@@ -46,27 +63,32 @@ def inside_runs_folder(name: str, key: str) -> Place:
 def default_run_dir(
     config: Config, origin: Place | None = None, dependencies: Dependencies | None = None
 ) -> Place:
-    """The folder of the run that this command began earlier, or else a new one.
+    """Return the folder of the run that this command began earlier, or else a new one.
 
-    Runs are known by what their journals say, so it does not matter how a folder's name was made.
-    `origin` is what `--from` names.
+    Runs are recognised by their journals, so it does not matter how a folder's name was made.
+
+    Args:
+        config: The requested settings.
+        origin: What `--from` names.
+        dependencies: The user's code and files, if the caller has read them already.
     """
     folder = runs_folder()
     digests = data_digests(config)
-    origin = origin and followed(origin).resolve()
+    if origin:
+        origin = followed(origin).resolve()
     identity = identity_of(config, digests, _portable_name(origin))
-    usual = folder / f"{config.name}-{identity[:8]}"
+    usual_dir = folder / f"{config.name}-{identity[:8]}"
 
     def begins_alike(run_dir: Place) -> bool:
         return _began_with(run_dir, config, digests, has_origin=bool(origin))
 
     folders = folders_matching(folder, config.name)
-    folders.sort(key=lambda run_dir: run_dir != usual)
+    folders.sort(key=lambda run_dir: run_dir != usual_dir)  # The usual folder comes first.
     are_alike = storage_at(folder).each(begins_alike, folders)
     runs = [History(storage_at(run_dir)) for run_dir in itertools.compress(folders, are_alike)]
     if origin:
         runs = [
-            run for run in runs if run.storage.root.name == usual.name or is_origin(run, origin)
+            run for run in runs if run.storage.root.name == usual_dir.name or is_origin(run, origin)
         ]
     if runs:
         same_run = run_to_continue(runs, dependencies or Dependencies.of(config), origin)
@@ -78,29 +100,30 @@ def default_run_dir(
 def run_to_continue(
     runs: Iterable[History], dependencies: Dependencies, origin: Place | None = None
 ) -> History | None:
-    """Of runs that have the settings asked for, the one that is not out of date, if any.
+    """Choose, among `runs` that have the requested settings, one that is not out of date.
 
-    A run on other data is. So is a finished run of other code or from other starting weights.
-    An unfinished one goes on with edited code, so that a crash can be fixed.
+    A run is out of date if it has other data, or if it is finished and has other code or other
+    starting weights than `origin`. An unfinished run goes on with edited code, so that a crash can
+    be fixed. If all are out of date, this warns of what has changed and returns None.
     """
     unfinished = None
-    outdated: list[tuple[list[str], bool, History]] = []
+    outdated = []
     for history in runs:
-        code, data = dependencies.changes_since(history)
+        changed_code, changed_data = dependencies.changes_since(history)
         if origin and has_start_of(history, origin) is False:
-            code = [*code, str(origin)]
-        if not (code or data):
+            changed_code = [*changed_code, str(origin)]
+        if not (changed_code or changed_data):
             return history
-        if not history.has_begun or not (data or history.ending):
+        if not history.has_begun or not (changed_data or history.ending):
             unfinished = history
-        outdated.append((data + code, bool(data), history))
+        outdated.append(_OutdatedRun(history, changed_data + changed_code, bool(changed_data)))
     if outdated and not unfinished:
-        changed, is_data, history = min(outdated, key=lambda pair: len(pair[0]))
+        closest = min(outdated, key=lambda run: len(run.changed))
         _log.warning(
             "%s changed since %s was trained, so this is a new run.%s",
-            in_words(changed),
-            history.storage.root,
-            _IF_NO_DATA if is_data else "",
+            in_words(closest.changed),
+            closest.history.storage.root,
+            _IF_NO_DATA if closest.has_other_data else "",
         )
     return unfinished
 
@@ -112,7 +135,10 @@ def folders_matching(parent: Place, prefix: str) -> list[Place]:
 
 
 def unused_folder(parent: Place, prefix: str, identity: str) -> Place:
-    """PREFIX-DIGEST in `parent`, with the first digest whose folder holds no run yet."""
+    """Return a folder PREFIX-DIGEST in `parent` that holds no run yet.
+
+    The digest is `identity`, hashed again as often as its folder is taken.
+    """
     digest = identity
     while True:
         folder = parent / f"{prefix}-{digest[:8]}"
@@ -125,21 +151,24 @@ def _began_with(
     run_dir: Place, config: Config, digests: Mapping[str, str], *, has_origin: bool
 ) -> bool:
     """Whether the run in `run_dir` began with these settings and data sets. Reads one line."""
-    first = next(read_entries(storage_at(run_dir), "run"), {})
+    first_entry = next(read_entries(storage_at(run_dir), "run"), {})
     try:
-        if first["config"]["seed"] != config.seed or bool(first.get("from")) != has_origin:
+        if (
+            first_entry["config"]["seed"] != config.seed
+            or bool(first_entry.get("from")) != has_origin
+        ):
             return False
-        if first["data"]["digests"] != digests:
+        if first_entry["data"]["digests"] != digests:
             return False
-        stored = stored_config(first["config"])
-        config = with_stored_defaults(config, stored.model_dump(mode="json"), first["unset"])
+        stored = stored_config(first_entry["config"])
+        config = with_stored_defaults(config, stored.model_dump(mode="json"), first_entry["unset"])
         return not setting_changes(stored, config)
     except (InputError, LookupError, TypeError):  # It is no run that this release could continue.
         return False
 
 
 def _portable_name(origin: Place | None) -> str | None:
-    """Inside the project, a path that stays the same when the project moves."""
+    """A name for `origin` that, inside the project, stays the same when the project moves."""
     if origin is None:
         return None
     for base in (runs_folder().resolve(), Path.cwd().resolve()):

@@ -1,7 +1,10 @@
-"""The training loop, with any way of calling its stages.
+"""The training loop. Its caller repeats `advance` until the run is over.
 
-initialize -> evaluate -> [ produce -> train -> evaluate now and then -> commit ] -> evaluate
--> judge
+The stages run in this order, as Prefect tasks or as plain calls:
+
+    1. initialize, and evaluate the first weights
+    2. in each iteration: produce data, train, evaluate if that is due, and commit
+    3. evaluate the last weights, and judge the run
 """
 
 import logging
@@ -18,21 +21,28 @@ from rllib_lite.storage.records import Evaluation, File
 _log = logging.getLogger(__name__)
 
 Iteration = Callable[[Run], Outcome]
-"""A user's own stages, in place of the source's and of train."""
+"""A user's function that runs one iteration's stages, in place of the source's and `train`."""
 
 
-def advance(run: Run, call: StageCaller, own: Iteration | None = None) -> None:
-    """Do what comes next: the first weights, one iteration, or the last evaluation."""
+def advance(run: Run, call: StageCaller, user_iteration: Iteration | None = None) -> None:
+    """Do what comes next: make the first weights, repair batches, iterate once, or finish.
+
+    Args:
+        run: The open run.
+        call: How to call a stage: `stages.directly`, or as a Prefect task.
+        user_iteration: The user's replacement for an iteration's stages, if any.
+    """
     with run.recovering():
         run.follow_steering()
         if run.store.progress is None:
             first = call(stages.initialize, 0, run.cache, run.workers.learners, run.inputs)
             run.say(first.notices)
-            run.begin(first, _evaluate_if_due(run, call, 0, first.weights))
+            evaluation = _evaluate_if_due(run, call, 0, first.weights)
+            run.begin(first, evaluation)
         elif run.store.damaged_batches:
             _remake_batches(run, call)
         elif run.has_iterations_left:
-            _iterate(run, call, own)
+            _iterate(run, call, user_iteration)
         elif not run.config.can_evaluate:
             run.finish(None)
         else:
@@ -44,7 +54,8 @@ def _finish_with_a_verdict(run: Run, call: StageCaller) -> None:
     weights = run.checkpoint.weights
     final = call(stages.evaluate, run.iteration, run.cache, run.scorer, weights, count)
     plan = run.scorer.plan(run.iteration, weights, count)
-    run.finish(final, call(judge, run.iteration, run, plan, final))
+    verdict = call(judge, run.iteration, run, plan, final)
+    run.finish(final, verdict)
 
 
 def _remake_batches(run: Run, call: StageCaller) -> None:
@@ -65,11 +76,13 @@ def _remake_batches(run: Run, call: StageCaller) -> None:
     run.store.go_on_without(lost)
 
 
-def _iterate(run: Run, call: StageCaller, own: Iteration | None) -> None:
+def _iterate(run: Run, call: StageCaller, user_iteration: Iteration | None) -> None:
+    """Run one iteration, and commit it."""
     run.clock.start()
-    source, iteration = source_for(run.config), run.checkpoint.next_iteration
-    if own:
-        outcome = own(run)
+    source = source_for(run.config)
+    iteration = run.checkpoint.next_iteration
+    if user_iteration:
+        outcome = user_iteration(run)
     else:
         data = source.produce(run, call)
         trained = call(
@@ -91,7 +104,7 @@ def _iterate(run: Run, call: StageCaller, own: Iteration | None) -> None:
             drawn=data.drawn,
         )
     evaluation = _evaluate_if_due(run, call, iteration, outcome.trained.weights)
-    if not own:
+    if not user_iteration:
         source.look_ahead(run, outcome)
     run.commit(outcome, evaluation)
 
@@ -100,9 +113,11 @@ def _evaluate_if_due(
     run: Run, call: StageCaller, iteration: int, weights: File
 ) -> Evaluation | None:
     settings = run.config.evaluation
-    if not settings.every or iteration % settings.every or not run.config.can_evaluate:
+    is_due = settings.every is not None and iteration % settings.every == 0
+    if not is_due or not run.config.can_evaluate:
         return None
-    run.workers.collectors.wait_for_early()  # That is training's time.
+    # A collection that was sent early counts as training time, so wait before pausing the clock.
+    run.workers.collectors.wait_for_early()
     count = settings.episodes or run.scorer.final_count
     with run.clock.paused():
         evaluation = call(stages.evaluate, iteration, run.cache, run.scorer, weights, count)

@@ -1,4 +1,8 @@
-"""Starting a run in a directory, or taking up the one that is there."""
+"""Opens a run: starts one in a directory, or takes up the one that is there.
+
+`open_run` makes the checks in checks/, locks the directory, copies in the run's inputs, and goes to
+the last sound checkpoint. The `Run` that it yields is ready for `advance` in loop.py.
+"""
 
 import contextlib
 import logging
@@ -47,33 +51,42 @@ def open_run(
     cluster: Provider | None = None,
     apart: bool = False,
 ) -> Iterator[Run]:
-    """Own the run directory, standing at its last sound checkpoint. Nothing slow starts yet.
+    """Lock a run directory, and yield its run at the last sound checkpoint.
 
-    With `own_data`, a run goes on with its copy of a data set that has since changed. `cluster`
-    is one that other runs share, and `apart` keeps every role out of this process. The workers
-    are released at the end, whatever happens.
+    Nothing slow starts yet. The workers are released at the end, whatever happens.
+
+    Args:
+        config: The requested settings.
+        run_dir: The run directory. By default one is found or made in the runs folder.
+        from_run: A run, checkpoint or weights file that a new run starts from.
+        own_data: Go on with the run's copy of a data set, even if the original has changed.
+        cluster: A cluster that other runs share.
+        apart: Keep every collector and learner out of this process.
     """
     with redacting_errors(), contextlib.ExitStack() as stack:
         origin = place(from_run) if from_run else None
         dependencies = Dependencies.of(config)
         storage = storage_at(run_dir or default_run_dir(config, origin, dependencies))
         history = checked_history(storage)
+
+        # Trying the user's code out also shows which of the named files it writes itself.
         outputs = set(dependencies.outputs)
         trial_watch = WriteWatch(dependencies.paths, outputs.add)
         with trial_watch.watching():
             config, trial = settle_and_try_out(config, history, origin)
         check_baseline(config, trial.traits, history.inputs.baseline)
+        baseline_modules = baseline_code(config)  # Refuses a model whose code is not there.
         loggers = Loggers(config.loggers)
 
         with _claiming(storage, stack):
-            history = History(storage)
+            history = History(storage)  # Another process may have written before the lock was ours.
             admit(history, config, trial, dependencies, origin, is_named=bool(run_dir))
             store = RunStore(history, config.storage, source_for(config).reread)
             stack.callback(store.close)
             if history.has_begun:
-                inputs = _continued(history, config, trial, dependencies, own_data)
+                inputs = _resumed_inputs(history, config, trial, dependencies, own_data)
             else:
-                inputs = _fresh(history, config, trial, dependencies, origin)
+                inputs = _new_inputs(history, config, trial, dependencies, origin)
             with trial_watch.watching():
                 try_episode(config, trial.factory, training_table(storage, inputs.data))
                 try_baseline_rule(config, trial.factory, storage, inputs.data)
@@ -85,11 +98,9 @@ def open_run(
                     listing = write_listing(storage, after_trial.files)
                     inputs = inputs.model_copy(update={"named_files": listing})
             _record_outputs(storage, outputs)
-            judging = {
-                "judged_with": _judged_with(storage, dependencies),
-                "baseline": kept_baseline(storage, config, history.inputs.baseline),
-            }
-            inputs = inputs.model_copy(update=judging)
+            judged_with = _judged_with(storage, dependencies)
+            baseline = kept_baseline(storage, config, history.inputs.baseline, baseline_modules)
+            inputs = inputs.model_copy(update={"judged_with": judged_with, "baseline": baseline})
             _adopt(store, history, config, inputs)
 
         workers = Workers(
@@ -97,12 +108,12 @@ def open_run(
             storage,
             trial.factory,
             cluster,
-            code=dependencies.modules | baseline_code(config),
+            code=dependencies.modules | baseline_modules,
             watched=dependencies.paths,
             apart=apart,
         )
-        last = history.progress()
-        workers.resolved = last.resolved if last else {}
+        progress = history.progress()
+        workers.resolved = progress.resolved if progress else {}
         code = fingerprint(dependencies.code_fingerprint(), trial.spaces)
         user_files = dependencies.whole_fingerprint(storage)
         restore_data = partial(prepare_data, storage, config, inputs.both_spaces)
@@ -129,30 +140,30 @@ def _claiming(storage: Storage, stack: contextlib.ExitStack) -> Iterator[None]:
 
 
 def _adopt(store: RunStore, history: History, config: Config, inputs: RunInputs) -> None:
-    """Record the request in the journal, if it is news, and stand where the run can go on."""
+    """Record the request in the journal if it has changed, and go to the checkpoint to resume."""
     storage = store.storage
     settings = config.model_dump(mode="json")
-    is_news = (
+    has_changed = (
         not history.settings
         or inputs != history.inputs
         or settings != history.config.model_dump(mode="json")
     )
-    if is_news:
+    if has_changed:
         if history.iterations and not history.has_begun:
             store.rewind(0)
         store.declare(config=settings, **inputs.model_dump(by_alias=True))
         history = History(storage)
     storage.write(layout.CONFIG, config_text(config).encode())
-    drafts = filter(layout.is_early_file, storage.files(layout.SCRATCH))
-    storage.remove(*drafts)
+    early_files = [name for name in storage.files(layout.SCRATCH) if layout.is_early_file(name)]
+    storage.remove(*early_files)
     trains_on = has_iterations_left(history.progress(), config, history.ending)
     store.recover(history, trains_on=trains_on)
 
 
-def _fresh(
+def _new_inputs(
     history: History, config: Config, trial: Trial, dependencies: Dependencies, origin: Place | None
 ) -> RunInputs:
-    """The inputs of a run that has stored no batch yet."""
+    """Copy in and return the inputs of a run that has stored no batch yet."""
     storage = history.storage
     origin_name = history.inputs.origin
     start = history.inputs.start
@@ -174,7 +185,7 @@ def _fresh(
     )
 
 
-def _continued(
+def _resumed_inputs(
     history: History, config: Config, trial: Trial, dependencies: Dependencies, own_data: bool
 ) -> RunInputs:
     """The inputs with which a run that has begun goes on."""
@@ -186,13 +197,14 @@ def _continued(
     changes["unset"] = tuple(
         key for key in stored.unset if value_at(before, key) == value_at(now, key)
     )
-    if not own_data or any(map(storage.damage, stored.data.files)):
+    if not own_data or any(storage.damage(file) for file in stored.data.files):
         changes["data"] = prepare_data(storage, config, stored.both_spaces, stored.data)
-    # Otherwise the old code is what made the result.
+    # A run that has ended and will not train on keeps the old code's digests: that made its result.
     if not history.ending or has_iterations_left(history.progress(), config, history.ending):
         changes["code"] = dependencies.code_digests
         changes["spaces"] = trial.spaces or stored.spaces
     changes["named_files"] = _continued_listing(history, dependencies)
+    # If `keep_rollouts` changes, note which batches the old value has already deleted.
     reread = source_for(config).reread
     kept_before = batches_kept(history.config.storage, reread)
     if kept_before and kept_before != batches_kept(config.storage, reread):
@@ -221,11 +233,16 @@ def _continued_listing(history: History, dependencies: Dependencies) -> File | N
 
 
 def _judged_with(storage: Storage, dependencies: Dependencies) -> str:
-    """When this digest changes, a finished run is evaluated again."""
-    return dependencies.evaluation_fingerprint(read_outputs(storage) if dependencies.files else ())
+    """A digest of the files that only evaluation reads.
+
+    When it changes, a finished run is evaluated again.
+    """
+    outputs = read_outputs(storage) if dependencies.files else set()
+    return dependencies.evaluation_fingerprint(outputs)
 
 
 def _record_outputs_of_training(run: Run, before: Dependencies) -> None:
+    """Record what the user's code wrote during training, so that it is not taken for new data."""
     if not (before.files or before.definitions):
         return
     with contextlib.suppress(Error):  # The disk may be why the run has ended.

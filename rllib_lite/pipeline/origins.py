@@ -1,4 +1,8 @@
-"""What `--from` names: a run's last weights, or a checkpoint's folder or weights file."""
+"""Finds the weights that a new run starts from, which `--from` names.
+
+That place is the run's origin. It is a run directory, which stands for its last weights, or a
+checkpoint's folder, or a weights file.
+"""
 
 import contextlib
 import hashlib
@@ -13,6 +17,7 @@ from rllib_lite.storage.state_files import PolicySpec, read_policy_spec, redacte
 
 
 def weights_at(origin: Place) -> tuple[Storage, File]:
+    """Return the weights file that `origin` stands for, with the storage that holds it."""
     if origin.is_file():
         return file_at(origin)
     if (origin / WEIGHTS).is_file():
@@ -22,7 +27,11 @@ def weights_at(origin: Place) -> tuple[Storage, File]:
 
 
 def starting_spec(history: History, origin: Place | None) -> PolicySpec | None:
-    """That of the weights from which the run in `history`, which has not begun, is to start."""
+    """Return the policy spec of the weights that a run which has not begun is to start from.
+
+    Those are the weights of `origin`, or else any that an earlier attempt copied into the run of
+    `history` and did not refuse.
+    """
     if origin:
         storage, file = weights_at(origin)
         return read_policy_spec(storage.fetch(file))
@@ -32,7 +41,7 @@ def starting_spec(history: History, origin: Place | None) -> PolicySpec | None:
 
 
 def starting_weights(origin: Place) -> bytes:
-    """The weights file of `origin`, as a run that starts from it keeps it."""
+    """Return the content of `origin`'s weights file, with secrets redacted, for a run to keep."""
     storage, file = weights_at(origin)
     return redacted_weights(storage.read(file), storage.root / file.path)
 
@@ -43,16 +52,19 @@ def has_start_of(history: History, origin: Place) -> bool | None:
         start = history.inputs.start
         if not start:
             return False
-        if start.digest == weights_at(origin)[1].digest:
+        _, weights = weights_at(origin)
+        if start.digest == weights.digest:
             return True
+        # Redacting may have made the run's copy differ from the file.
         return start.digest == hashlib.sha256(starting_weights(origin)).hexdigest()
     return None
 
 
 def is_origin(history: History, origin: Place) -> bool:
     """Whether the run started from `origin`, which may have been moved or copied since."""
-    if not (stored := history.inputs.origin):
+    if not history.inputs.origin:
         return False
-    was, now = place(stored), followed(origin).resolve()
-    has_moved = was.name == now.name and not was.exists()
-    return was == now or has_moved or bool(has_start_of(history, now))
+    recorded = place(history.inputs.origin)
+    requested = followed(origin).resolve()
+    has_moved = recorded.name == requested.name and not recorded.exists()
+    return recorded == requested or has_moved or bool(has_start_of(history, requested))

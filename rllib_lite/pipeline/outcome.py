@@ -1,4 +1,7 @@
-"""What an iteration came to: the run's new progress, and its line of metrics."""
+"""The results of one iteration's stages, and what is derived from them.
+
+`Run.commit` turns an `Outcome` into the run's new `Progress`, and into a line of metrics.jsonl.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,35 +30,48 @@ class Outcome:
     """What the stages of one iteration returned."""
 
     collected: Sequence[Collected]
+    """The collect stage's result for each round."""
     persisted: Sequence[Persisted]
+    """The persist stage's result for each round."""
     selection: Selection
     trained: Trained
     fitted: Trained | None = None
     imagined: Imagined | None = None
     others: Mapping[str, Measured] = field(default_factory=dict, kw_only=True)
-    """The results of a source's own stages, by stage. The two fields above are short for two."""
+    """The results of a source's additional stages, by stage. `fitted` and `imagined` are short for
+    its entries "fit" and "imagine"."""
     drawn: int = field(default=0, kw_only=True)
-    """Logged steps that count in place of collected ones."""
+    """The steps drawn from offline data, which count in place of collected ones."""
 
     @property
     def measured(self) -> dict[str, Measured]:
         """The results that have metrics, by the name of their stage in the metrics."""
-        named = {"fit": self.fitted, "imagine": self.imagined}
-        own = {stage: result for stage, result in named.items() if result}
-        return {"filter": self.selection, **own, **self.others, "update": self.trained}
+        results: dict[str, Measured] = {"filter": self.selection}
+        if self.fitted:
+            results["fit"] = self.fitted
+        if self.imagined:
+            results["imagine"] = self.imagined
+        results.update(self.others)
+        results["update"] = self.trained
+        return results
 
     @property
     def seconds(self) -> dict[str, float]:
         """The time that each stage took."""
-        return {
+        seconds = {
             "collect": sum(result.seconds for result in self.collected),
             "persist": sum(result.seconds for result in self.persisted),
-        } | {stage: result.seconds for stage, result in self.measured.items()}
+        }
+        for stage, result in self.measured.items():
+            seconds[stage] = result.seconds
+        return seconds
 
     @property
     def statistics(self) -> RolloutStatistics:
-        parts = [collected.statistics for collected in self.collected]
-        return RolloutStatistics.total(parts) if parts else RolloutStatistics(steps=self.drawn)
+        """The rollout statistics of all rounds together."""
+        if not self.collected:
+            return RolloutStatistics(steps=self.drawn)
+        return RolloutStatistics.total([collected.statistics for collected in self.collected])
 
 
 def progress_after(
@@ -67,6 +83,17 @@ def progress_after(
     seconds: float,
     config: Config,
 ) -> Progress:
+    """Return the run's progress once an iteration is counted.
+
+    Args:
+        before: The progress up to the previous iteration.
+        checkpoint: The checkpoint that the iteration made.
+        outcome: The results of its stages.
+        evaluation: Its periodic evaluation, if one was due.
+        statistics: The rollout statistics of `outcome`.
+        seconds: The iteration's duration, without the evaluation.
+        config: The settings that the iteration ran with.
+    """
     why_empty = outcome.selection.why_empty
     skips = before.skips + 1 if why_empty else 0
     changes = {
@@ -84,11 +111,16 @@ def progress_after(
 
 
 def evaluation_metrics(evaluation: Evaluation | None) -> Metrics:
-    return {
-        "eval_return": evaluation.mean_return if evaluation else None,
-        "eval_success": evaluation.success_rate if evaluation else None,
-        **{f"eval_{name}": mean for name, mean in (evaluation.info if evaluation else {}).items()},
+    """Return the `eval_*` metrics. Without an evaluation, the return and success are None."""
+    if not evaluation:
+        return {"eval_return": None, "eval_success": None}
+    metrics: Metrics = {
+        "eval_return": evaluation.mean_return,
+        "eval_success": evaluation.success_rate,
     }
+    for name, mean in evaluation.info.items():
+        metrics[f"eval_{name}"] = mean
+    return metrics
 
 
 def metrics_of(
@@ -97,11 +129,21 @@ def metrics_of(
     evaluation: Evaluation | None,
     statistics: RolloutStatistics,
     seconds: float,
-    of_agent: Metrics,
+    agent_metrics: Metrics,
 ) -> Metrics:
-    """The iteration's line of metrics.jsonl."""
+    """Return an iteration's line of metrics.jsonl.
+
+    Args:
+        progress: The run's progress, with this iteration counted.
+        outcome: The results of the iteration's stages.
+        evaluation: Its periodic evaluation, if one was due.
+        statistics: The rollout statistics of `outcome`.
+        seconds: The iteration's duration, without the evaluation.
+        agent_metrics: The metrics that the agent's monitor adds.
+    """
     episodes = statistics.episodes
     has_played = bool(outcome.collected and statistics.steps)
+    work_seconds = sum(result.work_seconds for result in (*outcome.collected, outcome.trained))
     line: Metrics = {
         "iteration": progress.iteration,
         "env_steps": progress.env_steps,
@@ -117,14 +159,16 @@ def metrics_of(
         "restarted_episodes": statistics.restarted,
         "rounds": len(outcome.collected),
         "skipped": outcome.selection.why_empty is not None,
-        **of_agent,
+        **agent_metrics,
         "seconds": round(seconds, 5),
-        "work_seconds": round(
-            sum(r.work_seconds for r in (*outcome.collected, outcome.trained)), 5
-        ),
-        **{f"{stage}_seconds": round(own, 5) for stage, own in outcome.seconds.items()},
+        "work_seconds": round(work_seconds, 5),
     }
-    for name in outcome.trained.metrics.keys() & line.keys():
+    for stage, stage_seconds in outcome.seconds.items():
+        line[f"{stage}_seconds"] = round(stage_seconds, 5)
+
+    clashes = outcome.trained.metrics.keys() & line.keys()
+    if clashes:
+        name = next(iter(clashes))
         raise InputError(f"the algorithm gives a metric {name}, as the run itself does; rename it")
     for result in outcome.measured.values():
         line |= result.metrics
@@ -135,4 +179,5 @@ def _return_std(statistics: RolloutStatistics) -> float | None:
     if not statistics.episodes:
         return None
     mean = statistics.return_sum / statistics.episodes
-    return math.sqrt(max(statistics.return_squares / statistics.episodes - mean**2, 0))
+    variance = statistics.return_squares / statistics.episodes - mean**2
+    return math.sqrt(max(variance, 0))  # Rounding can take the variance below zero.

@@ -1,4 +1,8 @@
-"""A run in progress: the parts that its stages are handed, and where it stands."""
+"""`Run`: a training run while it is open, with its settings, storage, workers and progress.
+
+opening.py makes it, and loop.py hands its parts to the stages. Its methods record what the stages
+achieve: the first weights (`begin`), each iteration (`commit`) and the end (`finish`).
+"""
 
 import contextlib
 import logging
@@ -27,6 +31,7 @@ from rllib_lite.storage.records import (
     Notices,
     Progress,
     Resolved,
+    RolloutStatistics,
     RunData,
     RunInputs,
     Summary,
@@ -40,7 +45,8 @@ from rllib_lite.workers.provisioning import Workers
 _log = logging.getLogger(__name__)
 
 QUICK_SECONDS = 3.0
-"""A Prefect task for each stage costs up to 0.12 s an iteration, which is to stay under 5%."""
+"""After an iteration faster than this, the next ones run in a block: one Prefect task for all their
+stages. A task for each stage costs up to 0.12 s an iteration, which is to stay under 5%."""
 _NO_RETURN = "it has no environment to be evaluated on, and so no return"
 _RESTARTED = (
     "{} cannot be restored: replaying an open episode from its seed and actions led elsewhere. "
@@ -50,7 +56,20 @@ _RESTARTED = (
 
 
 class Run:
-    """A user's own iteration reads `config` and `checkpoint`, and calls `path`."""
+    """A training run that is open. `open_run` makes it.
+
+    A user's own iteration function reads `config` and `checkpoint`, and calls `path`.
+
+    Args:
+        config: The settings that the user asked for, with defaults chosen.
+        store: The run's journal and checkpoints.
+        workers: The collectors, learners and evaluators, which need not have started.
+        loggers: Where else each iteration's metrics go.
+        inputs: The data, starting weights and other inputs that the journal records.
+        code: A digest of the user's code as it is now, for the cache keys.
+        user_files: A digest of that code and of the files that the settings name.
+        restore_data: Copies the user's data into the run again, if the run's copy is damaged.
+    """
 
     def __init__(
         self,
@@ -63,17 +82,19 @@ class Run:
         user_files: str,
         restore_data: Callable[[RunData], RunData],
     ) -> None:
-        """`code` is a digest of the user's code as it is now. `user_files` adds their files.
-
-        `restore_data` copies the user's data into the run again, if the copy is damaged.
-        """
-        self._restore_data = restore_data
+        self.requested = config
+        """The settings that the user asked for."""
+        self.config = config
+        """The settings in force. They differ from `requested` only while iterations from before a
+        change of settings are run again."""
+        self.store = store
+        self.storage = store.storage
+        self.workers = workers
+        self.inputs = inputs
+        self.data = inputs.data
         self.user_files = user_files
-        self.config, self.store, self.storage = config, store, store.storage
-        self.requested, self._code = config, code
-        """`config` differs from it while iterations from before a change are remade."""
-        self.workers, self.inputs, self.data = workers, inputs, inputs.data
-        self.agent, self.clock = agent_for(config), Clock()
+        self.agent = agent_for(config)
+        self.clock = Clock()
         self.cache = StageCache(store, identity_of(config, self.data.digests, code))
         self.scorer = Scorer(
             workers.evaluators,
@@ -83,24 +104,32 @@ class Run:
             inputs.judged_with,
         )
         self.listeners: list[Callable[[Metrics], None]] = []
-        """Each is told of every iteration that counts."""
+        """Functions that are called with the metrics of each committed iteration."""
         self._loggers = loggers
-        self._said: Notices = {}
-        self._setbacks = (-1, 0)
-        """The furthest iteration at which damage was met, and how often it was met since."""
+        self._code = code
+        self._restore_data = restore_data
+        self._logged_notices: Notices = {}
+        self._damaged_iteration = -1
+        """The furthest iteration at which a damaged file was met."""
+        self._damage_count = 0
+        """How often damage has been met since the run first got to `_damaged_iteration`."""
 
     @property
     def progress(self) -> Progress:
+        """Where the run stands. There is no progress until the first weights have been made."""
         assert self.store.progress is not None
         return self.store.progress
 
     @property
     def checkpoint(self) -> Checkpoint:
-        """The last one, from which the next iteration goes on."""
+        """The latest checkpoint, from which the next iteration goes on."""
         return self.progress.checkpoint
 
     def path(self, file: File) -> Path:
-        """A local path of a stage's file. For a run in a bucket, open it soon: it is a copy."""
+        """Return a local path of a file that a stage wrote.
+
+        For a run in a bucket the path is that of a cached copy, so open it soon.
+        """
         return self.storage.local_path(file)
 
     @property
@@ -110,20 +139,25 @@ class Run:
 
     @property
     def has_iterations_left(self) -> bool:
+        """Whether the run is short of `iterations`, and nothing has stopped it early."""
         return has_iterations_left(self.store.progress, self.requested, self.store.ending)
 
     @property
     def is_over(self) -> bool:
+        """Whether the run has recorded its end, and has nothing more to train."""
         ended = self.store.status["status"] in ("finished", "stopped")
         return ended and not self.has_iterations_left
 
     @property
     def is_quick(self) -> bool:
-        """Whether the next iteration can go into a block, judging by the last."""
+        """Whether the last iteration was fast enough for the next to run inside a block."""
         return not self.cache.waits_for_disk and self.has_iterations_left
 
     def follow_steering(self) -> None:
-        """Take on the settings of the next iteration's time."""
+        """Switch to the settings that hold for the next iteration.
+
+        This matters after the run has gone back to a checkpoint from before a change of settings.
+        """
         config = config_at(self.iteration + 1, self.requested, self.inputs.steering)
         if config is not self.config and config != self.config:
             self.config = config
@@ -136,15 +170,20 @@ class Run:
 
     @property
     def training_problems(self) -> File | None:
+        """The run's copy of the problems to train on, if it has a data set."""
         return self.data.training.file if self.data.training else None
 
     def next_checkpoint(
         self, collected: Sequence[Collected], trained: Trained | None = None
     ) -> Checkpoint:
-        """The checkpoint after this iteration. Until it is `trained`, that has the old weights."""
+        """Return the checkpoint that follows the rounds `collected` in this iteration.
+
+        Without `trained`, it still has the old weights.
+        """
         last = self.checkpoint
         behind = None
-        if self.config.rollout.overlap:  # A copy, so that it outlasts the pruning of `last`.
+        if self.config.rollout.overlap:
+            # The next batch is collected with the old weights. A copy outlasts pruning `last`.
             behind = last.weights.model_copy(update={"path": behind_name(last.next_iteration)})
             if self.storage.damage(behind):
                 self.storage.write(behind.path, self.storage.read(last.weights), flush=False)
@@ -152,7 +191,10 @@ class Run:
         return checkpoint.with_state(trained) if trained else checkpoint
 
     def begin(self, trained: Trained, evaluation: Evaluation | None) -> None:
-        """The evaluation is the curve's starting point, and no candidate for the best."""
+        """Commit the first weights as iteration 0.
+
+        Their `evaluation` is the learning curve's starting point, and no candidate for the best.
+        """
         first = Checkpoint(
             iteration=0,
             weights=trained.weights,
@@ -161,40 +203,35 @@ class Run:
         )
         progress = Progress(checkpoint=first, resolved=self._resolve(trained.resolved))
         if evaluation:
-            start = {f"start_{name}": own for name, own in evaluation_metrics(evaluation).items()}
+            metrics = evaluation_metrics(evaluation)
+            start = {f"start_{name}": value for name, value in metrics.items()}
             progress = progress.model_copy(update={"start": start})
-            self._say_of(evaluation)
+            self._say_evaluation_notices(evaluation)
         self.store.commit(progress)
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
-        """Make an iteration count."""
-        before, trained, statistics = self.progress, outcome.trained, outcome.statistics
+        """Write an iteration to the journal, which makes it count, and report its metrics."""
+        before = self.progress
+        trained = outcome.trained
+        statistics = outcome.statistics
         checkpoint = self.next_checkpoint(outcome.collected, trained)
         seconds = self.clock.lap()
         after = progress_after(
             before, checkpoint, outcome, evaluation, statistics, seconds, self.config
         )
         monitor = self.agent.monitor.review(before.monitor, statistics, trained)
-        of_collectors = outcome.collected[-1].resolved if outcome.collected else {}
-        resolved = self._resolve(of_collectors | trained.resolved)
+        resolved_by_collectors = outcome.collected[-1].resolved if outcome.collected else {}
+        resolved = self._resolve(resolved_by_collectors | trained.resolved)
         after = after.model_copy(update={"monitor": monitor, "resolved": resolved})
-        metrics = metrics_of(
-            after, outcome, evaluation, statistics, seconds, self.agent.monitor.metrics(statistics)
-        )
-        metrics |= before.start
+
+        agent_metrics = self.agent.monitor.metrics(statistics)
+        metrics = metrics_of(after, outcome, evaluation, statistics, seconds, agent_metrics)
+        metrics |= before.start  # The first line also holds the evaluation of the first weights.
         self.store.commit(after, metrics)
         self._loggers.log(metrics)
         self.cache.waits_for_disk = sum(outcome.seconds.values()) >= QUICK_SECONDS
-        for result in (*outcome.collected, trained):
-            self.say(result.notices)
-        if evaluation:
-            self._say_of(evaluation)
-        if evaluation and (why := why_unscored(evaluation, self.config.evaluation)):
-            self.say({"unscored": why})
-        if statistics.restarted:
-            env = self.config.env
-            wrapped = f", in the wrappers {', '.join(own.id for own in env.wrappers)},"
-            self.say({"restarted": _RESTARTED.format(env.id + wrapped * bool(env.wrappers))})
+
+        self._say_iteration_notices(outcome, evaluation, statistics)
         for listener in self.listeners:
             listener(metrics)
         _log.info(
@@ -204,22 +241,47 @@ class Run:
         )
 
     def say(self, notices: Notices) -> None:
+        """Log each notice as a warning, unless one on the same subject has been logged."""
         for subject, notice in notices.items():
-            if subject not in self._said:
+            if subject not in self._logged_notices:
                 _log.warning("%s", redacted(notice))
-                self._said[subject] = notice
+                self._logged_notices[subject] = notice
 
-    def _say_of(self, evaluation: Evaluation) -> None:
-        self.say({f"evaluation: {about}": text for about, text in evaluation.notices.items()})
+    def _say_iteration_notices(
+        self, outcome: Outcome, evaluation: Evaluation | None, statistics: RolloutStatistics
+    ) -> None:
+        for collected in outcome.collected:
+            self.say(collected.notices)
+        self.say(outcome.trained.notices)
+        if evaluation:
+            self._say_evaluation_notices(evaluation)
+            unscored = why_unscored(evaluation, self.config.evaluation)
+            if unscored:
+                self.say({"unscored": unscored})
+        if statistics.restarted:
+            env = self.config.env
+            env_name = env.id
+            if env.wrappers:
+                wrapper_names = ", ".join(wrapper.id for wrapper in env.wrappers)
+                env_name += f", in the wrappers {wrapper_names},"
+            self.say({"restarted": _RESTARTED.format(env_name)})
+
+    def _say_evaluation_notices(self, evaluation: Evaluation) -> None:
+        for subject, notice in evaluation.notices.items():
+            self.say({f"evaluation: {subject}": notice})
 
     def _resolve(self, now: Resolved) -> Resolved:
-        """Keep what the workers resolved for any that replace them, and say what has changed."""
+        """Remember what the workers chose, such as thread counts, and return all choices so far.
+
+        Workers that replace these then make the same choices. One that has changed gets a warning.
+        """
         before = self.workers.resolved
-        if changes := [
+        changes = [
             f"{name} was {before[name]}, now {value}"
             for name, value in now.items()
             if before.get(name, value) != value
-        ]:
+        ]
+        if changes:
             _log.warning(
                 "The run goes on in another way than it began: %s. That alters rounding, so it "
                 "will not end on the weights of an undisturbed one.",
@@ -229,24 +291,30 @@ class Run:
         return self.workers.resolved
 
     def finish(self, evaluation: Evaluation | None, verdict: Verdict | None = None) -> None:
-        early = why_finished(self.progress, self.requested, self.store.ending)
+        """Record the run's end, with its final evaluation and verdict if it has an environment.
+
+        The status is "stopped" if the run could not go on, as when no group passes the filter.
+        Otherwise it is "finished".
+        """
+        stop_rule_reason = why_finished(self.progress, self.requested, self.store.ending)
         if evaluation is None:
-            reason = early or _NO_RETURN
+            reason = stop_rule_reason or _NO_RETURN
             if _NO_RETURN not in reason:
                 reason += f"; {_NO_RETURN}"
             self.store.set_status("finished", reason=reason)
             return
         for notice in evaluation.notices.values():
-            if notice not in self._said.values():  # An earlier evaluation may have had the same.
+            # An earlier evaluation may have had the same notice.
+            if notice not in self._logged_notices.values():
                 _log.warning("%s", notice)
         settings = self.config.evaluation
         unscored = why_unscored(evaluation, settings)
         if unscored and not self.progress.best_under(settings.yardstick):
             raise InputError(f"{unscored} Give one of those, and the same run is finished with it")
-        stuck = self.progress.stop_reason
+        stuck_reason = self.progress.stop_reason
         self.store.set_status(
-            "stopped" if stuck else "finished",
-            reason=stuck or early,
+            "stopped" if stuck_reason else "finished",
+            reason=stuck_reason or stop_rule_reason,
             evaluation=evaluation.model_dump(),
             verdict=verdict.model_dump() if verdict else {},
         )
@@ -257,15 +325,17 @@ class Run:
         try:
             yield
         except DamagedFileError as error:
-            at = self.store.progress.iteration if self.store.progress else -1
-            furthest, count = self._setbacks
-            self._setbacks = (at, 1) if at > furthest else (furthest, count + 1)
-            if self._setbacks[1] > self.config.faults.retries + 1:
+            iteration = self.store.progress.iteration if self.store.progress else -1
+            if iteration > self._damaged_iteration:
+                self._damaged_iteration = iteration
+                self._damage_count = 0
+            self._damage_count += 1
+            if self._damage_count > self.config.faults.retries + 1:
                 raise RunError(f"{error}, and remaking it did not help. Check the disk") from None
             _log.warning("%s.", error)
             self.workers.collectors.wait_for_early()
             self.workers.collectors.forget_early()
-            if any(map(self.storage.damage, self.data.files)):
+            if any(self.storage.damage(file) for file in self.data.files):
                 self.data = self._restore_data(self.data)
                 self.scorer.problems = self.data.evaluation
             self.store.recover()
@@ -273,7 +343,10 @@ class Run:
 
     @contextlib.contextmanager
     def attempt(self, flow_run_id: str | None) -> Iterator[None]:
-        """Record that the run is going on, and how it ends if it does not finish."""
+        """Mark the run as running inside the `with` block, and record a failure or interruption.
+
+        `flow_run_id` is that of the Prefect flow run that makes this attempt, if there is one.
+        """
         self.store.set_status("running", flow_run_id=flow_run_id)
         self.clock = Clock()
         self.slow_down()
@@ -294,4 +367,5 @@ class Run:
             raise
 
     def summary(self) -> Summary:
+        """Read the run's summary from its journal."""
         return History(self.storage).summary()

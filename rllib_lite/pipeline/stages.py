@@ -1,7 +1,13 @@
-"""The stages that every run has, as functions of files. Each runs once for its cache key."""
+"""The stages that every run has: initialize, collect, persist, filter, train and evaluate.
+
+A stage is a plain function from stored files to stored files, whose first argument is the iteration
+that it belongs to. It returns the `StageCache`'s result if there is one, and otherwise has workers
+do the job through their `Handle`. `remake` repairs a damaged batch, and is not cached.
+"""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
@@ -44,12 +50,14 @@ class StageCaller(Protocol):
         /,
         *args: P.args,
         **kwargs: P.kwargs,
-    ) -> R: ...
+    ) -> R:
+        """Call `stage` with `iteration` and the other arguments, and return its result."""
 
 
 def directly(
     stage: Callable[Concatenate[int, P], R], iteration: int, /, *args: P.args, **kwargs: P.kwargs
 ) -> R:
+    """The `StageCaller` that calls a stage as a plain function, with no task and no retries."""
     return stage(iteration, *args, **kwargs)
 
 
@@ -59,7 +67,7 @@ def initialize(
     learners: Handle[LearnerRole],
     inputs: RunInputs,
 ) -> Trained:
-    """The first weights: random, or those of the run that this one starts from."""
+    """Make the first weights: random ones, or those that the run starts from with `--from`."""
     start = [inputs.start] if inputs.start else []
     key = cache.key("initialize", start, inputs.data.columns)
     return cache.once(
@@ -72,7 +80,11 @@ def initialize(
 
 @dataclass(frozen=True)
 class Collection:
-    """The call that collects a round. It compares by value, so one sent early is found again."""
+    """A request to a collector for one round of rollouts.
+
+    Requests compare by value, so the collect stage finds an equal one that was sent early, and
+    waits for that instead of collecting twice.
+    """
 
     checkpoint: Checkpoint
     round: int
@@ -91,42 +103,67 @@ def collect(
     round: int,
     problems: File | None,
 ) -> Collected:
-    """Play the policy of `checkpoint`. Each collector leaves its rows in a scratch file."""
+    """Play the policy of `checkpoint`. Each collector leaves its rollouts in a scratch file.
+
+    Args:
+        iteration: The iteration that the rollouts are for.
+        cache: The run's stage cache.
+        collectors: The workers that play.
+        agent: The run's agent, whose monitor checks the rollout statistics.
+        checkpoint: The weights to play with, and the episodes that are still open.
+        round: Counts from 0. A filter may ask for several rounds in one iteration.
+        problems: The training problems, if the run has a data set.
+    """
     checkpoint = checkpoint.for_collectors()
-    inputs = (*checkpoint.files, *([problems] if problems else []))
+    inputs = list(checkpoint.files)
+    if problems:
+        inputs.append(problems)
     key = cache.key("collect", inputs, checkpoint.rounds, round)
+    cached = _already_persisted(cache, key) or cache.lookup(Collected, key, iteration)
+    if cached:
+        return cached
 
-    # Scratch files go once an iteration is over, but a stored batch stands in for them.
-    if before := cache.recorded(Collected, key):
-        stored = cache.recorded(Persisted, cache.key("persist", before.parts))
-        if stored and not any(map(cache.storage.damage, (stored.batch, *before.open_episodes))):
-            return before
+    started = time.perf_counter()
+    parts = collectors.all(Collection(checkpoint, round, problems))
+    notices = {subject: text for part in parts for subject, text in part.notices.items()}
+    statistics = RolloutStatistics.total([part.statistics for part in parts])
+    agent.monitor.check(statistics, notices)
+    collected = Collected(
+        iteration=iteration,
+        round=round,
+        parts=tuple(part.rows for part in parts),
+        open_episodes=tuple(part.open_episodes for part in parts if part.open_episodes),
+        statistics=statistics,
+        notices=notices,
+        resolved={"collector threads": parts[0].threads},
+        work_seconds=max(part.seconds for part in parts),
+    )
+    return cache.record(key, iteration, collected, started)
 
-    def make() -> Collected:
-        parts = collectors.all(Collection(checkpoint, round, problems))
-        notices = {subject: text for part in parts for subject, text in part.notices.items()}
-        agent.monitor.check(
-            statistics := RolloutStatistics.total([part.statistics for part in parts]), notices
-        )
-        return Collected(
-            iteration=iteration,
-            round=round,
-            parts=tuple(part.rows for part in parts),
-            open_episodes=tuple(part.open_episodes for part in parts if part.open_episodes),
-            statistics=statistics,
-            notices=notices,
-            resolved={"collector threads": parts[0].threads},
-            work_seconds=max(part.seconds for part in parts),
-        )
 
-    return cache.once(Collected, key, iteration, make)
+def _already_persisted(cache: StageCache, key: str) -> Collected | None:
+    """The collection under `key`, if the batch that was persisted from it is intact.
+
+    Scratch files are deleted once an iteration is over, but the stored batch stands in for them.
+    """
+    collected = cache.recorded(Collected, key)
+    if not collected:
+        return None
+    persisted = cache.recorded(Persisted, cache.key("persist", collected.parts))
+    if not persisted:
+        return None
+    files = (persisted.batch, *collected.open_episodes)
+    if any(cache.storage.damage(file) for file in files):
+        return None
+    return collected
 
 
 def persist(
     iteration: int, cache: StageCache, collectors: Handle[CollectorRole], collected: Collected
 ) -> Persisted:
     """Join the collectors' parts into one durable batch."""
-    name, parts = batch_name(iteration, collected.round), collected.parts
+    name = batch_name(iteration, collected.round)
+    parts = collected.parts
 
     def make() -> Persisted:
         if len(parts) == 1:
@@ -158,7 +195,8 @@ def remake(
         collected = collectors.first(lambda collector: collector.merge(name, parts))
     if collected.digest != batch.digest:
         return Remade(batch=None)
-    cache.storage.make_durable([cache.storage.copy(collected, batch.path)])
+    restored = cache.storage.copy(collected, batch.path)
+    cache.storage.make_durable([restored])
     return Remade(batch=batch)
 
 
@@ -169,7 +207,10 @@ def filter(
     batches: Sequence[File],
     keeps_all: bool,
 ) -> Selection:
-    """Choose the groups to train on, among those of all of the iteration's rounds so far."""
+    """Choose the groups to train on, among the `batches` of the iteration's rounds so far.
+
+    `keeps_all` is true for a run without a filter, and saves the call to a learner.
+    """
 
     def make() -> Selection:
         if keeps_all:
@@ -188,14 +229,18 @@ def train(
     selection: Selection,
     iterations: int,
 ) -> Trained:
-    """Update the state of `checkpoint` on the selected rows. Schedules span `iterations`."""
+    """Update the state of `checkpoint` on the part of `batches` that `selection` keeps.
+
+    `iterations` is the run's planned length, which the schedules span.
+    """
     inputs = (*checkpoint.state, *batches, *selection.files)
     key = cache.key("train", inputs, iterations, checkpoint.first_batch)
 
     def make() -> Trained:
-        trained, *others = learners.all(lambda own: own.train(checkpoint, batches, selection))
+        results = learners.all(lambda learner: learner.train(checkpoint, batches, selection))
+        trained = results[0]  # Only the first learner writes the new state.
         assert trained is not None
-        if others:
+        if len(results) > 1:
             learners.all(lambda learner: learner.adopt(trained.files))
         return trained
 

@@ -9,29 +9,42 @@ from rllib_lite.errors import InputError, counted, did_you_mean
 from rllib_lite.storage.records import Best, Ending, Evaluation, Progress
 
 
-def _figures(evaluation: Evaluation) -> dict[str, float]:
-    success = {} if evaluation.success_rate is None else {"success": evaluation.success_rate}
-    return {"return": evaluation.mean_return, **success, **evaluation.info}
+def _metrics_of(evaluation: Evaluation) -> dict[str, float]:
+    """The metrics of an evaluation that `evaluation.best_by` can name."""
+    metrics = {"return": evaluation.mean_return}
+    if evaluation.success_rate is not None:
+        metrics["success"] = evaluation.success_rate
+    return metrics | evaluation.info
 
 
 def why_unscored(evaluation: Evaluation, settings: EvaluationConfig) -> str | None:
-    """A figure may come only with success, so an evaluation without it is just not the best."""
-    if (name := settings.best_by) in (known := _figures(evaluation)):
+    """Return a message if `evaluation` lacks the metric that `evaluation.best_by` names.
+
+    That need not be an error. An environment may report a metric only on success, and an
+    evaluation without it is then just not the best.
+    """
+    name = settings.best_by
+    metrics = _metrics_of(evaluation)
+    if name in metrics:
         return None
     return (
         f"evaluation.best_by needs {name}, which no episode of this evaluation has. They have "
-        f"{', '.join(list(known)[:30])}.{did_you_mean(name, known)}"
+        f"{', '.join(list(metrics)[:30])}.{did_you_mean(name, metrics)}"
     )
 
 
 def with_evaluation(progress: Progress, evaluation: Evaluation, config: Config) -> Progress:
+    """Return `progress` with a periodic evaluation's scores, and with its best one updated.
+
+    Each yardstick (way of evaluating) has its own best, since only its scores are comparable.
+    """
     settings = config.evaluation
     if config.stop.eval_success and evaluation.success_rate is None:
         raise InputError(
             "stop.eval_success needs success, which no evaluation episode has; put success in the "
             "last info, or set env.success_return"
         )
-    score = _figures(evaluation).get(settings.best_by)
+    score = _metrics_of(evaluation).get(settings.best_by)
     best = _best_after(progress.best_under(settings.yardstick), score, progress.iteration, settings)
     bests = [other for other in progress.bests if other.yardstick != settings.yardstick]
     if best:
@@ -65,7 +78,7 @@ def _best_after(
 
 
 def why_finished(progress: Progress, config: Config, ending: Ending | None) -> str | None:
-    """The rule of `stop` that is met, if any.
+    """Return a message that names the rule of `stop` that is met, if one is.
 
     `ending` is how the run ended earlier at this iteration, if it did. A rule that was met then
     stays met until `stop` changes, whatever else does.
@@ -77,7 +90,7 @@ def why_finished(progress: Progress, config: Config, ending: Ending | None) -> s
     if stop.seconds and spent >= stop.seconds:
         return f"it has taken {spent:.1f} s, and stop.seconds is {stop.seconds:g}"
     if progress.yardstick != config.evaluation.yardstick:
-        return None
+        return None  # The last evaluation was scored in another way.
     for name in ("eval_return", "eval_success"):
         target = getattr(stop, name)
         value = getattr(progress, name)
@@ -93,6 +106,10 @@ def why_finished(progress: Progress, config: Config, ending: Ending | None) -> s
 
 
 def has_iterations_left(progress: Progress | None, config: Config, ending: Ending | None) -> bool:
+    """Whether the run is short of `iterations`, is not stuck, and meets no rule of `stop`.
+
+    `progress` is None before the first weights exist. See `why_finished` for `ending`.
+    """
     if progress is None:
         return True
     if progress.iteration >= config.iterations or progress.stop_reason:

@@ -1,4 +1,8 @@
-"""Whether a request suits the directory that it names, and what the user should know of that."""
+"""Decides whether a request may use the run directory that it names.
+
+A request that would mix two different runs in one directory is refused with an `InputError`. One
+that changes a run in an allowed way, such as with a new learning rate, gets a warning.
+"""
 
 import logging
 
@@ -24,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def checked_history(storage: Storage) -> History:
-    """The journal in a folder. Refuses a folder that a run cannot be kept in, or would harm."""
+    """Read a folder's journal. Refuse a folder that cannot keep a run, or that one would harm."""
     root = storage.root
     storage.check_writable()
     check_lock_file(storage)
@@ -55,7 +59,13 @@ def admit(
 ) -> None:
     """Refuse a request that does not suit the stored run, before anything is changed.
 
-    `is_named` says whether the user chose the directory, and so may steer its run.
+    Args:
+        history: The journal of the directory, which is empty for a new run.
+        config: The requested settings.
+        trial: The trial of the requested environment.
+        dependencies: The user's code and files as they are now.
+        origin: What `--from` names.
+        is_named: Whether the user chose the directory, and so may change steering settings.
     """
     root = history.storage.root
     if history.settings.get("champion"):
@@ -65,10 +75,9 @@ def admit(
         )
     if not history.has_begun:
         if origin:
-            storage, state = weights_at(origin)
-            agent_for(config).checks.check_start(
-                read_policy_spec(storage.fetch(state)), trial.traits
-            )
+            storage, weights = weights_at(origin)
+            spec = read_policy_spec(storage.fetch(weights))
+            agent_for(config).checks.check_start(spec, trial.traits)
         return
     _refuse_other_settings(history, config)
     _refuse_other_spaces(history, trial)
@@ -91,6 +100,7 @@ def admit(
 
 
 def _check_dependencies(history: History, dependencies: Dependencies, is_finished: bool) -> None:
+    """Refuse changed data, and changed code for a finished run. Warn of other changed code."""
     root = history.storage.root
     changes = dependencies.changes_since(history)
     if changes.data:
@@ -116,6 +126,7 @@ def _check_dependencies(history: History, dependencies: Dependencies, is_finishe
 
 
 def _other_start(history: History, origin: Place, is_finished: bool) -> None:
+    """If the origin has other weights now, refuse a finished run and warn an unfinished one."""
     message = (
         f"{origin} has other weights now than those that {history.storage.root} started from. To "
         "start from the present ones, give another --run-dir"
@@ -125,11 +136,12 @@ def _other_start(history: History, origin: Place, is_finished: bool) -> None:
     _log.warning("%s.", message)
 
 
-def _refuse_other_settings(history: History, given: Config) -> None:
-    root, done = history.storage.root, max(history.iterations, default=0)
-    changes = [*map(str, changes_of(Kind.DEFINING, history.config, given))]
-    if given.iterations < done:
-        changes.append(f"iterations is {given.iterations}, and it has done {done}")
+def _refuse_other_settings(history: History, config: Config) -> None:
+    root = history.storage.root
+    done = max(history.iterations, default=0)
+    changes = [str(change) for change in changes_of(Kind.DEFINING, history.config, config)]
+    if config.iterations < done:
+        changes.append(f"iterations is {config.iterations}, and it has done {done}")
     if changes:
         raise InputError(
             f"{root} holds a run with other settings: {'; '.join(changes)}.\n"
@@ -138,8 +150,10 @@ def _refuse_other_settings(history: History, given: Config) -> None:
         )
 
 
-def _admit_steering(history: History, given: Config, is_named: bool) -> None:
-    if not (changes := "; ".join(map(str, changes_of(Kind.STEERING, history.config, given)))):
+def _admit_steering(history: History, config: Config, is_named: bool) -> None:
+    """Allow changed steering settings only for a run that the user named, and that trains on."""
+    changes = "; ".join(str(change) for change in changes_of(Kind.STEERING, history.config, config))
+    if not changes:
         return
     root = history.storage.root
     if not is_named:
@@ -147,15 +161,14 @@ def _admit_steering(history: History, given: Config, is_named: bool) -> None:
             f"{root} holds this run, which has been steered since: {changes}. To continue it, give "
             f"the values that you want and --run-dir {root}"
         )
-    if (progress := history.progress()) and not has_iterations_left(
-        progress, given, history.ending
-    ):
-        lift = (
-            "change `stop`"
-            if why_finished(progress, given, history.ending)
-            else "raise `iterations`"
-        )
-        way_on = "" if progress.stop_reason else f"To train on with the new values, {lift}. "
+    progress = history.progress()
+    if progress and not has_iterations_left(progress, config, history.ending):
+        if progress.stop_reason:
+            way_on = ""
+        elif why_finished(progress, config, history.ending):
+            way_on = "To train on with the new values, change `stop`. "
+        else:
+            way_on = "To train on with the new values, raise `iterations`. "
         raise InputError(
             f"{root} holds a run that has ended, with other settings: {changes}. {way_on}For a new "
             f"run from its weights, give another --run-dir and --from {root}"
@@ -164,11 +177,19 @@ def _admit_steering(history: History, given: Config, is_named: bool) -> None:
 
 
 def _refuse_other_spaces(history: History, trial: Trial) -> None:
-    storage, stored, progress = history.storage, history.inputs.spaces, history.progress()
-    if not stored and trial.spaces and progress and not storage.damage(progress.checkpoint.weights):
-        stored = read_policy_spec(storage.fetch(progress.checkpoint.weights))  # A run of format 1.
-    for name, space in (trial.spaces or {}).items():
-        if stored and stored[name] != space:
+    spaces = trial.spaces
+    if not spaces:
+        return
+    storage = history.storage
+    stored = history.inputs.spaces
+    progress = history.progress()
+    if not stored and progress and not storage.damage(progress.checkpoint.weights):
+        # A run of format 1 has its spaces only in its weights' policy spec.
+        stored = read_policy_spec(storage.fetch(progress.checkpoint.weights))
+    if not stored:
+        return
+    for name, space in spaces.items():
+        if stored[name] != space:
             raise InputError(
                 f"{storage.root} holds a run on other spaces: {name} was "
                 f"{space_from_json(stored[name])}, and is now {getattr(trial.traits, name)}. To "
@@ -177,19 +198,21 @@ def _refuse_other_spaces(history: History, trial: Trial) -> None:
 
 
 def _warn_of_stretched_schedules(history: History, config: Config) -> None:
-    done, before = max(history.iterations, default=0), history.config.iterations
-    if config.iterations <= before:
+    done = max(history.iterations, default=0)
+    old_iterations = history.config.iterations
+    if config.iterations <= old_iterations:
         return
-    last = config.algorithm.scheduled_values(max(done, 1), before)
-    coming = config.algorithm.scheduled_values(done + 1, config.iterations)
-    if jumps := [
-        f"algorithm.{name} from {last[name]:.3g} to {value:.3g}"
-        for name, value in coming.items()
-        if value > last[name]
-    ]:
+    last_values = config.algorithm.scheduled_values(max(done, 1), old_iterations)
+    next_values = config.algorithm.scheduled_values(done + 1, config.iterations)
+    jumps = [
+        f"algorithm.{name} from {last_values[name]:.3g} to {value:.3g}"
+        for name, value in next_values.items()
+        if value > last_values[name]
+    ]
+    if jumps:
         _log.warning(
             "Raising iterations from %d to %d stretches the schedules, which jump back up: %s.",
-            before,
+            old_iterations,
             config.iterations,
             ", ".join(jumps),
         )
@@ -199,11 +222,12 @@ def _warn_of_other_scoring(history: History, config: Config) -> None:
     before = history.config.evaluation.yardstick
     now = config.evaluation.yardstick
     progress = history.progress()
-    best = progress and progress.best_under(before)
+    best = progress.best_under(before) if progress else None
     if best and before != now:
+        changes = "; ".join(str(change) for change in differences(before, now, "evaluation"))
         _log.warning(
             "%s. Later evaluations are compared only with those that are scored this way. The best "
             "under the old way, of iteration %d, stays pinned.",
-            redacted("; ".join(map(str, differences(before, now, "evaluation")))),
+            redacted(changes),
             best.iteration,
         )

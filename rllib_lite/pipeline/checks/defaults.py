@@ -25,7 +25,10 @@ _log = logging.getLogger(__name__)
 def with_stored_defaults(
     config: Config, stored: Mapping[str, Any], stored_unset: Collection[str]
 ) -> Config:
-    """`config`, with a stored run's value for each setting that both leave unset."""
+    """Return `config` with a stored run's value for each setting that both leave unset.
+
+    `stored` is that run's config as JSON, and `stored_unset` lists the keys that it left unset.
+    """
     if value_at(stored, "algorithm.type") != config.algorithm.type:
         return config
     values = {key: value_at(stored, key) for key in stored_unset}
@@ -33,32 +36,43 @@ def with_stored_defaults(
 
 
 def settle_and_try_out(
-    asked: Config, history: History, origin: Place | None, *, strict: bool = False
+    requested: Config, history: History, origin: Place | None, *, strict: bool = False
 ) -> tuple[Config, Trial]:
-    """The config with which the run in `history` goes on or begins, and the trial of it.
+    """Choose the unset settings, and try the result out. Returns the config and its trial.
 
-    `asked` is the user's config, and `origin` what `--from` names. See `try_out` for `strict`.
+    Args:
+        requested: The user's config.
+        history: The journal of the run directory, which is empty for a new run.
+        origin: What `--from` names.
+        strict: Raise an exception from the environment, and do not leave it to the workers.
     """
     if history.has_begun:
         stored = history.config.model_dump(mode="json")
-        config = with_stored_defaults(asked, stored, history.inputs.unset)
+        config = with_stored_defaults(requested, stored, history.inputs.unset)
         trial = try_out(config, history.inputs.both_spaces, history.data.columns, strict=strict)
         if not history.inputs.start:
-            _say_if_defaults_are_older(asked, config, trial.traits)
+            _warn_of_old_defaults(requested, config, trial.traits)
         return config, trial
 
-    start = starting_spec(history, origin)
-    inherited = agent_for(asked).checks.settings_of(start) if start else {}
-    config = with_defaults(asked, inherited)
+    start_spec = starting_spec(history, origin)
+    inherited = {}
+    columns = None
+    if start_spec:
+        inherited = agent_for(requested).checks.settings_of(start_spec)
+        columns = start_spec.get("columns")
+    config = with_defaults(requested, inherited)
     config = with_defaults(config, agent_for(config).checks.defaults(Traits()) | inherited)
-    trial = try_out(config, columns=start.get("columns") if start else None, strict=strict)
-    # Only now is it known what the environment observes.
-    return with_defaults(config, agent_for(config).checks.defaults(trial.traits) | inherited), trial
+    trial = try_out(config, columns=columns, strict=strict)
+    # Choose again, since only the trial has shown what the environment observes.
+    config = with_defaults(config, agent_for(config).checks.defaults(trial.traits) | inherited)
+    return config, trial
 
 
-def _say_if_defaults_are_older(asked: Config, config: Config, traits: Traits) -> None:
-    todays = with_defaults(asked, agent_for(asked).checks.defaults(traits))
-    changes = differences(config.model_dump(mode="json"), todays.model_dump(mode="json"))
+def _warn_of_old_defaults(requested: Config, config: Config, traits: Traits) -> None:
+    with_current_defaults = with_defaults(requested, agent_for(requested).checks.defaults(traits))
+    changes = differences(
+        config.model_dump(mode="json"), with_current_defaults.model_dump(mode="json")
+    )
     # env.inner_action_bounds matters to so few runs that naming it would only puzzle.
     keys = [change.key for change in changes if not change.key.startswith("env.")]
     if keys:

@@ -1,4 +1,7 @@
-"""What `--dry-run` checks and says."""
+"""`--dry-run`: makes the checks that opening a run makes, and reports what the run would do.
+
+It starts no cluster, and writes nothing to the run directory.
+"""
 
 import tempfile
 from typing import TypedDict
@@ -17,14 +20,17 @@ from rllib_lite.pipeline.datasets import (
 )
 from rllib_lite.pipeline.dependencies import Dependencies
 from rllib_lite.pipeline.sources import source_for
-from rllib_lite.pipeline.verdict.baseline import check_baseline
+from rllib_lite.pipeline.verdict.baseline import baseline_code, check_baseline
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.places import Place
 from rllib_lite.workers.agents import agent_for
 
 
 class DryRun(TypedDict):
-    """A count is None where it depends on how long the episodes turn out, or on the user's code."""
+    """What a dry run reports.
+
+    A count is None where it depends on how long the episodes turn out, or on the user's code.
+    """
 
     config: dict[str, object]
     run_dir: str
@@ -40,28 +46,44 @@ class DryRun(TypedDict):
 
 @redacting_errors()
 def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool = True) -> DryRun:
-    """Makes the checks of `open_run`. The problems are read into a temporary folder."""
+    """Make the checks of `open_run`, and return the plan of the run.
+
+    Unlike `open_run`, this raises any exception from the environment. Data that the run has no copy
+    of is read into a temporary folder.
+
+    Args:
+        config: The requested settings.
+        run_dir: The directory that the run would use.
+        origin: What `--from` names.
+        is_named: Whether the user chose the directory, and so may change steering settings.
+    """
     storage = storage_at(run_dir)
     dependencies = Dependencies.of(config)
     history = checked_history(storage)
     config, trial = settle_and_try_out(config, history, origin, strict=True)
     check_baseline(config, trial.traits, history.inputs.baseline)
-    Loggers(config.loggers)
+    baseline_code(config)  # Refuses a baseline model whose code is not there.
+    Loggers(config.loggers)  # Refuses a logger that cannot be used.
     if storage.is_held():
         raise BusyError(
             f"{storage.root} is in use by another process. Wait for it, or use another folder"
         )
     admit(history, config, trial, dependencies, origin, is_named=is_named)
     with tempfile.TemporaryDirectory() as folder:
-        data, kept = (history.data, storage) if history.has_begun else (None, storage_at(folder))
-        if data is None or not is_still_given(storage, config, data):
-            kept = storage_at(folder)
-            data = prepare_data(kept, config, trial.both_spaces, None, trial.columns)
-        try_episode(config, trial.factory, training_table(kept, data), strict=True)
-        try_baseline_rule(config, trial.factory, kept, data)
+        if history.has_begun and is_still_given(storage, config, history.data):
+            data_storage = storage
+            data = history.data
+        else:
+            data_storage = storage_at(folder)
+            data = prepare_data(data_storage, config, trial.both_spaces, None, trial.columns)
+        try_episode(config, trial.factory, training_table(data_storage, data), strict=True)
+        try_baseline_rule(config, trial.factory, data_storage, data)
     source = source_for(config)
     plan = source.plan()
-    planned = source.planned_steps
+    if source.planned_steps:
+        updates = config.algorithm.count_updates(source.planned_steps)
+    else:
+        updates = source.planned_steps  # None if the steps are unknown, and 0 if there are none.
     agent = agent_for(config)
     return DryRun(
         config=config.model_dump(mode="json"),
@@ -69,7 +91,7 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
         problems=problem_counts(config, data),
         steps_per_iteration=plan.steps,
         episodes_per_iteration=plan.episodes,
-        updates_per_iteration=planned and config.algorithm.count_updates(planned),
+        updates_per_iteration=updates,
         memory=agent.checks.memory(),
         paths={
             work: {"method": path.method.value, "reason": path.reason}

@@ -1,4 +1,8 @@
-"""Refusing sizes that cannot fit. Estimates err low, so that nothing which fits is refused."""
+"""Refuses a run that cannot fit in memory, before anything is allocated.
+
+`Sizes` maps a description of some settings to the bytes that they need. Estimates err low, so that
+nothing which fits is refused.
+"""
 
 import contextlib
 import os
@@ -13,19 +17,27 @@ from rllib_lite.errors import InputError
 _GIB = 2**30
 _ON_A_CLUSTER = 1024 * _GIB
 """The limit where the machines are not known yet."""
-_EPISODE_BYTES, RESULT_BYTES, WORKER_BYTES = 512, 100, 150 * 2**20
+_EPISODE_BYTES = 512
+"""The least memory that a collected episode takes."""
+RESULT_BYTES = 100
+"""The least memory that the result of an evaluation episode takes."""
+WORKER_BYTES = 150 * 2**20
+"""The least memory that a worker process takes."""
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+"""The files that hold a container's memory limit, under cgroup v2 and v1."""
 
 
 def check_sizes(config: Config, sizes: Sizes) -> None:
-    """`sizes` are those of the run's agent and source."""
-    rollout, evaluation = config.rollout, config.evaluation
+    """Refuse a run that needs too much memory.
+
+    `sizes` are the needs of its agent and its source. This adds its workers, groups and
+    evaluations.
+    """
+    rollout = config.rollout
+    evaluation = config.evaluation
     sizes = sizes | {
-        f"{key} is {count:,}": count * WORKER_BYTES
-        for key, count in (
-            ("rollout.workers", rollout.workers),
-            ("learner.workers", config.learner.workers),
-        )
+        f"rollout.workers is {rollout.workers:,}": rollout.workers * WORKER_BYTES,
+        f"learner.workers is {config.learner.workers:,}": config.learner.workers * WORKER_BYTES,
     }
     if rollout.mode == "groups":
         names = (
@@ -43,21 +55,27 @@ def check_sizes(config: Config, sizes: Sizes) -> None:
 
 
 def check_total(config: Config, sizes: Sizes) -> None:
+    """Raise an `InputError` that names the largest of `sizes`, if their sum does not fit."""
     is_elsewhere = (
         config.cluster.address
         or config.cluster.kuberay
         or (is_connected() and not EMBEDDED.running)
     )
     limit = max(_ON_A_CLUSTER, machine_memory()) if is_elsewhere else machine_memory()
-    if (total := sum(sizes.values())) > limit:
-        whose = "the limit on a cluster is" if is_elsewhere else "this machine has"
-        raise InputError(
-            f"{max(sizes, key=sizes.__getitem__)}, with which the run needs at least "
-            f"{-(-total // _GIB):,} GiB of memory, and {whose} {limit / _GIB:,.1f} GiB; give less"
-        )
+    total = sum(sizes.values())
+    if total <= limit:
+        return
+    largest = max(sizes, key=lambda description: sizes[description])
+    total_gib = (total + _GIB - 1) // _GIB  # Rounds up in integers, since a float may overflow.
+    limit_phrase = "the limit on a cluster is" if is_elsewhere else "this machine has"
+    raise InputError(
+        f"{largest}, with which the run needs at least {total_gib:,} GiB of memory, and "
+        f"{limit_phrase} {limit / _GIB:,.1f} GiB; give less"
+    )
 
 
 def machine_memory() -> int:
+    """Return this machine's memory in bytes, or its container's limit if that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):

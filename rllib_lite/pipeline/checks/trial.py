@@ -1,7 +1,7 @@
-"""A short trial of the user's environment and model.
+"""A short trial of the user's environment and model, in this process, before workers start.
 
-Only a broken contract is refused. An exception from the environment may be passing, or peculiar
-to this machine: the workers will tell.
+Only a broken contract is refused. An exception from the environment may be transient, or peculiar
+to this machine, so it is ignored here unless `strict` is set. The workers will report a real one.
 """
 
 import contextlib
@@ -26,26 +26,36 @@ from rllib_lite.storage.records import RunData
 from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
-_REPEATS, _REPEAT_SECONDS = 3, 1
+_REPEATS = 3
+"""How often an episode is replayed, to see whether its seed decides it."""
+_REPEAT_SECONDS = 1
+"""No further replay begins after this long, so that a slow environment does not hold up the run."""
 _TRYING = threading.Lock()
-"""An environment may allow one instance to a process, and a sweep opens runs in threads."""
+"""Lets one trial run at a time. An environment may allow only one instance in a process, and a
+sweep opens runs in threads."""
 
 
 @dataclass(frozen=True)
 class Trial:
+    """What a trial has found: how to make the environment, and its and the model's traits."""
+
     factory: EnvFactory
     traits: Traits
     columns: PolicyColumns | None = None
-    """Those that logged tables must have, if the policy has learned from a table before."""
+    """The columns that logged tables must have, if the policy has learned from a table before."""
 
     @property
     def both_spaces(self) -> Spaces | None:
-        observation, action = self.traits.observation_space, self.traits.action_space
-        return None if observation is None or action is None else (observation, action)
+        """The observation and action spaces, or None unless both are known."""
+        observation_space = self.traits.observation_space
+        action_space = self.traits.action_space
+        if observation_space is None or action_space is None:
+            return None
+        return observation_space, action_space
 
     @property
     def spaces(self) -> dict[str, object] | None:
-        """As JSON, if the environment could be made and the agent goes by them."""
+        """The spaces as JSON, if the environment could be made and the agent uses its spaces."""
         if self.traits.observation_space is None:
             return None
         names = ("observation_space", "action_space")
@@ -53,8 +63,9 @@ class Trial:
 
 
 def look_at_environment(config: Config) -> Trial:
-    """Make the one for evaluation, to catch a wrong id or argument and to read its spaces."""
-    factory, traits = EnvFactory.of_run(config), Traits()
+    """Make the evaluation's environment, to catch a wrong id or argument and read its spaces."""
+    factory = EnvFactory.of_run(config)
+    traits = Traits()
     with (
         contextlib.suppress(EnvError),
         contextlib.closing((factory.for_evaluation or factory).make()) as env,
@@ -70,16 +81,18 @@ def try_out(
     *,
     strict: bool = False,
 ) -> Trial:
-    """The run's environment, tried with its agent and its source.
+    """Try the run's environment with its agent and its source, and check the memory needed.
 
-    `spaces` are those of a run that has begun. `columns` are those of a table that its policy
-    takes already. With `strict`, an exception from the environment is raised, and not left for the
-    workers to tell.
+    Args:
+        config: The settings to try.
+        spaces: The spaces of a run that has begun.
+        columns: The columns of a table that the run's policy takes already.
+        strict: Raise an exception from the environment, and do not leave it to the workers.
     """
     source = source_for(config)
     factory = source.environment(spaces, columns or {})
     traits = Traits()
-    with _TRYING, _sparing(strict):
+    with _TRYING, _env_errors_ignored_unless(strict):
         traits = agent_for(config).checks.try_out(factory)
         source.check(traits)
     check_sizes(config, agent_for(config).checks.sizes(traits) | source.sizes(traits))
@@ -89,15 +102,22 @@ def try_out(
 def try_episode(
     config: Config, factory: EnvFactory, problems: ProblemTable | None, *, strict: bool = False
 ) -> None:
-    """Play the start of an episode, and then again to see whether its seed decides it."""
+    """Play the start of an episode and replay it, and warn if its seed does not decide it.
+
+    With `strict`, an exception from the environment is raised. The evaluation's environment is then
+    tried too, unless it has its own problems.
+    """
     if strict and factory.for_evaluation and not config.evaluation.problems:
         _repeats(config, factory.for_evaluation, problems, strict)
     if not config.env.exists or _repeats(config, factory, problems, strict):
         return
-    for count, wrapper in reversed([*enumerate(config.env.wrappers)]):
-        with contextlib.suppress(InputError):  # It may take the wrapper to make it playable.
+    # Take the wrappers off from the outside in, to find the one that is to blame.
+    wrappers = config.env.wrappers
+    for count in reversed(range(len(wrappers))):
+        with contextlib.suppress(InputError):  # The environment may be unplayable without it.
             if _repeats(config, factory.with_first_wrappers(count), problems, strict=False):
-                return _warn_of_wrapper(wrapper.id)
+                _warn_of_wrapper(wrappers[count].id)
+                return
     _warn_of_ignored_seed(config)
 
 
@@ -106,24 +126,27 @@ def try_baseline_rule(config: Config, factory: EnvFactory, storage: Storage, dat
     rule = rule_of(config)
     if not rule:
         return
-    problem = ProblemTable(storage.fetch(data.evaluation.file))[0] if data.evaluation else None
+    problem = None
+    if data.evaluation:
+        problem = ProblemTable(storage.fetch(data.evaluation.file))[0]
     with _TRYING, contextlib.suppress(EnvError):
         agent_for(config).checks.try_rule(rule, factory.for_evaluation or factory, problem)
 
 
-def _sparing(strict: bool) -> contextlib.AbstractContextManager[None]:
+def _env_errors_ignored_unless(strict: bool) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if strict else contextlib.suppress(EnvError)
 
 
 def _repeats(
     config: Config, factory: EnvFactory, problems: ProblemTable | None, strict: bool
 ) -> bool:
+    """Whether the same seed and actions give the same episode. An ignored error counts as yes."""
     episodes = agent_for(config).checks.trial_episodes(factory, problems)
-    with _TRYING, _sparing(strict), contextlib.closing(episodes):
+    with _TRYING, _env_errors_ignored_unless(strict), contextlib.closing(episodes):
         first = next(episodes)
         deadline = time.monotonic() + _REPEAT_SECONDS
-        for again in itertools.islice(episodes, _REPEATS):
-            if again != first:
+        for replay in itertools.islice(episodes, _REPEATS):
+            if replay != first:
                 return False
             if time.monotonic() > deadline:
                 break
@@ -131,7 +154,7 @@ def _repeats(
 
 
 def _warn_of_wrapper(name: str) -> None:
-    ours = {
+    advice_by_class = {
         "NormalizeObservation": " Leave it out: model.normalize_observations does its work.",
         "NormalizeReward": " Leave it out: algorithm.normalize_rewards does its work.",
     }
@@ -140,16 +163,18 @@ def _warn_of_wrapper(name: str) -> None:
         "episode. That state is not saved, so resuming is not exact, and evaluation and an "
         "exported policy do without it.%s",
         name,
-        ours.get(name.partition(":")[2], ""),
+        advice_by_class.get(name.partition(":")[2], ""),
     )
 
 
 def _warn_of_ignored_seed(config: Config) -> None:
-    in_groups = config.rollout.mode == "groups" and config.rollout.group_size > 1
+    harm_to_groups = ""
+    if config.rollout.mode == "groups" and config.rollout.group_size > 1:
+        harm_to_groups = "a group's episodes start apart, which counts their luck as skill, "
     _log.warning(
         "%s ignores its seed: the same seed and actions gave another episode. So %sresuming is "
         "not exact, and no two evaluations play the same episodes. To correct that, call "
         "super().reset(seed=seed) and draw all random numbers from self.np_random.",
         config.env.id,
-        "a group's episodes start apart, which counts their luck as skill, " * in_groups,
+        harm_to_groups,
     )

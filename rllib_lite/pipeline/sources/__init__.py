@@ -1,4 +1,7 @@
-"""The `Source` seam: which stages make an iteration's data."""
+"""Sources, which make the data that an iteration trains on.
+
+base.py has the `Source` protocol. Its kinds are rollouts of the policy, DYNA and offline logs.
+"""
 
 from rllib_lite.config import Config
 from rllib_lite.pipeline.sources.base import Source
@@ -8,7 +11,7 @@ from rllib_lite.pipeline.sources.rollouts import Rollouts
 
 
 def source_for(config: Config) -> Source:
-    """The one place that chooses a kind of source."""
+    """Return the run's source. This is the one place that chooses among the kinds."""
     if config.offline:
         return Logged(config, config.offline)
     rollouts = Rollouts(config)

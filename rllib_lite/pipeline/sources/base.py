@@ -1,4 +1,7 @@
-"""What every kind of source does."""
+"""The `Source` protocol: how the training loop gets each iteration's data.
+
+The loop calls `produce` and `look_ahead`. The other methods serve the checks made before a run.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,13 +25,14 @@ class Produced:
     checkpoint: Checkpoint
     """The state that is to be trained."""
     batches: Sequence[File]
-    """What it is to be trained on."""
+    """The batches to train on."""
     collected: Sequence[Collected]
     persisted: Sequence[Persisted]
     selection: Selection
     others: Mapping[str, Measured] = field(default_factory=dict)
+    """The results of the source's additional stages, by stage."""
     drawn: int = 0
-    """Logged steps that count in place of collected ones."""
+    """The steps drawn from offline data, which count in place of collected ones."""
 
 
 class IterationPlan(NamedTuple):
@@ -40,8 +44,11 @@ class IterationPlan(NamedTuple):
 
 
 class Source(Protocol):
+    """Where a run's training data comes from. `source_for` chooses the kind."""
+
     reread: int
-    """How many earlier iterations' batches it reads again, which must be sound."""
+    """How many earlier iterations' batches an iteration reads again, which must therefore be
+    sound."""
     planned_steps: int | None
     """The steps that an iteration trains on, unless that depends on the episodes' lengths."""
     steps_name: str
@@ -49,14 +56,16 @@ class Source(Protocol):
     filters_every_iteration: bool
     """Whether a filter chooses anew in each iteration, and not once for the run."""
 
-    def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
-        """`known` are the spaces that the run has had so far, if it has begun.
+    def environment(self, spaces: Spaces | None, columns: PolicyColumns) -> EnvFactory:
+        """Return the factory of the run's environment.
 
-        `columns` are those of a table that its policy, or the one that it starts from, takes.
+        Args:
+            spaces: The spaces that the run has had so far, if it has begun.
+            columns: The columns of a table that its policy, or the one it starts from, takes.
         """
 
     def digests(self) -> dict[str, str]:
-        """The digests of the user's data that it reads, by the setting that names it."""
+        """The digests of the user's data that the source reads, by the setting that names it."""
 
     def store_logs(
         self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
@@ -67,12 +76,13 @@ class Source(Protocol):
         """What one iteration gathers, for `--dry-run`."""
 
     def check(self, traits: Traits) -> None:
-        """Refuse an environment or a model that it cannot work with."""
+        """Refuse an environment or a model that the source cannot work with."""
 
     def sizes(self, traits: Traits) -> Sizes:
-        """The least memory that its own networks and data take."""
+        """The least memory that the source's own networks and data take."""
 
-    def produce(self, run: Run, call: StageCaller) -> Produced: ...
+    def produce(self, run: Run, call: StageCaller) -> Produced:
+        """Run the stages that make the next iteration's data, each through `call`."""
 
     def look_ahead(self, run: Run, outcome: Outcome) -> None:
         """Begin on the next iteration while this one is flushed and recorded."""

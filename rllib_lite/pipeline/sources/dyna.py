@@ -1,4 +1,8 @@
-"""The `Source` that learns a model of the environment: rollouts -> fit -> imagine."""
+"""The `Source` that learns a model of the environment (DYNA): rollouts -> fit -> imagine.
+
+After the real rollouts, `fit` trains an ensemble that predicts the environment, and `imagine` plays
+the policy inside it. Both stages run on a learner, in dyna_worker.py.
+"""
 
 from __future__ import annotations
 
@@ -33,11 +37,15 @@ if TYPE_CHECKING:
 
 
 class Dyna:
+    """Adds the fit and imagine stages to `real`, the source of the real rollouts."""
+
     steps_name = "environment steps"
     filters_every_iteration = True
 
     def __init__(self, config: Config, dynamics: DynamicsConfig, real: Source) -> None:
-        self._config, self._real, self._trains_on = config, real, dynamics.train_policy_on
+        self._config = config
+        self._real = real
+        self._trains_on = dynamics.train_policy_on
         self._dynamics = dynamics
         self.reread = dynamics.history - 1
         self.planned_steps = {
@@ -46,21 +54,26 @@ class Dyna:
             "nothing": 0,
         }[self._trains_on]
 
-    def environment(self, known: Spaces | None, columns: PolicyColumns) -> EnvFactory:
-        return self._real.environment(known, columns)
+    def environment(self, spaces: Spaces | None, columns: PolicyColumns) -> EnvFactory:
+        """Return the factory of the real environment."""
+        return self._real.environment(spaces, columns)
 
     def digests(self) -> dict[str, str]:
+        """Return the real source's digests."""
         return self._real.digests()
 
     def store_logs(
         self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
     ) -> tuple[tuple[File, ...], dict[str, list[str]]]:
+        """Store whatever logs the real source has."""
         return self._real.store_logs(storage, spaces, columns)
 
     def plan(self) -> IterationPlan:
+        """Describe the real rollouts of one iteration."""
         return self._real.plan()
 
     def check(self, traits: Traits) -> None:
+        """Refuse spaces that the ensemble cannot model, and imagining with a recurrent policy."""
         space = traits.observation_space
         if not (isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"):
             raise InputError(
@@ -76,29 +89,49 @@ class Dyna:
             )
 
     def sizes(self, traits: Traits) -> Sizes:
-        own, space = self._dynamics, traits.observation_space
-        width = math.prod(space.shape or ()) if space is not None else 1
-        weights = sum(before * after for before, after in pairwise([width, *own.hidden, width]))
-        steps = own.rollouts * own.horizon * (self._trains_on == "imagined")
-        ensemble = f"dynamics.members is {own.members:,} and dynamics.hidden is {list(own.hidden)}"
-        imagined = f"dynamics.rollouts is {own.rollouts:,} and dynamics.horizon is {own.horizon:,}"
-        sizes = {ensemble: own.members * weights * WEIGHT_BYTES, imagined: steps * (8 * width + 32)}
-        return self._real.sizes(traits) | sizes
+        """Add the ensemble's weights and the imagined rollouts to the real source's memory."""
+        dynamics = self._dynamics
+        space = traits.observation_space
+        obs_size = math.prod(space.shape or ()) if space is not None else 1
+        widths = [obs_size, *dynamics.hidden, obs_size]
+        weights_per_member = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+        imagined_steps = (
+            dynamics.rollouts * dynamics.horizon if self._trains_on == "imagined" else 0
+        )
+        bytes_per_step = 8 * obs_size + 32  # A low estimate, as all of these sizes are.
+        ensemble = (
+            f"dynamics.members is {dynamics.members:,} and "
+            f"dynamics.hidden is {list(dynamics.hidden)}"
+        )
+        imagined = (
+            f"dynamics.rollouts is {dynamics.rollouts:,} and "
+            f"dynamics.horizon is {dynamics.horizon:,}"
+        )
+        return self._real.sizes(traits) | {
+            ensemble: dynamics.members * weights_per_member * WEIGHT_BYTES,
+            imagined: imagined_steps * bytes_per_step,
+        }
 
     def produce(self, run: Run, call: StageCaller) -> Produced:
-        data, learners = self._real.produce(run, call), run.workers.learners
+        """Collect real rollouts, fit the ensemble, and choose the batches for the policy."""
+        data = self._real.produce(run, call)
+        learners = run.workers.learners
         iteration = data.checkpoint.next_iteration
-        real = [file for own in (*run.store.earlier_batches, data.batches) for file in own]
-        fitted = call(fit, iteration, run.cache, learners, data.checkpoint.state, real)
+        real_batches = [batch for batches in run.store.earlier_batches for batch in batches]
+        real_batches += data.batches
+
+        fitted = call(fit, iteration, run.cache, learners, data.checkpoint.state, real_batches)
         checkpoint = data.checkpoint.with_state(fitted)
         data = replace(data, checkpoint=checkpoint, others={"fit": fitted})
-        if self._trains_on == "imagined":
-            imagined = call(imagine, iteration, run.cache, learners, fitted.weights, real)
-            others = {**data.others, "imagine": imagined}
-            return replace(data, batches=[imagined.batch], others=others)
-        return data if self._trains_on == "real" else replace(data, batches=[])
+        if self._trains_on == "real":
+            return data
+        if self._trains_on == "nothing":
+            return replace(data, batches=[])
+        imagined = call(imagine, iteration, run.cache, learners, fitted.weights, real_batches)
+        return replace(data, batches=[imagined.batch], others={"fit": fitted, "imagine": imagined})
 
     def look_ahead(self, run: Run, outcome: Outcome) -> None:
+        """Start the next collection of real rollouts."""
         self._real.look_ahead(run, outcome)
 
 

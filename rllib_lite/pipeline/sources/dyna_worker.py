@@ -1,4 +1,7 @@
-"""DYNA's two stages, as the learner's process carries them out."""
+"""The work of DYNA's fit and imagine stages, which runs in the learner's process.
+
+dyna.py calls it. This file reads and writes the files, and fitting.py and imagination.py compute.
+"""
 
 from collections.abc import Sequence
 
@@ -14,21 +17,30 @@ from rllib_lite.workers.learner import LearnerRole
 
 
 class DynaWorker:
+    """Lives as long as its learner, and keeps the real transitions in memory between calls."""
+
     def __init__(self, learner: LearnerRole) -> None:
-        self._learner, self._config, self._storage = learner, learner.config, learner.storage
+        self._learner = learner
+        self._config = learner.config
+        self._storage = learner.storage
         self._transitions: dict[File, RealSteps] = {}
 
     def fit(self, iteration: int, state: tuple[File, ...], real: Sequence[File]) -> Trained:
-        config, policy = self._config, self._learner.change(state).learner.policy
+        """Fit the ensemble in the learner's `state` to the `real` batches, and save the state."""
+        config = self._config
+        policy = self._learner.change(state).learner.policy
         assert config.dynamics and policy.dynamics_model
-        data, seed = self._read(real, policy), derive_seed(config.seed, "fit", iteration)
-        metrics = fit(policy.dynamics_model, data, config.dynamics, seed)
+        transitions = self._read(real, policy)
+        seed = derive_seed(config.seed, "fit", iteration)
+        metrics = fit(policy.dynamics_model, transitions, config.dynamics, seed)
         return self._learner.save(fitted_names(iteration), iteration, {**metrics})
 
     def imagine(self, iteration: int, weights: File, real: Sequence[File]) -> Imagined:
+        """Store a batch of imagined rollouts, which start from observations in `real`."""
         policy = self._learner.agent.policies.stored_policy(read_weights(self._storage, weights))
         with seeded(derive_seed(self._config.seed, "model in imagination", iteration)):
-            batch = imagine(self._config, policy, self._read(real, policy).obs.numpy(), iteration)
+            real_obs = self._read(real, policy).obs.numpy()
+            batch = imagine(self._config, policy, real_obs, iteration)
         reward = float(batch.steps["reward"].mean())
         return Imagined(
             batch=self._storage.write(imagined_name(iteration), batch.write),
@@ -36,10 +48,12 @@ class DynaWorker:
         )
 
     def _read(self, batches: Sequence[File], policy: Policy) -> RealSteps:
-        """Reads only the batches that the last call did not have."""
-        self._transitions = {
-            file: self._transitions.get(file)
-            or RealSteps.of(Batch.read(self._storage.fetch(file)), policy)
-            for file in batches
-        }
-        return RealSteps.join([self._transitions[file] for file in batches])
+        """The transitions of `batches`. Only those that the last call did not have are read."""
+        transitions = {}
+        for file in batches:
+            if file in self._transitions:
+                transitions[file] = self._transitions[file]
+            else:
+                transitions[file] = RealSteps.of(Batch.read(self._storage.fetch(file)), policy)
+        self._transitions = transitions
+        return RealSteps.join([transitions[file] for file in batches])

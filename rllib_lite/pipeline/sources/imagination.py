@@ -1,4 +1,7 @@
-"""Rollouts in which the learned dynamics stand in for the environment."""
+"""DYNA's imagined rollouts, in which the learned dynamics stand in for the environment.
+
+`ImaginedSlots` has the interface of real environment slots, so the usual player plays them.
+"""
 
 from typing import Any
 
@@ -18,10 +21,17 @@ from rllib_lite.problems.table import Problem
 
 
 class ImaginedSlots:
-    """A slot's seed is the position of the real observation that it starts from.
+    """Environment slots that a dynamics ensemble steps.
 
-    Each step is predicted by a member drawn at random, so the policy cannot lean on the errors
-    of any one (Janner et al., 2019).
+    Each step is predicted by a member drawn at random, so the policy cannot lean on the errors of
+    any one (Janner et al., 2019).
+
+    Args:
+        model: The ensemble.
+        real: The real observations that rollouts start from.
+        count: The number of slots.
+        horizon: The number of steps after which a rollout is truncated.
+        rng: Draws the members.
     """
 
     def __init__(
@@ -32,39 +42,56 @@ class ImaginedSlots:
         horizon: int,
         rng: np.random.Generator,
     ) -> None:
-        self._model, self._real, self._rng = model, real, rng
-        self._left, self._horizon = np.zeros(count, int), horizon
+        self._model = model
+        self._real = real
+        self._rng = rng
+        self._horizon = horizon
+        self._steps_left = np.zeros(count, int)
         self.obs = [np.zeros((count, *model.space.shape), model.space.dtype)]
 
     def reset(self, slot: int, seed: int, problem: Problem | None = None) -> None:
-        self.obs[0][slot], self._left[slot] = self._real[seed], self._horizon
+        """Start `slot` from a real observation. `seed` is that observation's index."""
+        self.obs[0][slot] = self._real[seed]
+        self._steps_left[slot] = self._horizon
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
-        model, (obs,) = self._model, self.obs
-        chosen = self._rng.integers(model.members, size=len(obs)), np.arange(len(obs))
-        predicted = model.predict(model.inputs(torch.from_numpy(obs), torch.from_numpy(actions)))
-        delta, rewards, terminated = (values.numpy()[chosen] for values in predicted)
+        """Predict a step of every slot. Only `live` slots get a reward or can end."""
+        model = self._model
+        obs = self.obs[0]
+        members = self._rng.integers(model.members, size=len(obs))
+        slots = np.arange(len(obs))
+        inputs = model.inputs(torch.from_numpy(obs), torch.from_numpy(actions))
+        # Every member predicts every slot.
+        all_deltas, all_rewards, all_terminated = model.predict(inputs)
+        delta = all_deltas.numpy()[members, slots]
+        rewards = all_rewards.numpy()[members, slots]
+        terminated = all_terminated.numpy()[members, slots]
+
         obs[:] = (obs + delta.reshape(obs.shape)).clip(model.space.low, model.space.high)
-        self._left -= 1
-        return rewards * live, terminated & live, (self._left == 0) & live
+        self._steps_left -= 1
+        truncated = self._steps_left == 0
+        return rewards * live, terminated & live, truncated & live
 
     def info(self, slot: int) -> dict[str, Any]:
+        """Return an empty `info`, since the ensemble predicts none."""
         return {}
 
     def close(self) -> None:
-        pass
+        """Do nothing, since there is no environment to close."""
 
 
 def imagine(config: Config, policy: Policy, real: np.ndarray, iteration: int) -> Batch:
-    """Short rollouts of `policy`, each from one of the `real` observations."""
+    """Play short rollouts of `policy` in its dynamics, each from a `real` observation."""
     assert config.dynamics and policy.dynamics_model
-    count, horizon = config.dynamics.rollouts, config.dynamics.horizon
+    count = config.dynamics.rollouts
+    horizon = config.dynamics.horizon
     rng = np.random.default_rng(derive_seed(config.seed, "imagination", iteration))
     slots = ImaginedSlots(policy.dynamics_model, real, count, horizon, rng)
     method = choose_path("acting", config, policy.config, policy.spaces).loaded()
     player = ControlPlayer(policy, slots, method)
-    for slot, start in enumerate(rng.integers(len(real), size=count).tolist()):
-        number = (iteration - 1) * count + slot
+    start_indices = rng.integers(len(real), size=count).tolist()
+    for slot, start in enumerate(start_indices):
+        number = (iteration - 1) * count + slot  # Unique over the run.
         player.start(slot, Episode(number, number, start))
     noise_key = int(rng.integers(2**63))
     return player.play(lambda _: None, noise_key, policy_version=iteration - 1)

@@ -1,4 +1,8 @@
-"""`evaluation.baseline`: a user's rule or another run, checked before training starts."""
+"""`evaluation.baseline`: a policy of the user's that the trained one is compared with.
+
+It is either a rule (a function from an observation to an action) or another run's weights. This
+file checks it before training starts, finds its code, and keeps a copy of its weights.
+"""
 
 import hashlib
 from pathlib import Path
@@ -21,13 +25,16 @@ from rllib_lite.workers.agents import agent_for
 
 
 def rule_of(config: Config) -> Rule | None:
-    """The baseline, if it is a function. One that cannot be imported is refused."""
+    """Return the baseline if it is a function, else None. Refuses one that cannot be imported."""
     name = config.evaluation.baseline
     return Rule.named(name) if name and is_import_string(name) else None
 
 
 def baseline_code(config: Config) -> Code:
-    """The user's modules that a worker needs to play the baseline."""
+    """Return the user's modules that a worker needs to play the baseline.
+
+    Refuses weights whose model names code that cannot be imported.
+    """
     name = config.evaluation.baseline
     if not name:
         return {}
@@ -36,22 +43,27 @@ def baseline_code(config: Config) -> Code:
     if not place(name).exists():
         return {}
     storage, weights = weights_at(place(name))
-    named = agent_for(config).checks.code_named_in(read_policy_spec(storage.fetch(weights)))
+    spec = read_policy_spec(storage.fetch(weights))
+    import_strings = agent_for(config).checks.code_named_in(spec)
     try:
-        for import_string in named:
+        for import_string in import_strings:
             import_callable(import_string, "its config")
     except InputError as error:
         raise InputError(f"{SETTING} is {name}, which cannot play here: {error}") from None
-    return code_of([import_string.partition(":")[0] for import_string in named])
+    return code_of([import_string.partition(":")[0] for import_string in import_strings])
 
 
 def baseline_digests(config: Config) -> dict[str, str]:
-    """Of the baseline's code and weights. One that cannot be used is refused in training."""
+    """Return the digests of the baseline's code and weights.
+
+    A baseline that cannot be used has none here, and is refused when the run is opened.
+    """
     name = config.evaluation.baseline
     try:
         digests = digests_of(baseline_code(config))
         if name and not is_import_string(name):
-            digests[SETTING] = weights_at(place(name))[1].digest
+            _, weights = weights_at(place(name))
+            digests[SETTING] = weights.digest
     except InputError:
         return {}
     return digests
@@ -59,24 +71,31 @@ def baseline_digests(config: Config) -> dict[str, str]:
 
 def rule_digest(config: Config) -> str:
     """A digest of the baseline's code, which must be a function."""
-    name = str(config.evaluation.baseline)
+    return _rule_digest(str(config.evaluation.baseline), baseline_code(config))
+
+
+def _rule_digest(name: str, code: Code) -> str:
     definitions = Definitions()
     if name.startswith("__main__:") and is_in_a_notebook():
         definitions.add(name, import_callable(name, SETTING))
-    return fingerprint(name, digests_of(baseline_code(config)), definitions.digests)
+    return fingerprint(name, digests_of(code), definitions.digests)
 
 
-def check_baseline(config: Config, traits: Traits, kept: Baseline | None = None) -> None:
-    """Refuse a baseline that cannot play this run's episodes. `kept` is the run's copy of it."""
+def check_baseline(config: Config, traits: Traits, stored: Baseline | None = None) -> None:
+    """Refuse a baseline that does not exist, or whose weights cannot play this run's episodes.
+
+    `traits` are those of the run's environment, and `stored` is the run's copy of the baseline.
+    Whether the code of a baseline's model is there is checked by `baseline_code`.
+    """
     name = config.evaluation.baseline
     if name and not config.can_evaluate:
         raise InputError(
             f"{SETTING} needs an environment to play in; set env.id or evaluation.env.id"
         )
-    if not name or rule_of(config) or _stands_in(kept, name):
+    if not name or rule_of(config) or _is_only_copy(stored, name):
         return
     if not place(name).exists():
-        hint = f" For a function in it, write {Path(name).stem}:NAME" * (".py" in name)
+        hint = f" For a function in it, write {Path(name).stem}:NAME" if ".py" in name else ""
         raise InputError(
             f"{SETTING} is {name}, which does not exist; give a run directory, or a function "
             f"from an observation to an action as module:function.{hint}"
@@ -90,26 +109,31 @@ def check_baseline(config: Config, traits: Traits, kept: Baseline | None = None)
         raise InputError(
             f"{SETTING} is {name}, whose weights cannot play this run's episodes: {error.reason}"
         ) from None
-    baseline_code(config)  # Refuses a model whose code is not there.
 
 
-def kept_baseline(storage: Storage, config: Config, kept: Baseline | None) -> Baseline | None:
-    """The baseline as it is now. Another run's weights are copied, since it may prune them."""
+def kept_baseline(
+    storage: Storage, config: Config, stored: Baseline | None, code: Code
+) -> Baseline | None:
+    """Return the run's record of the baseline as it is now.
+
+    Another run's weights are copied into `storage`, since that run may prune them. `stored` is
+    the record so far, and `code` is the result of `baseline_code`.
+    """
     name = config.evaluation.baseline
     if not name:
         return None
     if is_import_string(name):
-        return Baseline(name=name, digest=rule_digest(config))
-    if _stands_in(kept, name):
-        return kept
+        return Baseline(name=name, digest=_rule_digest(name, code))
+    if _is_only_copy(stored, name):
+        return stored
     content = starting_weights(place(name))
-    digest = fingerprint(hashlib.sha256(content).hexdigest(), digests_of(baseline_code(config)))
-    if kept and kept.digest == digest and kept.weights and not storage.damage(kept.weights):
-        return kept.model_copy(update={"name": name})
+    digest = fingerprint(hashlib.sha256(content).hexdigest(), digests_of(code))
+    if stored and stored.digest == digest and stored.weights and not storage.damage(stored.weights):
+        return stored.model_copy(update={"name": name})
     weights = storage.write(baseline_weights_name(digest), content)
     return Baseline(name=name, digest=digest, weights=weights)
 
 
-def _stands_in(kept: Baseline | None, name: str) -> bool:
-    """Whether the run at `name` is gone, and our copy of its weights is to be used."""
-    return bool(kept and kept.name == name and not place(name).exists())
+def _is_only_copy(stored: Baseline | None, name: str) -> bool:
+    """Whether the run at `name` is gone, so that the `stored` copy of its weights is to be used."""
+    return stored is not None and stored.name == name and not place(name).exists()

@@ -1,4 +1,4 @@
-"""From the metrics of a run that did not learn, to the likely cause and a setting to try.
+"""Finds the likely cause in the metrics of a run that did not learn, and a setting to try.
 
 docs/not-learning.md gives each rule's threshold, and what else to try.
 """
@@ -17,16 +17,22 @@ _MOST_CAUSES = 3
 _SAME_SHARE = 1e-6
 """Returns whose standard deviation is below this share of their size are all the same."""
 _LARGE_KL = 0.1
+"""A mean approx_kl from this size on means too large updates. About 0.01 is usual."""
 _COLLAPSED_SHARE = 0.05
-"""Where actions are choices: of the first iteration's entropy, and at least of a fair coin's."""
+"""With discrete actions, the entropy has collapsed below this share of the first iteration's, or of
+a fair coin's if that is more."""
 _COLLAPSED_NATS = 2.5
-"""Lost since the first iteration, where actions are continuous: a spread of about a twelfth."""
+"""With continuous actions, the entropy has collapsed once it has lost this much since the first
+iteration. That leaves about a twelfth of the standard deviation."""
 _LEAST_EXPLAINED = 0.25
-"""A critic explains some of its targets just by the number of steps that are left."""
+"""A critic is useless below this explained variance. The limit is above zero because a critic
+explains some of its targets just by the number of steps that are left."""
 _MOSTLY_AT_BOUNDS = 0.8
+"""The share of actions at their bounds from which the policy counts as saturated."""
 _RISING_STANDARD_ERRORS = 3
+"""The slope of a rising return must be more than this many standard errors above zero."""
 _RISING_SHARE = 0.1
-"""Of the whole range of the training return, gained in the last half of the run."""
+"""A rising return must gain this share of its whole range in the last half of the run."""
 
 
 def diagnose(
@@ -36,38 +42,47 @@ def diagnose(
     fall: Cause | None = None,
     has_time_limit: bool = False,
 ) -> list[Cause]:
-    """The likely causes, the likeliest first. A run that has learned gets none.
+    """Return the likely causes, the likeliest first.
 
-    `fall` is given if the last checkpoint is clearly below an earlier one.
+    A run that has learned gets none, unless it trails a reference and was still improving.
+
+    Args:
+        config: The run's settings.
+        metrics: The metrics of each iteration.
+        verdict: How the final policy compares with the references.
+        fall: Given if the last checkpoint is clearly below an earlier one.
+        has_time_limit: Whether the environment truncates episodes.
     """
     symptoms = _Symptoms(config, metrics, has_time_limit)
-    floor = verdict.against_untrained
-    if not floor:
+    against_untrained = verdict.against_untrained
+    if not against_untrained:
         return []
-    if floor["difference_interval"] is None:
+    if against_untrained["difference_interval"] is None:
         return [_too_few_episodes(config)]
-    if floor["result"] == "better" and not fall:
-        is_behind = any(one["result"] == "worse" for one in verdict.compared_with.values())
+    if against_untrained["result"] == "better" and not fall:
+        comparisons = verdict.compared_with.values()
+        is_behind = any(comparison["result"] == "worse" for comparison in comparisons)
         rising = symptoms.still_rising() if is_behind else None
         return [rising] if rising else []
 
     no_signal = symptoms.no_reward() or symptoms.same_returns()
     if no_signal:
         return [no_signal]
-    found = (
+    candidates = (
         symptoms.large_updates(),
         symptoms.actions_at_bounds(),
         None if fall else symptoms.still_rising(),
         symptoms.collapsed_entropy(),
         symptoms.useless_critic(),
     )
-    causes = [cause for cause in found if cause][:_MOST_CAUSES]
+    causes = [cause for cause in candidates if cause][:_MOST_CAUSES]
     if fall:
         return [fall, *causes]
     return causes or [symptoms.nothing_stands_out()]
 
 
 def fell_from_best(last: float, best: float, iteration: int) -> Cause:
+    """The cause for a `last` score that is clearly below the `best`, which `iteration` had."""
     text = (
         f"The last checkpoint scores {last:.5g}, clearly below the {best:.5g} of iteration "
         f"{iteration}. To use that one, give `best` as the checkpoint to evaluate or export."
@@ -85,13 +100,14 @@ def _too_few_episodes(config: Config) -> Cause:
 
 @dataclass(frozen=True)
 class _Symptoms:
-    """Each method gives its cause if the metrics show it."""
+    """The rules of the diagnosis. Each public method returns its cause if the metrics show it."""
 
     config: Config
     metrics: Sequence[Metrics]
     has_time_limit: bool
 
     def no_reward(self) -> Cause | None:
+        """No training step of any iteration had a reward."""
         shares = self._series("rewarded_share")
         if len(shares) < len(self.metrics) or not len(shares) or shares.any():
             return None
@@ -102,11 +118,12 @@ class _Symptoms:
         return Cause(cause="no_reward", text=text, setting=self._more_exploration())
 
     def same_returns(self) -> Cause | None:
+        """All training episodes had the same return."""
         means = self._series("episode_return")
-        spreads = self._series("episode_return_std")
-        if not len(spreads) or self._series("episodes").sum() < FEWEST_EPISODES:
+        stds = self._series("episode_return_std")
+        if not len(stds) or self._series("episodes").sum() < FEWEST_EPISODES:
             return None
-        if max(spreads.max(), np.ptp(means)) > _SAME_SHARE * np.abs(means).max():
+        if max(stds.max(), np.ptp(means)) > _SAME_SHARE * np.abs(means).max():
             return None
         text = (
             f"Every training episode earned the same, {means[0]:.5g}, so no action looked better "
@@ -116,6 +133,7 @@ class _Symptoms:
         return Cause(cause="same_returns", text=text, setting=self._more_exploration())
 
     def large_updates(self) -> Cause | None:
+        """The updates moved the policy too far, by their KL divergence."""
         divergences = self._series("approx_kl")
         if not len(divergences) or divergences.mean() < _LARGE_KL:
             return None
@@ -126,6 +144,7 @@ class _Symptoms:
         return Cause(cause="large_updates", text=text, setting=self._lower_rate(divergences.mean()))
 
     def actions_at_bounds(self) -> Cause | None:
+        """Most continuous actions were at their bounds in the last half of the run."""
         shares = self._series("at_bounds_share")
         if not len(shares) or _last_half(shares).mean() < _MOSTLY_AT_BOUNDS:
             return None
@@ -144,6 +163,7 @@ class _Symptoms:
         return Cause(cause="actions_at_bounds", text=text, setting=setting)
 
     def still_rising(self) -> Cause | None:
+        """A line fitted to the last half of the training returns clearly rises."""
         all_returns = self._series("episode_return")
         returns = _last_half(all_returns)
         if len(returns) < 4 or self.config.evaluation.best_by != "return":
@@ -158,12 +178,14 @@ class _Symptoms:
         return Cause(cause="still_rising", text=text, setting=self._longer())
 
     def collapsed_entropy(self) -> Cause | None:
+        """The policy became nearly deterministic, and the algorithm has an entropy bonus."""
         entropy_coef = getattr(self.config.algorithm, "entropy_coef", None)
         entropies = self._series("entropy")
         if entropy_coef is None or len(entropies) < 2:
             return None
         late = _last_half(entropies).mean()
-        if len(self._series("at_bounds_share")):
+        has_continuous_actions = len(self._series("at_bounds_share")) > 0
+        if has_continuous_actions:
             has_collapsed = late < entropies[0] - _COLLAPSED_NATS
         else:
             has_collapsed = late < _COLLAPSED_SHARE * max(entropies[0], math.log(2))
@@ -180,6 +202,7 @@ class _Symptoms:
         )
 
     def useless_critic(self) -> Cause | None:
+        """The critic's explained variance was low in the last half of the run."""
         explained = _last_half(self._series("explained_variance"))
         if not len(explained) or np.median(explained) >= _LEAST_EXPLAINED:
             return None
@@ -191,8 +214,8 @@ class _Symptoms:
         )
         model = self.config.model
         setting = None
-        is_raw = not getattr(self.config.algorithm, "normalize_rewards", True)
-        if is_raw and not self.config.base_model:
+        has_raw_rewards = not getattr(self.config.algorithm, "normalize_rewards", True)
+        if has_raw_rewards and not self.config.base_model:
             setting = "algorithm.normalize_rewards=true"
         elif self.config.base_model or model.id:
             text += " The observation may lack what the reward depends on."
@@ -204,6 +227,7 @@ class _Symptoms:
         return Cause(cause="useless_critic", text=text, setting=setting)
 
     def nothing_stands_out(self) -> Cause:
+        """The cause to give when no other rule applies."""
         text = "Nothing stands out in the metrics. The start may be hard to beat, or need longer."
         return Cause(cause="unknown", text=text, setting=self._longer())
 
@@ -213,6 +237,7 @@ class _Symptoms:
         return np.array([value for value in values if value is not None], float)
 
     def _more_exploration(self) -> str:
+        """An override for more exploration: longer episodes, larger groups or a longer run."""
         rollout = self.config.rollout
         lengths = self._series("episode_length")
         if self.has_time_limit and len(lengths) and np.ptp(lengths) == 0:
@@ -222,6 +247,7 @@ class _Symptoms:
         return self._longer(10)
 
     def _lower_rate(self, divergence: float = 0) -> str | None:
+        """An override for a tenth of the learning rate, or a hundredth if the KL is above 1."""
         rate = getattr(self.config.algorithm, "learning_rate", None)
         if rate is None:
             return None

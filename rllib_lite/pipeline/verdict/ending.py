@@ -1,4 +1,8 @@
-"""The stage that ends a run: its verdict and, if it did not learn, the likely cause."""
+"""The stage that ends a run: its verdict and, if it did not learn, the likely cause.
+
+loop.py calls `judge` after the final evaluation. judge.py compares the policy with the references,
+and diagnosis.py reads the metrics.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,8 @@ if TYPE_CHECKING:
     from rllib_lite.pipeline.run import Run
 
 _CLEAR_FALL = 0.2
-"""The share of the best checkpoint's gain over the start that the last must have lost."""
+"""The last checkpoint is clearly below the best if it has lost more than this share of the best's
+gain over the untrained policy."""
 
 
 def judge(iteration: int, run: Run, plan: Plan, final: Evaluation) -> Verdict:
@@ -26,7 +31,7 @@ def judge(iteration: int, run: Run, plan: Plan, final: Evaluation) -> Verdict:
     first_weights = sound_weights(history, 0) if iteration else None
     references = references_for(run.config, first_weights, run.inputs.baseline)
     verdict = referee.verdict(plan, final, references)
-    if not iteration:  # It was only to be scored.
+    if not iteration:  # A run of 0 iterations is only scored, so there is nothing to diagnose.
         return verdict
     fall = _fall_from_best(run, history, referee, plan, final, verdict)
     has_time_limit = run.workers.factory.has_time_limit
@@ -35,12 +40,14 @@ def judge(iteration: int, run: Run, plan: Plan, final: Evaluation) -> Verdict:
 
 
 def keep_as_start(run: Run, plan: Plan, evaluation: Evaluation) -> None:
-    """If the first weights have played the final evaluation's episodes, do not play them again."""
+    """Keep the first weights' `evaluation` as the results of the reference "start".
+
+    That saves playing them again at the end, and applies only if `plan` has the episodes of the
+    final evaluation.
+    """
     if len(plan.numbers) == run.scorer.final_count:
-        referee = _judge_of(run)
-        referee.keep(
-            "start", Reference(plan.weights.digest, plan.weights), plan, evaluation.results
-        )
+        start = Reference(plan.weights.digest, plan.weights)
+        _judge_of(run).keep("start", start, plan, evaluation.results)
 
 
 def sound_weights(history: History, iteration: int) -> File | None:
@@ -58,15 +65,15 @@ def _judge_of(run: Run) -> Judge:
 def _fall_from_best(
     run: Run, history: History, referee: Judge, plan: Plan, final: Evaluation, verdict: Verdict
 ) -> Cause | None:
-    """Whether the last checkpoint is clearly below the best.
+    """The cause "fell_from_best", if the last checkpoint is clearly below the best.
 
     The best was chosen on a few episodes, and partly for its luck in them. So where it seems far
     ahead, it plays all episodes of the final evaluation before that is believed.
     """
     settings = run.config.evaluation
     best = run.progress.best_under(settings.yardstick)
-    floor = verdict.against_untrained
-    if not best or not floor or best.iteration == run.iteration:
+    untrained = verdict.against_untrained
+    if not best or not untrained or best.iteration == run.iteration:
         return None
     weights = sound_weights(history, best.iteration)
     if not weights or verdict.figure != settings.best_by:
@@ -74,13 +81,15 @@ def _fall_from_best(
     sign = -1 if settings.lower_is_better else 1
 
     def is_far_below(last: float, earlier: float) -> bool:
-        return sign * (earlier - last) > _CLEAR_FALL * abs(earlier - floor["score"])
+        return sign * (earlier - last) > _CLEAR_FALL * abs(earlier - untrained["score"])
 
+    # First the cheap test, on the episodes that the best checkpoint has played already.
     scores = referee.scores(final.results, verdict.figure)
     periodic = run.scorer.plan(best.iteration, weights, settings.episodes or len(plan.numbers))
-    shared = scores[np.isin(plan.numbers, periodic.numbers) & ~np.isnan(scores)]
-    if not len(shared) or not is_far_below(float(shared.mean()), best.score):
+    shared_scores = scores[np.isin(plan.numbers, periodic.numbers) & ~np.isnan(scores)]
+    if not len(shared_scores) or not is_far_below(float(shared_scores.mean()), best.score):
         return None
+
     results = referee.results_of("best", Reference(weights.digest, weights), plan)
     compared = referee.compare(final, results)
     last = float(np.nanmean(scores))

@@ -1,4 +1,8 @@
-"""Playing the references on the episodes that a policy was evaluated on, and comparing."""
+"""Compares a trained policy with references that play the same evaluation episodes.
+
+The references are the run's first weights, random actions and the user's baseline. pairing.py has
+the statistics of the comparison.
+"""
 
 import dataclasses
 import logging
@@ -22,22 +26,24 @@ from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
 _EPISODES_CHECKED = 5
+"""How many episodes a rule plays again, to check that its stored results still hold."""
 
 
 @dataclass(frozen=True)
 class Reference:
-    """Something that plays the evaluation's episodes beside our policy."""
+    """A policy that plays the evaluation's episodes, to be compared with the trained one."""
 
     digest: str
-    """Stands for how it acts."""
+    """A digest of whatever decides how the reference acts."""
     weights: File | None = None
     stand_in: StandIn | None = None
+    """A rule or random actions, for a reference that has no weights."""
 
 
 def references_for(
     config: Config, first_weights: File | None, baseline: Baseline | None
 ) -> dict[str, Reference]:
-    """Those that apply to a run, by their names in `compared_with`."""
+    """Return the references that apply to a run, by their names in `compared_with`."""
     references = {}
     if first_weights:
         references["start"] = Reference(first_weights.digest, first_weights)
@@ -51,13 +57,19 @@ def references_for(
 
 
 class Judge:
-    """A reference's results are a file that is named after all that decides them.
+    """Plays references, and compares an evaluation with them.
 
-    So they are played once, for the run's end, any later end and `evaluate` alike.
+    A reference's results are stored in a file that is named after all that decides them. So they
+    are played once, for the run's end, any later end and `evaluate` alike.
+
+    Args:
+        config: The run's settings.
+        storage: Where the results are stored.
+        scorer: Plays the episodes.
+        user_files: A digest of the code and the files that the environment depends on.
     """
 
     def __init__(self, config: Config, storage: Storage, scorer: Scorer, user_files: str) -> None:
-        """`user_files` is a digest of the code and the files that the environment depends on."""
         self._settings = config.evaluation
         self._storage = storage
         self._scorer = scorer
@@ -74,16 +86,17 @@ class Judge:
     def verdict(
         self,
         plan: Plan,
-        ours: Evaluation,
+        evaluation: Evaluation,
         references: dict[str, Reference],
         *,
         needs_baseline: bool = True,
     ) -> Verdict:
-        """How `ours`, the evaluation that played `plan`, compares with each reference.
+        """Compare `evaluation`, which played `plan`, with each of the `references`.
 
-        One that cannot play is left out with a warning, unless it is a baseline that is needed.
+        A reference that cannot play is left out with a warning. With `needs_baseline`, a baseline
+        that cannot play is an error instead.
         """
-        figure = self.figure_of(ours)
+        metric = self._metric_of(evaluation)
         compared_with = {}
         results = {}
         for name, reference in references.items():
@@ -98,65 +111,77 @@ class Judge:
                 # The environment need not bear actions that no trained policy takes.
                 _log.warning("There is no comparison with `%s`: %s", name, in_brief(error))
                 continue
-            compared_with[name] = self.compare(ours, results[name])
-        return Verdict(figure=figure, compared_with=compared_with, results=results)
+            compared_with[name] = self.compare(evaluation, results[name])
+        return Verdict(figure=metric, compared_with=compared_with, results=results)
 
-    def figure_of(self, ours: Evaluation) -> str:
-        """`evaluation.best_by`, or the return if no episode of `ours` has that."""
-        return "return" if why_unscored(ours, self._settings) else self._settings.best_by
+    def _metric_of(self, evaluation: Evaluation) -> str:
+        """The metric to compare by: `evaluation.best_by`, or the return if no episode has that."""
+        return "return" if why_unscored(evaluation, self._settings) else self._settings.best_by
 
-    def compare(self, ours: Evaluation, theirs: File) -> Compared:
-        figure = self.figure_of(ours)
-        lower_is_better = self._settings.lower_is_better and figure == self._settings.best_by
-        our_scores = self.scores(ours.results, figure)
-        return compare_scores(our_scores, self.scores(theirs, figure), figure, lower_is_better)
+    def compare(self, evaluation: Evaluation, reference_results: File) -> Compared:
+        """Compare `evaluation` with a reference's results on the same episodes."""
+        metric = self._metric_of(evaluation)
+        lower_is_better = self._settings.lower_is_better and metric == self._settings.best_by
+        policy_scores = self.scores(evaluation.results, metric)
+        reference_scores = self.scores(reference_results, metric)
+        return compare_scores(policy_scores, reference_scores, metric, lower_is_better)
 
-    def scores(self, results: File, figure: str) -> np.ndarray:
-        return read_scores(self._storage.fetch(results), figure)
+    def scores(self, results: File, metric: str) -> np.ndarray:
+        """Read each episode's value of `metric` from a file of `results`."""
+        return read_scores(self._storage.fetch(results), metric)
 
-    def results_of(self, name: str, reference: Reference, like: Plan) -> File:
-        """The results of `reference` on the episodes of `like`."""
+    def results_of(self, name: str, reference: Reference, policy_plan: Plan) -> File:
+        """Return the results of the reference called `name` on the episodes of `policy_plan`.
+
+        They are played only if no stored ones still hold.
+        """
         plan = dataclasses.replace(
-            like,
-            weights=reference.weights or like.weights,
+            policy_plan,
+            weights=reference.weights or policy_plan.weights,
             stand_in=reference.stand_in,
-            results=self._results_name(name, reference, like),
+            results=self._results_name(name, reference, policy_plan),
         )
         stored = self._stored(plan.results)
         if stored and self._still_holds(name, reference, plan, stored):
             return stored
         try:
             return self._scorer.score(plan).results
-        except EnvError:  # It may be passing. A second try plays only what is left.
+        except EnvError:  # It may be transient. A second try plays only what is left.
             return self._scorer.score(plan).results
 
     def keep(self, name: str, reference: Reference, plan: Plan, results: File) -> None:
-        """Take `results`, which `plan` gave, as those of `reference`."""
+        """Store `results`, which playing `plan` gave, as those of the reference called `name`."""
         self._storage.write(self._results_name(name, reference, plan), self._storage.read(results))
 
     def _still_holds(self, name: str, reference: Reference, plan: Plan, stored: File) -> bool:
-        """A rule may read files that we know nothing of, so it plays a few episodes again."""
+        """Whether the `stored` results are what the reference would score now.
+
+        A rule may read files that we know nothing of, so it plays a few episodes again.
+        """
         if not isinstance(reference.stand_in, Rule):
             return True
         if len(plan.numbers) <= _EPISODES_CHECKED:
             return False
-        few = dataclasses.replace(plan, numbers=plan.numbers[:_EPISODES_CHECKED])
-        few = dataclasses.replace(few, results=self._results_name(name, reference, few))
-        again = self.scores(self._scorer.score(few).results, "return")
-        return np.array_equal(again, self.scores(stored, "return")[:_EPISODES_CHECKED])
+        short_plan = dataclasses.replace(plan, numbers=plan.numbers[:_EPISODES_CHECKED])
+        short_plan = dataclasses.replace(
+            short_plan, results=self._results_name(name, reference, short_plan)
+        )
+        replayed_returns = self.scores(self._scorer.score(short_plan).results, "return")
+        return np.array_equal(replayed_returns, self.scores(stored, "return")[:_EPISODES_CHECKED])
 
-    def _results_name(self, name: str, reference: Reference, like: Plan) -> str:
+    def _results_name(self, name: str, reference: Reference, plan: Plan) -> str:
         problems = self._scorer.problems
         key = fingerprint(
             self._conditions,
             self._scorer.rules,
             reference.digest,
             problems.file.digest if problems else None,
-            len(like.numbers),
+            len(plan.numbers),
         )
         return reference_name(name, key)
 
     def _stored(self, name: str) -> File | None:
+        """The file of results called `name`, if it exists and can be read."""
         if not (self._storage.root / name).is_file():
             return None
         file = file_in(self._storage, name)
