@@ -1,3 +1,5 @@
+"""Student's t against its printed tables, and the interval of a mean."""
+
 import numpy as np
 import pytest
 

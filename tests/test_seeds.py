@@ -1,3 +1,5 @@
+"""The order in which training plays the problems of a data set."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -5,6 +7,7 @@ from rllib_lite.base.seeds import shuffled_row
 
 
 def epoch(seed, number, count):
+    """The indices of the problems, in the order in which epoch `number` plays them."""
     return [shuffled_row(seed, number * count + place, count) for place in range(count)]
 
 
@@ -15,4 +18,4 @@ def test_an_epoch_plays_each_row_once(seed, number, count):
 
 def test_the_order_depends_on_the_seed_and_the_epoch():
     orders = [epoch(0, 0, 50), epoch(0, 1, 50), epoch(1, 0, 50), list(range(50))]
-    assert len(set(map(tuple, orders))) == 4
+    assert len({tuple(order) for order in orders}) == 4

@@ -1,15 +1,16 @@
-"""Which CPU this is, for choosing between kernels.
+"""Which CPU this machine has, for choosing between numerical kernels.
 
-Timing them would tell more surely, but a run must round alike each time it is resumed.
+Timing the kernels would find the faster one more surely. But timings vary, and a run must choose
+the same kernel, and so round the same way, each time it is resumed.
 """
 
 from pathlib import Path
 
 
 def is_intel() -> bool:
-    """MKL, which torch multiplies with, has other kernels for Intel's CPUs than for the rest."""
+    """Whether the CPU is Intel's. MKL, torch's matrix library, has separate kernels for those."""
     try:
-        with Path("/proc/cpuinfo").open() as facts:
-            return "GenuineIntel" in facts.read(200)
+        with Path("/proc/cpuinfo").open() as cpu_info:
+            return "GenuineIntel" in cpu_info.read(200)  # The vendor is in the first lines.
     except OSError:
         return False

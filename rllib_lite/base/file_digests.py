@@ -10,16 +10,21 @@ from pathlib import Path
 from rllib_lite.base.machine_cache import recall, remember
 
 _WORTH_REMEMBERING_BYTES = 2**20
+"""Less than this is quick to hash again, and gets no entry in the machine's cache."""
 _BYTES_AN_OPEN_COSTS = 2**14
+"""Added for each file read, so that a folder of many tiny files is worth remembering too."""
 
 
 class FileDigests:
-    """The digests of files, with those of an earlier look to start from."""
+    """Computes the digests of files, and reuses an earlier digest where a file is unchanged.
+
+    `earlier` is the `remembered` of an earlier instance.
+    """
 
     def __init__(self, earlier: dict[str, list[str]]) -> None:
         self._earlier = earlier
         self.remembered: dict[str, list[str]] = {}
-        """For each path, the file's size, times and inode as one text, and then its digest."""
+        """For each path, [stamp, digest]. The stamp holds the file's size, times and inode."""
         self.bytes_read = 0
 
     def of(self, path: Path) -> str:
@@ -42,7 +47,7 @@ class FileDigests:
 
 @contextlib.contextmanager
 def file_digests(data_set: str) -> Iterator[FileDigests]:
-    """For the files of `data_set`, which is the path of a file or a folder."""
+    """Load the cached digests of `data_set`, a file or folder, and save them again on exit."""
     key = str(Path(data_set).absolute())
     digests = FileDigests(recall("digests", key) or {})
     yield digests
@@ -51,7 +56,11 @@ def file_digests(data_set: str) -> Iterator[FileDigests]:
 
 
 def _is_settled(stat: os.stat_result) -> bool:
-    """Whether another write would change the file's times, which move in ticks."""
+    """Whether the file is old enough that another write would change its timestamps.
+
+    Timestamps advance in ticks, so a second write within one tick would go unnoticed. A file
+    system that stores whole seconds may have ticks of 2 s.
+    """
     has_whole_seconds = stat.st_ctime_ns % 10**9 == 0
     tick_seconds = 2 if has_whole_seconds else 0.02
     return time.time() - stat.st_ctime > tick_seconds

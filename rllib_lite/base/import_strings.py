@@ -1,4 +1,4 @@
-"""`module:name` strings, by which a config names the user's own code."""
+"""Importing the user's code, which a config names by `module:name` strings, and our extras."""
 
 import importlib
 import importlib.util
@@ -11,47 +11,53 @@ from rllib_lite.errors import FAILURES, InputError, did_you_mean, own_traceback
 
 
 def is_import_string(text: str) -> bool:
+    """Whether `text` has the form `package.module:name`. Nothing is imported."""
     module, colon, name = text.partition(":")
-    return bool(colon) and all(part.isidentifier() for part in f"{module}.{name}".split("."))
+    if not colon:
+        return False
+    return all(part.isidentifier() for part in f"{module}.{name}".split("."))
 
 
 def look_in_working_directory() -> str:
-    here = str(Path.cwd())
-    if here not in sys.path:
-        sys.path.insert(0, here)
+    """Make modules in the working directory importable, and return that directory."""
+    directory = str(Path.cwd())
+    if directory not in sys.path:
+        sys.path.insert(0, directory)
     importlib.invalidate_caches()
-    return here
+    return directory
 
 
 def import_module(name: str, key: str) -> Any:
     """Import `name`, looking in the working directory too. `key` is the setting that named it."""
-    here = look_in_working_directory()
+    directory = look_in_working_directory()
     try:
         return importlib.import_module(name)
     except FAILURES as error:
+        cause = own_traceback(error).replace("Traceback (most", "\nTraceback (most", 1)
         raise InputError(
-            f"{key} names the module {name}, which cannot be imported from {here}: "
-            + own_traceback(error).replace("Traceback (most", "\nTraceback (most", 1)
+            f"{key} names the module {name}, which cannot be imported from {directory}: {cause}"
         ) from error
 
 
 def import_callable(text: str, key: str) -> Callable[..., Any]:
-    """The function or class that `text` names."""
+    """Import the function or class that `text` names. `key` is the setting that holds `text`."""
     module, _, path = text.partition(":")
-    found = import_module(module, key)
+    target = import_module(module, key)
     for name in path.split("."):
-        if not hasattr(found, name):
+        if not hasattr(target, name):
             raise InputError(
-                f"{key} is {text}, but {module} has no {name}.{did_you_mean(name, dir(found))}"
+                f"{key} is {text}, but {module} has no {name}.{did_you_mean(name, dir(target))}"
             )
-        found = getattr(found, name)
-    if not callable(found):
-        raise InputError(f"{key} is {text}, a {type(found).__name__}; name a function or a class")
-    return found
+        target = getattr(target, name)
+    if not callable(target):
+        raise InputError(f"{key} is {text}, a {type(target).__name__}; name a function or a class")
+    return target
 
 
 def require_extra(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
+    """Raise an InputError that says to install the pip extra `extra`, if a module is missing."""
+    missing = [name for name in modules if not importlib.util.find_spec(name)]
+    if missing:
         raise InputError(
             f"this needs {' and '.join(missing)}, of the extra {extra}; in a clone of rllib-lite, "
             f"run pip install '.[{extra}]'"

@@ -12,9 +12,10 @@ CACHE_VARIABLE = "RLLIB_LITE_CACHE_DIR"
 
 
 def cache_root() -> Path:
+    """The cache's folder: $RLLIB_LITE_CACHE_DIR, or else rllib-lite in the user's cache folder."""
     home = os.path.expanduser("~")  # noqa: PTH111 - pathlib's raises for a user without a home.
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache", "rllib-lite")
-    return Path(os.environ.get(CACHE_VARIABLE) or usual).absolute()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache", "rllib-lite")
+    return Path(os.environ.get(CACHE_VARIABLE) or default).absolute()
 
 
 def recall(topic: str, key: str) -> Any:
@@ -26,7 +27,7 @@ def recall(topic: str, key: str) -> Any:
 
 
 def remember(topic: str, key: str, value: object) -> None:
-    """Keep a JSON value, if the cache can be written to."""
+    """Store a JSON value under `topic` and `key`. Does nothing if the cache cannot be written."""
     path = _path(topic, key)
     draft = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
     with contextlib.suppress(OSError):
@@ -36,4 +37,5 @@ def remember(topic: str, key: str, value: object) -> None:
 
 
 def _path(topic: str, key: str) -> Path:
-    return cache_root() / topic / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.json"
+    key_digest = hashlib.sha256(os.fsencode(key)).hexdigest()
+    return cache_root() / topic / f"{key_digest[:32]}.json"

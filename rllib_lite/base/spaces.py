@@ -1,4 +1,8 @@
-"""Gymnasium spaces as flat lists of leaves, and as JSON. Needs no torch."""
+"""Gymnasium spaces as flat lists of leaves, and as JSON. This module needs no torch.
+
+A leaf is a part of a space that is neither a Dict nor a Tuple. Batches and networks handle one
+array for each leaf, so nested observations need no special code there.
+"""
 
 from __future__ import annotations
 
@@ -15,35 +19,42 @@ from rllib_lite.errors import InputError
 Spaces = tuple[Space[Any], Space[Any]]
 """An observation space and an action space."""
 SMALLEST_IMAGE_SIDE = 8
+"""An array with a shorter side is not taken for an image."""
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_ENDLESS = {"float32": 1e18, "float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
-"""From which size a bound stands for infinity, as its dtype's largest value often does."""
+_INFINITE_FROM = {"float32": 1e18, "float16": 65504, "int32": 2**31 - 1, "uint32": 2**32 - 1}
+"""By dtype, the size from which a bound means "no bound". Environments often give the maximum."""
 
 
 @dataclass(frozen=True)
 class Leaf:
+    """One array-valued part of a possibly nested space."""
+
     path: tuple[Any, ...]
-    """The Dict keys and Tuple positions that lead to it."""
+    """The Dict keys and Tuple positions that lead to this leaf."""
     space: Any
 
     def key(self, field: str) -> tuple[str, ...]:
-        """Where a batch keeps this leaf of `field`."""
+        """The key under which a batch stores this leaf of `field`, such as "obs"."""
         return (field, *map(str, self.path))
 
     def pick(self, value: Any) -> Any:
+        """This leaf's part of `value`, which is a value of the whole space."""
         for part in self.path:
             value = value[part]
         return value
 
     def empty(self, *size: int) -> np.ndarray:
+        """Zeros of this leaf's dtype, with shape [*size, *shape]."""
         return np.zeros((*size, *self.space.shape), self.space.dtype)
 
     @property
     def name(self) -> str:
+        """The leaf's dotted name as an observation, such as "obs.price"."""
         return ".".join(self.key("obs"))
 
     @property
     def is_choice(self) -> bool:
+        """Whether the leaf is discrete: anything but a Box."""
         return not isinstance(self.space, spaces.Box)
 
     @cached_property
@@ -68,35 +79,49 @@ class MaskLeaf(Leaf):
     """The legal actions, which travel as the last leaf of an observation. No network reads it."""
 
     def key(self, field: str) -> tuple[str, ...]:
-        return ("final_action_mask" if field == "final_obs" else "action_mask",)
+        """The key of the mask that goes with the observation `field`."""
+        if field == "final_obs":
+            return ("final_action_mask",)
+        return ("action_mask",)
 
 
 class SpaceTree:
     """A space of any depth, whose values travel as one array per leaf.
 
-    Parts that no network can use, such as text, are `left_out`. `mask` is a mask's length.
+    `mask` is the length of the action mask, or 0 if there is none.
+
+    Attributes:
+        observed: The leaves that a network reads.
+        left_out: The leaves that no network can use, such as text.
+        leaves: The observed leaves, followed by the mask's if there is one.
     """
 
     def __init__(self, space: Space[Any], mask: int = 0) -> None:
-        self.space, parts = space, list(_walk(space, ()))
+        self.space = space
+        parts = list(_walk(space, ()))
         self.observed = tuple(leaf for leaf in parts if _is_usable(leaf.space))
         self.left_out = tuple(leaf for leaf in parts if not _is_usable(leaf.space))
-        masks = [MaskLeaf((), spaces.Box(0, 1, (mask,), np.bool_))] if mask else []
-        self.leaves = (*self.observed, *masks)
+        self.leaves = self.observed
+        if mask:
+            self.leaves += (MaskLeaf((), spaces.Box(0, 1, (mask,), np.bool_)),)
         if not self.observed:
-            raise InputError(
+            message = (
                 f"observation_space is {space}; use Box, Discrete, MultiDiscrete or MultiBinary "
                 "with at least one element, alone or inside Dict and Tuple"
-                + ". For text, set language.model"
-                * any(isinstance(leaf.space, spaces.Text) for leaf in parts)
             )
+            if any(isinstance(leaf.space, spaces.Text) for leaf in parts):
+                message += ". For text, set language.model"
+            raise InputError(message)
 
     def flatten(self, value: Any) -> list[Any]:
+        """The parts of `value`, one for each observed leaf."""
         return [leaf.pick(value) for leaf in self.observed]
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        """Dicts and tuples in the shape of the space, with None for what is left out."""
-        return _build(self.space, iter(leaves)) if self.leaves[0].path else leaves[0]
+        """Rebuild a value of the space from its leaves, with None for the parts left out."""
+        if not self.leaves[0].path:  # The space is not nested.
+            return leaves[0]
+        return _build(self.space, iter(leaves))
 
 
 def _is_usable(space: Space[Any]) -> bool:
@@ -104,6 +129,7 @@ def _is_usable(space: Space[Any]) -> bool:
 
 
 def is_nested(space: Space[Any]) -> bool:
+    """Whether `space` is a Dict or a Tuple."""
     return isinstance(space, spaces.Dict | spaces.Tuple)
 
 
@@ -125,7 +151,9 @@ def _build(space: Space[Any], leaves: Iterator[Any]) -> Any:
 
 
 def check_action_space(space: Space[Any]) -> None:
-    if not (parts := list(_walk(space, ()))) or not all(_is_usable(leaf.space) for leaf in parts):
+    """Raise an InputError unless a policy can produce every part of the action space."""
+    parts = list(_walk(space, ()))
+    if not parts or not all(_is_usable(leaf.space) for leaf in parts):
         raise InputError(
             f"action_space is {space}; use Discrete, MultiDiscrete, MultiBinary or Box, alone or "
             "inside Dict and Tuple"
@@ -133,9 +161,11 @@ def check_action_space(space: Space[Any]) -> None:
 
 
 def real_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Which entries have a lower bound, and which an upper one."""
-    endless = _ENDLESS.get(box.dtype.name, _ENDLESS["float32"])
-    return box.low.astype(float).ravel() > -endless, box.high.astype(float).ravel() < endless
+    """Two flat masks: the entries of a Box that have a finite lower bound, and an upper one."""
+    infinite = _INFINITE_FROM.get(box.dtype.name, _INFINITE_FROM["float32"])
+    has_low = box.low.astype(float).ravel() > -infinite
+    has_high = box.high.astype(float).ravel() < infinite
+    return has_low, has_high
 
 
 def is_unbounded_box(space: object) -> bool:
@@ -154,69 +184,83 @@ def count_at_bounds(values: np.ndarray, box: Any) -> int:
 
 
 def option_counts(space: Any) -> list[int]:
-    """For each choice in a Discrete or MultiDiscrete."""
+    """The number of options of each entry of a MultiDiscrete, or of a Discrete's only entry."""
     return np.ravel(space.nvec if space.shape else space.n).tolist()
 
 
 def side_by_side(actions: Sequence[Any]) -> np.ndarray:
-    """One action for each slot. Dicts and tuples stay what they are."""
+    """Stack the actions of the environment slots. Dicts and tuples go into an array of objects."""
     if isinstance(actions[0], dict | tuple):
         return np.fromiter(actions, object, len(actions))
     return np.array(actions)
 
 
 def space_to_json(space: Any) -> dict[str, Any]:
+    """Describe `space` in JSON values, for `space_from_json`. Unusable parts lose their type."""
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "items": [[k, space_to_json(v)] for k, v in space.items()]}
+        items = [[key, space_to_json(child)] for key, child in space.items()]
+        return {"type": "Dict", "items": items}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "items": [space_to_json(child) for child in space.spaces]}
     if not _is_usable(space):
         return {"type": "Unused"}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": list(space.shape)}
-    facts: dict[str, Any] = {"dtype": str(space.dtype)}
+    dtype = str(space.dtype)
     if isinstance(space, spaces.Box):
-        bounds = {"low": _bound(space.low), "high": _bound(space.high)}
-        return {"type": "Box", "shape": list(space.shape), **bounds, **facts}
+        return {
+            "type": "Box",
+            "shape": list(space.shape),
+            "low": _bound_to_json(space.low),
+            "high": _bound_to_json(space.high),
+            "dtype": dtype,
+        }
     if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **facts}
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
     return {
         "type": "MultiDiscrete",
         "n": space.nvec.tolist(),
         "start": space.start.tolist(),
-        **facts,
+        "dtype": dtype,
     }
 
 
-def _bound(values: np.ndarray) -> list[str]:
-    """As text, since JSON has no infinity; one entry where all are equal, as for an image."""
+def _bound_to_json(values: np.ndarray) -> list[str]:
+    """A Box's bound as strings, since JSON has no infinity."""
     flat = values.reshape(-1)
-    flat = flat[:1] if (flat == flat[0]).all() else flat
-    return [repr(value) for value in (flat.astype(int) if flat.dtype == bool else flat).tolist()]
+    if (flat == flat[0]).all():  # One entry stands for all, which keeps an image's bound short.
+        flat = flat[:1]
+    if flat.dtype == bool:
+        flat = flat.astype(int)
+    return [repr(value) for value in flat.tolist()]
 
 
-def space_from_json(facts: dict[str, Any]) -> Space[Any]:
-    match facts["type"]:
+def _bound_from_json(texts: list[str], dtype: np.dtype[Any], shape: list[int]) -> np.ndarray:
+    parse = float if dtype.kind == "f" else int
+    values = np.array([parse(text) for text in texts], dtype)
+    return np.resize(values, shape)
+
+
+def space_from_json(stored: dict[str, Any]) -> Space[Any]:
+    """Rebuild the space that `space_to_json` described."""
+    match stored["type"]:
         case "Dict":
-            return spaces.Dict([(key, space_from_json(child)) for key, child in facts["items"]])
+            return spaces.Dict([(key, space_from_json(child)) for key, child in stored["items"]])
         case "Tuple":
-            return spaces.Tuple(space_from_json(child) for child in facts["items"])
+            return spaces.Tuple(space_from_json(child) for child in stored["items"])
         case "Unused":
             return spaces.Text(1)  # Any space that is left out will do.
         case "MultiBinary":
-            shape = facts["shape"]
+            shape = stored["shape"]
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
         case "Discrete":
-            return spaces.Discrete(facts["n"], start=facts["start"], dtype=facts["dtype"])
+            return spaces.Discrete(stored["n"], start=stored["start"], dtype=stored["dtype"])
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(facts["n"], facts["dtype"], start=facts["start"])
-    dtype = np.dtype(facts["dtype"])
-    number = float if dtype.kind == "f" else int
-    low, high = (
-        np.resize(np.array([number(text) for text in facts[side]], dtype), facts["shape"])
-        for side in ("low", "high")
-    )
-    return spaces.Box(low, high, tuple(facts["shape"]), dtype.type)
+            return spaces.MultiDiscrete(stored["n"], stored["dtype"], start=stored["start"])
+    dtype = np.dtype(stored["dtype"])
+    low = _bound_from_json(stored["low"], dtype, stored["shape"])
+    high = _bound_from_json(stored["high"], dtype, stored["shape"])
+    return spaces.Box(low, high, tuple(stored["shape"]), dtype.type)
 
 
 def is_image(space: Space[Any]) -> bool:
@@ -234,4 +278,5 @@ def has_image_shape(space: Space[Any]) -> bool:
     if not isinstance(space, spaces.Box) or len(space.shape) != 3:
         return False
     first, middle, last = space.shape
-    return min(middle, max(first, last)) >= SMALLEST_IMAGE_SIDE
+    other_side = max(first, last)  # The shorter of the two outer axes holds the channels.
+    return min(middle, other_side) >= SMALLEST_IMAGE_SIDE
