@@ -1,4 +1,8 @@
-"""Reinforcement learning as a durable pipeline."""
+"""Reinforcement learning as a durable pipeline.
+
+`load_config` reads a recipe or a YAML file, `rllib_lite.flows.train` trains it, and `load_policy`
+loads the result.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +21,12 @@ __all__ = ["load_config", "load_policy"]
 def load_policy(
     run_dir: str | os.PathLike[str], *, best: bool = False, checkpoint: str | int | None = None
 ) -> Policy | LanguagePolicy:
-    """The policy of a run. It needs neither Ray, Prefect nor the environment to `act(obs)`.
+    """Load the policy of a run. Its `act(obs)` needs neither Ray, Prefect nor the environment.
 
-    `checkpoint` is "first", "best", "last" or an iteration, and by default the last.
-    `best=True` is short for `checkpoint="best"`.
+    Args:
+        run_dir: The run directory.
+        best: Short for `checkpoint="best"`.
+        checkpoint: "first", "best", "last" or an iteration. By default the last.
     """
     # Imported here so that `import rllib_lite` does not load torch.
     from rllib_lite.storage.checkpoints import read_weights

@@ -21,26 +21,38 @@ from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer
 __all__ = ["prefect_server", "ray_cluster", "rllib_lite_services"]
 _CPUS = 4
 
-# On import, since importing Prefect creates its home folder and reads the profile there.
+_CLEARED_PREFIXES = ("PREFECT_", "RAY_ADDRESS", "RLLIB_LITE_")
+"""The environment variables that could lead a test to the user's real servers or folders."""
+_SPARED_PREFIXES = ("PREFECT_LOGGING", "PREFECT_SERVER_ANALYTICS")
+
+
+def _isolate_from_user_settings(home: Path) -> None:
+    """Clear the user's variables, and make `home` the home folder of Prefect."""
+    for name in list(os.environ):
+        if name.startswith(_CLEARED_PREFIXES) and not name.startswith(_SPARED_PREFIXES):
+            del os.environ[name]
+    os.environ["PREFECT_HOME"] = str(home)
+    os.environ["PREFECT_PROFILES_PATH"] = str(home / "profiles.toml")
+    os.environ.setdefault("MPLCONFIGDIR", str(home / "matplotlib"))
+    if "prefect.context" in sys.modules:  # Prefect has read the user's settings already.
+        sys.modules["prefect.context"].refresh_global_settings_context()
+
+
+# This is done on import, since importing Prefect creates its home folder and reads the profile.
 _HOME = Path(tempfile.mkdtemp(prefix="rllib-lite-"))
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
-_USERS = ("PREFECT_", "RAY_ADDRESS", "RLLIB_LITE_")
-for _name in [name for name in os.environ if name.startswith(_USERS)]:
-    if not _name.startswith(("PREFECT_LOGGING", "PREFECT_SERVER_ANALYTICS")):
-        del os.environ[_name]
-os.environ["PREFECT_HOME"] = str(_HOME)
-os.environ["PREFECT_PROFILES_PATH"] = str(_HOME / "profiles.toml")
-os.environ.setdefault("MPLCONFIGDIR", str(_HOME / "matplotlib"))
-if "prefect.context" in sys.modules:
-    sys.modules["prefect.context"].refresh_global_settings_context()
+_isolate_from_user_settings(_HOME)
 
 
 @pytest.fixture(scope="session")
 def _starting_server() -> Iterator[EmbeddedServer]:
-    # Spelled out, since a .env or prefect.toml in the project may name a database.
-    database = f"sqlite+aiosqlite:///{_HOME / 'prefect.db'}"
-    settings = HEADLESS | {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database}
-    with EmbeddedServer(settings | {"PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "true"}) as server:
+    """Launch Prefect's server without waiting for it, so that Ray can start meanwhile."""
+    settings = HEADLESS | {
+        # Spelled out, since a .env or prefect.toml in the project may name a database.
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{_HOME / 'prefect.db'}",
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "true",
+    }
+    with EmbeddedServer(settings) as server:
         yield server
 
 
@@ -70,4 +82,4 @@ def ray_cluster() -> Iterator[None]:
 def rllib_lite_services(
     _starting_server: EmbeddedServer, ray_cluster: None, prefect_server: str
 ) -> None:
-    """Both, started side by side."""
+    """A Prefect server and a Ray cluster, which start at the same time."""

@@ -1,4 +1,7 @@
-"""Errors whose message is meant for the user as it stands: no traceback is printed for them."""
+"""The package's exceptions, and the functions that word their messages.
+
+An `Error`'s message is meant for the user as it stands, so commands print no traceback for it.
+"""
 
 import contextlib
 import difflib
@@ -9,6 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from rllib_lite.errors.redaction import redacted
 
+# The modules that call the user's code. Their frames are cut from the top of its traceback.
 _CALLERS = (
     "rllib_lite.",
     "importlib",
@@ -17,6 +21,7 @@ _CALLERS = (
     "gymnasium.envs.registration",
     "torch.nn.modules.module",
 )
+# Control characters other than tab and newline, and the marks that change the direction of text.
 _STEERS_A_TERMINAL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 FAILURES = (Exception, SystemExit)
@@ -27,10 +32,12 @@ class Error(Exception):
     """Base of every error that the package raises on purpose."""
 
     retryable = True
+    """Whether a stage that raised this error is worth trying again."""
 
     def __init__(self, *args: object) -> None:
-        # Now and not when it is shown: that may be in a process which has not read the secret.
-        super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
+        # Secrets are masked now, since the process that shows the error may not know them.
+        masked = [redacted(arg) if isinstance(arg, str) else arg for arg in args]
+        super().__init__(*masked)
 
     def __str__(self) -> str:
         return harmless(super().__str__())
@@ -55,6 +62,7 @@ class StartingWeightsError(InputError):
 
     @classmethod
     def of_setting(cls, key: str, there: object, here: object) -> "StartingWeightsError":
+        """The error for a setting that is `there` in the weights' run, and `here` in this one."""
         values = f"{json.dumps(there)} there and {json.dumps(here)} here"
         return cls(f"{key} is {values}. Keep that run's value")
 
@@ -91,7 +99,7 @@ class DiskFullError(RunError):
 
 
 class StoreError(RunError):
-    """An object store stayed away, or refused a request."""
+    """An object store did not answer, or refused a request."""
 
     retryable = False
 
@@ -110,11 +118,13 @@ class DamagedFileError(RunError):
 
 def harmless(text: str) -> str:
     """`text` with control characters spelled out, so that a user's data cannot steer a terminal."""
-    return _STEERS_A_TERMINAL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _STEERS_A_TERMINAL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """A number with its noun, such as "1 run" or "1,200 runs"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -129,7 +139,8 @@ def own_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_CALLERS):
         frames = frames.tb_next
-    return redacted("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+    lines = traceback.format_exception(type(error), error, frames)
+    return redacted("".join(lines).rstrip())
 
 
 @contextlib.contextmanager
@@ -148,5 +159,7 @@ def redacting_errors() -> Iterator[None]:
 
 def in_brief(error: object) -> str:
     """The first and the last line of a message, without the traceback between them."""
-    first, *rest = str(error).strip().splitlines() or [repr(error)]
-    return redacted(" ".join([first, *rest[-1:]]))
+    lines = str(error).strip().splitlines() or [repr(error)]
+    if len(lines) == 1:
+        return redacted(lines[0])
+    return redacted(f"{lines[0]} {lines[-1]}")

@@ -23,7 +23,7 @@ _patterns: dict[str, re.Pattern[str]] = {}
 
 def hide(value: str) -> None:
     """Have `redacted` replace `value`, also where a message has quoted or escaped it."""
-    if value and not _patterns:
+    if value and not _patterns:  # This is the first secret.
         _redact_python_warnings()
     spellings = {
         value,
@@ -33,9 +33,12 @@ def hide(value: str) -> None:
         urllib.parse.quote(value, errors="replace"),
         urllib.parse.quote_plus(value, errors="replace"),
     }
-    for spelling in spellings - {""} - set(_patterns):
+    for spelling in spellings:
+        if not spelling or spelling in _patterns:
+            continue
         pattern = re.escape(spelling)
         if len(spelling) < _SHORT_SECRET_LENGTH:
+            # No letter or digit may come directly before or after it.
             pattern = rf"(?<![^\W_]){pattern}(?![^\W_])"
         _patterns[spelling] = re.compile(pattern)
 
@@ -50,7 +53,7 @@ def redacted(text: str) -> str:
 
 
 def _redact_python_warnings() -> None:
-    """Python prints those of the user's code by itself, through this function."""
+    """Mask secrets in Python's warnings too, which the user's code prints without passing us."""
     format_warning = warnings.formatwarning
 
     def format_redacted(*args: Any, **kwargs: Any) -> str:

@@ -4,4 +4,6 @@ from pathlib import Path
 
 
 def recipe_paths() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+    """The YAML file of each recipe, by the recipe's name."""
+    paths = sorted(Path(__file__).parent.glob("*.yaml"))
+    return {path.stem: path for path in paths}
