@@ -1,4 +1,8 @@
-"""Sending each iteration's metrics somewhere besides metrics.jsonl."""
+"""Sending each iteration's metrics somewhere besides metrics.jsonl.
+
+The config's `loggers` names them: tensorboard, mlflow, wandb, or the import string of a user's
+`Logger`. A logger that fails never fails the run.
+"""
 
 import contextlib
 import logging
@@ -23,43 +27,46 @@ _BUILT_IN: dict[str, Callable[[Attempt], Logger]] = {
 }
 
 
-def _maker(name: str) -> Callable[[Attempt], Logger]:
+def _logger_factory(name: str) -> Callable[[Attempt], Logger]:
     if name in _BUILT_IN:
         require_extra(name, name)
         return _BUILT_IN[name]
-    own = import_callable(name, "loggers")
-    return lambda attempt: own(attempt.run_dir)
+    user_factory = import_callable(name, "loggers")
+    return lambda attempt: user_factory(attempt.run_dir)
 
 
 class Loggers:
-    """Those that a config names. One that raises is dropped with a warning."""
+    """The loggers that a config names. A logger that raises is dropped with a warning."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._makers = {name: _maker(name) for name in names}
+        self._factories = {name: _logger_factory(name) for name in names}
         self._open: dict[str, Logger] = {}
 
     @contextlib.contextmanager
     def opened(
         self, run_dir: Path, config: Mapping[str, Any], earlier: Callable[[], Iterable[Line]]
     ) -> Iterator[None]:
-        for name, make in self._makers.items():
-            with self._sparing_the_run(name):
-                self._open[name] = make(Attempt(run_dir, config, earlier))
+        """Create the loggers, and close them on exit. The arguments are those of an `Attempt`."""
+        for name, factory in self._factories.items():
+            with self._dropping_on_failure(name):
+                self._open[name] = factory(Attempt(run_dir, config, earlier))
         try:
             yield
         finally:
             for name, logger in list(self._open.items()):
-                with self._sparing_the_run(name):
+                with self._dropping_on_failure(name):
                     logger.close()
             self._open.clear()
 
     def log(self, line: Line) -> None:
+        """Send one iteration's metrics to every open logger."""
         for name, logger in list(self._open.items()):
-            with self._sparing_the_run(name):
-                logger.log(*numbers_of(line))
+            with self._dropping_on_failure(name):
+                metrics, step = numbers_of(line)
+                logger.log(metrics, step)
 
     @contextlib.contextmanager
-    def _sparing_the_run(self, name: str) -> Iterator[None]:
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except FAILURES as error:

@@ -1,4 +1,4 @@
-"""One MLflow run for a run directory, however often it is resumed."""
+"""The MLflow logger. A run directory has one MLflow run, however often it is resumed."""
 
 import json
 import os
@@ -12,56 +12,80 @@ from typing import Any
 
 from rllib_lite.loggers.base import Attempt
 
-_CLOSING_SECONDS, _INTERRUPTED_SECONDS = 60, 3
-_MOST_METRICS, _MOST_PARAMS = 1000, 100
-"""In one request."""
+# How long `close` waits for the server: normally, and after an interrupt such as Ctrl-C.
+_CLOSING_SECONDS = 60
+_INTERRUPTED_SECONDS = 3
+# MLflow's limits for one request.
+_MOST_METRICS = 1000
+_MOST_PARAMS = 100
+# Longer names and parameter values are cut, so that MLflow accepts them.
+_LONGEST_KEY = 250
+_LONGEST_PARAM = 500
+
 _Entry = tuple[Mapping[str, float], int]
+"""The metrics of one iteration, and its step."""
+_Message = _Entry | str
+"""What the sending thread receives: entries, and last of all the run's final status."""
 
 
 class MLflow:
-    """All calls are made in a thread, since the client waits minutes for a server that is away."""
+    """Logs to MLflow from a thread, since its client waits minutes for a server that is down."""
 
     def __init__(self, attempt: Attempt) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
-        self._attempt, self._queue = attempt, SimpleQueue[_Entry | str]()
+        self._attempt = attempt
+        self._queue: SimpleQueue[_Message] = SimpleQueue()
         self._earlier = list(attempt.missed(-1))
         self._failure: Exception | None = None
-        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread = threading.Thread(target=self._send_until_closed, daemon=True)
         self._thread.start()
 
     def log(self, metrics: Mapping[str, float], step: int) -> None:
+        """Queue the metrics, or raise the error that has stopped the sending thread."""
         if self._failure:
             raise self._failure
         self._queue.put((metrics, step))
 
     def close(self) -> None:
+        """Send what is queued, and end the MLflow run. The exception in flight sets its status."""
         error = sys.exception()
         is_interrupted = error is not None and not isinstance(error, Exception)
-        self._queue.put("KILLED" if is_interrupted else "FAILED" if error else "FINISHED")
+        if is_interrupted:
+            status = "KILLED"
+        elif error:
+            status = "FAILED"
+        else:
+            status = "FINISHED"
+        self._queue.put(status)
         self._thread.join(_INTERRUPTED_SECONDS if is_interrupted else _CLOSING_SECONDS)
         if self._failure:
             raise self._failure
         if self._thread.is_alive() and not is_interrupted:
             raise TimeoutError("its server does not answer")
 
-    def _follow(self) -> None:
+    def _send_until_closed(self) -> None:
         try:
             from mlflow import MlflowClient
 
             client = MlflowClient()
-            run, last = self._open(client)
-            waiting: list[_Entry | str] = [*self._earlier]
+            run_id, last_step = self._open_run(client)
+            messages: list[_Message] = list(self._earlier)
+            self._earlier = []
             while True:
-                waiting += self._taken(block=not waiting)
-                last = _send(client, run, [own for own in waiting if isinstance(own, tuple)], last)
-                if isinstance(status := waiting[-1], str):
-                    return client.set_terminated(run, status)
-                waiting, self._earlier = [], []
+                messages += self._drain_queue(block=not messages)
+                entries = [message for message in messages if isinstance(message, tuple)]
+                last_step = _send(client, run_id, entries, last_step)
+                last_message = messages[-1]
+                if isinstance(last_message, str):
+                    client.set_terminated(run_id, last_message)
+                    return
+                messages = []
         except Exception as error:
             self._failure = error
 
-    def _taken(self, *, block: bool) -> Iterator[_Entry | str]:
+    def _drain_queue(self, *, block: bool) -> Iterator[_Message]:
+        """Yield all that is queued. With `block`, wait until there is at least one message."""
         try:
             yield self._queue.get(block)
             while True:
@@ -69,56 +93,79 @@ class MLflow:
         except Empty:
             return
 
-    def _open(self, client: Any) -> tuple[str, int]:
-        """The run's id, and the last step that it has."""
-        from mlflow.entities import Param
+    def _open_run(self, client: Any) -> tuple[str, int]:
+        """Resume or create the MLflow run. Returns its id, and the last step that it has or -1."""
         from mlflow.exceptions import MlflowException
 
-        attempt = self._attempt
-        if known := attempt.recall("mlflow"):
+        run_id = self._attempt.recall("mlflow")
+        if run_id:
             try:
-                if (found := client.get_run(known)).info.lifecycle_stage == "active":
-                    client.update_run(known, "RUNNING")
-                    return known, int(found.data.metrics.get("env_steps", -1))
-            except MlflowException as error:  # In another store, it gets a new one with all steps.
+                run = client.get_run(run_id)
+                if run.info.lifecycle_stage == "active":
+                    client.update_run(run_id, "RUNNING")
+                    return run_id, int(run.data.metrics.get("env_steps", -1))
+            except MlflowException as error:
+                # A tracking store that does not know the id gets a new run, with all steps.
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
+        return self._create_run(client), -1
+
+    def _create_run(self, client: Any) -> str:
+        """Create an MLflow run with the config as its parameters, and return its id."""
+        from mlflow.entities import Param
+
+        attempt = self._attempt
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or attempt.config["name"]
         experiment = client.get_experiment_by_name(name)
-        place = experiment.experiment_id if experiment else client.create_experiment(name)
-        run = client.create_run(place, run_name=attempt.run_dir.name).info.run_id
-        params = [Param(_key(key), text[:500]) for key, text in _flat(attempt.config, "")]
+        if experiment:
+            experiment_id = experiment.experiment_id
+        else:
+            experiment_id = client.create_experiment(name)
+        run_id = client.create_run(experiment_id, run_name=attempt.run_dir.name).info.run_id
+        params = [
+            Param(_valid_key(key), text[:_LONGEST_PARAM])
+            for key, text in _flatten(attempt.config, "")
+        ]
         for start in range(0, len(params), _MOST_PARAMS):
-            client.log_batch(run, params=params[start : start + _MOST_PARAMS])
-        attempt.remember("mlflow", run)
-        return run, -1
+            client.log_batch(run_id, params=params[start : start + _MOST_PARAMS])
+        attempt.remember("mlflow", run_id)
+        return run_id
 
 
-def _send(client: Any, run: str, entries: list[_Entry], last: int) -> int:
-    """No request splits a step, so that a kill leaves each whole or absent."""
+def _send(client: Any, run_id: str, entries: list[_Entry], last_step: int) -> int:
+    """Send the entries after `last_step`, and return the new last step.
+
+    No request splits a step, so that a kill leaves each step whole or absent.
+    """
     from mlflow.entities import Metric
 
-    batch, now = list[Metric](), int(1000 * time.time())
+    batch: list[Metric] = []
+    now_ms = int(1000 * time.time())
     for metrics, step in entries:
-        if step > last:
-            if batch and len(batch) + len(metrics) > _MOST_METRICS:
-                client.log_batch(run, batch)
-                batch = []
-            batch += [Metric(_key(name), value, now, step) for name, value in metrics.items()]
-            last = step
+        if step <= last_step:
+            continue
+        if batch and len(batch) + len(metrics) > _MOST_METRICS:
+            client.log_batch(run_id, batch)
+            batch = []
+        for name, value in metrics.items():
+            batch.append(Metric(_valid_key(name), value, now_ms, step))
+        last_step = step
     if batch:
-        client.log_batch(run, batch)
-    return last
+        client.log_batch(run_id, batch)
+    return last_step
 
 
-def _key(name: str) -> str:
-    """MLflow refuses a whole request for one name that it does not like."""
-    return re.sub(r"[^\w. -]", "_", name)[:250]
+def _valid_key(name: str) -> str:
+    """`name` in a form that MLflow accepts. One bad name would fail the whole request."""
+    return re.sub(r"[^\w. -]", "_", name)[:_LONGEST_KEY]
 
 
-def _flat(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+def _flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    """Yield each setting's dotted key, and its value as text."""
     for key, value in section.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, str):
+            yield prefix + key, value
         else:
-            yield prefix + key, value if isinstance(value, str) else json.dumps(value)
+            yield prefix + key, json.dumps(value)
