@@ -1,7 +1,8 @@
 """The folder of a retraining job: its candidates, its champions and their history.
 
-history.json is the truth. The link `champion` follows it, and is set right by whoever comes next
-if a crash fell between the two. docs/formats.md describes the layout.
+Each round of the job, a "tick", trains one candidate, which becomes the champion if it beats the
+present one. history.json is the truth. The link `champion` follows it, and the next edit repairs
+the link if a crash fell between the two writes. docs/formats.md describes the layout.
 """
 
 from __future__ import annotations
@@ -45,52 +46,71 @@ class Tick(Record):
     """A digest of its config, code and data."""
     attempts: int = 0
     failed: bool = False
+    """Whether the last attempt raised, which the history then records. A killed one did not."""
     flow_run_id: str | None = None
 
 
 class Event(Record):
+    """One entry in a job's history: how a tick ended, or a rollback."""
+
     time: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     event: Literal["promoted", "rejected", "failed", "rolled back", "skipped"]
     tick: int
     champion: int | None
     """The tick whose candidate was champion afterwards."""
     run: str | None = None
+    """The candidate's run directory, relative to the job's folder."""
     inputs: str | None = None
+    """A digest of the candidate's config, code and data."""
     data: dict[str, str] = Field({})
+    """The digest of each of the candidate's data sets, by the setting that names it."""
     verdict: Comparison | None = None
     reason: str | None = None
 
 
 class Ledger(BaseModel):
+    """The contents of history.json."""
+
     version: int = HISTORY_VERSION
     history: list[Event] = []
     pending: Tick | None = None
     edits: int = 0
-    """So that no two versions are alike, and a store can tell which one a write was meant for."""
+    """Counts the writes, so that no two versions are alike and a store can tell them apart."""
 
     @property
     def champion(self) -> int | None:
+        """The tick whose candidate is the champion now, if there is a champion."""
         return self.history[-1].champion if self.history else None
 
     @property
     def next_tick(self) -> int:
-        begun = [self.pending.number] if self.pending else []
-        return 1 + max([0, *begun, *(entry.tick for entry in self.history)])
+        """One more than the highest tick that has begun."""
+        numbers = [0] + [entry.tick for entry in self.history]
+        if self.pending:
+            numbers.append(self.pending.number)
+        return max(numbers) + 1
 
     @property
     def last_judged(self) -> Event | None:
-        return next((entry for entry in reversed(self.history) if entry.verdict), None)
+        """The latest entry in which a candidate was promoted or rejected."""
+        for entry in reversed(self.history):
+            if entry.verdict:
+                return entry
+        return None
 
 
 class Job:
+    """Reads and changes the folder of a retraining job, on a disk or in a bucket."""
+
     def __init__(self, root: Location) -> None:
         self.storage = storage_at(root)
         self.root = self.storage.root
 
     @classmethod
     def of(cls, folder: Location) -> Job:
-        """Given the job's folder or its champion."""
-        root = folder = place(folder)
+        """Open an existing job, from the path of its folder or of its `champion`."""
+        folder = place(folder)
+        root = folder
         if folder.name == CHAMPION and (folder.parent / HISTORY).is_file():
             root = folder.parent
         if not (root / HISTORY).is_file():
@@ -102,7 +122,7 @@ class Job:
 
     @contextlib.contextmanager
     def ticking(self) -> Iterator[None]:
-        """Be the only tick. The system drops the lock of one that is killed."""
+        """Lock the job for one tick. The system drops the lock of a tick that is killed."""
         names = {name for name in self.storage.names() if name[0] != "."}
         if names and HISTORY not in names:
             raise InputError(
@@ -113,19 +133,20 @@ class Job:
         check_lock_file(self.storage)
         check_lock_file(self.storage, _HISTORY_LOCK)
         with self.storage.hold():
-            with self.editing():
+            with self.editing():  # An empty edit creates history.json and repairs the link.
                 pass
             yield
 
     def read(self) -> Ledger:
+        """Read history.json. A job that has none yet has an empty ledger."""
         path = self.root / HISTORY
         try:
-            facts = json.loads(path.read_bytes())
-            version = facts["version"]
-            if not {"history", "pending"} <= facts.keys():
+            stored = json.loads(path.read_bytes())
+            version = stored["version"]
+            if not {"history", "pending"} <= stored.keys():
                 raise ValueError
             if version <= HISTORY_VERSION:
-                return Ledger(**facts)
+                return Ledger(**stored)
         except FileNotFoundError:
             return Ledger()
         except (OSError, ValueError, LookupError, TypeError):
@@ -140,8 +161,11 @@ class Job:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Ledger]:
-        """Under a lock of its own, so that a rollback need not wait for a tick's training."""
-        self.read()
+        """Yield the ledger to be changed, then write it and point the link at its champion.
+
+        Edits have their own lock, so that a rollback need not wait for a tick's training.
+        """
+        self.read()  # Refuses a history.json of the user's, before the lock file is made.
         check_lock_file(self.storage, _HISTORY_LOCK)
         with self.storage.exclusively(_HISTORY_LOCK) as storage:
             ledger = self.read()
@@ -162,8 +186,9 @@ class Job:
             is_ours = link.readlink().parent.name == CHAMPIONS
         elif link.is_dir():  # A copy of the job may have followed the link.
             folder = storage_at(link)
-            is_champion = next(read_entries(folder, "run"), {}).get("champion")
-            is_ours = bool(is_champion) and all(map(layout.is_run_file, folder.files()))
+            settings = next(read_entries(folder, "run"), {})
+            is_champion = bool(settings.get("champion"))
+            is_ours = is_champion and all(layout.is_run_file(name) for name in folder.files())
         else:
             is_ours = not link.exists()
         if not is_ours:
@@ -180,28 +205,31 @@ class Job:
         return number
 
     def candidate(self, tick: int) -> Place:
+        """The run directory in which the candidate of `tick` trains."""
         return self.root / CANDIDATES / f"{tick:06}"
 
     def champion(self, tick: int) -> Place:
+        """The folder to which the candidate of `tick` is copied if it is promoted."""
         return self.root / CHAMPIONS / f"{tick:06}"
 
     def describe(self, entry: Event) -> dict[str, Any]:
-        """As JSON, with whole paths."""
+        """`entry` as JSON values, with the full paths of its run and of the champion."""
         return entry.model_dump() | {
-            "run": entry.run and str(self.root / entry.run),
-            "champion_path": entry.champion and str(self.root / CHAMPION),
+            "run": str(self.root / entry.run) if entry.run else None,
+            "champion_path": str(self.root / CHAMPION) if entry.champion else None,
         }
 
     def summary(self) -> dict[str, Any]:
+        """The champion and the whole history as JSON values, for `show` and `rollback`."""
         ledger = self.read()
         return {
             "champion": ledger.champion,
-            "champion_path": ledger.champion and str(self.root / CHAMPION),
+            "champion_path": str(self.root / CHAMPION) if ledger.champion else None,
             "history": [self._redacted(entry).model_dump() for entry in ledger.history],
         }
 
     def _redacted(self, entry: Event) -> Event:
-        """The reason of a failed tick may quote a credential that an earlier release stored."""
+        """Mask credentials in the reason of a failed tick. An earlier release stored them."""
         if entry.event != "failed" or not entry.reason:
             return entry
         for run in read_entries(storage_at(self.candidate(entry.tick)), "run"):
@@ -216,21 +244,23 @@ class Job:
         history = History.of(self.candidate(tick))
         assert history.final_evaluation
         folder = f"{CHAMPIONS}/{tick:06}"
-        pinned = [pin["iteration"] for pin in history.pins()]
-        iterations = sorted({*pinned, history.checkpoint().iteration})
         files = [history.final_evaluation.results]
         if history.data.evaluation:
             files.append(history.data.evaluation.file)
         if history.inputs.baseline and history.inputs.baseline.weights:
             files.append(history.inputs.baseline.weights)
+        iterations = {pin["iteration"] for pin in history.pins()}
+        iterations.add(history.checkpoint().iteration)
+
         for file in files:
             copy = partial(shutil.copyfile, history.storage.fetch(file))
             self.storage.write(f"{folder}/{file.path}", copy)
         config = (history.storage.root / layout.CONFIG).read_bytes()
         self.storage.write(f"{folder}/{layout.CONFIG}", config)
 
+        # The champion's journal lists only the copied checkpoints, and no rollouts.
         entries = [history.settings | {"champion": True, "start": None, "named_files": None}]
-        for number in iterations:
+        for number in sorted(iterations):
             entry = history.iterations[number]
             weights = self._copy_weights(history, number, folder)
             checkpoint = entry["progress"]["checkpoint"] | {"weights": weights.model_dump()}
@@ -241,7 +271,7 @@ class Job:
         self.storage.write(f"{folder}/{layout.JOURNAL}", journal.encode())
 
     def _copy_weights(self, history: History, iteration: int, folder: str) -> File:
-        """Returns the copy as the champion's own journal is to name it."""
+        """Copy a checkpoint's weights to `folder`. The returned path is relative to `folder`."""
         weights = history.checkpoint(iteration).weights
         copy = partial(copy_weights, history.storage.fetch(weights))
         written = self.storage.write(f"{folder}/{weights.path}", copy)
@@ -257,23 +287,35 @@ class Job:
                 remove_run(self.storage, f"{CANDIDATES}/{tick:06}")
 
     def roll_back(self, to: int | None) -> None:
-        """To the champion of tick `to`, by default the one that the present champion beat."""
+        """Restore the champion of tick `to`, or by default the one that the present one beat."""
         with self.editing() as ledger:
-            before = [None, *(entry.champion for entry in ledger.history)]
-            beaten = {
-                entry.tick: former
-                for entry, former in zip(ledger.history, before, strict=False)
-                if entry.event == "promoted"
-            }
-            wanted = beaten.get(ledger.champion or 0) if to is None else to
-            if wanted not in beaten or wanted is None:
-                known = ", ".join(map(str, beaten)) or "none yet"
-                lack = "earlier champion" if to is None else f"champion of tick {to}"
-                raise InputError(f"{self.root} has no {lack}. The ticks that promoted: {known}")
+            predecessors = _predecessors(ledger)
+            if to is None:
+                wanted = predecessors.get(ledger.champion or 0)
+                description = "earlier champion"
+            else:
+                wanted = to
+                description = f"champion of tick {to}"
+            if wanted is None or wanted not in predecessors:
+                promoted = ", ".join(str(tick) for tick in predecessors) or "none yet"
+                raise InputError(
+                    f"{self.root} has no {description}. The ticks that promoted: {promoted}"
+                )
             history = History.of(self.champion(wanted))
-            history.storage.fetch(history.checkpoint().weights)
+            history.storage.fetch(history.checkpoint().weights)  # Raises if they are damaged.
             if wanted != ledger.champion:
                 reason = f"in place of tick {ledger.champion}"
                 ledger.history.append(
                     Event(event="rolled back", tick=wanted, champion=wanted, reason=reason)
                 )
+
+
+def _predecessors(ledger: Ledger) -> dict[int, int | None]:
+    """For each tick that was promoted, the champion that it replaced."""
+    predecessors: dict[int, int | None] = {}
+    champion = None
+    for entry in ledger.history:
+        if entry.event == "promoted":
+            predecessors[entry.tick] = champion
+        champion = entry.champion
+    return predecessors

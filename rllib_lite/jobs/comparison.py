@@ -1,4 +1,4 @@
-"""Whether a candidate beats the champion: a paired, one-sided t-test."""
+"""Whether a retraining job's candidate beats its champion: a paired, one-sided t-test."""
 
 from pathlib import Path
 from typing import Literal
@@ -13,49 +13,70 @@ from rllib_lite.storage.records import Record
 
 
 class Comparison(Record):
+    """The result of the test, as a job's history stores it."""
+
     episodes: int
     confidence: float
     against: Literal["champion", "baseline"] = "champion"
     """A job's first candidate is compared with `evaluation.baseline`, if there is one."""
     figure: str = "return"
-    """What was compared. The two means below are of this."""
+    """The metric that was compared. Despite their names, the two means below are of this metric."""
     lower_is_better: bool = False
     candidate_return: float
     champion_return: float | None = None
     lower_bound: float | None = None
-    """The least that the candidate gains on the champion, on average."""
+    """The lower confidence bound of the candidate's mean gain. None if it had no opponent."""
 
     @property
     def promotes(self) -> bool:
+        """Whether the candidate becomes the champion."""
         return self.lower_bound is None or self.lower_bound > 0
 
 
 def compare_by(
     settings: EvaluationConfig, candidate: Path, champion: Path | None, confidence: float
 ) -> Comparison:
-    """The results are of the same episodes, in the same order."""
-    sign, figure = -1 if settings.lower_is_better else 1, settings.best_by
-    theirs = sign * read_scores(champion, figure) if champion else None
-    ours = sign * read_scores(candidate, figure)
-    if np.isnan(ours).all() and (theirs is None or np.isnan(theirs).all()):
-        raise InputError(f"evaluation.best_by is {figure}, which no episode has; give another")
-    found = compare(ours, theirs, confidence, figure)
-    means = {
-        name: sign * mean
-        for name in ("candidate_return", "champion_return")
-        if (mean := getattr(found, name)) is not None
+    """Compare two evaluations by the metric `settings.best_by`.
+
+    Args:
+        settings: Names the metric, and says whether lower is better.
+        candidate: The candidate's results file.
+        champion: The champion's results for the same episodes in the same order, if there is one.
+        confidence: The level of the one-sided test.
+    """
+    metric = settings.best_by
+    sign = -1 if settings.lower_is_better else 1  # `compare` takes higher for better.
+    champion_scores = sign * read_scores(champion, metric) if champion else None
+    candidate_scores = sign * read_scores(candidate, metric)
+    champion_lacks_metric = champion_scores is None or np.isnan(champion_scores).all()
+    if np.isnan(candidate_scores).all() and champion_lacks_metric:
+        raise InputError(f"evaluation.best_by is {metric}, which no episode has; give another")
+
+    comparison = compare(candidate_scores, champion_scores, confidence, metric)
+    changes = {
+        "figure": metric,
+        "lower_is_better": sign < 0,
+        "candidate_return": sign * comparison.candidate_return,
     }
-    return found.model_copy(update={"figure": figure, "lower_is_better": sign < 0, **means})
+    if comparison.champion_return is not None:
+        changes["champion_return"] = sign * comparison.champion_return
+    return comparison.model_copy(update=changes)
 
 
 def compare(
     candidate: np.ndarray, champion: np.ndarray | None, confidence: float, figure: str = "return"
 ) -> Comparison:
-    """The returns are of the same episodes, in the same order."""
+    """Compare the scores of the same episodes, in the same order. Higher must be better.
+
+    NaN marks an episode without a score. How that counts depends on `figure`, the metric's name:
+    see `paired`.
+    """
     if champion is None:
-        mean, count = np.nanmean(candidate), int(np.isfinite(candidate).sum())
-        return Comparison(episodes=count, confidence=confidence, candidate_return=mean)
+        scored = int(np.isfinite(candidate).sum())
+        mean = np.nanmean(candidate)
+        return Comparison(episodes=scored, confidence=confidence, candidate_return=mean)
     candidate, champion = paired(candidate, champion, figure)
+    # The lower end of this two-sided interval is the one-sided bound at `confidence`.
     interval = mean_interval(candidate - champion, 2 * confidence - 1)
     if interval is None:
         raise RunError(

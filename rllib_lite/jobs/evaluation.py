@@ -1,4 +1,8 @@
-"""Evaluating a stored run, which may still be training in another process."""
+"""Evaluating a stored run, which may still be training in another process.
+
+`open_evaluation` checks a request and prepares an `EvaluationJob`, whose `score` plays the
+episodes. The `evaluate` command uses it, and so does a retraining job to score its champion.
+"""
 
 import contextlib
 import dataclasses
@@ -34,7 +38,7 @@ from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.places import Location, Place
-from rllib_lite.storage.records import EvaluationSummary, File
+from rllib_lite.storage.records import EvaluationSummary, File, ProblemSet
 from rllib_lite.storage.retention.pins import checkpoint_choice
 from rllib_lite.storage.state_files import PolicySpec, read_policy_spec
 from rllib_lite.tables.data_set import DataSet
@@ -43,11 +47,14 @@ from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
-_EPISODES = 100
+_DEFAULT_EPISODES = 100
 
 
 class EvaluationJob:
-    """One checkpoint's evaluation, ready to be played. No dataclass, which Prefect would walk."""
+    """One checkpoint's evaluation, ready to be played.
+
+    This is not a dataclass, because Prefect walks the fields of one that a task is given.
+    """
 
     def __init__(
         self,
@@ -60,13 +67,18 @@ class EvaluationJob:
         judge: Judge,
         references: dict[str, Reference],
     ) -> None:
+        self.config = config
+        self.workers = workers
+        self.iteration = iteration
+        self._storage = storage
+        self._scorer = scorer
+        self._plan = plan
         self._judge = judge
         self._references = references
-        self.config, self.workers, self.iteration = config, workers, iteration
-        self._storage, self._scorer, self._plan = storage, scorer, plan
         self._video: str | None = None
 
     def score(self) -> EvaluationSummary:
+        """Play the episodes, and compare the policy with its references, such as the baseline."""
         evaluation = self._scorer.score(self._plan)
         for notice in evaluation.notices.values():
             _log.warning("%s", notice)
@@ -94,7 +106,9 @@ class EvaluationJob:
         from rllib_lite.agents.evaluation import evaluation_episode
         from rllib_lite.storage.checkpoints import read_weights
 
-        storage, plan, problems = self._storage, self._plan, self._scorer.problems
+        storage = self._storage
+        plan = self._plan
+        problems = self._scorer.problems
         table = ProblemTable(storage.fetch(problems.file)) if problems else None
         episode = evaluation_episode(self.config.seed, table, plan.numbers[0])
         draw = partial(
@@ -124,66 +138,62 @@ def open_evaluation(
 ) -> Iterator[EvaluationJob]:
     """Check the request and read its problems, before anything slow starts.
 
-    With `rival`, that run's last weights play this run's episodes.
+    Args:
+        run_dir: The run to evaluate.
+        episodes: How many to play. By default all held-out problems, or else 100.
+        problems: A data set to play instead, each problem once.
+        best: Short for `checkpoint="best"`.
+        workers: The number of Ray workers. By default as in training, and 0 needs no Ray.
+        video: Whether to save a GIF of the first episode.
+        encoding: The text encoding of `problems`.
+        samples: How often to sample each problem, for pass@k.
+        checkpoint: "first", "best", "last" or an iteration. By default the last.
+        rival: Another run, whose weights then play this run's episodes.
+        cluster: A cluster that the caller already has, to run the workers on.
     """
-    if episodes is not None and problems is not None:
-        raise InputError(
-            "both episodes and problems are given; each problem plays once, so give one"
-        )
-    for name, value, least in (
-        ("episodes", episodes, 1),
-        ("workers", workers, 0),
-        ("samples", samples, 1),
-    ):
-        if value is not None and value < least:
-            raise InputError(f"{name} is {value}; give {least} or more")
+    _check_arguments(episodes, problems, workers, samples)
     history = History.of(run_dir)
-    player = History.of(rival) if rival else history
-    played = player.checkpoint(checkpoint_choice(checkpoint, best))
-    config = _config(history.config, problems, samples)
-    sizes = {f"episodes is {episodes or 0:,}": (episodes or 0) * RESULT_BYTES}
-    sizes[f"samples is {samples or 0:,}"] = (samples or 0) * (episodes or _EPISODES) * RESULT_BYTES
-    check_total(config, sizes | {f"workers is {workers or 0:,}": (workers or 0) * WORKER_BYTES})
-    if player.config.env.action_mask and not config.env.action_mask:
+    policy_run = History.of(rival) if rival else history
+    played = policy_run.checkpoint(checkpoint_choice(checkpoint, best))
+    config = _evaluation_config(history.config, problems, samples)
+    _check_memory(config, episodes, workers, samples)
+    if policy_run.config.env.action_mask and not config.env.action_mask:
         raise InputError("the champion needs env.action_mask; set it, or give the job another name")
+
     with redacting_errors(), contextlib.ExitStack() as stack:
         dependencies = Dependencies.of(config)
         trial = look_at_environment(config)
         if not rival:
             _warn_of_changes(history, dependencies)
-        # A copy, because a live run deletes its older checkpoints.
-        own = f"{EVALUATIONS}/.{secrets.token_hex(8)}"
-        storage = _writable(history.storage, own)
-        stack.callback(storage.remove, own)
-        weights = storage.write(f"{own}/weights", player.storage.read(played.weights), flush=False)
-        _check_fit(player, read_policy_spec(storage.fetch(weights)), trial, rival)
-        chosen, training = history.data.evaluation, history.data.training
-        if problems is not None:
-            data_set = DataSet.find(str(problems), "problems", encoding)
-            (chosen,) = import_problems(storage, data_set, f"{own}/problems")
-            if training and not history.storage.damage(training.file):
-                warn_of_overlap(history.storage.fetch(training.file), storage.fetch(chosen.file))
-        elif chosen and storage is not history.storage:
-            copy = partial(shutil.copyfile, history.storage.fetch(chosen.file))
-            chosen = chosen.model_copy(update={"file": storage.write(f"{own}/problems", copy)})
-        evaluators = config.rollout.workers if workers is None else workers
+
+        scratch = f"{EVALUATIONS}/.{secrets.token_hex(8)}"
+        storage = _writable(history.storage, scratch)
+        stack.callback(storage.remove, scratch)
+        # The weights are copied, because a live run deletes its older checkpoints.
+        weights = storage.write(
+            f"{scratch}/weights", policy_run.storage.read(played.weights), flush=False
+        )
+        _check_fit(policy_run, read_policy_spec(storage.fetch(weights)), trial, rival)
+        problem_set = _problems_to_play(history, storage, scratch, problems, encoding)
+
         team = Workers(
             config,
             storage,
             trial.factory,
             cluster,
             code=dependencies.modules | _code_of_baseline(config),
-            evaluators=evaluators,
+            evaluators=config.rollout.workers if workers is None else workers,
         )
         stack.callback(team.release)
-        scorer = Scorer(team.evaluators, storage, chosen, config, history.inputs.judged_with)
-        count = episodes or (chosen.count if chosen else _EPISODES)
-        plan = scorer.plan(played.iteration, weights, count)
+        scorer = Scorer(team.evaluators, storage, problem_set, config, history.inputs.judged_with)
+        default_count = problem_set.count if problem_set else _DEFAULT_EPISODES
+        plan = scorer.plan(played.iteration, weights, episodes or default_count)
         # Never the name of one of the run's own evaluations, whose digests its journal holds.
         name = f"champion-{rival.name}.parquet" if rival else f"evaluate-{Path(plan.results).name}"
         plan = dataclasses.replace(plan, results=f"{EVALUATIONS}/{name}")
+
         judge = Judge(config, storage, scorer, dependencies.whole_fingerprint(history.storage))
-        references = {} if rival else _references(history, config, storage, own)
+        references = {} if rival else _references(history, config, storage, scratch)
         job = EvaluationJob(
             config, storage, team, scorer, played.iteration, plan, judge, references
         )
@@ -193,12 +203,69 @@ def open_evaluation(
         team.release(gently=True)
 
 
+def _check_arguments(
+    episodes: int | None, problems: Location | None, workers: int | None, samples: int | None
+) -> None:
+    if episodes is not None and problems is not None:
+        raise InputError(
+            "both episodes and problems are given; each problem plays once, so give one"
+        )
+    for name, value, minimum in (
+        ("episodes", episodes, 1),
+        ("workers", workers, 0),
+        ("samples", samples, 1),
+    ):
+        if value is not None and value < minimum:
+            raise InputError(f"{name} is {value}; give {minimum} or more")
+
+
+def _check_memory(
+    config: Config, episodes: int | None, workers: int | None, samples: int | None
+) -> None:
+    """Refuse counts whose results or worker processes would not fit in memory."""
+    episodes = episodes or 0
+    workers = workers or 0
+    samples = samples or 0
+    bytes_by_cause = {
+        f"episodes is {episodes:,}": episodes * RESULT_BYTES,
+        f"samples is {samples:,}": samples * (episodes or _DEFAULT_EPISODES) * RESULT_BYTES,
+        f"workers is {workers:,}": workers * WORKER_BYTES,
+    }
+    check_total(config, bytes_by_cause)
+
+
+def _problems_to_play(
+    history: History,
+    storage: Storage,
+    scratch: str,
+    problems: Location | None,
+    encoding: str | None,
+) -> ProblemSet | None:
+    """The user's `problems`, or else the run's evaluation problems, as a file in `storage`."""
+    if problems is not None:
+        data_set = DataSet.find(str(problems), "problems", encoding)
+        (imported,) = import_problems(storage, data_set, f"{scratch}/problems")
+        training = history.data.training
+        if training and not history.storage.damage(training.file):
+            warn_of_overlap(history.storage.fetch(training.file), storage.fetch(imported.file))
+        return imported
+
+    held_out = history.data.evaluation
+    if not held_out or storage is history.storage:
+        return held_out
+    copy = partial(shutil.copyfile, history.storage.fetch(held_out.file))
+    return held_out.model_copy(update={"file": storage.write(f"{scratch}/problems", copy)})
+
+
 def _references(
     history: History, config: Config, storage: Storage, folder: str
 ) -> dict[str, Reference]:
-    """What the run is compared with. If `storage` is another, weights are copied to `folder`."""
+    """The policies that the run is compared with, by name.
 
-    def within_reach(weights: File | None, name: str) -> File | None:
+    If `storage` is not the run's own, their weights are copied to `folder` in it.
+    """
+
+    def in_storage(weights: File | None, name: str) -> File | None:
         if weights is None or storage is history.storage:
             return weights
         return storage.write(f"{folder}/{name}", history.storage.read(weights), flush=False)
@@ -207,14 +274,15 @@ def _references(
     try:
         if baseline and baseline.weights:
             history.storage.fetch(baseline.weights)  # Raises if they are damaged.
-            changes: dict[str, object] = {"weights": within_reach(baseline.weights, "baseline")}
+            changes: dict[str, object] = {"weights": in_storage(baseline.weights, "baseline")}
             baseline = baseline.model_copy(update=changes)
         elif baseline and rule_of(config):
             baseline = baseline.model_copy(update={"digest": rule_digest(config)})
     except (InputError, DamagedFileError) as error:
         _log.warning("There is no comparison with the baseline: %s", in_brief(error))
         baseline = None
-    return references_for(config, within_reach(sound_weights(history, 0), "start"), baseline)
+    first_weights = in_storage(sound_weights(history, 0), "start")
+    return references_for(config, first_weights, baseline)
 
 
 def _code_of_baseline(config: Config) -> Code:
@@ -236,15 +304,18 @@ def _writable(storage: Storage, folder: str) -> Storage:
     return storage
 
 
-def _check_fit(player: History, spec: PolicySpec, trial: Trial, rival: Place | None) -> None:
+def _check_fit(policy_run: History, spec: PolicySpec, trial: Trial, rival: Place | None) -> None:
+    """Refuse a policy that does not fit the environment as it is now."""
     try:
-        agent_for(player.config).checks.check_start(spec, trial.traits)
+        agent_for(policy_run.config).checks.check_start(spec, trial.traits)
     except StartingWeightsError as error:
-        raise InputError(
-            f"the policy of {player.storage.root} does not fit the environment as it is now: "
-            + error.reason
-            + ", or give the job another name" * bool(rival)
-        ) from None
+        message = (
+            f"the policy of {policy_run.storage.root} does not fit the environment as it is now: "
+            f"{error.reason}"
+        )
+        if rival:
+            message += ", or give the job another name"
+        raise InputError(message) from None
 
 
 def _warn_of_changes(history: History, dependencies: Dependencies) -> None:
@@ -258,7 +329,8 @@ def _warn_of_changes(history: History, dependencies: Dependencies) -> None:
             )
 
 
-def _config(config: Config, problems: Location | None, samples: int | None) -> Config:
+def _evaluation_config(config: Config, problems: Location | None, samples: int | None) -> Config:
+    """The run's config, changed as this evaluation asks."""
     # A KubeRay cluster is the training run's own: releasing it would pull it from under that run.
     changes: dict[str, object] = {"cluster": config.cluster.model_copy(update={"kuberay": None})}
     if problems is not None:

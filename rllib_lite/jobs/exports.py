@@ -1,4 +1,4 @@
-"""Writing a run's policy, or its rollouts, where the user chooses."""
+"""The work of the `export` command: writing a run's policy, or its rollouts, for use elsewhere."""
 
 import re
 from pathlib import Path
@@ -27,7 +27,15 @@ def export_run(
     adapter: bool = False,
     force: bool = False,
 ) -> dict[str, Any]:
-    """Write the policy of one checkpoint to `out`. `force` lets it replace a file of the user's."""
+    """Write the policy of one checkpoint, and return a description of the export.
+
+    Args:
+        run_dir: The run to export from.
+        out: A local .onnx or .pt2 file, or a folder for a language model.
+        choice: The checkpoint: "first", "best", "last" or an iteration.
+        adapter: Write only a language model's LoRA adapter.
+        force: Replace `out` even if rllib-lite did not write it.
+    """
     if not isinstance(place(out), Path):
         raise InputError(f"{place(out)} is in a bucket; export to a local path")
     history = History.of(run_dir)
@@ -41,18 +49,20 @@ def export_run(
     from rllib_lite.storage.checkpoints import read_weights
 
     policy = agent.policies.stored_policy(read_weights(history.storage, checkpoint.weights))
+    export_format = ADAPTER if adapter else out.suffix.lower()
     with replacing(out.absolute(), force) as draft:
-        facts = agent.policies.export(policy, ADAPTER if adapter else out.suffix.lower(), draft)
-    return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **facts}
+        description = agent.policies.export(policy, export_format, draft)
+    return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **description}
 
 
 def export_rollouts(run_dir: Location, name: str) -> dict[str, Any]:
-    """As the Minari data set `name`."""
+    """Write a run's stored rollouts as the Minari data set with the id `name`."""
     if not re.fullmatch(r"([-\w]{2,}/)*[-\w]+-v\d+", name):
         raise InputError(f"{name} is no id of a Minari data set; give one like pendulum/mine-v0")
     logs = RunLogs(place(run_dir))
-    config, spaces = logs.history.config, logs.spaces()
-    # Minari can make the environment again only from a registration that says all of it.
+    config = logs.history.config
+    spaces = logs.spaces()
+    # Minari can recreate the environment only if its Gymnasium id alone describes it.
     plain = EnvConfig(id=config.env.id, inner_action_bounds=config.env.inner_action_bounds)
     is_plain = config.env == plain and config.env.id in gym.registry
     return write_minari(

@@ -13,6 +13,7 @@ from rllib_lite.storage import storage_at
 from rllib_lite.storage.places import Place
 
 REPORT_TITLE = "<title>rllib-lite report</title>"
+"""Every report has this title, by which it is later recognised as ours."""
 _FOLDER_LIST = "rllib-lite-export.json"
 """In an exported folder, the list of the files that we wrote."""
 
@@ -48,9 +49,12 @@ def check_replaceable(out: Place, force: bool) -> None:
 
 @contextlib.contextmanager
 def replacing(out: Place, force: bool = False) -> Iterator[Path]:
-    """Gives a path at which to write a file or a folder, which then takes the place of `out`."""
+    """Yield a path at which to write a file or a folder, which then takes the place of `out`.
+
+    Without `force`, an `out` that we did not write is refused.
+    """
     check_replaceable(out, force)
-    if not isinstance(out, Path):
+    if not isinstance(out, Path):  # It is in a bucket.
         storage = storage_at(out.parent)
         with storage.draft(out.name) as draft:
             yield draft
@@ -93,8 +97,9 @@ def _move_folder(draft: Path, out: Path, force: bool) -> None:
 
 
 def _list_files(folder: Path, names: list[str]) -> None:
-    facts = {"format": "export", "version": 1, "files": names}
-    (folder / _FOLDER_LIST).write_text(json.dumps(facts, indent=1))
+    """Record `names` in `folder` as the files that an export wrote."""
+    listing = {"format": "export", "version": 1, "files": names}
+    (folder / _FOLDER_LIST).write_text(json.dumps(listing, indent=1))
 
 
 def _exported_files(folder: Path) -> set[str] | None:
@@ -103,8 +108,9 @@ def _exported_files(folder: Path) -> set[str] | None:
         listed = set(json.loads((folder / _FOLDER_LIST).read_bytes())["files"])
     except (OSError, ValueError, LookupError, TypeError):
         return None
-    # By what is there, so that an altered list cannot lead out of the folder.
-    return listed & {str(path.relative_to(folder)) for path in folder.rglob("*")}
+    # Only paths that are inside the folder count, so that an altered list cannot lead out of it.
+    present = {str(path.relative_to(folder)) for path in folder.rglob("*")}
+    return listed & present
 
 
 def _not_ours(out: Place) -> InputError:

@@ -1,4 +1,8 @@
-"""One tick of a retraining job: train a candidate, and promote it if it beats the champion."""
+"""One tick of a retraining job: train a candidate, and promote it if it beats the champion.
+
+A tick is recorded as pending before it trains, so the next one can finish it after a kill.
+`champions.py` keeps the job's folder, and the flow supplies all that needs Prefect as a `TickHost`.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -53,17 +57,21 @@ class TickHost(Protocol):
 
     flow_run_id: str | None
 
-    def train(self, run: Run, name: str, start: Place | None) -> None: ...
+    def train(self, run: Run, name: str, start: Place | None) -> None:
+        """Train `run` to its end, in a flow run called `name`. `start` has its first weights."""
 
-    def evaluate(self, job: EvaluationJob) -> EvaluationSummary: ...
+    def evaluate(self, job: EvaluationJob) -> EvaluationSummary:
+        """Play the episodes of `job`."""
 
-    def announce(self, event: str, payload: Mapping[str, object]) -> None: ...
+    def announce(self, event: str, payload: Mapping[str, object]) -> None:
+        """Emit an event, such as "promoted", that automations can react to."""
 
-    def close_dead_flow_run(self, dead: str | None) -> None: ...
+    def close_dead_flow_run(self, dead: str | None) -> None:
+        """Close the flow run with the id `dead`, which a killed tick may have left running."""
 
 
 def run_tick(config: Config, job: Job, rules: Promotion, host: TickHost) -> Event:
-    """Work that a killed tick left is finished first."""
+    """Run one tick of `job`, and return how it ended. An unfinished tick is finished first."""
     check_comparable(config)
     with redacting_errors(), job.ticking():
         pending = job.read().pending
@@ -75,32 +83,48 @@ def run_tick(config: Config, job: Job, rules: Promotion, host: TickHost) -> Even
 
 
 class _Retraining:
+    """The steps of a tick. The caller holds the job's lock."""
+
     def __init__(self, job: Job, rules: Promotion, host: TickHost, cluster: Provider) -> None:
-        self._job, self._rules, self._host, self._cluster = job, rules, host, cluster
+        self._job = job
+        self._rules = rules
+        self._host = host
+        self._cluster = cluster
 
     def tick(self, config: Config) -> Event:
+        """Continue the pending tick if it is this same request, and otherwise begin a new one."""
         try:
             dependencies = Dependencies.of(config)
-        except InputError:  # Training is refused likewise, and the history then says why.
+        except InputError:  # Training will raise the same error, and the history then records it.
             dependencies = Dependencies({}, {}, [], {})
         code = digests_of(dependencies.modules) | baseline_digests(config)
         inputs = request_digest(config, data_digests(config), config.iterations, *code.items())
-        left = self._left_to_finish(config)
-        if left and left.inputs == inputs and (left.start == self._start() or not left.failed):
-            return self._train_and_judge(left)
-        if left and not left.failed:
-            self._finish_if_possible(left)
+
+        pending = self._resumable_tick(config)
+        if pending:
+            # A tick that failed is tried again only if it would still start from the same weights.
+            if pending.inputs == inputs and (pending.start == self._start() or not pending.failed):
+                return self._train_and_judge(pending)
+            if not pending.failed:
+                self._finish_if_possible(pending)
+
         ledger = self._job.read()
         last = ledger.last_judged
-        is_repeat = self._rules.skip_unchanged and last and last.inputs == inputs
-        if last and is_repeat and self._has_same_files(last.tick, dependencies):
+        if last and self._can_skip(last, inputs, dependencies):
             reason = f"config, code and data are those of tick {last.tick}"
             return Event(event="skipped", tick=last.tick, champion=ledger.champion, reason=reason)
+
         number = self._job.free_tick(ledger)
         # A new seed, so that a job does not select its champions on the same episodes for ever.
         settings = config.given() | {"seed": config.seed + number - 1}
         tick = Tick(number=number, config=settings, start=self._start(), inputs=inputs)
         return self._train_and_judge(tick)
+
+    def _can_skip(self, last_judged: Event, inputs: str, dependencies: Dependencies) -> bool:
+        """Whether `skip_unchanged` is on, and nothing has changed since the last judged tick."""
+        if not self._rules.skip_unchanged or last_judged.inputs != inputs:
+            return False
+        return self._has_same_files(last_judged.tick, dependencies)
 
     def _has_same_files(self, tick: int, dependencies: Dependencies) -> bool:
         """Whether the named files and a notebook's definitions are as they were for `tick`."""
@@ -113,26 +137,27 @@ class _Retraining:
         changes = dependencies.changes_since(history)
         return not (changes.code or changes.data) and judged_with == history.inputs.judged_with
 
-    def _left_to_finish(self, config: Config) -> Tick | None:
+    def _resumable_tick(self, config: Config) -> Tick | None:
         """The tick that an earlier attempt began and did not judge, if it can go on."""
-        left = self._job.read().pending
-        if not left:
+        pending = self._job.read().pending
+        if not pending:
             return None
-        self._host.close_dead_flow_run(left.flow_run_id)
-        if left.attempts >= _MOST_ATTEMPTS:
-            self._give_up(left, f"it has had {_MOST_ATTEMPTS} attempts")
+        self._host.close_dead_flow_run(pending.flow_run_id)
+        if pending.attempts >= _MOST_ATTEMPTS:
+            self._give_up(pending, f"it has had {_MOST_ATTEMPTS} attempts")
             return None
-        now = config.model_dump(mode="json")
-        settings = with_placeholders_of(left.config, now)
+        current = config.model_dump(mode="json")
+        settings = with_placeholders_of(pending.config, current)
         # Where it runs, and with what deadlines, may be just what has been corrected.
-        settings |= {section: now[section] for section in ("cluster", "faults", "loggers")}
-        changed = self._changed_under(left, _pending_config(settings))
+        for section in ("cluster", "faults", "loggers"):
+            settings[section] = current[section]
+        changed = self._blocking_changes(pending, _pending_config(settings))
         if changed:
-            self._give_up(left, f"{in_words(changed)} changed before it was judged")
+            self._give_up(pending, f"{in_words(changed)} changed before it was judged")
             return None
-        return left.model_copy(update={"config": settings})
+        return pending.model_copy(update={"config": settings})
 
-    def _changed_under(self, tick: Tick, config: Config) -> list[str]:
+    def _blocking_changes(self, tick: Tick, config: Config) -> list[str]:
         """The user's files whose change keeps the candidate of `tick` from going on."""
         history = History(storage_at(self._job.candidate(tick.number)))
         if not history.has_begun:
@@ -141,10 +166,12 @@ class _Retraining:
             changes = Dependencies.of(config).changes_since(history)
         except InputError:  # Training it will say what is wrong.
             return []
-        return changes.data + changes.code if history.ending else changes.data
+        if history.ending:
+            return changes.data + changes.code
+        return changes.data
 
     def _give_up(self, tick: Tick, reason: str) -> None:
-        """Record that `tick` will never be judged. One that has failed is on record already."""
+        """Record that `tick` will never be judged. A failed tick is on record already."""
         _log.warning("Tick %d is given up: %s.", tick.number, reason)
         with self._job.editing() as ledger:
             ledger.pending = None
@@ -162,9 +189,11 @@ class _Retraining:
         )
 
     def _start(self) -> int | None:
+        """The champion whose weights a new candidate starts from, or None for new weights."""
         return self._job.read().champion if self._rules.from_champion else None
 
     def _finish_if_possible(self, tick: Tick) -> None:
+        """Finish an earlier tick. Its failure is reported, and does not stop the new tick."""
         try:
             self._train_and_judge(tick)
         except Exception as error:
@@ -172,11 +201,16 @@ class _Retraining:
             _log.warning("Tick %d could not be finished: %s", tick.number, in_brief(error))
 
     def _train_and_judge(self, tick: Tick) -> Event:
+        """Make one attempt at `tick`, and record its outcome in the job's history."""
         job = self._job
-        attempt = {"attempts": tick.attempts + 1, "failed": False}
+        attempt = {
+            "attempts": tick.attempts + 1,
+            "failed": False,
+            "flow_run_id": self._host.flow_run_id,
+        }
+        tick = tick.model_copy(update=attempt)
         with job.editing() as ledger:
-            update = attempt | {"flow_run_id": self._host.flow_run_id}
-            ledger.pending = tick = tick.model_copy(update=update)
+            ledger.pending = tick
         run = str(inside(job.candidate(tick.number), job.root))
         _log.info("Tick %d: training in %s", tick.number, run, extra={"news": True})
         try:
@@ -184,8 +218,10 @@ class _Retraining:
             event = self._judge(tick, run)
         except Exception as error:
             with job.editing() as ledger:
-                hopeless = isinstance(error, InputError | NonFiniteError)
-                ledger.pending = None if hopeless else tick.model_copy(update={"failed": True})
+                if isinstance(error, InputError | NonFiniteError):  # It would only fail again.
+                    ledger.pending = None
+                else:
+                    ledger.pending = tick.model_copy(update={"failed": True})
                 ledger.history.append(self._failure(tick, ledger.champion, in_brief(error)))
             raise
         self._host.announce(event.event, job.describe(event))
@@ -194,7 +230,8 @@ class _Retraining:
         return event
 
     def _train(self, tick: Tick) -> None:
-        config, run_dir = load_config(tick.config), self._job.candidate(tick.number)
+        config = load_config(tick.config)
+        run_dir = self._job.candidate(tick.number)
         start = self._job.champion(tick.start) if tick.start else None
         try:
             with open_run(config, run_dir, start, own_data=True, cluster=self._cluster) as run:
@@ -209,14 +246,17 @@ class _Retraining:
             ) from None
 
     def _judge(self, tick: Tick, run: str) -> Event:
-        job, history = self._job, History.of(self._job.candidate(tick.number))
+        """Promote or reject the trained candidate. `run` is its folder, relative to the job's."""
+        job = self._job
+        history = History.of(job.candidate(tick.number))
         while True:
             champion = job.read().champion
             comparison = self._compare(history, job.champion(champion) if champion else None)
             if comparison.promotes:
                 job.copy_out(tick.number)
             with job.editing() as ledger:
-                if ledger.champion == champion:  # Unless it was rolled back meanwhile.
+                # After a rollback in the meantime, the loop compares with the restored champion.
+                if ledger.champion == champion:
                     event = Event(
                         event="promoted" if comparison.promotes else "rejected",
                         tick=tick.number,
@@ -231,23 +271,29 @@ class _Retraining:
                     return event
 
     def _compare(self, candidate: History, champion: Place | None) -> Comparison:
-        """The candidate's side is the evaluation that ended its run."""
+        """Compare the candidate with the champion, or else with its baseline if it has one.
+
+        The candidate's scores are those of the evaluation that ended its run.
+        """
         assert candidate.final_evaluation
         settings = candidate.config.evaluation
         confidence = self._rules.confidence
-        ours = candidate.storage.fetch(candidate.final_evaluation.results)
+        results = candidate.storage.fetch(candidate.final_evaluation.results)
         if champion:
             root = candidate.storage.root
-            count = len(read_scores(ours))
+            count = len(read_scores(results))
             with open_evaluation(root, count, rival=champion, cluster=self._cluster) as evaluation:
-                storage, results = file_at(self._host.evaluate(evaluation)["results"])
-                return compare_by(settings, ours, storage.fetch(results), confidence)
-        of_baseline = candidate.verdict.results.get("baseline")
-        if not of_baseline:
-            return compare_by(settings, ours, None, confidence)
+                summary = self._host.evaluate(evaluation)
+                storage, champion_results = file_at(summary["results"])
+                return compare_by(settings, results, storage.fetch(champion_results), confidence)
+
+        baseline_file = candidate.verdict.results.get("baseline")
+        if not baseline_file:
+            return compare_by(settings, results, None, confidence)
         # At least as sure as the candidate's own verdict, so that the two cannot disagree.
         confidence = max(confidence, _CONFIDENCE_OF_A_VERDICT)
-        comparison = compare_by(settings, ours, candidate.storage.fetch(of_baseline), confidence)
+        baseline_results = candidate.storage.fetch(baseline_file)
+        comparison = compare_by(settings, results, baseline_results, confidence)
         changes: dict[str, object] = {"against": "baseline"}
         if candidate.verdict.compared_with["baseline"]["result"] != "better":
             changes["lower_bound"] = min(comparison.lower_bound or 0, 0)
@@ -255,7 +301,7 @@ class _Retraining:
 
 
 def _pending_config(settings: Mapping[str, Any]) -> Config:
-    """The config of a tick that has begun. One that is refused now is so when it is trained."""
+    """Load the config of a tick that has begun. If it is invalid now, training will say so."""
     try:
         return load_config(settings)
     except InputError:
@@ -264,7 +310,8 @@ def _pending_config(settings: Mapping[str, Any]) -> Config:
 
 def _warn_of_numbered_problems(run: Run) -> None:
     assert run.training_problems is not None
-    if not any(map(is_id, ProblemTable(run.path(run.training_problems))[0].row)):
+    first_problem = ProblemTable(run.path(run.training_problems))[0]
+    if not any(is_id(column) for column in first_problem.row):
         _log.warning(
             "The problems have no `id`, so they are held out by position. If rows are removed or "
             "reordered, the champion has trained on some that are now held out. Add an `id` column."

@@ -1,4 +1,8 @@
-"""A sweep's members, every combination of a grid's values with every seed, and its folder."""
+"""Planning a sweep, which trains every combination of a grid's values with every seed.
+
+Each combination with one seed is a `Point`. A `Member` is a point with the run directory that it
+trains in: an existing run in the sweep's folder if one matches, so that a sweep can be continued.
+"""
 
 import contextlib
 import itertools
@@ -36,12 +40,14 @@ from rllib_lite.storage.places import Place
 
 Grid = Mapping[str, Sequence[Any]]
 _MOST_MEMBERS = 10_000
-_SHOWN = re.compile(r"/([^/<]*seed-\d+-[0-9a-f]{8})</td>")
+_MEMBER_IN_REPORT = re.compile(r"/([^/<]*seed-\d+-[0-9a-f]{8})</td>")
 """A member's folder in a report's table of runs."""
 
 
 @dataclass(frozen=True)
 class Member:
+    """One run of a sweep, which may or may not have begun."""
+
     label: str
     config: Config
     run_dir: Place
@@ -49,28 +55,35 @@ class Member:
     """Whether only opening its run can tell if the files that it names have changed."""
 
     def result(self) -> dict[str, Any]:
-        facts = {"label": self.label, "seed": self.config.seed, "run_dir": str(self.run_dir)}
+        """The summary of the member's run, with its label and seed. It may be "waiting"."""
+        identity = {"label": self.label, "seed": self.config.seed, "run_dir": str(self.run_dir)}
         try:
             summary = History.of(self.run_dir).summary()
         except InputError:
-            return facts | {"status": "waiting", "reason": None, "eval_return": None}
-        return {**summary, **facts}
+            return identity | {"status": "waiting", "reason": None, "eval_return": None}
+        return {**summary, **identity}
 
     @property
     def is_done(self) -> bool:
+        """Whether the member's run is known to have nothing left to do."""
         if self.must_be_opened:
             return False
         result = self.result()
-        long_enough = result.get("iteration", 0) >= self.config.iterations or result["reason"]
-        return result["status"] == "stopped" or bool(result["status"] == "finished" and long_enough)
+        if result["status"] == "stopped":
+            return True
+        if result["status"] != "finished":
+            return False
+        ended_early = bool(result["reason"])
+        return result["iteration"] >= self.config.iterations or ended_early
 
 
 def parse_grid(lines: Sequence[str]) -> dict[str, list[Any]]:
-    """From lines such as `algorithm.epochs=[4, 10]`."""
+    """Read a grid from lines such as `algorithm.epochs=[4, 10]`."""
     grid: dict[str, list[Any]] = {}
     for line in lines:
-        key, _, text = (part.strip() for part in line.partition("="))
-        values = parse_yaml(text, f"the values of {key}")
+        key, _, text = line.partition("=")
+        key = key.strip()
+        values = parse_yaml(text.strip(), f"the values of {key}")
         if not isinstance(values, list) or key in grid:
             raise InputError(
                 f"{line!r} is not a line of a grid; give each key once, with a list, such as "
@@ -84,15 +97,14 @@ class Point(NamedTuple):
     """One combination of a grid's values with one seed."""
 
     label: str
-    words: str
+    folder_prefix: str
     """The values, as the start of a folder's name."""
     config: Config
     data: dict[str, str]
     """The digests of its data sets."""
 
 
-def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Point]:
-    """The grid's distinct points, by a digest of their settings and data. Refuses a bad grid."""
+def _check_grid(grid: Grid, seeds: Sequence[int]) -> None:
     for key, values in {**grid, "seeds": seeds}.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise InputError(f"{key} is {values!r}; give a list of one value or more")
@@ -100,10 +112,16 @@ def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Poi
             raise InputError("seed is in the grid; give the seeds on their own")
         if key.partition(".")[0] == "cluster":
             raise InputError(f"{key} is in the grid, but all members share one cluster")
-    if (count := math.prod(map(len, (*grid.values(), seeds)))) > _MOST_MEMBERS:
+    count = len(seeds) * math.prod(len(values) for values in grid.values())
+    if count > _MOST_MEMBERS:
         raise InputError(f"the sweep has {count:,} members; give at most {_MOST_MEMBERS:,}")
+
+
+def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Point]:
+    """The grid's distinct points, by a digest of their settings and data. Refuses a bad grid."""
+    _check_grid(grid, seeds)
     points: dict[str, Point] = {}
-    digests: dict[object, dict[str, str]] = {}
+    digests_by_sources: dict[object, dict[str, str]] = {}
     checked_envs: set[str] = set()
     # Seed by seed, so that a sweep which is cut short has tried every combination.
     for seed, *values in itertools.product(seeds, *grid.values()):
@@ -111,86 +129,122 @@ def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Poi
             f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
             for key, value in zip(grid, values, strict=True)
         ]
-        point = load_config(config, *overrides, f"seed={seed}")
-        if point.env.id not in checked_envs:
-            checked_envs.add(EnvFactory.find(point.env).config.id)
-        data = (point.env.problems, point.evaluation.problems, point.offline)
-        if data not in digests:
-            digests[data] = data_digests(point)
-        identity = request_digest(point, digests[data], point.iterations)
-        words = re.sub(r"[^\w.]+", "-", " ".join(map(str, values))).strip("-.")[:40]
-        points.setdefault(
-            identity, Point(" ".join(overrides) or point.name, words, point, digests[data])
+        point_config = load_config(config, *overrides, f"seed={seed}")
+        if point_config.env.id not in checked_envs:
+            factory = EnvFactory.find(point_config.env)  # Raises for an unknown environment.
+            checked_envs.add(factory.config.id)
+
+        sources = (
+            point_config.env.problems,
+            point_config.evaluation.problems,
+            point_config.offline,
         )
+        if sources not in digests_by_sources:
+            digests_by_sources[sources] = data_digests(point_config)
+        digests = digests_by_sources[sources]
+
+        identity = request_digest(point_config, digests, point_config.iterations)
+        label = " ".join(overrides) or point_config.name
+        points.setdefault(identity, Point(label, _folder_prefix(values), point_config, digests))
     return points
 
 
+def _folder_prefix(values: Sequence[object]) -> str:
+    """A point's values as a short text that is safe in a folder's name."""
+    text = " ".join(str(value) for value in values)
+    return re.sub(r"[^\w.]+", "-", text).strip("-.")[:40]
+
+
 def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) -> list[Member]:
-    """A member keeps its run while its settings, data and code stay, so a grid may grow."""
+    """The members of the sweep in `folder`, each with the run that it continues or a new one.
+
+    A member keeps its run while its settings, data and code stay the same, so a grid may grow.
+    """
     folder = folder.absolute()
     points = points_of(config, grid, seeds)
     begun = _BegunRuns(folder, config)
-    dependencies: dict[str, Dependencies] = {}
+    dependencies: dict[str, Dependencies] = {}  # By label, so the seeds of a setting share them.
     members = []
     for identity, point in points.items():
-        run_dirs = begun.of(point)
-        if run_dirs and point.label not in dependencies:
-            dependencies[point.label] = Dependencies.of(point.config)
-        runs = [History(storage_at(run_dir)) for run_dir in run_dirs]
-        run = run_to_continue(runs, dependencies[point.label]) if runs else None
+        run = None
+        run_dirs = begun.matching(point)
+        if run_dirs:
+            if point.label not in dependencies:
+                dependencies[point.label] = Dependencies.of(point.config)
+            runs = [History(storage_at(run_dir)) for run_dir in run_dirs]
+            run = run_to_continue(runs, dependencies[point.label])
         if run:
-            names_files = any(dependencies[point.label].files.values())
-            must_be_opened = names_files and not run.inputs.named_files
-            must_be_opened |= bool(run.inputs.judged_with)
+            must_be_opened = _must_be_opened(run, dependencies[point.label])
             members.append(Member(point.label, point.config, run.storage.root, must_be_opened))
         else:
-            prefix = f"{point.words}-seed-{point.config.seed}".lstrip("-")
-            members.append(
-                Member(point.label, point.config, unused_folder(folder, prefix, identity))
-            )
+            prefix = f"{point.folder_prefix}-seed-{point.config.seed}".lstrip("-")
+            run_dir = unused_folder(folder, prefix, identity)
+            members.append(Member(point.label, point.config, run_dir))
     return members
+
+
+def _must_be_opened(run: History, dependencies: Dependencies) -> bool:
+    """Whether `run` depends on files of the user's that finding it has not checked."""
+    has_unrecorded_files = any(dependencies.files.values()) and not run.inputs.named_files
+    has_evaluation_files = bool(run.inputs.judged_with)
+    return has_unrecorded_files or has_evaluation_files
+
+
+class _BegunRun(NamedTuple):
+    run_dir: Place
+    settings: dict[str, Any]
+    first_entry: Entry
+    """The entry of its journal that records how it began."""
 
 
 class _BegunRuns:
     """The runs in a sweep's folder, to be found by the settings and data that they began with."""
 
     def __init__(self, folder: Place, config: Config) -> None:
-        settings = config.model_dump(mode="json")
-        self._runs: list[tuple[Place, dict[str, Any], Entry]] = []
+        sweep_settings = config.model_dump(mode="json")
+        self._runs: list[_BegunRun] = []
         for run_dir in folders_matching(folder, "*seed-*"):
-            first = next(read_entries(storage_at(run_dir), "run"), {})
+            first_entry = next(read_entries(storage_at(run_dir), "run"), {})
             with contextlib.suppress(InputError, LookupError):  # It is no run of ours.
-                stored = stored_config(first["config"]).model_dump(mode="json")
-                self._runs.append((run_dir, with_placeholders_of(stored, settings), first))
-        self._indexes: dict[tuple[str, ...], dict[str, list[int]]] = {}
+                stored = stored_config(first_entry["config"]).model_dump(mode="json")
+                settings = with_placeholders_of(stored, sweep_settings)
+                self._runs.append(_BegunRun(run_dir, settings, first_entry))
+        self._indexes: dict[tuple[str, ...], dict[str, list[_BegunRun]]] = {}
 
-    def of(self, point: Point) -> list[Place]:
+    def matching(self, point: Point) -> list[Place]:
         """The folders of the runs that `point` would continue."""
         unset = tuple(point.config.unset())
         settings = point.config.model_dump(mode="json")
-        positions = self._index(unset).get(member_digest(settings, point.data, unset), [])
+        digest = member_digest(settings, point.data, unset)
         run_dirs = []
-        for run_dir, stored, first in (self._runs[position] for position in positions):
-            # What the run's user had set must be what the point has by default.
-            keys = set(unset) - set(first["unset"])
-            if all(value_at(stored, key) == value_at(settings, key) for key in keys):
-                run_dirs.append(run_dir)
+        for run in self._index(unset).get(digest, []):
+            # Where the point leaves unset what the run had set, its default must be that value.
+            keys = set(unset) - set(run.first_entry["unset"])
+            if all(value_at(run.settings, key) == value_at(settings, key) for key in keys):
+                run_dirs.append(run.run_dir)
         return run_dirs
 
-    def _index(self, unset: tuple[str, ...]) -> dict[str, list[int]]:
-        """The positions of the runs, by a digest of all their settings but the `unset`."""
+    def _index(self, unset: tuple[str, ...]) -> dict[str, list[_BegunRun]]:
+        """The runs, by a digest of their data and of all their settings but the `unset`."""
         if unset not in self._indexes:
-            index = self._indexes[unset] = defaultdict(list)
-            for position, (_, stored, first) in enumerate(self._runs):
-                index[member_digest(stored, first["data"]["digests"], unset)].append(position)
+            index = defaultdict(list)
+            for run in self._runs:
+                digest = member_digest(run.settings, run.first_entry["data"]["digests"], unset)
+                index[digest].append(run)
+            self._indexes[unset] = index
         return self._indexes[unset]
 
 
 @redacting_errors()
 def refuse_if_all_would_be(members: Sequence[Member]) -> None:
-    """A fault that no value of the grid cures is told once, and not for each member."""
+    """Raise the first member's InputError if every combination of the grid would be refused.
+
+    A fault that no value of the grid cures is so reported once, and not for each member.
+    """
     refusals = []
-    for member in (own for own in members if own.config.seed == members[0].config.seed):
+    for member in members:
+        if member.config.seed != members[0].config.seed:  # One seed stands for all.
+            continue
         try:
             try_out(member.config)
         except InputError as error:
@@ -201,14 +255,15 @@ def refuse_if_all_would_be(members: Sequence[Member]) -> None:
 
 
 def default_sweep_dir(config: Config) -> Place:
+    """The folder of a sweep for which the user names none."""
     return runs_folder() / f"{config.name}-sweep"
 
 
 def report_path(folder: Place, members: Sequence[Member], *, is_shared: bool) -> Place:
     """The first of report.html, report-2.html and so on that this sweep may write.
 
-    It may replace a report of ours. In a folder that several sweeps share, that report must show
-    none but these members.
+    The sweep may replace a report of ours. If the folder `is_shared` between several sweeps, that
+    report must show none but these members.
     """
     names = {member.run_dir.name for member in members}
     for number in itertools.count(1):
@@ -216,13 +271,14 @@ def report_path(folder: Place, members: Sequence[Member], *, is_shared: bool) ->
         if not path.exists():
             break
         if is_our_output(path):
-            shown = _SHOWN.findall(path.read_bytes().decode(errors="replace"))
+            shown = _MEMBER_IN_REPORT.findall(path.read_bytes().decode(errors="replace"))
             if not is_shared or names.issuperset(shown):
                 break
     return path
 
 
 def sweep_storage(folder: Place) -> Storage:
+    """Open a sweep's folder. Refuses one that holds a single run or a retraining job."""
     if (folder / JOURNAL).exists() or (folder / HISTORY).exists():
         raise InputError(f"{folder} holds a run or a job; give the sweep a folder of its own")
     storage = storage_at(folder)

@@ -1,4 +1,8 @@
-"""Reading and searching the episodes of a language run. Safe while it trains."""
+"""Reading and searching the episodes of a language run, which is safe while the run trains.
+
+Training episodes come from the stored rollouts, and evaluation episodes from the results files.
+`reports/transcripts.py` formats them.
+"""
 
 import itertools
 import json
@@ -20,12 +24,15 @@ from rllib_lite.storage.state_files import read_policy_spec
 from rllib_lite.workers.agents import agent_for
 
 _RESULTS = re.compile(rf"{EVALUATIONS}/(?:(?:evaluate-)?(\d{{6,}})|start)-.*\.parquet")
+"""Matches a results file, and captures its iteration. Those of the first weights have none."""
 _BATCH_COLUMNS = ("episode_id", "group_id", "problem_id", "episode_return", "transcript", "error")
 
 
 class Transcript(TypedDict):
+    """One episode of a language model: its conversation and how it was scored."""
+
     source: str
-    """training or evaluation."""
+    """Either "training" or "evaluation"."""
     iteration: int
     problem_id: str | None
     group_id: int | None
@@ -49,6 +56,7 @@ class Search:
     text: str | None = None
 
     def accepts(self, episode: Transcript) -> bool:
+        """Whether `episode` meets every condition. One without a reward fails any bound on it."""
         reward = np.nan if episode["reward"] is None else episode["reward"]
         if self.problem is not None and episode["problem_id"] != self.problem:
             return False
@@ -60,7 +68,8 @@ class Search:
             return False
         if self.text is None:
             return True
-        texts = [episode["error"] or "", *(message["content"] for message in episode["messages"])]
+        texts = [episode["error"] or ""]
+        texts += [message["content"] for message in episode["messages"]]
         return any(self.text.casefold() in text.casefold() for text in texts)
 
 
@@ -69,7 +78,8 @@ def find_transcripts(
 ) -> dict[str, Any]:
     """Up to `limit` episodes, the latest iteration's first, and whether there are `more`.
 
-    A run that has collected nothing has only those of its evaluations.
+    A run that has collected nothing has only the episodes of its evaluations. With `rendered`,
+    each episode also has the exact text that the model saw.
     """
     if not history.config.base_model:
         raise InputError(
@@ -80,21 +90,26 @@ def find_transcripts(
         raise InputError(f"the run has no iteration {search.iteration}; its last is {last}")
     has_batches = any(entry["progress"]["batches"] for entry in history.iterations.values())
     if search.evaluation or search.iteration == 0 or not has_batches:
-        episodes = _of_evaluations(history, search.iteration)
+        episodes = _evaluation_episodes(history, search.iteration)
     else:
-        episodes = _of_training(history, search.iteration, rendered)
-    found = list(itertools.islice(filter(search.accepts, episodes), limit + 1))
+        episodes = _training_episodes(history, search.iteration, rendered)
+    # One more than the limit is read, to learn whether there are more.
+    matches = list(itertools.islice(filter(search.accepts, episodes), limit + 1))
     if not rendered:
-        for episode in found:
+        for episode in matches:
             episode["rendered"] = None
-    return {"episodes": found[:limit], "more": len(found) > limit}
+    return {"episodes": matches[:limit], "more": len(matches) > limit}
 
 
 def best_and_worst(history: History) -> dict[str, Transcript]:
-    """Of the latest batch, two episodes of the group whose returns lie furthest apart."""
+    """The "best" and "worst" episode of the last iteration's group with the widest reward range.
+
+    The result is empty if the run has no such transcripts.
+    """
     groups: dict[int | None, list[Transcript]] = {}
     if history.config.base_model and history.iterations:
-        for episode in _of_training(history, next(reversed(history.iterations))):
+        last_iteration = next(reversed(history.iterations))
+        for episode in _training_episodes(history, last_iteration):
             groups.setdefault(episode["group_id"], []).append(episode)
     if not groups:
         return {}
@@ -112,13 +127,13 @@ def before_and_after(history: History, count: int) -> list[tuple[Transcript, Tra
     final = history.final_evaluation
     if not (history.config.base_model and start and final):
         return []
-    before = list(_in_results(history, start, 0))
-    after = list(_in_results(history, final.results, next(reversed(history.iterations))))
+    last_iteration = next(reversed(history.iterations))
+    before = list(_episodes_in_results(history, start, 0))
+    after = list(_episodes_in_results(history, final.results, last_iteration))
     if len(before) != len(after) or not after:
         return []
-    pairs = sorted(
-        zip(before, after, strict=True), key=lambda pair: _reward(pair[0]) - _reward(pair[1])
-    )
+    pairs = list(zip(before, after, strict=True))
+    pairs.sort(key=lambda pair: _reward(pair[0]) - _reward(pair[1]))
     ranks = np.linspace(0, len(pairs) - 1, min(count, len(pairs))).round()
     return [pairs[int(rank)] for rank in ranks]
 
@@ -127,9 +142,10 @@ def _reward(episode: Transcript) -> float:
     return episode["reward"] or 0.0
 
 
-def _of_training(
+def _training_episodes(
     history: History, only_iteration: int | None, rendered: bool = False
 ) -> Iterator[Transcript]:
+    """The stored training episodes, the latest iteration's first."""
     decode = None
     if rendered:
         spec = read_policy_spec(history.storage.fetch(history.checkpoint().weights))
@@ -137,12 +153,13 @@ def _of_training(
     for iteration, entry in reversed(history.iterations.items()):
         if only_iteration in (None, iteration):
             for batch in entry["progress"]["batches"]:
-                yield from _in_batch(history, File(**batch), iteration, decode)
+                yield from _episodes_in_batch(history, File(**batch), iteration, decode)
 
 
-def _in_batch(
+def _episodes_in_batch(
     history: History, batch: File, iteration: int, decode: Callable[[list[int]], str] | None
 ) -> Iterator[Transcript]:
+    """The episodes in a rollout file. `decode` turns tokens into their `rendered` text."""
     try:
         path = history.storage.fetch(batch)
     except DamagedFileError:  # Or removed, under storage.keep_rollouts.
@@ -150,7 +167,9 @@ def _in_batch(
     with pa.memory_map(str(path)) as file:
         table = pa.ipc.open_file(file).read_all()
         wanted = (*_BATCH_COLUMNS, "action") if decode else _BATCH_COLUMNS
-        rows = table.select([name for name in wanted if name in table.column_names]).to_pylist()
+        columns = [name for name in wanted if name in table.column_names]
+        rows = table.select(columns).to_pylist()
+    # An episode has a row for each of its token sequences, and the last row has its outcome.
     for _, group in itertools.groupby(rows, lambda row: row["episode_id"]):
         sequences = list(group)
         last = sequences[-1]
@@ -166,7 +185,8 @@ def _in_batch(
         )
 
 
-def _of_evaluations(history: History, only_iteration: int | None) -> Iterator[Transcript]:
+def _evaluation_episodes(history: History, only_iteration: int | None) -> Iterator[Transcript]:
+    """The episodes of the stored evaluations, the latest iteration's first."""
     names_by_iteration: dict[int, list[str]] = {}
     for name in sorted(history.storage.files(EVALUATIONS)):
         match = _RESULTS.fullmatch(name)
@@ -178,12 +198,15 @@ def _of_evaluations(history: History, only_iteration: int | None) -> Iterator[Tr
         seen: set[str] = set()  # Evaluations of one checkpoint often play the same episodes.
         for name in names_by_iteration[iteration]:
             file = file_in(history.storage, name)
-            episodes = list(_in_results(history, file, iteration))
-            yield from (episode for episode in episodes if json.dumps(episode) not in seen)
-            seen.update(map(json.dumps, episodes))
+            episodes = list(_episodes_in_results(history, file, iteration))
+            for episode in episodes:
+                if json.dumps(episode) not in seen:
+                    yield episode
+            seen.update(json.dumps(episode) for episode in episodes)
 
 
-def _in_results(history: History, results: File, iteration: int) -> Iterator[Transcript]:
+def _episodes_in_results(history: History, results: File, iteration: int) -> Iterator[Transcript]:
+    """The episodes in an evaluation's results file. A damaged file has none."""
     try:
         rows = pq.ParquetFile(history.storage.fetch(results)).read().to_pylist()
     except (DamagedFileError, pa.ArrowException):

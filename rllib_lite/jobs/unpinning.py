@@ -13,6 +13,8 @@ from rllib_lite.storage.retention.pruning import remove_run_files
 
 
 class Unpinned(TypedDict):
+    """The result of `unpin`, which is also the command's JSON output."""
+
     iteration: int
     deleted: bool
     """False if it is one of the latest `storage.keep_checkpoints`, which stay for now."""
@@ -26,13 +28,14 @@ def unpin(run_dir: Location, choice: Choice) -> Unpinned:
     if history.settings.get("champion"):
         raise InputError(f"{storage.root} is a champion, which never changes")
     with storage.hold(), contextlib.closing(Journal(storage)) as journal:
-        history = History(storage)
+        history = History(storage)  # Read again, now that no other process can change the run.
         iteration = history.checkpoint(choice).iteration
         pinned = [pin["iteration"] for pin in history.pins()]
         if iteration not in pinned:
+            listed = ", ".join(str(number) for number in pinned) or "none"
             raise InputError(
-                f"the checkpoint of iteration {iteration} is not pinned. Pinned in {storage.root}: "
-                + (", ".join(map(str, pinned)) or "none")
+                f"the checkpoint of iteration {iteration} is not pinned. "
+                f"Pinned in {storage.root}: {listed}"
             )
         journal.append("unpin", iteration=iteration)
         last = history.checkpoint().iteration

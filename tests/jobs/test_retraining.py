@@ -1,3 +1,5 @@
+"""Retraining jobs, below the flow: comparing, promoting, resuming a tick and rolling back."""
+
 import json
 import shutil
 import threading
@@ -29,8 +31,10 @@ def test_the_bound_is_students_for_paired_differences():
 
 
 def test_a_job_from_its_first_champion_to_a_rollback(tmp_path):
-    job_dir, flipped = tmp_path / "life", tmp_path / "flipped"
-    champion, config = job_dir / "champion", dial(tmp_path, "algorithm.learning_rate=1e-3")
+    job_dir = tmp_path / "life"
+    flipped = tmp_path / "flipped"
+    champion = job_dir / "champion"
+    config = dial(tmp_path, "algorithm.learning_rate=1e-3")
     flipped.touch()
     assert retrain(config, job_dir)["event"] == "promoted"
     assert load_policy(champion).act(0) == 0
@@ -57,13 +61,16 @@ def test_a_job_from_its_first_champion_to_a_rollback(tmp_path):
     with pytest.raises(InputError, match=r"no earlier champion. The ticks that promoted: 1, 2"):
         Job.of(moved).roll_back(None)
     Job.of(moved / "champion").roll_back(2)
-    assert "rolled back" in (shown := cli("show", moved).stdout)
+    shown = cli("show", moved).stdout
+    assert "rolled back" in shown
     assert "champion    tick 2" in shown
 
 
 def test_the_next_tick_finishes_a_dead_one_on_its_own_data_first(tmp_path, monkeypatch):
-    (problems := tmp_path / "problems.csv").write_text("id,x\n1,1\n2,2\n")
-    (held_out := tmp_path / "held-out.csv").write_text("id,x\n8,1\n9,2\n")
+    problems = tmp_path / "problems.csv"
+    problems.write_text("id,x\n1,1\n2,2\n")
+    held_out = tmp_path / "held-out.csv"
+    held_out.write_text("id,x\n8,1\n9,2\n")
     config = dial(tmp_path, f"env.problems={problems}", f"evaluation.problems={held_out}")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Run, "commit", lambda *_: exit())
@@ -79,7 +86,8 @@ def test_the_next_tick_finishes_a_dead_one_on_its_own_data_first(tmp_path, monke
 
 
 def test_holding_out_by_position_is_warned_of(tmp_path, caplog):
-    (problems := tmp_path / "problems.csv").write_text("x,y\n" + "1,2\n" * 12)
+    problems = tmp_path / "problems.csv"
+    problems.write_text("x,y\n" + "1,2\n" * 12)
     config = dial(tmp_path, f"env.problems={problems}", "evaluation.holdout=0.5", "iterations=1")
     for _ in range(2):
         retrain(config, tmp_path / "{job}")
@@ -98,13 +106,19 @@ def test_a_tick_is_refused_while_another_runs_or_with_nothing_held_out(tmp_path)
 
 
 def test_a_reader_never_sees_the_champion_switch(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "rllib_lite.jobs.comparison.compare", lambda ours, _, *rest: compare(ours, None, *rest)
-    )
+    def always_promote(candidate, _champion, *rest):
+        return compare(candidate, None, *rest)
+
+    monkeypatch.setattr("rllib_lite.jobs.comparison.compare", always_promote)
     for iterations in (1, 2):
         retrain(dial(tmp_path, f"iterations={iterations}"), tmp_path / "job")
     job = Job.of(tmp_path / "job")
-    switching = threading.Thread(target=lambda: [job.roll_back(1 + n % 2) for n in range(60)])
+
+    def switch_back_and_forth():
+        for turn in range(60):
+            job.roll_back(1 + turn % 2)
+
+    switching = threading.Thread(target=switch_back_and_forth)
     switching.start()
     while switching.is_alive():
         load_policy(job.root / "champion")
