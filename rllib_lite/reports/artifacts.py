@@ -1,4 +1,8 @@
-"""What a flow run's page shows. As a program, prints that for a run directory as JSON."""
+"""The contents of the artifacts on a flow run's page in the Prefect UI: Markdown and tables.
+
+`tasks/page.py` publishes them. Run as a program with a run directory as its argument, this module
+prints that run's artifacts as JSON.
+"""
 
 import base64
 import json
@@ -14,7 +18,9 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.places import Place
 from rllib_lite.storage.records import EvaluationSummary
 
-_MOST_ROWS, _BAR_CELLS = 200, 20
+_MOST_ROWS = 200
+"""The table of groups shows this many of the latest iterations."""
+_BAR_CELLS = 20
 _DESCRIPTIONS = {
     "summary": "How it stands, and where the files are.",
     "learning-curve": "Return against environment steps.",
@@ -25,7 +31,10 @@ _DESCRIPTIONS = {
 
 
 def describe(key: str, data: Any) -> str:
-    """For an artifact's card, which shows nothing of its data: not even a progress bar."""
+    """The description of the artifact `key`, for its card.
+
+    A card shows nothing of the artifact's data, so for "progress" the description draws the bar.
+    """
     if key != "progress":
         return _DESCRIPTIONS[key]
     done = int(data / 100 * _BAR_CELLS)
@@ -35,70 +44,89 @@ def describe(key: str, data: Any) -> str:
 def of_run(
     history: History, reword: Callable[[str], str] = str, *, brief: bool = False
 ) -> dict[str, Any]:
-    """By key: Markdown, or the rows of a table. `brief` leaves out what takes time."""
-    found: dict[str, Any] = {"summary": _summary(history, reword)}
+    """The artifacts of a training run by key. Each is Markdown, or the rows of a table.
+
+    Args:
+        history: The run.
+        reword: Applied to the reason why the run ended, before it is shown.
+        brief: Return only the summary, since the other artifacts take time.
+    """
+    artifacts: dict[str, Any] = {"summary": _summary(history, reword)}
     if brief or not history.metrics():
-        return found
-    drawn = history.storage.root / layout.CURVE
-    is_final = history.status.get("evaluation") and drawn.exists()
-    picture = base64.b64encode(drawn.read_bytes() if is_final else draw_curve(history)).decode()
-    # An image artifact would print its data URL as well.
-    found["learning-curve"] = f"![Return against steps](data:image/png;base64,{picture})"
+        return artifacts
+    artifacts["learning-curve"] = _learning_curve(history)
     if history.config.filter:
-        found["groups"] = [_groups(line) for line in history.metrics()[-_MOST_ROWS:]]
-    episodes = [
-        f"**{markdown.plain(transcripts.title(episode, rank))}**\n\n"
-        + markdown.block("\n".join(transcripts.conversation(episode["messages"])))
-        for rank, episode in best_and_worst(history).items()
-    ]
+        artifacts["groups"] = [_groups_row(line) for line in history.metrics()[-_MOST_ROWS:]]
+    episodes = []
+    for rank, episode in best_and_worst(history).items():
+        title = markdown.plain(transcripts.title(episode, rank))
+        conversation = markdown.block("\n".join(transcripts.conversation(episode["messages"])))
+        episodes.append(f"**{title}**\n\n{conversation}")
     if episodes:
-        found["transcripts"] = "\n\n".join(episodes)
-    return found
+        artifacts["transcripts"] = "\n\n".join(episodes)
+    return artifacts
 
 
 def evaluation_summary(evaluation: EvaluationSummary) -> str:
-    return _facts("Evaluation", wording.evaluation_lines(evaluation))
+    """The result of an evaluation as a Markdown table."""
+    return _named_values("Evaluation", wording.evaluation_lines(evaluation))
 
 
 def tick_summary(tick: Mapping[str, Any]) -> str:
-    where = {"candidate's run": tick["run"], "champion now": tick["champion_path"]}
-    return _facts("Retraining", wording.tick_lines(tick) | where)
+    """The outcome of a retraining tick, from `Job.describe`, as a Markdown table."""
+    paths = {"candidate's run": tick["run"], "champion now": tick["champion_path"]}
+    return _named_values("Retraining", wording.tick_lines(tick) | paths)
 
 
 def sweep_summary(sweep: Mapping[str, Any]) -> str:
-    rows = [
-        (
-            member["label"],
-            member["seed"],
-            member["status"],
-            member["reason"] or wording.score(member["eval_return"], None, None),
-        )
-        for member in sweep["members"]
-    ]
-    where = _facts("Sweep", {"files": sweep["sweep_dir"], "report": sweep["report"]})
-    verdicts = [markdown.plain(wording.winner(one)) for one in sweep["winners"]]
+    """The result of a sweep in Markdown: its winners, its files and a row for each member."""
+    rows = []
+    for member in sweep["members"]:
+        result = member["reason"] or wording.score(member["eval_return"], None, None)
+        rows.append((member["label"], member["seed"], member["status"], result))
+    paths = _named_values("Sweep", {"files": sweep["sweep_dir"], "report": sweep["report"]})
+    verdicts = [markdown.plain(wording.winner(best)) for best in sweep["winners"]]
     members = markdown.table(("settings", "seed", "status", "result"), rows)
-    return "\n\n".join([*verdicts, where, members])
+    return "\n\n".join([*verdicts, paths, members])
 
 
 def summary_under_way(name: str, root: Place) -> str:
-    lines = {"status": "running", "progress": "see the Logs tab", "run directory": str(root)}
-    return _facts(name, dict(lines))
+    """The summary to show while the run `name` is still training in `root`."""
+    lines: wording.Lines = {
+        "status": "running",
+        "progress": "see the Logs tab",
+        "run directory": str(root),
+    }
+    return _named_values(name, lines)
 
 
 def _summary(history: History, reword: Callable[[str], str]) -> str:
     summary = history.summary()
-    summary["reason"] = summary["reason"] and reword(summary["reason"])
-    inside = f"{layout.CONFIG}, {layout.METRICS}, {layout.ROLLOUTS}/, {layout.CHECKPOINTS}/"
-    where = {"run directory": str(history.storage.root), "inside it": inside}
-    return _facts(history.config.name, wording.run_lines(summary) | where)
+    if summary["reason"]:
+        summary["reason"] = reword(summary["reason"])
+    contents = f"{layout.CONFIG}, {layout.METRICS}, {layout.ROLLOUTS}/, {layout.CHECKPOINTS}/"
+    paths = {"run directory": str(history.storage.root), "inside it": contents}
+    return _named_values(history.config.name, wording.run_lines(summary) | paths)
 
 
-def _facts(title: str, lines: wording.Lines) -> str:
-    return markdown.table((title, ""), ((name, value) for name, value in lines.items() if value))
+def _learning_curve(history: History) -> str:
+    """The curve as an image in Markdown. An image artifact would print its data URL as well."""
+    stored_curve = history.storage.root / layout.CURVE
+    if history.status.get("evaluation") and stored_curve.exists():  # The final curve is drawn.
+        png = stored_curve.read_bytes()
+    else:
+        png = draw_curve(history)
+    return f"![Return against steps](data:image/png;base64,{base64.b64encode(png).decode()})"
 
 
-def _groups(line: Mapping[str, Any]) -> dict[str, Any]:
+def _named_values(title: str, lines: wording.Lines) -> str:
+    """A table of two columns, without the lines that have no value."""
+    rows = [(name, value) for name, value in lines.items() if value]
+    return markdown.table((title, ""), rows)
+
+
+def _groups_row(line: Mapping[str, Any]) -> dict[str, Any]:
+    """What the filter did in one iteration, from that iteration's metrics."""
     return {
         "iteration": line["iteration"],
         "collected": line["groups"],

@@ -1,4 +1,7 @@
-"""The pictures of a comparison, as SVG."""
+"""The charts of the HTML report, as SVG. They compare settings, each averaged over its seeds.
+
+matplotlib is slow to import, so each function imports what it needs.
+"""
 
 import io
 import math
@@ -8,93 +11,115 @@ from typing import Any
 
 import numpy as np
 
-from rllib_lite.reports.comparing import Setting
+from rllib_lite.reports.comparing import Curve, Setting
 from rllib_lite.reports.verdicts import NAMES, REFERENCE_LINES
 
+_COLORS = 10
+"""matplotlib's default cycle has this many. Further settings repeat them with other dashes."""
 _DASHES = ("-", "--", ":", "-.")
-
-
-def _grid(count: int, columns: int, height: float) -> tuple[Any, list[Any]]:
-    from matplotlib.figure import Figure  # Slow to import.
-
-    rows = math.ceil(count / columns)
-    figure = Figure((10, rows * height), layout="constrained")
-    every = [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
-    for axes in every:
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure, every
-
-
-def _svg(figure: Any) -> bytes:
-    # A user's text may hold dollar signs, and letters that the font lacks.
-    from matplotlib.text import Text
-
-    for text in figure.findobj(Text):
-        text.set_parse_math(False)
-    with warnings.catch_warnings(action="ignore"):
-        figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
-    return picture.getvalue()
+_LEGEND_LINE_INCHES = 0.22
 
 
 def curves(settings: Sequence[Setting], titles: Mapping[str, str]) -> bytes:
-    """A panel for each metric that `titles` names and some run has."""
+    """Draw a panel for each metric in `titles` that some run has, with a curve for each setting."""
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter
 
-    found = {metric: [setting.curve(metric) for setting in settings] for metric in titles}
-    found = {metric: own for metric, own in found.items() if any(own)}
-    columns = max(min(len(found), 2), 1)
-    figure, panels = _grid(max(len(found), 1), columns, 3.6)
-    styles: list[Any] = [
-        {"color": f"C{at % 10}", "linestyle": _DASHES[at // 10 % 4]} for at in range(len(settings))
-    ]
-    for axes, (metric, own) in zip(panels, found.items(), strict=False):
-        for curve, style in zip(own, styles, strict=True):
+    curves_by_metric = {}
+    for metric in titles:
+        metric_curves = [setting.curve(metric) for setting in settings]
+        if any(metric_curves):
+            curves_by_metric[metric] = metric_curves
+    figure, panels = _panel_grid(max(len(curves_by_metric), 1), row_inches=3.6)
+    styles = [_line_style(index) for index in range(len(settings))]
+    for axes, metric in zip(panels, curves_by_metric, strict=False):
+        for curve, style in zip(curves_by_metric[metric], styles, strict=True):
             if curve:
-                axes.plot(curve.x, curve.mean, marker="o" if len(curve.x) == 1 else "", **style)
-                axes.fill_between(
-                    curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0
-                )
+                _draw_mean_and_range(axes, curve, style)
         if metric == "eval_return":
-            _draw_references(axes, settings)
+            _draw_mean_reference_returns(axes, settings)
         axes.set(title=titles[metric], xlabel="steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    figure.set_figheight(figure.get_figheight() + 0.22 * len(settings))
-    lines, labels = [Line2D([], [], **style) for style in styles], [s.label for s in settings]
-    figure.legend(lines, labels, loc="outside lower left", frameon=False)
+
+    figure.set_figheight(figure.get_figheight() + _LEGEND_LINE_INCHES * len(settings))
+    handles = [Line2D([], [], **style) for style in styles]
+    labels = [setting.label for setting in settings]
+    figure.legend(handles, labels, loc="outside lower left", frameon=False)
     return _svg(figure)
-
-
-def _draw_references(axes: Any, settings: Sequence[Setting]) -> None:
-    """A line for each reference, at its mean return over the runs that were compared with it."""
-    verdicts = [run.verdict for setting in settings for run in setting.runs]
-    compared = [verdict.compared_with for verdict in verdicts if verdict.figure == "return"]
-    for name, label in NAMES.items():
-        scores = [own[name]["score"] for own in compared if name in own]
-        if scores:
-            axes.axhline(np.mean(scores), label=label, linewidth=1, **REFERENCE_LINES[name])
-    if any(compared):
-        axes.legend(edgecolor="none", framealpha=0.9)
 
 
 def filter_decisions(settings: Sequence[Setting]) -> bytes:
-    """For each setting, what became of an iteration's groups, as the mean of its seeds."""
+    """Draw, for each setting, how many groups the filter kept and dropped in each iteration."""
     from matplotlib.ticker import MaxNLocator
 
-    figure, panels = _grid(len(settings), min(len(settings), 2), 2.8)
+    figure, panels = _panel_grid(len(settings), row_inches=2.8)
     for axes, setting in zip(panels, settings, strict=True):
-        total, kept, zero = (
-            setting.curve(name, "iteration") for name in ("groups", "groups_kept", "groups_zero")
-        )
-        if total and kept and zero:
-            rest = np.maximum(total.mean - kept.mean - zero.mean, 0)
-            labels = "kept", "dropped", "zero score, such as a tie"
-            edges = np.append(total.x - 0.5, total.x[-1] + 0.5)
-            layers = [np.append(y, y[-1]) for y in (kept.mean, rest, zero.mean)]
-            axes.stackplot(edges, layers, labels=labels, colors=["C2", "C1", "0.8"], step="post")
+        _draw_group_counts(axes, setting)
         axes.set(xlabel="iteration", ylabel="groups")
         axes.set_title(setting.label, fontsize=10)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    legend = panels[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower left", ncols=3, frameon=False)
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower left", ncols=3, frameon=False)
     return _svg(figure)
+
+
+def _line_style(index: int) -> dict[str, Any]:
+    color_cycle, color = divmod(index, _COLORS)
+    return {"color": f"C{color}", "linestyle": _DASHES[color_cycle % len(_DASHES)]}
+
+
+def _draw_mean_and_range(axes: Any, curve: Curve, style: Mapping[str, Any]) -> None:
+    marker = "o" if len(curve.x) == 1 else ""  # A line through one point is invisible.
+    axes.plot(curve.x, curve.mean, marker=marker, **style)
+    axes.fill_between(curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0)
+
+
+def _draw_mean_reference_returns(axes: Any, settings: Sequence[Setting]) -> None:
+    """A line for each reference, at its mean return over the runs that were compared with it."""
+    verdicts = [run.verdict for setting in settings for run in setting.runs]
+    comparisons = [verdict.compared_with for verdict in verdicts if verdict.figure == "return"]
+    for name, label in NAMES.items():
+        scores = [by_name[name]["score"] for by_name in comparisons if name in by_name]
+        if scores:
+            axes.axhline(np.mean(scores), label=label, linewidth=1, **REFERENCE_LINES[name])
+    if any(comparisons):
+        axes.legend(edgecolor="none", framealpha=0.9)
+
+
+def _draw_group_counts(axes: Any, setting: Setting) -> None:
+    collected = setting.curve("groups", "iteration")
+    selected = setting.curve("groups_kept", "iteration")
+    zero_score = setting.curve("groups_zero", "iteration")
+    if not (collected and selected and zero_score):
+        return
+    dropped = np.maximum(collected.mean - selected.mean - zero_score.mean, 0)
+    # Each step is centred on its iteration. The last needs a closing edge, so its value repeats.
+    edges = np.append(collected.x - 0.5, collected.x[-1] + 0.5)
+    layers = [np.append(y, y[-1]) for y in (selected.mean, dropped, zero_score.mean)]
+    labels = ("kept", "dropped", "zero score, such as a tie")
+    axes.stackplot(edges, layers, labels=labels, colors=["C2", "C1", "0.8"], step="post")
+
+
+def _panel_grid(count: int, row_inches: float) -> tuple[Any, list[Any]]:
+    """A figure with `count` panels in at most two columns, and the axes of those panels."""
+    from matplotlib.figure import Figure
+
+    columns = min(count, 2)
+    rows = math.ceil(count / columns)
+    figure = Figure((10, rows * row_inches), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _svg(figure: Any) -> bytes:
+    from matplotlib.text import Text
+
+    # A user's text may hold dollar signs, which must not be read as formulas.
+    for text in figure.findobj(Text):
+        text.set_parse_math(False)
+    picture = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # It may also hold letters that the font lacks.
+        figure.savefig(picture, format="svg", metadata={"Date": None})
+    return picture.getvalue()

@@ -1,4 +1,8 @@
-"""Runs gathered into settings, each with its seeds, and the figures that compare them."""
+"""Grouping runs into settings, and the statistics that compare settings.
+
+A `Setting` is the runs that differ only in their seed. `find_runs` reads the runs, `gather` groups
+them, and `winners` names the best setting. `html_report.py` shows the results.
+"""
 
 import json
 from collections import defaultdict
@@ -23,12 +27,21 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CANDIDATES, JOURNAL
 from rllib_lite.storage.places import Place
 
-_RESAMPLES, _MOST_EPISODES, _MOST_POINTS = 2000, 1000, 400
-_NO_DIFFERENCE = {"name", "seed", "version", "cluster", "faults", "loggers"}
+_RESAMPLES = 2000
+_MOST_EPISODES = 1000
+"""A bootstrap resample draws at most this many of a seed's episodes, to bound the cost."""
+_MOST_POINTS = 400
+"""A curve is thinned to this many points."""
+_IGNORED_KEYS = {"name", "seed", "version", "cluster", "faults", "loggers"}
+"""Runs that differ only in these config keys belong to the same setting."""
+_ENV_RULES = {"kwargs", "wrappers", "max_episode_steps"}
+"""The keys of `env` that can make scores on one environment id incomparable."""
 
 
 @dataclass(frozen=True)
 class Curve:
+    """A metric over training: its mean, minimum and maximum across seeds, at each `x`."""
+
     x: np.ndarray
     mean: np.ndarray
     low: np.ndarray
@@ -39,200 +52,277 @@ class Setting:
     """Runs that differ in nothing but their seed."""
 
     def __init__(self, values: Mapping[str, str]) -> None:
-        self.values, self.name, self.label = values, "", ""
+        self.values = values
+        """What the runs were trained with, as JSON text by dotted key."""
+        self.name = ""
+        """A short text that tells this setting from the others. `gather` sets it."""
+        self.label = ""
+        """The name, behind the setting's number if there are several settings."""
         self.runs: list[History] = []
-        """One for each seed."""
+        """One run for each seed."""
         self.repeats: list[History] = []
-        """Of a seed that is there already. They are no more evidence, and do not count."""
+        """Further runs of a seed that is in `runs`. They add no evidence, and do not count."""
 
     def add(self, run: History) -> None:
-        """Of two runs with one seed, the one that has come further counts."""
-        for at, other in enumerate(self.runs):
-            if other.config.seed == run.config.seed:
-                self.runs[at], repeat = sorted((other, run), key=_how_far, reverse=True)
-                self.repeats.append(repeat)
-                return
+        """Add a run. If its seed is there already, the run that has come further counts."""
+        for index, existing in enumerate(self.runs):
+            if existing.config.seed != run.config.seed:
+                continue
+            if _how_far(run) > _how_far(existing):
+                self.runs[index] = run
+                self.repeats.append(existing)
+            else:
+                self.repeats.append(run)
+            return
         self.runs.append(run)
 
     @property
     def judged_on(self) -> EnvConfig:
+        """The environment in which the runs are evaluated."""
         config = self.runs[0].config
         return config.evaluation.env.applied_to(config.env)
 
     @property
     def task(self) -> str:
-        """Returns are ranked only among settings with the same."""
+        """The evaluation environment's id. Only settings that share it are ranked together."""
         return self.judged_on.id
 
     @cached_property
     def returns(self) -> list[np.ndarray]:
+        """The episode returns of the final evaluation, for each run that has one."""
         return list(self.by_seed("return").values())
 
-    def by_seed(self, figure: str) -> dict[int, np.ndarray]:
-        """A figure of the final evaluation's episodes, for each run that has it."""
-        found = {}
+    def by_seed(self, metric: str) -> dict[int, np.ndarray]:
+        """The finite values of `metric` in each run's final evaluation, by the run's seed."""
+        scores_by_seed = {}
         for run in self.runs:
-            if evaluation := run.final_evaluation:
-                own = np.array([evaluation.mean_return if figure == "return" else np.nan])
-                if not run.storage.damage(evaluation.results):
-                    own = read_scores(run.storage.fetch(evaluation.results), figure)
-                if np.isfinite(own).any():
-                    found[run.config.seed] = own[np.isfinite(own)]
-        return found
+            evaluation = run.final_evaluation
+            if not evaluation:
+                continue
+            if not run.storage.damage(evaluation.results):
+                scores = read_scores(run.storage.fetch(evaluation.results), metric)
+            elif metric == "return":  # The file is lost, but the journal has the mean.
+                scores = np.array([evaluation.mean_return])
+            else:
+                continue
+            is_finite = np.isfinite(scores)
+            if is_finite.any():
+                scores_by_seed[run.config.seed] = scores[is_finite]
+        return scores_by_seed
 
     @property
     def score(self) -> float | None:
-        return float(np.mean([own.mean() for own in self.returns])) if self.returns else None
+        """The mean over seeds of the final mean return, or None if no run has one."""
+        if not self.returns:
+            return None
+        return float(np.mean([returns.mean() for returns in self.returns]))
 
-    def figure(self, name: str) -> float | None:
-        """The mean of an `info.NAME` in the final evaluations."""
-        finals = [run.final_evaluation for run in self.runs]
-        found = [own.info[name] for own in finals if own and name in own.info]
-        return float(np.mean(found)) if found else None
+    def info_mean(self, name: str) -> float | None:
+        """The mean over seeds of the metric `info.NAME` in the final evaluations."""
+        values = []
+        for run in self.runs:
+            evaluation = run.final_evaluation
+            if evaluation and name in evaluation.info:
+                values.append(evaluation.info[name])
+        return float(np.mean(values)) if values else None
 
     def curve(self, metric: str, against: str = "env_steps") -> Curve | None:
-        """The mean and the range of the seeds, as far as half of them have come."""
-        lines = []
+        """`metric` as a function of `against`, where at least half of the seeds have values."""
+        lines = []  # For each run, [2, points]: its x and its y.
         for run in self.runs:
-            if known := run.points(metric, against):
-                lines.append(np.array(known, float).T)
+            points = run.points(metric, against)
+            if points:
+                lines.append(np.array(points, float).T)
         if not lines:
             return None
-        x = np.unique(np.concatenate([own for own, _ in lines]))
-        x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int))]
-        y = np.array([np.interp(x, line[0], line[1], np.nan, np.nan) for line in lines])
-        if (enough := 2 * np.isfinite(y).sum(0) >= len(lines)).any():
-            x, y = x[enough], y[:, enough]
+
+        x = np.unique(np.concatenate([line[0] for line in lines]))
+        evenly_spaced = np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int)
+        x = x[np.unique(evenly_spaced)]
+        y = np.array([np.interp(x, line[0], line[1], left=np.nan, right=np.nan) for line in lines])
+        has_enough_seeds = 2 * np.isfinite(y).sum(0) >= len(lines)
+        if has_enough_seeds.any():
+            x = x[has_enough_seeds]
+            y = y[:, has_enough_seeds]
         return Curve(x, np.nanmean(y, 0), np.nanmin(y, 0), np.nanmax(y, 0))
 
     def seconds(self, metric: str) -> float:
-        """The sum of `metric` over a run, as the mean of the runs."""
+        """The total of the timing `metric` over a run's iterations, averaged over the runs."""
         total = sum(line.get(metric) or 0 for run in self.runs for line in run.metrics())
         return total / len(self.runs)
 
 
 def _how_far(run: History) -> tuple[bool, int]:
+    """A sort key: a run with a final evaluation is ahead, and next a run with more iterations."""
     return bool(run.final_evaluation), len(run.iterations)
 
 
 def ranked(settings: Sequence[Setting]) -> list[Setting]:
-    """Those with a score, the best first."""
-    return sorted((one for one in settings if one.returns), key=lambda one: -(one.score or 0))
+    """The settings that have a score, the highest first."""
+    scored = [setting for setting in settings if setting.returns]
+    return sorted(scored, key=lambda setting: -(setting.score or 0))
+
+
+def by_task(settings: Sequence[Setting]) -> dict[str, list[Setting]]:
+    """The settings, grouped by the environment in which they are evaluated."""
+    groups: dict[str, list[Setting]] = {}
+    for setting in settings:
+        groups.setdefault(setting.task, []).append(setting)
+    return groups
 
 
 def winners(settings: Sequence[Setting]) -> list[dict[str, Any]]:
-    """The best setting of each environment that has several."""
-    tasks = dict.fromkeys(setting.task for setting in settings)
-    found = (_winner([one for one in settings if one.task == task]) for task in tasks)
-    return [best for best in found if best]
+    """Describe the best setting of each environment that has several, in JSON values."""
+    descriptions = []
+    for task_settings in by_task(settings).values():
+        winner = _winner(task_settings)
+        if winner:
+            descriptions.append(winner)
+    return descriptions
+
+
+def _ranking_metric(settings: Sequence[Setting]) -> tuple[str, int]:
+    """The metric to rank by, and the sign that makes higher better.
+
+    It is `evaluation.best_by` if all settings agree on that, and otherwise the return.
+    """
+    choices = set()
+    for setting in settings:
+        evaluation = setting.runs[0].config.evaluation
+        choices.add((evaluation.best_by, -1 if evaluation.lower_is_better else 1))
+    return choices.pop() if len(choices) == 1 else ("return", 1)
 
 
 def _winner(settings: Sequence[Setting]) -> dict[str, Any] | None:
-    """By `evaluation.best_by` if all agree on that, and else by the return."""
-    asked = [setting.runs[0].config.evaluation for setting in settings]
-    ways = {(own.best_by, -1 if own.lower_is_better else 1) for own in asked}
-    figure, sign = ways.pop() if len(ways) == 1 else ("return", 1)
-    episodes = {one: found for one in settings if (found := one.by_seed(figure))}
-    gains = {
-        one: {seed: sign * float(own.mean()) for seed, own in found.items()}
-        for one, found in episodes.items()
-    }
-    if len(gains) < 2:
+    """Describe the best of `settings`. None if fewer than two have a score."""
+    metric, sign = _ranking_metric(settings)
+    episodes: dict[Setting, list[np.ndarray]] = {}
+    means: dict[Setting, dict[int, float]] = {}  # By seed, and signed so that higher is better.
+    for setting in settings:
+        by_seed = setting.by_seed(metric)
+        if by_seed:
+            episodes[setting] = list(by_seed.values())
+            means[setting] = {seed: sign * float(scores.mean()) for seed, scores in by_seed.items()}
+    if len(means) < 2:
         return None
-    best, *others = sorted(gains, key=lambda one: -fmean(gains[one].values()))
-    rules = {"kwargs", "wrappers", "max_episode_steps"}
+
+    best, *others = sorted(means, key=lambda setting: -fmean(means[setting].values()))
+    env_rules = {setting.judged_on.model_dump_json(include=_ENV_RULES) for setting in means}
     return {
         "env": best.task,
         "label": best.name,
-        "figure": figure,
-        "mean": sign * fmean(gains[best].values()),
-        "interval": list(bootstrap_interval(list(episodes[best].values()))),
-        "seeds": len(gains[best]),
-        "within_noise_of": [one.name for one in others if not leads(gains[best], gains[one])],
-        "judged_alike": len({one.judged_on.model_dump_json(include=rules) for one in gains}) == 1,
+        "figure": metric,
+        "mean": sign * fmean(means[best].values()),
+        "interval": list(bootstrap_interval(episodes[best])),
+        "seeds": len(means[best]),
+        "within_noise_of": [other.name for other in others if not leads(means[best], means[other])],
+        "judged_alike": len(env_rules) == 1,
     }
 
 
-def leads(ours: Mapping[int, float], theirs: Mapping[int, float]) -> bool:
-    """Whether Student's 95% interval of the differences, seed by seed, lies above zero."""
-    interval = mean_interval(np.array([ours[seed] - theirs[seed] for seed in ours.keys() & theirs]))
+def leads(scores: Mapping[int, float], rival_scores: Mapping[int, float]) -> bool:
+    """Whether `scores` beat `rival_scores` beyond noise. Both hold a mean score for each seed.
+
+    They do if Student's 95% interval of the differences, seed by seed, lies above zero.
+    """
+    shared_seeds = scores.keys() & rival_scores
+    differences = np.array([scores[seed] - rival_scores[seed] for seed in shared_seeds])
+    interval = mean_interval(differences)
     return interval is not None and interval[0] > 0
 
 
 def bootstrap_interval(returns: Sequence[np.ndarray]) -> tuple[float, float]:
-    """95% for the mean, drawing seeds and then each drawn seed's episodes, with replacement."""
-    rng, means = np.random.default_rng(0), []
-    for own in returns:
-        # Fewer draws than episodes, with their spread scaled down to match, bound the cost.
-        size = min(len(own), _MOST_EPISODES)
-        drawn = rng.choice(own, (_RESAMPLES, size)).mean(1)
-        means.append(own.mean() + (drawn - own.mean()) * np.sqrt(size / len(own)))
-    shape = _RESAMPLES, len(returns)
-    samples = np.array(means)[
-        rng.integers(len(returns), size=shape), rng.integers(_RESAMPLES, size=shape)
-    ]
+    """A 95% interval for the mean return. `returns` has an array of episodes for each seed.
+
+    The bootstrap draws seeds, and then each drawn seed's episodes, with replacement.
+    """
+    rng = np.random.default_rng(0)
+    resampled_means = []  # [seeds, resamples]
+    for seed_returns in returns:
+        mean = seed_returns.mean()
+        size = min(len(seed_returns), _MOST_EPISODES)
+        drawn_means = rng.choice(seed_returns, (_RESAMPLES, size)).mean(1)
+        # Means of fewer draws than there are episodes vary too much, so they are scaled down.
+        scale = np.sqrt(size / len(seed_returns))
+        resampled_means.append(mean + (drawn_means - mean) * scale)
+
+    shape = (_RESAMPLES, len(returns))
+    drawn_seeds = rng.integers(len(returns), size=shape)
+    drawn_resamples = rng.integers(_RESAMPLES, size=shape)
+    samples = np.array(resampled_means)[drawn_seeds, drawn_resamples]
     low, high = np.quantile(samples.mean(1), [0.025, 0.975])
     return float(low), float(high)
 
 
 def find_runs(folders: Sequence[Place]) -> list[History]:
-    """A folder of runs, such as a sweep's or a retraining job's, stands for those inside it."""
-    found: dict[Place, History] = {}
+    """Read the runs in `folders`, each once. A sweep's or a job's folder stands for its runs."""
+    runs: dict[Place, History] = {}
     for folder in folders:
-        journals = [*folder.glob(f"{CANDIDATES}/*/{JOURNAL}")] or [*folder.glob(f"*/{JOURNAL}")]
-        inside = (
-            []
-            if (folder / JOURNAL).exists()
-            else [History(storage_at(path.parent)) for path in journals]
-        )
-        begun = sorted(
-            (run for run in inside if run.settings), key=lambda run: run.settings["time"]
-        )
-        for run in begun or [History.of(folder)]:
-            found.setdefault(run.storage.root.resolve(), run)
-    if not any(run.metrics() for run in found.values()):
+        for run in _runs_inside(folder) or [History.of(folder)]:
+            runs.setdefault(run.storage.root.resolve(), run)
+    if not any(run.metrics() for run in runs.values()):
         raise InputError("none of these runs has finished an iteration; train first")
-    return list(found.values())
+    return list(runs.values())
+
+
+def _runs_inside(folder: Place) -> list[History]:
+    """The runs that have begun in `folder`, the oldest first. A run directory holds none."""
+    journals: list[Place] = list(folder.glob(f"{CANDIDATES}/*/{JOURNAL}"))
+    if not journals:
+        journals = list(folder.glob(f"*/{JOURNAL}"))
+    if (folder / JOURNAL).exists():
+        return []
+    runs = [History(storage_at(journal.parent)) for journal in journals]
+    begun = [run for run in runs if run.settings]
+    return sorted(begun, key=lambda run: run.settings["time"])
 
 
 def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
-    """The settings, and the keys in which they differ."""
-    described = [_values_of(run) for run in runs]
+    """Group `runs` into settings. Also returns the dotted keys in which the settings differ."""
+    run_values = [_values_of(run) for run in runs]
+    _add_fingerprints_if_needed(runs, run_values)
+    settings_by_values: dict[str, Setting] = {}
+    for run, values in zip(runs, run_values, strict=True):
+        setting = settings_by_values.setdefault(json.dumps(values), Setting(values))
+        setting.add(run)
+
+    settings = list(settings_by_values.values())
+    rows = [setting.values for setting in settings]
+    names = labels_of(rows, [setting.runs[0].config.name for setting in settings])
+    for number, (setting, name) in enumerate(zip(settings, names, strict=True), 1):
+        setting.name = name
+        setting.label = f"{number}. {name}" if len(settings) > 1 else name
+    return settings, differing_keys(rows)
+
+
+def _add_fingerprints_if_needed(runs: Sequence[History], run_values: list[dict[str, str]]) -> None:
+    """Add a digest of code and files to each run's values, if two runs differ in nothing else."""
     fingerprints = [stored_fingerprint(run)[:8] for run in runs]
-    code_and_files: dict[str, set[str]] = defaultdict(set)
-    for fingerprint, values in zip(fingerprints, described, strict=True):
-        code_and_files[json.dumps(values)].add(fingerprint)
-    # They are named only where nothing else tells two runs apart.
-    if any(len(versions) > 1 for versions in code_and_files.values()):
-        for fingerprint, values in zip(fingerprints, described, strict=True):
+    fingerprints_by_values: dict[str, set[str]] = defaultdict(set)
+    for fingerprint, values in zip(fingerprints, run_values, strict=True):
+        fingerprints_by_values[json.dumps(values)].add(fingerprint)
+    if any(len(versions) > 1 for versions in fingerprints_by_values.values()):
+        for fingerprint, values in zip(fingerprints, run_values, strict=True):
             values["code_and_files"] = fingerprint
-    settings: dict[str, Setting] = {}
-    for run, values in zip(runs, described, strict=True):
-        settings.setdefault(json.dumps(values), Setting(values)).add(run)
-    every = list(settings.values())
-    rows = [setting.values for setting in every]
-    names = labels_of(rows, [setting.runs[0].config.name for setting in every])
-    for number, (setting, name) in enumerate(zip(every, names, strict=True), 1):
-        setting.name, setting.label = name, f"{number}. {name}" if len(every) > 1 else name
-    return every, differing_keys(rows)
 
 
 def _values_of(run: History) -> dict[str, str]:
     """What a run was trained with, as text by dotted key, with any credential masked."""
-    config = without_credentials(run.config.model_dump(mode="json", exclude=_NO_DIFFERENCE))
+    config = without_credentials(run.config.model_dump(mode="json", exclude=_IGNORED_KEYS))
     data = {key: digest[:8] for key, digest in run.data.digests.items()}
+    # Settings that were changed while the run went on. Merely training for longer does not count.
     steered = [
         {"until": steer.iteration - 1, **steer.before}
         for steer in run.inputs.steering
         if steer.before.keys() - {"iterations"}
     ]
-    more = {"data": data or None, "from": run.inputs.origin, "steered": steered or None}
-    return dict(_flat(comparable(config) | more))
+    provenance = {"data": data or None, "from": run.inputs.origin, "steered": steered or None}
+    return dict(_flatten(comparable(config) | provenance))
 
 
-def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in section.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, json.dumps(value, ensure_ascii=False)

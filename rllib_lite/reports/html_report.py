@@ -1,4 +1,8 @@
-"""One self-contained HTML page that compares runs. It has no script and loads nothing."""
+"""One self-contained HTML page that compares runs. It has no script and loads nothing.
+
+Each section is a generator of HTML fragments. All text from a run must go through `_tag`, directly
+or by way of `_table`, since that masks secrets and escapes HTML.
+"""
 
 import base64
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +18,7 @@ from rllib_lite.reports import charts, transcripts, wording
 from rllib_lite.reports.comparing import (
     Setting,
     bootstrap_interval,
+    by_task,
     find_runs,
     gather,
     ranked,
@@ -29,7 +34,8 @@ _CURVES = {
     "entropy": "Entropy",
     "held_out_loss": "Loss on held-out episodes",
 }
-_MOST_CURVES = 12
+"""The metrics that get a learning curve, with their titles."""
+_MOST_INFO_CURVES = 12
 _PROBLEMS_SHOWN = 6
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -58,37 +64,37 @@ def write_report(folders: Sequence[Place], out: Place, force: bool = False) -> d
     runs = find_runs(folders)
     settings, differing = gather(runs)
     parts = [_tag("h1", f"{counted(len(runs), 'run')}, {counted(len(settings), 'setting')}")]
-    if repeats := sum(len(setting.repeats) for setting in settings):
+    repeats = sum(len(setting.repeats) for setting in settings)
+    if repeats:
         note = f"Left out of every figure: {counted(repeats, 'run')} with the settings and seed"
         parts.append(_tag("p", f"{note} of another. The last table has them."))
-    for task in dict.fromkeys(setting.task for setting in settings):
-        parts += _results(task, [setting for setting in settings if setting.task == task])
-    for section in (_differences(settings, differing), _time(settings), _rest(settings)):
-        parts += section
+    for task, task_settings in by_task(settings).items():
+        parts += _results(task, task_settings)
+    parts += _differences(settings, differing)
+    parts += _time_per_stage(settings)
+    parts += _filter_decisions(settings)
+    for setting in settings:
+        parts += _before_and_after(setting)
+        parts += _last_batch(setting)
+    parts += _runs(settings)
+
+    page = _HEAD + REPORT_TITLE + _STYLE + "\n".join(parts) + "\n"
     with replacing(out.absolute(), force) as draft:
-        draft.write_text(
-            _HEAD + REPORT_TITLE + _STYLE + "\n".join(parts) + "\n", "utf-8", "replace"
-        )
-    counts = {"runs": len(runs), "settings": len(settings)}
-    return {"report": str(out.absolute()), **counts, "winners": winners(settings)}
+        draft.write_text(page, encoding="utf-8", errors="replace")
+    return {
+        "report": str(out.absolute()),
+        "runs": len(runs),
+        "settings": len(settings),
+        "winners": winners(settings),
+    }
 
 
 def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
+    """The section on the settings that are evaluated in the environment `task`."""
     yield _tag("h2", task if settings[0].judged_on.exists else "Logged steps")
-    yield from (_tag("p", wording.winner(best)) for best in winners(settings))
-    rows: list[Sequence[object]] = [
-        (
-            rank,
-            setting.label,
-            f"{setting.score:.5g}",
-            "{:.5g} to {:.5g}".format(*bootstrap_interval(setting.returns)),
-            ", ".join(f"{own.mean():.4g}" for own in setting.returns),
-        )
-        for rank, setting in enumerate(ranked(settings), 1)
-    ]
-    why = "not finished" if settings[0].judged_on.exists else "no environment, so no return"
-    rows += [("", one.label, why, "", "") for one in settings if not one.returns]
-    yield _table(("rank", "setting", "final return", "95% interval", "each seed"), rows)
+    for best in winners(settings):
+        yield _tag("p", wording.winner(best))
+    yield _ranking(settings)
     yield _tag(
         "p",
         "The interval is a bootstrap over seeds and their evaluation episodes. With one seed it "
@@ -97,7 +103,22 @@ def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
     )
     yield _picture(charts.curves(settings, _CURVES), "Learning curves")
     yield from _verdicts(settings)
-    yield from _own_figures(settings)
+    yield from _info_metrics(settings)
+
+
+def _ranking(settings: Sequence[Setting]) -> str:
+    """A table of the settings by final return, with those that have none at the end."""
+    rows: list[Sequence[object]] = []
+    for rank, setting in enumerate(ranked(settings), 1):
+        low, high = bootstrap_interval(setting.returns)
+        interval = f"{low:.5g} to {high:.5g}"
+        seed_means = ", ".join(f"{returns.mean():.4g}" for returns in setting.returns)
+        rows.append((rank, setting.label, f"{setting.score:.5g}", interval, seed_means))
+    reason = "not finished" if settings[0].judged_on.exists else "no environment, so no return"
+    for setting in settings:
+        if not setting.returns:
+            rows.append(("", setting.label, reason, "", ""))
+    return _table(("rank", "setting", "final return", "95% interval", "each seed"), rows)
 
 
 def _verdicts(settings: Sequence[Setting]) -> Iterator[str]:
@@ -114,81 +135,112 @@ def _verdicts(settings: Sequence[Setting]) -> Iterator[str]:
         yield _table(("setting", "seed", "verdict"), rows)
 
 
-def _own_figures(settings: Sequence[Setting]) -> Iterator[str]:
-    runs = [run for setting in settings for run in setting.runs]
-    keys = {name for run in runs for line in run.metrics() for name in line}
-    keys |= {name for run in runs if run.final_evaluation for name in run.final_evaluation.info}
-    names = sorted(name for name in keys - {"info.success"} if name.startswith(INFO))
+def _info_metrics(settings: Sequence[Setting]) -> Iterator[str]:
+    """The metrics that the environment reports in its `info`, as a table and as curves."""
+    metrics: set[str] = set()
+    for setting in settings:
+        for run in setting.runs:
+            for line in run.metrics():
+                metrics.update(line)
+            if run.final_evaluation:
+                metrics.update(run.final_evaluation.info)
+    metrics.discard("info.success")
+    names = sorted(name for name in metrics if name.startswith(INFO))
+    if not names:
+        return
     if len(names) > MOST_INFO_KEYS:
         yield _tag("p", f"Of {len(names):,} keys of info, the first {MOST_INFO_KEYS} are shown.")
         names = names[:MOST_INFO_KEYS]
-    if names:
-        yield _tag("h3", "The environment's own figures")
-        means = {name: [setting.figure(name) for setting in settings] for name in names}
-        rows = [[name] + ["" if x is None else f"{x:.5g}" for x in means[name]] for name in names]
-        yield _table(("in the final evaluation", *(setting.label for setting in settings)), rows)
-        titles = {name: f"{name} in training" for name in names[:_MOST_CURVES]}
-        yield _picture(charts.curves(settings, titles), "The environment's own figures")
+
+    yield _tag("h3", "The environment's own figures")
+    rows = []
+    for name in names:
+        means = [setting.info_mean(name) for setting in settings]
+        cells = ["" if mean is None else f"{mean:.5g}" for mean in means]
+        rows.append([name, *cells])
+    labels = [setting.label for setting in settings]
+    yield _table(["in the final evaluation", *labels], rows)
+    titles = {name: f"{name} in training" for name in names[:_MOST_INFO_CURVES]}
+    yield _picture(charts.curves(settings, titles), "The environment's own figures")
 
 
 def _differences(settings: Sequence[Setting], keys: Sequence[str]) -> Iterator[str]:
     yield _tag("h2", "What differs")
-    rows = [(key, *(setting.values.get(key, "null") for setting in settings)) for key in keys]
-    if rows:
-        yield _table(("setting", *range(1, len(settings) + 1)), rows)
-    else:
+    if not keys:
         yield _tag("p", "Nothing that affects training, seeds aside.")
+        return
+    rows = []
+    for key in keys:
+        values = [setting.values.get(key, "null") for setting in settings]
+        rows.append([key, *values])
+    setting_numbers = range(1, len(settings) + 1)
+    yield _table(["setting", *setting_numbers], rows)
 
 
-def _time(settings: Sequence[Setting]) -> Iterator[str]:
+def _time_per_stage(settings: Sequence[Setting]) -> Iterator[str]:
     yield _tag("h2", "Time per stage")
-    lines = [line for setting in settings for run in setting.runs for line in run.metrics()[-1:]]
-    timed = {name: None for line in sorted(lines, key=len, reverse=True) for name in line}
-    ran = [
-        name.removesuffix("_seconds")
-        for name in timed
-        if name.endswith("_seconds") and INFO not in name
-    ]
-    ran = [stage for stage in ran if stage != "work"]
+    stages = _timed_stages(settings)
     rows = []
     for setting in settings:
-        total, own = setting.seconds("seconds"), [setting.seconds(f"{s}_seconds") for s in ran]
-        parts = [*own, max(total - sum(own), 0)]
-        shares = (f"{part:.2f} ({part / (sum(parts) or 1):.0%})" for part in parts)
-        rows.append((setting.label, *shares, f"{total:.2f}"))
-    yield _table(("seconds in a run", *ran, "between stages", "all"), rows)
+        total = setting.seconds("seconds")
+        stage_seconds = [setting.seconds(f"{stage}_seconds") for stage in stages]
+        between_stages = max(total - sum(stage_seconds), 0)
+        parts = [*stage_seconds, between_stages]
+        whole = sum(parts) or 1
+        cells = [f"{part:.2f} ({part / whole:.0%})" for part in parts]
+        rows.append([setting.label, *cells, f"{total:.2f}"])
+    yield _table(["seconds in a run", *stages, "between stages", "all"], rows)
 
 
-def _rest(settings: Sequence[Setting]) -> Iterator[str]:
-    if filtered := [setting for setting in settings if setting.curve("groups_kept")]:
+def _timed_stages(settings: Sequence[Setting]) -> list[str]:
+    """The stages with a STAGE_seconds metric, in the order of the run with the most metrics."""
+    last_lines = []
+    for setting in settings:
+        for run in setting.runs:
+            last_lines += run.metrics()[-1:]
+    last_lines.sort(key=len, reverse=True)
+    names = dict.fromkeys(name for line in last_lines for name in line)
+    names.pop("work_seconds", None)  # It is no stage, but a part of the time of others.
+    return [
+        name.removesuffix("_seconds")
+        for name in names
+        if name.endswith("_seconds") and INFO not in name
+    ]
+
+
+def _filter_decisions(settings: Sequence[Setting]) -> Iterator[str]:
+    filtered = [setting for setting in settings if setting.curve("groups_kept")]
+    if filtered:
         yield _tag("h2", "The filter's decisions")
         yield _picture(charts.filter_decisions(filtered), "Groups kept and dropped")
-    for setting in settings:
-        yield from _before_and_after(setting)
-        episodes = best_and_worst(setting.runs[0])
-        if episodes:
-            yield _tag("h2", f"From the last batch of {setting.label}")
-        for rank, episode in episodes.items():
-            yield _tag("p", transcripts.title(episode, rank))
-            yield _conversation(episode["messages"])
+
+
+def _last_batch(setting: Setting) -> Iterator[str]:
+    """For a language model, the best and the worst episode of a group in the first run."""
+    episodes = best_and_worst(setting.runs[0])
+    if episodes:
+        yield _tag("h2", f"From the last batch of {setting.label}")
+    for rank, episode in episodes.items():
+        yield _tag("p", transcripts.title(episode, rank))
+        yield _conversation(episode["messages"])
+
+
+def _runs(settings: Sequence[Setting]) -> Iterator[str]:
+    """The table of all runs. A sweep finds its members' folders in it: see `report_path`."""
     yield _tag("h2", "Runs")
-    yield _table(
-        ("setting", "seed", "status", "iterations", "run directory"),
-        (
-            (
-                one.label,
-                run.config.seed,
-                run.summary()["status"] + ", a repeat" * (run in one.repeats),
-                len(run.metrics()),
-                run.storage.root,
-            )
-            for one in settings
-            for run in (*one.runs, *one.repeats)
-        ),
-    )
+    rows = []
+    for setting in settings:
+        for run in setting.runs + setting.repeats:
+            status: str = run.summary()["status"]
+            if run in setting.repeats:
+                status += ", a repeat"
+            iterations = len(run.metrics())
+            rows.append((setting.label, run.config.seed, status, iterations, run.storage.root))
+    yield _table(("setting", "seed", "status", "iterations", "run directory"), rows)
 
 
 def _before_and_after(setting: Setting) -> Iterator[str]:
+    """For a language model, the first run's answers before and after training, side by side."""
     pairs = before_and_after(setting.runs[0], _PROBLEMS_SHOWN)
     if pairs:
         yield _tag("h2", f"Before and after training: {setting.label}")
@@ -197,12 +249,12 @@ def _before_and_after(setting: Setting) -> Iterator[str]:
         shared = transcripts.shared_messages(before, after)
         yield _tag("h3", f"Problem {after['problem_id']}")
         yield _conversation(after["messages"][:shared])
-        sides = [
-            _tag("p", f"{when}: {transcripts.outcome(episode)}")
-            + _conversation(episode["messages"][shared:])
-            for when, episode in (("Before", before), ("After", after))
-        ]
-        yield '<div class="pair">' + "".join(f"<div>{side}</div>" for side in sides) + "</div>"
+        sides = []
+        for when, episode in (("Before", before), ("After", after)):
+            caption = _tag("p", f"{when}: {transcripts.outcome(episode)}")
+            conversation = _conversation(episode["messages"][shared:])
+            sides.append(f"<div>{caption}{conversation}</div>")
+        yield f'<div class="pair">{"".join(sides)}</div>'
 
 
 def _conversation(messages: Sequence[Mapping[str, Any]]) -> str:
@@ -210,6 +262,7 @@ def _conversation(messages: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _tag(name: str, text: object) -> str:
+    """The element `name` around `text`, with secrets masked and HTML escaped."""
     return f"<{name}>{escape(redacted(str(text)))}</{name}>"
 
 
@@ -220,5 +273,6 @@ def _table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _picture(svg: bytes, description: str) -> str:
+    """An inline image. `description` is not escaped, so it must never be a user's text."""
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     return f'<img alt="{description}" src="{source}">'

@@ -3,19 +3,28 @@
 import re
 from collections.abc import Iterable, Sequence
 
+_ASCII_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+
 
 def plain(value: object) -> str:
-    """For one line, a table's cell included."""
-    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(str(value).splitlines()))
+    """`value` on one line with all punctuation escaped, which is safe in a table's cell too."""
+    line = " ".join(str(value).splitlines())
+    return _ASCII_PUNCTUATION.sub(r"\\\g<0>", line)
 
 
 def block(text: str) -> str:
     """A code block whose fence is longer than any run of backticks inside."""
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}\n{text}\n{fence}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [[plain("" if cell is None else cell) for cell in row] for row in (header, *rows)]
-    lines = [cells[0], ["---"] * len(header), *cells[1:]]
+    """A table with every cell escaped. None is an empty cell."""
+    lines = [_escaped_cells(header), ["---"] * len(header)]
+    lines += [_escaped_cells(row) for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _escaped_cells(row: Sequence[object]) -> list[str]:
+    return ["" if cell is None else plain(cell) for cell in row]

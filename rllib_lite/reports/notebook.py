@@ -13,20 +13,20 @@ from rllib_lite.reports import wording
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.reports.pace import Pace
 from rllib_lite.storage.history import History
-from rllib_lite.storage.records import Metrics
+from rllib_lite.storage.records import Metrics, Summary
 
 _UPDATE_SECONDS = 0.5
 
 
 @contextlib.contextmanager
 def shown_in_notebook(run: Run) -> Iterator[None]:
-    """Does nothing unless this process is the kernel of a notebook."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if not hasattr(shell, "kernel"):
+    """Show the progress of `run` during the block, and its result afterwards.
+
+    Does nothing unless this process is the kernel of a notebook.
+    """
+    if not _is_in_notebook():
         yield
         return
-    from IPython.display import display
-
     line = _ProgressLine(run.requested.iterations)
     line.show(run.iteration, f"{run.config.name}: starting")
     run.listeners.append(line)
@@ -35,9 +35,20 @@ def shown_in_notebook(run: Run) -> Iterator[None]:
     history = History(run.storage)
     summary = history.summary()
     line.show(run.iteration, f"{run.config.name}: {summary['status']}, in {summary['run_dir']}")
-    if history.metrics():
-        from IPython.display import Image
+    _show_result(history, summary)
 
+
+def _is_in_notebook() -> bool:
+    if "IPython" not in sys.modules:
+        return False
+    shell = sys.modules["IPython"].get_ipython()
+    return hasattr(shell, "kernel")  # IPython in a terminal has none.
+
+
+def _show_result(history: History, summary: Summary) -> None:
+    from IPython.display import Image, display
+
+    if history.metrics():
         display(Image(draw_curve(history)))
     lines = wording.run_lines(summary)
     texts = [text for text in (lines["evaluation"], lines["verdict"], lines["diagnosis"]) if text]
@@ -47,7 +58,10 @@ def shown_in_notebook(run: Run) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_prefects_lines() -> Iterator[None]:
-    """Two lines for each task would push the progress out of sight. The UI still gets them."""
+    """Hide Prefect's log lines below warnings from the cell. The UI still gets them.
+
+    Its two lines for each task would push the progress out of sight.
+    """
 
     def is_shown(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.WARNING or not record.name.startswith("prefect.")
@@ -72,12 +86,14 @@ class _ProgressLine:
         self._due = 0.0
 
     def __call__(self, metrics: Metrics) -> None:
+        """Take in an iteration's metrics, and update the line unless it was just updated."""
         text = self._pace.describe(metrics)
         if time.monotonic() >= self._due:
             self.show(int(metrics["iteration"] or 0), text)
             self._due = time.monotonic() + _UPDATE_SECONDS
 
     def show(self, done: int, text: str) -> None:
+        """Show a bar at `done` iterations, followed by `text`."""
         from IPython.display import display
 
         bar = f'<progress value="{done}" max="{self._iterations}"></progress>'

@@ -1,4 +1,8 @@
-"""A verdict as one sentence, and a diagnosis as advice."""
+"""A run's verdict as one sentence, and its diagnosis as advice.
+
+A verdict compares the trained policy with references: the user's baseline, the first weights and
+random actions. `pipeline/verdict` computes it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,44 +16,55 @@ REFERENCE_LINES: dict[str, dict[str, Any]] = {
     "start": {"color": "0.4", "linestyle": "-."},
     "random": {"color": "0.4", "linestyle": ":"},
 }
-"""How each is drawn on a curve."""
+"""The style of each reference's line in a chart."""
 
 
 def verdict_sentence(compared_with: Mapping[str, Compared], figure: str = "return") -> str | None:
-    """Such as "Better than the baseline by 152 (95% interval 131 to 173)." """
+    """A sentence such as "Better than the baseline by 152 (95% interval 131 to 173)."
+
+    `figure` is the metric that was compared. Returns None if there was no reference.
+    """
     present = [name for name in NAMES if name in compared_with]
     if not present:
         return None
-    if all(one["difference_interval"] is None for one in compared_with.values()):
+    if all(compared["difference_interval"] is None for compared in compared_with.values()):
         others = _listed([NAMES[name] for name in present], "or")
         return f"Too few episodes to tell whether it is better than {others}."
-    sentence = _listed([_clause(NAMES[name], compared_with[name]) for name in present], "and")
+    clauses = [_clause(NAMES[name], compared_with[name]) for name in present]
+    sentence = _listed(clauses, "and")
     if figure != "return":
         sentence = f"in {figure}, {sentence}"
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def _clause(other: str, compared: Compared) -> str:
+def _clause(reference: str, compared: Compared) -> str:
+    """How the policy did against one reference."""
     interval = compared["difference_interval"]
     if interval is None:
-        return f"compared with {other} on too few episodes to tell"
-    if not any(interval):
-        return f"the same as {other} in every episode"
+        return f"compared with {reference} on too few episodes to tell"
+    low, high = interval
+    if low == 0 and high == 0:
+        return f"the same as {reference} in every episode"
     if compared["result"] == "unclear":
-        low, high = map(short_number, interval)
-        return f"not clearly different from {other} (95% interval {low} to {high})"
-    least, most = sorted(map(abs, interval))
+        return (
+            f"not clearly different from {reference} "
+            f"(95% interval {short_number(low)} to {short_number(high)})"
+        )
+    # "Better" or "worse" gives the direction, so the numbers have no sign.
+    least, most = sorted([abs(low), abs(high)])
     return (
-        f"{compared['result']} than {other} by {short_number((least + most) / 2)} "
+        f"{compared['result']} than {reference} by {short_number((least + most) / 2)} "
         f"(95% interval {short_number(least)} to {short_number(most)})"
     )
 
 
 def short_number(value: float) -> str:
+    """`value` as a whole number from 100 to a trillion, and otherwise to 3 significant digits."""
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
 def _listed(parts: Sequence[str], conjunction: str) -> str:
+    """Join `parts` as in "a", "a and b" or "a, b, and c"."""
     if len(parts) == 1:
         return parts[0]
     comma = "," if len(parts) > 2 else ""
@@ -57,8 +72,10 @@ def _listed(parts: Sequence[str], conjunction: str) -> str:
 
 
 def advice(diagnosis: Sequence[Cause]) -> str:
-    """Each cause, with the setting to try."""
-    return " ".join(
-        f"{cause['text']} Try {cause['setting']}." if cause["setting"] else cause["text"]
-        for cause in diagnosis
-    )
+    """The causes in a diagnosis as sentences, each with the setting to try if it has one."""
+    sentences = []
+    for cause in diagnosis:
+        sentences.append(cause["text"])
+        if cause["setting"]:
+            sentences.append(f"Try {cause['setting']}.")
+    return " ".join(sentences)

@@ -8,28 +8,38 @@ from rllib_lite.reports.verdicts import advice, verdict_sentence
 from rllib_lite.storage.records import EvaluationSummary, Pin, Summary
 
 Lines = dict[str, str | None]
-_MOST_FIGURES = 12
+"""Text by label, in the order in which it is shown. Lines that are None or empty are left out."""
+_MOST_INFO_METRICS = 12
+_MOST_RIVALS_NAMED = 3
 
 
 def score(mean: float | None, interval: list[float] | None, success: float | None) -> str | None:
+    """A mean return, with its 95% interval and the success rate if those are known."""
     if mean is None:
         return None
     text = f"return {mean:.5g}"
     if interval:
         text += f" (95% interval {interval[0]:.5g} to {interval[1]:.5g})"
-    return text + ("" if success is None else f", {success:.0%} success")
+    if success is not None:
+        text += f", {success:.0%} success"
+    return text
 
 
-def figures(info: Mapping[str, float]) -> str:
-    """The environment's own. Its success has a place beside the return."""
+def _info_metrics(info: Mapping[str, float]) -> str:
+    """The means of the environment's own metrics. Success is shown beside the return instead."""
     parts = [f"{name} {mean:.5g}" for name, mean in info.items() if name != "info.success"]
-    more = f", and {len(parts) - _MOST_FIGURES} more" * (len(parts) > _MOST_FIGURES)
-    return ", ".join(parts[:_MOST_FIGURES]) + more
+    text = ", ".join(parts[:_MOST_INFO_METRICS])
+    if len(parts) > _MOST_INFO_METRICS:
+        text += f", and {len(parts) - _MOST_INFO_METRICS} more"
+    return text
 
 
 def run_lines(summary: Summary) -> Lines:
-    steps, seconds = summary["env_steps"], summary["train_seconds"]
+    """Where a run stands, and how it scored."""
+    steps = summary["env_steps"]
+    seconds = summary["train_seconds"]
     speed = f" in {seconds:.1f} s, {steps / seconds:,.0f} a second" if seconds else ""
+    held_out_loss = summary["held_out_loss"]
     return {
         "status": summary["status"],
         "reason": summary["reason"],
@@ -39,13 +49,13 @@ def run_lines(summary: Summary) -> Lines:
             summary["eval_return"], summary["eval_interval"], summary["eval_success"]
         ),
         "failed": _failed(summary["failed_episodes"]),
-        "info": figures(summary["eval_info"]),
+        "info": _info_metrics(summary["eval_info"]),
         "verdict": verdict_sentence(summary["compared_with"], summary["compared_by"]),
         "diagnosis": advice(summary["diagnosis"]),
-        "held out": None if (loss := summary["held_out_loss"]) is None else f"loss {loss:.4g}",
+        "held out": None if held_out_loss is None else f"loss {held_out_loss:.4g}",
         "columns": columns(summary["columns"]),
         "weights": (summary["weights_digest"] or "")[:16],
-        "pinned": "; ".join(map(_pin, summary["pinned"])),
+        "pinned": "; ".join(_pin(pin) for pin in summary["pinned"]),
     }
 
 
@@ -65,6 +75,7 @@ def _pin(pin: Pin) -> str:
 
 
 def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
+    """The result of evaluating a stored run."""
     return {
         "checkpoint": f"iteration {evaluation['iteration']}",
         "episodes": f"{evaluation['episodes']:,}",
@@ -72,7 +83,7 @@ def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
             evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
         ),
         "failed": _failed(evaluation["failed_episodes"]),
-        "info": figures(evaluation["info"]),
+        "info": _info_metrics(evaluation["info"]),
         "verdict": verdict_sentence(evaluation["compared_with"], evaluation["compared_by"]),
         "results": evaluation["results"],
         "video": evaluation["video"],
@@ -80,33 +91,36 @@ def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
 
 
 def tick_lines(entry: Mapping[str, Any]) -> Lines:
-    """How an entry of a champion's history came out, and why."""
+    """How an entry in a retraining job's history came out, and why."""
     lines: Lines = {"outcome": entry["event"], "why": entry["reason"]}
-    if not (verdict := entry["verdict"]):
+    verdict = entry["verdict"]
+    if not verdict:
         return lines
-    lines["candidate"] = (
-        f"{verdict['figure']} {verdict['candidate_return']:.5g}, from tick {entry['tick']}"
-    )
+    metric = verdict["figure"]
+    lines["candidate"] = f"{metric} {verdict['candidate_return']:.5g}, from tick {entry['tick']}"
     if verdict["champion_return"] is None:
         return lines | {"why": "there was no champion to beat", "played on": _played(entry)}
     rival = verdict["against"]
-    rivals_score = f"{verdict['figure']} {verdict['champion_return']:.5g}"
+    rival_score = f"{metric} {verdict['champion_return']:.5g}"
+    if rival == "champion":
+        rival_score += ", before this tick"
     return lines | {
         "why": _gain(verdict),
-        rival: rivals_score + ", before this tick" * (rival == "champion"),
+        rival: rival_score,
         "played on": f"the same {_played(entry)}",
     }
 
 
 def comparison(entry: Mapping[str, Any]) -> str:
-    """The same in one line."""
-    if not (verdict := entry["verdict"]):
+    """Why an entry in a retraining job's history came out as it did, in one line."""
+    verdict = entry["verdict"]
+    if not verdict:
         return entry["reason"] or ""
-    ours = f"{verdict['figure']}: candidate {verdict['candidate_return']:.5g}"
+    candidate = f"{verdict['figure']}: candidate {verdict['candidate_return']:.5g}"
     if verdict["champion_return"] is None:
-        return f"{ours} on {_played(entry)}, with no champion to beat"
-    theirs = f"{verdict['against']} {verdict['champion_return']:.5g}"
-    return f"{ours}, {theirs} on {_played(entry)}; {_gain(verdict)}"
+        return f"{candidate} on {_played(entry)}, with no champion to beat"
+    rival = f"{verdict['against']} {verdict['champion_return']:.5g}"
+    return f"{candidate}, {rival} on {_played(entry)}; {_gain(verdict)}"
 
 
 def _played(entry: Mapping[str, Any]) -> str:
@@ -115,24 +129,27 @@ def _played(entry: Mapping[str, Any]) -> str:
 
 
 def _gain(verdict: Mapping[str, Any]) -> str:
-    bound, sure = verdict["lower_bound"], f"{100 * verdict['confidence']:g}% confidence"
+    bound = verdict["lower_bound"]
+    level = f"{100 * verdict['confidence']:g}% confidence"
     if bound > 0:
-        return f"the candidate is better by at least {bound:.3g}, at {sure}"
-    return f"the candidate is not surely better: at {sure} its gain may be as low as {bound:.3g}"
+        return f"the candidate is better by at least {bound:.3g}, at {level}"
+    return f"the candidate is not surely better: at {level} its gain may be as low as {bound:.3g}"
 
 
 def winner(best: Mapping[str, Any]) -> str:
-    """One of `comparing.winners` as sentences."""
-    result = "{} {:.5g} (95% interval {:.5g} to {:.5g})".format(
-        best["figure"], best["mean"], *best["interval"]
-    )
-    text = f"Best on {best['env']}: {best['label']}, with {result}"
-    text += f" over {counted(best['seeds'], 'seed')}. "
+    """An entry of `comparing.winners` as sentences: which setting is best, and how sure that is."""
+    low, high = best["interval"]
+    result = f"{best['figure']} {best['mean']:.5g} (95% interval {low:.5g} to {high:.5g})"
+    seeds = counted(best["seeds"], "seed")
+    text = f"Best on {best['env']}: {best['label']}, with {result} over {seeds}. "
     if not best["judged_alike"]:
         text += "The environment differs between settings, which may be all that this shows. "
     if best["seeds"] < 2:
         return text + "One seed cannot tell its lead from noise; run more seeds."
-    if not (near := best["within_noise_of"]):
+    close_rivals = best["within_noise_of"]
+    if not close_rivals:
         return text + "Its lead over each other setting is beyond noise."
-    more = f"; and {len(near) - 3:,} more" * (len(near) > 3)
-    return text + f"Its lead is within noise over {'; '.join(near[:3])}{more}."
+    names = "; ".join(close_rivals[:_MOST_RIVALS_NAMED])
+    if len(close_rivals) > _MOST_RIVALS_NAMED:
+        names += f"; and {len(close_rivals) - _MOST_RIVALS_NAMED:,} more"
+    return text + f"Its lead is within noise over {names}."
