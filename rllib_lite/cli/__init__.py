@@ -1,4 +1,8 @@
-"""The `rllib-lite` command."""
+"""The `rllib-lite` command.
+
+`commands.py` has the app and most commands, and those of `jobs.py` and `transcripts.py` are added
+here. A command's docstring is its --help text.
+"""
 
 from rllib_lite.cli import jobs, transcripts
 from rllib_lite.cli.commands import app
@@ -10,4 +14,5 @@ for _command in (transcripts.transcripts, jobs.serve, jobs.retrain, jobs.rollbac
 
 
 def main() -> None:
+    """Run the command that the process's arguments name."""
     app(prog_name="rllib-lite")

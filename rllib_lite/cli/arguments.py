@@ -1,8 +1,8 @@
-"""The arguments that several commands take."""
+"""The arguments that several commands take, as Typer annotations, and the config that they name."""
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,9 +10,11 @@ from rllib_lite.config import Config, load_config
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.errors import InputError
 from rllib_lite.storage.buckets.address import Address
-from rllib_lite.storage.places import place
+from rllib_lite.storage.places import Place, place
 
 _OVERRIDE = re.compile(r"[a-z_][\w.]*=")
+"""Matches the start of KEY=VALUE."""
+
 RecipeOrFile = Annotated[
     str,
     typer.Argument(
@@ -34,12 +36,21 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def config_from(source: str, overrides: list[str] | None) -> Config:
-    """`source` may also be the config.yaml of a run in a bucket, or the first of the overrides."""
+    """Load the config that a command's arguments describe.
+
+    `source` is a recipe, a YAML file, the config.yaml of a run in a bucket, or the first override.
+    """
+    overrides = overrides or []
     if _OVERRIDE.match(source) and not Path(source).exists():
-        return load_config({}, source, *overrides or ())
-    if not isinstance(where := place(source), Address):
-        return load_config(source, *overrides or ())
-    text = where.read_bytes().decode(errors="replace") if where.is_file() else ""
-    if not isinstance(settings := parse_yaml(text, str(where)), dict):
-        raise InputError(f"{where} is no config; give the config.yaml of a run")
-    return load_config(settings, *overrides or ())
+        return load_config({}, source, *overrides)
+    if isinstance(place(source), Address):
+        return load_config(_settings_in_bucket(place(source)), *overrides)
+    return load_config(source, *overrides)
+
+
+def _settings_in_bucket(file: Place) -> dict[str, Any]:
+    text = file.read_bytes().decode(errors="replace") if file.is_file() else ""
+    settings = parse_yaml(text, str(file))
+    if not isinstance(settings, dict):
+        raise InputError(f"{file} is no config; give the config.yaml of a run")
+    return settings

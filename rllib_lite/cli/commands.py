@@ -1,9 +1,12 @@
-"""The commands. Each imports what it needs late, so that help and config errors come at once."""
+"""The Typer app, with the commands that train a run or use its results, and `recipes`.
+
+Each command imports torch, Ray and Prefect late, so that help and config errors come at once.
+"""
 
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -29,13 +32,16 @@ from rllib_lite.cli.printing import (
 from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config
 from rllib_lite.errors import Error, InputError, did_you_mean
-from rllib_lite.hosting.embedded_server import head_start, may_name_a_server
+from rllib_lite.hosting.embedded_server import EmbeddedServer, head_start, may_name_a_server
 from rllib_lite.pipeline.folders import default_run_dir, runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import HISTORY, JOURNAL
 from rllib_lite.storage.places import Place, place
 from rllib_lite.storage.retention.pins import checkpoint_choice
+
+if TYPE_CHECKING:
+    from rllib_lite.pipeline.run import Run
 
 app = typer.Typer(
     help="Reinforcement learning as a durable pipeline. Try: rllib-lite train cartpole-grpo",
@@ -70,57 +76,69 @@ def train(
     """Train a policy. The same command again continues the run."""
     with terminal(as_json) as out:
         config = config_from(source, overrides)
-        named, origin = (place(own) if own else None for own in (run_dir, from_run))
+        folder = place(run_dir) if run_dir else None
+        origin = place(from_run) if from_run else None
         if dry_run:
-            from rllib_lite.pipeline.checks.dry_run import dry_run as plan_of
-
-            root = named or default_run_dir(config, origin)
-            plan = plan_of(config, root, origin, bool(named))
-            if may_name_a_server():
-                from rllib_lite.hosting.server import check_named_server
-
-                check_named_server()
-            out.result(plan, plan_text)
+            _print_plan(out, config, folder, origin)
         else:
-            _train(out, config, named, origin)
+            _train(out, config, folder, origin)
+
+
+def _print_plan(
+    out: Terminal, config: Config, run_dir: Place | None, from_run: Place | None
+) -> None:
+    from rllib_lite.pipeline.checks.dry_run import dry_run
+
+    root = run_dir or default_run_dir(config, from_run)
+    plan = dry_run(config, root, from_run, bool(run_dir))
+    if may_name_a_server():
+        from rllib_lite.hosting.server import check_named_server
+
+        check_named_server()
+    out.result(plan, plan_text)
 
 
 def _train(out: Terminal, config: Config, run_dir: Place | None, from_run: Place | None) -> None:
-    with head_start() as server:
-        from rllib_lite.cli.progress import showing_progress
+    with head_start() as server:  # Prefect's server starts while the run is being opened.
         from rllib_lite.pipeline.opening import open_run
 
         with open_run(config, run_dir, from_run) as run:
             root = run_dir or runs_folder() / run.storage.root.name
             if run.is_over:
-                way_on = (
-                    "It stopped early; to try again, change the filter or the task."
-                    if run.progress.stop_reason
-                    else "To train on, change `stop`."
-                    if run.iteration < config.iterations
-                    else "To train on, raise `iterations`."
-                )
-                out.say(f"{root} has nothing left to do. {way_on}")
+                out.say(f"{root} has nothing left to do. {_how_to_go_on(run, config)}")
             else:
-                out.on_failure = run.summary
-                out.on_interrupt = (
-                    f"The same command continues the run in {shlex.quote(str(root))}."
-                )
-                try:
-                    with (
-                        showing_progress(out, run, root),
-                        running_flow(server, run.workers.provision),
-                    ):
-                        from rllib_lite.flows.training import train_open_run
-
-                        train_open_run(run, from_run)
-                except Error:
-                    raise
-                except Exception as error:
-                    if run.summary()["status"] not in ("finished", "stopped"):
-                        raise
-                    out.say(f"warning: the run ended, but Prefect could not record it: {error}")
+                _run_training_flow(out, run, root, from_run, server)
             out.result(run.summary(), summary_text)
+
+
+def _how_to_go_on(run: "Run", config: Config) -> str:
+    """Advice for a user who asks to train a run that is over."""
+    if run.progress.stop_reason:
+        return "It stopped early; to try again, change the filter or the task."
+    if run.iteration < config.iterations:
+        return "To train on, change `stop`."
+    return "To train on, raise `iterations`."
+
+
+def _run_training_flow(
+    out: Terminal, run: "Run", root: Place, from_run: Place | None, server: EmbeddedServer | None
+) -> None:
+    """Train `run` and show its progress. `root` is its folder, as the user would write it."""
+    from rllib_lite.cli.progress import showing_progress
+
+    out.on_failure = run.summary
+    out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
+    try:
+        with showing_progress(out, run, root), running_flow(server, run.workers.provision):
+            from rllib_lite.flows.training import train_open_run
+
+            train_open_run(run, from_run)
+    except Error:
+        raise
+    except Exception as error:
+        if run.summary()["status"] not in ("finished", "stopped"):
+            raise
+        out.say(f"warning: the run ended, but Prefect could not record it: {error}")
 
 
 @app.command()
@@ -181,6 +199,7 @@ def evaluate(
                 f"training it: rllib-lite train {shlex.quote(str(run_dir))} iterations=0"
             )
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
+        # `open_evaluation` and the flow take the same arguments, in this order.
         request = (
             str(place(run_dir)),
             episodes,
@@ -198,7 +217,9 @@ def evaluate(
             with open_evaluation(*request) as job, running_flow(server, job.workers.provision):
                 from rllib_lite.flows.evaluation import evaluate, supervised_evaluation
 
-                evaluation = evaluate.doing(partial(supervised_evaluation, job))(*request)
+                # The flow records the request, but plays the job that is open already.
+                flow = evaluate.doing(partial(supervised_evaluation, job))
+                evaluation = flow(*request)
         out.result(evaluation, evaluation_text)
 
 
@@ -234,12 +255,11 @@ def export(
         with out.waiting("exporting"):
             from rllib_lite.jobs.exports import export_rollouts, export_run
 
-            done = (
-                export_rollouts(run_dir, str(path))
-                if minari
-                else export_run(run_dir, path, choice, adapter=adapter, force=force)
-            )
-        out.result(done, minari_text if minari else export_text)
+            if minari:
+                exported = export_rollouts(run_dir, str(path))
+            else:
+                exported = export_run(run_dir, path, choice, adapter=adapter, force=force)
+        out.result(exported, minari_text if minari else export_text)
 
 
 @app.command()
@@ -254,7 +274,8 @@ def unpin(
     with terminal(as_json) as out:
         from rllib_lite.jobs import unpinning
 
-        out.result(unpinning.unpin(run_dir, checkpoint_choice(checkpoint)), unpinned_text)
+        unpinned = unpinning.unpin(run_dir, checkpoint_choice(checkpoint))
+        out.result(unpinned, unpinned_text)
 
 
 @app.command()
@@ -276,7 +297,8 @@ def report(
         with out.waiting("drawing"):
             from rllib_lite.reports.html_report import write_report
 
-            written = write_report([*map(place, run_dirs)], place(path), force)
+            folders = [place(run_dir) for run_dir in run_dirs]
+            written = write_report(folders, place(path), force)
         out.result(written, lambda _: f"Wrote {place(path)}")
 
 
@@ -288,9 +310,10 @@ def recipes(
     with terminal(as_json=False) as out:
         paths = recipe_paths()
         if name is None:
-            width = max(map(len, paths))
-            for known, path in paths.items():
-                out.print(f"{known:{width}}  {path.read_text().splitlines()[0].lstrip('# ')}")
+            width = max(len(recipe) for recipe in paths)
+            for recipe, path in paths.items():
+                first_line = path.read_text().splitlines()[0]
+                out.print(f"{recipe:{width}}  {first_line.lstrip('# ')}")
         elif name in paths:
             out.print(paths[name].read_text().rstrip())
         else:

@@ -1,4 +1,7 @@
-"""The commands that look after many runs: serving, retraining and sweeping."""
+"""The commands that look after many runs: serve, retrain, rollback and sweep.
+
+Each checks its input before it imports Prefect, so that a mistake is reported at once.
+"""
 
 import contextlib
 import os
@@ -34,7 +37,8 @@ def serve(
     """Start the Prefect UI, and run what is started there or is on a schedule."""
     with terminal(as_json=False) as out:
         schedules = load_schedules(schedules_file) if schedules_file else []
-        if (folder := place(runs_dir or runs_folder()).absolute()).is_file():
+        folder = place(runs_dir or runs_folder()).absolute()
+        if folder.is_file():
             raise InputError(f"{folder} is a file; give a folder as --runs-dir")
         os.environ[RUNS_VARIABLE] = str(folder)
         with contextlib.ExitStack() as stack:
@@ -43,13 +47,13 @@ def serve(
                 from rllib_lite.hosting import scheduling, serving
                 from rllib_lite.hosting.server import server_with_ui
 
-                clocks = [scheduling.prefect_schedule(schedule) for schedule in schedules]
-                address, password = stack.enter_context(server_with_ui(port))
+                scheduled = [scheduling.prefect_schedule(schedule) for schedule in schedules]
+                address, password_file = stack.enter_context(server_with_ui(port))
 
-            def ready() -> None:
+            def print_welcome() -> None:
                 out.print(f"Prefect UI   {address}")
-                if password:
-                    out.print(f"password     the line in {password}")
+                if password_file:
+                    out.print(f"password     the line in {password_file}")
                 out.print(f"runs folder  {folder}")
                 out.print("deployments  train, evaluate, retrain, sweep")
                 for schedule in schedules:
@@ -57,7 +61,7 @@ def serve(
                 out.say("Ctrl-C stops it all. An unfinished run continues on Retry.")
 
             stack.enter_context(showing_runs(out))
-            serving.serve(deployments.ALL, clocks, limit, ready)
+            serving.serve(deployments.ALL, scheduled, limit, print_welcome)
         out.say("Stopped.")
 
 
@@ -82,8 +86,9 @@ def retrain(
 ) -> None:
     """Train a candidate from the champion, and promote it if it is better. One tick, now."""
     with terminal(as_json) as out:
-        check_comparable(config := config_from(source, overrides))
-        promotion(confidence=confidence)
+        config = config_from(source, overrides)
+        check_comparable(config)
+        promotion(confidence=confidence)  # Raises if it is out of range.
         folder = str(place(job_dir or runs_folder() / f"{config.name}-job"))
         out.on_interrupt = "The same command continues the candidate."
         with head_start() as server, showing_runs(out), running_flow(server):
@@ -105,7 +110,8 @@ def rollback(
     with terminal(as_json) as out:
         from rllib_lite.jobs.champions import Job
 
-        (job := Job.of(job_dir)).roll_back(to)
+        job = Job.of(job_dir)
+        job.roll_back(to)
         out.result(job.summary(), history_text)
 
 
@@ -132,17 +138,23 @@ def sweep(
     with terminal(as_json) as out:
         from rllib_lite.jobs.sweeps import parse_grid, points_of
 
-        config, values = config_from(source, overrides), parse_grid(grid or ())
-        try:
-            numbers = tuple(int(seed) for seed in seeds.strip("[]").split(","))
-        except ValueError:
-            raise InputError(f"--seeds is {seeds}; give whole numbers, such as 0,1,2") from None
-        points_of(config, values, numbers)
+        config = config_from(source, overrides)
+        grid_values = parse_grid(grid or ())
+        seed_numbers = _parse_seeds(seeds)
+        points_of(config, grid_values, seed_numbers)  # Raises if the grid is bad.
         folder = str(place(sweep_dir)) if sweep_dir else None
         out.on_interrupt = "The same command continues the sweep."
         with head_start() as server, showing_runs(out), running_flow(server):
             from rllib_lite import flows
 
-            result = flows.sweep(config, values, numbers, folder, parallel)
+            result = flows.sweep(config, grid_values, seed_numbers, folder, parallel)
         out.result(result, sweep_text)
-    raise typer.Exit(bool(result["failed"]))
+    raise typer.Exit(1 if result["failed"] else 0)
+
+
+def _parse_seeds(text: str) -> tuple[int, ...]:
+    """Read "0,1,2" or "[0, 1, 2]"."""
+    try:
+        return tuple(int(seed) for seed in text.strip("[]").split(","))
+    except ValueError:
+        raise InputError(f"--seeds is {text}; give whole numbers, such as 0,1,2") from None

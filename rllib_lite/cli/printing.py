@@ -1,122 +1,154 @@
-"""Results as text for a person."""
+"""The commands' results as text for a person.
+
+Most functions here take what a command prints under --json, and return what it prints without.
+"""
 
 import shlex
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rllib_lite.config import load_config
+from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
 from rllib_lite.reports import wording
 from rllib_lite.storage.layout import CONFIG, CURVE
-from rllib_lite.storage.places import inside, place
+from rllib_lite.storage.places import Place, inside, place
 from rllib_lite.storage.records import EvaluationSummary, Summary
 
 _PROSE = ("verdict", "diagnosis", "columns")
-"""The rows that are broken into lines. Others may be copied whole."""
+"""The rows that are wrapped. Others stay on one line, so that they can be copied whole."""
+_LABEL_WIDTH = 12
+_PROSE_WIDTH = 88
+_NEXT_LINE = "\n" + " " * _LABEL_WIDTH
+"""Joins the lines of one row's value."""
 
 
 def _short(path: str | Path) -> str:
-    return "." if place(path) == Path.cwd() else inside(place(path), Path.cwd()) or str(place(path))
+    """`path` relative to the working directory, if it lies there."""
+    location = place(path)
+    if location == Path.cwd():
+        return "."
+    return inside(location, Path.cwd()) or str(location)
+
+
+def _short_if_any(path: str | None) -> str | None:
+    return _short(path) if path else None
 
 
 def _table(rows: Mapping[str, str | None]) -> str:
+    """Labels and values in two columns, without the rows that have no value."""
     lines = []
     for name, value in rows.items():
         if value and name in _PROSE:
-            value = ("\n" + " " * 12).join(
-                textwrap.wrap(value, 88, break_on_hyphens=False, break_long_words=False)
+            wrapped = textwrap.wrap(
+                value, _PROSE_WIDTH, break_on_hyphens=False, break_long_words=False
             )
+            value = _NEXT_LINE.join(wrapped)
         if value:
-            lines.append(f"{name:12}{value}")
+            lines.append(f"{name:{_LABEL_WIDTH}}{value}")
     return "\n".join(lines)
 
 
 def summary_text(summary: Summary) -> str:
+    """Where a run stands, where its files are, and the command to type next."""
     root = place(_short(summary["run_dir"]))
+    rows = wording.run_lines(summary)
+    rows["files"] = str(root)
+    if summary["status"] in ("finished", "stopped") and (root / CURVE).exists():
+        rows["curve"] = str(root / CURVE)
+    rows["next"] = _next_command(summary, root)
+    return _table(rows)
+
+
+def _next_command(summary: Summary, root: Place) -> str | None:
     run_dir = shlex.quote(str(root))
-    resume = f"rllib-lite train {shlex.quote(str(root / CONFIG))} --run-dir {run_dir}"
-    use = (
-        f"export {run_dir} policy.pt2" if summary["eval_return"] is None else f"evaluate {run_dir}"
-    )
-    ended = summary["status"] in ("finished", "stopped")
-    return _table(
-        {
-            **wording.run_lines(summary),
-            "files": str(root),
-            "curve": str(root / CURVE) if ended and (root / CURVE).exists() else None,
-            "next": {"running": None, "interrupted": resume, "failed": resume}.get(
-                summary["status"], f"rllib-lite {use}"
-            ),
-        }
-    )
+    if summary["status"] == "running":
+        return None
+    if summary["status"] in ("interrupted", "failed"):
+        return f"rllib-lite train {shlex.quote(str(root / CONFIG))} --run-dir {run_dir}"
+    if summary["eval_return"] is None:
+        return f"rllib-lite export {run_dir} policy.pt2"
+    return f"rllib-lite evaluate {run_dir}"
 
 
 def evaluation_text(evaluation: EvaluationSummary) -> str:
-    video = evaluation["video"]
-    paths = {"results": _short(evaluation["results"]), "video": video and _short(video)}
+    """The result of `evaluate`."""
+    paths = {"results": _short(evaluation["results"]), "video": _short_if_any(evaluation["video"])}
     return _table(wording.evaluation_lines(evaluation) | paths)
 
 
 def tick_text(tick: Mapping[str, Any]) -> str:
-    paths = {"files": tick["run"], "in use": tick["champion_path"]}
-    return _table(
-        wording.tick_lines(tick) | {name: path and _short(path) for name, path in paths.items()}
-    )
+    """The result of `retrain`."""
+    paths = {"files": _short_if_any(tick["run"]), "in use": _short_if_any(tick["champion_path"])}
+    return _table(wording.tick_lines(tick) | paths)
 
 
 def history_text(job: Mapping[str, Any]) -> str:
+    """A retraining job's history as a table, followed by its champion."""
     lines = [f"{'when':18}{'tick':>4}  {'event':13}{'data':10}why"]
     for entry in job["history"]:
-        when = f"{datetime.fromisoformat(entry['time']).astimezone():%Y-%m-%d %H:%M}"
-        data = next(iter(entry["data"].values()), "")[:8]
+        local_time = datetime.fromisoformat(entry["time"]).astimezone()
+        when = f"{local_time:%Y-%m-%d %H:%M}"
+        first_digest = next(iter(entry["data"].values()), "")[:8]
         why = wording.comparison(entry)
-        lines.append(f"{when:18}{entry['tick']:4}  {entry['event']:13}{data:10}{why}")
-    champion = job["champion"] and f"tick {job['champion']}, at {_short(job['champion_path'])}"
-    return "\n".join([*lines, "", _table({"champion": champion or "none yet"})])
+        lines.append(f"{when:18}{entry['tick']:4}  {entry['event']:13}{first_digest:10}{why}")
+    if job["champion"]:
+        champion = f"tick {job['champion']}, at {_short(job['champion_path'])}"
+    else:
+        champion = "none yet"
+    return "\n".join([*lines, "", _table({"champion": champion})])
 
 
 def schedule_text(schedule: Schedule) -> str:
-    clock = (
-        f"{schedule.cron} in {schedule.timezone}" if schedule.cron else f"every {schedule.interval}"
-    )
-    return f"{schedule.name}: {_short(schedule.config)}, {clock}"
+    """One line on a schedule: its name, its config and when it runs."""
+    if schedule.cron:
+        when = f"{schedule.cron} in {schedule.timezone}"
+    else:
+        when = f"every {schedule.interval}"
+    return f"{schedule.name}: {_short(schedule.config)}, {when}"
 
 
 def sweep_text(sweep: Mapping[str, Any]) -> str:
+    """The result of `sweep`: a line for each member, the winners, and where the files are."""
     width = max(len(member["label"]) for member in sweep["members"])
-    lines = [
-        f"{member['label']:{width}}  seed {member['seed']}  {member['status']:9}"
-        + (member["reason"] or wording.score(member["eval_return"], None, None) or "")
-        for member in sweep["members"]
-    ]
-    report = sweep["report"] and _short(sweep["report"])
-    where = _table({"files": _short(sweep["sweep_dir"]), "report": report})
-    return "\n".join([*lines, "", *map(wording.winner, sweep["winners"]), where])
+    lines = []
+    for member in sweep["members"]:
+        label = member["label"].ljust(width)
+        result = member["reason"] or wording.score(member["eval_return"], None, None) or ""
+        lines.append(f"{label}  seed {member['seed']}  {member['status']:9}{result}")
+    lines.append("")
+    lines += [wording.winner(best) for best in sweep["winners"]]
+    paths = {"files": _short(sweep["sweep_dir"]), "report": _short_if_any(sweep["report"])}
+    lines.append(_table(paths))
+    return "\n".join(lines)
 
 
 def export_text(exported: Mapping[str, Any]) -> str:
-    def tensors(side: str) -> str:
-        return ("\n" + " " * 12).join(
-            f"{one['name']}: {one['dtype']} [{', '.join(map(str, ['batch', *one['shape']]))}]"
-            for one in exported.get(side, ())
-        )
-
+    """The result of `export`: the file, and the tensors that the policy takes and returns."""
     return _table(
         {
             "checkpoint": f"iteration {exported['iteration']}",
             "file": _short(exported["path"]),
-            "inputs": tensors("inputs"),
-            "outputs": tensors("outputs"),
+            "inputs": _tensors_text(exported.get("inputs", ())),
+            "outputs": _tensors_text(exported.get("outputs", ())),
             "columns": wording.columns(exported.get("columns", {})),
         }
     )
 
 
+def _tensors_text(tensors: Iterable[Mapping[str, Any]]) -> str:
+    lines = []
+    for tensor in tensors:
+        shape = ", ".join(str(size) for size in ["batch", *tensor["shape"]])
+        lines.append(f"{tensor['name']}: {tensor['dtype']} [{shape}]")
+    return _NEXT_LINE.join(lines)
+
+
 def unpinned_text(unpinned: Mapping[str, Any]) -> str:
+    """The result of `unpin`."""
     checkpoint = f"The checkpoint of iteration {unpinned['iteration']}"
     if unpinned["deleted"]:
         return f"{checkpoint} is deleted."
@@ -124,31 +156,49 @@ def unpinned_text(unpinned: Mapping[str, Any]) -> str:
 
 
 def minari_text(exported: Mapping[str, Any]) -> str:
-    counts = {name: f"{exported[name]:,}" for name in ("episodes", "steps")}
-    return _table({"data set": exported["id"], **counts, "files": _short(exported["path"])})
+    """The result of `export --minari`."""
+    return _table(
+        {
+            "data set": exported["id"],
+            "episodes": f"{exported['episodes']:,}",
+            "steps": f"{exported['steps']:,}",
+            "files": _short(exported["path"]),
+        }
+    )
 
 
 def plan_text(plan: Mapping[str, Any]) -> str:
-    """The config, with the plan as comments, so that the output is a config file."""
+    """The result of `train --dry-run`. The plan is in comments, so the output is a config file."""
+    config = load_config(plan["config"])
+    notes = [f"Each of {config.iterations} iterations has"]
+    notes += [f"  {line}" for line in _iteration_lines(config, plan["updates_per_iteration"])]
+    for key, count in plan["problems"].items():
+        notes.append(f"{key} holds {count:,} problems")
+    for work, path in plan["paths"].items():
+        notes.append(f"For {work} it uses {path['method']}, because {path['reason']}")
+    memory = plan["memory"]
+    if memory:
+        device = "the CPU" if config.learner.device == "cpu" else "a GPU"
+        notes.append(f"On {device} it takes at most about {sum(memory.values()) / 2**30:.1f} GiB:")
+        notes += [f"  {size / 2**30:.1f} for {purpose}" for purpose, size in memory.items()]
+    notes.append(f"The run directory is {_short(plan['run_dir'])!r}")
+    comments = "\n".join(f"# {note}" for note in notes)
+    return f"{dump_yaml(plan['config'])}\n{comments}"
+
+
+def _iteration_lines(config: Config, updates: int | None) -> list[str]:
+    """The data of one iteration, and its updates. `updates` is None if their number varies."""
     # Imported late, so that commands which only print start quickly.
     from rllib_lite.pipeline.sources import source_for
     from rllib_lite.workers.agents import agent_for
 
-    config = load_config(plan["config"])
-    algorithm = config.algorithm
     step_name = agent_for(config).step_name
     lines = [source_for(config).plan().text]
-    if plan["updates_per_iteration"] is not None:
-        lines.append(f"{plan['updates_per_iteration']:,} updates")
-    elif size := algorithm.steps_per_update:
-        lines.append(f"{algorithm.count_updates(size)} updates for every {size:,} {step_name} kept")
-    notes = [f"Each of {config.iterations} iterations has", *(f"  {line}" for line in lines)]
-    notes += [f"{key} holds {count:,} problems" for key, count in plan["problems"].items()]
-    for work, path in plan["paths"].items():
-        notes.append(f"For {work} it uses {path['method']}, because {path['reason']}")
-    if memory := plan["memory"]:
-        where = "the CPU" if config.learner.device == "cpu" else "a GPU"
-        notes.append(f"On {where} it takes at most about {sum(memory.values()) / 2**30:.1f} GiB:")
-        notes += [f"  {size / 2**30:.1f} for {what}" for what, size in memory.items()]
-    notes.append(f"The run directory is {_short(plan['run_dir'])!r}")
-    return dump_yaml(plan["config"]) + "\n" + "\n".join(f"# {note}" for note in notes)
+    if updates is not None:
+        lines.append(f"{updates:,} updates")
+        return lines
+    steps = config.algorithm.steps_per_update
+    if steps:
+        updates = config.algorithm.count_updates(steps)
+        lines.append(f"{updates} updates for every {steps:,} {step_name} kept")
+    return lines

@@ -19,38 +19,52 @@ from rllib_lite.errors.redaction import redacted
 from rllib_lite.hosting.embedded_server import EmbeddedServer
 from rllib_lite.workers.memory import loading
 
-Facts = TypeVar("Facts", bound=Mapping[str, Any])
+ResultT = TypeVar("ResultT", bound=Mapping[str, Any])
 _STOP_SECONDS = 9
+"""How long a command has to unwind after a signal, before it is ended by force."""
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNAL_STATUS_BASE = 128
+"""By the shells' convention, a process that signal N ends has the exit status 128 + N."""
 
 
 class Terminal(logging.Handler):
-    """Results go to standard output; progress, warnings and errors to standard error."""
+    """A command's output. As a logging handler, it also prints the package's warnings.
+
+    Results go to standard output, and progress, warnings and errors to standard error.
+    """
 
     def __init__(self, stdout: TextIO, as_json: bool) -> None:
         super().__init__(logging.WARNING)
-        self._stdout, self._as_json = stdout, as_json
+        self._stdout = stdout
+        self._as_json = as_json
         self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self.on_failure: Callable[[], Mapping[str, Any]] = dict
-        """More facts for the JSON object of a command that fails."""
+        """Returns more fields for the JSON object of a command that fails."""
         self.on_interrupt = ""
+        """Advice that is printed if the command is interrupted."""
 
     def print(self, text: str) -> None:
+        """Write to standard output, with control characters spelled out."""
         print(harmless(text), file=self._stdout, flush=True)
 
     def say(self, text: str, style: str | None = None) -> None:
+        """Write to standard error, with secrets masked. `style` is Rich's, such as "red"."""
         self.console.print(harmless(redacted(text)), style=style, soft_wrap=True)
 
     def waiting(self, text: str) -> contextlib.AbstractContextManager[object]:
-        """A spinner, on a terminal."""
+        """Show a spinner with `text` during the block, if standard error is a terminal."""
         return self.console.status(text) if self.console.is_terminal else contextlib.nullcontext()
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Print a log record as a warning."""
         self.say(f"warning: {record.getMessage()}", "yellow")
 
-    def result(self, facts: Facts, as_text: Callable[[Facts], str]) -> None:
-        self.print(json.dumps(facts) if self._as_json else as_text(facts))
+    def result(self, result: ResultT, as_text: Callable[[ResultT], str]) -> None:
+        """Print the command's result: as JSON under --json, and otherwise through `as_text`."""
+        self.print(json.dumps(result) if self._as_json else as_text(result))
 
     def fail(self, message: str, code: int) -> typer.Exit:
+        """Print `message`, and return the exception that ends the command with status `code`."""
         self.say(message, "red")
         if self._as_json:
             self.print(json.dumps({**self.on_failure(), "error": message.removeprefix("error: ")}))
@@ -59,7 +73,12 @@ class Terminal(logging.Handler):
 
 @contextlib.contextmanager
 def terminal(as_json: bool) -> Iterator[Terminal]:
-    # Prefect's console handler only; its logs still reach the server.
+    """Wrap the body of a command, turning our errors and signals into a message and an exit status.
+
+    The status is 2 for an InputError and 1 for any other of our errors. An exception that is not
+    ours keeps its traceback.
+    """
+    # This silences Prefect's console handler only; its logs still reach the server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_INTERNAL_LOGGING_LEVEL", "CRITICAL")
     logger = logging.getLogger("rllib_lite")
@@ -71,25 +90,41 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
             yield out
         except BaseException as error:
             if signals or isinstance(error, KeyboardInterrupt):
-                code = 128 + signals[0] if signals else 1
+                code = _SIGNAL_STATUS_BASE + signals[0] if signals else 1
                 raise out.fail(f"Interrupted. {out.on_interrupt}".strip(), code) from None
-            # Prefect may have failed in turn, while recording our error.
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, Error):
-                cause = cause.__context__
+            cause = _our_error_behind(error)
             if cause is None:
                 raise
-            raise out.fail(f"error: {cause}", 2 if isinstance(cause, InputError) else 1) from None
+            code = 2 if isinstance(cause, InputError) else 1
+            raise out.fail(f"error: {cause}", code) from None
         finally:
             logger.removeHandler(out)
             logger.propagate = True
+
+
+def _our_error_behind(error: BaseException) -> Error | None:
+    """`error` if it is ours, or else the error of ours during whose handling it was raised.
+
+    Prefect may fail in turn while it records our error.
+    """
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, Error):
+            return cause
+        cause = cause.__context__
+    return None
 
 
 @contextlib.contextmanager
 def running_flow(
     launched: EmbeddedServer | None, meanwhile: Callable[[], object] | None = None
 ) -> Iterator[None]:
-    """Have a server. A flow that is cancelled in Prefect ends the command as Ctrl-C does."""
+    """Provide a Prefect server for the block. Cancelling the flow ends the command as Ctrl-C does.
+
+    Args:
+        launched: The server that `head_start` has launched, if any.
+        meanwhile: Work to do while an embedded server is starting.
+    """
     with loading():
         from prefect.exceptions import CancelledRun
 
@@ -104,7 +139,10 @@ def running_flow(
 
 @contextlib.contextmanager
 def _own_stdout() -> Iterator[TextIO]:
-    """Send whatever else is printed, by an environment or a C library, to standard error."""
+    """Yield the real standard output, and send all other printing to standard error.
+
+    That includes what an environment or a C library prints.
+    """
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w", errors="replace") as stdout:
         # Not undone: what a library prints at exit does not belong in the result either.
@@ -114,26 +152,33 @@ def _own_stdout() -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def _stopping_on_signals() -> Iterator[list[int]]:
-    """SIGINT and SIGTERM unwind the command, and end it by force if that takes too long."""
+    """Make SIGINT and SIGTERM unwind the command, and end it by force if that takes too long.
+
+    Yields a list to which the number of each such signal is added.
+    """
     received: list[int] = []
-    stopping = (signal.SIGINT, signal.SIGTERM)
     reader, writer = os.pipe()
 
-    def stop(number: int, frame: object) -> None:
+    def interrupt(number: int, frame: object) -> None:
         received.append(number)
         raise KeyboardInterrupt
 
-    def enforce() -> None:
-        while (number := os.read(reader, 1)[0]) not in stopping:
-            pass
+    def exit_after_deadline() -> None:
+        while True:
+            number = os.read(reader, 1)[0]
+            if number in _STOP_SIGNALS:
+                break
         time.sleep(_STOP_SECONDS)
-        os._exit(128 + number)  # Ray and the embedded server end by themselves after that.
+        # Ray and the embedded server end by themselves after this.
+        os._exit(_SIGNAL_STATUS_BASE + number)
 
-    for number in stopping:
-        signal.signal(number, stop)
-    # Not through `stop`: in a flow, Prefect takes SIGTERM first, and waits for an absent server.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, interrupt)
+    # The deadline cannot start in `interrupt`: in a flow, Prefect takes SIGTERM first, and may wait
+    # for an absent server. Python writes each signal's number to the wakeup pipe, whoever takes it.
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    # A signal to a forked child must not start this process's deadline.
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-    threading.Thread(target=enforce, daemon=True).start()
+    threading.Thread(target=exit_after_deadline, daemon=True).start()
     yield received

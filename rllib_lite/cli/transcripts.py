@@ -38,4 +38,5 @@ def transcripts(
         from rllib_lite.reports.transcripts import found_text
 
         search = Search(evaluation, iteration, problem, min_reward, max_reward, failed, text)
-        out.result(find_transcripts(History.of(run_dir), search, limit, rendered), found_text)
+        result = find_transcripts(History.of(run_dir), search, limit, rendered)
+        out.result(result, found_text)

@@ -1,3 +1,5 @@
+"""The commands as a user runs them, each in a process of its own."""
+
 import json
 import os
 import pty
