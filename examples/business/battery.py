@@ -30,7 +30,7 @@ class Battery(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
         super().reset(seed=seed)
-        self.prices = self._draw_prices(HOURS + 8)
+        self.prices = self._draw_prices(HOURS + 8)  # The last forecasts look past the week's end.
         self.hour = 0
         self.stored_kwh = CAPACITY_KWH / 2
         return self._observation(), {}
@@ -44,7 +44,9 @@ class Battery(gym.Env):
             traded_kwh = drawn_kwh * EFFICIENCY
         else:
             traded_kwh = drawn_kwh / EFFICIENCY
-        euros = (traded_kwh * self.prices[self.hour] - WEAR_EUROS_PER_MWH * abs(drawn_kwh)) / 1000
+        revenue = traded_kwh * self.prices[self.hour]
+        wear = WEAR_EUROS_PER_MWH * abs(drawn_kwh)
+        euros = (revenue - wear) / 1000  # The prices are per MWh, and the energy is in kWh.
         self.hour += 1
         return self._observation(), euros, False, self.hour == HOURS, {}
 

@@ -57,6 +57,7 @@ class ColdStore(gym.Env):
 
 
 def rule(obs: np.ndarray) -> np.ndarray:
-    """Hold a kelvin below the limit, whatever the tariff."""
-    watts = 27_000 + 25_000 * (obs[0] - (WARMEST_KELVIN - 1))
+    """Hold the store one kelvin below the limit, whatever the tariff."""
+    kelvin_too_warm = obs[0] - (WARMEST_KELVIN - 1)
+    watts = 27_000 + 25_000 * kelvin_too_warm
     return np.array([min(max(watts, 0), MOST_WATTS)], np.float32)

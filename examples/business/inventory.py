@@ -11,11 +11,12 @@ import numpy as np
 from gymnasium import spaces
 
 PALLET = 100
+"""The units on one pallet."""
 MOST_PALLETS = 10
 LEAD_DAYS = 3
 DAYS = 120
 MEAN_DEMAND = (280, 320, 360, 400, 520, 640, 280)
-"""From Monday to Sunday."""
+"""The mean units demanded on each day, from Monday to Sunday."""
 SELLING_PRICE = 25
 BUYING_PRICE = 15
 STORAGE_PER_DAY = 1
@@ -43,7 +44,8 @@ class Inventory(gym.Env):
         order = PALLET * int(action)
         self.on_hand += self.on_the_way.popleft()
         self.on_the_way.append(order)
-        demand = round(self.np_random.gamma(8, MEAN_DEMAND[self.day % 7] / 8))
+        mean_demand = MEAN_DEMAND[self.day % 7]
+        demand = round(self.np_random.gamma(shape=8, scale=mean_demand / 8))
         sales = min(demand, self.on_hand)
         self.on_hand -= sales
         euros = SELLING_PRICE * sales - BUYING_PRICE * order - STORAGE_PER_DAY * self.on_hand

@@ -47,5 +47,5 @@ class Seats(gym.Env):
 
 
 def rule(obs: np.ndarray) -> int:
-    """The best of the fixed fares."""
+    """Always ask the same fare: the one that earns most among fixed fares."""
     return FARES_IN_CENTS.index(20_000)

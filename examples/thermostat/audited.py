@@ -1,4 +1,4 @@
-"""A flow of one's own: rllib-lite's stages, with an audit of each batch before it is trained on.
+"""A custom flow: rllib-lite's stages, with an audit of each batch before it is trained on.
 
 `python audited.py` runs it.
 """
@@ -16,13 +16,18 @@ from rllib_lite.flows import prefect_server, run_training
 
 @task
 def audit(batch: Path, most_heating: float) -> None:
-    actions = pc.list_flatten(pa.ipc.open_file(batch).read_all()["action"])
-    if (share := pc.mean(actions).as_py()) > most_heating:
+    """Fail if the heater is on in more than the share `most_heating` of the batch's steps."""
+    table = pa.ipc.open_file(batch).read_all()
+    actions = pc.list_flatten(table["action"])
+    share = pc.mean(actions).as_py()
+    if share > most_heating:
         raise ValueError(f"the heater is on {share:.0%} of the time in {batch.name}")
 
 
 @flow
 def audited_training(config: str, run_dir: Path, most_heating: float = 0.9) -> Any:
+    """Train as `rllib-lite train` does, but audit each batch between storing and filtering it."""
+
     def iteration(run: tasks.Run) -> tasks.Outcome:
         collected = tasks.collect(run, run.checkpoint)
         persisted = tasks.persist(run, collected)

@@ -19,4 +19,5 @@ def test_a_failed_audit_stops_the_run_and_the_next_call_continues_it(tmp_path):
     assert summary["status"] == "finished"
     assert summary["eval_return"] > 25
     policy = load_policy(tmp_path)
-    assert (policy.act([-2.0]), policy.act([2.0])) == (1, 0)
+    assert policy.act([-2.0]) == 1
+    assert policy.act([2.0]) == 0

@@ -1,11 +1,12 @@
-"""An environment of one's own: keep a room at 20 degrees."""
+"""An example of a custom environment: keep a room at 20 degrees."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-COMFORT, STEPS = 20.0, 30
+COMFORT = 20.0
+STEPS = 30
 
 
 class Thermostat(gym.Env[np.ndarray, int]):
@@ -18,14 +19,16 @@ class Thermostat(gym.Env[np.ndarray, int]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.degrees, self.steps = self.np_random.uniform(17, 23), 0
+        self.degrees = self.np_random.uniform(17, 23)
+        self.steps = 0
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self.degrees += 0.5 if action else -0.5
         self.steps += 1
         reward = float(abs(self.degrees - COMFORT) < 1)
-        return self._observe(), reward, False, self.steps == STEPS, {}
+        truncated = self.steps == STEPS
+        return self._observe(), reward, False, truncated, {}
 
     def _observe(self) -> np.ndarray:
         return np.array([self.degrees - COMFORT], np.float32)
