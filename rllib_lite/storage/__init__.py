@@ -1,4 +1,8 @@
-"""The run directory: its files, its journal, its lock, and recovering it after a fault."""
+"""The run directory: its files, its journal, its lock, and recovering it after a fault.
+
+All access goes through a `Storage`, on a disk (`local`) or in a bucket (`s3`). `history` reads the
+journal, `store` is the owner that writes it, and `records` holds the types that it contains.
+"""
 
 import contextlib
 
@@ -12,26 +16,33 @@ from rllib_lite.storage.s3.storage import S3Storage
 
 
 def storage_at(location: Location) -> Storage:
-    """The one place that chooses a kind of storage."""
+    """The storage for a folder or an s3:// address. Only this function chooses the kind."""
     root = place(location)
-    return S3Storage(root) if isinstance(root, Address) else LocalStorage(root.absolute())
+    if isinstance(root, Address):
+        return S3Storage(root)
+    return LocalStorage(root.absolute())
 
 
 def file_at(location: Location) -> tuple[Storage, File]:
-    """A file that no journal names."""
-    where = place(location)
-    storage = storage_at(where.parent)
+    """The storage of a file's folder, and a record made from the file's bytes.
+
+    This is for a file that no journal names. An object in a bucket is downloaded for its digest.
+    """
+    file_place = place(location)
+    storage = storage_at(file_place.parent)
     try:
         with contextlib.ExitStack() as stack:
-            if isinstance(where, Address):
-                path = stack.enter_context(storage.draft(where.name))
-                size = found.size if (found := where.store.head(where.key)) else 0
-                where.store.download(where.key, path, size)
+            if isinstance(file_place, Address):
+                path = stack.enter_context(storage.draft(file_place.name))
+                meta = file_place.store.head(file_place.key)
+                size = meta.size if meta else 0
+                file_place.store.download(file_place.key, path, size)
             else:
-                path = where
-            return storage, File(path=where.name, digest=digest_of(path), size=path.stat().st_size)
+                path = file_place
+            file = File(path=file_place.name, digest=digest_of(path), size=path.stat().st_size)
+            return storage, file
     except OSError as error:
-        raise InputError(f"cannot read {where}: {error.strerror}") from None
+        raise InputError(f"cannot read {file_place}: {error.strerror}") from None
 
 
 def file_in(storage: Storage, name: str) -> File:

@@ -1,4 +1,8 @@
-"""The `Storage` seam: all that the flow's process and the workers do to a run directory."""
+"""The `Storage` protocol: all that the flow's process and the workers do to a run directory.
+
+`LocalStorage` implements it on a disk and `S3Storage` in a bucket, and `storage_at` chooses. The
+owner is the one process that is inside `hold`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -15,13 +19,17 @@ Content = bytes | Callable[[Path], object]
 
 
 class Storage(Protocol):
-    """Names are relative to the run directory. Workers get a pickled copy of this object."""
+    """The files of one run directory, by names that are relative to it.
+
+    Workers get a pickled copy of this object.
+    """
 
     how_to_share: str
-    """What lets a node use it."""
+    """Advice for an error message: what it takes for a cluster's nodes to use this storage."""
 
     @property
-    def root(self) -> Place: ...
+    def root(self) -> Place:
+        """The run directory's path or address."""
 
     def write(self, name: str, content: Content, *, flush: bool = True) -> File:
         """Leave `name` holding either what it did before or all of `content`.
@@ -33,9 +41,10 @@ class Storage(Protocol):
         """A local path at which to prepare `name`, which is removed afterwards."""
 
     def copy(self, file: File, name: str) -> File:
-        """Give `file` a second name, unflushed."""
+        """Give `file` the second name `name`. The copy is durable after `make_durable`."""
 
-    def make_durable(self, files: Iterable[File]) -> None: ...
+    def make_durable(self, files: Iterable[File]) -> None:
+        """Wait until `files`, which were written without a flush, would survive a power cut."""
 
     def fetch(self, file: File) -> Path:
         """A local path with the contents of `file`. Raises `DamagedFileError` on other contents."""
@@ -50,12 +59,13 @@ class Storage(Protocol):
         """What is wrong with `file`, or None if it matches its digest."""
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """`map`, for calls of these methods. Where each is a request, several are under way."""
+        """Like `map`, for a `function` that uses this storage. In a bucket, calls overlap."""
 
     def stats(self, folder: str) -> dict[str, tuple[int, float]]:
-        """The size of each file, and a time at or after which it was last changed."""
+        """By name, each file's size and a time at or after which it was last changed."""
 
-    def names(self, folder: str = "") -> list[str]: ...
+    def names(self, folder: str = "") -> list[str]:
+        """The sorted names of the files and folders directly inside `folder`."""
 
     def files(self, folder: str = "") -> Iterator[str]:
         """The names of all files in `folder`, at any depth, relative to the run directory."""
@@ -67,13 +77,16 @@ class Storage(Protocol):
         """Delete `folder` and the folders inside it, as far as they hold no file."""
 
     def append(self, name: str, line: bytes, *, flush: bool) -> None:
-        """For the owner. In a store, only the journal's lines are sure to be durable."""
+        """Add `line` to the end of `name`, and with `flush` wait until it is durable.
+
+        Only the owner may. In a bucket, only the journal's lines are sure to be durable.
+        """
 
     def point(self, name: str, target: str) -> None:
         """Make `name` a link to `target`, where there are links."""
 
     def workspace(self) -> Path:
-        """For the owner: a local folder whose files come to be in the run directory."""
+        """A local folder whose files end up in the run directory. Only the owner has one."""
 
     def lines(self, name: str) -> Iterator[bytes]:
         """The lines of `name`, or none if it does not exist."""
@@ -93,9 +106,10 @@ class Storage(Protocol):
         """Own the run directory, making it if need be. Raises `BusyError` if another does."""
 
     def exclusively(self, lock: str) -> AbstractContextManager["Storage"]:
-        """Wait for a short turn at the lock of this name. Gives the storage to write with."""
+        """Wait for a short turn at the lock file `lock`. Gives the storage to write with."""
 
-    def is_held(self) -> bool: ...
+    def is_held(self) -> bool:
+        """Whether any process owns the run directory now."""
 
     def is_lost(self) -> bool:
-        """Whether another has taken over what this one holds."""
+        """Whether another process has taken over the run directory that this one held."""

@@ -1,4 +1,8 @@
-"""Writing and reading a checkpoint's tensors. docs/formats.md describes the files."""
+"""Writing and reading a checkpoint's tensors, as safetensors files.
+
+One file holds the policy and its spec, which is all that acting needs. A second holds the
+algorithm's state, such as optimisers and critics. docs/formats.md describes both.
+"""
 
 import hashlib
 import io
@@ -24,34 +28,49 @@ from rllib_lite.storage.state_files import (
 
 
 class State(NamedTuple):
+    """The tensors of a checkpoint, and the spec from which its policy is built."""
+
     tensors: dict[str, Tensor]
-    """The policy's under `policy.`, and the algorithm's under the names of its attributes."""
+    """The policy's tensors under `policy.`, and the algorithm's under its attributes' names."""
     spec: PolicySpec
 
     @property
     def weights(self) -> dict[str, Tensor]:
+        """The policy's tensors, without their prefix."""
         return section(self.tensors, "policy")
 
 
 def section(tensors: dict[str, Tensor], part: str) -> dict[str, Tensor]:
     """The tensors of one part of a learner's state, without the prefix."""
     prefix = f"{part}."
-    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
 
 
 def write_state(
     storage: Storage, names: tuple[str, str], state: State, iteration: int
 ) -> tuple[File, ...]:
-    """Write the policy to the first of `names`, and any state of the algorithm to the second."""
+    """Write the policy to the first of `names`, and any state of the algorithm to the second.
+
+    Returns the files in that order. They are not flushed: the journal does that before it names
+    them. `iteration` goes into their metadata.
+    """
     weights: dict[str, Tensor] = {}
     learner: dict[str, Tensor] = {}
     for name, tensor in state.tensors.items():
-        part = weights if name.startswith("policy.") else learner
-        part[name] = tensor.cpu().contiguous()
-    facts = {"version": CHECKPOINT_VERSION, "iteration": iteration}
-    files = {names[0]: (weights, {"format": "checkpoint", **facts, "policy": state.spec})}
+        if name.startswith("policy."):
+            weights[name] = tensor.cpu().contiguous()
+        else:
+            learner[name] = tensor.cpu().contiguous()
+
+    weights_name, learner_name = names
+    header = {"version": CHECKPOINT_VERSION, "iteration": iteration}
+    files = {weights_name: (weights, {"format": "checkpoint", **header, "policy": state.spec})}
     if learner:
-        files[names[1]] = (learner, {"format": "learner", **facts})
+        files[learner_name] = (learner, {"format": "learner", **header})
 
     def write(name: str) -> File:
         tensors, description = files[name]
@@ -64,13 +83,15 @@ def write_state(
 
 def _serialized(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
     try:  # The same bytes in a quarter of the time, but NumPy has no bfloat16.
-        return safetensors.numpy.save({name: t.numpy() for name, t in tensors.items()}, metadata)
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        return safetensors.numpy.save(arrays, metadata)
     except TypeError:  # Copies, since views that share storage are refused.
-        return safetensors.torch.save({name: t.clone() for name, t in tensors.items()}, metadata)
+        copies = {name: tensor.clone() for name, tensor in tensors.items()}
+        return safetensors.torch.save(copies, metadata)
 
 
 def read_state(storage: Storage, files: Sequence[File]) -> State:
-    """All tensors of a checkpoint. The first of `files` holds the weights."""
+    """Read all tensors of a checkpoint. The first of `files` holds the weights."""
     content = storage.read(files[0])
     spec = spec_in(io.BytesIO(content), storage.root / files[0].path)
     tensors = safetensors.torch.load(content)
@@ -80,7 +101,7 @@ def read_state(storage: Storage, files: Sequence[File]) -> State:
 
 
 def read_weights(storage: Storage, file: File) -> State:
-    """Only the policy's tensors, whatever else the file holds."""
+    """Read only the policy's tensors, whatever else the file holds."""
     path = storage.fetch(file)
     try:
         spec = read_policy_spec(path)
@@ -96,5 +117,10 @@ def weights_digest(weights: dict[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(weights[name].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(_raw_bytes(weights[name]))
     return digest.hexdigest()
+
+
+def _raw_bytes(tensor: Tensor) -> memoryview:
+    flat = tensor.cpu().contiguous().reshape(-1)
+    return flat.view(torch.uint8).numpy().data

@@ -1,4 +1,8 @@
-"""Reading a run directory's journal. Takes no lock, so it is safe while the run goes on."""
+"""Reading a run's journal, the file of JSON lines that records all that the run has finished.
+
+`History` replays the entries into the run's present state, for resuming, reports and the command
+line. Nothing here takes a lock, so it is safe while the run goes on.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +50,7 @@ from rllib_lite.storage.retention.pins import Choice, describe_yardstick, pin_re
 
 _log = logging.getLogger(__name__)
 Entry = dict[str, Any]
+"""One line of the journal. Its `kind` says which other keys it has."""
 _ITERATION = re.compile(rb'"iteration": (\d+)')
 
 
@@ -60,6 +65,7 @@ def read_entries(storage: Storage, *kinds: str, since: int = 0) -> Iterator[Entr
 
 
 def _stored_entries(storage: Storage, kinds: set[str], since: int) -> Iterator[Entry]:
+    """The entries of `kinds` as they are stored, before any migration."""
     # Each line starts with its kind and soon names its iteration, so few need be parsed.
     starts = tuple(f'{{"kind": "{kind}"'.encode() for kind in kinds)
     for line in _journal_lines(storage):
@@ -69,26 +75,31 @@ def _stored_entries(storage: Storage, kinds: set[str], since: int) -> Iterator[E
             iteration = _ITERATION.search(line)
             if iteration and int(iteration[1]) < since:
                 continue
-        if entry := _parsed(line):
+        entry = _parsed(line)
+        if entry:
             yield entry
 
 
 def _journal_lines(storage: Storage) -> Iterator[bytes]:
-    """A journal that has been in a bucket begins by naming its older parts."""
-    lines, parts = storage.lines(JOURNAL), []
-    for line in lines:
+    """All lines of the journal. One that has been in a bucket begins by naming its older parts."""
+    part_lines = []
+    for line in storage.lines(JOURNAL):
         if line.startswith(JOURNAL_PART):
-            parts.append(line)
+            part_lines.append(line)
             continue
-        yield from _lines_of(storage, parts) if parts else ()
-        parts = []
+        if part_lines:
+            yield from _lines_of_parts(storage, part_lines)
+            part_lines = []
         yield line
-    yield from _lines_of(storage, parts) if parts else ()
+    if part_lines:
+        yield from _lines_of_parts(storage, part_lines)
 
 
-def _lines_of(storage: Storage, parts: list[bytes]) -> Iterator[bytes]:
+def _lines_of_parts(storage: Storage, part_lines: list[bytes]) -> Iterator[bytes]:
+    """The lines in the files that `part_lines` name."""
     try:
-        for content in storage.each(storage.read, map(File.model_validate_json, parts)):
+        files = map(File.model_validate_json, part_lines)
+        for content in storage.each(storage.read, files):
             yield from content.splitlines(keepends=True)
     except (DamagedFileError, ValidationError) as error:
         raise damaged_journal(storage, in_brief(error)) from None
@@ -105,12 +116,18 @@ def _parsed(line: bytes) -> Entry | None:
 
 
 def batches_since(storage: Storage, first: int, until: int) -> list[File]:
-    """Those of iteration `first` and on, short of `until`. Holds no more of the journal."""
-    found = {
+    """The batches of the iterations from `first` up to but not including `until`.
+
+    Unlike `History`, this holds no other part of the journal in memory.
+    """
+    batches_by_iteration = {
         entry["iteration"]: [File(**batch) for batch in entry["progress"]["batches"]]
         for entry in read_entries(storage, "iteration", since=first)
     }
-    return [batch for number in range(first, until) for batch in found[number]]
+    batches = []
+    for iteration in range(first, until):
+        batches += batches_by_iteration[iteration]
+    return batches
 
 
 def stored_iterations(storage: Storage) -> list[int]:
@@ -125,11 +142,12 @@ def stored_iterations(storage: Storage) -> list[int]:
 
 
 def damaged_journal(storage: Storage, how: str) -> InputError:
+    """The error for a damaged journal. `how` is a clause that says what is wrong."""
     way_out = "give another --run-dir"
-    if states := stored_iterations(storage):
-        way_out += (
-            f" and --from {storage.root / weights_name(states[-1])} to start from its weights"
-        )
+    iterations = stored_iterations(storage)
+    if iterations:
+        weights = storage.root / weights_name(iterations[-1])
+        way_out += f" and --from {weights} to start from its weights"
     return InputError(
         f"{storage.root / JOURNAL} is damaged: {how}. Nothing was changed. Restore it from a "
         f"copy, or {way_out}"
@@ -137,14 +155,16 @@ def damaged_journal(storage: Storage, how: str) -> InputError:
 
 
 class History:
-    """What the journal says at one moment."""
+    """The state of a run, as its journal says at the moment when this object is made."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         # First, so that a run which ends during the reading is not taken for interrupted.
         self._live = storage.is_held()
         self.settings: Entry = {}
+        """The latest `run` entry, with the config and the inputs. Empty if there is none."""
         self.status: Entry = {"status": "running"}
+        """The latest `status` entry since then."""
         self.iterations: dict[int, Entry] = {}
         """The entries of finished iterations, in order. Iteration 0 is the first weights."""
         self.furthest = -1
@@ -158,32 +178,49 @@ class History:
         self._flow_run_id: str | None = None
         with self._readable():
             for entry in read_entries(storage, "run", "status", "iteration", "rewind", "unpin"):
-                self._take(entry)
+                self._apply(entry)
 
-    def _take(self, entry: Entry) -> None:
+    def _apply(self, entry: Entry) -> None:
+        """Bring the state up to date with the journal's next entry."""
         self._check_version(entry["version"])
-        if entry["kind"] == "run":
-            self.settings, self.status = entry, {"status": "running"}
-        elif entry["kind"] == "status":
-            self.status = entry
-            if entry["status"] == "running":
-                self.checked_at = entry.get("time", 0)
-                self._flow_run_id = entry.get("flow_run_id")
-            elif entry["status"] in ("finished", "stopped") and self.iterations and self.settings:
-                self._take_ending(entry)
-        elif entry["kind"] == "unpin":
-            self.unpinned.add(entry["iteration"])
-        else:
-            while self.iterations and next(reversed(self.iterations)) >= entry["iteration"]:
-                self.iterations.popitem()
-            if entry["kind"] == "iteration":
-                self.iterations[entry["iteration"]] = entry
-                self.unpinned.discard(entry["iteration"])  # It has been made again.
-                self.furthest = max(self.furthest, entry["iteration"])
+        match entry["kind"]:
+            case "run":
+                self.settings = entry
+                self.status = {"status": "running"}
+            case "status":
+                self._apply_status(entry)
+            case "unpin":
+                self.unpinned.add(entry["iteration"])
+            case "rewind":
+                self._forget_from(entry["iteration"])
+            case "iteration":
+                iteration = entry["iteration"]
+                self._forget_from(iteration)
+                self.iterations[iteration] = entry
+                self.unpinned.discard(iteration)  # Its checkpoint has been made again.
+                self.furthest = max(self.furthest, iteration)
 
-    def _take_ending(self, status: Entry) -> None:
+    def _apply_status(self, entry: Entry) -> None:
+        self.status = entry
+        if entry["status"] == "running":
+            self.checked_at = entry.get("time", 0)
+            self._flow_run_id = entry.get("flow_run_id")
+        elif entry["status"] in ("finished", "stopped") and self.iterations and self.settings:
+            self._add_ending(entry)
+
+    def _forget_from(self, iteration: int) -> None:
+        """Drop `iteration` and all later ones."""
+        while self.iterations and self._last_iteration >= iteration:
+            self.iterations.popitem()
+
+    @property
+    def _last_iteration(self) -> int:
+        """The last finished iteration, or -1 if there is none."""
+        return next(reversed(self.iterations), -1)
+
+    def _add_ending(self, status: Entry) -> None:
         config = self.settings["config"]
-        iteration = next(reversed(self.iterations))
+        iteration = self._last_iteration
         checkpoint = self.iterations[iteration]["progress"]["checkpoint"]
         ended_early = iteration < config["iterations"]
         ending = Ending(
@@ -199,6 +236,7 @@ class History:
 
     @contextlib.contextmanager
     def _readable(self) -> Iterator[None]:
+        """Report an entry with missing or mistyped keys as damage to the journal."""
         try:
             yield
         except (KeyError, TypeError, AttributeError, ValidationError):
@@ -206,18 +244,20 @@ class History:
 
     @classmethod
     def of(cls, run_dir: Location) -> History:
+        """Read the run at `run_dir`. Raises `InputError` if there is no run."""
+        run_dir = place(run_dir)
         # Followed once, since a champion may be switched between two reads.
-        root = followed((run_dir := place(run_dir)).absolute())
-        if not (history := cls(storage_at(root))).settings:
-            if stored_iterations(history.storage):
-                raise damaged_journal(history.storage, "it does not say which run this is")
-            inside = sorted(path.parent.name for path in root.glob(f"*/{JOURNAL}"))
-            raise InputError(
-                f"{run_dir} is not a run directory: "
-                + (f"it has no readable {JOURNAL}" if root.exists() else "it does not exist")
-                + (f". The runs inside it are {', '.join(inside[:10])}" if inside else "")
-            )
-        return history
+        root = followed(run_dir.absolute())
+        history = cls(storage_at(root))
+        if history.settings:
+            return history
+        if stored_iterations(history.storage):
+            raise damaged_journal(history.storage, "it does not say which run this is")
+        inner_runs = sorted(path.parent.name for path in root.glob(f"*/{JOURNAL}"))
+        reason = f"it has no readable {JOURNAL}" if root.exists() else "it does not exist"
+        if inner_runs:
+            reason += f". The runs inside it are {', '.join(inner_runs[:10])}"
+        raise InputError(f"{run_dir} is not a run directory: {reason}")
 
     def _check_version(self, version: int) -> None:
         if version > JOURNAL_VERSION:
@@ -228,28 +268,34 @@ class History:
 
     @cached_property
     def config(self) -> Config:
+        """The config with which the run was last opened."""
         with self._readable():
             return stored_config(self.settings["config"])
 
     @cached_property
     def inputs(self) -> RunInputs:
+        """What the run depends on beside its config."""
         with self._readable():
             return RunInputs.model_validate(self.settings)
 
     @cached_property
     def has_begun(self) -> bool:
-        """Whether it has stored a batch. Until then it takes any settings: the old may be why."""
+        """Whether the run has stored a batch.
+
+        Until then it accepts any new settings, since the old ones may be why it could not begin.
+        """
         stages = read_entries(self.storage, "stage")
         return self.furthest > 0 or any(entry.get("stage") == "persist" for entry in stages)
 
     @property
     def data(self) -> RunData:
+        """The run's problems and logged steps."""
         return self.inputs.data
 
     def progress(self, iteration: int | None = None) -> Progress | None:
         """Where the run stood after `iteration`, by default its last."""
         if iteration is None:
-            iteration = next(reversed(self.iterations), -1)
+            iteration = self._last_iteration
         entry = self.iterations.get(iteration)
         with self._readable():
             return Progress(**entry["progress"]) if entry else None
@@ -257,7 +303,8 @@ class History:
     @property
     def final_evaluation(self) -> Evaluation | None:
         """The evaluation that ended the run, if it has ended."""
-        return Evaluation(**final) if (final := self.status.get("evaluation")) else None
+        evaluation = self.status.get("evaluation")
+        return Evaluation(**evaluation) if evaluation else None
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -266,14 +313,21 @@ class History:
             return Verdict(**self.status.get("verdict", {}))
 
     def metrics(self) -> list[Metrics]:
-        return [entry["metrics"] for number, entry in self.iterations.items() if number]
+        """The metrics of each iteration, from iteration 1 on."""
+        return [entry["metrics"] for iteration, entry in self.iterations.items() if iteration != 0]
 
     def points(self, metric: str, against: str = "env_steps") -> list[tuple[float, float]]:
-        """A metric wherever it has a value. That of an evaluation begins at the first weights."""
+        """The pairs (`against`, `metric`) of the iterations in which `metric` has a value.
+
+        An evaluation metric begins with the score of the first weights, at 0.
+        """
         lines = self.metrics()
-        pairs = [(0, line.get(f"start_{metric}")) for line in lines[:1]]
-        every = [*pairs, *((line[against] or 0, line.get(metric)) for line in lines)]
-        return [(x, y) for x, y in every if y is not None]
+        points: list[tuple[float, float | None]] = []
+        if lines:
+            points.append((0, lines[0].get(f"start_{metric}")))
+        for line in lines:
+            points.append((line[against] or 0, line.get(metric)))
+        return [(x, y) for x, y in points if y is not None]
 
     @property
     def results(self) -> dict[int, Ending]:
@@ -288,7 +342,7 @@ class History:
     @property
     def ending(self) -> Ending | None:
         """How the run ended at the iteration where it now stands, if it has ended there."""
-        return self.results.get(next(reversed(self.iterations), -1))
+        return self.results.get(self._last_iteration)
 
     def pins(self) -> list[Pin]:
         """The checkpoints that are there and that pruning keeps, in order."""
@@ -316,15 +370,17 @@ class History:
             iteration = self._best_iteration(last)
         else:
             iteration = choice
-        kept = [number for number in stored_iterations(self.storage) if number in self.iterations]
+        available = [
+            number for number in stored_iterations(self.storage) if number in self.iterations
+        ]
         progress = self.progress(iteration)
-        if not progress or iteration not in kept:
+        if not progress or iteration not in available:
             which = f"of iteration {iteration}"
             if isinstance(choice, str):
                 which += f", the {choice} one"
             raise InputError(
                 f"{root} does not have the checkpoint {which}. It has those of the iterations "
-                + ", ".join(map(str, kept[-30:]))
+                + ", ".join(map(str, available[-30:]))
             )
         return progress.checkpoint
 
@@ -347,11 +403,27 @@ class History:
         return best.iteration
 
     def summary(self) -> Summary:
-        progress, status = self.progress(), self.status["status"]
+        """The run's status and results, as `train` returns and `show` prints them."""
+        progress = self.progress()
+        status = self.status["status"]
         if status == "running" and not self._live:
             status = "interrupted"
-        final, last = self.status.get("evaluation"), next(reversed(self.iterations.values()), {})
-        latest = (progress.eval_return, progress.eval_success) if progress else (None, None)
+        last_entry = self.iterations.get(self._last_iteration, {})
+        last_metrics = last_entry.get("metrics") or {}
+
+        # Until the final evaluation exists, the latest periodic one stands in for it.
+        final = self.status.get("evaluation") or {}
+        eval_return = None
+        eval_interval = None
+        eval_success = None
+        if final:
+            eval_return = final["mean_return"]
+            eval_interval = final["return_interval"]
+            eval_success = final["success_rate"]
+        elif progress:
+            eval_return = progress.eval_return
+            eval_success = progress.eval_success
+
         return Summary(
             status=status,
             reason=self._reason(),
@@ -359,15 +431,15 @@ class History:
             iterations=self.settings["config"]["iterations"],
             env_steps=progress.env_steps if progress else 0,
             train_seconds=round(progress.train_seconds, 3) if progress else 0.0,
-            eval_return=final["mean_return"] if final else latest[0],
-            eval_interval=final["return_interval"] if final else None,
-            eval_success=final["success_rate"] if final else latest[1],
-            eval_info=final.get("info", {}) if final else {},
-            failed_episodes=final.get("failed_episodes", 0) if final else 0,
+            eval_return=eval_return,
+            eval_interval=eval_interval,
+            eval_success=eval_success,
+            eval_info=final.get("info", {}),
+            failed_episodes=final.get("failed_episodes", 0),
             compared_with=self.verdict.compared_with,
             compared_by=self.verdict.figure,
             diagnosis=self.verdict.diagnosis,
-            held_out_loss=(last.get("metrics") or {}).get("held_out_loss"),
+            held_out_loss=last_metrics.get("held_out_loss"),
             columns=self.data.columns,
             weights_digest=progress.checkpoint.weights_digest if progress else None,
             pinned=self.pins(),

@@ -1,4 +1,8 @@
-"""A run's record of the user's files: their first digests, and which ones its code writes."""
+"""A run's record of the user's files: their first digests, and which ones its code writes.
+
+`user_code/named_files.py` makes the listings and `user_code/writes.py` notices the outputs. This
+module stores both in the run's inputs/ folder, so that a resume can tell whether data changed.
+"""
 
 import hashlib
 import json
@@ -12,12 +16,13 @@ _VERSION = 1
 
 
 def write_listing(storage: Storage, listing: Listing) -> File:
+    """Store the digests of the user's files, in a file that is named by its own digest."""
     content = json.dumps({"format": "named files", "version": _VERSION, "files": listing}).encode()
     return storage.write(layout.named_files_name(hashlib.sha256(content).hexdigest()), content)
 
 
 def read_listing(storage: Storage, file: File | None) -> Listing:
-    """Empty if the run has none, or has lost it."""
+    """The listing that `write_listing` stored. Empty if the run has none, or has lost it."""
     if file is None or storage.damage(file):
         return {}
     return json.loads(storage.read(file))["files"]
@@ -30,6 +35,7 @@ def record_output(storage: Storage, output: str) -> None:
 
 
 def read_outputs(storage: Storage) -> set[str]:
+    """All outputs that `record_output` has noted for this run."""
     outputs = set()
     for name in storage.files(layout.INPUTS):
         if name.startswith(f"{layout.INPUTS}/written-") and layout.is_run_file(name):

@@ -1,4 +1,8 @@
-"""The names of the files in a run directory. docs/formats.md says what each holds."""
+"""The names of the files in a run directory, relative to it. docs/formats.md says what each holds.
+
+Only names that `is_run_file` knows are ever deleted, so a new kind of file is added to the patterns
+at the end of this module too.
+"""
 
 import re
 
@@ -19,41 +23,70 @@ HELD_OUT = f"{OFFLINE}/held-out"
 INPUTS = "inputs"
 SCRATCH = ".scratch"
 OURS = {
-    *(CONFIG, JOURNAL, METRICS, CURVE, START, CHECKPOINTS, ROLLOUTS, EVALUATIONS, IMAGINED),
-    *(PROBLEMS, OFFLINE, INPUTS, SCRATCH, ".lock", "groups", "journal", "tensorboard", "wandb"),
+    CONFIG,
+    JOURNAL,
+    METRICS,
+    CURVE,
+    START,
+    CHECKPOINTS,
+    ROLLOUTS,
+    EVALUATIONS,
+    IMAGINED,
+    PROBLEMS,
+    OFFLINE,
+    INPUTS,
+    SCRATCH,
+    ".lock",
+    "groups",
+    "journal",
+    "tensorboard",
+    "wandb",
 }
-"""Any other name in a run directory is a logger's, which may want to read it again."""
+"""The names at the top of a run directory. Any other is a logger's, which may read it again."""
 JOURNAL_PART = b'{"kind": "part"'
-"""Begins a line of the journal that stands for the lines of another file."""
-HISTORY, CHAMPION, CHAMPIONS, CANDIDATES = "history.json", "champion", "champions", "candidates"
-"""Of a retraining job."""
+"""The start of a journal line that stands for the lines of another file."""
+
+# The names in the folder of a retraining job.
+HISTORY = "history.json"
+CHAMPION = "champion"
+CHAMPIONS = "champions"
+CANDIDATES = "candidates"
 
 
 def journal_part_name(digest: str) -> str:
+    """A file of older journal lines, in a run that has been in a bucket."""
     return f"journal/{digest[:32]}.jsonl"
 
 
 def batch_name(iteration: int, round: int) -> str:
-    return f"{ROLLOUTS}/{iteration:06}{f'-{round}' if round else ''}.arrow"
+    """The batch of one round of collection. Round 0 has no suffix."""
+    suffix = f"-{round}" if round else ""
+    return f"{ROLLOUTS}/{iteration:06}{suffix}.arrow"
 
 
 def logs_name(number: int, is_held_out: bool) -> str:
-    return f"{HELD_OUT if is_held_out else f'{OFFLINE}/training'}-{number:06}.arrow"
+    """One file of the logged steps that an offline run trains on, or holds out."""
+    prefix = HELD_OUT if is_held_out else f"{OFFLINE}/training"
+    return f"{prefix}-{number:06}.arrow"
 
 
 def part_name(iteration: int, round: int, rank: int) -> str:
+    """The share of a batch that the collector `rank` has written."""
     return f"{SCRATCH}/{iteration:06}-{round}-{rank}.arrow"
 
 
 def verdicts_name(iteration: int) -> str:
+    """The score and the verdict of each group of an iteration."""
     return f"groups/{iteration:06}.parquet"
 
 
 def checkpoint_folder(iteration: int) -> str:
+    """The folder with the run's state after `iteration` iterations."""
     return f"{CHECKPOINTS}/{iteration:06}"
 
 
 def weights_name(iteration: int) -> str:
+    """The policy's weights in a checkpoint."""
     return f"{checkpoint_folder(iteration)}/{WEIGHTS}"
 
 
@@ -63,44 +96,52 @@ def state_names(iteration: int) -> tuple[str, str]:
 
 
 def behind_name(iteration: int) -> str:
+    """The weights before a checkpoint's, which collect the next batch with `rollout.overlap`."""
     return f"{CHECKPOINTS}/{iteration:06}/behind.safetensors"
 
 
 def fitted_names(iteration: int) -> tuple[str, str]:
-    """As `state_names`, for the state between fitting DYNA's model and training the policy."""
+    """Like `state_names`, for the state between fitting DYNA's model and training the policy."""
     return f"{SCRATCH}/{iteration:06}.safetensors", f"{SCRATCH}/{iteration:06}-0.safetensors"
 
 
 def imagined_name(iteration: int) -> str:
+    """The batch that DYNA's model has imagined in an iteration."""
     return f"{IMAGINED}/{iteration:06}.arrow"
 
 
 def open_episodes_name(iteration: int, rank: int) -> str:
+    """The episodes that the collector `rank` had not finished at a checkpoint."""
     return f"{CHECKPOINTS}/{iteration:06}/episodes-{rank}.arrow"
 
 
 def results_name(iteration: int, label: str) -> str:
+    """The episodes of an evaluation. `label` tells evaluations of one checkpoint apart."""
     return f"{EVALUATIONS}/{iteration:06}-{label}.parquet"
 
 
 def reference_name(reference: str, digest: str) -> str:
+    """The evaluation episodes of a reference, such as `start`, `random` or `baseline`."""
     return f"{EVALUATIONS}/{reference}-{digest[:16]}.parquet"
 
 
 def baseline_weights_name(digest: str) -> str:
+    """The run's copy of the weights that `evaluation.baseline` names."""
     return f"{INPUTS}/baseline-{digest[:16]}.safetensors"
 
 
 def named_files_name(digest: str) -> str:
+    """A listing of the user's data files, with their digests."""
     return f"{INPUTS}/files-{digest[:16]}.json"
 
 
 def written_name(digest: str) -> str:
+    """A note that the user's code writes to one of the paths that the config names."""
     return f"{INPUTS}/written-{digest[:16]}.json"
 
 
 def iteration_of(name: str) -> int | None:
-    """The iteration that a file or folder of ours belongs to, by its last name."""
+    """The iteration in the base name of a file or folder of ours, or None if it has none."""
     match = re.fullmatch(r"([0-9]{6,})((-[0-9]+)*\.(arrow|safetensors))?", name)
     return int(match[1]) if match else None
 

@@ -1,4 +1,8 @@
-"""One process owns a run directory at a time. The system drops the lock when its owner dies."""
+"""The file lock that gives a run directory on a disk one owner at a time.
+
+The system drops the lock when its owner dies. The lock file holds the owner's name, for the message
+that turns another process away. In a bucket, `s3/lease.py` does this job.
+"""
 
 import contextlib
 import fcntl
@@ -14,17 +18,21 @@ from rllib_lite.errors import BusyError, InputError
 
 LOCK = ".lock"
 _PATIENCE_SECONDS = 0.3
-"""`is_locked` holds the lock for an instant, and must not turn an owner away."""
+"""How long to wait for the lock. `is_locked` holds it briefly, and must not turn an owner away."""
 
 
 def file_lock(path: Path, timeout: float = -1) -> filelock.BaseFileLock:
-    """An `flock`, which is what every release takes. A marker file would outlive its owner."""
+    """An `flock` on `path`, which waits `timeout` seconds, or by default for ever.
+
+    Every release takes this kind of lock. There is no fall-back to a marker file, which would
+    outlive its owner.
+    """
     return filelock.FileLock(path, timeout, fallback_to_soft=False, preserve_lock_file=True)
 
 
 @contextlib.contextmanager
 def hold_lock(root: Path) -> Iterator[None]:
-    """Own the folder `root`, making it if need be."""
+    """Own the folder `root`, making it if need be. Raises `BusyError` if it has an owner."""
     with contextlib.ExitStack() as stack:
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -49,11 +57,15 @@ def is_our_lock(content: bytes) -> bool:
 
 
 def own_name() -> str:
+    """This process's name as an owner, for lock files and leases."""
     return f"process {os.getpid()} on {socket.gethostname()}"
 
 
 def is_locked(root: Path) -> bool:
-    """Asks for a shared lock, which filelock has not, so that two who ask do not see each other."""
+    """Whether a process owns the folder `root`.
+
+    The test takes a shared lock, which filelock lacks, so that two tests do not see each other.
+    """
     try:
         with (root / LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,4 +1,7 @@
-"""Telling our folders from the user's by what they hold, before anything is written there."""
+"""Telling our folders from the user's by what they hold, before anything is written there.
+
+A run replaces and deletes files in its directory, so it must not begin among the user's files.
+"""
 
 import itertools
 
@@ -14,8 +17,10 @@ _FIRST_LINES = (b'{"kind": "run", "time": ', b'{"kind": "owner", "token": ', lay
 def has_our_journal(storage: Storage) -> bool:
     """Whether the folder has a journal that a run has begun to write."""
     first_line = next(storage.lines(layout.JOURNAL), b"").rstrip(b"\0\n")
+    if not first_line:
+        return False
     # A crash may have torn the line anywhere.
-    return bool(first_line) and any(
+    return any(
         first_line.startswith(start) or start.startswith(first_line) for start in _FIRST_LINES
     )
 

@@ -1,4 +1,7 @@
-"""Where a run, a job or a sweep lies: a path, or an address in a bucket that acts like one."""
+"""Where a run, a job or a sweep lies: a local path, or an address in a bucket that acts like one.
+
+`place` parses what the user gave. The other functions work on either kind.
+"""
 
 from __future__ import annotations
 
@@ -14,47 +17,62 @@ from rllib_lite.storage.layout import CHAMPION, CHAMPIONS, HISTORY
 
 Place = Path | Address
 Location = str | os.PathLike[str] | Address
-"""What users may give for one."""
+"""What a user may give for a `Place`."""
+_BUCKET_NAME = re.compile(r"[\w.-]{3,}", re.ASCII)
+_UNSAFE_IN_KEY = re.compile(r"[\0-\x1f\\{}^%`\[\]\"<>~#|*?]")
 
 
 def place(location: Location) -> Place:
-    """`Path`, and with it Typer and Prefect, make s3:/BUCKET of s3://BUCKET."""
+    """Parse `location` as an s3:// address, or else as a local path.
+
+    s3:/BUCKET is accepted too, since `Path`, and with it Typer and Prefect, drop the second slash.
+    """
     if isinstance(location, Address):
         return location
-    if not (found := re.fullmatch(r"(?s)(\w{2,}):/+(.*)", os.fspath(location))):
+    url = re.fullmatch(r"(?s)(\w{2,}):/+(.*)", os.fspath(location))
+    if not url:
         return Path(location)
-    bucket, *parts = re.split("/+", found[2].rstrip("/"))
-    if "@" in found[2] and re.match(r"[^/@]*[:@]", found[2]):  # Not repeated: it may hold a secret.
+    scheme, path = url.groups()
+    if "@" in path and re.match(r"[^/@]*[:@]", path):
+        # The message does not repeat the address, which may hold a secret.
         raise InputError("an address takes no credentials; put them into the AWS_* variables")
-    if found[1].lower() != "s3":
+    if scheme.lower() != "s3":
         raise InputError(f"{location} looks like an address; give s3://BUCKET/PREFIX, or a folder")
-    if not re.fullmatch(r"[\w.-]{3,}", bucket, re.ASCII) or any(
-        part in (".", "..") or re.search(r"[\0-\x1f\\{}^%`\[\]\"<>~#|*?]", part) for part in parts
-    ):
+    bucket, *parts = re.split("/+", path.rstrip("/"))
+    has_unsafe_part = any(part in (".", "..") or _UNSAFE_IN_KEY.search(part) for part in parts)
+    if not _BUCKET_NAME.fullmatch(bucket) or has_unsafe_part:
         raise InputError(
             f"{location} is no s3://BUCKET/PREFIX; use letters, digits, dots and dashes"
         )
     return Address(bucket, "/".join(parts))
 
 
-def inside(own: Place, folder: Place) -> str | None:
-    """The name of `own` in `folder`, if it lies there."""
-    start = f"{folder}".removesuffix("/") + "/"
-    return str(own).removeprefix(start) if str(own).startswith(start) else None
+def inside(path: Place, folder: Place) -> str | None:
+    """The name of `path` relative to `folder`, or None if it does not lie there."""
+    prefix = str(folder).removesuffix("/") + "/"
+    if not str(path).startswith(prefix):
+        return None
+    return str(path).removeprefix(prefix)
 
 
 def modified(file: Place) -> float:
+    """When `file` was last changed, as Unix time. For a missing object in a bucket it is 0."""
     if isinstance(file, Path):
         return file.stat().st_mtime
-    return found.modified if (found := file.store.head(file.key)) else 0
+    meta = file.store.head(file.key)
+    return meta.modified if meta else 0
 
 
 def followed(run: Place) -> Place:
-    """The run that a job's `champion` stands for, or else `run`. Only a disk has links."""
+    """The run that a retraining job's `champion` stands for, or else `run` itself.
+
+    On a disk `champion` is a link. A bucket has no links, so the job's history is read.
+    """
     if isinstance(run, Path) and run.is_symlink():
         return run.resolve()
     if run.name == CHAMPION:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            tick = json.loads((run.parent / HISTORY).read_bytes())["history"][-1]["champion"]
+            job_history = json.loads((run.parent / HISTORY).read_bytes())
+            tick = job_history["history"][-1]["champion"]
             return run.parent / f"{CHAMPIONS}/{tick:06}"
     return run

@@ -1,4 +1,8 @@
-"""The small references that pass between stages and are kept in the journal."""
+"""The small records that pass between the stages of a run and are kept in its journal.
+
+They hold counts and references to files, never tensors or trajectories. Their field names are keys
+of the stored JSON, so renaming one takes a migration in `migrations.py`.
+"""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +17,7 @@ from rllib_lite.config.sections.evaluation import Yardstick
 Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
 Metrics = dict[str, int | float | bool | None]
 Notices = dict[str, str]
-"""Warnings by their subject. A process gives only the first on each."""
+"""Warnings by their subject. A process gives only the first warning on each subject."""
 MonitorState = dict[str, Any]
 """What an agent's `Monitor` carries from one iteration to the next, as JSON."""
 Resolved = dict[str, int | str]
@@ -21,19 +25,25 @@ Resolved = dict[str, int | str]
 
 
 def line_of(value: object) -> bytes:
+    """`value` as one line of a JSON Lines file."""
     return json.dumps(value).encode() + b"\n"
 
 
 class Record(BaseModel):
+    """The base of all records, which are immutable."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class File(Record):
+    """A reference to a file of a run, with what it takes to check its contents."""
+
     path: str
-    """Relative to the run directory, which can therefore be moved."""
+    """The name relative to the run directory, which can therefore be moved."""
     digest: str
-    """SHA-256."""
+    """The SHA-256 of the contents, in hexadecimal."""
     size: int
+    """The size in bytes."""
     original: str | None = Field(None, exclude=True, repr=False)
     """Where the same bytes lie while a copy to `path` may still be under way."""
 
@@ -43,7 +53,9 @@ class ProblemSet(Record):
 
     file: File
     count: int
+    """The number of problems."""
     integer_ids: bool
+    """Whether the problems' ids are integers."""
 
 
 class RunData(Record):
@@ -54,19 +66,25 @@ class RunData(Record):
     training: ProblemSet | None = None
     evaluation: ProblemSet | None = None
     logs: tuple[File, ...] = ()
+    """The files of logged steps that an offline run learns from."""
     columns: dict[str, list[str]] = {}
     """If the logs are tables, the columns of the `obs` and of the `action`, in order."""
 
     @property
     def files(self) -> tuple[File, ...]:
-        return (*{own.file: None for own in (self.training, self.evaluation) if own}, *self.logs)
+        """All files of the problems and of the logged steps, each once."""
+        problem_files = []
+        for problems in (self.training, self.evaluation):
+            if problems and problems.file not in problem_files:
+                problem_files.append(problems.file)
+        return (*problem_files, *self.logs)
 
 
 class Steer(Record):
     """A change of steering settings, or of the number of iterations that schedules span."""
 
     iteration: int
-    """The first with the new values."""
+    """The first iteration with the new values."""
     before: dict[str, JsonValue]
     """The values until then, by dotted key."""
 
@@ -76,9 +94,9 @@ class Baseline(Record):
 
     name: str
     digest: str
-    """Of a rule's code, or of another run's weights."""
+    """The digest of a rule's code, or of another run's weights."""
     weights: File | None = None
-    """Our copy of those weights."""
+    """The run's copy of the other run's weights. None for a rule."""
 
 
 class RunInputs(Record):
@@ -87,6 +105,7 @@ class RunInputs(Record):
     model_config = ConfigDict(populate_by_name=True)
 
     origin: Annotated[str | None, Field(alias="from")] = None
+    """What `--from` named when the run was started. It is stored as `from`."""
     start: File | None = None
     """The weights that the run was started from, with `--from`."""
     data: RunData = RunData()
@@ -98,18 +117,23 @@ class RunInputs(Record):
     """A digest of the user's files that only evaluation depends on."""
     baseline: Baseline | None = None
     spaces: dict[str, Any] | None = None
+    """The `observation_space` and the `action_space`, as JSON."""
     pruned: int = 0
     """Up to this iteration, batches were removed under an earlier `storage.keep_rollouts`."""
     steering: tuple[Steer, ...] = ()
+    """The changes of settings that were made while the run was under way."""
     unset: tuple[str, ...] = ()
     """The settings that the user left to the defaults. A command that leaves them too gets the
     values that the run began with."""
 
     @property
     def both_spaces(self) -> Spaces | None:
-        if not (own := self.spaces):
+        """The observation space and the action space, if the run has recorded them."""
+        if not self.spaces:
             return None
-        return space_from_json(own["observation_space"]), space_from_json(own["action_space"])
+        observation_space = space_from_json(self.spaces["observation_space"])
+        action_space = space_from_json(self.spaces["action_space"])
+        return observation_space, action_space
 
 
 class Checkpoint(Record):
@@ -121,8 +145,9 @@ class Checkpoint(Record):
     learner: tuple[File, ...] = ()
     """The algorithm's state, such as optimisers and critics, which only training reads."""
     open_episodes: tuple[File, ...] = ()
-    """One file for each collector, in steps mode."""
+    """The episodes that are still under way: one file for each collector, in steps mode."""
     weights_digest: str
+    """The digest of the policy's tensors alone, which the file's metadata does not affect."""
     rounds: int = 0
     """Rounds collected so far, and so in groups mode the position in the data."""
     behind: File | None = None
@@ -132,6 +157,7 @@ class Checkpoint(Record):
 
     @property
     def next_iteration(self) -> int:
+        """The iteration that starts from this checkpoint."""
         return self.iteration + 1
 
     @property
@@ -141,10 +167,14 @@ class Checkpoint(Record):
 
     @property
     def files(self) -> tuple[File, ...]:
-        return (*self.state, *self.open_episodes, *([self.behind] if self.behind else []))
+        """All files of the checkpoint."""
+        files = self.state + self.open_episodes
+        if self.behind:
+            files += (self.behind,)
+        return files
 
     def for_collectors(self) -> "Checkpoint":
-        """What the next batch depends on, and nothing else."""
+        """This checkpoint, reduced to what the collection of the next batch depends on."""
         return Checkpoint(
             iteration=self.iteration,
             weights=self.behind or self.weights,
@@ -163,28 +193,33 @@ class Checkpoint(Record):
         return self.model_copy(update=changes)
 
     def after(self, collected: Sequence["Collected"], **changes: object) -> "Checkpoint":
-        """One iteration on, as far as its collections decide that."""
-        own = {
+        """The next iteration's checkpoint, as far as its rounds of collection decide it.
+
+        `changes` sets further fields.
+        """
+        advanced = {
             "iteration": self.next_iteration,
             "open_episodes": collected[-1].open_episodes if collected else (),
             "rounds": self.rounds + len(collected),
         }
-        return self.model_copy(update=own | changes)
+        return self.model_copy(update=advanced | changes)
 
 
 class RolloutStatistics(Record):
-    """Sums over a batch. Episodes count where they end."""
+    """Sums over a batch. An episode counts in the batch in which it ends."""
 
     steps: int = 0
     episodes: int = 0
     return_sum: float = 0
     return_squares: float = 0
+    """The sum of the squared returns, for their standard deviation."""
     length_sum: int = 0
     rewarded_steps: int = 0
     """Steps whose reward is not zero."""
     judged: int = 0
     """Episodes of which it is known whether they succeeded."""
     successes: float = 0
+    """The sum of the successes of the `judged` episodes."""
     info: dict[str, tuple[float, int]] = {}
     """For each `info.NAME`, its sum and the number of episodes that had it."""
     restarted: int = 0
@@ -214,23 +249,27 @@ class Part(NamedTuple):
     """One collector's share of a batch."""
 
     rows: File
+    """The file with the collector's trajectory segments."""
     open_episodes: File | None
     statistics: RolloutStatistics
     seconds: float
-    """The time that it played for."""
+    """The time that the collector played for."""
     notices: Notices
     threads: int
+    """The number of threads that the collector used."""
 
 
 class Result(Record):
     """What a stage returns."""
 
     key: str = ""
-    """The cache key that it was made under."""
+    """The cache key that the stage ran under."""
     cached: bool = Field(False, exclude=True)
+    """Whether the result came from the journal, and the stage did not run again."""
     seconds: float = 0
+    """How long the stage took."""
     work_seconds: float = 0
-    """The part of it in which a worker played or computed, and did not read, write or wait."""
+    """The part of `seconds` in which a worker played or computed, without I/O or waiting."""
     notices: Notices = {}
     resolved: Resolved = Field({}, exclude=True)
 
@@ -241,73 +280,94 @@ class Result(Record):
 
 
 class Measured(Result):
-    """A result with figures for its iteration's line of metrics."""
+    """A result with metrics for its iteration's line in metrics.jsonl."""
 
     metrics: Metrics = {}
 
 
 class Collected(Result):
+    """The result of one round of collection."""
+
     iteration: int
     round: int
+    """The round within the iteration, from 0. Another follows if too few groups were kept."""
     parts: tuple[File, ...]
-    """Each collector's rows, in scratch files."""
+    """Each collector's trajectory segments, in scratch files."""
     open_episodes: tuple[File, ...]
     statistics: RolloutStatistics
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The collectors' parts and their open episodes."""
         return self.parts + self.open_episodes
 
 
 class Persisted(Result):
+    """The result of storing the collectors' parts as one batch."""
+
     batch: File
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The batch."""
         return (self.batch,)
 
 
 class Selection(Measured):
+    """The result of choosing which groups of a batch are trained on."""
+
     verdicts: File | None = None
     """Every group's score and verdict. Without it, the whole batch is trained on."""
     enough: bool = True
     """False if another round should be collected."""
     why_empty: str | None = None
-    """Set if no group was kept."""
+    """Why no group was kept, if none was."""
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The verdicts, if there are any."""
         return (self.verdicts,) if self.verdicts else ()
 
 
 class Remade(Result):
+    """The result of collecting a damaged batch again."""
+
     batch: File | None
     """None if collecting again gave another batch than the one that was lost."""
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The batch, if it could be remade."""
         return (self.batch,) if self.batch else ()
 
 
 class Trained(Measured):
+    """The result of an update. Its fields are those of `Checkpoint` with the same names."""
+
     weights: File
     learner: tuple[File, ...] = ()
     weights_digest: str
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The weights and the learner's state."""
         return (self.weights, *self.learner)
 
 
 class Imagined(Measured):
+    """The result of rolling the policy out in DYNA's learned model."""
+
     batch: File
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The imagined batch."""
         return (self.batch,)
 
 
 class Evaluation(Result):
+    """The result of playing evaluation episodes with one checkpoint."""
+
     episodes: int
     mean_return: float
     return_interval: tuple[float, float] | None
@@ -316,11 +376,13 @@ class Evaluation(Result):
     info: dict[str, float] = {}
     """The mean of each `info.NAME`, over the episodes that had it."""
     failed_episodes: int = 0
-    """Those whose reward function or environment failed."""
+    """The number of episodes whose reward function or environment failed."""
     results: File
+    """The table of the episodes."""
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The table of the episodes."""
         return (self.results,)
 
 
@@ -332,14 +394,16 @@ class Compared(TypedDict):
     difference_interval: list[float] | None
     """The 95% interval for our mean less the reference's. None if the episodes are too few."""
     result: Literal["better", "worse", "unclear"]
-    """Of our policy."""
+    """How our policy did against the reference."""
 
 
 class Cause(TypedDict):
     """A likely reason why a run did not learn."""
 
     cause: str
+    """The cause's short name."""
     text: str
+    """The explanation for the user."""
     setting: str | None
     """An override to try, as KEY=VALUE."""
 
@@ -348,10 +412,13 @@ class Verdict(Result):
     """Whether a policy is better than its references: `start`, `random` and `baseline`."""
 
     figure: str = "return"
+    """The metric that is compared."""
     compared_with: dict[str, Compared] = {}
+    """The comparison with each reference, by the reference's name."""
     results: dict[str, File] = {}
     """Each reference's episodes."""
     diagnosis: list[Cause] = []
+    """The likely reasons, if the run did not learn."""
 
     @property
     def against_untrained(self) -> Compared | None:
@@ -360,6 +427,7 @@ class Verdict(Result):
 
     @property
     def files(self) -> tuple[File, ...]:
+        """The tables of the references' episodes."""
         return tuple(self.results.values())
 
 
@@ -367,11 +435,12 @@ class Best(Record):
     """The best periodic evaluation so far, under one way of evaluating."""
 
     yardstick: Yardstick
+    """The evaluation settings under which scores can be compared with this one."""
     iteration: int
     score: float
     """The mean of `evaluation.best_by`, which is the return by default."""
     stale_evaluations: int = 0
-    """Periodic evaluations in a row that have not beaten it."""
+    """The number of periodic evaluations in a row that have not beaten this score."""
 
 
 class Ending(Record):
@@ -383,6 +452,7 @@ class Ending(Record):
     met_stop_rules: dict[str, Any] | None
     """The section `stop` of its config, if the run ended before `iterations` were done."""
     flow_run_id: str | None
+    """The id of the Prefect flow run in which the run ended, if there was one."""
 
 
 class Progress(Record):
@@ -390,28 +460,36 @@ class Progress(Record):
 
     checkpoint: Checkpoint
     batches: tuple[File, ...] = ()
+    """The batches that this iteration collected, one for each round."""
     env_steps: int = 0
+    """The environment steps of the whole run so far."""
     train_seconds: float = 0
     skips: int = 0
     """Iterations in a row, up to this one, in which no group was kept."""
     stop_reason: str | None = None
+    """Why the run cannot go on, if too many iterations in a row have kept no group."""
     monitor: MonitorState = {}
     eval_return: float | None = None
+    """The mean return of the latest periodic evaluation."""
     eval_success: float | None = None
+    """The success rate of the latest periodic evaluation."""
     yardstick: Yardstick | None = None
     """How the latest periodic evaluation was scored."""
     bests: tuple[Best, ...] = ()
-    """One for each way of evaluating that the run has had. The latest way comes last."""
+    """The best evaluation under each way of evaluating that the run has had, the latest last."""
     eval_seconds: float = 0
+    """The time spent in periodic evaluations so far."""
     start: Metrics = {}
     """At iteration 0, the first weights' evaluation, which goes into the first line of metrics."""
     resolved: Resolved = {}
 
     @property
     def iteration(self) -> int:
+        """The number of finished iterations."""
         return self.checkpoint.iteration
 
     def best_under(self, yardstick: Yardstick) -> Best | None:
+        """The best evaluation so far with the evaluation settings `yardstick`, if there is one."""
         return next((best for best in self.bests if best.yardstick == yardstick), None)
 
 
@@ -436,13 +514,14 @@ class Summary(TypedDict):
     eval_success: float | None
     eval_info: dict[str, float]
     failed_episodes: int
-    """Those of the final evaluation whose reward function or environment failed."""
+    """The episodes of the final evaluation whose reward function or environment failed."""
     compared_with: dict[str, Compared]
     compared_by: str
-    """The figure that `compared_with` is of: the return, unless `evaluation.best_by` is set."""
+    """The metric in `compared_with`: the return, unless `evaluation.best_by` is set."""
     diagnosis: list[Cause]
     held_out_loss: float | None
     columns: dict[str, list[str]]
+    """If the run's logged steps are tables, the columns of the `obs` and of the `action`."""
     weights_digest: str | None
     pinned: list[Pin]
     run_dir: str
@@ -461,4 +540,5 @@ class EvaluationSummary(TypedDict):
     compared_with: dict[str, Compared]
     compared_by: str
     results: str
+    """The path or address of the table of episodes."""
     video: str | None

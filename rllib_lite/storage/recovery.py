@@ -1,21 +1,28 @@
-"""Finding the last checkpoint from which a run can go on, and the batches that are damaged."""
+"""Finding the last checkpoint from which a run can go on, and the batches that are damaged.
 
+These functions only read. `RunStore.recover` acts on what they find when a run is resumed.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rllib_lite.errors import InputError
+from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import History, damaged_journal, stored_iterations
 from rllib_lite.storage.layout import ROLLOUTS
 from rllib_lite.storage.records import Checkpoint, File
 
 
 class DamagedBatch(NamedTuple):
+    """A stored batch that is missing or no longer matches its digest."""
+
     iteration: int
     round: int
     file: File
     damage: str
-    """What is wrong with it, as a clause that names the file."""
+    """What is wrong with the batch, as a clause that names the file."""
     collected_from: Checkpoint | None = None
-    """The checkpoint that played it, if that is intact and so can play it again."""
+    """The checkpoint that collected the batch, if it is intact and so can collect it again."""
 
 
 def check_journal(history: History) -> None:
@@ -30,9 +37,10 @@ def check_journal(history: History) -> None:
             extent = f"ends at iteration {history.furthest}"
         raise damaged_journal(storage, f"it {extent}, but there is a checkpoint of {stored[-1]}")
     lost = set(range(max(history.iterations, default=0))) - history.iterations.keys()
+    # A retraining job's champion is exempt: its journal need not have every iteration.
     if lost and not history.settings.get("champion"):
         raise damaged_journal(storage, f"the line of iteration {min(lost)} cannot be read")
-    history.progress()
+    history.progress()  # Raises if the last iteration's entry has been altered.
 
 
 def last_sound_iteration(history: History, trains_on: bool) -> tuple[int, list[str]]:
@@ -55,7 +63,7 @@ def last_sound_iteration(history: History, trains_on: bool) -> tuple[int, list[s
         needed = checkpoint.files
         if iteration == last and iteration in results and not trains_on:
             needed = (checkpoint.weights,)
-        damage = next(filter(None, storage.each(storage.damage, needed)), None)
+        damage = _first_damage(storage, needed)
         if not damage:
             return iteration, findings
         is_pinned_result = iteration in results and iteration not in history.unpinned
@@ -64,6 +72,13 @@ def last_sound_iteration(history: History, trains_on: bool) -> tuple[int, list[s
         if iteration > 0 or last == 0:  # Pruning leaves only the weights of the first.
             findings.append(damage)
     return -1, findings
+
+
+def _first_damage(storage: Storage, files: Sequence[File]) -> str | None:
+    for damage in storage.each(storage.damage, files):
+        if damage:
+            return damage
+    return None
 
 
 def _would_lose_result(history: History, checkpoint: Checkpoint, damage: str) -> InputError:
@@ -93,19 +108,19 @@ def damaged_batches(history: History, iterations: range, trusted_until: int) -> 
             if iteration > trusted_until or size != batch["size"] or not is_untouched:
                 suspects.append((iteration, round, File(**batch)))
     damages = storage.each(storage.damage, [file for _, _, file in suspects])
-    return [
-        DamagedBatch(*suspect, damage)
-        for suspect, damage in zip(suspects, damages, strict=True)
-        if damage
-    ]
+    damaged = []
+    for (iteration, round, file), damage in zip(suspects, damages, strict=True):
+        if damage:
+            damaged.append(DamagedBatch(iteration, round, file, damage))
+    return damaged
 
 
 def with_its_checkpoint(history: History, batch: DamagedBatch) -> DamagedBatch:
     """`batch`, with the checkpoint that can collect it again, if there is one."""
-    before = history.progress(batch.iteration - 1)
-    if not before:
+    previous = history.progress(batch.iteration - 1)
+    if not previous:
         return batch
-    checkpoint = before.checkpoint.for_collectors()
-    if any(map(history.storage.damage, checkpoint.files)):
+    checkpoint = previous.checkpoint.for_collectors()
+    if any(history.storage.damage(file) for file in checkpoint.files):
         return batch
     return batch._replace(collected_from=checkpoint)

@@ -1,4 +1,7 @@
-"""The description of its policy that a weights file carries. Needs no torch."""
+"""The policy spec that a weights file carries in its header.
+
+The header is parsed here by hand, so reading it needs no torch. `checkpoints.py` has the tensors.
+"""
 
 import io
 import json
@@ -11,6 +14,9 @@ from rllib_lite.errors import InputError
 from rllib_lite.migrations import CHECKPOINT_VERSION, current_policy
 
 METADATA = "rllib_lite"
+"""The key in a safetensors file's metadata under which we keep our description, as JSON."""
+_LENGTH_BYTES = 8
+"""A safetensors file is the length of its header in 8 bytes, a JSON header, and the tensors."""
 _LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
 PolicySpec = dict[str, Any]
@@ -18,15 +24,22 @@ PolicySpec = dict[str, Any]
 
 
 def spec_in(file: BinaryIO, path: object) -> PolicySpec:
+    """The policy spec of an open weights file, in the current format.
+
+    Raises `InputError` if the file is cut short, is not ours, or is of a later release. `path` only
+    names it in the message.
+    """
     try:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(min(length, _LONGEST_HEADER)))
-        facts = json.loads(header.pop("__metadata__")[METADATA])
-        size = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values())
-        version, spec = facts["version"], facts["policy"]
+        header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(min(header_length, _LONGEST_HEADER)))
+        description = json.loads(header.pop("__metadata__")[METADATA])
+        tensors_length = max(tensor["data_offsets"][1] for tensor in header.values())
+        expected_size = _LENGTH_BYTES + header_length + tensors_length
+        version = description["version"]
+        spec = description["policy"]
     except (ValueError, LookupError, TypeError, AttributeError):
-        size = -1
-    if size != file.seek(0, 2):
+        expected_size = None
+    if expected_size != file.seek(0, io.SEEK_END):
         raise InputError(
             f"{path} is no whole checkpoint; give a run directory or a state.safetensors"
         )
@@ -40,6 +53,7 @@ def spec_in(file: BinaryIO, path: object) -> PolicySpec:
 
 
 def read_policy_spec(path: Path) -> PolicySpec:
+    """The policy spec of the weights file at `path`, in the current format."""
     with path.open("rb") as file:
         return spec_in(file, path)
 
@@ -49,14 +63,14 @@ def redacted_weights(content: bytes, path: object) -> bytes:
     spec = spec_in(io.BytesIO(content), path)
     if without_credentials(spec) == spec:
         return content
-    tensors_start = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(content[8:tensors_start])
-    facts = json.loads(header["__metadata__"][METADATA])
-    facts["policy"] = without_credentials(facts["policy"])
-    header["__metadata__"][METADATA] = json.dumps(facts)
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)  # The tensors must stay aligned.
-    return len(text).to_bytes(8, "little") + text + content[tensors_start:]
+    tensors_start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    header = json.loads(content[_LENGTH_BYTES:tensors_start])
+    description = json.loads(header["__metadata__"][METADATA])
+    description["policy"] = without_credentials(description["policy"])
+    header["__metadata__"][METADATA] = json.dumps(description)
+    new_header = json.dumps(header).encode()
+    new_header += b" " * (-len(new_header) % 8)  # The tensors must stay aligned.
+    return len(new_header).to_bytes(_LENGTH_BYTES, "little") + new_header + content[tensors_start:]
 
 
 def copy_weights(source: Path, target: Path) -> None:

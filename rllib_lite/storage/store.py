@@ -1,4 +1,8 @@
-"""The owner of a run directory: the only writer of its journal, and the only one to delete."""
+"""The owner of a run directory: the only writer of its journal, and the only one to delete.
+
+The pipeline calls `recover` when it opens a run, `record` after each stage and `commit` after each
+iteration. The recorded stages are the cache that lets a resumed run skip finished work.
+"""
 
 import logging
 from collections import deque
@@ -27,31 +31,39 @@ R = TypeVar("R", bound=Result)
 
 
 class RunStore:
-    """Holds only the present in memory, so a long run costs no more than a short one.
+    """Records a run's progress. It holds only the present in memory, however long the run is.
 
-    `reread` is how many earlier iterations' batches an iteration reads again.
+    Args:
+        history: The journal as it was read when the run was opened.
+        keep: The settings that say how many checkpoints and batches pruning keeps.
+        reread: How many earlier iterations' batches an iteration reads again, as it does to rebuild
+            a replay buffer.
     """
 
     def __init__(self, history: History, keep: StorageConfig, reread: int) -> None:
         self.storage: Storage = history.storage
         self.status: Entry = history.status
+        """The latest `status` entry of the journal."""
         self.progress: Progress | None = None
+        """Where the run stands. None before `recover`, and until iteration 0 is committed."""
         self.ending: Ending | None = None
         """How the run ended earlier at the iteration where it stands, if it did."""
         self.remade_until = -1
-        """The end of the stretch being redone after a fall-back, where files may well be gone."""
+        """The last iteration to redo after a fall-back. Up to it, files may well be gone."""
         self.earlier_batches: deque[tuple[File, ...]] = deque(maxlen=reread)
         """The batches of the latest `reread` iterations."""
         self.damaged_batches: list[DamagedBatch] = []
-        """Those that `recover` found. Each is to be remade or given up before training goes on."""
+        """The batches that `recover` found damaged, to be remade or given up before training."""
         self._keep = keep
         self._reread = reread
         self._journal = Journal(self.storage)
         self._stages: dict[str, Entry] = {}
+        """The entries of the latest finished stages, by cache key."""
         self._finished_at: set[int] = set()
         self._unpinned: set[int] = set()
 
     def close(self) -> None:
+        """Wait for the journal's background work, and end its thread."""
         self._journal.close()
 
     def declare(self, **facts: object) -> None:
@@ -65,13 +77,19 @@ class RunStore:
         self.status = self.status | {"status": "running"}
 
     def recover(self, history: History | None = None, *, trains_on: bool = True) -> None:
-        """Stand at the last sound checkpoint. Batches that are damaged never cost one.
+        """Go to the last intact checkpoint, and find the damaged batches, which never cost one.
 
-        Without a `history`, damage has just been met, and every batch in use is read.
+        Args:
+            history: The journal as just read. Leave it out when damage has just been met: the
+                journal is then read again, and so is every batch in use.
+            trains_on: Whether more training follows. If not, a run that has ended needs only its
+                weights.
         """
         self._journal.catch_up()
-        doubted = 0 if history else self._reread + 1
-        history = history or History(self.storage)
+        doubted_iterations = 0
+        if history is None:
+            doubted_iterations = self._reread + 1
+            history = History(self.storage)
         iteration, findings = last_sound_iteration(history, trains_on)
         _warn_of_falling_back(iteration, findings)
         last = max(history.iterations, default=-1)
@@ -83,17 +101,20 @@ class RunStore:
         self._finished_at = {ending.iteration for ending in history.endings}
         self._unpinned = history.unpinned
         self._read_stages(iteration)
-        lines = [line_of(line) for line in history.metrics()[: max(iteration, 0)]]
-        self.storage.write(layout.METRICS, b"".join(lines))
-        self._find_batches(history, doubted)
+        metrics = history.metrics()[: max(iteration, 0)]
+        self.storage.write(layout.METRICS, b"".join(line_of(line) for line in metrics))
+        self._find_batches(history, doubted_iterations)
         if not trains_on and iteration == last:
             _warn_of_unneeded(self.damaged_batches)
             self.damaged_batches = []
         if self.progress and not self.ending:  # A kill may have come before the last pruning.
             self._prune(self.progress)
 
-    def _find_batches(self, history: History, doubted: int) -> None:
-        """Note the batches that training reads again, and those that are damaged."""
+    def _find_batches(self, history: History, doubted_iterations: int) -> None:
+        """Note the batches that training reads again, and those that are damaged.
+
+        The batches of the last `doubted_iterations` are read even if they look untouched.
+        """
         self.earlier_batches.clear()
         self.damaged_batches = []
         if not self.progress:
@@ -106,14 +127,16 @@ class RunStore:
             self.earlier_batches.append(tuple(File(**batch) for batch in batches))
 
         last = max(history.iterations)
-        kept = batches_kept(self._keep, self._reread) or last
-        first_kept = max(last - kept + 1, history.inputs.pruned + 1, first_batch)
+        iterations_kept = batches_kept(self._keep, self._reread) or last
+        first_kept = max(last - iterations_kept + 1, history.inputs.pruned + 1, first_batch)
         expected = range(min(first_kept, first_in_use), iteration + 1)
-        recent = iteration - self._keep.keep_checkpoints
-        damaged = damaged_batches(history, expected, min(recent, iteration - doubted))
+        checkpoints_pruned_until = iteration - self._keep.keep_checkpoints
+        trusted_until = min(checkpoints_pruned_until, iteration - doubted_iterations)
+        damaged = damaged_batches(history, expected, trusted_until)
         stored = set(stored_iterations(self.storage)) if damaged else set()
         for batch in damaged:
-            is_worth_remaking = batch.iteration > recent or batch.iteration >= first_in_use
+            is_recent = batch.iteration > checkpoints_pruned_until
+            is_worth_remaking = is_recent or batch.iteration >= first_in_use
             if is_worth_remaking and batch.iteration - 1 in stored:
                 batch = with_its_checkpoint(history, batch)
             self.damaged_batches.append(batch)
@@ -144,18 +167,24 @@ class RunStore:
         return kind(**entry["result"], cached=True) if entry else None
 
     def has_recorded(self, iteration: int) -> bool:
+        """Whether any stage of `iteration` is among the latest that have finished."""
         return any(entry["iteration"] == iteration for entry in self._stages.values())
 
     def record(self, stage: str, iteration: int, result: Result, *, wait: bool) -> None:
-        entry = {"stage": stage, "iteration": iteration, "key": result.key}
+        """Record a finished stage under `result.key`. Without `wait`, a thread writes the line."""
         append = self._append if wait else self._journal.append_soon
         self._stages[result.key] = append(
-            "stage", result.files, **entry, result=result.model_dump()
+            "stage",
+            result.files,
+            stage=stage,
+            iteration=iteration,
+            key=result.key,
+            result=result.model_dump(),
         )
 
     def commit(self, progress: Progress, metrics: Metrics | None = None) -> None:
         """Finish an iteration. What it makes needless is deleted only after that is durable."""
-        number = progress.iteration
+        iteration = progress.iteration
         checkpoint = progress.checkpoint
         for damage in self.storage.each(self.storage.damage, checkpoint.files):
             if damage:
@@ -163,7 +192,7 @@ class RunStore:
         self._append(
             "iteration",
             [checkpoint.behind] if checkpoint.behind else [],
-            iteration=number,
+            iteration=iteration,
             progress=progress.model_dump(),
             metrics=metrics,
         )
@@ -171,13 +200,14 @@ class RunStore:
         self.ending = None
         self.earlier_batches.append(progress.batches)
         self._stages = {
-            key: entry for key, entry in self._stages.items() if entry["iteration"] >= number
+            key: entry for key, entry in self._stages.items() if entry["iteration"] >= iteration
         }
         if metrics:  # A copy for people and their tools, which `recover` rebuilds.
             self.storage.append(layout.METRICS, line_of(metrics), flush=False)
         self.storage.housekeep(lambda: self._prune(progress), self._journal.afterwards)
 
     def set_status(self, status: Status, **facts: object) -> None:
+        """Record the run's status, with `facts` such as the reason or the final evaluation."""
         self.status = self._append("status", (), status=status, **facts)
 
     def _append(self, kind: str, named: Sequence[File] = (), **facts: object) -> Entry:
@@ -202,8 +232,8 @@ def _warn_of_falling_back(iteration: int, findings: Sequence[str]) -> None:
     damage = "; ".join(findings[:3])
     if len(findings) > 3:
         damage += f"; and {len(findings) - 3:,} more"
-    where = "the start" if iteration < 0 else f"the checkpoint of iteration {iteration}"
-    _log.warning("%s. Falling back to %s and remaking what follows.", damage, where)
+    target = "the start" if iteration < 0 else f"the checkpoint of iteration {iteration}"
+    _log.warning("%s. Falling back to %s and remaking what follows.", damage, target)
 
 
 def _warn_of_unneeded(lost: Sequence[DamagedBatch]) -> None:

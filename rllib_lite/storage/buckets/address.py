@@ -1,7 +1,11 @@
-"""An address in a bucket, `s3://BUCKET/KEY`, which acts like a path."""
+"""An address in a bucket, `s3://BUCKET/KEY`, which acts like a path.
+
+So jobs and reports can treat a run in a bucket like one on a disk. `places.place` parses one.
+"""
 
 from __future__ import annotations
 
+import errno
 import fnmatch
 import re
 from collections.abc import Iterator
@@ -9,10 +13,15 @@ from dataclasses import dataclass
 
 from rllib_lite.storage.buckets.bucket import Bucket, bucket_named
 
+_WILDCARD = re.compile(r"[*?[]")
+
 
 @dataclass(frozen=True, order=True)
 class Address:
-    """The part of `Path` that we use. It is no `PathLike`, so no local call takes it by mistake."""
+    """An object or a folder in a bucket, with those methods of `Path` that we use.
+
+    It is no `PathLike`, so no call for local files takes it by mistake.
+    """
 
     bucket: str
     key: str
@@ -25,37 +34,54 @@ class Address:
 
     @property
     def name(self) -> str:
+        """The last part of the key, or at the bucket's root the bucket's name."""
         return self.key.rpartition("/")[2] or self.bucket
 
     @property
     def parent(self) -> Address:
+        """The folder that holds this address."""
         return Address(self.bucket, self.key.rpartition("/")[0])
 
     @property
     def store(self) -> Bucket:
+        """The `Bucket` that makes the requests."""
         return bucket_named(self.bucket)
 
     def absolute(self) -> Address:
+        """This same address, since every address is absolute."""
         return self
 
     resolve = absolute
 
     def is_file(self) -> bool:
+        """Whether an object has exactly this key."""
         return bool(self.key and self.store.head(self.key))
 
     def exists(self) -> bool:
+        """Whether this is an object, or a folder with an object in it."""
         return bool(self.store.listing(self.key, most=1)) or self.is_file()
 
     def read_bytes(self) -> bytes:
-        if not (found := self.store.get(self.key)):
-            raise FileNotFoundError(2, "No such object", str(self))
-        return found[0]
+        """The object's content. Raises `FileNotFoundError` if there is none."""
+        stored = self.store.get(self.key)
+        if not stored:
+            raise FileNotFoundError(errno.ENOENT, "No such object", str(self))
+        content, _ = stored
+        return content
 
     def glob(self, pattern: str) -> Iterator[Address]:
-        first, _, rest = pattern.partition("/")
-        if not re.search(r"[*?[]", pattern):
-            yield from [self / pattern] if (self / pattern).exists() else ()
+        """The addresses below this one that match `pattern`, which cannot use `**`."""
+        if not _WILDCARD.search(pattern):
+            if (self / pattern).exists():
+                yield self / pattern
             return
-        is_plain = not re.search(r"[*?[]", first)
-        for name in [first] if is_plain else fnmatch.filter(self.store.children(self.key), first):
-            yield from (self / name).glob(rest) if rest else [self / name]
+        first_part, _, rest = pattern.partition("/")
+        if _WILDCARD.search(first_part):
+            names = fnmatch.filter(self.store.children(self.key), first_part)
+        else:
+            names = [first_part]
+        for name in names:
+            if rest:
+                yield from (self / name).glob(rest)
+            else:
+                yield self / name

@@ -1,4 +1,8 @@
-"""Requests to an S3 bucket: their credentials, their retries, and what a refusal means."""
+"""Requests to an S3 bucket, through obstore: their timeouts, their retries and their errors.
+
+All retries are made here and none by obstore, so that a write can check the lease before each
+attempt. An outage is waited out, and a refusal becomes an error that says what to do.
+"""
 
 import contextlib
 import functools
@@ -22,11 +26,25 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
 OUTAGE_VARIABLE = "RLLIB_LITE_OUTAGE_SECONDS"
-_OUTAGE_SECONDS, _FIRST_CONTACT_SECONDS, _REQUEST_SECONDS = 900, 4, 10
+"""The environment variable that overrides `_OUTAGE_SECONDS`."""
+_OUTAGE_SECONDS = 900
+"""How long a request is retried once the bucket has answered before."""
+_FIRST_CONTACT_SECONDS = 4
+"""How long a request is retried if the bucket has never answered, as with a wrong address."""
+_REQUEST_SECONDS = 10
+"""An attempt's timeout, before the time for its bytes. A longer wait gets a warning."""
 _FIRST_PAUSE_SECONDS = 0.1
+"""The pause between attempts doubles from this, and jitter shortens each by up to a half."""
 _LONGEST_PAUSE_SECONDS = 4
 _SLOWEST_BYTES_PER_SECOND = 2**18
-_LEAST_PART, _MOST_PARTS, _PARTS_AT_ONCE = 2**23, 9000, 4
+"""The slowest transfer that the timeouts allow for."""
+_LEAST_PART = 2**23
+"""The smallest part of a multipart upload, in bytes. S3 takes none below 5 MiB."""
+_MOST_PARTS = 9000
+"""About how many parts an upload has at most. S3's limit is 10,000."""
+_PARTS_AT_ONCE = 4
+_KEYS_PER_REQUEST = 1000
+"""The most keys that S3 lists or deletes in one request."""
 _DIGEST = "sha256"
 """A key of an object's metadata. It tells our own write from another's, and spares downloads."""
 _ADVICE: dict[int | None, str] = {
@@ -34,6 +52,7 @@ _ADVICE: dict[int | None, str] = {
     404: "Create the bucket, or check its name",
     501: "The store must have conditional writes",
 }
+"""What to tell the user about a refusal, by its HTTP status."""
 _EXPIRED_ADVICE = (
     "Nothing is damaged. Renew the credentials and run the same command. Those of AWS_PROFILE are "
     "renewed while a run goes on, and those in variables cannot be"
@@ -41,10 +60,15 @@ _EXPIRED_ADVICE = (
 
 
 class Meta(NamedTuple):
+    """What the store says about an object."""
+
     size: int
     etag: str
+    """Names this version of the object in a conditional write."""
     modified: float
+    """When the object was written, as Unix time by the store's clock."""
     digest: str | None
+    """The SHA-256 from our metadata. None in a listing, or if another tool wrote the object."""
 
 
 class _Conflict(Exception):
@@ -60,27 +84,39 @@ class _FailedAttempt(Exception):
 
 
 class Bucket:
-    """Any request may fail after it has had its effect, so each is safe to repeat."""
+    """The operations on one bucket's objects. Get one from `bucket_named`.
+
+    A request may fail after it has had its effect, so each is safe to repeat. Where a method takes
+    `allowed`, that is the check of the lease: it is called in each attempt, and raises to stop it.
+    """
 
     def __init__(self, name: str) -> None:
         require_extra("s3", "obstore")
-        self.name, self.is_known = name, False
-        """Whether it has answered before. If not, silence is more likely a wrong address."""
+        self.name = name
+        self.is_known = False
+        """Whether the bucket has answered before. If not, silence suggests a wrong address."""
         self.is_given_up = False
         """Whether an outage has outlasted our patience. Each request then gets one try."""
 
     def head(self, key: str) -> Meta | None:
+        """The metadata of `key`, or None if there is no such object."""
         return self._request(key, lambda store: _meta(store.get(key, options={"head": True})))
 
     def get(self, key: str) -> tuple[bytes, Meta] | None:
+        """The content and the metadata of `key`, or None if there is no such object."""
+
         def read(store: Any) -> tuple[bytes, Meta]:
-            meta = _meta(found := store.get(key))
-            return bytes(found.bytes()), meta
+            response = store.get(key)
+            meta = _meta(response)
+            return bytes(response.bytes()), meta
 
         return self._request(key, read)
 
     def download(self, key: str, path: Path, size: int) -> str | None:
-        """Returns the digest of what came."""
+        """Stream `key` to `path`. Returns the digest of what came, or None if it is missing.
+
+        `size` is the expected size, which sets the timeout.
+        """
 
         def read(store: Any) -> str:
             digest = hashlib.sha256()
@@ -93,9 +129,10 @@ class Bucket:
         return self._request(key, read, size)
 
     def put(self, key: str, path: Path, digest: str, allowed: Callable[[], None]) -> None:
-        """Upload `path` in parts, which nobody sees before the last request.
+        """Upload `path`, whose SHA-256 is `digest`, in parts that nobody sees until it completes.
 
-        `allowed` raises if the object may no longer be replaced. It is called before that request.
+        `allowed` is called after the parts have been handed to obstore, before the upload is
+        completed. If any request fails, the next attempt begins the upload again.
         """
         import obstore
 
@@ -103,10 +140,11 @@ class Bucket:
         part_size = max(_LEAST_PART, size // _MOST_PARTS)
 
         def is_there() -> bool:
-            found = self.head(key)
-            return found is not None and (found.size, found.digest) == (size, digest)
+            meta = self.head(key)
+            return meta is not None and meta.size == size and meta.digest == digest
 
         def write(_: object) -> None:
+            # Each request moves only parts, so the timeout goes by those and not by the file.
             store = _store(self.name, part_size * _PARTS_AT_ONCE)
             writer = obstore.open_writer(
                 store,
@@ -134,8 +172,12 @@ class Bucket:
         self._request(key, write)
 
     def swap(self, key: str, content: bytes, etag: str | None) -> str | None:
-        """Write if `key` has this ETag, or without one if it is absent. Returns the new ETag."""
-        digest, mode = hashlib.sha256(content).hexdigest(), {"e_tag": etag} if etag else "create"
+        """Write `content` if `key` still has `etag`, or for None if `key` does not exist.
+
+        Returns the new ETag, or None if the store has another version.
+        """
+        digest = hashlib.sha256(content).hexdigest()
+        mode = {"e_tag": etag} if etag else "create"
 
         def write(store: Any) -> str:
             return store.put(key, content, attributes={_DIGEST: digest}, mode=mode)["e_tag"]
@@ -143,10 +185,14 @@ class Bucket:
         try:
             return self._request(key, write, len(content))
         except _Conflict:  # Perhaps with our own write, whose answer was lost.
-            now = self.head(key)
-            return now.etag if now and now.digest == digest else None
+            current = self.head(key)
+            if current and current.digest == digest:
+                return current.etag
+            return None
 
     def copy(self, source: str, key: str, size: int, allowed: Callable[[], None]) -> bool:
+        """Have the store copy `source`, of `size` bytes, to `key`. False if it is missing."""
+
         def write(store: Any) -> bool:
             allowed()
             store.copy(source, key)
@@ -155,29 +201,39 @@ class Bucket:
         return bool(self._request(key, write, size))
 
     def delete(self, keys: Sequence[str], allowed: Callable[[], None]) -> None:
-        def remove(some: Sequence[str], store: Any) -> None:
-            allowed()
-            store.delete(some)
+        """Delete the objects `keys`, in order and many to a request."""
 
-        for at in range(0, len(keys), 1000):
-            self._request(keys[at], functools.partial(remove, keys[at : at + 1000]))
+        def remove(chunk: Sequence[str], store: Any) -> None:
+            allowed()
+            store.delete(chunk)
+
+        for start in range(0, len(keys), _KEYS_PER_REQUEST):
+            chunk = keys[start : start + _KEYS_PER_REQUEST]
+            self._request(chunk[0], functools.partial(remove, chunk))
 
     def listing(self, folder: str, most: int | None = None) -> dict[str, Meta]:
-        """The objects at any depth, by their names inside `folder`."""
+        """The objects at any depth, by their names inside `folder`. `most` limits their number."""
 
         def read(store: Any) -> list[Any]:
-            pages = store.list(folder, chunk_size=most or 1000)
+            pages = store.list(folder, chunk_size=most or _KEYS_PER_REQUEST)
             return next(pages, []) if most else pages.collect()
 
-        start = len(folder) + bool(folder)
-        found = self._request(folder, read) or []
-        return {own["path"][start:]: _listed(own) for own in found if own["path"][start:]}
+        prefix_length = len(f"{folder}/") if folder else 0
+        objects = self._request(folder, read) or []
+        listing = {}
+        for listed_object in objects:
+            name = listed_object["path"][prefix_length:]
+            if name:  # Some tools make an object that stands for the folder itself.
+                listing[name] = _listed(listed_object)
+        return listing
 
     def children(self, folder: str) -> list[str]:
-        found = self._request(folder, lambda store: store.list_with_delimiter(folder))
-        keys = (
-            [*found["common_prefixes"], *(own["path"] for own in found["objects"])] if found else []
-        )
+        """The sorted names of the objects and folders directly inside `folder`."""
+        response = self._request(folder, lambda store: store.list_with_delimiter(folder))
+        if not response:
+            return []
+        keys = list(response["common_prefixes"])
+        keys += [listed_object["path"] for listed_object in response["objects"]]
         return sorted({key.rpartition("/")[2] for key in keys if key != folder})
 
     def _request(self, key: str, call: Callable[[Any], T], size: int = 0) -> T | None:
@@ -294,7 +350,7 @@ def _last_cause(state: "RetryCallState") -> str:
 
 @contextlib.contextmanager
 def _uploading() -> Iterator[None]:
-    """obstore's writer raises plain `OSError`s, which would pass for faults of the local disk."""
+    """Mark errors of obstore's writer, which are plain `OSError`s like those of the local disk."""
     try:
         yield
     except OSError as error:
@@ -316,29 +372,42 @@ def _outage_seconds() -> float:
 
 
 def _cause(error: BaseException) -> tuple[int | None, str]:
-    """Never the store's own words, which may repeat a credential."""
+    """The HTTP status of `error`, if it has one, and a short cause for messages.
+
+    The cause is never the store's own words, which may repeat a credential.
+    """
     text = str(error)
-    status = re.search(r"status code: (\d{3})|(redirect)", text)
-    code = re.search(r"<Code>(\w+)</Code>", text)
-    if status:
-        number = int(status[1] or 301)
-        return number, f"{number} {code[1]}" if code else str(number)
+    status_match = re.search(r"status code: (\d{3})|(redirect)", text)
+    if status_match:
+        status = int(status_match[1] or 301)
+        error_code = re.search(r"<Code>(\w+)</Code>", text)
+        if error_code:
+            return status, f"{status} {error_code[1]}"
+        return status, str(status)
     if "AccessDenied" in text:  # A deletion is refused inside an answer that is a success.
         return 403, "AccessDenied"
     if re.search(r"InvalidPath|NotSupported|UnknownConfig", type(error).__name__):
         return 400, type(error).__name__
-    return None, "timed out" if re.search(r"(?i)timed? ?out", text) else "no connection"
+    if re.search(r"(?i)timed? ?out", text):
+        return None, "timed out"
+    return None, "no connection"
 
 
 def _store(bucket: str, size: int) -> Any:
     """An obstore client whose timeout is long enough to move `size` bytes."""
+    # Rounded up to a power of two, so that a few cached clients serve all sizes.
     extra_seconds = 2 ** (size // _SLOWEST_BYTES_PER_SECOND).bit_length()
-    settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    settings = tuple((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
     return _client(bucket, _REQUEST_SECONDS + extra_seconds, settings, os.getpid())
 
 
 @functools.lru_cache(maxsize=32)
 def _client(bucket: str, seconds: int, settings: tuple[tuple[str, str], ...], pid: int) -> Any:
+    """Make an obstore client whose requests time out after `seconds`.
+
+    `settings` are the AWS_* variables. They and `pid` are part of the cache's key, so that changed
+    variables and a forked process each get a new client.
+    """
     from obstore import exceptions
     from obstore.store import S3Store
 
@@ -351,7 +420,7 @@ def _client(bucket: str, seconds: int, settings: tuple[tuple[str, str], ...], pi
     if not all(re.match(r"https?://[\w\[][^\s@]*$", endpoint) for endpoint in endpoints):
         raise InputError("AWS_ENDPOINT_URL is no address; give one such as https://s3.example.com")
     options: Any = {
-        "allow_http": any(own.startswith("http://") for own in endpoints),
+        "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
         "timeout": timedelta(seconds=seconds),
     }
     try:
@@ -366,11 +435,12 @@ def _listed(meta: Any, digest: str | None = None) -> Meta:
     return Meta(meta["size"], meta["e_tag"], meta["last_modified"].timestamp(), digest)
 
 
-def _meta(found: Any) -> Meta:
-    attributes = {name.lower(): value for name, value in found.attributes.items()}
-    return _listed(found.meta, attributes.get(_DIGEST))
+def _meta(response: Any) -> Meta:
+    attributes = {name.lower(): value for name, value in response.attributes.items()}
+    return _listed(response.meta, attributes.get(_DIGEST))
 
 
 @functools.cache
 def bucket_named(name: str) -> Bucket:
+    """This process's one `Bucket` of that name, which remembers whether it has answered."""
     return Bucket(name)

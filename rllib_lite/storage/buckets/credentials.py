@@ -1,4 +1,8 @@
-"""Where the credentials for a bucket come from: the AWS_* variables, or an AWS profile."""
+"""Where the credentials for a bucket come from: the AWS_* variables, or an AWS profile.
+
+obstore reads the variables itself, and botocore reads a profile for it. An EC2 instance's metadata
+address is asked only if the user has chosen that.
+"""
 
 import os
 import threading
@@ -17,10 +21,13 @@ _VARIABLES = (
     ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
     ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
 )
-"""Each of these sets is enough for obstore, which renews all but the first by itself."""
+"""Sets of variables that each give obstore credentials. It renews all but the first by itself."""
 _PROFILE_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_CONFIG_FILE": "config"}
 _ASK_AGAIN = timedelta(minutes=6)
-"""obstore asks for credentials when they have five minutes left, so it does once a minute."""
+"""The lifetime that we report for a profile's credentials.
+
+obstore asks again when five minutes are left, and so once a minute.
+"""
 
 
 def store_options(bucket: str, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -45,8 +52,8 @@ def store_options(bucket: str, variables: Mapping[str, str]) -> dict[str, Any]:
 def _has_profiles(variables: Mapping[str, str]) -> bool:
     if "AWS_PROFILE" in variables:
         return True
-    usual = Path(os.path.expanduser("~/.aws"))  # noqa: PTH111 - pathlib's raises without a home.
-    paths = [Path(variables.get(name, usual / file)) for name, file in _PROFILE_FILES.items()]
+    aws_folder = Path(os.path.expanduser("~/.aws"))  # noqa: PTH111 - pathlib's needs a home.
+    paths = [Path(variables.get(name, aws_folder / file)) for name, file in _PROFILE_FILES.items()]
     return any(path.is_file() for path in paths)
 
 
@@ -67,9 +74,9 @@ class Profile:
         """Why the last call gave no credentials. obstore does not pass our error on."""
 
     def has_credentials(self) -> bool:
-        """Raises `InputError` if the profile that the user named cannot give any."""
+        """Whether the profile has credentials. Raises `InputError` if reading it fails."""
         try:
-            # It is last in botocore's chain, and would ask the cloud's metadata address.
+            # The last provider in botocore's chain would ask the cloud's metadata address.
             self._session.get_component("credential_provider").remove("iam-role")
             if self._session.get_credentials():
                 return True
@@ -83,11 +90,13 @@ class Profile:
         settings = {}
         if "region" in config and not variables.keys() & {"AWS_REGION", "AWS_DEFAULT_REGION"}:
             settings["region"] = config["region"]
-        if "endpoint_url" in config and not any(n.startswith("AWS_ENDPOINT") for n in variables):
+        has_endpoint = any(name.startswith("AWS_ENDPOINT") for name in variables)
+        if "endpoint_url" in config and not has_endpoint:
             settings["endpoint"] = config["endpoint_url"]
         return settings
 
     def __call__(self) -> dict[str, Any]:
+        """The present credentials, in the form that obstore takes."""
         try:
             with self._lock:
                 credentials = self._session.get_credentials().get_frozen_credentials()
@@ -104,7 +113,7 @@ class Profile:
         }
 
     def _failure(self, error: Exception) -> str:
-        """Only the kind of error, since a credential process may print anything."""
+        """A message with only the type of `error`: a credential process may print anything."""
         return (
             f"the AWS profile {self._name} gives no credentials ({type(error).__name__}). Check "
             "AWS_PROFILE, or log in again with `aws sso login`"

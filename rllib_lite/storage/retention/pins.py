@@ -1,4 +1,8 @@
-"""Which checkpoints are pinned, so that pruning keeps them, and how a user names a checkpoint."""
+"""Which checkpoints are pinned, so that pruning keeps them, and how a user names a checkpoint.
+
+The first weights, the best checkpoints and those at which the run ended are pinned, until the user
+unpins them. Pins follow from the journal, and have no record of their own.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import Literal
@@ -10,7 +14,9 @@ from rllib_lite.storage.records import Progress
 Choice = Literal["first", "best", "last"] | int
 """A checkpoint, by what it is or by its iteration."""
 FIRST = "first weights"
+"""The reason for which iteration 0 is pinned."""
 FINISHED = "finished here"
+"""The reason for which a checkpoint is pinned when the run ended there."""
 
 
 def checkpoint_choice(checkpoint: str | int | None, best: bool = False) -> Choice:
@@ -41,7 +47,7 @@ def pin_reasons(
         reasons.setdefault(best.iteration, []).append(f"best {describe_yardstick(best.yardstick)}")
     for iteration in finished_at:
         reasons.setdefault(iteration, []).append(FINISHED)
-    return {iteration: why for iteration, why in reasons.items() if iteration not in unpinned}
+    return {iteration: reasons[iteration] for iteration in reasons if iteration not in unpinned}
 
 
 def describe_yardstick(yardstick: Yardstick) -> str:

@@ -1,4 +1,7 @@
-"""Deleting what a run no longer needs. Only files that a run writes are ever deleted."""
+"""Deleting what a run no longer needs: old checkpoints, old batches and scratch files.
+
+`RunStore` prunes after each iteration. Only files whose names a run writes are ever deleted.
+"""
 
 from collections.abc import Mapping
 
@@ -10,12 +13,15 @@ from rllib_lite.storage.retention.pins import FIRST
 
 
 def batches_kept(keep: StorageConfig, reread: int) -> int | None:
-    """Of how many latest iterations the batches are kept, or None for all.
+    """The number of latest iterations whose batches are kept, or None if all are.
 
-    Each kept checkpoint can go on with the `reread` earlier batches that training reads again.
+    It is high enough that each kept checkpoint has the batches of the `reread` iterations that
+    training reads again.
     """
-    least = reread + keep.keep_checkpoints - 1 if reread else 0
-    return keep.keep_rollouts and max(keep.keep_rollouts, least)
+    if not keep.keep_rollouts:
+        return keep.keep_rollouts
+    needed = reread + keep.keep_checkpoints - 1 if reread else 0
+    return max(keep.keep_rollouts, needed)
 
 
 def prune(
@@ -25,13 +31,22 @@ def prune(
     reread: int,
     pins: Mapping[int, list[str]],
 ) -> None:
-    """Delete the old files of a run that has finished `iteration`. `pins` is of `pin_reasons`."""
+    """Delete the old files of a run.
+
+    Args:
+        storage: The run directory.
+        iteration: The iteration that the run has just finished.
+        keep: How many checkpoints and batches to keep.
+        reread: How many earlier iterations' batches training reads again.
+        pins: The iterations whose checkpoints stay, as `pin_reasons` gives them.
+    """
     needless = _files_until(storage, layout.SCRATCH, iteration)
     needless += _files_until(storage, layout.IMAGINED, iteration - keep.keep_checkpoints)
-    batches = batches_kept(keep, reread)
-    # Listing thousands of batches takes longer than a quick iteration.
-    if batches and iteration % (batches // 100 + 1) == 0:
-        needless += _files_until(storage, layout.ROLLOUTS, iteration - batches)
+    iterations_kept = batches_kept(keep, reread)
+    # Listing thousands of batches takes longer than a quick iteration, so it is done less often
+    # the more of them are kept.
+    if iterations_kept and iteration % (iterations_kept // 100 + 1) == 0:
+        needless += _files_until(storage, layout.ROLLOUTS, iteration - iterations_kept)
     folders = []
     for name in storage.names(layout.CHECKPOINTS):
         number = layout.iteration_of(name)
@@ -59,10 +74,10 @@ def remove_run(storage: Storage, folder: str) -> None:
     prefix = f"{folder}/" if folder else ""
     names = [name.removeprefix(prefix) for name in storage.files(folder)]
     # The journal goes last, so that a run which is half deleted is still known as ours.
-    last = [layout.JOURNAL, LOCK]
-    first = [name for name in names if layout.is_run_file(name) and name not in last]
-    storage.remove(*(prefix + name for name in first))
-    storage.remove(*(prefix + name for name in last))
+    last_names = [layout.JOURNAL, LOCK]
+    other_names = [name for name in names if layout.is_run_file(name) and name not in last_names]
+    storage.remove(*[prefix + name for name in other_names])
+    storage.remove(*[prefix + name for name in last_names])
     storage.remove_if_empty(folder)
 
 

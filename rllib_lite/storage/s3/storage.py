@@ -1,8 +1,11 @@
-"""`Storage` in an S3 bucket, with the same names as on a disk."""
+"""`Storage` for a run directory in an S3 bucket, with the same file names as on a disk.
+
+Files pass through this machine's cache on their way in and out. The owner holds a lease in place of
+a file lock, and an object is replaced or deleted only after a check of that lease.
+"""
 
 import contextlib
 import io
-import itertools
 import secrets
 import shutil
 from collections import deque
@@ -27,73 +30,103 @@ from rllib_lite.storage.s3.tail import Tail
 
 LARGEST_SWAP = 2**26
 """A conditional write is one request, from memory. A larger file goes in parts."""
-_LARGEST_COPY, _AT_ONCE = 2**32, 16
+_LARGEST_COPY = 2**32
+"""Below this size the store can copy an object by itself. S3's limit for that is 5 GB."""
+_CONCURRENT_CALLS = 16
+_MOST_CONFLICTS = 100
+"""How often a conditional write may find another version before it is given up."""
 _UPLOAD_SECONDS = 120
 """How much later than our clock an object may be dated, and still count as untouched."""
 
 
 class S3Storage:
+    """A run directory in a bucket. `Storage` in storage/base.py says what each method promises.
+
+    Args:
+        root: The run directory's address.
+        claim: The lease to write under, which a worker gets from the owner.
+        is_known: Whether the bucket has already answered the process that this copy came from.
+    """
+
     how_to_share = "give every node the AWS_* variables and the extra s3"
 
     def __init__(self, root: Address, claim: Claim | None = None, is_known: bool = False) -> None:
-        self.root, self._bucket, self._claim, self._cache = root, root.store, claim, Cache()
+        self.root = root
+        self._bucket = root.store
+        self._claim = claim
+        self._cache = Cache()
         self._bucket.is_known |= is_known
-        self._copier, self._copies = ThreadPoolExecutor(1, "copy"), dict[str, Future[None]]()
+        self._copier = ThreadPoolExecutor(1, "copy")
+        self._pending_copies: dict[str, Future[None]] = {}
+        # Only the process that holds the lease has these three.
         self._lease: Lease | None = None
         self._tail: Tail | None = None
         self._mirror: Mirror | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only what a worker needs, which leaves out the lease and the threads."""
         return S3Storage, (self.root, self._claim, self._bucket.is_known)
 
     def write(self, name: str, content: Content, *, flush: bool = True) -> File:
+        """Upload `content` as `name`, and cache it. It is durable whatever `flush` says."""
         if self._mirror:
             self._mirror.drop(name)
         with self._cache.draft() as draft:
             file = filled(draft, name, content)
             if file.size > LARGEST_SWAP:
-                self._bucket.put(self._key(name), draft, file.digest, self._check)
+                self._bucket.put(self._key(name), draft, file.digest, self._check_lease)
             else:
                 self._upload(name, draft.read_bytes())
             self._cache.keep(draft, file)
         return file
 
     def _upload(self, name: str, content: bytes, *, is_new: bool = True) -> None:
-        """Only the holder of the lease replaces an object, and only the version that it saw."""
+        """Write an object in one request. Without `is_new`, it is expected to exist already.
+
+        Only the holder of the lease replaces an object, and only the version that it saw.
+        """
         key = self._key(name)
         if self._lease and self._lease.is_lost:
             raise self._lease.claim.lost()
         if is_new and self._bucket.swap(key, content, None):
             return
-        for _ in range(100):
-            found = self._bucket.head(key)
-            self._check()
-            if self._bucket.swap(key, content, found.etag if found else None):
+        for _ in range(_MOST_CONFLICTS):
+            meta = self._bucket.head(key)
+            self._check_lease()  # After the read, so that a new owner's write makes the ETag stale.
+            if self._bucket.swap(key, content, meta.etag if meta else None):
                 return
         raise RunError(f"cannot write {self.root / name}: others keep writing it")
 
     def draft(self, name: str) -> AbstractContextManager[Path]:
+        """A temporary path in this machine's cache."""
         return self._cache.draft()
 
     def copy(self, file: File, name: str) -> File:
-        """It is made while the next stage works, which reads the original if it comes first."""
-        self._copies[name] = self._copier.submit(self._copy, file, name)
+        """Copy in a thread while the next stage works, which reads the original until then."""
+        self._pending_copies[name] = self._copier.submit(self._copy, file, name)
         return file.model_copy(update={"path": name, "original": file.path})
 
     def _copy(self, file: File, name: str) -> None:
         if not LARGEST_SWAP < file.size < _LARGEST_COPY:
             self.write(name, partial(shutil.copyfile, self.fetch(file)))
-        elif not self._bucket.copy(self._key(file.path), self._key(name), file.size, self._check):
+            return
+        is_copied = self._bucket.copy(
+            self._key(file.path), self._key(name), file.size, self._check_lease
+        )
+        if not is_copied:
             raise DamagedFileError(f"{self.root / file.path} is missing")
 
     def make_durable(self, files: Iterable[File]) -> None:
-        """An object is durable once it is written."""
+        """Wait for any copies to `files`. An object is durable once it is written."""
         for file in files:
-            if copying := self._copies.pop(file.path, None):
-                copying.result()
+            pending_copy = self._pending_copies.pop(file.path, None)
+            if pending_copy:
+                pending_copy.result()
 
     def fetch(self, file: File) -> Path:
-        if path := self._cache.find(file):
+        """The path of `file` in the cache, after downloading it if need be."""
+        path = self._cache.find(file)
+        if path:
             return path
         if file.original:
             with contextlib.suppress(DamagedFileError):
@@ -104,102 +137,136 @@ class S3Storage:
         with self._cache.draft() as draft:
             digest = self._bucket.download(self._key(file.path), draft, file.size)
             if digest != file.digest:
-                how = "does not match its digest" if digest else "is missing"
-                raise DamagedFileError(f"{self.root / file.path} {how}")
+                damage = "does not match its digest" if digest else "is missing"
+                raise DamagedFileError(f"{self.root / file.path} {damage}")
             return self._cache.keep(draft, file)
 
     def local_path(self, file: File) -> Path:
+        """The path that `fetch` gives, since a cached copy is always checked."""
         return self.fetch(file)
 
     def read(self, file: File) -> bytes:
+        """The checked contents of `file`, by way of the cache."""
         return self.fetch(file).read_bytes()
 
     def damage(self, file: File) -> str | None:
-        """In the bucket, whatever the cache has. What another tool has written is downloaded."""
+        """What is wrong with `file` in the bucket, whatever the cache has.
+
+        An object that another tool has written has no digest in its metadata, and is downloaded.
+        """
         try:
             self.make_durable([file])
-            found = self._bucket.head(self._key(file.path))
-            if not (found and (found.size, found.digest) == (file.size, file.digest)):
+            meta = self._bucket.head(self._key(file.path))
+            if meta is None or meta.size != file.size or meta.digest != file.digest:
                 self._download(file)
         except DamagedFileError as error:
             return str(error)
         return None
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            begun = (pool.submit(function, item) for item in items)
-            ahead = deque(itertools.islice(begun, _AT_ONCE))
-            while ahead:
-                ahead.extend(itertools.islice(begun, 1))
-                yield ahead.popleft().result()
+        """Call `function` in a thread pool, a bounded way ahead. Results come in order."""
+        with ThreadPoolExecutor(_CONCURRENT_CALLS) as pool:
+            under_way: deque[Future[R]] = deque()
+            for item in items:
+                under_way.append(pool.submit(function, item))
+                if len(under_way) > _CONCURRENT_CALLS:
+                    yield under_way.popleft().result()
+            while under_way:
+                yield under_way.popleft().result()
 
     def stats(self, folder: str) -> dict[str, tuple[int, float]]:
-        found = self._bucket.listing(self._key(folder)).items()
-        return {f"{folder}/{n}": (own.size, own.modified - _UPLOAD_SECONDS) for n, own in found}
+        """The size and the time of each object in `folder`, from one listing."""
+        listing = self._bucket.listing(self._key(folder))
+        return {
+            f"{folder}/{name}": (meta.size, meta.modified - _UPLOAD_SECONDS)
+            for name, meta in listing.items()
+        }
 
     def names(self, folder: str = "") -> list[str]:
+        """The sorted names of the objects and folders directly inside `folder`."""
         if not folder:
             return self._bucket.children(self.root.key)
         # Not by its children, since some stores go on listing a folder that has been emptied.
         return sorted({name.partition("/")[0] for name in self._bucket.listing(self._key(folder))})
 
     def files(self, folder: str = "") -> Iterator[str]:
+        """The sorted names of all objects in `folder`, at any depth."""
         for name in sorted(self._bucket.listing(self._key(folder))):
             yield f"{folder}/{name}" if folder else name
 
     def remove_if_empty(self, folder: str) -> None:
-        """A bucket has no folders."""
+        """Do nothing, since a bucket has no folders."""
 
     def remove(self, *names: str) -> None:
+        """Delete objects, and for a folder's name all objects inside it."""
         keys = [self._key(name) for name in names]
+        # Only a name without a suffix is taken for a folder, which spares a listing for each file.
         folders = [key for key in keys if not Path(key).suffix or key == self.root.key]
-        listings = zip(folders, self.each(self._bucket.listing, folders), strict=True)
-        inside = [f"{folder}/{name}" for folder, found in listings for name in found]
-        # The lease last, since each request asks for it.
-        every = sorted([*inside, *keys], key=lambda key: key == self._key(LOCK))
-        self._bucket.delete(every, self._check)
+        listings = self.each(self._bucket.listing, folders)
+        keys_to_delete = []
+        for folder, listing in zip(folders, listings, strict=True):
+            keys_to_delete += [f"{folder}/{name}" for name in listing]
+        keys_to_delete += keys
+        # The lease goes last, since each request checks it.
+        lease_key = self._key(LOCK)
+        keys_to_delete.sort(key=lambda key: key == lease_key)
+        self._bucket.delete(keys_to_delete, self._check_lease)
 
     def append(self, name: str, line: bytes, *, flush: bool) -> None:
+        """Append to the journal's tail, or for any other file to its local mirror."""
         assert self._tail and self._mirror, "only the owner appends"
         if name == JOURNAL:
-            return self._tail.append(line, flush=flush or not line)
+            self._tail.append(line, flush=flush or not line)
+            return
         with self._mirror.path(name).open("ab") as file:
             file.write(line)
 
     def lines(self, name: str) -> Iterator[bytes]:
+        """The lines of `name`. The owner also sees those that it has just appended."""
         if self._tail and name == JOURNAL:
             with contextlib.suppress(LeaseLostError):
                 self._tail.settle()
-        elif self._mirror and (path := self._mirror.folder / name).is_file():
-            return iter(io.BytesIO(path.read_bytes()))
+        elif self._mirror:
+            path = self._mirror.folder / name
+            if path.is_file():
+                return iter(io.BytesIO(path.read_bytes()))
         return iter(io.BytesIO(self._content(name) or b""))
 
     def workspace(self) -> Path:
+        """The mirror's folder, after downloading the files that loggers have left in the run."""
         assert self._mirror
-        for name in (name for name in self.names() if name not in OURS):
-            for inner in self._bucket.listing(self._key(name)) or [""]:
-                self._mirror.path(f"{name}/{inner}".removesuffix("/"))
+        for name in self.names():
+            if name in OURS:
+                continue
+            listing = self._bucket.listing(self._key(name))
+            if not listing:  # The name is that of a file.
+                self._mirror.path(name)
+            for inner_name in listing:
+                self._mirror.path(f"{name}/{inner_name}".removesuffix("/"))
         return self._mirror.folder
 
     def check_writable(self) -> None:
-        """A bucket's rights show only at the first write, which is that of the lease."""
+        """Do nothing: a bucket's rights show only at the first write, which `hold` makes."""
 
     def may_undo_hold(self) -> bool:
-        return False  # A deletion could reach the run of an owner who has taken over.
+        """Never, since a deletion could reach the run of an owner who has taken over."""
+        return False
 
     def housekeep(
         self, work: Callable[[], None], defer: Callable[[Callable[[], None]], None]
     ) -> None:
-        defer(work)  # It takes a dozen requests.
+        """Always defer `work`, since it takes a dozen requests."""
+        defer(work)
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
+        """Test the store's conditional writes, take the lease, and open the journal's tail."""
         probe = self._key(f"{SCRATCH}/probe-{secrets.token_hex(8)}.tmp")
         refuse_without_conditional_writes(self._bucket, probe)
         with contextlib.ExitStack() as stack:
             lease = stack.enter_context(self._leasing(LOCK, waits=False))
-            stack.callback(vars(self).update, _tail=None, _mirror=None)
-            self._tail = Tail(self.root, lease.claim.token, self._check)
+            stack.callback(self._forget_writers)
+            self._tail = Tail(self.root, lease.claim.token, self._check_lease)
             stack.callback(self._tail.close)
             if self._bucket.head(self._key(JOURNAL)):
                 self._tail.append(b"", flush=True)  # Shuts out whoever had it before.
@@ -208,41 +275,57 @@ class S3Storage:
             with self._mirror.kept_up():
                 yield
 
+    def _forget_writers(self) -> None:
+        self._tail = None
+        self._mirror = None
+
     @contextlib.contextmanager
     def exclusively(self, lock: str) -> Iterator[Storage]:
-        with (turn := S3Storage(self.root))._leasing(lock, waits=True):
+        """Wait for the lease `lock`, and give a second storage that writes under it."""
+        turn = S3Storage(self.root)
+        with turn._leasing(lock, waits=True):
             if self._lease:
-                self._check()
+                self._check_lease()
             yield turn
 
     @contextlib.contextmanager
     def _leasing(self, lock: str, *, waits: bool) -> Iterator[Lease]:
-        with (lease := Lease(self._bucket, self._key(lock))).held(waits=waits):
-            self._lease, self._claim = lease, lease.claim
+        """Hold the lease `lock`, and make this storage write under it meanwhile."""
+        lease = Lease(self._bucket, self._key(lock))
+        with lease.held(waits=waits):
+            self._lease = lease
+            self._claim = lease.claim
             try:
                 yield lease
             finally:
-                self._lease, self._claim = None, None
+                self._lease = None
+                self._claim = None
 
     def is_held(self) -> bool:
+        """Whether a process that seems to be alive has the run's lease."""
         return is_leased(self._bucket, self._key(LOCK))
 
     def is_lost(self) -> bool:
+        """Whether the lease that this storage writes under has been taken over."""
         try:
-            self._check()
+            self._check_lease()
         except LeaseLostError:
             return True
         return False
 
     def point(self, name: str, target: str) -> None:
-        """A store has no links. `followed` reads the job's history."""
+        """Do nothing: a bucket has no links, and `places.followed` reads the job's history."""
 
-    def _check(self) -> None:
+    def _check_lease(self) -> None:
         if self._claim:
             self._claim.check()
 
     def _content(self, name: str) -> bytes | None:
-        return found[0] if (found := self._bucket.get(self._key(name))) else None
+        stored = self._bucket.get(self._key(name))
+        if stored is None:
+            return None
+        content, _ = stored
+        return content
 
     def _key(self, name: str) -> str:
         return (self.root / name).key
