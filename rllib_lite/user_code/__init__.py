@@ -1,1 +1,4 @@
-"""What of the user's a result depends on: their modules, notebook cells and data files."""
+"""The user's modules, notebook cells and data files that a run's results depend on.
+
+Their digests show a resumed run whether any of them has changed since it began.
+"""

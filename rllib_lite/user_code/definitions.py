@@ -1,6 +1,7 @@
-"""Digests of classes and functions that have no source file, as those of a notebook's cells.
+"""Digests of classes and functions that have no source file, such as those in a notebook's cells.
 
-They are read from the live objects: compiled code, constants, and the variables that it uses.
+They are read from the live objects: the compiled code, its constants, and the variables that it
+uses. For code in files, `modules.py` digests the source instead.
 """
 
 import contextlib
@@ -13,11 +14,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _MAIN = "__main__"
-_KEPT_BY_PYTHON = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__"}
-_KEPT_BY_PYTHON |= {"__slotnames__", "__annotations__", "__static_attributes__", "_abc_impl"}
-_ITSELF = "(its kind)"
+_KEPT_BY_PYTHON = {
+    "__dict__",
+    "__weakref__",
+    "__module__",
+    "__doc__",
+    "__firstlineno__",
+    "__slotnames__",
+    "__annotations__",
+    "__static_attributes__",
+    "_abc_impl",
+}
+"""The attributes that Python itself puts into a class, which are left out of its digests."""
+_TYPE_MEMBER = "(its kind)"
+"""The member under which an object's type, or a class's bases, get a digest. Runs store it."""
 _DEEPEST = 24
+"""How many levels of nested objects a description follows."""
 _MOST_MEMBERS = 1000
+"""A larger dict gets one digest as a whole, and not one for each key."""
 
 
 def is_in_a_notebook() -> bool:
@@ -31,7 +45,8 @@ def changed_definitions(before: Mapping[str, str], after: Mapping[str, str]) -> 
     shared = before.keys() & after.keys()
     changed = {name for name in shared if before[name] != after[name]}
     for name in before.keys() ^ after.keys():
-        if f"{name.rpartition('.')[0]}.{_ITSELF}" in shared:
+        container = name.rpartition(".")[0]
+        if f"{container}.{_TYPE_MEMBER}" in shared:
             changed.add(name)
     return {name for name in changed if name.startswith(f"{_MAIN}:")}
 
@@ -48,11 +63,12 @@ class Definitions:
         self.modules: set[str] = set()
         """The modules that those definitions use."""
 
-    def add(self, name: str, value: object) -> None:
+    def add(self, name: str, value: Any) -> None:
+        """Record a digest of `value` under `name`, and of the notebook's names that it uses."""
         if name in self.digests:
             return
         self.digests[name] = ""  # A definition may refer to itself.
-        if type(value) is dict and len(value) <= _MOST_MEMBERS and set(map(type, value)) <= {str}:
+        if _is_small_dict_of_names(value):
             self._add_members(name, dict, value)
         elif _is_plain_object(value):
             self._add_members(name, type(value), vars(value))
@@ -60,8 +76,8 @@ class Definitions:
             description = repr(self._describe(value, ()))
             self.digests[name] = hashlib.sha256(description.encode()).hexdigest()[:16]
 
-    def _add_members(self, name: str, itself: object, members: Mapping[str, Any]) -> None:
-        self.add(f"{name}.{_ITSELF}", itself)
+    def _add_members(self, name: str, value_type: object, members: Mapping[str, Any]) -> None:
+        self.add(f"{name}.{_TYPE_MEMBER}", value_type)
         for member, value in list(members.items()):
             self.add(f"{name}.{member.replace('.', '_')}", value)
 
@@ -95,8 +111,12 @@ class Definitions:
             self.modules.add(value.__module__ or "")
             return name
         if isinstance(value, type):
-            if f"{name}.{_ITSELF}" not in self.digests:
-                members = {k: v for k, v in vars(value).items() if k not in _KEPT_BY_PYTHON}
+            if f"{name}.{_TYPE_MEMBER}" not in self.digests:
+                members = {
+                    attribute: member
+                    for attribute, member in vars(value).items()
+                    if attribute not in _KEPT_BY_PYTHON
+                }
                 self._add_members(name, value.__bases__, members)
             return name
         for variable in _global_names(value.__code__):
@@ -105,10 +125,18 @@ class Definitions:
         return (value.__code__, value.__defaults__, value.__kwdefaults__, *_closure(value))
 
 
+def _is_small_dict_of_names(value: object) -> bool:
+    if type(value) is not dict or len(value) > _MOST_MEMBERS:
+        return False
+    return all(type(key) is str for key in value)
+
+
 def _is_plain_object(value: object) -> bool:
     """Whether `value` is of a notebook's own class, and has all its state in attributes."""
-    kind = type(value)
-    return kind.__module__ == _MAIN and kind.__bases__ == (object,) and hasattr(value, "__dict__")
+    value_type = type(value)
+    if value_type.__module__ != _MAIN or value_type.__bases__ != (object,):
+        return False
+    return hasattr(value, "__dict__")
 
 
 def _parts_of(value: Any) -> object:
@@ -143,6 +171,7 @@ def _parts_of(value: Any) -> object:
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
+    """The global variables that `code` reads, also in the functions nested in it."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield instruction.argval
@@ -152,6 +181,7 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def _closure(function: types.FunctionType) -> Iterator[object]:
+    """The values of the enclosing functions' variables that `function` uses."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             yield cell.cell_contents

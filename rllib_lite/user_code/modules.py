@@ -1,4 +1,8 @@
-"""The files of the user's own code that a run depends on, found without running any of it."""
+"""The source files of the user's own code that a run depends on, found without running any of it.
+
+Imports are followed by parsing. The files' digests show whether the code has changed, and `pack`
+copies the files for the nodes of a cluster.
+"""
 
 import ast
 import contextlib
@@ -7,6 +11,7 @@ import importlib.util
 import shutil
 import sys
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -14,47 +19,57 @@ from typing import NamedTuple
 
 from rllib_lite.base.import_strings import look_in_working_directory
 
-_NOT_THEIRS = {"rllib_lite", "gymnasium", *sys.stdlib_module_names} - {"__main__"}
-_INSTALLED = {"site-packages", "dist-packages"}
+_NOT_USER_CODE = {"rllib_lite", "gymnasium", *sys.stdlib_module_names} - {"__main__"}
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 SHIPPED = ".rllib-lite-code"
-"""Marks the folder in which a cluster's nodes get it."""
+"""An empty file that marks the folder in which a cluster's nodes get the user's code."""
 _MOST_SHIPPED_BYTES = 50 * 2**20
+"""If a package is larger than this, only its .py files are sent to a cluster."""
 
 
 class SourceFile(NamedTuple):
+    """The file of one module, and a short digest of its contents."""
+
     path: Path
     digest: str
 
 
 Code = dict[str, SourceFile]
-"""By module, so that a project can move."""
+"""Source files by the name of their module and not by path, so that a project can move."""
 
 
 def code_of(modules: Iterable[str], used: Iterable[str] = ()) -> Code:
-    """`modules`, and all that they import, at any depth, from outside the installed packages.
+    """The files of `modules`, and of all that they import from outside the installed packages.
 
-    The modules that are `used` count like imported ones.
+    Args:
+        modules: The modules that the user names. These count even if they are installed.
+        used: Further modules, which count like imported ones.
     """
     look_in_working_directory()
-    named, found = set(modules), dict[str, SourceFile]()
-    seen = named | set(filter(None, used))
-    waiting = sorted(seen)
-    for name in waiting:
-        if not (spec := _find(name)) or not spec.has_location:
+    named_modules = set(modules)
+    seen = named_modules | {name for name in used if name}
+    waiting = deque(sorted(seen))
+    code: Code = {}
+    while waiting:
+        name = waiting.popleft()
+        spec = _find(name)
+        if not spec or not spec.has_location:
             continue
         path = Path(str(spec.origin))
-        is_installed = not _INSTALLED.isdisjoint(path.parts)
-        if (is_installed and name not in named) or not path.is_file():
+        is_installed = _is_installed(path)
+        if (is_installed and name not in named_modules) or not path.is_file():
             continue
         source = path.read_bytes()
-        found[name] = SourceFile(path, _digest(source))
-        new = set() if is_installed else set(_imports(source, spec.parent or "")) - seen
-        waiting += sorted(new)
-        seen |= new
-    return found
+        code[name] = SourceFile(path, _digest(source))
+        if not is_installed:
+            new_imports = set(_imports(source, spec.parent or "")) - seen
+            waiting.extend(sorted(new_imports))
+            seen |= new_imports
+    return code
 
 
 def digests_of(code: Code) -> dict[str, str]:
+    """The digest of each module, sorted by name."""
     return {name: file.digest for name, file in sorted(code.items())}
 
 
@@ -69,33 +84,52 @@ def imported_by(script: Path) -> list[str]:
 def is_unchanged(code: Code) -> bool:
     """Whether this machine has the same files at the same paths."""
     with contextlib.suppress(OSError):
-        return all(_digest(own.path.read_bytes()) == own.digest for own in code.values())
+        return all(_digest(file.path.read_bytes()) == file.digest for file in code.values())
     return False
 
 
 def pack(code: Code, folder: Path) -> bool:
-    """Copy what is not installed, with all of each package. Returns whether there was any."""
-    tops = {}
-    for name, (path, _) in code.items():
-        if name != "__main__" and _INSTALLED.isdisjoint(path.parts):
-            depth = name.count(".") + (path.stem == "__init__")
-            top = path.parents[depth - 1] if depth else path
-            tops[top.name] = top
-    for top in tops.values():
-        every = [own for own in top.rglob("*") if own.is_file()] if top.is_dir() else [top]
-        files = [
-            own
-            for own in every
-            if not any(part.startswith((".", "__pycache__")) for part in own.relative_to(top).parts)
-        ]
-        is_large = sum(own.stat().st_size for own in files) > _MOST_SHIPPED_BYTES
-        for file in (own for own in files if own.suffix == ".py" or not is_large):
-            (target := folder / file.relative_to(top.parent)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+    """Copy the packages that are not installed to `folder`. Returns whether there were any."""
+    top_levels = {}
+    for name, source_file in code.items():
+        if name != "__main__" and not _is_installed(source_file.path):
+            top_level = _top_level_of(name, source_file.path)
+            top_levels[top_level.name] = top_level
+    for top_level in top_levels.values():
+        for file in _files_to_ship(top_level):
+            target = folder / file.relative_to(top_level.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
     (folder / SHIPPED).touch()
-    return bool(tops)
+    return bool(top_levels)
+
+
+def _top_level_of(module: str, path: Path) -> Path:
+    """The folder of the outermost package of `module`, or its file `path` if it is in none."""
+    depth = module.count(".")
+    if path.stem == "__init__":
+        depth += 1
+    return path.parents[depth - 1] if depth else path
+
+
+def _files_to_ship(top_level: Path) -> list[Path]:
+    """A module's file, or a package's files without hidden ones and bytecode."""
+    if top_level.is_dir():
+        candidates = [path for path in top_level.rglob("*") if path.is_file()]
+    else:
+        candidates = [top_level]
+    files = []
+    for file in candidates:
+        parts = file.relative_to(top_level).parts
+        if not any(part.startswith((".", "__pycache__")) for part in parts):
+            files.append(file)
+    if sum(file.stat().st_size for file in files) > _MOST_SHIPPED_BYTES:
+        return [file for file in files if file.suffix == ".py"]
+    return files
+
+
+def _is_installed(path: Path) -> bool:
+    return not _INSTALL_FOLDERS.isdisjoint(path.parts)
 
 
 def _digest(source: bytes) -> str:
@@ -103,20 +137,24 @@ def _digest(source: bytes) -> str:
 
 
 def _find(name: str) -> ModuleSpec | None:
+    """The spec of the module `name`, found without importing it. None if it is not the user's."""
     top, *rest = name.split(".")
     if top == "__main__":  # A script that registers its environment. A notebook has no file.
         script = getattr(sys.modules[top], "__file__", None)
         return importlib.util.spec_from_file_location(top, script) if script else None
+    if top in _NOT_USER_CODE:
+        return None
     try:
-        spec = None if top in _NOT_THEIRS else importlib.util.find_spec(top)
+        spec = importlib.util.find_spec(top)
     except (ValueError, ImportError):
         return None
     for part in rest:  # `find_spec` would import the packages on the way.
-        folders = spec and spec.submodule_search_locations
-        found = PathFinder.find_spec(part, list(folders)) if folders else None
-        if spec and found:
-            found.name = f"{spec.name}.{part}"
-        spec = found
+        if not spec or not spec.submodule_search_locations:
+            return None
+        submodule = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+        if submodule:
+            submodule.name = f"{spec.name}.{part}"
+        spec = submodule
     return spec
 
 
@@ -127,8 +165,12 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
         nodes = ast.walk(ast.parse(source))
     for node in nodes:
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            for alias in node.names:
+                yield alias.name
         elif isinstance(node, ast.ImportFrom):
             with contextlib.suppress(ImportError):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+                relative_name = "." * node.level + (node.module or "")
+                module = importlib.util.resolve_name(relative_name, package)
+                yield module
+                for alias in node.names:
+                    yield f"{module}.{alias.name}"

@@ -1,6 +1,7 @@
-"""The files and folders that the arguments of the user's code name, and their digests.
+"""The data files and folders that the arguments of the user's code name, and their digests.
 
-Any text may be a path. Where one leads nowhere, that is recorded too, since the file may appear.
+A run records these so that it notices when its data changes. Any text argument may be a path. Where
+one leads nowhere, that is recorded too, since the file may appear.
 """
 
 import fnmatch
@@ -18,10 +19,12 @@ from rllib_lite.config import Config
 from rllib_lite.errors import InputError
 
 MOST_FILES = 1_000_000
+"""A named path with more files than this is refused, since each file gets a digest."""
 _SOURCE_FILE = re.compile(
     r".*\.(py|pyx|ipynb|sh|[cm]?js|ts|lua|[rR]|jl|c|cc|cpp|cu|h|hpp|rs|go|java)"
 )
 _NAMES_A_PLACE = re.compile(r"dir|path|folder|root|data", re.IGNORECASE)
+"""Matches the settings under which a bare "." or "~" is taken for a path."""
 _NOT_DATA = (
     ".*",
     "~$*",
@@ -44,12 +47,16 @@ A path that is itself a file has the one name "".
 
 @dataclass(frozen=True)
 class NamedPath:
+    """A text in the config that may be the path of a file, a folder or a pattern of files."""
+
     text: str
-    """As the config spells it."""
+    """The path as the config spells it."""
     setting: str
+    """The dotted key of the setting that names it."""
     root: Path
     """The file or folder. For a pattern such as data/*.csv, the folder before the wildcard."""
     pattern: str = ""
+    """The pattern below `root`, or empty if the path has no wildcard."""
 
     @property
     def is_for_evaluation(self) -> bool:
@@ -66,7 +73,8 @@ def named_paths(config: Config) -> list[NamedPath]:
     if config.base_model:
         texts.append((("language.model",), config.base_model))
     paths: dict[str, NamedPath] = {}
-    for key, text in sorted(texts, key=lambda pair: pair[0][0] == "evaluation"):
+    # Evaluation's come last, so that a path which training names too counts as training's.
+    for key, text in sorted(texts, key=_is_under_evaluation):
         path = _as_path(key, text)
         if path:
             paths.setdefault(text, path)
@@ -77,7 +85,8 @@ def list_files(paths: Iterable[NamedPath]) -> Listing:
     """The digests of all files at `paths`, as they are now."""
     listing: Listing = {}
     for path in paths:
-        files = listing[path.text] = {}
+        files: dict[str, str] = {}
+        listing[path.text] = files
         with file_digests(path.text) as digests:
             for name in _names_at(path):
                 try:
@@ -88,6 +97,7 @@ def list_files(paths: Iterable[NamedPath]) -> Listing:
 
 
 def is_source_file(name: str) -> bool:
+    """Whether `name` has the suffix of a programming language, and so is code and not data."""
     return bool(_SOURCE_FILE.fullmatch(name))
 
 
@@ -99,14 +109,22 @@ def joined(text: str, name: str) -> str:
     return f"{folder.rstrip('/')}/{name}" if folder else name
 
 
+def _is_under_evaluation(argument: tuple[Key, str]) -> bool:
+    key, _ = argument
+    return key[0] == "evaluation"
+
+
 def _mapping_keys(settings: Settings) -> Iterator[tuple[Key, str]]:
+    """The keys of each mapping in `env.kwargs` and `model.kwargs`, with that argument's key."""
     for section in ("env", "model"):
         for argument, value in settings[section]["kwargs"].items():
             if isinstance(value, dict):
-                yield from (((section, "kwargs", argument), name) for name in value)
+                for name in value:
+                    yield (section, "kwargs", argument), name
 
 
 def _as_path(key: Key, text: str) -> NamedPath | None:
+    """The path that the argument `text` may be, or None if it cannot be the user's data."""
     if not 0 < len(text) <= _LONGEST_PATH or not text.isprintable():
         return None
     if LITERAL.fullmatch(text) or SECRET.search(text):
@@ -127,14 +145,19 @@ def _as_path(key: Key, text: str) -> NamedPath | None:
 
 
 def _split_at_wildcard(text: str) -> tuple[str, str]:
-    """("data", "*/a.csv") for data/*/a.csv, and (text, "") if it is no pattern of file names."""
+    """Split data/*/a.csv into ("data/", "*/a.csv"). A text that is no pattern gives (text, "")."""
     match = re.fullmatch(r"([^*?[]*/)?([^/]*[*?[].*)", text)
-    if not match or not (match[1] or re.search(r"\.\w+$", text)):
+    if not match:
         return text, ""
-    return match[1] or "", match[2]
+    folder = match[1] or ""
+    has_suffix = re.search(r"\.\w+$", text)
+    if not folder and not has_suffix:
+        return text, ""
+    return folder, match[2]
 
 
 def _names_at(path: NamedPath) -> list[str]:
+    """The sorted names of the files at `path`, relative to its root."""
     names: Iterable[str]
     if path.pattern:
         matches = glob.iglob(path.pattern, root_dir=path.root, recursive=True)  # noqa: PTH207
@@ -147,16 +170,16 @@ def _names_at(path: NamedPath) -> list[str]:
         names = (str(file.relative_to(path.root)) for file in weights)
     else:
         names = _walk(path.root)
-    found = []
+    listed_names = []
     for name in names:
-        found.append(name)
-        if len(found) > MOST_FILES:
+        listed_names.append(name)
+        if len(listed_names) > MOST_FILES:
             raise InputError(
                 f"{path.setting} names {path.text}, which holds more than the limit of "
                 f"{MOST_FILES:,} files. Name a smaller folder, or write ${{literal:{path.text}}} "
                 "to have changes in it go unnoticed"
             )
-    return sorted(found)
+    return sorted(listed_names)
 
 
 def _walk(root: Path) -> Iterator[str]:
@@ -165,7 +188,8 @@ def _walk(root: Path) -> Iterator[str]:
     for folder, folders, files in os.walk(root, followlinks=True):
         real_folder = os.path.realpath(folder)
         is_nested = folder != str(root)
-        if real_folder in visited or (is_nested and {".lock", "pyvenv.cfg"} & set(files)):
+        is_run_or_venv = ".lock" in files or "pyvenv.cfg" in files
+        if real_folder in visited or (is_nested and is_run_or_venv):
             folders.clear()
             continue
         visited.add(real_folder)

@@ -16,8 +16,11 @@ from typing import Any
 from rllib_lite.user_code.named_files import NamedPath, joined
 
 _VARYING = re.compile(r"tmp[a-z0-9_]{8}|[0-9a-f]{8,}(-[0-9a-f]{4,})*|\d+")
+"""The parts that vary in a series of file names: temporary names, ids and numbers."""
 _MOST_OF_A_SERIES = 20
+"""Once so many files of a series have been written over, the whole series is an output."""
 _MOST_OUTPUTS = 1000
+"""The most outputs that one watch records, since each takes a file in the run directory."""
 
 # An output is recorded as one of three texts:
 #   logs/episode-1.csv        the code writes over this file
@@ -51,6 +54,7 @@ class WriteWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Notice this process's writes, from any of its threads, while the block runs."""
         if not self._paths:
             yield
             return
@@ -62,7 +66,7 @@ class WriteWatch:
             _watches.remove(self)
 
     def notice(self, target: Path) -> None:
-        """The file `target` is about to be made or written over."""
+        """Record the file `target`, which is about to be written, if it is in a named path."""
         for path in self._paths:
             if not target.is_relative_to(path.root):
                 continue
@@ -79,6 +83,7 @@ class WriteWatch:
                 self._series_sizes[series] += 1
 
     def _record_once(self, output: str) -> bool:
+        """Record `output`, unless it is a repeat or over the limit. Returns whether it did."""
         if output in self._recorded or len(self._recorded) >= _MOST_OUTPUTS:
             return False
         self._recorded.add(output)  # First, since recording it writes a file too.
@@ -101,7 +106,7 @@ def _listen() -> None:
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not _watches:
         return
-    if event == "open" and _surely_writes(arguments[0], arguments[2]):
+    if event == "open" and _surely_writes(file=arguments[0], flags=arguments[2]):
         target = arguments[0]
     elif event == "os.rename":
         target = arguments[1]
@@ -115,7 +120,12 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _surely_writes(file: Any, flags: int) -> bool:
-    """Not for the modes r+ and a+ on a file that is there: np.memmap only reads in the first."""
+    """Whether opening `file` with `flags` means that it is written.
+
+    The modes r+ and a+ on an existing file do not count: np.memmap uses r+ even if it only reads.
+    """
     if flags & (os.O_WRONLY | os.O_TRUNC):
         return True
-    return bool(flags & os.O_CREAT) and not isinstance(file, int) and not os.path.lexists(file)
+    if not flags & os.O_CREAT or isinstance(file, int):
+        return False
+    return not os.path.lexists(file)
