@@ -1,6 +1,7 @@
-"""Finding credentials that are written out in a config. docs/secrets.md states the rules.
+"""Finding credentials, such as API keys, that are written out in a config.
 
-A new config with one is refused. A stored run may have one, and its value is then masked.
+A config is stored with its run, so a new config with a credential is refused. A run of an earlier
+release may hold one, whose value is then masked. docs/secrets.md states the rules.
 """
 
 import json
@@ -41,7 +42,10 @@ _ORDINARY_NAME = re.compile(
     )$""",
     re.VERBOSE,
 )
+"""Names that look doubtful but are common in RL and language models, such as eos_token."""
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{12,}")
+_CHARACTER_SWITCH = re.compile(r"[0-9](?=[A-Za-z])|[A-Za-z](?=[0-9])|[a-z](?=[A-Z])")
+"""A change between digits and letters, or from lower to upper case."""
 _LIKE_A_TOKEN = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+/=.:-]{12,}", re.ASCII)
 _FILE_NAME = re.compile(r".*\.[a-z]{2,8}|(/|~/|\./).*")
 _CREDENTIALS_IN_TEXT = (
@@ -54,7 +58,7 @@ _CREDENTIALS_IN_TEXT = (
     re.compile(r"(^|Authorization: )Bearer (?!\$\{)(?P<password>\S{8,})$"),
     re.compile(r"^(?P<password>(sk-|ghp_|hf_|xox[bp]-)(?=.*[A-Z0-9])[\w-]{24,})$"),
 )
-"""These are credentials under any name. The group `password` is the part to keep secret."""
+"""Patterns that are credentials under any name. The group `password` is the secret part."""
 
 
 def refuse_credentials(settings: Settings) -> None:
@@ -75,13 +79,15 @@ def refuse_credentials(settings: Settings) -> None:
 
 
 def _with_numeric_passwords_as_text(value: Any, name: str = "") -> Any:
-    """YAML reads `password: 12345678` as a number."""
+    """A copy of `value` with numeric passwords as text: YAML reads `password: 1234` as a number."""
     if isinstance(value, dict):
         return {key: _with_numeric_passwords_as_text(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_numeric_passwords_as_text(item, name) for item in value]
     is_password = re.search("password|passwd|api_?key", name, re.IGNORECASE)
-    return str(value) if type(value) is int and value >= 1000 and is_password else value
+    if is_password and type(value) is int and value >= 1000:
+        return str(value)
+    return value
 
 
 def hide_credentials(settings: Settings) -> None:
@@ -111,39 +117,43 @@ def credentials_in(key: Key, text: str) -> Iterator[str]:
 
 
 def _is_named_as_credential(key: Key, text: str) -> bool:
+    """Whether the names in `key` say that the whole of `text` is a credential."""
     names = [_snake_case(part) for part in key if isinstance(part, str)]
     name = names[-1]
     if name in ("pwd", "private_key") and _FILE_NAME.fullmatch(text):
         return False
-    if any(_CREDENTIAL_NAME.search(name) for name in names):
+    if any(_CREDENTIAL_NAME.search(part) for part in names):
         return True
     if key[-2:] == ("auth", 1):  # The pair of user and password that `requests` takes.
         return True
     if not _DOUBTFUL_NAME.search(name) or _ORDINARY_NAME.search(name) or _FILE_NAME.fullmatch(text):
         return False
-    return _looks_random(text) or bool(name.endswith("_token") and _LIKE_A_TOKEN.fullmatch(text))
+    if name.endswith("_token") and _LIKE_A_TOKEN.fullmatch(text):
+        return True
+    return _looks_random(text)
 
 
 def _looks_random(text: str) -> bool:
-    """Whether `text` has a long stretch that no word would have, as close_price_ma20 has not."""
-    for stretch in _UNBROKEN.findall(text):
-        switches = len(re.findall(r"[0-9](?=[A-Za-z])|[A-Za-z](?=[0-9])|[a-z](?=[A-Z])", stretch))
-        if switches >= max(4, len(stretch) / 5):
+    """Whether `text` has a long run of mixed letters and digits, unlike close_price_ma20."""
+    for word in _UNBROKEN.findall(text):
+        switches = len(_CHARACTER_SWITCH.findall(word))
+        if switches >= max(4, len(word) / 5):
             return True
     return False
 
 
 def _snake_case(name: str) -> str:
-    """So that apiKey, X-Api-Key, API_KEY and api_key_2 all end in api_key."""
+    """Normalise `name`, so that apiKey, X-Api-Key, API_KEY and api_key_2 all end in api_key."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
     return re.sub(r"[\W_]+", "_", name).lower().rstrip("0123456789").strip("_")
 
 
 def _replaced(key: Key, text: str, replacement: str) -> str:
+    """`text` with `replacement` in place of each credential in it."""
     for credential in credentials_in(key, text):
         # The last occurrence, since a password may equal the user's name before it.
-        before, found, after = text.rpartition(credential + "@")
-        if found:
+        before, separator, after = text.rpartition(credential + "@")
+        if separator:
             text = f"{before}{replacement}@{after}"
         else:
             text = text.replace(credential, replacement)
@@ -151,6 +161,7 @@ def _replaced(key: Key, text: str, replacement: str) -> str:
 
 
 def _check_argument(key: Key, text: str) -> None:
+    """Raise `ValueError` if the argument `text` has a malformed placeholder or a credential."""
     if LITERAL.fullmatch(text):
         return
     if re.search(r"\$\{(secret|literal)\b", SECRET.sub("", text)):

@@ -25,6 +25,7 @@ _ANY_SECRET = "${secret}"
 
 
 def dotted(key: Key) -> str:
+    """`key` as a user writes it, such as env.kwargs.api_key."""
     return ".".join(map(str, key))
 
 
@@ -106,8 +107,11 @@ def read_secret(name: str) -> str:
 
 def secret_names(settings: Settings) -> list[str]:
     """The environment variables that the `${secret:NAME}` arguments read."""
-    texts = [text for text in arguments_in(settings).values() if not LITERAL.fullmatch(text)]
-    return sorted({name for text in texts for name in SECRET.findall(text)})
+    names: set[str] = set()
+    for text in arguments_in(settings).values():
+        if not LITERAL.fullmatch(text):
+            names.update(SECRET.findall(text))
+    return sorted(names)
 
 
 def comparable(settings: Settings) -> dict[str, Any]:
@@ -139,5 +143,6 @@ def _stands_for(template: str, text: str) -> bool:
     literal = LITERAL.fullmatch(template)
     if literal:
         return literal[1] == text
-    fixed_parts = SECRET.split(template)[::2]
-    return bool(re.fullmatch(".+".join(map(re.escape, fixed_parts)), text, re.DOTALL))
+    fixed_parts = SECRET.split(template)[::2]  # The odd places hold the secrets' names.
+    pattern = ".+".join(re.escape(part) for part in fixed_parts)
+    return bool(re.fullmatch(pattern, text, re.DOTALL))
