@@ -14,7 +14,7 @@ from typing import Any
 Json = dict[str, Any]
 
 
-# Configs
+# Configs. A number at the end of a name is the format version that it belongs to.
 
 
 _PPO_DEFAULTS_1 = {
@@ -53,7 +53,7 @@ _SETTINGS_ONLY_OF = {
     "dqn": {"epsilon_steps", "target_every"},
     "iql": {"expectile", "sharpness"},
 }
-"""By these, a user's algorithm is seen to extend a built-in one's settings."""
+"""Settings that only one built-in algorithm has. A user's algorithm with them extends that one."""
 
 
 def _changed_defaults_1(settings: Json) -> Json:
@@ -67,7 +67,9 @@ def _changed_defaults_1(settings: Json) -> Json:
     if not isinstance(algorithm, Mapping):
         algorithm = {}
     for name, values in _ALGORITHM_DEFAULTS_1.items():
-        if algorithm.get("type", "ppo") == name or algorithm.keys() >= _SETTINGS_ONLY_OF[name]:
+        is_built_in = algorithm.get("type", "ppo") == name
+        extends_built_in = algorithm.keys() >= _SETTINGS_ONLY_OF[name]
+        if is_built_in or extends_built_in:
             defaults |= {f"algorithm.{key}": value for key, value in values.items()}
             if name == "ppo" and settings.get("language"):
                 defaults |= {"algorithm.estimator": "gae", "algorithm.max_grad_norm": 0.5}
@@ -98,7 +100,8 @@ def _left_at_defaults_1(settings: Json) -> list[str]:
     keys = []
     for key, default in _changed_defaults_1(settings).items():
         name, _, field = key.rpartition(".")
-        if (upgraded[name] if name else upgraded)[field] == default:
+        section = upgraded[name] if name else upgraded
+        if section[field] == default:
             keys.append(key)
     # The recipe pendulum-ppo set this discount, and now leaves it to the default.
     is_pendulum = (
@@ -138,8 +141,13 @@ def _entry_2_to_3(entry: Json, run: Json) -> Json:
         return {"unset": _left_at_defaults_1(entry["config"]), **entry}
     if entry["kind"] == "stage":
         return entry | {"result": _with_statistics(_with_manifest(entry["result"]))}
-    if entry["kind"] != "iteration":
-        return entry
+    if entry["kind"] == "iteration":
+        return entry | {"progress": _progress_2_to_3(entry, run)}
+    return entry
+
+
+def _progress_2_to_3(entry: Json, run: Json) -> Json:
+    """The `progress` of an `iteration` entry, with its best checkpoint moved into `bests`."""
     progress = dict(entry["progress"])
     progress["checkpoint"] = _with_manifest(progress["checkpoint"])
     progress["monitor"] = {"group_stds": progress.pop("spreads", [])}
@@ -154,7 +162,7 @@ def _entry_2_to_3(entry: Json, run: Json) -> Json:
     has_best = best["iteration"] is not None and best["score"] is not None
     if has_best and (not run.get("champion") or _is_truly_best(entry, best)):
         progress["bests"] = [best]
-    return entry | {"progress": progress}
+    return progress
 
 
 def _with_manifest(record: Json) -> Json:
@@ -185,12 +193,18 @@ def _with_statistics(result: Json) -> Json:
         return result
     result = dict(result)
     statistics = dict(result.pop("tally"))
-    counts = {new: statistics.pop(old, 0) for old, new in _LANGUAGE_COUNTS_2.items()}
+    counts = {}
+    for old_name, new_name in _LANGUAGE_COUNTS_2.items():
+        counts[new_name] = statistics.pop(old_name, 0)
     return result | {"statistics": statistics | {"counts": counts}}
 
 
 def _yardstick(changed_settings: str, run: Json) -> Json:
-    """Version 2 kept, as JSON text, only some evaluation settings that were not the defaults."""
+    """The evaluation settings that a best score of version 2 was measured with.
+
+    `changed_settings` is what version 2 kept: JSON text with only some settings that were not the
+    defaults. The rest come from the `run` entry's config.
+    """
     evaluation = run.get("config", {}).get("evaluation", {})
     return {
         "best_by": "return",
@@ -205,7 +219,10 @@ def _yardstick(changed_settings: str, run: Json) -> Json:
 
 
 def _is_truly_best(entry: Json, best: Json) -> bool:
-    """Until version 3, a champion called its last checkpoint the best, whatever it had scored."""
+    """Whether the iteration `entry` itself had the `best` score.
+
+    Until version 3, a champion called its last checkpoint the best, whatever it had scored.
+    """
     metrics = entry["metrics"] or {}
     return metrics.get(f"eval_{best['yardstick']['best_by']}") == best["score"]
 
@@ -229,7 +246,7 @@ def current_entries(entries: Iterable[Json]) -> Iterator[Json]:
         yield entry | {"version": max(version, JOURNAL_VERSION)}
 
 
-# Checkpoints. A migration gets the description of the policy that a weights file carries.
+# Checkpoints. A migration gets the policy spec that a weights file carries.
 
 
 def _policy_1_to_2(policy: Json) -> Json:
@@ -259,7 +276,7 @@ CHECKPOINT_VERSION = len(_CHECKPOINT_MIGRATIONS) + 1
 
 
 def current_policy(policy: Json, version: int) -> Json:
-    """The description of the policy in a checkpoint of `version`, in the current format."""
+    """The policy spec of a checkpoint of `version`, in the current format."""
     for migrate in _CHECKPOINT_MIGRATIONS[version - 1 :]:
         policy = migrate(policy)
     return policy
