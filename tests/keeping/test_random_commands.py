@@ -102,7 +102,8 @@ class User:
 
     def unpin(self):
         done = unpin(self.run_dir(), self.random.randrange(self.iterations + 1))
-        self.unpinned.add(result := (done["run_dir"], done["iteration"]))
+        result = (done["run_dir"], done["iteration"])
+        self.unpinned.add(result)
         self.results.pop(result, None)
 
     def remove_rollouts(self):
@@ -118,7 +119,8 @@ class User:
         path = Path(folder, self.random.choice(FILES))
         if not path.exists() and (Path(folder).exists() or self.random.random() < 0.2):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content := self.random.randbytes(9))
+            content = self.random.randbytes(9)
+            path.write_bytes(content)
             self.files[path.resolve()] = content
 
 

@@ -30,7 +30,8 @@ RANDOM = "q7Zp2LmX9vRt4KwB"
 @pytest.fixture
 def marker(monkeypatch):
     """The key, which no earlier test of this process has had masked."""
-    monkeypatch.setenv("SERVICE_KEY", key := f"marker{os.urandom(8).hex()}")
+    key = f"marker{os.urandom(8).hex()}"
+    monkeypatch.setenv("SERVICE_KEY", key)
     return key
 
 
@@ -190,9 +191,9 @@ def test_a_marker_reaches_no_file_database_or_output(
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     url = f"postgres://me:{KEY}@db/prices"
     config = service(MODEL, "loggers=mlflow", url=url)
-    said = [flows.train(config, "run")]
-    said.append(flows.sweep(config, {"algorithm.epochs": [1, 2]}, [0], "sweep"))
-    said.append(flows.retrain(config, "job"))
+    outputs = [flows.train(config, "run")]
+    outputs.append(flows.sweep(config, {"algorithm.epochs": [1, 2]}, [0], "sweep"))
+    outputs.append(flows.retrain(config, "job"))
     failing = [
         lambda: flows.train(service("rollout.workers=1", "faults.retries=1", fails="later"), "ray"),
         lambda: flows.train(service(fails="at once"), "at-once"),
@@ -202,17 +203,18 @@ def test_a_marker_reaches_no_file_database_or_output(
     for command in failing:
         with pytest.raises(Error) as failure:
             command()
-        said.append(failure.getrepr(style="native"))
-    assert "key=*** is away" in str(said[3])
-    said.append(flows.sweep(service(fails="later"), {}, [0], "failing-sweep"))
+        outputs.append(failure.getrepr(style="native"))
+    assert "key=*** is away" in str(outputs[3])
+    outputs.append(flows.sweep(service(fails="later"), {}, [0], "failing-sweep"))
     write_report([Path("run"), Path("sweep"), Path("job"), Path("ray")], Path("report.html"))
     export_run("run", Path("policy.onnx"))
     for command in (["show", "ray"], ["train", "run/config.yaml", "--dry-run", "--json"]):
-        said.append(done := cli(*command))
+        done = cli(*command)
+        outputs.append(done)
         assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["config"]["env"]["kwargs"]["url"] == url
 
-    assert marker not in "".join(map(str, [*said, *capfd.readouterr(), caplog.text]))
+    assert marker not in "".join(map(str, [*outputs, *capfd.readouterr(), caplog.text]))
     import ray
 
     ray_folder = ray._private.worker._global_node.get_session_dir_path()

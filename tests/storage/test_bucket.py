@@ -42,9 +42,8 @@ def test_a_run_rides_out_throttling_and_lost_answers(bucket, proxy, digest, tmp_
 
     with proxy.meddling(unreliable):
         assert train(small(), bucket)["weights_digest"] == digest
-    assert [line["iteration"] for line in metrics(download(bucket, tmp_path / "run"))] == [
-        *range(1, 7)
-    ]
+    lines = metrics(download(bucket, tmp_path / "run"))
+    assert [line["iteration"] for line in lines] == list(range(1, 7))
     done = [entry["iteration"] for entry in read_entries(storage_at(bucket), "iteration")]
     assert done == [*range(7)]
 
@@ -61,7 +60,8 @@ def test_an_outage_that_lasts_is_explained_and_a_line_in_doubt_is_not_doubled(
     bucket, proxy, monkeypatch
 ):
     monkeypatch.setenv("RLLIB_LITE_OUTAGE_SECONDS", "0.2")
-    with (storage := storage_at(bucket)).hold():
+    storage = storage_at(bucket)
+    with storage.hold():
         with proxy.meddling(lambda request, forward: forward() and None):
             storage.append(JOURNAL, line_of({"kind": "stage", "n": 1}), flush=False)
             with pytest.raises(StoreError, match=r"has not answered.*Nothing is damaged"):
@@ -76,10 +76,13 @@ def test_an_owner_that_was_frozen_can_change_nothing(bucket, monkeypatch, has_no
     with contextlib.ExitStack() as stack:
         with monkeypatch.context() as frozen:
             frozen.setattr(lease.Lease, "_renew", lambda self, over: None)
-            stack.enter_context((old := storage_at(bucket)).hold())
+            old = storage_at(bucket)
+            stack.enter_context(old.hold())
         old.append(JOURNAL, line_of({"kind": "stage", "by": "old"}), flush=True)
-        file, worker = old.write("a/x.bin", b"old"), pickle.loads(pickle.dumps(old))
-        stack.enter_context((new := storage_at(bucket)).hold())
+        file = old.write("a/x.bin", b"old")
+        worker = pickle.loads(pickle.dumps(old))
+        new = storage_at(bucket)
+        stack.enter_context(new.hold())
         if has_noticed:
             old._lease.is_lost = True
         before = contents(bucket)
@@ -103,7 +106,8 @@ def test_a_commit_that_is_held_up_on_its_way_comes_too_late(bucket, proxy, monke
     with contextlib.ExitStack() as stack:
         with monkeypatch.context() as frozen:
             frozen.setattr(lease.Lease, "_renew", lambda self, over: None)
-            stack.enter_context((old := storage_at(bucket)).hold())
+            old = storage_at(bucket)
+            stack.enter_context(old.hold())
         old.append(JOURNAL, b"", flush=True)
         taken_over = []
 
@@ -169,7 +173,8 @@ def test_the_metadata_address_is_asked_only_by_choice(bucket, proxy, monkeypatch
 def test_the_cache_is_bounded_and_never_believed(bucket, monkeypatch, tmp_path):
     monkeypatch.setenv("RLLIB_LITE_CACHE_GIB", str(50_000 / 2**30))
     monkeypatch.setattr(cache, "IN_USE_SECONDS", 0)
-    (users_file := tmp_path / "cache/files/notes.txt").parent.mkdir(parents=True)
+    users_file = tmp_path / "cache/files/notes.txt"
+    users_file.parent.mkdir(parents=True)
     users_file.write_bytes(bytes(100_000))
     storage = storage_at(bucket)
     files = [storage.write(f"{n}.bin", bytes([n]) * 10_000) for n in range(20)]

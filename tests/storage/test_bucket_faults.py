@@ -39,19 +39,22 @@ RUN = (
 
 
 class Machine(Victim):
-    """It has a cache and a way to the bucket of its own."""
+    """A run on a simulated machine, which has its own cache and its own proxy to the bucket."""
 
     def __init__(self, folder, arguments, env, address, port):
         self.proxy = Proxy(port)
-        own = self.proxy.variables | {"RLLIB_LITE_CACHE_DIR": str(folder / "cache")}
-        super().__init__(folder, arguments, env | own, place(address))
+        variables = self.proxy.variables | {"RLLIB_LITE_CACHE_DIR": str(folder / "cache")}
+        super().__init__(folder, arguments, env | variables, place(address))
 
     @property
     def iteration(self):
         with contextlib.suppress(FileNotFoundError):
             journal = (self.run_dir / "journal.jsonl").read_bytes()
-            found = re.findall(rb'"kind": "iteration", "time": [\d.]+, "iteration": (\d+)', journal)
-            self.seen = int(found[-1]) if found else getattr(self, "seen", 0)
+            iterations = re.findall(
+                rb'"kind": "iteration", "time": [\d.]+, "iteration": (\d+)', journal
+            )
+            if iterations:
+                self.seen = int(iterations[-1])
         return getattr(self, "seen", 0)
 
     def signal_all(self, number):
@@ -110,7 +113,8 @@ def damaging(what, how):
     def fault(victim):
         victim.signal_all(signal.SIGKILL)
         victim.process.wait()
-        progress, store = History.of(victim.run_dir).progress(), client(victim.run_dir)
+        progress = History.of(victim.run_dir).progress()
+        store = client(victim.run_dir)
         file = progress.batches[-1] if what == "batch" else progress.checkpoint.weights
         if how == "deleted":
             store.delete(file.path)
@@ -157,26 +161,29 @@ def test_campaign(machine, tmp_path, monkeypatch):
         [*IN_A_BUCKET], len(IN_A_BUCKET)
     ):
         victim.reach(victim.iteration + 1)
-        at, started = victim.iteration, time.monotonic()
+        iteration = victim.iteration
+        started = time.monotonic()
         IN_A_BUCKET[name](victim)
-        print(f"\n  {name}, after iteration {at}: {time.monotonic() - started:.0f} s", end="")
+        print(
+            f"\n  {name}, after iteration {iteration}: {time.monotonic() - started:.0f} s", end=""
+        )
     if victim.process.poll() is None:
         FAULTS["SIGTERM"](victim)
-    victim.arguments.append(length := f"iterations={History.of(victim.run_dir).furthest + 5}")
+    length = f"iterations={History.of(victim.run_dir).furthest + 5}"
+    victim.arguments.append(length)
     assert victim.finish()["weights_digest"] == undisturbed(tmp_path, *RUN, length)
     assert "Traceback" not in victim.said
-    assert not any(
-        SECRET.encode() in own for own in (victim.said.encode(), *contents(victim.run_dir).values())
-    )
+    assert SECRET not in victim.said
+    assert not any(SECRET.encode() in content for content in contents(victim.run_dir).values())
 
 
 def test_of_two_that_race_one_wins(machine, tmp_path):
     arguments = (*RUN, "iterations=150")
     pair = [machine(name, *arguments) for name in "ab"]
-    for one in pair:
-        one.start()
+    for racer in pair:
+        racer.start()
     loser = eventually(
-        lambda: next((one for one in pair if one.process.poll() is not None), None), 120
+        lambda: next((racer for racer in pair if racer.process.poll() is not None), None), 120
     )
     assert (loser.process.returncode, "is in use by process" in loser.said) == (2, True)
     pair.remove(loser)
@@ -190,7 +197,8 @@ def test_a_frozen_owner_wakes_after_a_takeover(machine, tmp_path):
     old.signal_all(signal.SIGSTOP)
     started = time.monotonic()
     new.reach(0)
-    print(f"\n  it trains again {(took := time.monotonic() - started):.0f} s after the freeze")
+    took = time.monotonic() - started
+    print(f"\n  it trains again {took:.0f} s after the freeze")
     assert took < 60
     old.proxy.log.clear()
     old.signal_all(signal.SIGCONT)
@@ -208,7 +216,8 @@ def test_a_frozen_owner_wakes_after_a_takeover(machine, tmp_path):
 def test_two_nodes_that_share_nothing_are_lost_with_all_they_hold(
     tmp_path, prefect, bucket, s3_port, monkeypatch
 ):
-    (project := tmp_path / "local/project").mkdir(parents=True)
+    project = tmp_path / "local/project"
+    project.mkdir(parents=True)
     (project / "mine.py").write_text(
         "import gymnasium\ndef pole(): return gymnasium.make('CartPole-v1')\n"
     )

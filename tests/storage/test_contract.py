@@ -25,7 +25,8 @@ def root(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def storage(root):
-    with (storage := storage_at(root)).hold():
+    storage = storage_at(root)
+    with storage.hold():
         yield storage
 
 
@@ -71,9 +72,10 @@ def test_a_write_that_fails_leaves_what_was_there(storage):
 
 def test_damage_is_found(storage, root, monkeypatch, tmp_path):
     file = storage.write("a.bin", b"12345")
-    for content, found in ((b"12345", None), (b"54321", "its digest"), (b"123", "its digest")):
+    for content, expected in ((b"12345", None), (b"54321", "its digest"), (b"123", "its digest")):
         overwrite(root, "a.bin", content)
-        assert (damage := storage.damage(file)) == found or damage.endswith(found)
+        damage = storage.damage(file)
+        assert damage == expected or damage.endswith(expected)
     monkeypatch.setenv("RLLIB_LITE_CACHE_DIR", str(tmp_path / "elsewhere"))
     for method in (storage.read, storage.fetch):
         with pytest.raises(DamagedFileError, match="does not match"):
@@ -90,7 +92,7 @@ def test_names_and_removing(storage):
     assert [(name, size) for name, (size, _) in storage.stats("ab").items()] == [("ab/x.bin", 2)]
     storage.remove("a/1", "a/2.bin", "none")
     assert (storage.names("a"), storage.names("ab")) == (["10"], ["x.bin"])
-    assert [own.parent.name for own in storage.root.glob("a*/x.bin")] == ["ab"]
+    assert [path.parent.name for path in storage.root.glob("a*/x.bin")] == ["ab"]
 
 
 def test_more_names_than_fit_a_page(storage):
@@ -108,7 +110,8 @@ def test_lines_keep_their_order_over_owners_and_a_torn_one_is_passed_over(root, 
     monkeypatch.setattr(tail, "LONGEST_BYTES", 100)
     entries = [{"kind": "stage", "version": JOURNAL_VERSION, "n": number} for number in range(60)]
     for start in (0, 20, 40):
-        with (storage := storage_at(root)).hold():
+        storage = storage_at(root)
+        with storage.hold():
             for entry in entries[start : start + 20]:
                 storage.append(JOURNAL, line_of(entry), flush=entry["n"] % 3 == 0)
                 storage.append("metrics.jsonl", line_of(entry), flush=False)
@@ -120,7 +123,8 @@ def test_lines_keep_their_order_over_owners_and_a_torn_one_is_passed_over(root, 
 
 
 def test_one_owner_at_a_time(root):
-    first, second = storage_at(root), storage_at(root)
+    first = storage_at(root)
+    second = storage_at(root)
     assert not first.is_held()
     with first.hold():
         assert (second.is_held(), first.is_lost()) == (True, False)
@@ -144,12 +148,12 @@ def test_turns_at_a_lock_lose_no_update(storage):
 
 def test_the_workspace_comes_to_be_in_the_run(root):
     for text in "ab":
-        with (storage := storage_at(root)).hold():
-            (folder := storage.workspace() / "loggers").mkdir(exist_ok=True)
+        storage = storage_at(root)
+        with storage.hold():
+            folder = storage.workspace() / "loggers"
+            folder.mkdir(exist_ok=True)
             (folder / "mine").write_text(text)
             with (folder.parent / "mine.csv").open("a") as file:
                 file.write(text)
-    assert [(storage.root / own).read_bytes() for own in ("loggers/mine", "mine.csv")] == [
-        b"b",
-        b"ab",
-    ]
+    assert (storage.root / "loggers/mine").read_bytes() == b"b"
+    assert (storage.root / "mine.csv").read_bytes() == b"ab"

@@ -7,7 +7,9 @@ from rllib_lite.storage import local, storage_at
 
 
 def test_a_file_that_nfs_has_not_heard_of_yet_is_looked_for_again(tmp_path, monkeypatch):
-    file, digest_of = (storage := storage_at(tmp_path)).write("a/b.bin", b"1"), local.digest_of
+    storage = storage_at(tmp_path)
+    file = storage.write("a/b.bin", b"1")
+    digest_of = local.digest_of
     errors = [OSError(errno.ESTALE, "Stale file handle")]
 
     def stale_at_first(path):

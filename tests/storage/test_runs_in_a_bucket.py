@@ -42,13 +42,15 @@ def test_a_run_goes_on_wherever_it_is_copied(bucket, tmp_path, digest, monkeypat
 
 
 def test_a_stored_run_is_used_in_place(bucket, tmp_path, digest, s3_port):
-    run, config = f"{bucket}/run", small("loggers=tensorboard", "storage.keep_rollouts=4")
+    run = f"{bucket}/run"
+    config = small("loggers=tensorboard", "storage.keep_rollouts=4")
     assert train(config, Path(run))["weights_digest"] == digest
     stored = contents(run)
     assert sum(name.startswith("rollouts/") for name in stored) == 4
     assert any(name.startswith("tensorboard/") for name in stored)
     assert not any(
-        SECRET.encode() in own or name.startswith(".scratch") for name, own in stored.items()
+        SECRET.encode() in content or name.startswith(".scratch")
+        for name, content in stored.items()
     )
     shutil.rmtree(tmp_path / "cache")
 
@@ -57,10 +59,11 @@ def test_a_stored_run_is_used_in_place(bucket, tmp_path, digest, s3_port):
     assert export_run(Path(run), tmp_path / "policy.pt2")["iteration"] == 6
     assert write_report([place(bucket)], place(f"{bucket}/report.html"))["runs"] == 1
     assert train(offline(run), f"{bucket}/cloned")["iteration"] == 2
-    for at, origin in enumerate((run, f"{run}/checkpoints/000006/state.safetensors")):
-        assert train_to(0, small(), f"{bucket}/{at}", origin)["weights_digest"] == digest
+    for index, origin in enumerate((run, f"{run}/checkpoints/000006/state.safetensors")):
+        assert train_to(0, small(), f"{bucket}/{index}", origin)["weights_digest"] == digest
     with open_run(config, run) as opened:
-        assert opened.path(file := opened.progress.batches[0]).read_bytes() == stored[file.path]
+        file = opened.progress.batches[0]
+        assert opened.path(file).read_bytes() == stored[file.path]
     assert (
         polars.scan_ipc(f"{run}/rollouts/*.arrow", storage_options={"aws_allow_http": "true"})
         .select(polars.col("reward").list.len().sum())
@@ -83,7 +86,8 @@ def test_a_run_in_a_bucket_is_a_baseline(bucket):
 
 
 def test_damage_in_the_bucket_is_remade_and_a_window_is_read_again(bucket, tmp_path, caplog):
-    whole = train(config := off_policy("dqn"), tmp_path / "whole")
+    config = off_policy("dqn")
+    whole = train(config, tmp_path / "whole")
     train_to(5, config, bucket)
     stored = contents(bucket)["rollouts/000005.arrow"]
     client(bucket).put("rollouts/000005.arrow", stored[:-9] + b"123456789")

@@ -140,7 +140,8 @@ def accepting(tokens, seen):
     """A store that takes only the session `tokens`, and notes in `seen` those that it gets."""
 
     def check(request, forward):
-        seen.append(token := request.headers["x-amz-security-token"])
+        token = request.headers["x-amz-security-token"]
+        seen.append(token)
         if token not in tokens:
             return error(400, "ExpiredToken")
         return 200, {"etag": '"1"'}, b""

@@ -1,4 +1,4 @@
-"""What other tools do to a bucket. They know nothing of our metadata, leases or journals."""
+"""Direct access to a test bucket, as by a tool that knows nothing of our metadata or leases."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,23 +8,33 @@ from rllib_lite.storage.places import place
 
 
 def client(address):
+    """An obstore client whose keys are relative to `address`."""
     where = place(address)
     return S3Store(where.bucket, prefix=where.key, client_options={"allow_http": True})
 
 
 def contents(address):
+    """The bytes of every object below `address`, by name."""
     store = client(address)
-    return {own["path"]: bytes(store.get(own["path"]).bytes()) for own in store.list().collect()}
+    names = [listed["path"] for listed in store.list().collect()]
+    return {name: bytes(store.get(name).bytes()) for name in names}
 
 
 def upload(folder, address):
-    store, files = client(address), [path for path in folder.rglob("*") if path.is_file()]
+    """Copy the local `folder` to `address`, and return that."""
+    store = client(address)
+    files = [path for path in folder.rglob("*") if path.is_file()]
+
+    def put(path):
+        store.put(str(path.relative_to(folder)), path.read_bytes())
+
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda own: store.put(str(own.relative_to(folder)), own.read_bytes()), files))
+        list(pool.map(put, files))
     return address
 
 
 def download(address, folder):
+    """Copy all objects below `address` to the local `folder`, and return that."""
     for name, content in contents(address).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

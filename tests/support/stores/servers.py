@@ -1,4 +1,8 @@
-"""S3 on loopback: SeaweedFS if `weed` is on the PATH, or a stand-in; and a faulty way there."""
+"""S3 servers on loopback for the tests, and a proxy that injects faults on the way to them.
+
+The server is SeaweedFS if `weed` is on the PATH, and otherwise a stand-in in memory. An answer is a
+tuple of status, headers and body.
+"""
 
 import contextlib
 import hashlib
@@ -21,6 +25,7 @@ SECRET = "a-secret-that-is-never-stored"
 
 
 def variables(port):
+    """The AWS_* variables that lead to the server on `port`."""
     return {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": "tester",
@@ -30,15 +35,18 @@ def variables(port):
 
 
 def error(status, code):
+    """An S3 error answer. It quotes the secret key, so that tests see if a message repeats it."""
     return status, {}, f"<Error><Code>{code}</Code><Message>{SECRET}</Message></Error>".encode()
 
 
 class _Handler(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_GET(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if not (answer := self.server.answer(self)):
+        answer = self.server.answer(self)
+        if not answer:
             self.close_connection = True
             return
         status, headers, body = answer
@@ -52,14 +60,15 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
-    request_queue_size, block_on_close = 128, False
+    request_queue_size = 128
+    block_on_close = False
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def handle_error(self, *client):
-        """It was killed."""
+        """Stay silent, since tests kill clients in the middle of a request."""
 
     def __exit__(self, *error):
         self.shutdown()
@@ -70,7 +79,11 @@ class StandIn(_Server):
     """One bucket in memory, which lists 50 keys to a page."""
 
     def __init__(self):
-        self.objects, self.uploads, self.lock = {}, {}, threading.Lock()
+        self.objects = {}
+        """By key: the headers, the body, and the time of writing."""
+        self.uploads = {}
+        """By upload id: the headers of its first request, and its parts by number."""
+        self.lock = threading.Lock()
         super().__init__()
 
     def answer(self, request):
@@ -82,31 +95,38 @@ class StandIn(_Server):
             if "upload" in url.query.partition("prefix=")[0]:
                 return self._upload(key, request, dict(parse_qsl(url.query)))
             if request.command == "POST":
-                keys = re.findall("<Key>(.*?)</Key>", request.body.decode())
-                gone = [f"<Deleted><Key>{own}</Key></Deleted>" for own in keys]
-                self.objects = {k: v for k, v in self.objects.items() if k not in keys}
-                return 200, {}, f"<DeleteResult>{''.join(gone)}</DeleteResult>".encode()
+                return self._delete(request.body)
             if request.command == "PUT":
                 return self._put(key, request.headers, request.body)
             if not key:
                 return 200, {}, self._list(dict(parse_qsl(url.query))).encode()
-            if key not in self.objects:
-                return error(404, "NoSuchKey")
-            headers, body, _ = self.objects[key]
-            if not (wanted := re.match(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))):
-                return 200, headers, body
-            first, last = int(wanted[1]), min(int(wanted[2]), len(body) - 1)
-            return (
-                206,
-                headers | {"content-range": f"bytes {first}-{last}/{len(body)}"},
-                body[first : last + 1],
-            )
+            return self._get(key, request.headers)
+
+    def _delete(self, request_body):
+        keys = re.findall("<Key>(.*?)</Key>", request_body.decode())
+        for key in keys:
+            self.objects.pop(key, None)
+        deleted = "".join(f"<Deleted><Key>{key}</Key></Deleted>" for key in keys)
+        return 200, {}, f"<DeleteResult>{deleted}</DeleteResult>".encode()
+
+    def _get(self, key, request_headers):
+        if key not in self.objects:
+            return error(404, "NoSuchKey")
+        headers, body, _ = self.objects[key]
+        byte_range = re.match(r"bytes=(\d+)-(\d+)", request_headers.get("Range", ""))
+        if not byte_range:
+            return 200, headers, body
+        first = int(byte_range[1])
+        last = min(int(byte_range[2]), len(body) - 1)
+        range_header = {"content-range": f"bytes {first}-{last}/{len(body)}"}
+        return 206, headers | range_header, body[first : last + 1]
 
     def _upload(self, key, request, query):
         """One request of a multipart upload."""
         if "uploadId" not in query:
-            self.uploads[name := os.urandom(8).hex()] = request.headers, {}
-            return 200, {}, f"<Result><UploadId>{name}</UploadId></Result>".encode()
+            upload_id = os.urandom(8).hex()
+            self.uploads[upload_id] = request.headers, {}
+            return 200, {}, f"<Result><UploadId>{upload_id}</UploadId></Result>".encode()
         if query["uploadId"] not in self.uploads:
             return error(404, "NoSuchUpload")
         if request.command == "PUT":
@@ -118,12 +138,17 @@ class StandIn(_Server):
         _, etag, _ = self._put(key, headers, b"".join(parts[number] for number in sorted(parts)))
         return 200, {}, f"<Result><ETag>{etag['etag']}</ETag></Result>".encode()
 
-    def _put(self, key, asked, body):
+    def _put(self, key, request_headers, body):
         etag = self.objects[key][0]["etag"] if key in self.objects else None
-        if (asked["If-None-Match"] and etag) or asked.get("If-Match", etag) != etag:
+        if (request_headers["If-None-Match"] and etag) or request_headers.get(
+            "If-Match", etag
+        ) != etag:
             return error(412, "PreconditionFailed")
-        headers = {name: value for name, value in asked.items() if name.startswith("x-amz-meta")}
-        if source := asked["x-amz-copy-source"]:
+        headers = {
+            name: value for name, value in request_headers.items() if name.startswith("x-amz-meta")
+        }
+        source = request_headers["x-amz-copy-source"]
+        if source:
             headers, body, _ = self.objects[unquote(source).strip("/").partition("/")[2]]
         etag = {"etag": f'"{hashlib.md5(body).hexdigest()}"'}
         when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
@@ -131,7 +156,8 @@ class StandIn(_Server):
         return 200, etag, b"<CopyObjectResult></CopyObjectResult>" if source else b""
 
     def _list(self, query):
-        prefix, entries = query.get("prefix", ""), {}
+        prefix = query.get("prefix", "")
+        entries = {}
         for key, (headers, body, when) in self.objects.items():
             first, slash, _ = key.removeprefix(prefix).partition("/")
             if key.startswith(prefix) and slash and "delimiter" in query:
@@ -148,10 +174,16 @@ class StandIn(_Server):
 
 
 class Proxy(_Server):
-    """`meddle(request, forward)` decides each answer. None closes the connection without one."""
+    """Forwards requests to the server on `port`, and lets a test meddle with them.
+
+    `meddle(request, forward)` decides each answer. None closes the connection without one.
+    """
 
     def __init__(self, port):
-        self.port, self.log, self.local = port, [], threading.local()
+        self.port = port
+        self.log = []
+        """The method, the path and the status of each forwarded request."""
+        self.local = threading.local()
         self.meddle = lambda request, forward: forward()
         super().__init__()
         self.variables = variables(self.server_port)
@@ -173,7 +205,9 @@ class Proxy(_Server):
 
     @contextlib.contextmanager
     def meddling(self, how):
-        before, self.meddle = self.meddle, how
+        """Use `how` as `meddle` while the block runs."""
+        before = self.meddle
+        self.meddle = how
         try:
             yield
         finally:
@@ -182,12 +216,13 @@ class Proxy(_Server):
 
 @contextlib.contextmanager
 def s3_server(folder):
-    """Gives its port."""
+    """Run a server that has the bucket `BUCKET`, with any data in `folder`. Gives its port."""
     if not shutil.which("weed"):
         with StandIn() as server:
             yield server.server_port
         return
-    port, services = free_port(), ("master", "volume", "filer")
+    port = free_port()
+    services = ("master", "volume", "filer")
     ports = [f"-{name}.port{kind}={free_port()}" for name in services for kind in ("", ".grpc")]
     options = (
         f"server -dir={folder} -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3 -s3.port={port} "
@@ -195,7 +230,8 @@ def s3_server(folder):
         "-volume.max=100 -master.telemetry=false"
     )
     with (folder / "weed.log").open("w") as log:
-        command, env = ["weed", *options.split(), *ports], os.environ | variables(port)
+        command = ["weed", *options.split(), *ports]
+        env = os.environ | variables(port)
         weed = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:
         eventually(lambda: _has_made_the_bucket(port), 90, 0.5)
@@ -205,6 +241,7 @@ def s3_server(folder):
 
 
 def arrow_client(port):
+    """A PyArrow file system for the server on `port`."""
     from pyarrow.fs import S3FileSystem
 
     access = {"access_key": "tester", "secret_key": SECRET, "region": "us-east-1"}
