@@ -25,12 +25,14 @@ ILLEGAL = -1e9
 
 
 class Distribution(nn.Module):
+    """Turns a network's outputs into actions of `space`, and gives actions' probabilities."""
+
     size: int
     """How many outputs the network must give."""
     noise_size: int
     """How many uniform numbers it takes to sample one action."""
     dtype = torch.int64
-    """That of the actions that `choose` gives."""
+    """The dtype of the actions that `choose` gives."""
 
     def __init__(self, space: Any, size: int, noise_size: int) -> None:
         super().__init__()
@@ -69,43 +71,49 @@ class Distribution(nn.Module):
 
 
 class Categorical(Distribution):
-    """Discrete and MultiDiscrete. The outputs are the logits of each choice's options."""
+    """Discrete and MultiDiscrete actions. The outputs are the logits of each entry's options."""
 
     start: Tensor
 
     def __init__(self, space: Any) -> None:
         self._counts = option_counts(space)
         super().__init__(space, sum(self._counts), noise_size=len(self._counts))
-        self._options = _stretches(self._counts)
+        self._option_columns = _consecutive_slices(self._counts)
         self._start = np.ravel(space.start).astype(np.int64)
         self.register_buffer("start", torch.tensor(self._start), persistent=False)
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        """Sample each entry from the softmax of its logits. Without `noise`, take the largest."""
         picks = np.empty((len(outputs), len(self._counts)), np.int64)
-        for choice, options in enumerate(self._options):
-            logits = outputs[:, options]
+        for entry, columns in enumerate(self._option_columns):
+            logits = outputs[:, columns]
             if noise is None:
-                picks[:, choice] = logits.argmax(1)
+                picks[:, entry] = logits.argmax(1)
             else:
                 weights = np.exp(logits - logits.max(1, keepdims=True))
-                picks[:, choice] = weighted_choice(weights, noise[:, choice])
+                picks[:, entry] = weighted_choice(weights, noise[:, entry])
         return (picks + self._start).reshape(-1, *self.space.shape)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability and the entropy, each summed over the action's entries."""
         picks = actions.reshape(len(actions), len(self._counts)) - self.start
-        # With the choices on the first axis, torch's CPU softmax is several times faster.
-        log_probs = [part.log_softmax(0) for part in outputs.T.split(self._counts)]
-        taken = sum(part.gather(0, picks[None, :, at])[0] for at, part in enumerate(log_probs))
-        entropy = sum(-(part.exp() * part).sum(0) for part in log_probs)
-        return torch.as_tensor(taken), torch.as_tensor(entropy)
+        # With the options on the first axis, torch's CPU softmax is several times faster.
+        by_entry = [logits.log_softmax(0) for logits in outputs.T.split(self._counts)]
+        log_prob = sum(
+            log_probs.gather(0, picks[None, :, entry])[0]
+            for entry, log_probs in enumerate(by_entry)
+        )
+        entropy = sum(-(log_probs.exp() * log_probs).sum(0) for log_probs in by_entry)
+        return torch.as_tensor(log_prob), torch.as_tensor(entropy)
 
     def greedy(self, outputs: Tensor) -> Tensor:
-        picks = [part.argmax(1) for part in outputs.split(self._counts, 1)]
+        """The option with the largest logit, for each entry."""
+        picks = [logits.argmax(1) for logits in outputs.split(self._counts, 1)]
         return torch.stack(picks, 1) + self.start
 
 
 class Bernoulli(Distribution):
-    """MultiBinary."""
+    """MultiBinary actions. The outputs are the logits of each entry being 1."""
 
     dtype = torch.int8
 
@@ -114,24 +122,29 @@ class Bernoulli(Distribution):
         super().__init__(space, entries, noise_size=entries)
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        """Sample each entry as 0 or 1. Without `noise`, take the likelier."""
         # A uniform number's logit is below the output with just the probability of a 1.
         threshold = 0 if noise is None else np.log(noise) - np.log1p(-noise)
         return (outputs > threshold).astype(np.int8).reshape(-1, *self.space.shape)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability and the entropy, each summed over the action's entries."""
         softplus = functional.softplus(outputs)
-        log_prob = actions.reshape(outputs.shape) * outputs - softplus
-        return log_prob.sum(1), (softplus - outputs.sigmoid() * outputs).sum(1)
+        log_prob = (actions.reshape(outputs.shape) * outputs - softplus).sum(1)
+        entropy = (softplus - outputs.sigmoid() * outputs).sum(1)
+        return log_prob, entropy
 
     def greedy(self, outputs: Tensor) -> Tensor:
+        """True for each entry that is more likely 1 than 0."""
         return outputs > 0
 
 
 class Gaussian(Distribution):
-    """Box: independent normals with a learned spread. Only the environment sees them clipped.
+    """Box actions: independent normals with a learned standard deviation.
 
-    Outputs, spread and densities are in units in which the bounds are -1 and 1. Actions are in
-    the environment's.
+    The outputs are the means. They, the standard deviation and the densities are in units in
+    which the bounds are -1 and 1. Actions are in the environment's units, and only the
+    environment sees them clipped. Without `to_bounds`, the two units are the same.
     """
 
     centre: Tensor
@@ -147,18 +160,23 @@ class Gaussian(Distribution):
         else:
             self._centre = np.zeros(entries)
             self._scale = np.ones(entries)
-        scaled = (self._centre != 0) | (self._scale != 1)
-        self._is_scaled = bool(scaled.any())
-        # A spread of 1 puts a third of the actions on the bounds, which draws the mean away from
-        # the best action. Published settings for -1 to 1 count on it, so only others are halved.
-        self.log_std = nn.Parameter(torch.tensor(initial_log_std - math.log(2) * scaled).float())
+        is_entry_scaled = (self._centre != 0) | (self._scale != 1)
+        self._is_scaled = bool(is_entry_scaled.any())
+
+        # A standard deviation of 1 puts a third of the actions on the bounds, which draws the mean
+        # away from the best action. Published settings for bounds of -1 to 1 count on that, so it
+        # is halved only for other bounds.
+        log_std = np.where(is_entry_scaled, initial_log_std - math.log(2), initial_log_std)
+        self.log_std = nn.Parameter(torch.tensor(log_std).float())
+
         # A narrow range far from zero needs all the digits that the space has.
         self._dtype = np.promote_types(np.float32, space.dtype)
         self.dtype = getattr(torch, self._dtype.name if self._is_scaled else "float32")
-        for name, values in (("centre", self._centre), ("scale", self._scale)):
-            self.register_buffer(name, torch.tensor(values), persistent=False)
+        self.register_buffer("centre", torch.tensor(self._centre), persistent=False)
+        self.register_buffer("scale", torch.tensor(self._scale), persistent=False)
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        """A sample in the environment's units, not yet clipped. Without `noise`, the mean."""
         if noise is not None:
             outputs = outputs + standard_normal(noise) * np.exp(self.log_std.numpy(force=True))
         if self._is_scaled:
@@ -169,39 +187,56 @@ class Gaussian(Distribution):
     def in_units(self, actions: Tensor) -> Tensor:
         """`actions` in the units of the outputs, [n, entries]."""
         flat = actions.reshape(len(actions), len(self._centre))
-        return ((flat - self.centre) / self.scale).float() if self._is_scaled else flat
+        if not self._is_scaled:
+            return flat
+        return ((flat - self.centre) / self.scale).float()
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        distance = (self.in_units(actions) - outputs) * (-self.log_std).exp()
-        normaliser = self.log_std.sum() + self.size * HALF_LOG_2PI
-        log_prob = -0.5 * distance.square().sum(1) - normaliser
-        return log_prob, (normaliser + 0.5 * self.size).expand_as(log_prob)
+        """The log-density and the entropy, each summed over the action's entries."""
+        z_scores = (self.in_units(actions) - outputs) * (-self.log_std).exp()
+        log_normaliser = self.log_std.sum() + self.size * HALF_LOG_2PI
+        log_prob = -0.5 * z_scores.square().sum(1) - log_normaliser
+        entropy = log_normaliser + 0.5 * self.size
+        return log_prob, entropy.expand_as(log_prob)
 
     def greedy(self, outputs: Tensor) -> Tensor:
+        """The mean in the environment's units, rounded and clipped as by `for_env`."""
         space = self.space
-        low, high = (
-            torch.tensor(b.ravel().tolist(), dtype=torch.float64) for b in (space.low, space.high)
-        )
-        actions = outputs.double() * self.scale + self.centre if self._is_scaled else outputs
-        return (actions if space.dtype.kind == "f" else actions.round()).double().clamp(low, high)
+        low = torch.tensor(space.low.ravel().tolist(), dtype=torch.float64)
+        high = torch.tensor(space.high.ravel().tolist(), dtype=torch.float64)
+        actions = outputs
+        if self._is_scaled:
+            actions = outputs.double() * self.scale + self.centre
+        if space.dtype.kind != "f":
+            actions = actions.round()
+        return actions.double().clamp(low, high)
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
+        """A copy of `actions` within the bounds, and rounded if the Box holds whole numbers."""
         space = self.space
-        actions = actions if space.dtype.kind == "f" else np.rint(actions)
+        if space.dtype.kind != "f":
+            actions = np.rint(actions)
         return super().for_env(np.minimum(np.maximum(actions, space.low), space.high))
 
 
 def _centre_and_scale(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The middle and half the width of each entry's range. An open range counts as 2 wide."""
-    low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+    low = space.low.astype(np.float64).ravel()
+    high = space.high.astype(np.float64).ravel()
     has_low, has_high = real_bounds(space)
     low = np.where(has_low, low, np.where(has_high, high - 2, -1))
     high = np.where(has_high, high, low + 2)
-    return (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
+    centre = (low + high) / 2
+    scale = np.where(high > low, (high - low) / 2, 1)
+    return centre, scale
 
 
 class Joint(Distribution):
-    """Dict and Tuple: independent parts. An action is all their entries in a row of float64."""
+    """Dict and Tuple actions: an independent distribution for each leaf of the space.
+
+    An action is one row of float64, with the entries of all leaves side by side. The parts'
+    outputs and their noise lie side by side too.
+    """
 
     def __init__(self, space: Space[Any], initial_log_std: float, *, to_bounds: bool) -> None:
         tree = SpaceTree(space)
@@ -209,54 +244,75 @@ class Joint(Distribution):
             distribution_for(leaf.space, initial_log_std, to_bounds=to_bounds)
             for leaf in tree.leaves
         ]
+        output_sizes = [part.size for part in parts]
         noise_sizes = [part.noise_size for part in parts]
-        super().__init__(space, sum(part.size for part in parts), sum(noise_sizes))
-        self._noise_columns = _stretches(noise_sizes)
-        self.parts, self._parts, self._tree = nn.ModuleList(parts), parts, tree
-        self._outputs = _stretches([part.size for part in parts])
-        self._entries = _stretches([math.prod(part.space.shape) for part in parts])
+        action_sizes = [math.prod(part.space.shape) for part in parts]
+        super().__init__(space, sum(output_sizes), sum(noise_sizes))
+        self.parts = nn.ModuleList(parts)  # Registers their parameters.
+        self._parts = parts
+        self._tree = tree
+        self._output_columns = _consecutive_slices(output_sizes)
+        self._noise_columns = _consecutive_slices(noise_sizes)
+        self._action_columns = _consecutive_slices(action_sizes)
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        chosen = [
-            part.choose(outputs[:, columns], None if noise is None else noise[:, noise_columns])
-            for part, columns, noise_columns in zip(
-                self._parts, self._outputs, self._noise_columns, strict=True
-            )
-        ]
-        return np.concatenate([own.reshape(len(outputs), -1) for own in chosen], 1, dtype=float)
+        """Let each part choose from its own columns of `outputs` and of `noise`."""
+        leaves = []
+        for part, output_columns, noise_columns in zip(
+            self._parts, self._output_columns, self._noise_columns, strict=True
+        ):
+            part_noise = None if noise is None else noise[:, noise_columns]
+            leaf = part.choose(outputs[:, output_columns], part_noise)
+            leaves.append(leaf.reshape(len(outputs), -1))
+        return np.concatenate(leaves, 1, dtype=float)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        each = zip(self._parts, self._outputs, self.split(actions), strict=True)
-        found = [part.assess(outputs[:, own], taken) for part, own, taken in each]
-        log_probs, entropy = (torch.stack(own).sum(0) for own in zip(*found, strict=True))
-        return log_probs, entropy
+        """The log-probability and the entropy, each summed over the parts."""
+        log_probs = []
+        entropies = []
+        leaves = self.split(actions)
+        for part, columns, leaf in zip(self._parts, self._output_columns, leaves, strict=True):
+            log_prob, entropy = part.assess(outputs[:, columns], leaf)
+            log_probs.append(log_prob)
+            entropies.append(entropy)
+        return torch.stack(log_probs).sum(0), torch.stack(entropies).sum(0)
 
     def greedy(self, outputs: Tensor) -> Tensor:
-        each = zip(self._parts, self._outputs, strict=True)
-        return torch.cat([part.greedy(outputs[:, own]).double() for part, own in each], 1)
+        """The greedy actions of all parts, side by side."""
+        leaves = [
+            part.greedy(outputs[:, columns]).double()
+            for part, columns in zip(self._parts, self._output_columns, strict=True)
+        ]
+        return torch.cat(leaves, 1)
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
-        each = zip(self._parts, self.split(torch.from_numpy(actions)), strict=True)
-        leaves = [part.for_env(own.numpy()) for part, own in each]
-        # Plain ints for Discrete, which an environment may well use as keys or indices.
-        rows = [
-            own.tolist() if isinstance(part.space, spaces.Discrete) else list(map(np.asarray, own))
-            for part, own in zip(self._parts, leaves, strict=True)
-        ]
-        return side_by_side([self._tree.unflatten(row) for row in zip(*rows, strict=True)])
+        """For each row of `actions`, the dict or tuple that the environment takes."""
+        values_by_leaf = []
+        for part, leaf in zip(self._parts, self.split(torch.from_numpy(actions)), strict=True):
+            values = part.for_env(leaf.numpy())
+            if isinstance(part.space, spaces.Discrete):
+                # Plain ints, which an environment may well use as keys or indices.
+                values_by_leaf.append(values.tolist())
+            else:
+                values_by_leaf.append([np.asarray(value) for value in values])
+        rows = zip(*values_by_leaf, strict=True)
+        return side_by_side([self._tree.unflatten(row) for row in rows])
 
     def split(self, actions: Tensor) -> list[Tensor]:
+        """One tensor for each leaf of the space, in that leaf's shape and its part's dtype."""
         return [
-            actions[:, own].reshape(-1, *part.space.shape).to(part.dtype).contiguous()
-            for part, own in zip(self._parts, self._entries, strict=True)
+            actions[:, columns].reshape(-1, *part.space.shape).to(part.dtype).contiguous()
+            for part, columns in zip(self._parts, self._action_columns, strict=True)
         ]
 
     def join(self, leaves: Sequence[Tensor]) -> Tensor:
+        """The inverse of `split`."""
         return torch.cat([leaf.reshape(len(leaf), -1).double() for leaf in leaves], 1)
 
 
-def _stretches(sizes: Sequence[int]) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+def _consecutive_slices(sizes: Sequence[int]) -> list[slice]:
+    """Slices of these sizes that follow each other from 0."""
+    return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def distribution_for(
@@ -267,4 +323,6 @@ def distribution_for(
         return Joint(space, initial_log_std, to_bounds=to_bounds)
     if isinstance(space, spaces.Box):
         return Gaussian(space, initial_log_std, to_bounds=to_bounds)
-    return Bernoulli(space) if isinstance(space, spaces.MultiBinary) else Categorical(space)
+    if isinstance(space, spaces.MultiBinary):
+        return Bernoulli(space)
+    return Categorical(space)

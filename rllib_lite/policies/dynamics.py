@@ -1,4 +1,8 @@
-"""An ensemble that predicts the next observation, the reward and termination."""
+"""The dynamics model: an ensemble that predicts the next observation, reward and termination.
+
+A run with a `dynamics` section learns one, and imagines rollouts with it (DYNA). The model is
+saved as part of the policy, where users find it as `policy.dynamics_model`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +18,16 @@ from torch.nn import functional
 from rllib_lite.errors import InputError
 from rllib_lite.policies.encoders import Encoder
 
+_FIRST_TERMINATION_LOGIT = -4
+"""Few steps end an episode, so a new model gives that a probability of about 2%."""
+
 
 class DynamicsModel(nn.Module):
-    """Users call `predict_delta` and `predict_next`. All members run as one batched product."""
+    """An ensemble of `members` dense networks, each with layers of the `hidden` widths.
+
+    Users call `predict_delta` and `predict_next`. A delta is the next observation less the present
+    one. Each layer of all members runs as one batched matrix product.
+    """
 
     input_mean: Tensor
     input_std: Tensor
@@ -27,55 +38,81 @@ class DynamicsModel(nn.Module):
         self, observation_space: Any, action_space: Space[Any], members: int, hidden: Sequence[int]
     ) -> None:
         super().__init__()
-        self.space, self._action_space, self.members = observation_space, action_space, members
-        self._actions, size = Encoder(action_space, channels=()), math.prod(self.space.shape)
-        widths = [size + self._actions.size, *hidden, size + 2]
+        self.space = observation_space
+        self.members = members
+        self._action_space = action_space
+        self._actions = Encoder(action_space, channels=())
+
+        obs_size = math.prod(self.space.shape)
+        input_size = obs_size + self._actions.size
+        target_size = obs_size + 1  # The delta and the reward.
+        output_size = target_size + 1  # The last output is the logit of termination.
+        widths = [input_size, *hidden, output_size]
         self.weights = nn.ParameterList(
-            torch.randn(members, before, after) / math.sqrt(before)
-            for before, after in pairwise(widths)
+            torch.randn(members, fan_in, fan_out) / math.sqrt(fan_in)
+            for fan_in, fan_out in pairwise(widths)
         )
         self.biases = nn.ParameterList(torch.zeros(members, 1, width) for width in widths[1:])
-        self.biases[-1].data[..., -1] = -4  # Few steps end an episode.
-        for name, width in (("input", widths[0]), ("target", size + 1)):
-            self.register_buffer(f"{name}_mean", torch.zeros(width))
-            self.register_buffer(f"{name}_std", torch.ones(width))
-        self.requires_grad_(False)  # The policy's optimiser leaves it alone.
+        self.biases[-1].data[..., -1] = _FIRST_TERMINATION_LOGIT
+
+        self.register_buffer("input_mean", torch.zeros(input_size))
+        self.register_buffer("input_std", torch.ones(input_size))
+        self.register_buffer("target_mean", torch.zeros(target_size))
+        self.register_buffer("target_std", torch.ones(target_size))
+        self.requires_grad_(False)  # So that the policy's optimiser leaves the model alone.
 
     def predict_delta(self, obs: Any, action: Any) -> np.ndarray:
         """The members' mean of the next observation less `obs`, for one step or a batch."""
-        obs, action = np.array(obs, np.float32), np.array(action)
-        batch = obs.shape[: max(obs.ndim - len(self.space.shape), 0)]
-        wanted = batch + self.space.shape, batch + (self._action_space.shape or ())
-        if (obs.shape, action.shape) != wanted:
+        obs = np.array(obs, np.float32)
+        action = np.array(action)
+        action_space = self._action_space
+        action_shape = action_space.shape or ()
+        batch_rank = max(obs.ndim - len(self.space.shape), 0)
+        batch_shape = obs.shape[:batch_rank]
+        if (
+            obs.shape != batch_shape + self.space.shape
+            or action.shape != batch_shape + action_shape
+        ):
             raise InputError(
                 f"obs and action have the shapes {obs.shape} and {action.shape}; give "
-                f"{self.space.shape} and {self._action_space.shape}, or batches of them"
+                f"{self.space.shape} and {action_space.shape}, or batches of them"
             )
-        space, device = self._action_space, self.input_mean.device
-        if isinstance(space, spaces.Box):
-            action = action.clip(space.low, space.high)
-        action = np.array(action, space.dtype).reshape(-1, *wanted[1][len(batch) :])
-        flat = torch.from_numpy(obs).reshape(len(action), -1)
-        delta, _, _ = self.predict(self.inputs(flat, torch.from_numpy(action)).to(device))
-        return delta.mean(0).cpu().numpy().reshape(obs.shape)
+
+        if isinstance(action_space, spaces.Box):
+            action = action.clip(action_space.low, action_space.high)
+        action = np.array(action, action_space.dtype).reshape(-1, *action_shape)
+        flat_obs = torch.from_numpy(obs).reshape(len(action), -1)
+        inputs = self.inputs(flat_obs, torch.from_numpy(action))
+        deltas, _, _ = self.predict(inputs.to(self.input_mean.device))
+        return deltas.mean(0).cpu().numpy().reshape(obs.shape)
 
     def predict_next(self, obs: Any, action: Any) -> np.ndarray:
+        """The members' mean of the next observation, for one step or a batch."""
         return np.asarray(obs, np.float32) + self.predict_delta(obs, action)
 
     def inputs(self, obs: Tensor, actions: Tensor) -> Tensor:
-        """[n, features], from raw observations and actions as the environment took them."""
-        features = self._actions(actions.to(self.input_mean.device))
-        return torch.cat([obs.reshape(len(obs), -1).to(features), features], 1)
+        """The inputs, [n, features], from raw observations and the actions that the env took."""
+        action_features = self._actions(actions.to(self.input_mean.device))
+        obs_features = obs.reshape(len(obs), -1).to(action_features)
+        return torch.cat([obs_features, action_features], 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[members, n, features] to standardised deltas and reward, and termination's logit."""
+        """Each member's standardised delta and reward, and then the logit of termination.
+
+        `inputs` is [members, n, features], so each member may get other steps.
+        """
         values = (inputs - self.input_mean) / self.input_std
-        for at, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            values = torch.baddbmm(bias, functional.silu(values) if at else values, weight)
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            if layer > 0:
+                values = functional.silu(values)
+            values = torch.baddbmm(bias, values, weight)
         return values
 
     def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each member's deltas, rewards and terminations, [members, n, ...]."""
+        """Each member's deltas, rewards and terminations, [members, n, ...], for [n, features]."""
         outputs = self(inputs.expand(self.members, -1, -1))
         targets = outputs[..., :-1] * self.target_std + self.target_mean
-        return targets[..., :-1], targets[..., -1], outputs[..., -1] > 0
+        deltas = targets[..., :-1]
+        rewards = targets[..., -1]
+        terminations = outputs[..., -1] > 0
+        return deltas, rewards, terminations

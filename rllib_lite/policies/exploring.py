@@ -1,6 +1,7 @@
 """The distributions of off-policy algorithms, in which a share of the actions is random.
 
-That share is a buffer, so it reaches the collectors with the weights.
+That share, `random_share`, is a torch buffer, so it reaches the collectors with the weights.
+`distributions.py` explains the methods, and the uniform `noise` that sampling takes.
 """
 
 import math
@@ -15,12 +16,15 @@ from torch.nn import functional
 from rllib_lite.policies.distributions import HALF_LOG_2PI, ILLEGAL, Categorical, Gaussian
 from rllib_lite.policies.noise import standard_normal, weighted_choice
 
-_LOG_STD = -20.0, 2.0
-_EDGE = 1 - 1e-6
+_MIN_LOG_STD = -20.0
+_MAX_LOG_STD = 2.0
+"""The range that the policy's log standard deviation is clamped to."""
+_MAX_TANH = 1 - 1e-6
+"""Actions are clamped to this size before tanh is inverted, since atanh(1) is infinite."""
 
 
 class EpsilonGreedy(Categorical):
-    """Discrete. The outputs are the actions' values, and a random action is a legal one."""
+    """Discrete actions, as DQN takes them. The outputs are the actions' values."""
 
     random_share: Tensor
 
@@ -30,38 +34,47 @@ class EpsilonGreedy(Categorical):
         self.register_buffer("random_share", torch.ones(()))
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        """The action with the highest value, or in `random_share` of the cases any legal one."""
         picks = outputs.argmax(1)
         if noise is not None:
             explores = noise[:, 0] < float(self.random_share)
             if explores.any():
-                picks = np.where(explores, weighted_choice(outputs > ILLEGAL, noise[:, 1]), picks)
+                random_picks = weighted_choice(outputs > ILLEGAL, noise[:, 1])
+                picks = np.where(explores, random_picks, picks)
         return picks + self._start
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        legal, best = outputs > ILLEGAL, functional.one_hot(outputs.argmax(1), self.size)
-        probs = torch.lerp(best.float(), legal / legal.sum(1, keepdim=True), self.random_share)
-        taken = probs.gather(1, actions[:, None] - self.start)[:, 0]
-        return taken.log(), torch.special.entr(probs).sum(1)
+        """The log-probability and the entropy under the mixture of greedy and random actions."""
+        legal = outputs > ILLEGAL
+        greedy_probs = functional.one_hot(outputs.argmax(1), self.size).float()
+        random_probs = legal / legal.sum(1, keepdim=True)
+        probs = torch.lerp(greedy_probs, random_probs, self.random_share)
+        action_probs = probs.gather(1, actions[:, None] - self.start)[:, 0]
+        return action_probs.log(), torch.special.entr(probs).sum(1)
 
 
 class Squashed(Gaussian):
-    """A bounded Box: tanh of independent normals. The outputs are their means, then log spreads."""
+    """Actions in a bounded Box, as SAC takes them: the tanh of independent normals.
+
+    The outputs are the normals' means, and then their log standard deviations.
+    """
 
     random_share: Tensor
 
     def __init__(self, space: Any) -> None:
-        super().__init__(space, 0)
-        del self.log_std
+        super().__init__(space, initial_log_std=0)
+        del self.log_std  # The network gives it for each observation.
         self.register_buffer("random_share", torch.ones(()))
         self.size *= 2
         self.noise_size += 1  # The last number decides whether the action is a random one.
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        """A sample, or in `random_share` of the cases a uniformly random action."""
         entries = self.size // 2
         mean = outputs[:, :entries]
         if noise is None:
             return super().choose(np.tanh(mean))
-        log_std = np.minimum(np.maximum(outputs[:, entries:], _LOG_STD[0]), _LOG_STD[1])
+        log_std = np.minimum(np.maximum(outputs[:, entries:], _MIN_LOG_STD), _MAX_LOG_STD)
         actions = np.tanh(mean + np.exp(log_std) * standard_normal(noise[:, : 2 * entries]))
         random_share = float(self.random_share)
         if random_share:
@@ -71,27 +84,41 @@ class Squashed(Gaussian):
         return super().choose(actions)
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions in units and their log-probabilities, both with gradients."""
+        """Actions between -1 and 1 and their log-probabilities, both with gradients."""
         mean, log_std = outputs.chunk(2, 1)
-        log_std, noise = log_std.clamp(*_LOG_STD), torch.randn_like(mean)
-        before = torch.addcmul(mean, noise, log_std.exp())
-        return before.tanh(), _log_density(before, noise, log_std)
+        log_std = log_std.clamp(_MIN_LOG_STD, _MAX_LOG_STD)
+        noise = torch.randn_like(mean)
+        pre_tanh = torch.addcmul(mean, noise, log_std.exp())
+        return pre_tanh.tanh(), _log_density(pre_tanh, noise, log_std)
 
     def assess(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The entropy has no closed form, so each action's surprise stands for it."""
+        """The log-density under the mixture of sampled and random actions, and the entropy.
+
+        The entropy has no closed form, so each action's negative log-density stands for it.
+        """
         mean, log_std = outputs.chunk(2, 1)
-        log_std, before = log_std.clamp(*_LOG_STD), self.in_units(actions).clamp(-_EDGE, _EDGE)
-        own = _log_density(before.atanh(), (before.atanh() - mean) / log_std.exp(), log_std)
-        uniform = self.random_share.log() - mean.shape[1] * math.log(2)
-        log_prob = torch.logaddexp(own + (-self.random_share).log1p(), uniform)
+        log_std = log_std.clamp(_MIN_LOG_STD, _MAX_LOG_STD)
+        pre_tanh = self.in_units(actions).clamp(-_MAX_TANH, _MAX_TANH).atanh()
+        noise = (pre_tanh - mean) / log_std.exp()
+        log_density = _log_density(pre_tanh, noise, log_std)
+
+        # A random action has a density of 1/2 in each entry.
+        random_term = self.random_share.log() - mean.shape[1] * math.log(2)
+        sampled_term = log_density + (-self.random_share).log1p()
+        log_prob = torch.logaddexp(sampled_term, random_term)
         return log_prob, -log_prob
 
     def greedy(self, outputs: Tensor) -> Tensor:
+        """The tanh of the mean, in the environment's units."""
         return super().greedy(outputs[:, : self.size // 2].tanh())
 
 
-def _log_density(before: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
-    """Of tanh(before). The log of tanh's slope is 2 (log 2 + x - softplus(2 x))."""
-    constant = 0.5 * noise.square() + (HALF_LOG_2PI + math.log(4))
-    twice = 2 * before
-    return (2 * functional.softplus(twice) - twice - log_std - constant).sum(1)
+def _log_density(pre_tanh: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    """The log-density of tanh(pre_tanh), where pre_tanh is mean + noise * exp(log_std).
+
+    That is the normal's log-density less the log of tanh's slope, which at x is
+    2 (log 2 + x - softplus(2 x)).
+    """
+    noise_term = 0.5 * noise.square() + (HALF_LOG_2PI + math.log(4))
+    doubled = 2 * pre_tanh
+    return (2 * functional.softplus(doubled) - doubled - log_std - noise_term).sum(1)

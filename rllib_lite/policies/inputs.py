@@ -1,4 +1,8 @@
-"""What a caller gives `act`, checked and made into leaves."""
+"""Checking what a user passes to `Policy.act`, and turning it into the arrays that a policy takes.
+
+A policy takes one array for each leaf of its observation space, and then the action mask, if it
+has one. A user may pass one observation, a batch of them, or values by the names of columns.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,59 +16,83 @@ from rllib_lite.base.spaces import Leaf, SpaceTree
 from rllib_lite.errors import InputError
 
 
-def given_leaves(
-    tree: SpaceTree, actions: Space[Any], obs: Any, mask: Any
+def checked_leaves(
+    tree: SpaceTree, action_space: Space[Any], obs: Any, mask: Any
 ) -> tuple[list[np.ndarray], bool]:
-    """Each is [n, ...]. Also says whether `obs` is a batch."""
-    leaves, rows = [], set()
+    """The leaves of `obs`, each [n, ...], and whether `obs` is a batch.
+
+    Args:
+        tree: The policy's observation space, with a last leaf for the mask if it has one.
+        action_space: The space whose options the mask allows or rules out.
+        obs: One observation or a batch, as the user gave it.
+        mask: The user's `action_mask`, or None.
+    """
+    leaves = []
+    batch_shapes = set()
     for leaf in tree.observed:
-        try:
-            value = np.array(_picked(tree, leaf, obs), leaf.space.dtype)
-        except (TypeError, ValueError, LookupError):
-            raise InputError(
-                f"act takes one observation or a batch, where {leaf.name} is in {leaf.space}, and "
-                f"got {obs!r:.200}"
-            ) from None
-        if leaf.space.shape not in (value.shape, value.shape[1:]) or not value.size:
-            raise InputError(
-                f"{leaf.name} has shape {value.shape}; act takes one observation, where it has "
-                f"shape {leaf.space.shape}, or a batch of them along a first axis"
-            )
-        if leaf.is_choice and leaf.outside(value).any():
-            raise InputError(f"{leaf.name} is {value}, which is not in {leaf.space}")
-        rows.add(value.shape[: value.ndim - len(leaf.space.shape)])
+        value = _checked_value(tree, leaf, obs)
+        batch_shapes.add(value.shape[: value.ndim - len(leaf.space.shape)])
         leaves.append(value.reshape(-1, *leaf.space.shape))
-    if len(rows) > 1:
+    if len(batch_shapes) > 1:
         raise InputError("the parts of obs have first axes of different lengths; give one batch")
-    (batch,) = rows
-    if len(tree.leaves) > len(tree.observed):
-        leaves.append(_mask(tree, actions, obs, mask, batch).reshape(len(leaves[0]), -1))
+    (batch_shape,) = batch_shapes
+
+    is_masked = len(tree.leaves) > len(tree.observed)
+    if is_masked:
+        masks = _checked_mask(tree, action_space, obs, mask, batch_shape)
+        leaves.append(masks.reshape(len(leaves[0]), -1))
     elif mask is not None:
         raise InputError("this policy was trained without env.action_mask; leave action_mask out")
-    return leaves, bool(batch)
+    return leaves, batch_shape != ()
 
 
-def _picked(tree: SpaceTree, leaf: Leaf, obs: Any) -> Any:
-    """A nested batch has arrays for leaves, as a vector environment gives it, or is a list."""
+def _checked_value(tree: SpaceTree, leaf: Leaf, obs: Any) -> np.ndarray:
+    """One leaf of `obs` as an array, with a batch axis only if `obs` has one."""
+    try:
+        value = np.array(_pick(tree, leaf, obs), leaf.space.dtype)
+    except (TypeError, ValueError, LookupError):
+        raise InputError(
+            f"act takes one observation or a batch, where {leaf.name} is in {leaf.space}, and "
+            f"got {obs!r:.200}"
+        ) from None
+    if leaf.space.shape not in (value.shape, value.shape[1:]) or not value.size:
+        raise InputError(
+            f"{leaf.name} has shape {value.shape}; act takes one observation, where it has "
+            f"shape {leaf.space.shape}, or a batch of them along a first axis"
+        )
+    if leaf.is_choice and leaf.outside(value).any():
+        raise InputError(f"{leaf.name} is {value}, which is not in {leaf.space}")
+    return value
+
+
+def _pick(tree: SpaceTree, leaf: Leaf, obs: Any) -> Any:
+    """The part of `obs` that `leaf` names.
+
+    A batch of nested observations is either a list of them, or has arrays for leaves, as a vector
+    environment gives it.
+    """
     if leaf.path and isinstance(obs, list) and isinstance(obs[0], Mapping | tuple):
-        return [leaf.pick(one) for one in obs]
+        return [leaf.pick(observation) for observation in obs]
     if isinstance(tree.space, spaces.Tuple) and len(obs) != len(tree.space):
         raise ValueError
     return leaf.pick(obs)
 
 
-def _mask(
-    tree: SpaceTree, actions: Space[Any], obs: Any, mask: Any, batch: tuple[int, ...]
+def _checked_mask(
+    tree: SpaceTree, action_space: Space[Any], obs: Any, mask: Any, batch_shape: tuple[int, ...]
 ) -> np.ndarray:
+    """The flat action mask: `mask` if the user gave one, and otherwise the one inside `obs`."""
     if mask is None and not is_in_observation(tree.space):
         raise InputError(
             "this policy was trained with env.action_mask, and would take illegal actions without "
             "it; call act(obs, action_mask=...)"
         )
     try:
-        if mask is None and isinstance(obs, list):
-            return np.stack([flat_mask(one[MASK], actions) for one in obs])
-        return flat_mask(obs[MASK] if mask is None else mask, actions, batch)
+        if mask is not None:
+            return flat_mask(mask, action_space, batch_shape)
+        if isinstance(obs, list):
+            return np.stack([flat_mask(observation[MASK], action_space) for observation in obs])
+        return flat_mask(obs[MASK], action_space, batch_shape)
     except ValueError as error:
         raise InputError(f"act got {error}") from None
 
@@ -74,6 +102,7 @@ def from_named_values(values: Mapping[str, Any], columns: Sequence[str], space: 
 
     Names match as a table's do, in any letter case. Other names are passed over.
     """
+    # Keep this equal to `plain` in offline/column_names.py, which this package may not import.
     by_name = {"_".join(str(name).lower().split()): value for name, value in values.items()}
     missing = [name for name in columns if name not in by_name]
     if missing:
@@ -84,7 +113,8 @@ def from_named_values(values: Mapping[str, Any], columns: Sequence[str], space: 
     shape = space.shape or ()
     try:
         parts = [np.asarray(by_name[name], float) for name in columns]
-        if sum(part.size for part in parts) == math.prod(shape):
+        is_one_observation = sum(part.size for part in parts) == math.prod(shape)
+        if is_one_observation:
             return np.concatenate([part.ravel() for part in parts]).reshape(shape)
         rows = [part.reshape(len(part), -1) for part in parts]
         return np.hstack(rows).reshape(len(rows[0]), *shape)

@@ -26,17 +26,20 @@ class RunningMoments(nn.Module):
         self.register_buffer("variance", torch.ones(tuple(shape), dtype=torch.float64))
 
     def update(self, values: Tensor) -> None:
-        """Take in [n, *shape], by the pairwise formula of Chan, Golub and LeVeque (1979)."""
+        """Add `values`, [n, *shape], by the pairwise formula of Chan, Golub and LeVeque (1979)."""
         variance, mean = torch.var_mean(values.double(), 0, correction=0)
-        share = len(values) / (self.count + len(values))
-        shift = mean - self.mean
-        self.variance.lerp_(variance, share).add_(shift.square() * share * (1 - share))
-        self.mean += shift * share
+        new_share = len(values) / (self.count + len(values))
+        mean_shift = mean - self.mean
+        self.variance.lerp_(variance, new_share)
+        self.variance.add_(mean_shift.square() * new_share * (1 - new_share))
+        self.mean += mean_shift * new_share
         self.count += len(values)
 
     @property
     def std(self) -> Tensor:
+        """The standard deviation, which the variance floor keeps above zero."""
         return (self.variance + self._variance_floor).sqrt()
 
     def forward(self, values: Tensor) -> Tensor:
+        """`values` standardised and clipped to `LIMIT`, as float32."""
         return ((values - self.mean) / self.std).clamp(-LIMIT, LIMIT).float()

@@ -15,6 +15,7 @@ def uniform_noise(key: int, episode_ids: np.ndarray, steps: np.ndarray, count: i
     episode_streams = _split_mix(np.array([key], np.uint64), episode_ids)
     step_streams = _split_mix(episode_streams, steps)
     bits = _split_mix(step_streams[:, None], np.arange(count))
+    # The top 52 bits fit a float64 exactly, and the half keeps the result from 0 and from 1.
     return ((bits >> np.uint64(12)) + 0.5) / 2.0**52
 
 

@@ -1,4 +1,7 @@
-"""A policy: normalisation, a network and an action distribution, saved and loaded as one."""
+"""A control policy: normalisation, a network and an action distribution, saved and loaded as one.
+
+Collectors and learners each hold one, and `rllib_lite.load_policy` gives one to the user.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,13 @@ from rllib_lite.policies.distributions import ILLEGAL, Distribution, distributio
 from rllib_lite.policies.dynamics import DynamicsModel
 from rllib_lite.policies.encoders import AsFloats
 from rllib_lite.policies.exploring import EpsilonGreedy, Squashed
-from rllib_lite.policies.inputs import from_named_values, given_leaves
+from rllib_lite.policies.inputs import checked_leaves, from_named_values
 from rllib_lite.policies.moments import RunningMoments
 from rllib_lite.policies.networks import build_model
 from rllib_lite.policies.scaling import Scaling
 
 _HEADS: dict[str, Callable[[Any], Distribution]] = {"squashed": Squashed, "values": EpsilonGreedy}
+"""The distributions of off-policy algorithms. The head `usual` goes by the action space."""
 Columns = dict[str, list[str]]
 """For a policy that learned from a table, the columns of its `obs` and `action`, in order."""
 
@@ -40,11 +44,23 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Policy(nn.Module):
-    """Users call `act` and `reset`, and read `dynamics_model`.
+    """Chooses actions from observations. Users call `act` and `reset`, and read `dynamics_model`.
 
     Inside the package, observations are a list of leaves. Each is [n, ...], or for `forward` of a
     recurrent policy [n, time, ...]. The action mask, if there is one, is the last leaf. A state is
     a list of tensors, each [n, ...].
+
+    Args:
+        observation_space: The space of one observation.
+        action_space: The space of one action.
+        config: The run's `model` section.
+        critic: Whether the model also estimates values.
+        seed: The seed of the first weights.
+        dynamics: The settings of the dynamics model, if the policy is to have one.
+        is_masked: Whether each observation comes with a mask of the legal actions.
+        head: The kind of action distribution that the algorithm needs.
+        scaling: How observations and actions are scaled. The default is that of a new run.
+        columns: The names of the inputs and outputs, if the policy learns from a table.
     """
 
     def __init__(
@@ -61,51 +77,73 @@ class Policy(nn.Module):
         columns: Columns | None = None,
     ) -> None:
         super().__init__()
-        self.observation_space, self.action_space = observation_space, action_space
-        self.is_masked, self.action_tree = is_masked, SpaceTree(action_space)
-        self.tree = SpaceTree(observation_space, mask_length(action_space) if is_masked else 0)
-        self.config, self.has_critic, self._dynamics = config, critic, dynamics
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.config = config
+        self.has_critic = critic
+        self.is_masked = is_masked
         self.head = head
+        self.columns = columns or {}
+        self.action_tree = SpaceTree(action_space)
+        self.tree = SpaceTree(observation_space, mask_length(action_space) if is_masked else 0)
         # A model of the user's gets whole numbers as they are, since it may look them up.
         self.scaling = scaling or Scaling("floats" if config.id else "all but images")
-        to_bounds = self.scaling.actions == "to bounds"
-        self.distribution = (
-            _HEADS[head](action_space)
-            if head in _HEADS
-            else distribution_for(action_space, config.initial_log_std, to_bounds=to_bounds)
-        )
-        both = observation_space, action_space
+        self._dynamics = dynamics
+        self._state: list[Tensor] | None = None
+
+        self.distribution = self._new_distribution()
+        self.dynamics_model: DynamicsModel | None
         with seeded(seed):
-            self.model = build_model(config, both, self.distribution.size, critic)
-            self.dynamics_model = (
-                DynamicsModel(*both, dynamics.members, dynamics.hidden) if dynamics else None
-            )
+            self.model = build_model(config, self.spaces, self.distribution.size, critic)
+            if dynamics:
+                self.dynamics_model = DynamicsModel(
+                    observation_space, action_space, dynamics.members, dynamics.hidden
+                )
+            else:
+                self.dynamics_model = None
         for module in self.model.modules():  # A user's model may hold our encoders too.
             if isinstance(module, AsFloats):
                 module.from_bounds = self.scaling.bytes == "from bounds"
-        self._state: list[Tensor] | None = None
-        self.columns = columns or {}
-        self._normalized = {
-            at: RunningMoments(leaf.space.shape, self.scaling.variance_floor)
-            for at, leaf in enumerate(self.tree.observed)
+
+        self._moments_by_leaf = {
+            index: RunningMoments(leaf.space.shape, self.scaling.variance_floor)
+            for index, leaf in enumerate(self.tree.observed)
             if config.normalize_observations and self.scaling.standardises(leaf.space)
         }
-        self.normalizers = nn.ModuleDict({str(at): m for at, m in self._normalized.items()})
+        # As submodules, the moments are saved and moved with the weights.
+        self.normalizers = nn.ModuleDict(
+            {str(index): moments for index, moments in self._moments_by_leaf.items()}
+        )
         self.eval()  # Also while it learns: an update must see the policy that collected.
+
+    def _new_distribution(self) -> Distribution:
+        if self.head in _HEADS:
+            return _HEADS[self.head](self.action_space)
+        to_bounds = self.scaling.actions == "to bounds"
+        return distribution_for(self.action_space, self.config.initial_log_std, to_bounds=to_bounds)
 
     @classmethod
     def for_run(
         cls,
         config: Config,
-        both: tuple[Space[Any], Space[Any]],
+        env_spaces: tuple[Space[Any], Space[Any]],
         seed: int = 0,
         scaling: Scaling | None = None,
         columns: Columns | None = None,
     ) -> Policy:
-        critic, is_masked = config.algorithm.has_critic, config.env.action_mask
-        head = config.algorithm.head
+        """A new policy for a run of `config`, on an observation space and an action space."""
+        observation_space, action_space = env_spaces
         policy = cls(
-            *both, config.model, critic, seed, config.dynamics, is_masked, head, scaling, columns
+            observation_space,
+            action_space,
+            config.model,
+            critic=config.algorithm.has_critic,
+            seed=seed,
+            dynamics=config.dynamics,
+            is_masked=config.env.action_mask,
+            head=config.algorithm.head,
+            scaling=scaling,
+            columns=columns,
         )
         if policy.is_built_in_dense:
             with seeded(seed):
@@ -133,19 +171,46 @@ class Policy(nn.Module):
             self._state = None
         elif self._state:
             self._state = [part.clone() for part in self._state]
-            for kept, initial in zip(self._state, self.initial_state(), strict=True):
-                kept[torch.as_tensor(np.arange(len(kept))[rows])] = initial.detach()
+            for part, initial in zip(self._state, self.initial_state(), strict=True):
+                positions = np.arange(len(part))[rows]
+                part[torch.as_tensor(positions)] = initial.detach()
 
     def act(self, obs: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation, as the environment takes it.
 
         For a batch of observations it is a batch of actions, as a vector environment takes it.
         A policy that learned from a table also takes a mapping from its columns' names to values.
+
+        Args:
+            obs: One observation, or a batch of them.
+            deterministic: Whether to take the likeliest action. Otherwise one is sampled.
+            action_mask: The legal actions, for a policy that was trained with `env.action_mask`.
+                Not needed if the observation holds the mask.
         """
         if self.columns and isinstance(obs, Mapping) and not is_nested(self.observation_space):
             obs = from_named_values(obs, self.columns["obs"], self.observation_space)
-        given, is_batch = given_leaves(self.tree, self.action_space, obs, action_mask)
-        count, device = len(given[0]), next(self.parameters()).device
+        leaves, is_batch = checked_leaves(self.tree, self.action_space, obs, action_mask)
+        outputs = self._step_and_remember(leaves)
+
+        noise = None
+        if not deterministic:
+            noise = np.random.default_rng().random((len(leaves[0]), self.distribution.noise_size))
+        actions = self.distribution.for_env(self.distribution.choose(outputs, noise))
+
+        if not is_batch:
+            return int(actions[0]) if isinstance(self.action_space, spaces.Discrete) else actions[0]
+        if not is_nested(self.action_space):
+            return actions
+        # A vector environment takes one dict or tuple, with an array for each leaf.
+        action_leaves = []
+        for leaf in self.action_tree.leaves:
+            action_leaves.append(np.array([leaf.pick(action) for action in actions]))
+        return self.action_tree.unflatten(action_leaves)
+
+    def _step_and_remember(self, leaves: list[np.ndarray]) -> np.ndarray:
+        """The network's outputs for `act`. The recurrent state is kept for the next call."""
+        count = len(leaves[0])
+        device = next(self.parameters()).device
         if self._state and len(self._state[0]) != count:
             raise InputError(
                 f"the policy remembers {len(self._state[0])} episodes, and got {count} "
@@ -153,35 +218,26 @@ class Policy(nn.Module):
             )
         with torch.inference_mode():
             state = self._state or [torch.stack([part] * count) for part in self.initial_state()]
-            found, self._state = self.step(
-                [torch.from_numpy(own).to(device) for own in given], state
-            )
-        noise = None
-        if not deterministic:
-            noise = np.random.default_rng().random((count, self.distribution.noise_size))
-        actions = self.distribution.for_env(self.distribution.choose(found.cpu().numpy(), noise))
-        if not is_batch:
-            return int(actions[0]) if isinstance(self.action_space, spaces.Discrete) else actions[0]
-        if is_nested(self.action_space):
-            parts = self.action_tree.leaves
-            return self.action_tree.unflatten(
-                [np.array([*map(one.pick, actions)]) for one in parts]
-            )
-        return actions
+            obs = [torch.from_numpy(leaf).to(device) for leaf in leaves]
+            outputs, self._state = self.step(obs, state)
+        return outputs.cpu().numpy()
 
     def normalize(self, obs: Sequence[Tensor]) -> list[Tensor]:
-        moments = self._normalized
-        return [moments[at](leaf) if at in moments else leaf for at, leaf in enumerate(obs)]
+        """Standardise the leaves that have running moments. The others stay as they are."""
+        moments = self._moments_by_leaf
+        return [
+            moments[index](leaf) if index in moments else leaf for index, leaf in enumerate(obs)
+        ]
 
     @property
     def lacks_statistics(self) -> bool:
-        """Whether it standardises observations, and has yet to see any."""
-        return any(not moments.count for moments in self._normalized.values())
+        """Whether the policy standardises observations, and has yet to see any."""
+        return any(not moments.count for moments in self._moments_by_leaf.values())
 
     def observe(self, obs: Sequence[Tensor]) -> None:
         """Add raw observations to the running moments."""
-        for at, moments in self._normalized.items():
-            moments.update(obs[at])
+        for index, moments in self._moments_by_leaf.items():
+            moments.update(obs[index])
 
     def initial_state(self) -> list[Tensor]:
         """The state that an episode starts in, without a batch axis.
@@ -193,9 +249,9 @@ class Policy(nn.Module):
     def forward(
         self, normalized: Sequence[Tensor], state: Sequence[Tensor] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """What the distribution takes, [..., size], and the next state."""
-        outputs, after = self.model(self.tree.unflatten(normalized), list(state))
-        return self.masked(outputs.float(), normalized), list(after)
+        """The outputs that the distribution takes, [..., size], and the next state."""
+        outputs, next_state = self.model(self.tree.unflatten(normalized), list(state))
+        return self.masked(outputs.float(), normalized), list(next_state)
 
     def masked(self, outputs: Tensor, obs: Sequence[Tensor]) -> Tensor:
         """The network's outputs, with the actions ruled out that are not legal."""
@@ -205,8 +261,9 @@ class Policy(nn.Module):
         """`forward` for one step of raw observations, whether the policy is recurrent or not."""
         if not state:
             return self(self.normalize(obs))
-        outputs, after = self([leaf[:, None] for leaf in self.normalize(obs)], state)
-        return outputs[:, 0], after
+        with_time_axis = [leaf[:, None] for leaf in self.normalize(obs)]
+        outputs, next_state = self(with_time_axis, state)
+        return outputs[:, 0], next_state
 
     def last_values(self) -> Tensor:
         """The critic's values of what the last `forward` was given."""
@@ -215,13 +272,13 @@ class Policy(nn.Module):
     def values(self, normalized: Sequence[Tensor]) -> Tensor:
         """The critic's values, [n], for a policy that is not recurrent."""
         if self.is_built_in_dense:
-            model = self.model
-            return model.critic(model.encoder(self.tree.unflatten(normalized)))[:, 0].float()
+            features = self.model.encoder(self.tree.unflatten(normalized))
+            return self.model.critic(features)[:, 0].float()
         self([leaf.clone() for leaf in normalized])  # A model may change its inputs.
         return self.last_values()
 
     def spec(self) -> dict[str, Any]:
-        """All that `from_spec` needs, as JSON."""
+        """The policy spec: all that `from_spec` needs to build this policy again, as JSON."""
         return {
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
@@ -231,17 +288,18 @@ class Policy(nn.Module):
             "head": self.head,
             "scaling": self.scaling._asdict(),
             "columns": self.columns,
-            "dynamics": self._dynamics and self._dynamics.model_dump(mode="json"),
+            "dynamics": self._dynamics.model_dump(mode="json") if self._dynamics else None,
         }
 
     @classmethod
     def from_spec(cls, spec: dict[str, Any]) -> Policy:
+        """The policy that `spec` describes, with new weights that the caller then replaces."""
         return cls(
             space_from_json(spec["observation_space"]),
             space_from_json(spec["action_space"]),
             ModelConfig(**spec["model"]),
             spec["critic"],
-            dynamics=spec["dynamics"] and DynamicsConfig(**spec["dynamics"]),
+            dynamics=DynamicsConfig(**spec["dynamics"]) if spec["dynamics"] else None,
             is_masked=spec["action_mask"],
             head=spec["head"],
             scaling=Scaling(**spec["scaling"]),

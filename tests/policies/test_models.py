@@ -1,3 +1,5 @@
+"""Built-in networks and users' models: that they train, and that a broken one is refused."""
+
 import copy
 import re
 
@@ -42,9 +44,11 @@ def test_a_model_joins_its_own_layer_with_a_built_in_net():
     ],
 )
 def test_every_nested_parameter_is_trained(env, setting):
-    collector = collector_for(config := config_for(env, setting, "rollout.steps=8"))
+    config = config_for(env, setting, "rollout.steps=8")
+    collector = collector_for(config)
     before = collector.player.policy
-    (learner := trainer_for(config, copy.deepcopy(before))).update(collector.collect(1, 0), 1)
+    learner = trainer_for(config, copy.deepcopy(before))
+    learner.update(collector.collect(1, 0), 1)
     for name, parameter in before.named_parameters():
         assert not torch.equal(learner.state()[f"policy.{name}"], parameter), name
 
@@ -66,7 +70,9 @@ def test_a_cnn_learns_where_the_square_is():
         config, agent_for(config).checks.defaults(Traits(Spot().observation_space))
     )
     collector = collector_for(config)
-    learner, env = trainer_for(config, policy := collector.player.policy), Spot()
+    policy = collector.player.policy
+    learner = trainer_for(config, policy)
+    env = Spot()
 
     def accuracy():
         return np.mean([env.step(policy.act(env.reset(seed=2**30 + n)[0]))[1] for n in range(200)])

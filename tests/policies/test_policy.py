@@ -1,3 +1,5 @@
+"""The parts of a policy, against torch's distributions and values worked out by hand."""
+
 import json
 
 import numpy as np
@@ -27,28 +29,31 @@ def reference(name, outputs, actions):
         )
         return [(first, flat[:, 0] + 1), (second, flat[:, 1] - 2)]
     if name == "multi-binary":
-        each = distributions.Bernoulli(logits=outputs)
+        per_entry = distributions.Bernoulli(logits=outputs)
     else:
-        each = distributions.Normal(outputs, np.exp(-0.5) / 2)  # None of the three is -1 to 1.
-        middle, reach = {"box": (0, 0.5), "scalar-box": (0.5, 0.5), "integer-box": (0, 2)}[name]
-        flat = (flat - middle) / reach
-    return [(distributions.Independent(each, 1), flat.float())]
+        # No Box here is from -1 to 1, so the standard deviation is halved.
+        per_entry = distributions.Normal(outputs, np.exp(-0.5) / 2)
+        centre, scale = {"box": (0, 0.5), "scalar-box": (0.5, 0.5), "integer-box": (0, 2)}[name]
+        flat = (flat - centre) / scale
+    return [(distributions.Independent(per_entry, 1), flat.float())]
 
 
 @pytest.mark.parametrize("name", ACTIONS)
 def test_distributions_equal_torchs_and_sample_what_they_claim(name):
-    rng, ours = np.random.default_rng(0), distribution_for(ACTIONS[name], -0.5)
-    outputs = torch.tensor(rng.normal(size=ours.size)).float().expand(20_000, -1)
-    actions = torch.tensor(ours.choose(outputs.numpy(), rng.random((20_000, ours.noise_size))))
-    log_prob, entropy = ours.assess(outputs, actions)
-    theirs = reference(name, outputs, actions)
-    torch.testing.assert_close(log_prob, sum(part.log_prob(value) for part, value in theirs))
-    torch.testing.assert_close(entropy, sum(part.entropy() for part, _ in theirs))
+    rng = np.random.default_rng(0)
+    distribution = distribution_for(ACTIONS[name], -0.5)
+    outputs = torch.tensor(rng.normal(size=distribution.size)).float().expand(20_000, -1)
+    noise = rng.random((20_000, distribution.noise_size))
+    actions = torch.tensor(distribution.choose(outputs.numpy(), noise))
+    log_prob, entropy = distribution.assess(outputs, actions)
+    references = reference(name, outputs, actions)
+    torch.testing.assert_close(log_prob, sum(part.log_prob(value) for part, value in references))
+    torch.testing.assert_close(entropy, sum(part.entropy() for part, _ in references))
     assert -log_prob.mean().item() == pytest.approx(entropy[0].item(), abs=0.03)
-    assert (
-        ours.assess(outputs[:1], torch.tensor(ours.choose(outputs[:1].numpy())))[0]
-        >= log_prob.max() - 1e-6
-    )
+
+    greedy_action = torch.tensor(distribution.choose(outputs[:1].numpy()))
+    greedy_log_prob, _ = distribution.assess(outputs[:1], greedy_action)
+    assert greedy_log_prob >= log_prob.max() - 1e-6
 
 
 def test_the_encoder_by_hand():
@@ -65,7 +70,8 @@ def test_the_encoder_by_hand():
 
 
 def test_running_moments_equal_those_of_all_values():
-    values, moments = torch.randn(50, 2).double() * 3 + 1000, RunningMoments((2,))
+    values = torch.randn(50, 2).double() * 3 + 1000
+    moments = RunningMoments((2,))
     for part in values.split([1, 30, 19]):
         moments.update(part)
     torch.testing.assert_close(moments.mean, values.mean(0))
