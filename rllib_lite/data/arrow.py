@@ -1,4 +1,9 @@
-"""A `Batch` as one Arrow IPC file. docs/formats.md describes the format."""
+"""Writing a `Batch` as one Arrow IPC file, and reading it back. docs/formats.md has the format.
+
+The table has a row for each trajectory segment, and a step field is a column of lists. The
+schema's metadata describes each column, so that it becomes the same tensor again. A file that is
+not compressed is read as a memory map, without a copy.
+"""
 
 import json
 import math
@@ -26,21 +31,68 @@ _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 _METADATA = b"rllib_lite"
 _END_NAMES = pa.array([end.name.lower() for end in End])
 
+_Column = dict[str, Any]
+"""What the metadata says of a column: its field's `path`, and its `level`: row, step or text.
 
-class _Map(NamedTuple):
+A tensor also has a `shape` and a `dtype`. A step field of booleans names its copy as `bytes`.
+"""
+
+
+class _MemoryMap(NamedTuple):
+    """The writable map of a file, and the address of its first byte."""
+
     memory: mmap.mmap | bytes
     address: int
 
 
-def write_batch(batch: Fields, path: str | os.PathLike[str], compression: Compression) -> None:
-    arrays: dict[str, pa.Array] = {}
-    columns: dict[str, dict[str, Any]] = {}
+_NO_MAP = _MemoryMap(b"", 0)
+"""No value lies in this map, so all are copied."""
 
-    def add(key: Key, array: pa.Array, **facts: Any) -> None:
+
+class _OpenFile(NamedTuple):
+    memory: mmap.mmap
+    reader: Any
+    metadata: dict[str, Any]
+
+
+class _Contents(NamedTuple):
+    """A table's columns as tensors or arrays of text, by name, and the steps in each row."""
+
+    values: dict[str, Any]
+    lengths: np.ndarray
+
+
+def write_batch(batch: Fields, path: str | os.PathLike[str], compression: Compression) -> None:
+    """Write `batch` to `path`. auto compresses a batch that has a field as large as an image."""
+    arrays, columns = _arrow_columns(batch)
+    if compression == "auto":
+        is_large = any(_values_per_entry(column) >= LARGE for column in columns.values())
+        compression = "zstd" if is_large else "none"
+    record = pa.record_batch(arrays, metadata=_metadata(columns, compression))
+    if compression == "none":
+        _write(path, record.schema, [record], None)
+        return
+
+    step_bytes = sum(values[:1].nbytes for values in leaves(batch.steps).values())
+    piece_of_row = batch.offsets[:-1].cpu().numpy() * step_bytes // _RECORD_BYTES
+    later_starts = np.flatnonzero(np.diff(piece_of_row)) + 1
+    boundaries = [0, *later_starts.tolist(), len(record)]
+    pieces = (record[start:stop] for start, stop in pairwise(boundaries))
+    _write(path, record.schema, pieces, _ZSTD)
+
+
+def _arrow_columns(batch: Fields) -> tuple[dict[str, pa.Array], dict[str, _Column]]:
+    """An Arrow array for each field of `batch` and its description, both by the column's name."""
+    arrays: dict[str, pa.Array] = {}
+    columns: dict[str, _Column] = {}
+
+    def add(key: Key, array: pa.Array, **description: Any) -> str:
         name = ".".join(key)
         while name in arrays:  # The key "a.b" beside the key "b" inside "a".
             name += "_"
-        arrays[name], columns[name] = array, {"path": key, **facts}
+        arrays[name] = array
+        columns[name] = {"path": key, **description}
+        return name
 
     for key, values in leaves(batch.rows).items():
         array = _to_arrow(values)
@@ -52,63 +104,72 @@ def write_batch(batch: Fields, path: str | os.PathLike[str], compression: Compre
     offsets = pa.array(batch.offsets.cpu().numpy())
     for key, values in leaves(batch.steps).items():
         array = pa.LargeListArray.from_arrays(offsets, _to_arrow(values))
-        add(key, array, level="step", **_describe(values))
-        if values.dtype == torch.bool:  # Arrow packs them into bits, which no tensor can view.
-            name, raw = next(reversed(columns)), _to_arrow(values.view(torch.uint8))
-            arrays[f"_{name}"] = pa.LargeListArray.from_arrays(offsets, raw)
+        name = add(key, array, level="step", **_describe(values))
+        if values.dtype == torch.bool:
+            # Arrow packs booleans into bits, which no tensor can view, so a copy holds bytes.
+            as_bytes = _to_arrow(values.view(torch.uint8))
+            arrays[f"_{name}"] = pa.LargeListArray.from_arrays(offsets, as_bytes)
             columns[name]["bytes"] = f"_{name}"
-
-    if compression == "auto":
-        is_large = any(math.prod(own.get("shape", ())) >= LARGE for own in columns.values())
-        compression = "zstd" if is_large else "none"
-    record = pa.record_batch(arrays, metadata=_metadata(columns, compression))
-    if compression == "none":
-        return _write(path, record.schema, [record], None)
-    step_bytes = sum(values[:1].nbytes for values in leaves(batch.steps).values())
-    pieces = batch.offsets[:-1].cpu().numpy() * step_bytes // _RECORD_BYTES
-    ends = [0, *(np.flatnonzero(np.diff(pieces)) + 1).tolist(), len(record)]
-    _write(path, record.schema, (record[start:end] for start, end in pairwise(ends)), _ZSTD)
+    return arrays, columns
 
 
-def _metadata(columns: dict[str, Any], compression: str) -> dict[bytes, str]:
-    facts = {"format": "batch", "version": BATCH_VERSION, "compression": compression}
-    return {_METADATA: json.dumps(facts | {"columns": columns})}
+def _values_per_entry(column: _Column) -> int:
+    """How many values a column holds for one row or one step."""
+    return math.prod(column.get("shape", ()))
+
+
+def _metadata(columns: dict[str, _Column], compression: str) -> dict[bytes, str]:
+    metadata = {
+        "format": "batch",
+        "version": BATCH_VERSION,
+        "compression": compression,
+        "columns": columns,
+    }
+    return {_METADATA: json.dumps(metadata)}
 
 
 def _write(
-    path: str | os.PathLike[str], schema: pa.Schema, records: Iterable[pa.RecordBatch], how: Any
+    path: str | os.PathLike[str], schema: pa.Schema, records: Iterable[pa.RecordBatch], options: Any
 ) -> None:
     with (
         pa.OSFile(os.fspath(path), "wb") as file,
-        pa.ipc.new_file(file, schema, options=how) as out,
+        pa.ipc.new_file(file, schema, options=options) as writer,
     ):
         for record in records:
-            out.write_batch(record)
+            writer.write_batch(record)
 
 
 def join_compressed(parts: Sequence[Path], path: Path) -> None:
-    """The rows of all `parts`, a piece at a time. An `info` scalar that one lacks is NaN there."""
-    opened = [_open(part) for part in parts]
-    columns = {name: own for _, _, facts in opened for name, own in facts["columns"].items()}
-    schema = pa.unify_schemas([reader.schema for _, reader, _ in opened])
+    """Write the rows of all `parts` to one compressed file at `path`, a piece at a time.
+
+    An `info` scalar that a part lacks is NaN in that part's rows.
+    """
+    files = [_open(part) for part in parts]
+    columns: dict[str, _Column] = {}
+    for file in files:
+        columns |= file.metadata["columns"]
+    schema = pa.unify_schemas([file.reader.schema for file in files])
     schema = schema.with_metadata(_metadata(columns, "zstd"))
+    records = (
+        _with_all_columns(record, schema) for file in files for record in _records(file.reader)
+    )
+    _write(path, schema, records, _ZSTD)
 
-    def filled(record: pa.RecordBatch) -> pa.RecordBatch:
-        found, lacking = (
-            dict(zip(record.schema.names, record.columns, strict=True)),
-            np.full(len(record), np.nan),
-        )
-        return pa.record_batch([found.get(name, lacking) for name in schema.names], schema=schema)
 
-    records = (record for _, reader, _ in opened for record in _records(reader))
-    _write(path, schema, map(filled, records), _ZSTD)
+def _with_all_columns(record: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """`record` with the columns of `schema`, and NaN in those that it lacks."""
+    present = dict(zip(record.schema.names, record.columns, strict=True))
+    all_nan = np.full(len(record), np.nan)
+    return pa.record_batch([present.get(name, all_nan) for name in schema.names], schema=schema)
 
 
 def is_compressed(path: Path) -> bool:
-    return _open(path)[2].get("compression") == "zstd"
+    """Whether the batch at `path` was written with zstd."""
+    return _open(path).metadata.get("compression") == "zstd"
 
 
-def _open(path: str | os.PathLike[str]) -> tuple[mmap.mmap, Any, dict[str, Any]]:
+def _open(path: str | os.PathLike[str]) -> _OpenFile:
+    """Map a file, and refuse one that is no batch or has a newer format."""
     try:
         with Path(path).open("rb") as file:
             # Copy-on-write, because an in-place torch op on a read-only map is a segfault.
@@ -123,91 +184,124 @@ def _open(path: str | os.PathLike[str]) -> tuple[mmap.mmap, Any, dict[str, Any]]
             f"{path} has batch format version {metadata['version']}, and this rllib-lite reads "
             f"up to {BATCH_VERSION}; upgrade rllib-lite"
         )
-    return memory, reader, metadata
+    return _OpenFile(memory, reader, metadata)
 
 
 def _records(reader: Any) -> Iterator[pa.RecordBatch]:
-    return map(reader.get_batch, range(reader.num_record_batches))
+    for index in range(reader.num_record_batches):
+        yield reader.get_batch(index)
 
 
 def read_batch(path: str | os.PathLike[str]) -> Fields:
-    memory, reader, metadata = _open(path)
-    whole, columns = _Map(memory, pa.py_buffer(memory).address), metadata["columns"]
+    """The batch at `path`. Unless the file is compressed, the tensors are views of its map."""
+    file = _open(path)
+    memory_map = _MemoryMap(file.memory, pa.py_buffer(file.memory).address)
+    columns = file.metadata["columns"]
     try:
-        if metadata.get("compression") == "zstd":
-            found, lengths = _unpacked(memory, reader, columns)
+        if file.metadata.get("compression") == "zstd":
+            contents = _decompressed_contents(file, columns)
         else:
-            found, lengths = _columns(reader.read_all(), columns, whole)
+            contents = _table_contents(file.reader.read_all(), columns, memory_map)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot read {path} as a batch: {error}") from None
-    return _fields(columns, found, lengths)
+    return _as_fields(columns, contents)
 
 
 def read_joined(contents: Iterable[bytes], fields: Collection[Key]) -> Fields:
-    """Some `fields` of many batches as one, in a tenth of the time that each alone would take."""
-    tables, columns = [], dict[str, Any]()
+    """Read many batches as one, in a tenth of the time that reading each alone would take.
+
+    Args:
+        contents: The bytes of each batch's file.
+        fields: The paths of the fields to read. The others are left out.
+    """
+    tables = []
+    columns: dict[str, _Column] = {}
     for content in contents:
         table = pa.ipc.open_file(pa.py_buffer(content), options=_ONE_THREAD).read_all()
         if not columns:
-            every = json.loads(table.schema.metadata[_METADATA])["columns"]
-            columns = {name: own for name, own in every.items() if tuple(own["path"]) in fields}
-        tables.append(table.select([own.get("bytes", name) for name, own in columns.items()]))
-    return _fields(columns, *_columns(pa.concat_tables(tables), columns, _Map(b"", 0)))
+            all_columns = json.loads(table.schema.metadata[_METADATA])["columns"]
+            for name, column in all_columns.items():
+                if tuple(column["path"]) in fields:
+                    columns[name] = column
+        stored_names = [column.get("bytes", name) for name, column in columns.items()]
+        tables.append(table.select(stored_names))
+    return _as_fields(columns, _table_contents(pa.concat_tables(tables), columns, _NO_MAP))
 
 
-def _fields(columns: dict[str, Any], found: dict[str, Any], lengths: np.ndarray) -> Fields:
-    rows, steps, text = (
-        {tuple(own["path"]): found[name] for name, own in columns.items() if own["level"] == level}
-        for level in ("row", "step", "text")
-    )
-    offsets = offsets_of(torch.from_numpy(lengths))
-    texts = {key[0]: values for key, values in text.items()}
-    return Fields(nest(rows, len(lengths)), nest(steps, int(offsets[-1])), offsets, texts)
+def _as_fields(columns: dict[str, _Column], contents: _Contents) -> Fields:
+    """Sort the columns' values into row fields, step fields and text."""
+    rows = {}
+    steps = {}
+    text = {}
+    for name, column in columns.items():
+        key = tuple(column["path"])
+        if column["level"] == "row":
+            rows[key] = contents.values[name]
+        elif column["level"] == "step":
+            steps[key] = contents.values[name]
+        else:
+            text[key[0]] = contents.values[name]
+    offsets = offsets_of(torch.from_numpy(contents.lengths))
+    return Fields(nest(rows, len(contents.lengths)), nest(steps, int(offsets[-1])), offsets, text)
 
 
-def _columns(
-    table: pa.Table, columns: dict[str, Any], file: _Map
-) -> tuple[dict[str, Any], np.ndarray]:
-    """By name, and the length of each row."""
-    found, lengths = {}, None
+def _table_contents(
+    table: pa.Table, columns: dict[str, _Column], memory_map: _MemoryMap
+) -> _Contents:
+    """Convert the `columns` of `table`. Values that lie in `memory_map` are not copied."""
+    values = {}
+    lengths = None
     for name, column in columns.items():
         chunks = table[column.get("bytes", name)]
         array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
         if column["level"] == "text":
-            found[name] = array.to_numpy(zero_copy_only=False)
+            values[name] = array.to_numpy(zero_copy_only=False)
         elif column["level"] == "step":
-            lengths = np.diff(array.offsets.to_numpy()) if lengths is None else lengths
-            found[name] = _to_tensor(_entries(array), column, file)
+            if lengths is None:
+                lengths = np.diff(array.offsets.to_numpy())
+            values[name] = _to_tensor(_entries(array), column, memory_map)
+        elif column["path"] == ["end"]:
+            values[name] = _to_tensor(array.indices, column, memory_map)
         else:
-            found[name] = _to_tensor(
-                array.indices if column["path"] == ["end"] else array, column, file
+            values[name] = _to_tensor(array, column, memory_map)
+    if lengths is None:
+        lengths = np.zeros(len(table), np.int64)
+    return _Contents(values, lengths)
+
+
+def _decompressed_contents(file: _OpenFile, columns: dict[str, _Column]) -> _Contents:
+    """Read a compressed file a piece at a time, into tensors that are allocated once."""
+    count_by_level = _count_rows_and_steps(file, columns)
+    values: dict[str, Any] = {}
+    for name, column in columns.items():
+        if column["level"] == "text":
+            values[name] = np.empty(count_by_level["row"], object)
+        else:
+            count = count_by_level[column["level"]]
+            values[name] = torch.empty(
+                count, *column["shape"], dtype=getattr(torch, column["dtype"])
             )
-    return found, np.zeros(len(table), np.int64) if lengths is None else lengths
+
+    filled = dict.fromkeys(columns, 0)
+    lengths = [np.zeros(0, np.int64)]
+    for record in _records(file.reader):
+        piece = _table_contents(pa.table(record), columns, _NO_MAP)
+        lengths.append(piece.lengths)
+        for name, piece_values in piece.values.items():
+            stop = filled[name] + len(piece_values)
+            values[name][filled[name] : stop] = piece_values
+            filled[name] = stop
+    return _Contents(values, np.concatenate(lengths))
 
 
-def _unpacked(
-    memory: mmap.mmap, reader: Any, columns: dict[str, Any]
-) -> tuple[dict[str, Any], np.ndarray]:
-    """The same of a compressed file, a piece at a time."""
-    stepwise = [name for name, own in columns.items() if own["level"] == "step"]
-    slim = min(stepwise or columns, key=lambda name: math.prod(columns[name].get("shape", ())))
-    only = pa.ipc.IpcReadOptions(included_fields=[reader.schema.get_field_index(slim)])
-    lists = pa.ipc.open_file(pa.py_buffer(memory), options=only).read_all()[slim]
-    sizes = {"row": len(lists), "step": len(pa.compute.list_flatten(lists)) if stepwise else 0}
-    found: dict[str, Any] = {
-        name: np.empty(sizes["row"], object)
-        if own["level"] == "text"
-        else torch.empty(sizes[own["level"]], *own["shape"], dtype=getattr(torch, own["dtype"]))
-        for name, own in columns.items()
-    }
-    filled, lengths = dict.fromkeys(columns, 0), [np.zeros(0, np.int64)]
-    for record in _records(reader):
-        piece, own = _columns(pa.table(record), columns, _Map(b"", 0))
-        lengths.append(own)
-        for name, values in piece.items():
-            found[name][filled[name] : filled[name] + len(values)] = values
-            filled[name] += len(values)
-    return found, np.concatenate(lengths)
+def _count_rows_and_steps(file: _OpenFile, columns: dict[str, _Column]) -> dict[str, int]:
+    """The file's numbers of rows and steps, by level. Only its narrowest column is unpacked."""
+    step_columns = [name for name, column in columns.items() if column["level"] == "step"]
+    narrowest = min(step_columns or columns, key=lambda name: _values_per_entry(columns[name]))
+    options = pa.ipc.IpcReadOptions(included_fields=[file.reader.schema.get_field_index(narrowest)])
+    array = pa.ipc.open_file(pa.py_buffer(file.memory), options=options).read_all()[narrowest]
+    steps = len(pa.compute.list_flatten(array)) if step_columns else 0
+    return {"row": len(array), "step": steps}
 
 
 def _describe(values: torch.Tensor) -> dict[str, Any]:
@@ -221,33 +315,43 @@ def _to_arrow(values: torch.Tensor) -> pa.Array:
     flat = np.ascontiguousarray(values.numpy(force=True)).reshape(-1)
     if flat.dtype == bool:
         array = pa.array(flat)
-    else:  # The same, without asking what the numbers are.
-        kind = pa.from_numpy_dtype(flat.dtype)
-        array = pa.Array.from_buffers(kind, len(flat), [None, pa.py_buffer(flat)], 0)
+    else:  # Gives what `pa.array` would, without inspecting the numbers.
+        arrow_type = pa.from_numpy_dtype(flat.dtype)
+        array = pa.Array.from_buffers(arrow_type, len(flat), [None, pa.py_buffer(flat)], 0)
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
 
 
 def _entries(lists: pa.Array) -> pa.Array:
-    """What `flatten` gives, without its call into Arrow's compute engine if nothing is sliced."""
-    entries, size = lists.values, getattr(lists.type, "list_size", None)
-    if size is not None:
-        return entries if len(entries) == size * len(lists) else lists.flatten()
-    ends = lists.offsets.to_numpy()
-    return entries if ends[-1] - ends[0] == len(entries) else lists.flatten()
+    """The entries of all `lists`, one after another.
+
+    `flatten` gives these too, but calls into Arrow's compute engine, which only a slice needs.
+    """
+    entries = lists.values
+    fixed_size = getattr(lists.type, "list_size", None)
+    if fixed_size is not None:
+        count = fixed_size * len(lists)
+    else:
+        offsets = lists.offsets.to_numpy()
+        count = offsets[-1] - offsets[0]
+    return entries if len(entries) == count else lists.flatten()
 
 
-def _to_tensor(array: pa.Array, column: dict[str, Any], file: _Map) -> torch.Tensor:
-    shape = len(array), *column["shape"]
+def _to_tensor(array: pa.Array, column: _Column, memory_map: _MemoryMap) -> torch.Tensor:
+    """The inverse of `_to_arrow`, as a tensor that can be written to."""
+    shape = (len(array), *column["shape"])
     for _ in column["shape"]:
         array = _entries(array)
     values = array.to_numpy(zero_copy_only=False)
     # Arrow hands out read-only views, so take the same bytes from the writable map.
-    start = values.__array_interface__["data"][0] - file.address
-    if values.size and 0 <= start < len(file.memory):
-        values = np.frombuffer(file.memory, values.dtype, values.size, start)
+    address = values.__array_interface__["data"][0]
+    start = address - memory_map.address
+    if values.size and 0 <= start < len(memory_map.memory):
+        values = np.frombuffer(memory_map.memory, values.dtype, values.size, start)
     else:
         values = values.copy()
-    tensor = torch.from_numpy((values.view(bool) if "bytes" in column else values).reshape(shape))
+    if "bytes" in column:
+        values = values.view(bool)
+    tensor = torch.from_numpy(values.reshape(shape))
     return tensor.bfloat16() if column["dtype"] == "bfloat16" else tensor

@@ -1,4 +1,8 @@
-"""Nested fields of tensors, as both `Batch` and `DataProto` hold them."""
+"""Nested fields of tensors, as both `Batch` and `DataProto` hold them.
+
+A field is one tensor of a TensorDict, and its `Key` is the path to it, such as ("obs", "image").
+The functions here flatten, nest, select from and join such fields.
+"""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -32,6 +36,7 @@ class Fields(NamedTuple):
 
 
 def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
+    """Where each row starts if rows of these `lengths` follow each other, and last their sum."""
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
@@ -51,7 +56,7 @@ def leaves(fields: TensorDict) -> dict[Key, torch.Tensor]:
 
 
 def nest(tensors: Mapping[Key, torch.Tensor | np.ndarray], *size: int) -> TensorDict:
-    """The inverse of `leaves`. Takes NumPy arrays too, without copying them."""
+    """The inverse of `leaves`, with the batch size `size`. NumPy arrays are not copied."""
     return TensorDict({key: torch.as_tensor(value) for key, value in tensors.items()}, list(size))
 
 
@@ -61,7 +66,8 @@ def picked(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return values.index_select(0, positions)
     # Into torch's memory, which is always aligned alike: MKL rounds by alignment.
     out = values.new_empty(len(positions), *values.shape[1:])
-    values.numpy().take(positions.numpy(), 0, out.numpy(), "wrap")
+    # In its default mode, `take` would write to a temporary copy of `out`.
+    values.numpy().take(positions.numpy(), axis=0, out=out.numpy(), mode="wrap")
     return out
 
 
@@ -72,15 +78,19 @@ def take(fields: TensorDict, index: torch.Tensor) -> TensorDict:
 
 
 def concat_fields(parts: Sequence[TensorDict]) -> TensorDict:
-    flat = [(leaves(part), part.batch_size[0]) for part in parts]
+    """Join `parts` along their first axis. A field of `info` that a part lacks is NaN there."""
+    tensors_by_part = [leaves(part) for part in parts]
+    sizes = [part.batch_size[0] for part in parts]
+    all_keys = dict.fromkeys(key for tensors in tensors_by_part for key in tensors)
     joined = {}
-    for key in {key: None for tensors, _ in flat for key in tensors}:
-        if key[0] != "info" and not all(key in tensors for tensors, _ in flat):
-            raise ValueError(f"cannot join batches: only some have the field {'.'.join(key)}")
-        joined[key] = torch.cat(
-            [
-                tensors[key] if key in tensors else torch.full((size,), torch.nan)
-                for tensors, size in flat
-            ]
-        )
-    return nest(joined, sum(size for _, size in flat))
+    for key in all_keys:
+        pieces = []
+        for tensors, size in zip(tensors_by_part, sizes, strict=True):
+            if key in tensors:
+                pieces.append(tensors[key])
+            elif key[0] == "info":
+                pieces.append(torch.full((size,), torch.nan))
+            else:
+                raise ValueError(f"cannot join batches: only some have the field {'.'.join(key)}")
+        joined[key] = torch.cat(pieces)
+    return nest(joined, sum(sizes))

@@ -1,4 +1,8 @@
-"""`DataProto`: the padded view of a batch that verl's and RAGEN's users know."""
+"""`DataProto`: the padded view of a batch that verl's and RAGEN's users know.
+
+The package itself works on `Batch`, which has no padding. `pad` and `unpad` convert between the
+two, and the filters take either.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from tensordict import TensorDict
 
 from rllib_lite.data.fields import (
     Fields,
+    Key,
     RowIndex,
     leaves,
     nest,
@@ -21,14 +26,24 @@ from rllib_lite.data.fields import (
 )
 
 REWARDS = "original_rm_scores"
+"""What a `DataProto` calls the step field that a `Batch` calls `reward`."""
 _MASK = "attention_mask"
+"""The field that is true at real steps, and false in the padding."""
 _ROWS = "rows"
-_IDS = {"group_id": "group_ids", "episode_id": "episode_ids"}
+"""The key under which a batch's row fields are nested."""
+_PROTO_ID_NAMES = {"group_id": "group_ids", "episode_id": "episode_ids"}
+_BATCH_ID_NAMES = {proto_name: name for name, proto_name in _PROTO_ID_NAMES.items()}
 
 
 @dataclass(eq=False)
 class DataProto:
-    """Tensors [rows, steps, ...], NumPy arrays [rows] and facts about the whole."""
+    """A padded batch.
+
+    Attributes:
+        batch: Tensors, [rows, steps, ...].
+        non_tensor_batch: NumPy arrays, [rows].
+        meta_info: Facts about the whole batch.
+    """
 
     batch: TensorDict = None
     non_tensor_batch: dict[str, np.ndarray] = field(default_factory=dict)
@@ -39,7 +54,8 @@ class DataProto:
             name: np.asarray(values) for name, values in self.non_tensor_batch.items()
         }
         if self.batch is None:
-            self.batch = nest({}, len(next(iter(self.non_tensor_batch.values()), ())))
+            first_array = next(iter(self.non_tensor_batch.values()), ())
+            self.batch = nest({}, len(first_array))
         for name, values in self.non_tensor_batch.items():
             if len(values) != len(self):
                 raise ValueError(f"{name} has {len(values)} entries for {len(self)} rows")
@@ -51,7 +67,11 @@ class DataProto:
         non_tensors: Mapping[str, Any] | None = None,
         meta_info: Mapping[str, Any] | None = None,
     ) -> DataProto:
-        batch = TensorDict(dict(tensors), [len(next(iter(tensors.values())))]) if tensors else None
+        """A `DataProto` from plain dicts. All tensors and arrays have the rows as first axis."""
+        batch = None
+        if tensors:
+            first_tensor = next(iter(tensors.values()))
+            batch = TensorDict(dict(tensors), [len(first_tensor)])
         return cls(batch, dict(non_tensors or {}), dict(meta_info or {}))
 
     def __len__(self) -> int:
@@ -90,18 +110,28 @@ class DataProto:
 
 
 def pad(batch: Fields) -> DataProto:
-    """Step fields padded with zeros on the right; row fields under `rows`."""
+    """`batch` with its step fields padded with zeros on the right, and row fields under `rows`."""
     lengths = batch.offsets.diff()
     width = int(lengths.max()) if len(lengths) else 0
     position = torch.arange(width, device=batch.offsets.device)
-    real = position < lengths[:, None]
-    source = torch.where(real, batch.offsets[:-1, None] + position, batch.offsets[-1])
-    tensors = {(_MASK,): real, **{(_ROWS, *key): row for key, row in leaves(batch.rows).items()}}
+    is_real = position < lengths[:, None]
+    # The padding reads the step after the last, which is a zero that is appended below.
+    source_steps = torch.where(is_real, batch.offsets[:-1, None] + position, batch.offsets[-1])
+
+    tensors: dict[Key, torch.Tensor] = {(_MASK,): is_real}
+    for key, values in leaves(batch.rows).items():
+        tensors[(_ROWS, *key)] = values
     for key, values in leaves(batch.steps).items():
         with_zero = torch.cat([values, values.new_zeros(1, *values.shape[1:])])
-        tensors[(REWARDS,) if key == ("reward",) else key] = with_zero[source]
-    ids = {many: batch.rows[one].cpu().numpy() for one, many in _IDS.items() if one in batch.rows}
-    return DataProto(nest(tensors, len(lengths)), {**ids, **batch.text})
+        proto_key = (REWARDS,) if key == ("reward",) else key
+        tensors[proto_key] = with_zero[source_steps]
+
+    ids = {
+        proto_name: batch.rows[name].cpu().numpy()
+        for name, proto_name in _PROTO_ID_NAMES.items()
+        if name in batch.rows
+    }
+    return DataProto(nest(tensors, len(lengths)), ids | batch.text)
 
 
 def unpad(proto: DataProto) -> Fields:
@@ -111,27 +141,36 @@ def unpad(proto: DataProto) -> Fields:
     """
     rewards = proto.per_step(REWARDS)
     tensors = leaves(proto.batch) | {(REWARDS,): rewards}
-    real = torch.ones_like(rewards, dtype=torch.bool)
+    is_real = torch.ones_like(rewards, dtype=torch.bool)
     if (_MASK,) in tensors and tensors[(_MASK,)].shape == rewards.shape:
-        real = tensors.pop((_MASK,)).bool()
-    rows: dict[tuple[str, ...], torch.Tensor | np.ndarray] = {}
-    steps, text = {}, {}
+        is_real = tensors.pop((_MASK,)).bool()
+
+    rows: dict[Key, torch.Tensor | np.ndarray] = {}
+    steps = {}
     for key, values in tensors.items():
         if key[0] == _ROWS:
             rows[key[1:]] = values
-        elif values.shape[:2] == real.shape:
-            steps[("reward",) if key == (REWARDS,) else key] = values[real]
+        elif values.shape[:2] == is_real.shape:
+            batch_key = ("reward",) if key == (REWARDS,) else key
+            steps[batch_key] = values[is_real]
         else:
             rows[key] = values
-    singular = {many: one for one, many in _IDS.items()}
+
+    text = {}
     for name, array in proto.non_tensor_batch.items():
-        if name in singular:
-            whole = all(isinstance(value, int) for value in array.tolist())
-            ids = array if whole else np.unique(array, return_inverse=True)[1]
-            rows[(singular[name],)] = ids.astype(np.int64)
+        if name in _BATCH_ID_NAMES:
+            rows[(_BATCH_ID_NAMES[name],)] = _integer_ids(array)
         elif array.dtype.kind in "biuf":
             rows[(name,)] = array
         else:
             text[name] = array.astype(object)
-    offsets = offsets_of(real.sum(1))
+    offsets = offsets_of(is_real.sum(1))
     return Fields(nest(rows, len(proto)), nest(steps, int(offsets[-1])), offsets, text)
+
+
+def _integer_ids(ids: np.ndarray) -> np.ndarray:
+    """`ids` as int64: themselves if all are integers, and otherwise their ranks."""
+    if all(isinstance(value, int) for value in ids.tolist()):
+        return ids.astype(np.int64)
+    _, ranks = np.unique(ids, return_inverse=True)
+    return ranks.astype(np.int64)

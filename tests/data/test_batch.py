@@ -1,3 +1,5 @@
+"""Selecting from and joining batches, their Arrow files, and their padded view."""
+
 import json
 import subprocess
 import sys
@@ -40,7 +42,8 @@ def batches(draw):
         values = torch.arange(int(np.prod(shape))).reshape(shape) % 7
         return values.to(getattr(torch, draw(st.sampled_from(DTYPES))))
 
-    rows, steps = len(lengths), int(lengths.sum())
+    rows = len(lengths)
+    steps = int(lengths.sum())
     words = draw(st.lists(st.none() | st.sampled_from(["007", "é"]), min_size=rows, max_size=rows))
     return Batch(
         nest({("final_obs",): field(rows)}, rows),
@@ -58,8 +61,8 @@ def test_any_batch_survives_a_file(tmp_path_factory, batch):
 
 
 @given(batches(), st.integers(0, 4))
-def test_cutting_and_joining_gives_the_batch_back(batch, at):
-    assert_same_batch(Batch.concat([batch[:at], batch[at:]]), batch)
+def test_cutting_and_joining_gives_the_batch_back(batch, cut):
+    assert_same_batch(Batch.concat([batch[:cut], batch[cut:]]), batch)
 
 
 def test_selection_takes_each_row_with_its_steps():
@@ -70,7 +73,8 @@ def test_selection_takes_each_row_with_its_steps():
 
 
 def test_reading_maps_the_file_and_writing_to_the_map_spares_it(tmp_path):
-    batch_of([[1.0] * 5000]).write(path := tmp_path / "batch.arrow")
+    path = tmp_path / "batch.arrow"
+    batch_of([[1.0] * 5000]).write(path)
     rewards = Batch.read(path).steps["reward"]
     spans = [line.split()[0].split("-") for line in open("/proc/self/maps") if str(path) in line]  # noqa: PTH123, SIM115
     assert any(int(low, 16) <= rewards.data_ptr() < int(high, 16) for low, high in spans)
@@ -105,9 +109,10 @@ def test_a_newer_format_and_a_foreign_file_are_refused_by_name(tmp_path):
 
 
 def test_joining_fills_missing_info_with_nan():
-    one, other = batch_of([[1]]), batch_of([[2]])
-    other.rows["info", "success"] = torch.ones(1, dtype=torch.float64)
-    success = Batch.concat([one, other]).rows["info", "success"]
+    without_info = batch_of([[1]])
+    with_info = batch_of([[2]])
+    with_info.rows["info", "success"] = torch.ones(1, dtype=torch.float64)
+    success = Batch.concat([without_info, with_info]).rows["info", "success"]
     np.testing.assert_equal(success.numpy(), [np.nan, 1])
 
 

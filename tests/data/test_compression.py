@@ -1,3 +1,5 @@
+"""Compressed rollout files: that they are small, come back whole, and open in other tools."""
+
 import duckdb
 import polars
 import pyarrow.dataset
@@ -19,7 +21,8 @@ SCREEN = (
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    train_to(2, small(*SCREEN), folder := tmp_path_factory.mktemp("screen"))
+    folder = tmp_path_factory.mktemp("screen")
+    train_to(2, small(*SCREEN), folder)
     return sorted(folder.glob("rollouts/*"))
 
 
@@ -39,11 +42,12 @@ def test_other_tools_read_them(stored):
 
 def test_parts_are_joined_as_batches_are(stored, tmp_path):
     join_compressed(stored, tmp_path / "both")
-    found, expected = Batch.read(tmp_path / "both"), Batch.concat([*map(Batch.read, stored)])
-    for part in ("rows", "steps"):
-        ours, theirs = (getattr(own, part).to_dict() for own in (found, expected))
-        torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=0, atol=0)
-    assert torch.equal(found.offsets, expected.offsets)
+    joined = Batch.read(tmp_path / "both")
+    expected = Batch.concat([Batch.read(path) for path in stored])
+    exactly = {"equal_nan": True, "rtol": 0, "atol": 0}
+    torch.testing.assert_close(joined.rows.to_dict(), expected.rows.to_dict(), **exactly)
+    torch.testing.assert_close(joined.steps.to_dict(), expected.steps.to_dict(), **exactly)
+    assert torch.equal(joined.offsets, expected.offsets)
 
 
 def test_the_setting_changes_no_result(tmp_path):

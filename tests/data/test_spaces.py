@@ -37,9 +37,12 @@ SPACES = st.recursive(
 def test_shapes_dtypes_and_values_survive(tmp_path_factory, space):
     config = config_for("toy_envs:Anything", "rollout.envs=2", "rollout.steps=6")
     factory = EnvFactory(config.env, partial(Anything, observation_space=space))
-    collector, path = collector_for(config, factory=factory), tmp_path_factory.mktemp("a") / "a"
-    (collected := collector.collect(1, 0)).write(path)
-    assert_same_batch(batch := Batch.read(path), collected)
+    collector = collector_for(config, factory=factory)
+    path = tmp_path_factory.mktemp("a") / "a"
+    collected = collector.collect(1, 0)
+    collected.write(path)
+    batch = Batch.read(path)
+    assert_same_batch(batch, collected)
 
     first, _ = factory.make().reset(seed=int(batch.rows["seed"][0]))
     for leaf in SpaceTree(space).leaves:
