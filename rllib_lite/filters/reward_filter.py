@@ -1,4 +1,8 @@
-"""The group filter: score, judge, select."""
+"""The rollout filter, which keeps the groups of episodes that are worth training on.
+
+`scores.py` gives each group a score, and `selection.py` turns the scores into verdicts. This
+module joins the two, and reports metrics on the choice.
+"""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,24 +27,28 @@ class Verdicts:
     episodes: Episodes
     scores: np.ndarray
     verdicts: np.ndarray
+    """For each group `KEPT`, `ZERO_SCORE` or `RANKED_OUT`."""
 
     @property
     def kept(self) -> np.ndarray:
+        """Whether each group is kept."""
         return np.asarray(self.verdicts == KEPT)
 
     def metrics(self) -> dict[str, float]:
-        kept, episodes = self.kept, self.episodes
-        spread = episodes.groups.std(episodes.returns, episodes.magnitudes)
+        """How many groups are kept, and how their scores and returns compare with all groups'."""
+        is_kept = self.kept
+        episodes = self.episodes
+        stds = episodes.groups.std(episodes.returns, episodes.magnitudes)
         return {
-            "groups": len(kept),
-            "groups_kept": int(kept.sum()),
+            "groups": len(is_kept),
+            "groups_kept": int(is_kept.sum()),
             "groups_zero": int((self.verdicts == ZERO_SCORE).sum()),
-            "kept_ratio": _mean(kept),
+            "kept_ratio": _mean(is_kept),
             "score_mean": _mean(self.scores),
-            "kept_score_mean": _mean(self.scores[kept]),
-            "in_group_std": _mean(spread),
-            "kept_in_group_std": _mean(spread[kept]),
-            "variance_ratio": variance_ratio(len(kept), (spread**2).sum(), (spread**4).sum()),
+            "kept_score_mean": _mean(self.scores[is_kept]),
+            "in_group_std": _mean(stds),
+            "kept_in_group_std": _mean(stds[is_kept]),
+            "variance_ratio": variance_ratio(len(is_kept), (stds**2).sum(), (stds**4).sum()),
         }
 
 
@@ -49,6 +57,7 @@ def _mean(values: np.ndarray) -> float:
 
 
 def judge_groups(batch: Batch | DataProto, config: RolloutFilterConfig) -> Verdicts:
+    """Score each group of `batch`, and decide which of them `config` keeps."""
     episodes = Episodes(batch)
     groups = episodes.groups
     if config.num_groups not in (None, len(groups)):
@@ -56,11 +65,14 @@ def judge_groups(batch: Batch | DataProto, config: RolloutFilterConfig) -> Verdi
             f"num_groups is {config.num_groups} but the batch holds {len(groups)} groups; "
             "correct it or leave it out"
         )
-    if config.group_size and (odd := np.flatnonzero(groups.sizes != config.group_size)).size:
-        raise InputError(
-            f"group_size is {config.group_size} but group {groups.ids[odd[0]]} holds "
-            f"{groups.sizes[odd[0]]} episodes; correct it or leave it out"
-        )
+    if config.group_size:
+        wrong_sized = np.flatnonzero(groups.sizes != config.group_size)
+        if len(wrong_sized):
+            first = wrong_sized[0]
+            raise InputError(
+                f"group_size is {config.group_size} but group {groups.ids[first]} holds "
+                f"{groups.sizes[first]} episodes; correct it or leave it out"
+            )
     scores = score_groups(episodes, config.metric)
     return Verdicts(episodes, scores, judge(scores, config))
 
@@ -74,4 +86,5 @@ class RewardRolloutFilter:
     def filter(self, batch: Rows) -> tuple[Rows, dict[str, float]]:
         """A new batch with the kept groups' rows in their order, and metrics on the choice."""
         verdicts = judge_groups(batch, self.config)
-        return batch[verdicts.kept[verdicts.episodes.groups.group_of_row]], verdicts.metrics()
+        is_row_kept = verdicts.kept[verdicts.episodes.groups.group_of_row]
+        return batch[is_row_kept], verdicts.metrics()

@@ -1,3 +1,5 @@
+"""The rollout filter's scores and strategies, on a `Batch` and on a `DataProto`."""
+
 import numpy as np
 import pytest
 import torch
@@ -20,11 +22,10 @@ def run(batch, **settings):
 def kept(batch, **settings):
     result, _ = run(batch, **settings)
     assert type(result) is type(batch)
-    ids = (
-        result.rows["group_id"]
-        if isinstance(result, Batch)
-        else result.non_tensor_batch["group_ids"]
-    )
+    if isinstance(result, Batch):
+        ids = result.rows["group_id"]
+    else:
+        ids = result.non_tensor_batch["group_ids"]
     return list(dict.fromkeys(ids.tolist()))
 
 
@@ -144,5 +145,5 @@ def test_what_cannot_be_filtered_is_explained(returns, settings, message):
 def test_both_forms_keep_the_same_groups_and_none_dropped_beats_one_kept(returns, ratio):
     chosen = kept(grouped_batch(returns), ratio=ratio)
     assert chosen == kept(grouped_proto(returns), ratio=ratio)
-    spreads = np.array([np.std(own, ddof=1) if own[1:] else 0 for own in returns])
-    assert spreads[chosen].min() >= np.delete(spreads, chosen).max(initial=0) - 1e-9
+    stds = np.array([np.std(group, ddof=1) if len(group) > 1 else 0 for group in returns])
+    assert stds[chosen].min() >= np.delete(stds, chosen).max(initial=0) - 1e-9
