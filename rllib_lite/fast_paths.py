@@ -90,16 +90,19 @@ def choose_path(
         return _plain("learner.workers is above 1")
     if config.learner.micro_batch_size:
         return _plain("learner.micro_batch_size is set")
-    if is_ppo and spaces and not isinstance(spaces[1], Discrete | MultiDiscrete | Box):
-        return _plain("PPO's kernel takes only Discrete, MultiDiscrete and Box actions")
+    if is_ppo and spaces:
+        _, action_space = spaces
+        if not isinstance(action_space, Discrete | MultiDiscrete | Box):
+            return _plain("PPO's kernel takes only Discrete, MultiDiscrete and Box actions")
     return _kernels(kernel)
 
 
 def _has_cnn(model: ModelConfig, spaces: Spaces | None) -> bool:
     if spaces is None:
         return model.cnn == "nature"
-    observed = SpaceTree(spaces[0]).leaves
-    return bool(model.channels) and any(has_image_shape(leaf.space) for leaf in observed)
+    observation_space, _ = spaces
+    has_images = any(has_image_shape(leaf.space) for leaf in SpaceTree(observation_space).leaves)
+    return has_images and bool(model.channels)
 
 
 def _plain(reason: str) -> ComputePath:

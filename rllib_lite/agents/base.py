@@ -1,6 +1,8 @@
 """The `Agent` seam: the protocols that a kind of agent implements.
 
-The flow's process holds an agent too, so it imports torch only in the methods that need it.
+An agent is all that depends on the kind of policy: a network from observations to actions
+(`control`), or a language model (`language`). `Agent`, at the end of this file, holds its four
+parts. The flow's process holds an agent too, so only the methods that need torch import it.
 """
 
 from __future__ import annotations
@@ -41,18 +43,23 @@ if TYPE_CHECKING:
 PolicyT = TypeVar("PolicyT")
 _PolicyT_contra = TypeVar("_PolicyT_contra", contravariant=True)
 ADAPTER = "adapter"
+"""The form of export that is a language model's adapter alone."""
 PROGRAM_ENDINGS = (".onnx", ".pt2")
+"""The forms of export of a control policy: ONNX, and `torch.export`."""
 NextEpisode = Callable[["Episode"], "Episode | None"]
 """Given the episode that just ended, the one to take its slot, if any."""
 Sizes = dict[str, int]
 """Bytes of memory, by the settings and values that decide them."""
 WEIGHT_BYTES = 10 * 4
-"""A weight has a gradient and two moments, and its checkpoint is made and read in memory."""
+"""The memory that training needs for one weight: ten copies in float32.
+
+A weight has a gradient and two moments, and its checkpoint is made and read in memory.
+"""
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What a trial found out about the environment and the model."""
+    """What a trial found out. The spaces are None if it did not, as for a language model."""
 
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
@@ -60,11 +67,13 @@ class Traits:
 
 
 class Player(Protocol):
-    """Plays an episode in each of its slots, side by side."""
+    """Plays one episode in each of its environment slots, side by side."""
 
     episodes: list[Episode | None]
+    """The episode in each slot, or None for a slot that is idle."""
 
-    def start(self, slot: int, episode: Episode | None) -> None: ...
+    def start(self, slot: int, episode: Episode | None) -> None:
+        """Put `episode` into the slot with the index `slot`. With None, the slot is idle."""
 
     def play(
         self,
@@ -73,42 +82,68 @@ class Player(Protocol):
         steps: int | None = None,
         policy_version: int = 0,
     ) -> Batch:
-        """Play about `steps` steps, or until no slot has an episode.
+        """Play until no slot has an episode, or for about `steps` steps.
 
-        A step's exploration noise derives from `noise_key`, its episode and its place in that.
-        Without a key, the policy acts greedily.
+        Args:
+            next_episode: Given an episode that has ended, the one to take its slot, if any.
+            noise_key: A step's exploration noise derives from this key, its episode and its place
+                in that. Without a key, the policy acts greedily.
+            steps: When to return, even if episodes are still open. The next call continues them.
+            policy_version: The version of the weights, which each row of the batch records.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the environments."""
 
 
 class Collector(Protocol):
+    """Collects one worker's share of the training data, by choosing what its player plays."""
+
     @property
-    def player(self) -> Player: ...
+    def player(self) -> Player:
+        """The player, which holds the policy and the environments."""
 
     def restore(self, open_episodes: Batch | None) -> int:
-        """Go back to what `save` returned, or to the start. Returns how many had to restart."""
+        """Go back to the `open_episodes` that `save` returned, or with None to the run's start.
+
+        Returns how many episodes could not be brought back, and were replaced by new ones.
+        """
 
     def collect(self, iteration: int, round: int) -> Batch:
-        """`round` counts all of the run's rounds of collection, from 0."""
+        """Play this worker's share of one round of collection.
+
+        Args:
+            iteration: The iteration that is to train on the batch, from 1.
+            round: Counts all of the run's rounds of collection, from 0. An iteration has several
+                if its filter keeps too little of the first.
+        """
 
     def save(self) -> Batch | None:
-        """The episodes that are still open."""
+        """The episodes that are still open, or None if this collector never leaves any."""
 
 
 class Checks(Protocol):
-    """What the flow's process asks before anything slow starts. Only a user's model needs torch."""
+    """What the flow's process asks before anything slow starts. Only a user's model needs torch.
+
+    `traits` is always what `try_out` returned. `theirs` is the policy spec of another run's
+    weights: the JSON that is stored with them, and says what policy they belong to.
+    """
 
     has_stand_ins: bool
     """Whether random actions and a user's rule can play in the policy's place."""
 
     def try_out(self, factory: EnvFactory) -> Traits:
-        """Refuse an environment or a model that breaks its contract."""
+        """Refuse the model, or the environment that `factory` makes, if it breaks its contract."""
 
     def trial_episodes(
         self, factory: EnvFactory, problems: ProblemTable | None
     ) -> Generator[object, None, None]:
-        """Play the start of the first episode again and again, and yield what it showed."""
+        """Play the start of the first episode again and again, and yield what it showed.
+
+        Args:
+            factory: Makes the environment.
+            problems: The run's data set, if it has one. Its first problem is played.
+        """
 
     def sizes(self, traits: Traits) -> Sizes:
         """The least memory that the policy and its experience take."""
@@ -120,52 +155,77 @@ class Checks(Protocol):
         """How acting and updates are going to be computed, by the name of the work."""
 
     def digests(self) -> dict[str, str]:
-        """Of the user's files that the first weights come from, by setting."""
+        """The digests of the user's files that the first weights come from, by setting."""
 
     def defaults(self, traits: Traits) -> dict[str, Any]:
         """By dotted key, the defaults that suit the model and, if known, the environment."""
 
     def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
-        """By dotted key, the settings with which a run can start from these weights."""
+        """By dotted key, the settings with which a run can start from the weights of `theirs`."""
 
     def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
-        """Refuse to start from weights that would mean something else in this run."""
+        """Refuse to start from the weights of `theirs`, if they would mean something else here."""
 
     def playing_settings(self) -> dict[str, Any]:
-        """As JSON, the agent's own settings that decide what given weights score."""
+        """As JSON, the settings of this kind of agent that decide what given weights score."""
 
     def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
-        """Refuse another run's weights that cannot play this run's episodes."""
+        """Refuse the weights of `theirs` as a baseline, if they cannot play this run's episodes."""
 
     def code_named_in(self, theirs: PolicySpec) -> list[str]:
-        """The user's code that another run's weights play with, each as module:name."""
+        """The user's code that the weights of `theirs` play with, each as module:name."""
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
-        """Refuse a user's rule that cannot play this run's episodes."""
+        """Refuse a user's rule that cannot play this run's episodes.
 
-    def check_export(self, out: Path, adapter: bool) -> None: ...
+        Args:
+            rule: The function that `evaluation.baseline` names.
+            factory: Makes the environment that evaluation uses.
+            problem: A problem to reset that with, if the run has a data set.
+        """
+
+    def check_export(self, out: Path, adapter: bool) -> None:
+        """Refuse an export that this kind of policy cannot make.
+
+        Args:
+            out: Where the user wants the export.
+            adapter: Whether the user asked for a language model's adapter alone.
+        """
 
 
 class Policies(Protocol[PolicyT]):
     """Making, loading, playing and exporting this kind of policy."""
 
     def warm_up(self, learns: bool) -> None:
-        """Load what a collector or a learner is going to need, while the others start too."""
+        """Load what this worker is going to need, while the other workers start too.
+
+        `learns` is true on a learner, and false on a collector.
+        """
 
     def new_policy(
         self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
     ) -> PolicyT:
-        """The first policy of a run with these `inputs`, with the weights of `start` if given."""
+        """The first policy of a run.
+
+        Args:
+            factory: Makes the environment that the policy is for.
+            seed: The seed of the first weights.
+            start: Another run's weights to start from, if any.
+            inputs: What the run depends on beside its config, such as its data.
+            device: The kind of device that is going to train the policy.
+        """
 
     def stored_policy(self, state: State, device: str = "cpu") -> PolicyT:
-        """It is on the CPU, in a form that suits `device`."""
+        """The policy whose spec and weights `state` holds: on the CPU, in a form for `device`."""
 
     def playing_policy(self, state: State, device: str) -> PolicyT:
-        """The same, or as much of it as a collector needs."""
+        """As much of the policy in `state` as a collector on `device` needs in order to act."""
 
-    def spec(self, policy: PolicyT) -> PolicySpec: ...
+    def spec(self, policy: PolicyT) -> PolicySpec:
+        """The policy spec: the JSON that is stored with the weights, to build `policy` again."""
 
-    def backend(self, policy: PolicyT, device: torch.device) -> Backend: ...
+    def backend(self, policy: PolicyT, device: torch.device) -> Backend:
+        """The back end that computes the updates of `policy` on `device`."""
 
     def player(
         self,
@@ -175,23 +235,57 @@ class Policies(Protocol[PolicyT]):
         limit: int | None = None,
         stand_in: StandIn | None = None,
     ) -> Player:
-        """A player of whole episodes, which all end: after `limit` steps, if that is given."""
+        """A player of whole episodes, which are all sure to end.
+
+        Args:
+            policy: The policy that acts.
+            factory: Makes the environments.
+            slots: How many episodes are played side by side.
+            limit: The number of steps after which an episode is cut off, if any.
+            stand_in: Random actions or a user's rule, to act in the policy's place.
+        """
 
     def collector(
         self, policy: PolicyT, factory: EnvFactory, rank: int, problems: ProblemTable | None
-    ) -> Collector: ...
+    ) -> Collector:
+        """The collector of one worker.
+
+        Args:
+            policy: The policy that acts.
+            factory: Makes the environments.
+            rank: The worker's number from 0, which decides its share of the episodes.
+            problems: The data set that episodes take their problems from, if the run has one.
+        """
 
     def decoder(self, spec: PolicySpec) -> Callable[[list[int]], str] | None:
-        """What turns the actions of a stored row into text, if they are tokens."""
+        """What turns the stored actions of the policy `spec` into text, if they are tokens."""
 
     def export(self, policy: PolicyT, form: str, draft: Path) -> dict[str, object]:
-        """`form` is `ADAPTER` or an ending. Returns what the command is to say of `draft`."""
+        """Write `policy` for use without this package. Returns what the command is to report.
 
-    def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None: ...
+        Args:
+            policy: The policy to export.
+            form: `ADAPTER`, or the ending of the path that the user gave, such as .onnx.
+            draft: Where to write. The caller then moves that to the user's path.
+        """
+
+    def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:
+        """Save a video of one episode.
+
+        Args:
+            state: The spec and the weights of the policy that plays.
+            factory: Makes the environment.
+            episode: The seed and the problem to play.
+            path: Where to write the video.
+        """
 
 
 class Monitor(Protocol[_PolicyT_contra]):
-    """What is particular to this kind of agent in a run's metrics and warnings."""
+    """What is particular to this kind of agent in a run's metrics and warnings.
+
+    `played` is the batch that a collector has just played with `policy`. `statistics` and
+    `notices` sum up all collectors' batches, and include what `counts` and `notices` returned.
+    """
 
     def counts(self, policy: _PolicyT_contra, played: Batch) -> dict[str, float]:
         """On a collector: sums over `played`, which still has the episodes without a score."""
@@ -208,7 +302,16 @@ class Monitor(Protocol[_PolicyT_contra]):
     def review(
         self, state: MonitorState, statistics: RolloutStatistics, trained: Trained
     ) -> MonitorState:
-        """Warn, or raise, if the run has gone wrong. Returns the state for the next iteration."""
+        """After an update: warn, or raise, if the run has gone wrong.
+
+        Args:
+            state: What this method returned in the previous iteration.
+            statistics: The statistics of this iteration's rollouts.
+            trained: The record of this iteration's update, with its metrics.
+
+        Returns:
+            The state for the next iteration.
+        """
 
 
 class OfflineData(Protocol):
@@ -219,16 +322,25 @@ class OfflineData(Protocol):
     ) -> EnvFactory:
         """What stands for the environment of a run that has none.
 
-        `spaces` are those of a run that has begun, and `columns` those that its policy takes.
+        Args:
+            factory: The run's factory, on which the result is based.
+            spaces: The policy's spaces, if the run has begun.
+            columns: The columns of a table that the policy takes, if those are known already.
         """
 
     def store(
         self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
     ) -> tuple[tuple[File, ...], dict[str, list[str]]]:
-        """Check the data and copy it into the run. Returns the files, and the columns it read."""
+        """Check the data and copy it into the run. Returns the files, and the columns it read.
+
+        Args:
+            storage: The run's directory.
+            spaces: The spaces that the data must fit, if the trial found any.
+            columns: The columns of a table that the policy takes, if those are known already.
+        """
 
     def feed(self, storage: Storage, learner: Learner[Any]) -> Feed:
-        """On a learner: what gives each update its data from those files."""
+        """On a learner: what gives each update of `learner` its data, from files in `storage`."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Facts of finished episodes, as columns with a row for each. Needs no torch."""
+"""The results of finished episodes as NumPy columns, with one entry for each episode.
+
+Evaluation yields such a chunk for each stretch that it plays, and `joined` puts them together.
+The limits on `info` and on failed answers are here too, since this module needs no torch.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -6,7 +10,9 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 Chunk = dict[str, np.ndarray]
+"""Columns by name, such as `seed`, `return` and `length`."""
 INFO = "info."
+"""The prefix of the columns that hold the scalars of the environment's `info`."""
 TEXTS = ("answer", "transcript", "error", "rendered")
 """What a language model's episodes have beside their numbers."""
 NEARLY_ALL = 0.9
@@ -37,12 +43,19 @@ def cut_answers_notice(cut_answers: np.ndarray) -> str | None:
 
 
 def info_keys_kept(counts: Mapping[str, int], always: Collection[str]) -> list[str]:
-    """The keys that get a column, in order of name: `always`, and the most frequent others."""
-    others = sorted(counts.keys() - set(always), key=lambda key: (-counts[key], key))
-    return sorted({*others[:MOST_INFO_KEYS], *counts.keys() & set(always)})
+    """The keys of `info` that get a column, in order of name.
+
+    Args:
+        counts: How often each key occurs. The most frequent `MOST_INFO_KEYS` get a column.
+        always: Keys that get one if they occur at all, beyond that limit.
+    """
+    required = counts.keys() & set(always)
+    by_frequency = sorted(counts.keys() - required, key=lambda key: (-counts[key], key))
+    return sorted([*required, *by_frequency[:MOST_INFO_KEYS]])
 
 
 def info_columns(chunk: Chunk) -> Chunk:
+    """The columns of `chunk` that come from `info`."""
     return {name: values for name, values in chunk.items() if name.startswith(INFO)}
 
 
@@ -52,9 +65,9 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
     for chunk in chunks:
         for name, values in info_columns(chunk).items():
             counts[name] += int(np.isfinite(values).sum())
-    kept = info_keys_kept(counts, always=(f"{INFO}success", INFO + KEYS_LEFT_OUT))
-    if len(kept) < len(counts):
-        chunks = [_with_only(kept, chunk) for chunk in chunks]
+    kept_names = info_keys_kept(counts, always=(f"{INFO}success", INFO + KEYS_LEFT_OUT))
+    if len(kept_names) < len(counts):
+        chunks = [_with_only(kept_names, chunk) for chunk in chunks]
     columns = {}
     for name in sorted({name for chunk in chunks for name in chunk}):
         parts = [chunk.get(name, np.full(len(chunk["seed"]), np.nan)) for chunk in chunks]
@@ -62,11 +75,11 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
     return columns
 
 
-def _with_only(kept: Collection[str], chunk: Chunk) -> Chunk:
-    """`chunk` with no other columns of `info` than `kept`, and a count of what that leaves out."""
-    dropped = info_columns(chunk).keys() - set(kept)
+def _with_only(info_names: Collection[str], chunk: Chunk) -> Chunk:
+    """`chunk` with only these columns of `info`, and a count of the keys that this leaves out."""
+    dropped = info_columns(chunk).keys() - set(info_names)
     left_out = np.nan_to_num(chunk.get(INFO + KEYS_LEFT_OUT, np.zeros(len(chunk["seed"]))))
     for name in dropped:
         left_out = left_out + np.isfinite(chunk[name])
-    others = {name: values for name, values in chunk.items() if name not in dropped}
-    return others | {INFO + KEYS_LEFT_OUT: left_out}
+    remaining = {name: values for name, values in chunk.items() if name not in dropped}
+    return remaining | {INFO + KEYS_LEFT_OUT: left_out}

@@ -1,4 +1,8 @@
-"""What a collector plays in an iteration, and collecting whole episodes in groups."""
+"""Which episodes a collector plays in an iteration, and collecting whole episodes in groups.
+
+An episode's seed, problem and noise follow from the run's seed and the episode's number. So the
+data is the same however many collectors share the work.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -15,12 +19,15 @@ from rllib_lite.problems.table import ProblemTable
 def training_episode(
     config: Config, problems: ProblemTable | None, number: int, group: int
 ) -> Episode:
-    problem = problems[shuffled_row(config.seed, group, len(problems))] if problems else None
+    """The training episode with the id `number`. A `group` shares its seed and its problem."""
+    problem = None
+    if problems:
+        problem = problems[shuffled_row(config.seed, group, len(problems))]
     return Episode(number, group, training_seed(config.seed, group), problem)
 
 
 def share_of(total: int, config: Config, rank: int) -> range:
-    """This rank's stretch of `range(total)`."""
+    """The part of `range(total)` that falls to the collector with this `rank`."""
     workers = max(config.rollout.workers, 1)
     return range(total * rank // workers, total * (rank + 1) // workers)
 
@@ -32,7 +39,16 @@ def noise_key(config: Config, round: int) -> int:
 
 
 class GroupCollector:
-    """Whole episodes, in groups that share a reset seed and differ in what the policy samples."""
+    """The `Collector` of `rollout.mode: groups`, which plays whole episodes.
+
+    The episodes of a group share a reset seed, and differ only in what the policy samples.
+
+    Args:
+        config: The run's settings.
+        make_player: Makes a player with a given number of environment slots.
+        rank: The collector's number from 0, which decides its share of the groups.
+        problems: The data set that groups take their problems from, if the run has one.
+    """
 
     def __init__(
         self,
@@ -49,22 +65,27 @@ class GroupCollector:
         self.player = make_player(min(slots, len(self._groups) * rollout.group_size))
 
     def restore(self, open_episodes: Batch | None) -> int:
+        """Do nothing, since no episode is ever left open."""
         return 0
 
     def collect(self, iteration: int, round: int) -> Batch:
-        config, size = self._config, self._config.rollout.group_size
-        episodes = (
-            training_episode(config, self._problems, group * size + member, group)
-            for group in (round * config.rollout.groups + own for own in self._groups)
-            for member in range(size)
-        )
-        waiting = fill_slots(self.player, episodes)
-        key = noise_key(config, round)
-        version = config.rollout.policy_version(iteration)
+        """Play this collector's groups of the run's round number `round` to their ends."""
+        waiting = fill_slots(self.player, self._episodes(round))
+        key = noise_key(self._config, round)
+        version = self._config.rollout.policy_version(iteration)
         return self.player.play(lambda _: next(waiting, None), key, policy_version=version)
 
     def save(self) -> None:
+        """Save nothing, since no episode is ever left open."""
         return None
+
+    def _episodes(self, round: int) -> Iterator[Episode]:
+        rollout = self._config.rollout
+        for group_in_round in self._groups:
+            group = round * rollout.groups + group_in_round
+            for member in range(rollout.group_size):
+                number = group * rollout.group_size + member
+                yield training_episode(self._config, self._problems, number, group)
 
 
 def fill_slots(player: Player, episodes: Iterable[Episode]) -> Iterator[Episode]:

@@ -1,4 +1,7 @@
-"""An episode in play, and the columns that it gives a batch."""
+"""`Episode`, an episode in play, and the row fields that episodes give a batch.
+
+The players of both kinds of agent use these, so that their batches have the same columns.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -12,21 +15,24 @@ from rllib_lite.envs.contract import Info, as_number
 from rllib_lite.envs.slots import CUT_OFF
 from rllib_lite.problems.table import Problem
 
-_DEEPEST = 8
+_MAX_INFO_DEPTH = 8
+"""Mappings that are nested deeper than this in `info` are left out."""
 
 
 @dataclass
 class Episode:
-    """An episode in a slot, with what it has gathered in earlier rows."""
+    """An episode in an environment slot, and what its earlier trajectory segments add up to."""
 
     id: int
     group: int
     seed: int
+    """The seed that the environment is reset with."""
     problem: Problem | None = None
     length: int = 0
     total: float = 0.0
+    """The return so far."""
     actions: list[np.ndarray] = field(default_factory=list)
-    """The actions of its cut rows, from which it can be replayed."""
+    """The actions of the segments that a batch's end cut off, from which it can be replayed."""
     env_index: int = 0
     """Which of the run's environments plays it, if that is fixed, as it is in steps mode.
 
@@ -35,6 +41,7 @@ class Episode:
 
 
 def episode_fields(episodes: list[Episode]) -> dict[Key, np.ndarray]:
+    """The row fields that say which episode each row is from, and its return and length so far."""
     return {
         ("group_id",): np.array([episode.group for episode in episodes]),
         ("episode_id",): np.array([episode.id for episode in episodes]),
@@ -57,27 +64,41 @@ def info_fields(
     for name in names:
         fields["info", name] = np.array([info.get(name, np.nan) for info in infos])
     if len(names) < len(counts):
-        kept = set(names)
-        left_out = [len(info.keys() - kept) for info in infos]
+        kept_names = set(names)
+        left_out = [len(info.keys() - kept_names) for info in infos]
         fields["info", KEYS_LEFT_OUT] = np.array(left_out, float)
     return fields
 
 
-def _scalars(info: Info, prefix: str, depth: int) -> Iterator[tuple[str, float]]:
+def _scalars(info: Info, prefix: str, depth_left: int) -> Iterator[tuple[str, float]]:
+    """Each number in `info`, with its dotted path as its name."""
     for name, value in info.items():
         if isinstance(value, Mapping):
-            yield from _scalars(value, f"{prefix}{name}.", depth - 1) if depth else ()
-        elif (number := as_number(value)) is not None:
+            if depth_left > 0:
+                yield from _scalars(value, f"{prefix}{name}.", depth_left - 1)
+            continue
+        number = as_number(value)
+        if number is not None:
             yield f"{prefix}{name}", number
 
 
 def row_info(
     info: Info, episode: Episode, end: End, success_return: float | None
 ) -> dict[str, float]:
-    """The scalars of a step's `info`, with `success` if the episode ends and that can be told."""
-    scalars = dict(_scalars(info, "", _DEEPEST)) if info else {}
-    if end != End.CUT and "is_success" in scalars:
+    """The scalars of a step's `info`, with `success` if the episode ends and that can be told.
+
+    Args:
+        info: What the environment returned with a trajectory segment's last step.
+        episode: The segment's episode, whose total already includes that step.
+        end: Why the segment ends.
+        success_return: The return from which an episode is a success, if `info` has neither
+            `success` nor `is_success`.
+    """
+    scalars = dict(_scalars(info, "", _MAX_INFO_DEPTH)) if info else {}
+    if end == End.CUT:
+        return scalars
+    if "is_success" in scalars:
         scalars.setdefault("success", scalars["is_success"])
-    elif end != End.CUT and success_return is not None:
+    elif success_return is not None:
         scalars.setdefault("success", float(episode.total >= success_return))
     return scalars

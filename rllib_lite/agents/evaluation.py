@@ -18,11 +18,15 @@ from rllib_lite.data.fields import End
 from rllib_lite.envs.slots import CUT_OFF
 from rllib_lite.problems.table import ProblemTable
 
-_WINDOW = 256
+_STEPS_PER_CALL = 256
 """Steps held at a time, so that memory does not grow with the length of an episode."""
 
 
 def evaluation_episode(seed: int, problems: ProblemTable | None, number: int) -> Episode:
+    """The evaluation episode with this `number`, for the run's `seed`.
+
+    With `problems`, it plays the problem at that position, and its seed follows from that one's id.
+    """
     if problems is None:
         return Episode(number, number, evaluation_seed(seed, number))
     problem = problems[number]
@@ -30,35 +34,43 @@ def evaluation_episode(seed: int, problems: ProblemTable | None, number: int) ->
 
 
 def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
-    """Facts of the episodes that end in `batch`. Success is NaN where it is unknown."""
+    """The results of the episodes that end in `batch`. Success is NaN where it is unknown."""
     rows = batch.rows
     ended = rows["end"].numpy() != End.CUT
-    success, cut_off = (rows.get(("info", name), None) for name in ("success", CUT_OFF))
-    return {
+    columns = {
         "episode_id": rows["episode_id"].numpy()[ended],
         "problem_id": batch.text["problem_id"][ended],
         "seed": rows["seed"].numpy()[ended],
         "return": rows["episode_return"].numpy()[ended],
         "length": rows["episode_length"].numpy()[ended],
-        "success": np.full(ended.sum(), np.nan) if success is None else success.numpy()[ended],
-        "cut_off": np.zeros(ended.sum(), bool) if cut_off is None else cut_off.numpy()[ended] == 1,
-        **{name: batch.text[name][ended] for name in TEXTS if name in batch.text},
-        **{
-            INFO + name: values.numpy()[ended]
-            for name, values in rows.get("info", {}).items()
-            if name != CUT_OFF
-        },
+        "success": np.full(ended.sum(), np.nan),
+        "cut_off": np.zeros(ended.sum(), bool),
     }
+    for name in TEXTS:
+        if name in batch.text:
+            columns[name] = batch.text[name][ended]
+    for name, values in rows.get("info", {}).items():
+        if name == CUT_OFF:
+            columns["cut_off"] = values.numpy()[ended] == 1
+        else:
+            columns[INFO + name] = values.numpy()[ended]
+        if name == "success":
+            columns["success"] = values.numpy()[ended]
+    return columns
 
 
 def play_to_the_end(
     player: Player, episodes: Iterable[Episode], noise_key: int | None
 ) -> dict[str, np.ndarray]:
-    """`finished_episodes` for all of `episodes`, in the order of their ids."""
-    waiting, windows = fill_slots(player, episodes), []
+    """Play all `episodes`, and return their results as columns, in the order of their ids.
+
+    Without a `noise_key`, the policy acts greedily. `finished_episodes` lists the columns.
+    """
+    waiting = fill_slots(player, episodes)
+    chunks = []
     while any(player.episodes):
-        batch = player.play(lambda _: next(waiting, None), noise_key, _WINDOW)
-        windows.append(finished_episodes(batch))
-    columns = joined(windows)
+        batch = player.play(lambda _: next(waiting, None), noise_key, _STEPS_PER_CALL)
+        chunks.append(finished_episodes(batch))
+    columns = joined(chunks)
     order = np.argsort(columns["episode_id"])
     return {name: values[order] for name, values in columns.items()}

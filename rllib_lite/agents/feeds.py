@@ -1,4 +1,7 @@
-"""A feed gives each update its data, from the files of the run."""
+"""The `Feed` protocol: on a learner, a feed reads each update's data from the run's files.
+
+That may be the latest rollouts, a replay buffer, or the logs of an offline run.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +22,17 @@ class Fed(NamedTuple):
     stored: Any
     """What the algorithm gets as its `experience`, if that is more than `collected`."""
     metrics: Metrics
+    """What the feed adds to the iteration's metrics."""
 
 
 class Feed(Protocol):
+    """Gives each update its data."""
+
     def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
-        """The data for the update after `checkpoint`. Iterations come in order, from any."""
+        """The data for one update. Iterations come in order, but the first may be any.
+
+        Args:
+            checkpoint: The checkpoint that the update starts from.
+            batches: The files with this iteration's data.
+            selection: The filter's verdicts on the groups in those files.
+        """

@@ -1,4 +1,7 @@
-"""Naming the episodes in which the policy never got to act."""
+"""The message about episodes in which a language model never got to answer.
+
+That happens if the prompt leaves no room for a single turn in `language.max_context`.
+"""
 
 import numpy as np
 
@@ -8,11 +11,15 @@ _MOST_NAMED = 10
 
 
 def unanswered_text(problems: np.ndarray, seeds: np.ndarray) -> str:
-    """`problems` and `seeds` have an entry for each episode. A problem's id may be None."""
-    pairs = zip(problems, seeds, strict=True)
-    names = [
-        *dict.fromkeys(f"seed {seed}" if id is None else f"problem {id:.40}" for id, seed in pairs)
+    """A message that names the unanswered episodes: by their problem's id, or else by their seed.
+
+    `problems` and `seeds` have an entry for each such episode. A problem's id may be None.
+    """
+    episode_names = [
+        f"seed {seed}" if problem_id is None else f"problem {problem_id:.40}"
+        for problem_id, seed in zip(problems, seeds, strict=True)
     ]
+    names = list(dict.fromkeys(episode_names))  # The episodes of a group have the same name.
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return harmless(
         f"{counted(len(seeds), 'episode')} got no answer, since not one turn fits the context: "

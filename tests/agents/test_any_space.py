@@ -32,14 +32,14 @@ def boxes(draw):
     high = low + draw(st.integers(0, 60)) + np.arange(np.prod(shape, dtype=int)).reshape(shape) % 3
     if dtype.kind == "f":
         unit = draw(st.sampled_from([0.01, 1, 100]))
-        low, high = (
-            draw(st.sampled_from([b * unit, b * unit, end]))
-            for b, end in ((low, -np.inf), (high, np.inf))
-        )
+        # Each bound is open in a third of the cases.
+        low = draw(st.sampled_from([low * unit, low * unit, -np.inf]))
+        high = draw(st.sampled_from([high * unit, high * unit, np.inf]))
     return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype.type)
 
 
-COUNTS, STARTS = st.integers(1, 4), st.integers(-3, 3)
+COUNTS = st.integers(1, 4)
+STARTS = st.integers(-3, 3)
 LEAVES = st.one_of(
     boxes(),
     boxes(),
@@ -70,13 +70,18 @@ TREES = st.recursive(
 
 
 def contains(space, action):
-    leaves = [(leaf.space, leaf.pick(action)) for leaf in SpaceTree(space).leaves]
-    return all(own.contains(np.asarray(x, getattr(x, "dtype", own.dtype))) for own, x in leaves)
+    for leaf in SpaceTree(space).leaves:
+        value = leaf.pick(action)
+        dtype = getattr(value, "dtype", leaf.space.dtype)
+        if not leaf.space.contains(np.asarray(value, dtype)):
+            return False
+    return True
 
 
 class Sampled(gym.Env):
     def __init__(self, observations, actions):
-        self.observation_space, self.action_space = copy.deepcopy(observations), actions
+        self.observation_space = copy.deepcopy(observations)
+        self.action_space = actions
 
     def reset(self, *, seed=None, options=None):
         self.observation_space.seed(seed)
@@ -98,27 +103,33 @@ def test_it_trains_acts_within_its_space_and_exports_alike(
     folder = tmp_path_factory.mktemp("run")
     gym.register("Sampled-v0", lambda: Sampled(observations, actions))
     try:
-        given = (
+        config = small(
             "env.id=Sampled-v0",
             f"model.normalize_observations={normalize}",
             "model.hidden=[8]",
+            "iterations=1",
+            "rollout.steps=6",
+            "algorithm.learning_rate=0.05",
         )
-        config = small(*given, "iterations=1", "rollout.steps=6", "algorithm.learning_rate=0.05")
         assert train(config, folder)["status"] == "finished"
     finally:
         del gym.registry["Sampled-v0"]
     policy = load_policy(folder)
-    program = torch.export.load(io.BytesIO(export_policy(load_policy(folder), ".pt2")[0])).module()
+    content, _ = export_policy(load_policy(folder), ".pt2")
+    program = torch.export.load(io.BytesIO(content)).module()
     observations.seed(0)
     samples = [observations.sample() for _ in range(4)]
-    leaves = zip(*map(policy.tree.flatten, samples), strict=True)
-    exported = program(*(torch.from_numpy(np.stack(own)) for own in leaves))
+    leaves_by_sample = [policy.tree.flatten(obs) for obs in samples]
+    inputs = [torch.from_numpy(np.stack(leaf)) for leaf in zip(*leaves_by_sample, strict=True)]
+    outputs = program(*inputs)
+    assert all(len(output) == len(samples) for output in outputs)
     tree = SpaceTree(actions)
-    for obs, *theirs in zip(samples, *(own.numpy() for own in exported), strict=True):
-        assert contains(actions, tree.unflatten(theirs))
+    for row, obs in enumerate(samples):
+        exported_leaves = [output.numpy()[row] for output in outputs]
+        assert contains(actions, tree.unflatten(exported_leaves))
         assert contains(actions, policy.act(obs, deterministic=False))
-        for ours, other in zip(tree.flatten(policy.act(obs)), theirs, strict=True):
-            np.testing.assert_allclose(np.float64(ours), np.float64(other), 2e-3, 1e-4)
+        for expected, exported in zip(tree.flatten(policy.act(obs)), exported_leaves, strict=True):
+            np.testing.assert_allclose(np.float64(expected), np.float64(exported), 2e-3, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -132,10 +143,11 @@ def test_it_trains_acts_within_its_space_and_exports_alike(
     ],
 )
 def test_the_outputs_minus_one_to_one_span_the_bounds(low, high, actions):
-    gaussian, outputs = Gaussian(spaces.Box(low, high, ()), 0), torch.tensor([[-1.0], [0], [1]])
+    gaussian = Gaussian(spaces.Box(low, high, ()), 0)
+    outputs = torch.tensor([[-1.0], [0], [1]])
     assert gaussian.choose(outputs.numpy()).tolist() == actions
     assert gaussian.greedy(outputs)[:, 0].tolist() == actions
     log_probs, _ = gaussian.assess(outputs * 0, torch.tensor(actions).float())
-    # At a spread of 1 where nothing is scaled, and else of a half.
+    # The standard deviation is 1 where nothing is scaled, and otherwise a half.
     edge, middle = (-1.41894, -0.91894) if actions[1] == 0 else (-2.22579, -0.22579)
     assert log_probs.tolist() == pytest.approx([edge, middle, edge], 1e-5)

@@ -1,3 +1,5 @@
+"""What collectors play and store, and how they bring open episodes back."""
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -22,7 +24,8 @@ def test_no_transition_is_invented_across_a_reset():
     config = config_for("toy_envs:Counter", "rollout.envs=1", "rollout.steps=6")
     batch = collector_for(config).collect(1, 0)
     transitions = []
-    for row in (batch[at] for at in range(len(batch))):
+    for index in range(len(batch)):
+        row = batch[index]
         seen = [*row.steps["obs"].flatten().tolist(), row.rows["final_obs"].item()]
         transitions += zip(seen, seen[1:], strict=False)  # noqa: RUF007
     assert transitions == [(0, 1), (1, 2), (2, 3)] * 2
@@ -40,10 +43,8 @@ def test_an_episode_goes_on_in_the_next_batch():
 
 @pytest.mark.parametrize("overrides", [("rollout.envs=4", "env.max_episode_steps=20"), GROUPS])
 def test_the_native_vector_form_plays_what_separate_environments_do(overrides):
-    native, separate = (
-        collector_for(config_for("CartPole-v1", *overrides, f"env.native_vector={flag}"))
-        for flag in ("true", "false")
-    )
+    native = collector_for(config_for("CartPole-v1", *overrides, "env.native_vector=true"))
+    separate = collector_for(config_for("CartPole-v1", *overrides, "env.native_vector=false"))
     assert isinstance(native.player.slots, NativeSlots)
     assert isinstance(separate.player.slots, SeparateSlots)
     for iteration in (1, 2):
@@ -107,7 +108,8 @@ def test_success_comes_from_info_or_else_from_the_return():
 )
 def test_open_episodes_are_restored_by_replay(env, tmp_path):
     config = config_for(env, "rollout.envs=6", "rollout.steps=17")
-    original, restored = collector_for(config), collector_for(config)
+    original = collector_for(config)
+    restored = collector_for(config)
     for iteration in (1, 2):
         original.collect(iteration, 0)
         original.save().write(tmp_path / "open.arrow")
@@ -118,7 +120,8 @@ def test_open_episodes_are_restored_by_replay(env, tmp_path):
 
 def test_episodes_that_do_not_replay_are_replaced_by_fresh_ones():
     config = config_for("toy_envs:Unseeded", "rollout.envs=2", "rollout.steps=2", length=9)
-    original, restored = collector_for(config), collector_for(config)
+    original = collector_for(config)
+    restored = collector_for(config)
     original.collect(1, 0)
     assert restored.restore(original.save()) == 2
     rows = restored.collect(2, 0).rows

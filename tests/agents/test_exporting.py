@@ -1,3 +1,5 @@
+"""Exported policies, run by ONNX Runtime and by torch, against `Policy.act`."""
+
 import io
 import json
 
@@ -30,7 +32,7 @@ def runner(content, ending):
     if ending == ".onnx":
         session = onnxruntime.InferenceSession(content)
         facts = json.loads(session.get_modelmeta().custom_metadata_map["rllib_lite"])
-        names = [one["name"] for one in facts["inputs"]]
+        names = [description["name"] for description in facts["inputs"]]
         return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True))), facts
     extra = {"rllib_lite": ""}
     program = torch.export.load(io.BytesIO(content), extra_files=extra).module()
@@ -43,8 +45,10 @@ def runner(content, ending):
 )
 def test_an_exported_policy_acts_alike_over_whole_episodes(case, ending):
     config = config_for(*CASES[case], "model.normalize_observations=true", "rollout.steps=9")
-    collector, env = collector_for(config), EnvFactory.find(config.env).make()
-    policy, steps = collector.player.policy, collector.collect(1, 0).steps
+    collector = collector_for(config)
+    env = EnvFactory.find(config.env).make()
+    policy = collector.player.policy
+    steps = collector.collect(1, 0).steps
     policy.observe([steps[leaf.key("obs")] for leaf in policy.tree.leaves])
     rng = torch.Generator().manual_seed(0)
     for name, parameter in policy.named_parameters():  # So that the action depends on the inputs.
@@ -53,14 +57,16 @@ def test_an_exported_policy_acts_alike_over_whole_episodes(case, ending):
 
     seen = set()
     for seed, batch in enumerate([1, 2, 5] * 2):
-        (obs, _), over = env.reset(seed=seed), False
+        obs, _ = env.reset(seed=seed)
+        over = False
         state = [np.array([part] * batch, np.float32) for part in facts["initial_state"]]
         policy.reset()
         while not over:
             leaves = [np.array([leaf] * batch) for leaf in policy.tree.flatten(obs)]
             actions, *state = run(leaves + state)
             assert actions.dtype == env.action_space.dtype
-            np.testing.assert_allclose(actions[-1], action := policy.act(obs), atol=1e-4)
+            action = policy.act(obs)
+            np.testing.assert_allclose(actions[-1], action, atol=1e-4)
             obs, _, terminated, truncated, _ = env.step(action)
             over = terminated or truncated
             seen.add(str(action))

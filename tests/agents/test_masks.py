@@ -1,3 +1,5 @@
+"""Action masks in collecting, training, acting and exported policies."""
+
 import io
 
 import numpy as np
@@ -17,9 +19,9 @@ from rllib_lite.errors import InputError
 
 
 def doors(*overrides, **kwargs):
-    given = [f"env.kwargs.{name}={value}" for name, value in kwargs.items()]
+    env_kwargs = [f"env.kwargs.{name}={value}" for name, value in kwargs.items()]
     return small(
-        "env.id=simulators:Doors", "env.action_mask=true", "iterations=2", *given, *overrides
+        "env.id=simulators:Doors", "env.action_mask=true", "iterations=2", *env_kwargs, *overrides
     )
 
 
@@ -47,25 +49,26 @@ def test_a_mask_holds_everywhere(tmp_path, where, rooms, overrides):
     assert first["approx_kl"] < 1e-9  # The update sees the policy that collected.
     assert first["entropy"] == pytest.approx((rooms or 1) * np.log(2), abs=0.01)
     steps = Batch.read(tmp_path / "run/rollouts/000001.arrow").steps
-    taken = steps["action"].reshape(len(steps), -1)[:, :1] - int(not rooms)
+    first_action = 0 if rooms else 1
+    taken = steps["action"].reshape(len(steps), -1)[:, :1] - first_action
     assert steps["action_mask"].gather(1, taken).all()
 
-    env, policy = Doors(where, rooms), load_policy(tmp_path / "run")
+    env = Doors(where, rooms)
+    policy = load_policy(tmp_path / "run")
     content, facts = export_policy(load_policy(tmp_path / "run"), ".pt2")
     program = torch.export.load(io.BytesIO(content)).module()
     for seed in range(8):
         obs, _ = env.reset(seed=seed)
         mask = np.concatenate(env.open)
-        given = {} if where == "obs" else {"action_mask": mask}
+        keywords = {} if where == "obs" else {"action_mask": mask}
         policy.reset()
-        action = policy.act(obs, **given)
-        inputs = [
-            *policy.tree.flatten(obs),
-            *given.values(),
-            *map(np.float32, facts["initial_state"]),
-        ]
-        assert np.array_equal(program(*(torch.tensor(own[None]) for own in inputs))[0][0], action)
-        env.step(policy.act(obs, deterministic=False, **given))
+        action = policy.act(obs, **keywords)
+        state = [np.float32(part) for part in facts["initial_state"]]
+        inputs = [*policy.tree.flatten(obs), *keywords.values(), *state]
+        batch_of_one = [torch.tensor(array[None]) for array in inputs]
+        exported_actions = program(*batch_of_one)[0]
+        assert np.array_equal(exported_actions[0], action)
+        env.step(policy.act(obs, deterministic=False, **keywords))
 
 
 def test_it_learns_the_best_legal_action_and_onnx_agrees(tmp_path):
@@ -73,7 +76,8 @@ def test_it_learns_the_best_legal_action_and_onnx_agrees(tmp_path):
         train(doors("iterations=15", "algorithm.learning_rate=0.02"), tmp_path)["eval_return"] == 5
     )
     session = onnxruntime.InferenceSession(export_policy(load_policy(tmp_path), ".onnx")[0])
-    masks, obs = np.array([[1, 1, 0, 0], [1, 0, 1, 0]], bool), np.zeros((2, 1), np.float32)
+    masks = np.array([[1, 1, 0, 0], [1, 0, 1, 0]], bool)
+    obs = np.zeros((2, 1), np.float32)
     assert session.run(None, {"obs": obs, "action_mask": masks})[0].tolist() == [2, 3]
     assert load_policy(tmp_path).act(obs, action_mask=masks).tolist() == [2, 3]
     with pytest.raises(InputError, match=r"call act\(obs, action_mask="):
@@ -97,9 +101,11 @@ def test_a_bad_mask_is_named(tmp_path, config, message):
 
 
 def test_a_batch_of_masks_keeps_its_rows():
-    space, rows = spaces.MultiDiscrete([2, 2]), [([1, 0], [0, 1]), ([1, 1], [1, 0])]
-    for given in (rows, tuple(map(np.array, zip(*rows, strict=True)))):
-        assert flat_mask(given, space, (2,)).tolist() == [[1, 0, 0, 1], [1, 1, 1, 0]]
+    space = spaces.MultiDiscrete([2, 2])
+    by_row = [([1, 0], [0, 1]), ([1, 1], [1, 0])]
+    by_entry = tuple(np.array(entry) for entry in zip(*by_row, strict=True))
+    for masks in (by_row, by_entry):
+        assert flat_mask(masks, space, (2,)).tolist() == [[1, 0, 0, 1], [1, 1, 1, 0]]
     with pytest.raises(ValueError, match="a true or false for each"):
         flat_mask(np.ones((4, 2)), space, (2,))
 
