@@ -1,4 +1,7 @@
-"""The `Agent` that is a network from observations to actions."""
+"""The `Agent` of a control run, whose policy is a network from observations to actions.
+
+This module only puts the parts together. `agents/base.py` has the protocols that they implement.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""The checks of a control run that come before any worker starts."""
+"""The checks of a control run that come before any worker starts.
+
+They run in the flow's process, and import torch only to try a user's own model. Most of the work
+is in the modules beside this one: `trial.py`, `model_trial.py`, `sizes.py` and `starting.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from rllib_lite.agents.base import PROGRAM_ENDINGS, Sizes, Traits
 from rllib_lite.agents.stand_ins import Rule
-from rllib_lite.base.spaces import SpaceTree, has_image_shape
+from rllib_lite.base.spaces import Spaces, SpaceTree, has_image_shape
 from rllib_lite.config import Config
 from rllib_lite.config.sections.algorithms import ModelKind
 from rllib_lite.config.sections.model import ModelConfig
 from rllib_lite.control.rules import try_rule
 from rllib_lite.control.sizes import control_sizes
-from rllib_lite.control.starting import check_other_head, check_start, settings_of
+from rllib_lite.control.starting import check_other_head, check_start, inherited_settings
 from rllib_lite.control.trial import check_head, checked_spaces, trial_episodes
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.pool import PoolSlots
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class ControlChecks:
-    """The `Checks` of a network from observations to actions."""
+    """The `Checks` of a control run. The protocol in `agents/base.py` explains the arguments."""
 
     has_stand_ins = True
 
@@ -35,36 +39,51 @@ class ControlChecks:
         self._config = config
 
     def try_out(self, factory: EnvFactory) -> Traits:
-        config, spaces = self._config, checked_spaces(factory, self._config.model)
-        check_head(config.algorithm, spaces[1])
+        """Refuse spaces that the settings do not suit, and a user's model that fails its trial."""
+        config = self._config
+        spaces = checked_spaces(factory, config.model)
+        observation_space, action_space = spaces
+        check_head(config.algorithm, action_space)
         if config.env.backend == "envpool":
-            PoolSlots(factory, 1)
-        if not config.model.id:
-            return Traits(*spaces, is_recurrent=bool(config.model.memory))
-        from rllib_lite.control.model_trial import ModelTrial
+            PoolSlots(factory, 1)  # Raises if EnvPool lacks the environment or its spaces differ.
+        if config.model.id:
+            is_recurrent = self._try_users_model(config.model.id, spaces)
+        else:
+            is_recurrent = bool(config.model.memory)
+        return Traits(observation_space, action_space, is_recurrent)
+
+    def _try_users_model(self, model_id: str, spaces: Spaces) -> bool:
+        """Refuse a model that breaks its contract. Returns whether the model is recurrent."""
+        from rllib_lite.control.model_trial import ModelTrial  # Imports torch.
         from rllib_lite.policies.policy import Policy
 
+        config = self._config
         policy = Policy.for_run(config, spaces)
-        ModelTrial(policy, config.model.id, policy.has_critic).run()
-        if policy.initial_state() and config.algorithm.draws_single_steps:
+        ModelTrial(policy, model_id).run()
+        is_recurrent = bool(policy.initial_state())
+        if is_recurrent and config.algorithm.draws_single_steps:
             raise InputError(
-                f"{config.model.id} is recurrent, but {config.algorithm.type} draws single stored "
+                f"{model_id} is recurrent, but {config.algorithm.type} draws single stored "
                 "steps; give a model without initial_state, or use ppo"
             )
-        return Traits(*spaces, is_recurrent=bool(policy.initial_state()))
+        return is_recurrent
 
     def trial_episodes(
         self, factory: EnvFactory, problems: ProblemTable | None
     ) -> Generator[object, None, None]:
+        """Play a few random steps from the same reset again and again, and yield what they show."""
         return trial_episodes(factory, problems[0] if problems else None)
 
     def sizes(self, traits: Traits) -> Sizes:
+        """The least memory that the networks and a batch take."""
         return control_sizes(self._config, traits)
 
     def memory(self) -> Sizes:
+        """No estimate, since `sizes` already covers a control policy."""
         return {}
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
+        """The path for acting, and for updates on each device that `learner.device` allows."""
         config = self._config
         spaces = None
         if traits.observation_space is not None and traits.action_space is not None:
@@ -76,48 +95,61 @@ class ControlChecks:
         return paths
 
     def digests(self) -> dict[str, str]:
+        """No digests, since a control policy's first weights come from none of the user's files."""
         return {}
 
     def defaults(self, traits: Traits) -> dict[str, Any]:
+        """By dotted key, the defaults that suit this kind of network."""
         model = self._config.model
-        space = traits.observation_space
-        leaves = SpaceTree(space).leaves if space is not None else ()
-        has_cnn = bool(model.channels) and any(has_image_shape(leaf.space) for leaf in leaves)
-        kind = ModelKind(max(model.hidden, default=1), model.activation, has_cnn, bool(model.id))
-        of_algorithm = self._config.algorithm.defaults_for(kind)
-        defaults = {f"algorithm.{name}": value for name, value in of_algorithm.items()}
-        if model.id:  # It may read its inputs in their own units.
+        has_images = False
+        if traits.observation_space is not None:
+            leaves = SpaceTree(traits.observation_space).leaves
+            has_images = any(has_image_shape(leaf.space) for leaf in leaves)
+        has_cnn = has_images and bool(model.channels)
+        widest_layer = max(model.hidden, default=1)
+        kind = ModelKind(widest_layer, model.activation, has_cnn, bool(model.id))
+        algorithm_defaults = self._config.algorithm.defaults_for(kind)
+        defaults = {f"algorithm.{name}": value for name, value in algorithm_defaults.items()}
+        if model.id:  # A user's model may read its inputs in their own units.
             defaults["model.normalize_observations"] = False
         return defaults
 
     def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
-        return settings_of(self._config, theirs)
+        """The settings that a run inherits from the policy spec of the weights it starts from."""
+        return inherited_settings(self._config, theirs)
 
     def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
+        """Refuse to start from weights whose network, spaces, head or mask do not suit this run."""
         check_start(self._config.model, theirs, traits)
         check_other_head(self._config, theirs)
         self._check_mask(theirs)
 
     def playing_settings(self) -> dict[str, Any]:
+        """No settings, since a control policy's spec holds all that decides its actions."""
         return {}
 
     def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
-        check_start(ModelConfig(**theirs.get("model", {})), theirs, traits)
+        """Refuse another run's weights whose spaces or mask do not suit this environment."""
+        rival_model = ModelConfig(**theirs.get("model", {}))  # A rival keeps its own network.
+        check_start(rival_model, theirs, traits)
         self._check_mask(theirs)
 
-    def _check_mask(self, theirs: PolicySpec) -> None:
+    def _check_mask(self, spec: PolicySpec) -> None:
         """Refuse weights that need an action mask, if this run has none."""
-        if theirs["action_mask"] and not self._config.env.action_mask:
+        if spec["action_mask"] and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
 
     def code_named_in(self, theirs: PolicySpec) -> list[str]:
+        """The `model.id` of another run's policy spec, if it has one."""
         model_id = theirs.get("model", {}).get("id")
         return [model_id] if model_id else []
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
+        """Refuse a user's rule that gives no valid action for a first observation."""
         try_rule(rule, factory, problem)
 
     def check_export(self, out: Path, adapter: bool) -> None:
+        """Refuse any export but to a file that ends in .onnx or .pt2."""
         if adapter:
             raise InputError("only a language model has an adapter; drop --adapter")
         if out.suffix.lower() not in PROGRAM_ENDINGS:

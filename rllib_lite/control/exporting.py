@@ -1,4 +1,8 @@
-"""A policy as a program that runs without this package. docs/export.md describes it."""
+"""Exporting a policy as a program that runs without this package: ONNX or `torch.export`.
+
+The program takes raw observations and gives greedy actions, as the environment takes them.
+docs/export.md describes it for users.
+"""
 
 import contextlib
 import io
@@ -20,83 +24,117 @@ from rllib_lite.errors import InputError
 from rllib_lite.policies.policy import Policy
 
 _METADATA = "rllib_lite"
+"""The key under which the file holds the description of its inputs and outputs."""
+_EXAMPLE_ROWS = 3
+"""The batch size that is traced. torch would take an axis of one for a constant."""
 
 
 class _Greedy(nn.Module):
-    """Takes the raw leaves and the state. Gives the action's leaves and the next state."""
+    """The exported program.
+
+    Its inputs are the raw observation's leaves and then the recurrent state's tensors. Its outputs
+    are the action's leaves and then the next state's tensors.
+    """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        policy, count = self.policy, len(_input_leaves(self.policy))
-        obs = list(inputs[:count])
-        if count < len(policy.tree.leaves):
-            each = zip(policy.tree.observed, obs, strict=True)
-            parts = [own.flatten(1) for leaf, own in each if leaf.path[0] == MASK]
-            obs.append(torch.cat(parts, 1).bool())
-        outputs, state = policy.step(obs, inputs[count:])
+        policy = self.policy
+        leaf_count = len(_input_leaves(policy))
+        obs = list(inputs[:leaf_count])
+        state = inputs[leaf_count:]
+        if leaf_count < len(policy.tree.leaves):
+            obs.append(_mask_inside(policy, obs))
+        outputs, next_state = policy.step(obs, state)
+
         spaces = [leaf.space for leaf in policy.action_tree.leaves]
-        actions = policy.distribution.greedy(outputs).split(
-            [math.prod(own.shape) for own in spaces], 1
-        )
-        return *(
-            action.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
-            for action, space in zip(actions, spaces, strict=True)
-        ), *state
+        widths = [math.prod(space.shape) for space in spaces]
+        flat_leaves = policy.distribution.greedy(outputs).split(widths, 1)
+        action_leaves = [
+            flat.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
+            for flat, space in zip(flat_leaves, spaces, strict=True)
+        ]
+        return (*action_leaves, *next_state)
 
 
 def _input_leaves(policy: Policy) -> tuple[Leaf, ...]:
-    """A mask that is part of the observation is not asked for twice."""
+    """The leaves that the program takes. A mask inside the observation is not asked for twice."""
     return policy.tree.observed if is_in_observation(policy.tree.space) else policy.tree.leaves
 
 
+def _mask_inside(policy: Policy, obs: list[Tensor]) -> Tensor:
+    """The flat action mask, from the leaves of an observation that holds it."""
+    parts = [
+        values.flatten(1)
+        for leaf, values in zip(policy.tree.observed, obs, strict=True)
+        if leaf.path[0] == MASK
+    ]
+    return torch.cat(parts, 1).bool()
+
+
 def export_policy(policy: Policy, ending: str) -> tuple[bytes, dict[str, Any]]:
-    """The file's contents, and the description of its inputs and outputs that it holds."""
+    """The exported file's contents, and the description of its inputs and outputs that it holds.
+
+    Args:
+        policy: The policy to export. It loses its dynamics model and its gradients.
+        ending: .onnx, or .pt2 for `torch.export`.
+    """
     if ending == ".onnx":
         require_extra("onnx", "onnx", "onnxscript")
     policy.dynamics_model = None
-    program, initial = _Greedy(policy.requires_grad_(False)).eval(), policy.initial_state()
-    # Three rows, since torch takes an axis of one for a constant.
-    inputs = [leaf.name for leaf in _input_leaves(policy)]
-    obs = sample_observations(policy, 3)[: len(inputs)]
-    example = (*obs, *(torch.stack([part] * 3) for part in initial))
-    inputs += [f"state_in.{at}" for at in range(len(initial))]
-    outputs = [".".join(leaf.key("action")) for leaf in policy.action_tree.leaves]
-    outputs += [f"state_out.{at}" for at in range(len(initial))]
-    facts = {
+    policy.requires_grad_(False)
+    program = _Greedy(policy).eval()
+    initial_state = policy.initial_state()
+
+    input_names = [leaf.name for leaf in _input_leaves(policy)]
+    example_obs = sample_observations(policy, _EXAMPLE_ROWS)[: len(input_names)]
+    example_state = [torch.stack([part] * _EXAMPLE_ROWS) for part in initial_state]
+    example = (*example_obs, *example_state)
+    output_names = [".".join(leaf.key("action")) for leaf in policy.action_tree.leaves]
+    for index in range(len(initial_state)):
+        input_names.append(f"state_in.{index}")
+        output_names.append(f"state_out.{index}")
+    description = {
         "format": "policy",
         "version": 1,
-        "inputs": _signature(inputs, example),
-        "outputs": _signature(outputs, program(*example)),
-        "initial_state": [part.tolist() for part in initial],
+        "inputs": _signature(input_names, example),
+        "outputs": _signature(output_names, program(*example)),
+        "initial_state": [part.tolist() for part in initial_state],
     }
+
     with _quietly():
-        shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
-        exported = torch.export.export(program, example, dynamic_shapes=shapes)
+        any_batch_size = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
+        exported = torch.export.export(program, example, dynamic_shapes=(any_batch_size,))
         if ending == ".pt2":
-            torch.export.save(
-                exported, file := io.BytesIO(), extra_files={_METADATA: json.dumps(facts)}
-            )
-            return file.getvalue(), facts
-        onnx = torch.onnx.export(exported, input_names=inputs, output_names=outputs, verbose=False)
+            file = io.BytesIO()
+            torch.export.save(exported, file, extra_files={_METADATA: json.dumps(description)})
+            return file.getvalue(), description
+        onnx = torch.onnx.export(
+            exported, input_names=input_names, output_names=output_names, verbose=False
+        )
         assert onnx is not None
-        onnx.model.metadata_props[_METADATA] = json.dumps(facts)
-        return onnx.model_proto.SerializeToString(), facts
+        onnx.model.metadata_props[_METADATA] = json.dumps(description)
+        return onnx.model_proto.SerializeToString(), description
 
 
 def _signature(names: list[str], tensors: tuple[Tensor, ...]) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "dtype": str(one.dtype).removeprefix("torch."), "shape": list(one.shape[1:])}
-        for name, one in zip(names, tensors, strict=True)
-    ]
+    """The name, the dtype and the shape without the batch axis, for each of `tensors`."""
+    signature = []
+    for name, tensor in zip(names, tensors, strict=True):
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        signature.append({"name": name, "dtype": dtype, "shape": list(tensor.shape[1:])})
+    return signature
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters print pages about their own workings, also when they succeed."""
-    before = logging.root.manager.disable
+    """Silence torch's exporters, and turn their failure into a short `InputError`.
+
+    They print pages about their own workings, also when they succeed.
+    """
+    level_before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
@@ -108,4 +146,4 @@ def _quietly() -> Iterator[None]:
             "and not branch on values; load_policy runs it as it is"
         ) from error
     finally:
-        logging.disable(before)
+        logging.disable(level_before)

@@ -1,4 +1,8 @@
-"""A short trial of the user's own model, which says what was expected and what came."""
+"""A short trial of the model that `model.id` names, before a run starts.
+
+The model is called on sample observations as collecting and training are going to call it. If it
+breaks the contract in docs/models.md, the error says what was expected and what came.
+"""
 
 import copy
 import logging
@@ -14,56 +18,79 @@ from rllib_lite.policies.policy import Policy
 
 _log = logging.getLogger(__name__)
 # Unlike each other and the usual sizes, so that swapped axes show.
-_BATCH, _TIME = 5, 7
+_BATCH = 5
+_TIME = 7
+_TOLERANCE = 1e-3
+"""How far single steps may be from a whole sequence, as a share of the largest output."""
 
 
 class ModelTrial:
-    def __init__(self, policy: Policy, name: str, critic: bool) -> None:
-        self._policy, self._model, self._name, self._critic = policy, policy.model, name, critic
+    """Tries the model of `policy`, which messages call `name`."""
+
+    def __init__(self, policy: Policy, name: str) -> None:
+        self._policy = policy
+        self._model = policy.model
+        self._name = name
 
     def run(self) -> None:
+        """Raise `InputError` if the model breaks its contract."""
+        self._check_parameters()
+        initial_state = self._call("initial_state()", getattr(self._model, "initial_state", list))
+        if not _is_state(initial_state):
+            self._refuse(f"initial_state() gave {_describe(initial_state)}; give a list of tensors")
+
+        if initial_state:
+            self._forward((1, 1), initial_state)
+            total = self._forward((_BATCH, _TIME), initial_state)
+            self._compare_with_single_steps(initial_state)
+        else:
+            self._forward((1,), initial_state)
+            total = self._forward((_BATCH,), initial_state)
+        self._check_gradients(total)
+
+    def _check_parameters(self) -> None:
         for name, parameter in self._model.named_parameters():
-            if isinstance(parameter, nn.UninitializedParameter) or (
-                parameter.requires_grad and parameter.dtype != torch.float32
-            ):
+            is_lazy = isinstance(parameter, nn.UninitializedParameter)
+            if is_lazy or (parameter.requires_grad and parameter.dtype != torch.float32):
                 self._refuse(f"its parameter {name} is lazy or not float32; make it so")
-        initial = self._call("initial_state()", getattr(self._model, "initial_state", list))
-        if not _is_state(initial):
-            self._refuse(f"initial_state() gave {_describe(initial)}; give a list of tensors")
-        for leading in ((1, 1), (_BATCH, _TIME)) if initial else ((1,), (_BATCH,)):
-            total = self._forward(leading, initial)
-        if initial:
-            self._compare_with_single_steps(initial)
+
+    def _check_gradients(self, total: Tensor) -> None:
+        """Run the backward pass from `total`, and warn of parameters that it does not reach."""
         if not total.requires_grad:
             self._refuse("its outputs depend on no parameter that can be trained")
         self._call("the backward pass", total.backward)
-        parameters = self._model.named_parameters()
-        unused = [name for name, one in parameters if one.requires_grad and one.grad is None]
-        if unused and self._critic:
+        unused = [
+            name
+            for name, parameter in self._model.named_parameters()
+            if parameter.requires_grad and parameter.grad is None
+        ]
+        # In a run without a critic, a model's value head rightly gets no gradient.
+        if unused and self._policy.has_critic:
             _log.warning("%s: no gradient reaches %s.", self._name, ", ".join(unused))
 
-    def _forward(self, leading: tuple[int, ...], initial: Sequence[Tensor]) -> Tensor:
-        """Returns a sum of all that training would take from the pass."""
-        policy, state = (
-            self._policy,
-            [part.repeat(leading[0], *[1] * part.ndim) for part in initial],
-        )
-        obs = policy.normalize(sample_observations(policy, *leading))
-        call = f"forward(obs, state), where obs is {_describe(policy.tree.unflatten(obs))},"
-        result = self._call(call, self._model, policy.tree.unflatten(obs), list(state))
+    def _forward(self, leading: tuple[int, ...], initial_state: Sequence[Tensor]) -> Tensor:
+        """Check one forward pass, and return the sum of all that training would take from it.
+
+        `leading` is (batch,), or (batch, time) for a recurrent model.
+        """
+        policy = self._policy
+        state = [torch.stack([part] * leading[0]) for part in initial_state]
+        obs = policy.tree.unflatten(policy.normalize(sample_observations(policy, *leading)))
+        call = f"forward(obs, state), where obs is {_describe(obs)},"
+        result = self._call(call, self._model, obs, list(state))
         if not (isinstance(result, tuple | list) and len(result) == 2 and _is_state(result[1])):
             self._refuse(
                 f"{call} gave {_describe(result)}; give (outputs, state), where state is a list "
                 "of tensors, or [] without memory"
             )
-        outputs, after = result
+        outputs, next_state = result
         self._expect(f"{call} gave the outputs", outputs, (*leading, policy.distribution.size))
-        if _describe(list(after)) != _describe(state):
+        if _describe(next_state) != _describe(state):
             self._refuse(
-                f"{call} gave the state {_describe(list(after))}; by its initial_state() that "
+                f"{call} gave the state {_describe(next_state)}; by its initial_state() that "
                 f"should be {_describe(state)}"
             )
-        if not self._critic:
+        if not policy.has_critic:
             return outputs.sum()
         if not hasattr(self._model, "value_function"):
             self._refuse(
@@ -75,32 +102,43 @@ class ModelTrial:
         return outputs.sum() + values.sum()
 
     @torch.no_grad()
-    def _compare_with_single_steps(self, initial: Sequence[Tensor]) -> None:
-        """Collection goes step by step, and training in windows. A noisy model cannot be told."""
-        policy, obs = self._policy, sample_observations(self._policy, 1, _TIME)
+    def _compare_with_single_steps(self, initial_state: Sequence[Tensor]) -> None:
+        """Refuse a recurrent model whose outputs depend on how many steps it gets at once.
 
-        def outputs(size: int) -> Tensor:
-            state, found = [part[None].clone() for part in initial], []
-            for window in zip(*(leaf.clone().split(size, 1) for leaf in obs), strict=True):
-                own, state = policy(policy.normalize(window), state)
-                found.append(own)
-            return torch.cat(found, 1)
+        Collecting goes step by step, and training takes whole sequences. A model with random
+        outputs cannot be checked, and passes.
+        """
+        policy = self._policy
+        obs = sample_observations(policy, 1, _TIME)
 
-        whole = outputs(_TIME)
-        gap = (outputs(1) - whole).abs().max()
-        if torch.equal(whole, outputs(_TIME)) and gap > 1e-3 * whole.abs().max():
+        def outputs_by(steps_per_call: int) -> Tensor:
+            state = [part[None].clone() for part in initial_state]
+            pieces_by_leaf = [leaf.clone().split(steps_per_call, 1) for leaf in obs]
+            all_outputs = []
+            for piece in zip(*pieces_by_leaf, strict=True):
+                outputs, state = policy(policy.normalize(piece), state)
+                all_outputs.append(outputs)
+            return torch.cat(all_outputs, 1)
+
+        at_once = outputs_by(_TIME)
+        gap = (outputs_by(1) - at_once).abs().max()
+        is_repeatable = torch.equal(at_once, outputs_by(_TIME))
+        if is_repeatable and gap > _TOLERANCE * at_once.abs().max():
             self._refuse(
                 f"{_TIME} steps at once and one by one give outputs that differ by {gap:.2g}; "
                 "return the state after the last step, and let no step see a later one"
             )
 
-    def _expect(self, what: str, found: Any, shape: tuple[int, ...]) -> None:
-        if _describe(found) != (wanted := _describe(torch.empty(shape))):
-            self._refuse(f"{what} {_describe(found)}; give {wanted}")
-        if not found.isfinite().all():
+    def _expect(self, what: str, value: Any, shape: tuple[int, ...]) -> None:
+        """Refuse a `value` that is not a finite float32 tensor of this `shape`."""
+        expected = _describe(torch.empty(shape))
+        if _describe(value) != expected:
+            self._refuse(f"{what} {_describe(value)}; give {expected}")
+        if not value.isfinite().all():
             self._refuse(f"{what} NaN or infinity")
 
     def _call(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Call the user's code, and refuse the model if that raises."""
         try:
             return function(*args)
         except FAILURES as error:
@@ -111,7 +149,10 @@ class ModelTrial:
 
 
 def sample_observations(policy: Policy, *leading: int) -> list[Tensor]:
-    """Raw leaves, [*leading, ...]. Floats stay within 1, since a bound may be 1e38."""
+    """Random raw observations for `policy`, as leaves of shape [*leading, ...].
+
+    Floats stay within 1 where the bounds allow, since a bound may be 1e38. All actions are legal.
+    """
     leaves = []
     for leaf in policy.tree.leaves:
         space = copy.deepcopy(leaf.space)
@@ -130,10 +171,11 @@ def _is_state(value: Any) -> bool:
 
 
 def _describe(value: Any) -> str:
+    """The types and shapes in `value`, for a message."""
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_describe(one)}" for key, one in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_describe(part)}" for key, part in value.items()) + "}"
     if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_describe, value))}]"
+        return "[" + ", ".join(_describe(part) for part in value) + "]"
     return "None" if value is None else f"a {type(value).__name__}"

@@ -1,4 +1,8 @@
-"""`offline.data` for a control policy: logged steps."""
+"""How a control run reads `offline.data`: as logged steps.
+
+The package `offline` reads the user's files, and `logged_feed.py` gives the stored steps to the
+learner. This module joins both to the `OfflineData` protocol of `agents/base.py`.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,11 @@ class LoggedSteps:
     def environment(
         self, factory: EnvFactory, spaces: Spaces | None, columns: PolicyColumns
     ) -> EnvFactory:
-        """A stand-in that cannot be played, but has the spaces that the policy is built for."""
+        """A factory of environments that cannot be played, but have the policy's spaces.
+
+        Unless `spaces` are given, they are those of `evaluation.env`. If there is none, or if
+        `offline.action_space` is set, they come from the logs.
+        """
         if spaces is None and factory.for_evaluation and not self._offline.action_space:
             spaces = factory.for_evaluation.spaces()
         if spaces is None:
@@ -43,6 +51,7 @@ class LoggedSteps:
     def store(
         self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
     ) -> tuple[tuple[File, ...], dict[str, list[str]]]:
+        """Check the logs and copy them into the run. Returns the files, and the columns read."""
         from rllib_lite.offline.importing import import_logs  # Imports torch.
 
         config = self._config
@@ -54,6 +63,7 @@ class LoggedSteps:
         return import_logs(storage, self._offline, wanted, read_columns), read_columns
 
     def feed(self, storage: Storage, learner: Learner[Policy]) -> Feed:
+        """The feed that loads the stored logs into a replay buffer."""
         from rllib_lite.control.logged_feed import LoggedFeed  # Imports torch.
 
         settings = cast(OfflineSettings, self._config.algorithm)

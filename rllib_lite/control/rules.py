@@ -1,4 +1,8 @@
-"""Calling a user's rule, the function that `evaluation.baseline` names."""
+"""Calling a user's rule: a function from an observation to an action.
+
+`evaluation.baseline` names it, and it plays the evaluation episodes so that the policy's score can
+be compared with its score. Each action is checked, so that a mistake gets a clear message.
+"""
 
 import contextlib
 import copy
@@ -55,9 +59,12 @@ class CheckedRule:
         return leaves
 
 
-def _checked(space: Any, given: Any) -> np.ndarray:
-    """`given` in the shape of `space`. A Box's may be out of bounds: it is clipped like any."""
-    values = np.asarray(given, np.float64).reshape(space.shape)
+def _checked(space: Any, action: Any) -> np.ndarray:
+    """`action` in the shape of `space`. Raises ValueError if it is no action of that space.
+
+    An action of a Box may be out of bounds, since it is clipped as a policy's would be.
+    """
+    values = np.asarray(action, np.float64).reshape(space.shape)
     if not np.isfinite(values).all():
         raise ValueError
     if isinstance(space, spaces.Box):
@@ -69,15 +76,17 @@ def _checked(space: Any, given: Any) -> np.ndarray:
 
 
 def _is_legal(action: np.ndarray, space: Any, mask: np.ndarray) -> bool:
-    firsts = np.cumsum([0, *option_counts(space)[:-1]])
-    return bool(mask[firsts + np.ravel(action - space.start)].all())
+    """Whether the flat `mask` allows the option that each entry of `action` takes."""
+    first_options = np.cumsum([0, *option_counts(space)[:-1]])
+    chosen_options = first_options + np.ravel(action - space.start)
+    return bool(mask[chosen_options].all())
 
 
 def try_rule(rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
     """Call `rule` on one episode's first observation, so that a mistake shows before training."""
     observation_space, action_space = factory.spaces()
-    mask = mask_length(action_space) if factory.config.action_mask else 0
-    checked = CheckedRule(rule, SpaceTree(observation_space, mask), action_space)
+    mask_size = mask_length(action_space) if factory.config.action_mask else 0
+    checked = CheckedRule(rule, SpaceTree(observation_space, mask_size), action_space)
     with contextlib.closing(SeparateSlots(factory, 1)) as slots:
         slots.reset(0, 0, copy.deepcopy(problem))
         checked.act([leaf[0] for leaf in slots.obs])

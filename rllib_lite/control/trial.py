@@ -1,8 +1,11 @@
-"""A short look at the environment of a control policy, before a run starts."""
+"""A short look at the environment of a control policy, before a run starts.
+
+This checks that the spaces suit the network and the algorithm, and plays a few random steps, so
+that a broken environment is reported at once and not from inside a worker.
+"""
 
 import contextlib
 import copy
-import itertools
 import logging
 from collections.abc import Generator
 from typing import Any
@@ -21,91 +24,133 @@ from rllib_lite.errors import InputError
 from rllib_lite.problems.table import Problem
 
 _log = logging.getLogger(__name__)
-_STEPS, _STEPS_WITH_WRAPPERS = 4, 32
+_STEPS = 4
+_STEPS_WITH_WRAPPERS = 32
+"""How many steps of an episode the trial plays, without and with `env.wrappers`."""
 _NATURE_SIDE = 36
+"""The shortest side of an image from which the Nature CNN's convolutions leave a pixel."""
+
+_WrapperStates = dict[tuple[str, str], object]
+"""A fingerprint of each attribute, by the wrapper's module:class and the attribute's name."""
 
 
 def checked_spaces(factory: EnvFactory, model: ModelConfig) -> Spaces:
-    tree = SpaceTree((spaces := factory.spaces())[0])
+    """The environment's spaces. Refuses those that `model` or `evaluation.env` does not suit."""
+    spaces = factory.spaces()
+    observation_space = spaces[0]
+    tree = SpaceTree(observation_space)
     if factory.for_evaluation:
         check_same_meaning(spaces, factory.for_evaluation.spaces())
-    if left_out := [f"{leaf.name} ({type(leaf.space).__name__})" for leaf in tree.left_out]:
+    left_out = [f"{leaf.name} ({type(leaf.space).__name__})" for leaf in tree.left_out]
+    if left_out:
         _log.warning("The policy does not see %s, which no network can use.", ", ".join(left_out))
-    if model.cnn == "nature":
-        shapes = [leaf.space.shape for leaf in tree.leaves if len(leaf.space.shape) == 3]
-        if min((min(own[1], max(own[::2])) for own in shapes), default=0) < _NATURE_SIDE:
-            raise InputError(
-                f"model.cnn is nature, which takes images of {_NATURE_SIDE} pixels a side or more, "
-                f"but observation_space is {spaces[0]}; set model.cnn=small"
-            )
+    if model.cnn == "nature" and _shortest_image_side(tree) < _NATURE_SIDE:
+        raise InputError(
+            f"model.cnn is nature, which takes images of {_NATURE_SIDE} pixels a side or more, "
+            f"but observation_space is {observation_space}; set model.cnn=small"
+        )
     return spaces
 
 
+def _shortest_image_side(tree: SpaceTree) -> int:
+    """The least height or width of any image in `tree`, or 0 if it has none."""
+    sides = []
+    for leaf in tree.leaves:
+        if len(leaf.space.shape) == 3:
+            first, middle, last = leaf.space.shape
+            sides += [middle, max(first, last)]  # The shorter outer axis holds the channels.
+    return min(sides, default=0)
+
+
 def check_head(settings: AlgorithmSettings, space: Space[Any]) -> None:
+    """Refuse an action `space` that the algorithm cannot act in, and name one that can."""
+    is_bounded_box = isinstance(space, Box) and np.all(real_bounds(space))
     if settings.head == "values" and not isinstance(space, Discrete):
-        wanted, other = "Discrete actions", "sac or ppo" if isinstance(space, Box) else "ppo"
-    elif settings.head == "squashed" and not (
-        isinstance(space, Box) and np.all(real_bounds(space))
-    ):
-        wanted, other = "a Box with bounds", "dqn or ppo" if isinstance(space, Discrete) else "ppo"
+        needed = "Discrete actions"
+        alternatives = "sac or ppo" if isinstance(space, Box) else "ppo"
+    elif settings.head == "squashed" and not is_bounded_box:
+        needed = "a Box with bounds"
+        alternatives = "dqn or ppo" if isinstance(space, Discrete) else "ppo"
     else:
         return
-    raise InputError(f"{settings.type} takes {wanted}, but action_space is {space}; use {other}")
+    raise InputError(
+        f"{settings.type} takes {needed}, but action_space is {space}; use {alternatives}"
+    )
 
 
 def trial_episodes(factory: EnvFactory, problem: Problem | None) -> Generator[object, None, None]:
-    """A reset and a few steps, again and again. The slots check what those return."""
+    """Play the same reset and random actions again and again, and yield what each episode showed.
+
+    The slots check what the environment returns. After the second episode, this warns of a wrapper
+    that carries state from one episode to the next.
+    """
     with contextlib.closing(SeparateSlots(factory, 1)) as slots:
-        count = _STEPS_WITH_WRAPPERS if factory.wrappers else _STEPS
-        states, first = [], list[bytes]()
-        for episode in itertools.count():
-            slots.action_space.seed(0)
-            slots.reset(0, 0, copy.deepcopy(problem))
-            shown = [leaf.tobytes() for leaf in slots.obs]
-            for _ in range(count):
-                action = (
-                    _legal(slots) if factory.config.action_mask else slots.action_space.sample()
-                )
-                reward, terminated, truncated = slots.step(side_by_side([action]), np.ones(1, bool))
-                shown += [part.tobytes() for part in (*slots.obs, reward)]
-                if terminated[0] or truncated[0]:
-                    break
-            if factory.wrappers and episode < 2:
-                states.append(_wrapper_states(slots.envs[0]))
-                if episode and shown == first:
-                    _warn_of_lasting_state(*states)
-                first = shown
-            yield shown
+        first_shown = _play_start(slots, factory, problem)
+        first_states = _wrapper_states(slots.envs[0]) if factory.wrappers else {}
+        yield first_shown
+
+        second_shown = _play_start(slots, factory, problem)
+        if factory.wrappers and second_shown == first_shown:
+            _warn_of_lasting_state(first_states, _wrapper_states(slots.envs[0]))
+        yield second_shown
+
+        while True:
+            yield _play_start(slots, factory, problem)
 
 
-def _wrapper_states(env: Any) -> dict[tuple[str, str], object]:
-    """The numbers that each wrapper holds. Gymnasium's own show their state in what they return."""
-    found: dict[tuple[str, str], object] = {}
+def _play_start(slots: SeparateSlots, factory: EnvFactory, problem: Problem | None) -> list[bytes]:
+    """Play the first steps of an episode with seed 0. Returns its observations and rewards."""
+    slots.action_space.seed(0)
+    slots.reset(0, 0, copy.deepcopy(problem))
+    shown = [leaf.tobytes() for leaf in slots.obs]
+    steps = _STEPS_WITH_WRAPPERS if factory.wrappers else _STEPS
+    for _ in range(steps):
+        if factory.config.action_mask:
+            action = _random_legal_action(slots)
+        else:
+            action = slots.action_space.sample()
+        reward, terminated, truncated = slots.step(side_by_side([action]), np.ones(1, bool))
+        shown += [leaf.tobytes() for leaf in slots.obs]
+        shown.append(reward.tobytes())
+        if terminated[0] or truncated[0]:
+            break
+    return shown
+
+
+def _wrapper_states(env: Any) -> _WrapperStates:
+    """The numbers that each wrapper of `env` holds, and the lengths of its collections."""
+    states: _WrapperStates = {}
     while isinstance(env, Wrapper):
-        kind = type(env)
-        for name, value in () if kind.__module__.startswith("gymnasium.") else vars(env).items():
-            key = f"{kind.__module__}:{kind.__name__}", name
-            if isinstance(value, int | float | np.number | np.ndarray):
-                found[key] = np.asarray(value).tobytes()
-            elif isinstance(value, list | dict | set):
-                found[key] = len(value)
+        wrapper_class = type(env)
+        # Gymnasium's own wrappers show their state in what they return.
+        if not wrapper_class.__module__.startswith("gymnasium."):
+            wrapper = f"{wrapper_class.__module__}:{wrapper_class.__name__}"
+            for name, value in vars(env).items():
+                if isinstance(value, int | float | np.number | np.ndarray):
+                    states[wrapper, name] = np.asarray(value).tobytes()
+                elif isinstance(value, list | dict | set):
+                    states[wrapper, name] = len(value)
         env = env.env
-    return found
+    return states
 
 
-def _warn_of_lasting_state(*after: dict[tuple[str, str], object]) -> None:
-    """`after` are the states after two episodes that were alike."""
-    for wrapper, name in [key for key, value in after[0].items() if after[1].get(key) != value][:1]:
-        _log.warning(
-            "The wrapper %s keeps its %s from one episode to the next. That is not saved, so if it "
-            "changes later episodes, resuming is not exact.",
-            wrapper,
-            name,
-        )
+def _warn_of_lasting_state(after_first: _WrapperStates, after_second: _WrapperStates) -> None:
+    """Warn of the first attribute that differs after two episodes that were alike."""
+    for (wrapper, name), value in after_first.items():
+        if after_second.get((wrapper, name)) != value:
+            _log.warning(
+                "The wrapper %s keeps its %s from one episode to the next. That is not saved, so "
+                "if it changes later episodes, resuming is not exact.",
+                wrapper,
+                name,
+            )
+            return
 
 
-def _legal(slots: SeparateSlots) -> np.ndarray:
+def _random_legal_action(slots: SeparateSlots) -> np.ndarray:
+    """A random action that the mask of the first slot allows."""
     space: Any = slots.action_space
-    parts = np.split(slots.obs[-1][0], np.cumsum(option_counts(space))[:-1])
-    picks = [space.np_random.choice(np.flatnonzero(part)) for part in parts]
+    mask = slots.obs[-1][0]
+    masks_by_entry = np.split(mask, np.cumsum(option_counts(space))[:-1])
+    picks = [space.np_random.choice(np.flatnonzero(entry_mask)) for entry_mask in masks_by_entry]
     return (np.reshape(picks, space.shape) + space.start).astype(space.dtype)

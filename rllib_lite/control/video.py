@@ -1,4 +1,7 @@
-"""A GIF of one evaluation episode."""
+"""Filming one evaluation episode of a control policy, as a GIF.
+
+The episode is played in an environment of its own, which is made with `render_mode="rgb_array"`.
+"""
 
 import contextlib
 import dataclasses
@@ -17,31 +20,36 @@ from rllib_lite.envs.masking import mask_of
 from rllib_lite.errors import FAILURES, InputError
 from rllib_lite.policies.policy import Policy
 
-_MOST_STEPS, _MOST_SIDE = 1000, 480
+_MOST_STEPS = 1000
+_LONGEST_SIDE = 480
+"""Larger frames are shrunk to this many pixels."""
+_DEFAULT_FPS = 30
 _SHORTEST_FRAME_MS = 20
 """Browsers slow a GIF with shorter frames down."""
 
 
 def film(factory: EnvFactory, policy: Policy, episode: Episode, path: Path) -> None:
-    """Play the policy greedily, for at most 1,000 steps."""
+    """Play `episode` greedily, for at most 1,000 steps, and save its frames at `path`."""
     # Rendering to an array needs no screen or speaker, but pygame looks for both.
     for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(name, "dummy")
     source = factory.source
     if not isinstance(source, gym.envs.registration.EnvSpec):
+        # Before it is made, since a class that cannot render may not take `render_mode`.
         _check_renders(factory, getattr(source, "metadata", None))
     kwargs = factory.config.kwargs | {"render_mode": "rgb_array"}
     config = factory.config.model_copy(update={"kwargs": kwargs})
     with contextlib.closing(dataclasses.replace(factory, config=config).make()) as env:
         _check_renders(factory, env.metadata)
         try:
-            first, *rest = (_shrunk(frame) for frame in _frames(env, policy, episode))
+            images = [_shrunk(frame) for frame in _frames(env, policy, episode)]
         except gym.error.DependencyNotInstalled as error:
             raise InputError(f"a video of {config.id} needs a package: {error}") from None
         except FAILURES as error:
             raise env_error("being filmed", error) from error
-        duration = max(1000 / (env.metadata.get("render_fps") or 30), _SHORTEST_FRAME_MS)
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+        fps = env.metadata.get("render_fps") or _DEFAULT_FPS
+    frame_ms = max(1000 / fps, _SHORTEST_FRAME_MS)
+    images[0].save(path, "GIF", save_all=True, append_images=images[1:], duration=frame_ms, loop=0)
 
 
 def _check_renders(factory: EnvFactory, metadata: dict[str, Any] | None) -> None:
@@ -53,18 +61,21 @@ def _check_renders(factory: EnvFactory, metadata: dict[str, Any] | None) -> None
 
 
 def _frames(env: Any, policy: Policy, episode: Episode) -> Iterator[np.ndarray]:
+    """The picture after the reset, and after each step."""
     options = {"problem": episode.problem.row} if episode.problem else None
     obs, info = env.reset(seed=episode.seed, options=options)
     yield env.render()
     for _ in range(_MOST_STEPS):
         mask = mask_of(env, obs, info or {}) if policy.is_masked else None
-        obs, _, terminated, truncated, info = env.step(policy.act(obs, action_mask=mask))
+        action = policy.act(obs, action_mask=mask)
+        obs, _, terminated, truncated, info = env.step(action)
         yield env.render()
         if terminated or truncated:
             return
 
 
 def _shrunk(frame: np.ndarray) -> Image.Image:
+    """`frame` at no more than the longest side, and with a GIF's palette."""
     image = Image.fromarray(frame)
-    image.thumbnail((_MOST_SIDE, _MOST_SIDE))
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return image.quantize(method=Image.Quantize.FASTOCTREE)

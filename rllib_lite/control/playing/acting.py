@@ -29,6 +29,8 @@ class Positions:
 
 
 class Actor(Protocol):
+    """Chooses the actions that `ControlPlayer` takes. `act` runs once for every step."""
+
     width: int
     """How many numbers `act` writes into `notes` for each action."""
 
@@ -56,9 +58,11 @@ class PlainActor:
         self.width = policy.distribution.size
 
     def begin(self, noise_key: int | None) -> None:
+        """Start a batch. The policy is run as it is, so there are no weights to copy."""
         self._noise_key = noise_key
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
+        """An action for each slot. `notes` gets the network's outputs."""
         # Copies, since a user's model may change its inputs, or return them as its next state.
         obs_tensors = [torch.tensor(leaf) for leaf in obs]
         state_tensors = [torch.tensor(part) for part in self._state]
@@ -74,4 +78,5 @@ class PlainActor:
         return distribution.choose(notes, noise)
 
     def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and entropies, from the network's outputs in `notes`."""
         return self._policy.distribution.assess(notes, actions)

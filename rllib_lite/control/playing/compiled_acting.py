@@ -76,6 +76,7 @@ class _SamplingActor:
         self._first_choice = getattr(space, "start", None)
 
     def begin(self, noise_key: int | None) -> None:
+        """Copy the policy's weights, and gather the arguments that last for the whole batch."""
         self._network.refresh()
         self._arguments = (
             *self._network.arguments,
@@ -87,6 +88,7 @@ class _SamplingActor:
         )
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
+        """An action for each slot. `notes` gets its log-probability and the entropy."""
         features = self._network.features(obs)
         masks = self._network.packed.masks(obs)
         kernel.act(*self._arguments, time, features, masks, self._actions, notes)
@@ -96,6 +98,7 @@ class _SamplingActor:
         return np.add(choices, self._first_choice, dtype=np.int64, casting="unsafe")
 
     def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and entropies that the kernel wrote into `notes`."""
         return notes[:, 0], notes[:, 1]
 
 
@@ -111,10 +114,12 @@ class _ForwardActor:
         self.width = policy.distribution.size
 
     def begin(self, noise_key: int | None) -> None:
+        """Start a batch with a copy of the policy's weights."""
         self._network.refresh()
         self._noise_key = noise_key
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
+        """An action for each slot. `notes` gets the network's outputs."""
         features = self._network.features(obs)
         masks = self._network.packed.masks(obs)
         kernel.network_outputs(*self._network.arguments, features, masks, notes)
@@ -126,4 +131,5 @@ class _ForwardActor:
         return self._distribution.choose(notes, self._noise)
 
     def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and entropies, from the network's outputs in `notes`."""
         return self._distribution.assess(notes, actions)

@@ -20,56 +20,84 @@ MAX_REPLAY_STEPS = 100_000
 
 
 def save_open_episodes(player: ControlPlayer) -> Batch:
-    """A row for each slot."""
+    """A batch with a row for each slot: its episode's actions so far, and where those led."""
     episodes = [episode for episode in player.episodes if episode]
-    nothing = player.policy.distribution.blank(0)
+    no_actions = player.policy.distribution.blank(0)
     for episode in episodes:
         pieces = episode.actions if episode.length <= MAX_REPLAY_STEPS else []
-        episode.actions = [np.concatenate([nothing, *pieces])]
+        episode.actions = [np.concatenate([no_actions, *pieces])]
+
     rows = episode_fields(episodes)
     for leaf, obs in zip(player.policy.tree.leaves, player.slots.obs, strict=True):
         rows[leaf.key("final_obs")] = obs.copy()
-    for at, part in enumerate(player.state):  # Older weights made it, so no replay would.
-        rows["state", str(at)] = part.copy()
+    # Older weights made the recurrent state, so no replay would bring it back.
+    for index, part in enumerate(player.state):
+        rows["state", str(index)] = part.copy()
+
     offsets = offsets_of(torch.tensor([len(episode.actions[0]) for episode in episodes]))
     actions = np.concatenate([episode.actions[0] for episode in episodes])
     return Batch(nest(rows, len(episodes)), nest({("action",): actions}, len(actions)), offsets)
 
 
 def restore_open_episodes(
-    player: ControlPlayer, saved: Batch, numbered: Callable[[int], Episode]
+    player: ControlPlayer, saved: Batch, new_episode: Callable[[int], Episode]
 ) -> list[int]:
-    """Replay each slot's episode, and return the slots that did not end up where they were."""
-    names = ("episode_id", "episode_length", "episode_return")
-    columns = [saved.rows[name].tolist() for name in names]
-    actions = np.split(saved.steps["action"].numpy().copy(), saved.offsets[1:-1].tolist())
+    """Replay each slot's episode, and return the slots that did not end up where they were.
+
+    Args:
+        player: The player whose slots are to hold the episodes again.
+        saved: What `save_open_episodes` returned.
+        new_episode: Gives the episode with an id, as it is before its first step.
+    """
+    actions_by_slot = np.split(saved.steps["action"].numpy().copy(), saved.offsets[1:-1].tolist())
+    ids = saved.rows["episode_id"].tolist()
+    lengths = saved.rows["episode_length"].tolist()
+    returns = saved.rows["episode_return"].tolist()
     episodes = [
-        dataclasses.replace(numbered(number), length=length, total=total, actions=[own])
-        for number, length, total, own in zip(*columns, actions, strict=True)
+        dataclasses.replace(
+            new_episode(ids[slot]), length=lengths[slot], total=returns[slot], actions=[actions]
+        )
+        for slot, actions in enumerate(actions_by_slot)
     ]
 
-    # EnvSlots start at different times and arrive together, since a vector form cannot pause one.
-    lengths = saved.lengths.numpy()
-    longest = int(lengths.max())
-    script = player.policy.distribution.blank(longest, len(saved))
-    for slot, own in enumerate(actions):
-        script[longest - len(own) :, slot] = own
-    failed = lengths != saved.rows["episode_length"].numpy()
-    totals = np.zeros(len(saved))
-    for time in range(longest + 1):
-        for slot in np.flatnonzero(lengths == longest - time).tolist():
-            player.start(slot, episodes[slot])
-        if time < longest:
-            live = (lengths >= longest - time) & ~failed
-            step = player.policy.distribution.for_env(script[time])
-            rewards, terminated, truncated = player.slots.step(step, live)
-            totals += rewards.astype(np.float32)
-            failed |= terminated | truncated
-
-    for at, part in enumerate(player.state):
-        part[:] = saved.rows["state", str(at)].numpy()
-    failed |= ~np.isclose(totals, saved.rows["episode_return"].numpy(), rtol=1e-9, atol=1e-9)
+    failed = _replay(player, episodes, actions_by_slot)
+    for index, part in enumerate(player.state):
+        part[:] = saved.rows["state", str(index)].numpy()
     for leaf, obs in zip(player.policy.tree.leaves, player.slots.obs, strict=True):
         differs = obs != saved.rows[leaf.key("final_obs")].numpy()
         failed |= differs.reshape(len(saved), -1).any(1)
     return np.flatnonzero(failed).tolist()
+
+
+def _replay(
+    player: ControlPlayer, episodes: list[Episode], actions_by_slot: list[np.ndarray]
+) -> np.ndarray:
+    """Start each slot's episode and take its actions. Returns whether that failed, by slot.
+
+    It fails if the actions were not saved, if the episode ends, or if its return is another one.
+    """
+    distribution = player.policy.distribution
+    action_counts = np.array([len(actions) for actions in actions_by_slot])
+    failed = action_counts != np.array([episode.length for episode in episodes])
+
+    # The slots start at different times and arrive together, since a vector environment cannot
+    # pause one of them.
+    longest = int(action_counts.max())
+    start_times = longest - action_counts
+    actions_by_time = distribution.blank(longest, len(episodes))
+    for slot, actions in enumerate(actions_by_slot):
+        actions_by_time[start_times[slot] :, slot] = actions
+
+    returns = np.zeros(len(episodes))
+    for time in range(longest + 1):
+        for slot in np.flatnonzero(start_times == time).tolist():
+            player.start(slot, episodes[slot])
+        if time < longest:
+            live = (start_times <= time) & ~failed
+            env_actions = distribution.for_env(actions_by_time[time])
+            rewards, terminated, truncated = player.slots.step(env_actions, live)
+            returns += rewards.astype(np.float32)
+            failed |= terminated | truncated
+
+    saved_returns = [episode.total for episode in episodes]
+    return failed | ~np.isclose(returns, saved_returns, rtol=1e-9, atol=1e-9)

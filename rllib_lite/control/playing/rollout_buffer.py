@@ -1,4 +1,8 @@
-"""Preallocated buffers that steps are written into, and their cutting into a `Batch`."""
+"""The rollout buffer: preallocated arrays that `ControlPlayer` writes each step into.
+
+The arrays are [time, slots, ...], and a cell is one slot at one time. When playing stops, `cut`
+copies the cells into a `Batch`, in which each trajectory segment's steps follow each other.
+"""
 
 import math
 import mmap
@@ -15,108 +19,151 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import LARGE, End, Key, nest, offsets_of
 from rllib_lite.policies.policy import Policy
 
-_FIRST_STEPS, _BLOCK_STEPS = 64, 8
+_FIRST_STEPS = 64
+"""How many steps the buffer holds before it first doubles."""
+_BLOCK_STEPS = 8
+"""How many steps of a large observation share one block of memory."""
 
 
 @dataclass(frozen=True)
 class Segment:
+    """A trajectory segment: the steps that `episode` took in `slot` from `start` until `stop`."""
+
     episode: Episode
     slot: int
     start: int
     stop: int
     end: End
     final_obs: list[np.ndarray]
+    """The leaves of the observation after the last step."""
     info: dict[str, float]
+    """The scalars of the last step's `info`."""
     state_in: list[np.ndarray]
+    """The recurrent state before the first step."""
 
 
 class _Frames:
-    """A leaf that is so large that a second copy would matter, [time, slots, ...].
+    """A leaf of the observation, such as an image, so large that a second copy would matter.
 
-    It is kept in blocks of the system's own memory, each given back as soon as it is cut.
+    It is written like an array [time, slots, ...]. It is kept in blocks that are mapped from the
+    operating system, so that each is given back as soon as it has been copied into the batch.
     """
 
     def __init__(self, leaf: Leaf, slots: int) -> None:
-        self._leaf, self._slots, self._blocks = leaf, slots, list[np.ndarray]()
+        self._leaf = leaf
+        self._slots = slots
+        self._blocks: list[np.ndarray] = []
 
     def __setitem__(self, time: int, values: np.ndarray) -> None:
-        if time // _BLOCK_STEPS == len(self._blocks):
+        block = time // _BLOCK_STEPS
+        if block == len(self._blocks):
             self._blocks.append(self._mapped(_BLOCK_STEPS, self._slots))
-        self._blocks[time // _BLOCK_STEPS][time % _BLOCK_STEPS] = values
+        self._blocks[block][time % _BLOCK_STEPS] = values
 
     def drain(self, cells: np.ndarray) -> np.ndarray:
-        out, size = self._mapped(len(cells)), _BLOCK_STEPS * self._slots
-        places = np.full(len(self._blocks) * size, -1)
+        """The values in `cells`, each given as time * slots + slot. All blocks are freed."""
+        out = self._mapped(len(cells))
+        cells_per_block = _BLOCK_STEPS * self._slots
+        block_shape = (cells_per_block, *out.shape[1:])
+        # For each cell, its place in `out`, or -1 if it is part of no segment.
+        places = np.full(len(self._blocks) * cells_per_block, -1)
         places[cells] = np.arange(len(cells))
-        for own in reversed(places.reshape(-1, size)):
-            out[own[own >= 0]] = self._blocks.pop().reshape(size, *out.shape[1:])[own >= 0]
+        for block_places in reversed(places.reshape(-1, cells_per_block)):
+            is_used = block_places >= 0
+            # The block gets no name, so that it is freed before more of `out` is written.
+            out[block_places[is_used]] = self._blocks.pop().reshape(block_shape)[is_used]
         return out
 
     def _mapped(self, *size: int) -> np.ndarray:
-        shape, dtype = (*size, *self._leaf.space.shape), self._leaf.space.dtype
+        """An array [*size, *leaf's shape] in a memory map of its own."""
+        shape = (*size, *self._leaf.space.shape)
+        dtype = self._leaf.space.dtype
         memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
         return np.frombuffer(memory, dtype).reshape(shape)
 
 
 class RolloutBuffer:
-    """One array per field, [time, slots, ...], which doubles when it is full."""
+    """One array for each field, [time, slots, ...], which doubles when it is full.
+
+    `obs` has one for each leaf of the observation. `notes` holds what `actor` wrote down with each
+    action, from which it later gives the log-probability and the entropy.
+    """
 
     def __init__(self, policy: Policy, actor: Actor, slots: int) -> None:
-        self._policy, self._actor, capacity = policy, actor, _FIRST_STEPS
-        self.obs = [
-            _Frames(leaf, slots) if leaf.empty().size >= LARGE else leaf.empty(capacity, slots)
-            for leaf in policy.tree.leaves
-        ]
-        self.notes = np.zeros((capacity, slots, actor.width), np.float32)
-        self.actions = policy.distribution.blank(capacity, slots)
-        self.rewards = np.zeros((capacity, slots), np.float32)
+        self._policy = policy
+        self._actor = actor
+        self.obs: list[np.ndarray | _Frames] = []
+        for leaf in policy.tree.leaves:
+            if leaf.empty().size >= LARGE:
+                self.obs.append(_Frames(leaf, slots))
+            else:
+                self.obs.append(leaf.empty(_FIRST_STEPS, slots))
+        self.notes = np.zeros((_FIRST_STEPS, slots, actor.width), np.float32)
+        self.actions = policy.distribution.blank(_FIRST_STEPS, slots)
+        self.rewards = np.zeros((_FIRST_STEPS, slots), np.float32)
 
     def make_room(self, time: int) -> None:
+        """Double the arrays if the step at `time` would not fit."""
         if time == len(self.rewards):
-            self.obs = [own if isinstance(own, _Frames) else _doubled(own) for own in self.obs]
-            self.notes, self.actions, self.rewards = map(
-                _doubled, (self.notes, self.actions, self.rewards)
-            )
+            self.obs = [leaf if isinstance(leaf, _Frames) else _doubled(leaf) for leaf in self.obs]
+            self.notes = _doubled(self.notes)
+            self.actions = _doubled(self.actions)
+            self.rewards = _doubled(self.rewards)
 
-    def cut(self, rows: list[Segment], policy_version: int) -> Batch:
-        """The batch of `rows`. Their episodes' totals must already include them."""
-        lengths = np.array([row.stop - row.start for row in rows])
+    def cut(self, segments: list[Segment], policy_version: int) -> Batch:
+        """A batch with a row for each segment. Their episodes' totals must already include them."""
+        lengths = np.array([segment.stop - segment.start for segment in segments])
         offsets = offsets_of(torch.from_numpy(lengths))
-        shifts = np.array([row.start for row in rows]) - offsets[:-1].numpy()
+        # For each step of the batch, the time and the slot at which it was played.
+        shifts = np.array([segment.start for segment in segments]) - offsets[:-1].numpy()
         times = np.arange(lengths.sum()) + np.repeat(shifts, lengths)
-        cells = times * self.rewards.shape[1] + np.repeat([row.slot for row in rows], lengths)
+        slots = np.repeat([segment.slot for segment in segments], lengths)
+        cells = times * self.rewards.shape[1] + slots
 
-        def gather(array: np.ndarray | _Frames) -> torch.Tensor:
-            if isinstance(array, _Frames):
-                return torch.from_numpy(array.drain(cells))
-            return torch.from_numpy(array.reshape(-1, *array.shape[2:]).take(cells, axis=0))
+        steps = self._step_fields(cells)
+        rows = self._row_fields(segments, policy_version)
+        problems = [segment.episode.problem for segment in segments]
+        problem_ids = [problem.id if problem else None for problem in problems]
+        text = {"problem_id": np.array(problem_ids, object)}
+        return Batch(nest(rows, len(segments)), nest(steps, len(cells)), offsets, text)
 
-        actions = gather(self.actions)
+    def _step_fields(self, cells: np.ndarray) -> dict[Key, Any]:
+        policy = self._policy
+        actions = _gather(self.actions, cells)
         with torch.no_grad():
-            log_prob, entropy = self._actor.assess(gather(self.notes), actions)
-        leaves = self._policy.tree.leaves
-        action_keys = [leaf.key("action") for leaf in self._policy.action_tree.leaves]
-        steps: dict[Key, Any] = {
-            **{leaf.key("obs"): gather(obs) for leaf, obs in zip(leaves, self.obs, strict=True)},
-            **dict(zip(action_keys, self._policy.distribution.split(actions), strict=True)),
-            ("reward",): gather(self.rewards),
-            ("log_prob",): log_prob.contiguous(),
-            ("entropy",): entropy.contiguous(),
-            ("loss_mask",): np.ones(len(cells), bool),
-        }
-        fields: dict[Key, Any] = {
-            **episode_fields([row.episode for row in rows]),
-            ("policy_version",): np.full(len(rows), policy_version),
-            ("end",): np.array([row.end for row in rows], np.int8),
-        }
-        for at, leaf in enumerate(leaves):
-            fields[leaf.key("final_obs")] = np.stack([row.final_obs[at] for row in rows])
-        for at, parts in enumerate(zip(*(row.state_in for row in rows), strict=True)):
-            fields["state_in", str(at)] = np.stack(parts)
-        fields |= info_fields([row.info for row in rows])
-        problems = [row.episode.problem for row in rows]
-        text = {"problem_id": np.array([problem and problem.id for problem in problems], object)}
-        return Batch(nest(fields, len(rows)), nest(steps, len(cells)), offsets, text)
+            log_prob, entropy = self._actor.assess(_gather(self.notes, cells), actions)
+
+        fields: dict[Key, Any] = {}
+        for leaf, obs in zip(policy.tree.leaves, self.obs, strict=True):
+            fields[leaf.key("obs")] = _gather(obs, cells)
+        action_leaves = policy.distribution.split(actions)
+        for leaf, values in zip(policy.action_tree.leaves, action_leaves, strict=True):
+            fields[leaf.key("action")] = values
+        fields[("reward",)] = _gather(self.rewards, cells)
+        fields[("log_prob",)] = log_prob.contiguous()
+        fields[("entropy",)] = entropy.contiguous()
+        fields[("loss_mask",)] = np.ones(len(cells), bool)
+        return fields
+
+    def _row_fields(self, segments: list[Segment], policy_version: int) -> dict[Key, np.ndarray]:
+        fields = episode_fields([segment.episode for segment in segments])
+        fields[("policy_version",)] = np.full(len(segments), policy_version)
+        fields[("end",)] = np.array([segment.end for segment in segments], np.int8)
+        for index, leaf in enumerate(self._policy.tree.leaves):
+            final_obs = [segment.final_obs[index] for segment in segments]
+            fields[leaf.key("final_obs")] = np.stack(final_obs)
+        states = [segment.state_in for segment in segments]
+        for index, parts in enumerate(zip(*states, strict=True)):
+            fields["state_in", str(index)] = np.stack(parts)
+        return fields | info_fields([segment.info for segment in segments])
+
+
+def _gather(array: np.ndarray | _Frames, cells: np.ndarray) -> torch.Tensor:
+    """The values of `array`, [time, slots, ...], in `cells`, as [cells, ...]."""
+    if isinstance(array, _Frames):
+        return torch.from_numpy(array.drain(cells))
+    by_cell = array.reshape(-1, *array.shape[2:])
+    return torch.from_numpy(by_cell.take(cells, axis=0))
 
 
 def _doubled(array: np.ndarray) -> np.ndarray:

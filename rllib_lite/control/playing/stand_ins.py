@@ -1,4 +1,8 @@
-"""Actors that take random actions or follow a user's rule. They use the policy for its spaces."""
+"""Actors that play in a policy's place: with random actions, or by a user's rule.
+
+Their scores are the references that a policy's score is compared with. They use the policy only
+for its spaces, and for the form in which its distribution gives actions.
+"""
 
 import math
 from typing import Any
@@ -23,19 +27,22 @@ _NOISE_PER_ENTRY = 2
 def stand_in_actor(
     stand_in: StandIn, policy: Policy, positions: Positions, episodes: list[Episode | None]
 ) -> Actor:
-    """The caller keeps each slot's episode in `episodes`."""
+    """The actor for `stand_in`. The player keeps `positions` and `episodes` up to date, by slot."""
     if isinstance(stand_in, Rule):
         return _RuleActor(policy, stand_in, episodes)
     return _RandomActor(policy, positions)
 
 
 class _StandInActor:
+    """What both stand-ins share of the `Actor` protocol."""
+
     width = 1
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
 
     def begin(self, noise_key: int | None) -> None:
+        """Start a batch. Random actions derive from `noise_key`."""
         self._noise_key = noise_key
 
     def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,6 +59,8 @@ class _StandInActor:
 
 
 class _RandomActor(_StandInActor):
+    """Takes random legal actions, which depend only on the noise key, the episode and the step."""
+
     def __init__(self, policy: Policy, positions: Positions) -> None:
         super().__init__(policy)
         self._positions = positions
@@ -60,6 +69,7 @@ class _RandomActor(_StandInActor):
         self._noise_ends = np.cumsum(noise_sizes)
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
+        """A random action for each slot."""
         assert self._noise_key is not None
         masks = obs[-1] if self._policy.is_masked else None
         noise = self._positions.noise(self._noise_key, time, self._noise_ends[-1])
@@ -87,7 +97,11 @@ def _random_actions(space: Any, noise: np.ndarray, masks: np.ndarray | None) -> 
 
 
 def _random_in_box(box: spaces.Box, noise: np.ndarray) -> np.ndarray:
-    """Uniform between two bounds. Otherwise of size about 1, from the one bound or round zero."""
+    """A random action in `box` for each row of `noise`.
+
+    An entry with two bounds is uniform between them. One with a single bound is a standard
+    normal's size away from it, and one with none is standard normal.
+    """
     has_low, has_high = real_bounds(box)
     low = np.where(has_low, box.low.ravel(), 0).astype(np.float64)
     high = np.where(has_high, box.high.ravel(), 0).astype(np.float64)
@@ -105,12 +119,15 @@ def _random_in_box(box: spaces.Box, noise: np.ndarray) -> np.ndarray:
 
 
 class _RuleActor(_StandInActor):
+    """Asks a user's rule for each action."""
+
     def __init__(self, policy: Policy, rule: Rule, episodes: list[Episode | None]) -> None:
         super().__init__(policy)
         self._rule = CheckedRule(rule, policy.tree, policy.action_space)
         self._episodes = episodes
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
+        """The rule's action for each slot that has an episode, and any valid one for the others."""
         actions = self._policy.distribution.blank(len(notes)).astype(np.float64)
         for slot, episode in enumerate(self._episodes):
             if episode:

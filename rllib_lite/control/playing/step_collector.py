@@ -15,7 +15,11 @@ from rllib_lite.problems.table import ProblemTable
 
 
 class StepCollector:
-    """A fixed number of steps in each slot. Slot i plays episodes i, i + envs, i + 2 envs..."""
+    """The `Collector` of `rollout.mode: steps`, which plays a fixed number of steps in each slot.
+
+    The run's environment i plays the episodes i, i + envs, i + 2 envs and so on, whichever
+    collector holds it. `rank` decides which environments this collector holds.
+    """
 
     def __init__(
         self,
@@ -35,20 +39,22 @@ class StepCollector:
         self.player = ControlPlayer(policy, slots, method, factory.success_return)
 
     def restore(self, open_episodes: Batch | None) -> int:
+        """Replay the saved episodes, or start the first ones. Returns how many had to restart."""
         if open_episodes is None:
-            for slot, number in enumerate(self._first_ids):
-                self.player.start(slot, self._episode(number))
+            for slot, episode_id in enumerate(self._first_ids):
+                self.player.start(slot, self._episode(episode_id))
             return 0
-        if self._pool:
-            lost = list(range(len(open_episodes)))
+        if self._pool:  # Episodes are not replayed in EnvPool.
+            lost_slots = list(range(len(open_episodes)))
         else:
-            lost = restore_open_episodes(self.player, open_episodes, self._episode)
-        for slot in lost:
-            number = int(open_episodes.rows["episode_id"][slot]) + self._config.rollout.envs
-            self.player.start(slot, self._episode(number))
-        return len(lost)
+            lost_slots = restore_open_episodes(self.player, open_episodes, self._episode)
+        for slot in lost_slots:
+            next_id = int(open_episodes.rows["episode_id"][slot]) + self._config.rollout.envs
+            self.player.start(slot, self._episode(next_id))
+        return len(lost_slots)
 
     def collect(self, iteration: int, round: int) -> Batch:
+        """Play `rollout.steps` steps in each slot, with the exploration noise of this `round`."""
         rollout = self._config.rollout
         return self.player.play(
             lambda ended: self._episode(ended.id + rollout.envs),
@@ -58,6 +64,7 @@ class StepCollector:
         )
 
     def save(self) -> Batch:
+        """The episodes that are still open, in the form that `restore` takes."""
         return save_open_episodes(self.player)
 
     def _episode(self, number: int) -> Episode:
