@@ -1,4 +1,7 @@
-"""`ray.init` without its side effects on the calling process and the network."""
+"""`ray.init` without its side effects on the calling process and the network.
+
+Every provider connects and disconnects through here, so each workaround for Ray is made once.
+"""
 
 import contextlib
 import logging
@@ -17,11 +20,13 @@ _QUIET = {
 
 
 def is_connected() -> bool:
+    """Whether this process is connected to a Ray cluster. Does not import Ray."""
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 @contextlib.contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -35,7 +40,10 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Put the handler back, and give it a signal that Ray's has met with `sys.exit`."""
+    """Restore the SIGTERM handler after the block.
+
+    Ray's handler calls `sys.exit`. If it did so during the block, the old one gets the signal too.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -48,12 +56,17 @@ def _keeping_sigterm() -> Iterator[None]:
 
 
 def init(address: str, *, loopback: bool, **options: Any) -> None:
-    """Connect to `address`, or start a cluster if it is "local"."""
+    """Connect to `address`, or start a cluster if it is "local".
+
+    `loopback` keeps Ray from listening on other interfaces. `options` go to `ray.init`.
+    """
     import ray
     from ray._private import ray_constants, worker
 
-    # Despite its name, this switch keeps Ray on loopback on Linux too.
-    variables = _QUIET | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if loopback else {})
+    variables = dict(_QUIET)
+    if loopback:
+        # Despite its name, this switch keeps Ray on loopback on Linux too.
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     # Ray reads the switches on import, which the caller may have done long ago.
     constants = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False, "ENABLE_RAY_CLUSTER": not loopback}
     with contextlib.ExitStack() as undo:
@@ -70,6 +83,7 @@ def init(address: str, *, loopback: bool, **options: Any) -> None:
 
 
 def shutdown() -> None:
+    """Disconnect from Ray, which ends a cluster that `init` started."""
     import ray
     from ray._private import worker
 
@@ -78,7 +92,10 @@ def shutdown() -> None:
 
 
 def forget_token() -> None:
-    """Ray keeps the first token that it sees, and a cluster that is made again has another."""
+    """Make Ray read its token anew.
+
+    Ray keeps the first token that it sees, and a cluster that is made again has another.
+    """
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     AuthenticationTokenLoader.instance().reset_cache()

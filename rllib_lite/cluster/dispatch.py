@@ -1,4 +1,8 @@
-"""How a call on a group reaches its workers, and how the results come back."""
+"""How a call on a group reaches its workers, and how the results come back.
+
+`@register` marks a worker's method with a `Dispatch` mode, and `RayWorkerGroup` then offers a
+method of the same name. `scatter` and `gather` split and join the data for the SCATTER mode.
+"""
 
 import enum
 import inspect
@@ -6,21 +10,29 @@ import itertools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Arguments(NamedTuple):
+    """The arguments of one call on one worker."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Dispatch(enum.Enum):
+    """Which workers a registered method is called on, and with what."""
+
     BROADCAST = "broadcast"
     """Every worker gets the same arguments. Returns a list in rank order."""
     RANK_ZERO = "rank_zero"
     """Only rank 0 is called. Returns its result."""
     SCATTER = "scatter"
-    """Every worker gets a stretch of the rows, perhaps empty. Returns their results joined."""
+    """Every worker gets a slice of the rows, perhaps empty. Returns their results joined."""
     ONE_TO_ALL = "broadcast"
     """verl's name for BROADCAST."""
     DP_COMPUTE_PROTO = "scatter"
@@ -29,9 +41,12 @@ class Dispatch(enum.Enum):
 
 @dataclass(frozen=True)
 class Registration:
+    """What `@register` records of a method."""
+
     mode: Dispatch
     signature: inspect.Signature
     split: tuple[str, ...]
+    """The parameters that SCATTER cuts up."""
 
 
 def register(
@@ -47,9 +62,10 @@ def register(
 
     def decorate(method: Method) -> Method:
         signature = inspect.signature(method)
-        parameters = list(signature.parameters)[1:]
+        parameters = list(signature.parameters)[1:]  # Without `self`.
         names = (split,) if isinstance(split, str) else tuple(split or parameters[:1])
-        if dispatch_mode is Dispatch.SCATTER and not (names and set(names) <= set(parameters)):
+        can_scatter = bool(names) and set(names) <= set(parameters)
+        if dispatch_mode is Dispatch.SCATTER and not can_scatter:
             raise ValueError(
                 f"{method.__name__} cannot scatter {list(names)}: it takes {parameters}"
             )
@@ -60,29 +76,31 @@ def register(
 
 
 def registrations(cls: type) -> dict[str, Registration]:
+    """The registered methods of the worker class `cls`, by name."""
     methods = inspect.getmembers(cls, lambda member: hasattr(member, "_registration"))
     return {name: method._registration for name, method in methods}
 
 
-def scatter(registration: Registration, call: Call, count: int) -> list[Call]:
-    """One call for each of `count` workers. Lower ranks take the rows that are left over."""
-    bound = registration.signature.bind(None, *call[0], **call[1])
+def scatter(registration: Registration, call: Arguments, count: int) -> list[Arguments]:
+    """Split `call` into one for each of `count` workers. Lower ranks take the leftover rows."""
+    bound = registration.signature.bind(None, *call.args, **call.kwargs)  # None stands for `self`.
     bound.apply_defaults()
-    wholes = {name: bound.arguments[name] for name in registration.split}
-    lengths = {name: len(whole) for name, whole in wholes.items()}
+    to_split = {name: bound.arguments[name] for name in registration.split}
+    lengths = {name: len(rows) for name, rows in to_split.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"scattered arguments must be equally long, but have lengths {lengths}")
-    size, extra = divmod(max(lengths.values()), count)
-    bounds = [rank * size + min(rank, extra) for rank in range(count + 1)]
+    rows_each, leftover = divmod(max(lengths.values()), count)
+    boundaries = [rank * rows_each + min(rank, leftover) for rank in range(count + 1)]
     calls = []
-    for start, stop in itertools.pairwise(bounds):
-        bound.arguments.update({name: _cut(whole, start, stop) for name, whole in wholes.items()})
-        calls.append((bound.args[1:], bound.kwargs))
+    for start, stop in itertools.pairwise(boundaries):
+        for name, rows in to_split.items():
+            bound.arguments[name] = _slice(rows, start, stop)
+        calls.append(Arguments(bound.args[1:], bound.kwargs))
     return calls
 
 
-def _cut(whole: Any, start: int, stop: int) -> Any:
-    part = whole[start:stop]
+def _slice(rows: Any, start: int, stop: int) -> Any:
+    part = rows[start:stop]
     # Pickling a view of a tensor would send the whole tensor.
     return part.clone() if hasattr(part, "clone") else part
 

@@ -1,4 +1,8 @@
-"""A Ray cluster of this process's own: on loopback, behind a token, and silent to the outside."""
+"""A Ray cluster of this process's own: on loopback, behind a token, and silent to the outside.
+
+A run uses it when its config names no other cluster. The whole of it runs on this machine, and it
+ends with the process that started it.
+"""
 
 import atexit
 import contextlib
@@ -20,42 +24,51 @@ _LONGEST_TEMP_ROOT = 22
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container sees all of its host's cores, and is held to a quota of their time."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    for files in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = (
-                int(word) for own in files for word in (cgroup / own).read_text().split()
-            )
+    """How many cores this process can keep busy.
+
+    A container sees all of its host's cores, but is held to a quota of their time, which is read
+    from the folder `cgroup`.
+    """
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    # cgroup v2 has the quota and its period in one file, and v1 in two.
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # No such file, or a quota of "max".
+            text = " ".join((cgroup / name).read_text() for name in names)
+            quota, period = map(int, text.split())
             return min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
 
 
 class EmbeddedRay:
-    """A process has one connection to Ray, so there is one of these: `EMBEDDED`."""
+    """The embedded cluster. A process has one connection to Ray, so use `EMBEDDED`."""
 
     def __init__(self) -> None:
         self._undo: contextlib.ExitStack | None = None
+        """The steps that stop the cluster, or None if it is not started."""
         # Ray keeps the first token that it sees for the life of the process.
         self._token = secrets.token_hex(32)
 
     @property
     def running(self) -> bool:
+        """Whether the cluster has been started and not stopped. It may have died since."""
         return self._undo is not None
 
     def start(self, cpus: int | None = None, gpus: int | None = None) -> None:
-        """Start the cluster unless it is up. One that was lost is replaced."""
-        if self.running and not self._lost():
+        """Start the cluster unless it is up. One that was lost is replaced.
+
+        `cpus` and `gpus` are the numbers that Ray offers. By default it counts the machine's.
+        """
+        if self.running and not self._lost_part():
             return
         self.stop()
-        self._undo = undo = contextlib.ExitStack()
+        undo = contextlib.ExitStack()
+        self._undo = undo
         try:
-            root = tempfile.gettempdir()
-            folder = tempfile.mkdtemp(
-                "", "rl-", root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
-            )
+            temp_root = tempfile.gettempdir()
+            if len(temp_root) > _LONGEST_TEMP_ROOT:
+                temp_root = "/tmp"
+            folder = tempfile.mkdtemp(prefix="rl-", dir=temp_root)
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             token = os.environ.get("RAY_AUTH_TOKEN", self._token)
             undo.enter_context(environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}))
@@ -101,25 +114,34 @@ class EmbeddedRay:
 
     def check(self) -> None:
         """Raise if the cluster died. Calls on a dead one would wait for their deadline."""
-        if self.running and (lost := self._lost()):
-            raise ClusterError(f"the embedded Ray was lost: its {lost} ended")
+        if not self.running:
+            return
+        lost_part = self._lost_part()
+        if lost_part:
+            raise ClusterError(f"the embedded Ray was lost: its {lost_part} ended")
 
     def reachable(self) -> bool:
         """Whether a call to Ray, embedded or not, can be expected to return."""
-        return is_connected() and not (self.running and self._lost())
+        return is_connected() and not (self.running and self._lost_part())
 
-    def _lost(self) -> str | None:
+    def stop(self) -> None:
+        """End the cluster, if it is started, and remove its temporary folder."""
+        undo = self._undo
+        self._undo = None
+        if undo:
+            undo.close()
+
+    def _lost_part(self) -> str | None:
+        """The name of a vital part of the cluster that has ended, if any has."""
         from ray._private import worker
 
         if not is_connected() or worker._global_node is None:
             return "connection"
         dead = {name for name, _ in worker._global_node.dead_processes()}
-        return next((name for name in ("gcs_server", "raylet") if name in dead), None)
-
-    def stop(self) -> None:
-        undo, self._undo = self._undo, None
-        if undo:
-            undo.close()
+        for name in ("gcs_server", "raylet"):
+            if name in dead:
+                return name
+        return None
 
 
 EMBEDDED = EmbeddedRay()

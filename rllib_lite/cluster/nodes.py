@@ -1,4 +1,4 @@
-"""Looking at a cluster's nodes."""
+"""Counting the connected Ray cluster's nodes, CPUs and GPUs, and running checks on each node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,19 +8,21 @@ from rllib_lite.cluster.waiting import wait_for
 
 
 def gpu_count() -> int:
+    """The number of GPUs in the cluster, whether or not they are in use."""
     import ray
 
     return int(ray.cluster_resources().get("GPU", 0))
 
 
 def cpu_count() -> int:
+    """The number of CPUs in the cluster, whether or not they are in use."""
     import ray
 
     return int(ray.cluster_resources().get("CPU", 0))
 
 
 def node_count() -> int:
-    """Those that are alive, the head among them. 0 if it does not answer."""
+    """The number of live nodes, the head among them, or 0 if the head does not answer."""
     import ray
 
     try:
@@ -36,6 +38,7 @@ def try_on_nodes(
 
     For each node where one fails, by its name, returns that step's position and its error. Being
     unpickled is part of a step, so an earlier one can prepare the import path for a later one.
+    `timeout` is the seconds to wait for all nodes, and `stop_flag` ends that wait early.
     """
     import ray
     from ray.util.client import ray as client
@@ -57,12 +60,12 @@ def try_on_nodes(
     if not client.is_connected() and addresses == [ray.util.get_node_ip_address()]:
         return {}
     pickles = [ray.cloudpickle.dumps(step) for step in steps]
-    remote: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(attempt)
+    remote_attempt: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(attempt)
     refs = {}
     for node in nodes:
-        if {"CPU", "GPU"} & node["Resources"].keys():
+        if "CPU" in node["Resources"] or "GPU" in node["Resources"]:
             name = "node {NodeManagerHostname} ({NodeManagerAddress}, {NodeID:.8})".format(**node)
-            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            refs[name] = remote.options(scheduling_strategy=there).remote(pickles)
-    outcomes = zip(refs, wait_for(refs, timeout, stop_flag), strict=True)
-    return {name: failure for name, failure in outcomes if failure}
+            on_this_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            refs[name] = remote_attempt.options(scheduling_strategy=on_this_node).remote(pickles)
+    failures = wait_for(refs, timeout, stop_flag)
+    return {name: failure for name, failure in zip(refs, failures, strict=True) if failure}

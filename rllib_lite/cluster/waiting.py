@@ -1,7 +1,8 @@
-"""The one place that waits for Ray.
+"""Waiting for the results of Ray calls, in a way that can be interrupted and has a deadline.
 
 `ray.get` and `ray.wait` block in C, where neither a signal nor Prefect's cancellation reaches
-them. Futures wait in Python. A frozen worker shows only as a missed deadline.
+them. Futures wait in Python, so all waiting for results goes through here. A frozen worker shows
+only as a missed deadline.
 """
 
 import concurrent.futures
@@ -9,7 +10,7 @@ import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.stopping import StopFlag
@@ -18,45 +19,64 @@ from rllib_lite.errors import ClusterError
 _POLL_SECONDS = 0.2
 
 References = Mapping[str, Any]
-"""Ray's references to results, by who is waited for."""
+"""Ray's references to results, each under the name by which an error calls its worker."""
 
 
 class DeadlineError(ClusterError, TimeoutError):
     """A worker gave no answer in time."""
 
 
+class Awaited(NamedTuple):
+    """Whose result a future stands for, and when it is due, on the monotonic clock."""
+
+    name: str
+    deadline: float
+
+
 def wait_for(
     refs: References, timeout: float | None = None, stop_flag: StopFlag | None = None
 ) -> list[Any]:
-    """The results of `refs` in order. Their keys say who is waited for, in errors."""
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    pending = {ref.future(): (name, deadline) for name, ref in refs.items()}
+    """The results of `refs`, in order. The first failure is raised at once.
+
+    Args:
+        refs: The references to wait for.
+        timeout: The seconds after which `DeadlineError` is raised. None waits for ever.
+        stop_flag: Interrupts the wait when another thread sets it.
+    """
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    pending = {ref.future(): Awaited(name, deadline) for name, ref in refs.items()}
     futures = list(pending)
     while pending:
         del pending[next_done(pending, stop_flag)]
     return [future.result() for future in futures]
 
 
-def next_done(
-    pending: Mapping[Future[Any], tuple[str, float]], stop_flag: StopFlag | None
-) -> Future[Any]:
-    """The first future to succeed, of those with a name and a deadline on the monotonic clock."""
-    from ray.exceptions import RayError, RayTaskError
-
+def next_done(pending: Mapping[Future[Any], Awaited], stop_flag: StopFlag | None) -> Future[Any]:
+    """Wait until one of `pending` succeeds, and return it. Raises if one fails or is late."""
     while True:
         if stop_flag:
             stop_flag.check()
         # Even if answers come at once: workers outlive a lost GCS, until Ray ends this process.
         EMBEDDED.check()
         done, _ = concurrent.futures.wait(pending, _POLL_SECONDS, "FIRST_COMPLETED")
-        for future in done:
-            error = future.exception()
-            if isinstance(error, RayTaskError):
-                error.add_note(f"Raised in {pending[future][0]}.")
-            elif isinstance(error, RayError | ConnectionError):
-                cause = (str(error).strip().splitlines() or [repr(error)])[0]
-                raise ClusterError(f"{pending[future][0]} was lost: {cause}") from error
-            future.result()
+        if done:
+            future = done.pop()
+            _raise_if_failed(future, pending[future].name)
             return future
-        if late := [name for name, deadline in pending.values() if time.monotonic() > deadline]:
+        late = [name for name, deadline in pending.values() if time.monotonic() > deadline]
+        if late:
             raise DeadlineError(f"{' and '.join(late)} gave no answer before the deadline")
+
+
+def _raise_if_failed(future: Future[Any], worker_name: str) -> None:
+    """Raise the worker's own error, or a `ClusterError` if the worker is gone."""
+    from ray.exceptions import RayError, RayTaskError
+
+    error = future.exception()
+    if isinstance(error, RayTaskError):
+        error.add_note(f"Raised in {worker_name}.")
+    elif isinstance(error, RayError | ConnectionError):
+        lines = str(error).strip().splitlines()
+        cause = lines[0] if lines else repr(error)
+        raise ClusterError(f"{worker_name} was lost: {cause}") from error
+    future.result()
