@@ -1,4 +1,8 @@
-"""Choosing the kind of `Agent` that a config asks for."""
+"""Choosing the kind of `Agent` that a config asks for.
+
+An `Agent` holds all that differs between control tasks and language models: what the policy is,
+and how it is tried, played and exported.
+"""
 
 from typing import Any
 
@@ -9,7 +13,7 @@ from rllib_lite.language.agent import language_agent
 
 
 def agent_for(config: Config) -> Agent[Any]:
-    """The one place that chooses a kind of agent."""
+    """The agent for `config`. No other code asks which kind of run it is."""
     if config.language:
         return language_agent(config, config.language)
     return control_agent(config)

@@ -1,4 +1,4 @@
-"""What a collector or a learner is given when it starts."""
+"""What a collector or a learner is given when it starts. It is pickled for a Ray worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from rllib_lite.user_code.named_files import NamedPath
 
 @dataclass(frozen=True)
 class Assignment:
+    """Everything that a role needs to know of its run. All ranks of both roles get the same one."""
+
     config: Config
     storage: Storage
     factory: EnvFactory
@@ -19,6 +21,6 @@ class Assignment:
     key: str
     """A secret by which the learners know each other."""
     resolved: Resolved
-    """What the run's earlier workers resolved, to be used again where that is possible."""
+    """What the run's earlier workers chose, such as thread counts, to be reused where possible."""
     watched: Sequence[NamedPath] = ()
     """The paths among the user's arguments. The run records which of them its code writes to."""

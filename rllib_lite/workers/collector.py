@@ -1,4 +1,8 @@
-"""A collector process: collects, merges and evaluates."""
+"""The collector role: it plays episodes for training and for evaluation, and merges batches.
+
+A run has one collector for each of `rollout.workers`, or one in the flow's own process. The stages
+in `pipeline/` call it with references to files, and get references to files back.
+"""
 
 import contextlib
 import time
@@ -30,64 +34,139 @@ from rllib_lite.workers.hardware import device_of, taking_turns, threads_of
 
 
 class CollectorRole:
-    """Keeps weights and environments warm, each tagged with the file that it equals."""
+    """One collector. It keeps its policy and its environments between calls.
+
+    Each is tagged with the file that it equals, and is loaded anew if a call names another file.
+    """
 
     def __init__(self, assignment: Assignment, rank: int, world_size: int) -> None:
-        self._config, self._storage, self._rank = assignment.config, assignment.storage, rank
-        factory, rollout = assignment.factory, assignment.config.rollout
+        self._config = assignment.config
+        self._storage = assignment.storage
+        self._rank = rank
+
+        factory = assignment.factory
+        rollout = assignment.config.rollout
         # With one environment to a process, evaluation borrows it: there may be no room for two.
-        is_alone = rollout.envs == max(rollout.workers, 1)
-        self._only = (
-            OneInstance(factory.config, factory.source, factory.wrappers) if is_alone else None
-        )
-        self._factory, self._agent = self._only or factory, agent_for(self._config)
-        self._judging = factory.for_evaluation
+        self._single_env: OneInstance | None = None
+        if rollout.envs == max(rollout.workers, 1):
+            self._single_env = OneInstance(factory.config, factory.source, factory.wrappers)
+        self._factory = self._single_env or factory
+        self._agent = agent_for(self._config)
+        self._evaluation_factory = factory.for_evaluation
+        """Makes the environment for evaluation, if that differs from the one for training."""
+
         self._agent.policies.warm_up(learns=False)
-        is_large = self._agent.is_large
-        self.threads = threads_of(assignment, "collector", world_size) if is_large else 1
-        self._device = device_of(assignment) if is_large else "cpu"
+        self.threads = 1
+        self._device = "cpu"
+        if self._agent.is_large:
+            self.threads = threads_of(assignment, "collector", world_size)
+            self._device = device_of(assignment)
+
         self._policy: nn.Module | None = None
         self._spec: PolicySpec = {}
         self._weights: File | None = None
+        """The file that `_policy` equals."""
         self._collector: Collector | None = None
         self._open_episodes: File | None = None
+        """The file that the unfinished episodes in `_collector` equal."""
         self._evaluator: Player | None = None
-        self._evaluator_is_for: tuple[int, StandIn | None] = (0, None)
-        """Its number of slots, and what acts in them in the policy's place."""
+        self._evaluator_built_for: tuple[int, StandIn | None] = (0, None)
+        """The evaluator's number of environment slots, and what acts in the policy's place."""
         self._tables: dict[File, ProblemTable] = {}
 
     def collect(self, checkpoint: Checkpoint, round: int, problems: File | None) -> Part:
-        """Play this rank's part of the next batch."""
+        """Play this rank's part of the next batch, and store it and the episodes left open.
+
+        Args:
+            checkpoint: The weights to play, and the unfinished episodes to continue.
+            round: Counts the collections of this iteration. A filter may ask for several.
+            problems: The data set to play, if the run has one.
+        """
         iteration = checkpoint.next_iteration
-        policy = self._load(checkpoint.weights)
+        policy = self._load_policy(checkpoint.weights)
         with self._closing_on_failure(), taking_turns(self._device, policy):
             collector, restarted = self._collector_at(checkpoint, policy, problems)
             started = time.perf_counter()
-            played = self._play(collector, checkpoint, round)
+            with seeded(self._model_seed(iteration, round)):
+                played = collector.collect(iteration, checkpoint.rounds + round)
             seconds = time.perf_counter() - started
-            batch = _scored(played)
+
+            batch = _without_unscored(played)
             batches = {part_name(iteration, round, self._rank): batch}
             left_open = collector.save()
             if left_open is not None:
                 batches[open_episodes_name(iteration, self._rank)] = left_open
-            part, *rest = self._storage.each(
-                lambda name: self._stored(name, batches[name]), batches
-            )
-            self._open_episodes = rest[0] if rest else None
+            files = list(self._storage.each(lambda name: self._write(name, batches[name]), batches))
+            self._open_episodes = None if left_open is None else files[1]
+
         statistics = _statistics_of(batch, restarted, self._agent.monitor.counts(policy, played))
         notices = self._agent.monitor.notices(policy, played)
         if played.rows.get(("info", KEYS_LEFT_OUT), None) is not None:
             notices["info keys"] = KEYS_LEFT_OUT_NOTICE
-        return Part(part, self._open_episodes, statistics, seconds, notices, self.threads)
+        return Part(files[0], self._open_episodes, statistics, seconds, notices, self.threads)
 
     def collect_again(self, checkpoint: Checkpoint, round: int, problems: File | None) -> File:
-        """Play this rank's part of an earlier batch, and write no file of any checkpoint."""
-        policy = self._load(checkpoint.weights)
+        """Play this rank's part of an earlier batch as `collect` did, but store only that part."""
+        iteration = checkpoint.next_iteration
+        policy = self._load_policy(checkpoint.weights)
         with self._closing_on_failure(), taking_turns(self._device, policy):
             collector, _ = self._collector_at(checkpoint, policy, problems)
-            batch = _scored(self._play(collector, checkpoint, round))
+            with seeded(self._model_seed(iteration, round)):
+                batch = collector.collect(iteration, checkpoint.rounds + round)
+            batch = _without_unscored(batch)
             self._close_collector()  # Its open episodes now equal no file.
-        return self._stored(part_name(checkpoint.next_iteration, round, self._rank), batch)
+        return self._write(part_name(iteration, round, self._rank), batch)
+
+    def merge(self, name: str, parts: Sequence[File]) -> File:
+        """Join the collectors' `parts` into one batch, and store it as `name`."""
+        paths = list(self._storage.each(self._storage.fetch, parts))
+        if is_compressed(paths[0]):
+            return self._storage.write(name, partial(join_compressed, paths), flush=False)
+        return self._write(name, Batch.concat([Batch.read(path) for path in paths]))
+
+    def evaluate(
+        self,
+        weights: File,
+        numbers: Sequence[int],
+        problems: File | None,
+        stand_in: StandIn | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Play evaluation episodes to their end. The outcome does not depend on the worker.
+
+        Args:
+            weights: The policy to play.
+            numbers: Which episodes or problems to play, each `evaluation.samples` times.
+            problems: The data set that `numbers` refer to, if there is one.
+            stand_in: What acts in the policy's place, to play a reference.
+        """
+        config = self._config
+        policy = self._load_policy(weights)
+        table = self._table(problems)
+        samples = config.evaluation.samples
+        slots = 1 if self._single_env else min(len(numbers) * samples, config.rollout.envs)
+        episodes = (
+            replace(evaluation_episode(config.seed, table, number), id=number * samples + sample)
+            for number in numbers
+            for sample in range(samples)
+        )
+        is_greedy = config.evaluation.deterministic and samples == 1 and not stand_in
+        noise_key = None if is_greedy else derive_seed(config.seed, "evaluation sampling")
+        with self._closing_on_failure(), taking_turns(self._device, policy):
+            evaluator = self._evaluator_for(policy, slots, stand_in)
+            with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
+                return play_to_the_end(evaluator, episodes, noise_key)
+
+    def close(self) -> None:
+        """Close all environments, even if closing one of them fails."""
+        with contextlib.ExitStack() as closing:
+            if self._single_env:
+                closing.callback(self._single_env.close)
+            closing.callback(self._close_collector)
+            closing.callback(self._close_evaluator)
+
+    def _model_seed(self, iteration: int, round: int) -> int:
+        """The seed of whatever the model itself draws from torch during a collection."""
+        return derive_seed(self._config.seed, "model", iteration, round, self._rank)
 
     def _collector_at(
         self, checkpoint: Checkpoint, policy: nn.Module, problems: File | None
@@ -97,66 +176,30 @@ class CollectorRole:
         if self._collector is not None and saved == self._open_episodes:
             return self._collector, 0
         self._close_collector()
-        if self._only and self._judging:
+        if self._single_env and self._evaluation_factory:
             self._close_evaluator()
         table = self._table(problems)
         self._collector = self._agent.policies.collector(policy, self._factory, self._rank, table)
         open_episodes = Batch.read(self._storage.fetch(saved)) if saved else None
-        return self._collector, self._collector.restore(open_episodes)
+        restarted = self._collector.restore(open_episodes)
+        return self._collector, restarted
 
-    def _play(self, collector: Collector, checkpoint: Checkpoint, round: int) -> Batch:
-        iteration = checkpoint.next_iteration
-        with seeded(derive_seed(self._config.seed, "model", iteration, round, self._rank)):
-            return collector.collect(iteration, checkpoint.rounds + round)
+    def _evaluator_for(self, policy: nn.Module, slots: int, stand_in: StandIn | None) -> Player:
+        """A player with that many environment slots: the last one, if it was built alike."""
+        if self._single_env:
+            self._close_collector()
+            if self._evaluation_factory:
+                self._single_env.close()
+        if self._evaluator is None or self._evaluator_built_for != (slots, stand_in):
+            self._close_evaluator()
+            limit = self._config.evaluation.max_episode_steps
+            factory = self._evaluation_factory or self._factory
+            self._evaluator = self._agent.policies.player(policy, factory, slots, limit, stand_in)
+            self._evaluator_built_for = (slots, stand_in)
+        return self._evaluator
 
-    def merge(self, name: str, parts: Sequence[File]) -> File:
-        paths = [*self._storage.each(self._storage.fetch, parts)]
-        if is_compressed(paths[0]):
-            return self._storage.write(name, partial(join_compressed, paths), flush=False)
-        return self._stored(name, Batch.concat([Batch.read(path) for path in paths]))
-
-    def evaluate(
-        self,
-        weights: File,
-        numbers: Sequence[int],
-        problems: File | None,
-        stand_in: StandIn | None = None,
-    ) -> dict[str, np.ndarray]:
-        """Play the episodes or problems `numbers`. The outcome does not depend on the worker."""
-        config, policy, table = self._config, self._load(weights), self._table(problems)
-        samples = config.evaluation.samples
-        slots = 1 if self._only else min(len(numbers) * samples, config.rollout.envs)
-        episodes = (
-            replace(evaluation_episode(config.seed, table, number), id=number * samples + sample)
-            for number in numbers
-            for sample in range(samples)
-        )
-        noise_key = derive_seed(config.seed, "evaluation sampling")
-        with self._closing_on_failure(), taking_turns(self._device, policy):
-            if self._only:
-                self._close_collector()
-                if self._judging:
-                    self._only.close()
-            if self._evaluator is None or self._evaluator_is_for != (slots, stand_in):
-                self._close_evaluator()
-                limit = config.evaluation.max_episode_steps
-                factory = self._judging or self._factory
-                self._evaluator = self._agent.policies.player(
-                    policy, factory, slots, limit, stand_in
-                )
-                self._evaluator_is_for = (slots, stand_in)
-            with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
-                greedy = config.evaluation.deterministic and samples == 1 and not stand_in
-                return play_to_the_end(self._evaluator, episodes, None if greedy else noise_key)
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as closing:
-            if self._only:
-                closing.callback(self._only.close)
-            closing.callback(self._close_collector)
-            closing.callback(self._close_evaluator)
-
-    def _stored(self, name: str, batch: Batch) -> File:
+    def _write(self, name: str, batch: Batch) -> File:
+        """Store `batch` without a flush. The journal flushes a file before it names it."""
         write = partial(batch.write, compression=self._config.storage.compression)
         return self._storage.write(name, write, flush=False)
 
@@ -171,14 +214,16 @@ class CollectorRole:
             raise
 
     def _close_collector(self) -> None:
-        collector, self._collector = self._collector, None
+        collector = self._collector
+        self._collector = None
         if collector:
             collector.player.close()
 
     def _close_evaluator(self) -> None:
-        player, self._evaluator = self._evaluator, None
-        if player:
-            player.close()
+        evaluator = self._evaluator
+        self._evaluator = None
+        if evaluator:
+            evaluator.close()
 
     def _table(self, problems: File | None) -> ProblemTable | None:
         if problems is None:
@@ -187,7 +232,7 @@ class CollectorRole:
             self._tables[problems] = ProblemTable(self._storage.fetch(problems))
         return self._tables[problems]
 
-    def _load(self, weights: File) -> nn.Module:
+    def _load_policy(self, weights: File) -> nn.Module:
         if self._policy is not None and weights == self._weights:
             return self._policy
         state = read_weights(self._storage, weights)
@@ -203,15 +248,21 @@ class CollectorRole:
         return self._policy
 
 
-def _scored(batch: Batch) -> Batch:
+def _without_unscored(batch: Batch) -> Batch:
     """`batch` less the episodes whose return is NaN."""
     is_unscored = batch.rows["episode_return"].isnan()
     return batch[~is_unscored] if is_unscored.any() else batch
 
 
 def _statistics_of(batch: Batch, restarted: int, counts: dict[str, float]) -> RolloutStatistics:
+    """Sums and counts, rather than means, so that those of several collectors can be added up."""
     episodes = finished_episodes(batch)
-    judged = episodes["success"][~np.isnan(episodes["success"])]
+    successes = episodes["success"][~np.isnan(episodes["success"])]
+    info_totals = {}
+    for name, values in info_columns(episodes).items():
+        finite = values[np.isfinite(values)]
+        if len(finite):
+            info_totals[name] = (finite.sum(), len(finite))
     return RolloutStatistics(
         steps=batch.num_steps,
         episodes=len(episodes["return"]),
@@ -219,13 +270,9 @@ def _statistics_of(batch: Batch, restarted: int, counts: dict[str, float]) -> Ro
         return_squares=np.square(episodes["return"], dtype=np.float64).sum(),
         rewarded_steps=np.count_nonzero(batch.steps["reward"].numpy()),
         length_sum=int(episodes["length"].sum()),
-        judged=len(judged),
-        successes=judged.sum(),
-        info={
-            name: (own.sum(), len(own))
-            for name, values in info_columns(episodes).items()
-            if len(own := values[np.isfinite(values)])
-        },
+        judged=len(successes),
+        successes=successes.sum(),
+        info=info_totals,
         restarted=restarted,
         counts=counts,
     )

@@ -1,4 +1,8 @@
-"""What an update reads: the latest batch, a window over the run's own, or logged steps."""
+"""The data that a learner gives to each update: the latest batch, a replay buffer, or logs.
+
+The algorithm's settings say which of these it reads. A feed builds it from the run's stored files,
+so a learner that starts in the middle of a run gives the same data as one that ran throughout.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -20,63 +24,86 @@ from rllib_lite.storage.records import Checkpoint, File, Selection
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.filtering import selected_rows
 
-_READ_BYTES, _READ_FILES = 2**20, 128
-"""Small batches are read many at a time, up to so much of the window and so many."""
+# To refill a replay buffer, small batches are read and joined many at a time, within these limits.
+_READ_BYTES = 2**20
+_READ_FILES = 128
 
 
 def feed_for(config: Config, storage: Storage, learner: Learner[Any]) -> Feed:
     """The feed for what the algorithm says that it reads."""
     match config.algorithm.reads:
         case "latest batch":
-            return _Latest(storage)
+            return _LatestBatchFeed(storage)
         case "replay buffer":
             return _ReplayFeed(config, cast(ReplaySettings, config.algorithm), storage, learner)
         case "offline data":
             return agent_for(config).offline_data.feed(storage, learner)
 
 
-class _Latest(NamedTuple):
+class _LatestBatchFeed(NamedTuple):
+    """The feed of an on-policy algorithm."""
+
     storage: Storage
 
     def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
-        return Fed(selected_rows(self.storage, batches, selection) if batches else None, None, {})
+        """This iteration's rollouts, less those that the filter dropped."""
+        batch = selected_rows(self.storage, batches, selection) if batches else None
+        return Fed(batch, None, {})
 
 
 class _ReplayFeed:
-    """The same after a resume as if it had been kept, since a step's place follows its number."""
+    """A replay buffer. After a resume it is rebuilt from the stored rollouts.
+
+    Its contents are then identical, since a step's place in the buffer follows from its number.
+    """
 
     def __init__(
         self, config: Config, settings: ReplaySettings, storage: Storage, learner: Learner[Policy]
     ) -> None:
-        self._config, self._settings = config, settings
-        self._storage, self._learner = storage, learner
-        self._steps = config.rollout.envs * config.rollout.steps
-        self._replay: ReplayBuffer | None = None
+        self._config = config
+        self._settings = settings
+        self._storage = storage
+        self._learner = learner
+        self._batch_steps = config.rollout.envs * config.rollout.steps
+        self._buffer: ReplayBuffer | None = None
 
     def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+        """Add this iteration's rollouts to the buffer, and offer the buffer for sampling."""
         iteration = checkpoint.next_iteration
-        if self._replay is None:
-            self._replay = self._until(iteration, checkpoint.first_batch)
-        replay, settings, before = self._replay, self._settings, self._replay.steps
-        replay.add(batch := selected_rows(self._storage, batches, selection))
-        if replay.steps != iteration * self._steps:
+        if self._buffer is None:
+            self._buffer = self._buffer_before(iteration, checkpoint.first_batch)
+        buffer = self._buffer
+        settings = self._settings
+
+        steps_before = buffer.steps
+        batch = selected_rows(self._storage, batches, selection)
+        buffer.add(batch)
+        if buffer.steps != iteration * self._batch_steps:
             raise InputError(
                 f"{settings.type} keeps every step, so iteration {iteration} must give it one "
-                f"whole batch of {self._steps} steps; it got {batch.num_steps}"
+                f"whole batch of {self._batch_steps} steps; it got {batch.num_steps}"
             )
-        seed, size = derive_seed(self._config.seed, "replay", iteration), settings.minibatch_size
-        due = settings.updates_due(before, replay.steps)
-        stored = StoredSteps(replay, seed, self._learner.device, size, due, batch)
-        return Fed(batch, stored, {"replay_steps": len(replay)})
 
-    def _until(self, iteration: int, first_batch: int) -> ReplayBuffer:
-        count = min(self._settings.batches_read(self._steps), self._config.iterations)
-        first, policy = max(iteration - count + 1, first_batch), self._learner.policy
-        replay = ReplayBuffer(policy, count * self._steps, (first - 1) * self._steps)
-        files = batches_since(self._storage, first, iteration) if first < iteration else []
-        together = min(max(_READ_BYTES // (self._steps * replay.step_bytes), 1), _READ_FILES)
+        seed = derive_seed(self._config.seed, "replay", iteration)
+        updates = settings.updates_due(steps_before, buffer.steps)
+        device = self._learner.device
+        stored = StoredSteps(buffer, seed, device, settings.minibatch_size, updates, batch)
+        return Fed(batch, stored, {"replay_steps": len(buffer)})
+
+    def _buffer_before(self, iteration: int, first_batch: int) -> ReplayBuffer:
+        """A buffer with the earlier batches that `iteration` reads, from `first_batch` at most."""
+        policy = self._learner.policy
+        batch_steps = self._batch_steps
+        batches_held = min(self._settings.batches_read(batch_steps), self._config.iterations)
+        oldest = max(iteration - batches_held + 1, first_batch)
+        skipped_steps = (oldest - 1) * batch_steps
+        buffer = ReplayBuffer(policy, batches_held * batch_steps, skipped_steps)
+
+        files = batches_since(self._storage, oldest, iteration) if oldest < iteration else []
+        batch_bytes = batch_steps * buffer.step_bytes
+        files_at_once = min(max(_READ_BYTES // batch_bytes, 1), _READ_FILES)
         contents = self._storage.each(self._storage.read, files)
-        for _ in range(0, len(files), together):
-            some = itertools.islice(contents, together)
-            replay.add(Batch(*read_joined(some, ReplayBuffer.fields(policy))))
-        return replay
+        for _ in range(0, len(files), files_at_once):
+            next_contents = itertools.islice(contents, files_at_once)
+            buffer.add(Batch(*read_joined(next_contents, ReplayBuffer.fields(policy))))
+        return buffer

@@ -1,4 +1,8 @@
-"""The filter stage's work: verdicts on stored batches, kept as a Parquet file."""
+"""The filter stage's work, done by a learner: deciding which groups of episodes to train on.
+
+The stored batches stay whole. `select` writes a verdict for each group to a Parquet file, and
+`selected_rows` applies those verdicts when the update reads the batches.
+"""
 
 import json
 from collections.abc import Sequence
@@ -22,12 +26,17 @@ _METADATA = {"rllib_lite": json.dumps({"format": "groups", "version": 1})}
 def select(
     storage: Storage, config: FilterConfig, iteration: int, batches: Sequence[File]
 ) -> Selection:
-    """Judge the groups of all rounds so far together. Only the last round's verdicts are stored."""
+    """Judge the groups of `batches` together. There is one batch for each round so far.
+
+    If too few groups are kept and another round is allowed, the result asks for one, and nothing
+    is stored.
+    """
     batch = _read(storage, batches)
     verdicts = judge_groups(batch, config.for_any_counts())
     if verdicts.kept.sum() < config.min_groups and len(batches) < config.max_rounds:
         return Selection(enough=False)
-    episodes, groups = verdicts.episodes, verdicts.episodes.groups
+    episodes = verdicts.episodes
+    groups = episodes.groups
     columns = {
         "iteration": np.full(len(groups), iteration),
         "group_id": groups.ids,
@@ -46,12 +55,13 @@ def select(
 
 
 def selected_rows(storage: Storage, batches: Sequence[File], selection: Selection) -> Batch:
+    """Read `batches` as one, without the groups that `selection` dropped."""
     batch = _read(storage, batches)
     if selection.verdicts is None:
         return batch
     table = pq.ParquetFile(storage.fetch(selection.verdicts)).read().to_pydict()
-    kept = np.compress(np.array(table["verdict"]) == KEPT, table["group_id"])
-    return batch[np.isin(batch.rows["group_id"].numpy(), kept)]
+    kept_groups = np.compress(np.array(table["verdict"]) == KEPT, table["group_id"])
+    return batch[np.isin(batch.rows["group_id"].numpy(), kept_groups)]
 
 
 def _read(storage: Storage, batches: Sequence[File]) -> Batch:
@@ -59,8 +69,11 @@ def _read(storage: Storage, batches: Sequence[File]) -> Batch:
 
 
 def _why_empty(batch: Batch, verdicts: Verdicts, metric: str) -> str:
-    returns, success = verdicts.episodes.returns, finished_episodes(batch)["success"]
-    low, high = f"{returns.min():g}", f"{returns.max():g}"
+    """Tell the user why the filter kept no group, and what to try."""
+    returns = verdicts.episodes.returns
+    success = finished_episodes(batch)["success"]
+    low = f"{returns.min():g}"
+    high = f"{returns.max():g}"
     evidence = f"return {low}" if low == high else f"returns {low} to {high}"
     if np.isnan(success).any():
         success = returns > 0

@@ -1,4 +1,8 @@
-"""A role's workers as one object, whose calls are functions that mypy checks against the role."""
+"""All workers of one role as one object, in Ray actors or in the flow's own process.
+
+A call is a function of the role, such as `lambda learner: learner.adopt(state)`, so that mypy can
+check it. The stages do not use a group directly, but through a `Handle`.
+"""
 
 import contextlib
 import dataclasses
@@ -16,17 +20,21 @@ from rllib_lite.workers.deadlines import RoleThread, in_main_thread, signal_dead
 from rllib_lite.workers.roles import MakeRole, R, RoleT, RoleWorker
 
 CLOSE_SECONDS = 5
+"""How long a role may take to close its environments."""
 
 
 class RoleGroup(Protocol[RoleT]):
+    """The workers of one role. A call that outlasts its `timeout` raises `DeadlineError`."""
+
     size: int
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
-        """Build the role. Returns what is still to be waited for."""
+        """Start building the role on each worker. Returns what is still to be waited for."""
 
-    def all(self, call: Callable[[RoleT], R], timeout: float) -> list[R]: ...
-
-    def first(self, call: Callable[[RoleT], R], timeout: float) -> R: ...
+    def run(
+        self, call: Callable[[RoleT], R], timeout: float, *, first_only: bool = False
+    ) -> list[R]:
+        """Make `call` on every worker, or only on rank 0. Returns the results in rank order."""
 
     def as_free(
         self, calls: Iterable[Callable[[RoleT], R]], timeout: float
@@ -36,54 +44,71 @@ class RoleGroup(Protocol[RoleT]):
     def send(self, call: Callable[[RoleT], object]) -> References:
         """Start `call` on all workers without waiting, if they can work meanwhile."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the workers."""
 
 
 class RemoteGroup(Generic[RoleT]):
+    """The role called `name`, in the Ray actors `processes`. Another role may share those."""
+
     def __init__(self, name: str, processes: RayWorkerGroup, stop_flag: StopFlag) -> None:
+        self._name = name
+        self._processes = processes
         self._stop_flag = stop_flag
-        self._name, self._group, self.size = name, processes, processes.world_size
+        self.size = processes.world_size
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
-        return self._to_all(RoleWorker.begin, make, assignment)
+        """Have every actor start building the role."""
+        return self._send_to_all(RoleWorker.begin, make, assignment)
 
-    def all(self, call: Callable[[RoleT], R], timeout: float) -> list[R]:
-        return wait_for(self._to_all(RoleWorker.run, call), timeout, self._stop_flag)
-
-    def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
-        self._group.timeout = timeout
-        return self._group.execute_rank_zero_sync(RoleWorker.run.__name__, self._name, call)
+    def run(
+        self, call: Callable[[RoleT], R], timeout: float, *, first_only: bool = False
+    ) -> list[R]:
+        """Send `call` to the actors, and wait for their results."""
+        if first_only:
+            self._processes.timeout = timeout
+            method = RoleWorker.run.__name__
+            return [self._processes.execute_rank_zero_sync(method, self._name, call)]
+        return wait_for(self._send_to_all(RoleWorker.run, call), timeout, self._stop_flag)
 
     def as_free(
         self, calls: Iterable[Callable[[RoleT], R]], timeout: float
     ) -> Iterator[tuple[int, R]]:
-        self._group.timeout = timeout
-        named = ([self._name, call] for call in calls)
-        return self._group.execute_as_free(RoleWorker.run.__name__, named)
+        """Spread `calls` over the actors. Each call has `timeout` for itself."""
+        self._processes.timeout = timeout
+        arguments = ([self._name, call] for call in calls)
+        return self._processes.execute_as_free(RoleWorker.run.__name__, arguments)
 
     def send(self, call: Callable[[RoleT], object]) -> References:
-        return self._to_all(RoleWorker.run, call) if EMBEDDED.reachable() else {}
+        """Start `call` on every actor. Sends nothing to a lost cluster, where that would hang."""
+        return self._send_to_all(RoleWorker.run, call) if EMBEDDED.reachable() else {}
 
     def close(self) -> None:
-        self._group.close()
+        """Kill the actors."""
+        self._processes.close()
 
-    def _to_all(self, method: Callable[..., object], *args: object) -> References:
-        references = self._group.execute_all_async(method.__name__, self._name, *args)
-        return {f"{self._name} rank {rank}": own for rank, own in enumerate(references)}
+    def _send_to_all(self, method: Callable[..., object], *args: object) -> References:
+        references = self._processes.execute_all_async(method.__name__, self._name, *args)
+        return {f"{self._name} rank {rank}": ref for rank, ref in enumerate(references)}
 
 
 class LocalGroup(Generic[RoleT]):
-    """A group of one, in the flow's own process."""
+    """The role called `name`, as a group of one in the flow's own process.
+
+    A call from the main thread runs in that thread, and any other in the role's `RoleThread`.
+    """
 
     size = 1
 
     def __init__(self, name: str) -> None:
-        self._name, self._worker = name, RoleWorker[RoleT]()
+        self._name = name
         self._who = f"the {name}"
+        self._worker = RoleWorker[RoleT]()
         self._thread = RoleThread(self._who)
         self._is_built = False
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> References:
+        """Build the role now, which leaves nothing to wait for."""
         storage = self._thread.guard(assignment.storage)
         assignment = dataclasses.replace(assignment, storage=storage)
         build = partial(self._worker.begin, self._name, make, assignment)
@@ -96,27 +121,30 @@ class LocalGroup(Generic[RoleT]):
         self._is_built = True
         return {}
 
-    def all(self, call: Callable[[RoleT], R], timeout: float) -> list[R]:
-        return [self.first(call, timeout)]
-
-    def first(self, call: Callable[[RoleT], R], timeout: float) -> R:
+    def run(
+        self, call: Callable[[RoleT], R], timeout: float, *, first_only: bool = False
+    ) -> list[R]:
+        """Make `call` on the one worker, which is also the first."""
         if not in_main_thread():
-            return self._thread.call(partial(self._worker.run, self._name, call), timeout)
+            return [self._thread.call(partial(self._worker.run, self._name, call), timeout)]
         self._thread.refuse_if_abandoned()
         with signal_deadline(timeout, self._who):
-            return self._worker.run(self._name, call)
+            return [self._worker.run(self._name, call)]
 
     def as_free(
         self, calls: Iterable[Callable[[RoleT], R]], timeout: float
     ) -> Iterator[tuple[int, R]]:
-        return enumerate(self.first(call, timeout) for call in calls)
+        """Make `calls` one after another."""
+        for position, call in enumerate(calls):
+            yield position, self.run(call, timeout)[0]
 
     def send(self, call: Callable[[RoleT], object]) -> References:
+        """Start nothing, since this role cannot work while the flow does."""
         return {}
 
     def close(self) -> None:
-        """No process ends here, so what the role has open must be closed for the next one."""
+        """Close the role. No process ends here, so what it has open would block the next one."""
         if self._is_built:
             with contextlib.suppress(Error):
-                self.first(lambda role: role.close(), CLOSE_SECONDS)
+                self.run(lambda role: role.close(), CLOSE_SECONDS)
         self._thread.close()

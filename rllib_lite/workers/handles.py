@@ -1,4 +1,8 @@
-"""Calling a role's workers under a deadline, and building them again after a loss."""
+"""A `Handle` is how a stage calls the collectors or the learners.
+
+It gives each call its deadline, and ends the workers after a failure that leaves them unusable.
+The next call, which is usually the task's retry, then builds new ones.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +20,8 @@ Deadline = Literal["provision_seconds", "collect_seconds", "train_seconds", "eva
 
 
 class Owner(Protocol):
+    """What a handle needs of `Workers`, which builds and ends the workers of both roles."""
+
     faults: FaultsConfig
     stop_flag: StopFlag
 
@@ -24,30 +30,42 @@ class Owner(Protocol):
 
 
 class Handle(Generic[RoleT]):
-    """`learners.first(lambda learner: learner.adopt(state))` is a call that mypy checks.
+    """The workers of one role: `learners.first(lambda learner: learner.adopt(state))`.
 
-    `group` gives the role's present workers, and builds them if there are none.
+    Args:
+        owner: Is told to end all workers when they cannot be trusted any more.
+        group: Gives the role's present workers, and builds them if there are none.
+        deadline: The `faults` setting that limits each call.
     """
 
     def __init__(
         self, owner: Owner, group: Callable[[], RoleGroup[RoleT]], deadline: Deadline
     ) -> None:
-        self._owner, self._group, self._deadline = owner, group, deadline
+        self._owner = owner
+        self._group = group
+        self._deadline = deadline
         self._timeout: float = getattr(owner.faults, deadline)
-        self._early: tuple[object, References] = None, {}
-        """The call that was sent early, and its references."""
+        # The call that `send_early` started, and the references to its results.
+        self._early_call: object = None
+        self._early_results: References = {}
 
     def all(self, call: Callable[[RoleT], R]) -> list[R]:
-        """The results in rank order. An equal call that was sent early is not made again."""
+        """Make `call` on every worker, and return the results in rank order.
+
+        An equal call that was sent early is waited for, and not made again.
+        """
         with self._calling() as group:
-            (sent, references), self._early = self._early, (None, {})
-            if references and sent == call:
-                return wait_for(references, self._timeout, self._owner.stop_flag)
-            return group.all(call, self._timeout)
+            early_call = self._early_call
+            early_results = self._early_results
+            self.forget_early()
+            if early_results and early_call == call:
+                return wait_for(early_results, self._timeout, self._owner.stop_flag)
+            return group.run(call, self._timeout)
 
     def first(self, call: Callable[[RoleT], R]) -> R:
+        """Make `call` on rank 0 alone."""
         with self._calling() as group:
-            return group.first(call, self._timeout)
+            return group.run(call, self._timeout, first_only=True)[0]
 
     def as_free(self, calls: Iterable[Callable[[RoleT], R]]) -> Iterator[tuple[int, R]]:
         """Give each call to the next free worker. Yields its position and result as it ends."""
@@ -56,34 +74,43 @@ class Handle(Generic[RoleT]):
 
     def send_early(self, call: Callable[[RoleT], object]) -> None:
         """Start the call that `all` is going to make, if the workers have their own processes."""
-        if self._early[0] != call:
-            self._early = call, self._group().send(call)
+        if self._early_call != call:
+            self._early_results = self._group().send(call)
+            self._early_call = call
 
     def wait_for_early(self) -> None:
-        """Whoever takes the early call's results gets its errors."""
+        """Wait until the early call has ended. Its errors are left to whoever takes its results."""
         with contextlib.suppress(Exception):
-            wait_for(self._early[1], self._timeout, self._owner.stop_flag)
+            wait_for(self._early_results, self._timeout, self._owner.stop_flag)
 
     def forget_early(self) -> None:
-        self._early = None, {}
+        """Drop the early call, so that `all` makes it again."""
+        self._early_call = None
+        self._early_results = {}
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[RoleGroup[RoleT]]:
         group = self._group()
         # If one of several learners fails, the others wait for it in their next exchange.
-        in_step = self._deadline == "train_seconds" and group.size > 1
-        with guarding(self._owner, self._deadline, always_dismiss=in_step):
+        has_waiting_peers = self._deadline == "train_seconds" and group.size > 1
+        with guarding(self._owner, self._deadline, always_dismiss=has_waiting_peers):
             yield group
 
 
 @contextlib.contextmanager
 def guarding(owner: Owner, deadline: Deadline, *, always_dismiss: bool) -> Iterator[None]:
-    """Unwrap a worker's error, and end the workers if they cannot be trusted after it."""
+    """Raise a worker's error without Ray's wrapping, and end the workers if they are unusable.
+
+    Args:
+        owner: Ends the workers.
+        deadline: The setting that the message tells the user to raise, if it was missed.
+        always_dismiss: End the workers even after an error that a worker raised in good order.
+    """
     try:
         yield
-    except Exception as wrapped:
-        cause = getattr(wrapped, "cause", None)
-        error = cause if isinstance(cause, Error) else wrapped
+    except Exception as caught:
+        cause = getattr(caught, "cause", None)  # Ray's errors hold the worker's own here.
+        error = cause if isinstance(cause, Error) else caught
         if always_dismiss or isinstance(error, ClusterError) or not isinstance(error, Error):
             owner.dismiss()
         if isinstance(error, DeadlineError):
@@ -95,6 +122,6 @@ def guarding(owner: Owner, deadline: Deadline, *, always_dismiss: bool) -> Itera
             raise CapacityError(
                 f"{error}. Lower rollout.workers and learner.workers, or use a larger cluster"
             ) from None
-        if error is wrapped:
+        if error is caught:
             raise
         raise error from None

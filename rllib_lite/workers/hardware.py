@@ -1,4 +1,7 @@
-"""The device and the threads that a worker computes with."""
+"""Choosing the device and the number of threads that a collector or a learner computes with.
+
+Both affect rounding, so a run records them, and keeps its thread counts when it is resumed.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,9 +18,11 @@ from rllib_lite.workers.assignment import Assignment
 
 _MOST_THREADS = 8
 _LARGE_MODEL = 400_000_000
+"""From this many parameters on, the user is warned that training on the CPU is slow."""
 
 
 def device_of(assignment: Assignment) -> str:
+    """Choose "cuda" or "cpu". Raises if the config demands a GPU and torch sees none."""
     if assignment.config.learner.device == "cuda" and not torch.cuda.is_available():
         raise InputError(
             f"learner.device is cuda, but torch {torch.__version__} sees no GPU; install a CUDA "
@@ -27,17 +32,21 @@ def device_of(assignment: Assignment) -> str:
 
 
 def threads_of(assignment: Assignment, role: str, world_size: int) -> int:
-    """The number that the run began with, since another would round differently."""
+    """The number of torch threads for each of the `world_size` workers of `role`.
+
+    Unless `learner.threads` is set, it is the number that the run began with, since another would
+    round differently. A new run shares out the cores.
+    """
+    if assignment.config.learner.threads:
+        return assignment.config.learner.threads
     # Learners and collectors take turns with the cores, unless they work at the same time.
     sharers = world_size * (2 if assignment.config.rollout.overlap else 1)
     share = min(max(usable_cores() // sharers, 1), _MOST_THREADS)
-    return assignment.config.learner.threads or int(
-        assignment.resolved.get(f"{role} threads", share)
-    )
+    return int(assignment.resolved.get(f"{role} threads", share))
 
 
 def learner_hardware(config: Config, device: torch.device, learners: int) -> Resolved:
-    """What decides how an update rounds, but for its threads and its back end."""
+    """The facts that decide how an update rounds, apart from its threads and its back end."""
     cpu = ("Intel " if is_intel() else "") + torch.backends.cpu.get_cpu_capability()
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({cpu})",
@@ -49,19 +58,26 @@ def learner_hardware(config: Config, device: torch.device, learners: int) -> Res
 
 
 def thread_notices(config: Config, threads: int) -> Notices:
-    if config.learner.threads or threads <= (cores := usable_cores()):
+    """A warning if the run has resumed on a machine with fewer cores than it has `threads`."""
+    if config.learner.threads:
         return {}
+    cores = usable_cores()
+    if threads <= cores:
+        return {}
+    noun = "cores" if cores > 1 else "core"
     return {
         "threads": f"The run keeps the {threads} threads that it began with, so as to end on the "
-        f"same weights. With {cores} core{'s' * (cores > 1)} here, learner.threads={cores} would "
+        f"same weights. With {cores} {noun} here, learner.threads={cores} would "
         "be faster, and would round differently."
     }
 
 
 def device_notices(config: Config, device: torch.device, policy: nn.Module) -> Notices:
+    """A warning if `learner.device=auto` has left a large model on the CPU."""
     if config.learner.device != "auto" or device.type != "cpu":
         return {}
-    if (size := sum(own.numel() for own in policy.parameters())) < _LARGE_MODEL:
+    size = sum(parameter.numel() for parameter in policy.parameters())
+    if size < _LARGE_MODEL:
         return {}
     return {
         "device": f"A model of {size / 1e9:.1f} billion weights is trained on the CPU, which is "
@@ -72,7 +88,10 @@ def device_notices(config: Config, device: torch.device, policy: nn.Module) -> N
 
 @contextlib.contextmanager
 def taking_turns(device: str, borrowed: nn.Module | None = None) -> Iterator[None]:
-    """Leave the GPU's memory to the other role afterwards. `borrowed` is on it only meanwhile."""
+    """Free cached GPU memory after the block, since collectors and learners share a GPU.
+
+    `borrowed` is a model that is on `device` only during the block, and otherwise on the CPU.
+    """
     try:
         if borrowed is not None and device != "cpu":
             borrowed.to(device)

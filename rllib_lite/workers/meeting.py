@@ -1,4 +1,8 @@
-"""How several learners find each other. They share nothing but a network."""
+"""The rendezvous of several learners, after which they can sum their gradients.
+
+They share nothing but a network. Rank 0 serves a small key-value store, through which
+`torch.distributed` exchanges their addresses.
+"""
 
 import os
 import socket
@@ -13,80 +17,108 @@ import torch.distributed as dist
 
 from rllib_lite.algorithms.learner import Peers
 
+_POLL_SECONDS = 0.02
 
-class _Board(dist.Store):
-    """Where they post their addresses: a dict that rank 0 serves to those who know the key.
+
+class _RendezvousStore(dist.Store):
+    """A dict that rank 0 serves at `address`, to those who know the secret `key`.
 
     torch's own `TCPStore` lets anyone in, and asks DNS about each client, even on loopback.
     """
 
     def __init__(self, address: tuple[str, int], key: str, serves: bool, timeout: float) -> None:
         super().__init__()
-        self._timeout, posts = timeout, dict[str, bytes]()
+        self._timeout = timeout
+        entries: dict[str, bytes] = {}
 
         class Manager(BaseManager):
-            pass
+            """A class for this store alone, since `register` changes the class."""
 
-        Manager.register("posts", lambda: posts)
+        Manager.register("entries", lambda: entries)
         manager: Any = Manager(address, key.encode())
+        self._entries: Any = entries
         if serves:
             threading.Thread(target=manager.get_server().serve_forever, daemon=True).start()
-        self._posts: Any = posts if serves else self._until(lambda: _connected(manager))
+        else:
+            self._entries = self._poll(lambda: _remote_entries(manager))
 
     def set(self, key: str, value: Any) -> None:
-        self._posts.update({key: value.encode() if isinstance(value, str) else bytes(value)})
+        """Publish `value` to all learners."""
+        self._entries.update({key: value.encode() if isinstance(value, str) else bytes(value)})
 
     def get(self, key: str) -> bytes:
-        return self._until(lambda: self._posts.get(key))
+        """Wait until some learner has set `key`, and return its value."""
+        return self._poll(lambda: self._entries.get(key))
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
+        """Wait until all `keys` are set. The store's own timeout holds, not this one."""
         for key in keys:
             self.get(key)
 
     def check(self, keys: list[str]) -> bool:
-        return all(self._posts.get(key) is not None for key in keys)
+        """Whether all `keys` are set."""
+        return all(self._entries.get(key) is not None for key in keys)
 
-    def _until(self, attempt: Any) -> Any:
+    def _poll(self, attempt: Any) -> Any:
+        """The first result of `attempt()` that is not None."""
         deadline = time.monotonic() + self._timeout
-        while (found := attempt()) is None:
+        while True:
+            result = attempt()
+            if result is not None:
+                return result
             if time.monotonic() > deadline:
                 raise TimeoutError("the other learners did not come")
-            time.sleep(0.02)
-        return found
+            time.sleep(_POLL_SECONDS)
 
 
-_BOARDS: list[_Board] = []
-"""torch does not keep the Python half of a store alive."""
+_STORES: list[_RendezvousStore] = []
+"""Every store of this process, since torch does not keep the Python half of one alive."""
 
 
-def _connected(manager: Any) -> Any:
+def _remote_entries(manager: Any) -> Any:
+    """A proxy for rank 0's dict, or None if rank 0 is not listening yet."""
     try:
         manager.connect()
     except ConnectionRefusedError:
         return None
-    return manager.posts()
+    return manager.entries()
 
 
 def meet_peers(key: str, device: str, rank: int, size: int, timeout: float) -> Peers:
-    """`key` is a secret that they all have."""
+    """Join the process group of all learners, at the address in MASTER_ADDR and MASTER_PORT.
+
+    Args:
+        key: A secret that all the learners have.
+        device: "cuda" to exchange through NCCL. Otherwise gloo is used.
+        rank: This learner's number, from 0.
+        size: The number of learners.
+        timeout: How many seconds to wait for the others, now and in each later exchange.
+    """
     if size == 1:
         return Peers()
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    # Both would otherwise go by the machine's name, which may stand for any address or none.
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        if interface := interface_towards(host):
-            os.environ.setdefault(name, interface)
-    _BOARDS.append(board := _Board((host, port), key, not rank, timeout))
-    backend, patience = "nccl" if device == "cuda" else "gloo", timedelta(seconds=timeout)
-    dist.init_process_group(backend, store=board, rank=rank, world_size=size, timeout=patience)
+    host = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
+    # gloo and NCCL would otherwise go by the machine's name, which may stand for any address.
+    interface = interface_towards(host)
+    if interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    store = _RendezvousStore((host, port), key, serves=rank == 0, timeout=timeout)
+    _STORES.append(store)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
+    )
     return Peers(rank, size, dist.all_reduce)
 
 
 def interface_towards(host: str) -> str | None:
-    with socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM
-    ) as probe:
+    """The name of the network interface through which this machine reaches `host`."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))  # Picks a route, and sends nothing.
-        own = probe.getsockname()[0]
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, each in interfaces if own in [one.address for one in each]), None)
+        local_address = probe.getsockname()[0]
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == local_address for entry in addresses):
+            return name
+    return None

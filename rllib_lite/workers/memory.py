@@ -1,4 +1,8 @@
-"""Memory settings for a process that is wholly ours. A program that calls us keeps its own."""
+"""Settings of the garbage collector and of glibc's allocator that make a worker faster.
+
+They affect the whole process, so they are only for processes that are wholly ours: a Ray worker or
+the command. A program that calls the library keeps its own.
+"""
 
 import contextlib
 import ctypes
@@ -6,12 +10,17 @@ import gc
 from collections.abc import Iterator
 
 _LIBC = ctypes.CDLL(None)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# The numbers of two `mallopt` parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Importing makes millions of objects and next to no garbage, so collect none of them."""
+    """Pause the garbage collector, and exempt all objects made so far from later collections.
+
+    Importing makes millions of objects and next to no garbage.
+    """
     gc.disable()
     try:
         yield
@@ -22,7 +31,7 @@ def loading() -> Iterator[None]:
 
 def keep_freed_memory() -> None:
     """Stop glibc handing each large tensor back, only to fault the next one's pages in."""
-    if hasattr(_LIBC, "malloc_trim"):
+    if hasattr(_LIBC, "malloc_trim"):  # Only glibc has it.
         _LIBC.mallopt(_M_MMAP_MAX, 0)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
 

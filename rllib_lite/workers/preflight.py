@@ -1,4 +1,7 @@
-"""Before work starts: can every node see the run directory and import the environment?"""
+"""Checking that every node of a cluster can do a run's work, before any worker is started.
+
+A node must be able to import this package and the environment, and to use the run directory.
+"""
 
 import secrets
 from collections.abc import Callable
@@ -17,11 +20,23 @@ from rllib_lite.workers.roles import Caller
 def check_nodes(
     storage: Storage, factory: EnvFactory, caller: Caller, timeout: float, stop_flag: StopFlag
 ) -> None:
+    """Raise an `InputError` that names each node that fails a check, and says what to do.
+
+    Args:
+        storage: The run directory, which each node reads from and writes to.
+        factory: Knows the environment that each node imports.
+        caller: Where the user's modules are found.
+        timeout: How many seconds to wait for the nodes.
+        stop_flag: Ends that wait early.
+    """
     # A new name, since a folder at the same path may be the node's own.
-    probe = storage.write(f"{SCRATCH}/probe-{secrets.token_hex(8)}.tmp", b"", flush=False)
+    probe = storage.write(_probe_name(), b"", flush=False)
+    # Each check, by what to say of a node that fails it.
     checks: dict[str, Callable[[], object]] = {
         "cannot import rllib-lite; install the same version there": caller.follow,
-        f"cannot write to {storage.root}; {storage.how_to_share}": partial(_use, storage, probe),
+        f"cannot write to {storage.root}; {storage.how_to_share}": partial(
+            _read_and_write, storage, probe
+        ),
         f"cannot import the environment {factory.config.id}; install what it needs there": (
             factory.import_source
         ),
@@ -31,12 +46,18 @@ def check_nodes(
     finally:
         storage.remove(probe.path)
     if failures:
-        problems = list(checks)
-        lines = [f"{node} {problems[step]} ({error})" for node, (step, error) in failures.items()]
+        messages = list(checks)
+        lines = [f"{node} {messages[step]} ({error})" for node, (step, error) in failures.items()]
         raise InputError("\n".join(lines))
 
 
-def _use(storage: Storage, probe: File) -> None:
-    if damage := storage.damage(probe):
+def _read_and_write(storage: Storage, probe: File) -> None:
+    damage = storage.damage(probe)
+    if damage:
         raise FileNotFoundError(damage)
-    storage.remove(storage.write(f"{SCRATCH}/probe-{secrets.token_hex(8)}.tmp", b"").path)
+    written = storage.write(_probe_name(), b"")
+    storage.remove(written.path)
+
+
+def _probe_name() -> str:
+    return f"{SCRATCH}/probe-{secrets.token_hex(8)}.tmp"

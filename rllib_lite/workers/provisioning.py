@@ -1,4 +1,8 @@
-"""A run's cluster and workers, built when first needed and again after any loss."""
+"""Building a run's collectors and learners, and the Ray cluster that they run on.
+
+`Workers` builds them when a stage first needs them, and again after any loss. A role whose
+`workers` setting is 0 runs in the flow's own process, and if both do, Ray is never started.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,13 @@ import contextlib
 import dataclasses
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rllib_lite.arguments.placeholders import read_secret, secret_names
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.cluster.nodes import gpu_count
-from rllib_lite.cluster.providers import Lent, Needs, Provider, choose_provider
+from rllib_lite.cluster.providers import Needs, Provider, SharedCluster, choose_provider
 from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.cluster.waiting import wait_for
 from rllib_lite.config import Config
@@ -34,38 +38,73 @@ if TYPE_CHECKING:
     from rllib_lite.workers.learner import LearnerRole
 
 _PLACEMENT_SECONDS = 10
+"""How long to wait for the cluster to have CPUs and GPUs free."""
 
 
-def slots_of(config: Config, *, apart: bool) -> tuple[int, int]:
-    """`apart` keeps every role out of the flow's process."""
-    return _slots(
-        config, *(max(role.workers, int(apart)) for role in (config.rollout, config.learner))
-    )
+class Reservation(NamedTuple):
+    """What one run takes from the cluster. Its two roles take turns, and so share it."""
+
+    cpus: int
+    """The CPUs that the run reserves."""
+    gpus: int
+    """The GPUs that the run could use, if the cluster has them."""
 
 
-def _slots(config: Config, collectors: int, learners: int) -> tuple[int, int]:
-    """The CPUs that a run reserves, and the GPUs that it could use. Its two roles share them."""
-    return max(collectors, learners), max(collectors * agent_for(config).is_large, learners)
+def reservation_of(config: Config, *, apart: bool) -> Reservation:
+    """What a training run takes. `apart` keeps every role out of the flow's process."""
+    collectors = _process_count(config.rollout.workers, apart)
+    learners = _process_count(config.learner.workers, apart)
+    return _reservation(config, collectors, learners)
+
+
+def _process_count(workers: int, apart: bool) -> int:
+    return max(workers, 1) if apart else workers
+
+
+def _reservation(config: Config, collectors: int, learners: int) -> Reservation:
+    cpus = max(collectors, learners)
+    # Only a large model's collectors use a GPU.
+    gpus = cpus if agent_for(config).is_large else learners
+    return Reservation(cpus, gpus)
 
 
 @contextlib.contextmanager
 def shared_cluster(
     owner: Storage, configs: Sequence[Config], code: Code, at_once: int = 1
-) -> Iterator[Lent]:
-    """One cluster for all of these runs, which starts when the first of them needs it."""
-    cpus, gpus = map(max, zip(*(slots_of(own, apart=at_once > 1) for own in configs), strict=True))
+) -> Iterator[SharedCluster]:
+    """One cluster for several runs, which starts when the first of them needs it.
+
+    Args:
+        owner: The folder of the sweep or the job that the runs belong to.
+        configs: The runs' configs. The first says where the cluster comes from.
+        code: The user's modules, for nodes that lack them.
+        at_once: How many of the runs may go on at the same time.
+    """
+    reservations = [reservation_of(config, apart=at_once > 1) for config in configs]
+    cpus = max(reservation.cpus for reservation in reservations)
+    gpus = max(reservation.gpus for reservation in reservations)
     needs = Needs(str(owner.root), max(cpus, 1), gpus, code, owner.is_lost, at_once)
     provider = choose_provider(configs[0], needs)
     try:
-        yield Lent(provider, needs.stop_flag)
+        yield SharedCluster(provider, needs.stop_flag)
     finally:
         provider.release()
 
 
 class Workers:
-    """`cluster` is one that is shared with other runs. By default the config chooses.
+    """A run's workers, which stages call through `collectors`, `evaluators` and `learners`.
 
-    With a number of `evaluators`, there are that many collectors and no learner.
+    The evaluators are the collectors under another deadline. Nothing starts before the first call.
+
+    Args:
+        config: The run's settings.
+        storage: The run directory.
+        factory: Makes the environments.
+        cluster: A cluster that is shared with other runs. By default the config chooses one.
+        code: The user's modules, for nodes that lack them.
+        watched: The paths among the user's arguments, which are watched for writes.
+        evaluators: For a job that only evaluates: build that many collectors, and no learner.
+        apart: Keep every role out of the flow's process.
     """
 
     def __init__(
@@ -80,19 +119,31 @@ class Workers:
         evaluators: int | None = None,
         apart: bool = False,
     ) -> None:
-        self._config, self._storage, self.factory = config, storage, factory
-        self.faults, self._learns = config.faults, evaluators is None
-        self._size = max(config.rollout.workers, int(apart)) if evaluators is None else evaluators
-        self._learner_count, self._caller = (
-            max(config.learner.workers, int(apart)),
-            Caller.here(code),
-        )
-        self._cpus, self._gpus = _slots(config, self._size, self._learner_count * self._learns)
-        self._is_apart = apart
+        self._config = config
+        self._storage = storage
+        self._caller = Caller.here(code)
         self._watched = watched
+        self._is_apart = apart
+        self.factory = factory
+        self.faults = config.faults
         self.resolved: Resolved = {}
-        self._shared, self._provider = cluster, cluster
-        self.stop_flag = cluster.stop_flag if isinstance(cluster, Lent) else StopFlag()
+        """What the run's earlier workers chose, such as thread counts. The run keeps it current."""
+
+        # These count Ray actors. With 0, the role runs in this process.
+        self._has_learner = evaluators is None
+        if evaluators is None:
+            self._collector_count = _process_count(config.rollout.workers, apart)
+            self._learner_count = _process_count(config.learner.workers, apart)
+        else:
+            self._collector_count = evaluators
+            self._learner_count = 0
+        self._reserved = _reservation(config, self._collector_count, self._learner_count)
+
+        self._shared_cluster = cluster
+        self._provider = cluster
+        self.stop_flag = cluster.stop_flag if isinstance(cluster, SharedCluster) else StopFlag()
+        """Ends every wait for the workers. A parallel sweep sets it on Ctrl-C or Cancel."""
+
         self._collectors: RoleGroup[CollectorRole] | None = None
         self._learners: RoleGroup[LearnerRole] | None = None
         self.collectors = Handle(self, self._collector_group, "collect_seconds")
@@ -100,31 +151,26 @@ class Workers:
         self.learners = Handle(self, self._learner_group, "train_seconds")
 
     def provision(self) -> None:
+        """Connect to the cluster and build the workers, unless they are there."""
         if self._collectors:
             return
         with guarding(self, "provision_seconds", always_dismiss=True):
-            if self._cpus:  # Otherwise every role runs in this process.
-                storage, caller = self._storage, self._caller
-                needs = Needs(
-                    str(storage.root), self._cpus, self._gpus, caller.code, storage.is_lost
-                )
-                self._provider = self._provider or choose_provider(self._config, needs)
-                self._provider.connect()
-                if not EMBEDDED.running:  # Its one node is this machine.
-                    check_nodes(
-                        storage, self.factory, caller, self.faults.provision_seconds, self.stop_flag
-                    )
+            if self._reserved.cpus:  # Otherwise every role runs in this process.
+                self._connect()
             self._build()
 
     def dismiss(self) -> None:
-        groups, self._collectors, self._learners = (self._collectors, self._learners), None, None
+        """End all workers, but keep the cluster. The next call builds new ones."""
+        groups = (self._collectors, self._learners)
+        self._collectors = None
+        self._learners = None
         self.collectors.forget_early()
         for group in groups:
             if group:
                 group.close()
 
     def reconfigure(self, config: Config) -> None:
-        """The next call builds workers with other steering settings."""
+        """End the workers, so that the next call builds them with `config`'s steering settings."""
         self.collectors.wait_for_early()
         self.dismiss()
         self._config = config
@@ -134,10 +180,11 @@ class Workers:
         try:
             if gently and self._collectors:
                 with contextlib.suppress(Error):
-                    self._collectors.all(lambda collector: collector.close(), CLOSE_SECONDS)
+                    self._collectors.run(lambda collector: collector.close(), CLOSE_SECONDS)
             self.dismiss()
         finally:
-            provider, self._provider = self._provider, self._shared
+            provider = self._provider
+            self._provider = self._shared_cluster
             if provider:
                 provider.release()
 
@@ -151,45 +198,76 @@ class Workers:
         assert self._learners
         return self._learners
 
+    def _connect(self) -> None:
+        storage = self._storage
+        if not self._provider:
+            cpus, gpus = self._reserved
+            needs = Needs(str(storage.root), cpus, gpus, self._caller.code, storage.is_lost)
+            self._provider = choose_provider(self._config, needs)
+        self._provider.connect()
+        if not EMBEDDED.running:  # The embedded cluster's one node is this machine.
+            timeout = self.faults.provision_seconds
+            check_nodes(storage, self.factory, self._caller, timeout, self.stop_flag)
+
     def _build(self) -> None:
-        config, use_gpu = self._config, self._wants_gpus()
-        # The two roles take turns, so they share slots. One on a GPU reserves that alone.
-        cpus = fast = RayResourcePool([1] * max(self._cpus, 1), timeout=_PLACEMENT_SECONDS)
-        if use_gpu:
-            fast = RayResourcePool(
-                [1] * self._gpus, True, cpus_per_process=0, timeout=_PLACEMENT_SECONDS
-            )
-        cpus.stop_flag = fast.stop_flag = self.stop_flag
-        may_use_gpu = use_gpu or (not self._gpus and config.learner.device != "cpu")
-        given = Assignment(
-            config,
-            self._storage,
-            self.factory,
-            may_use_gpu,
-            secrets.token_hex(32),
-            self.resolved,
-            self._watched,
+        config = self._config
+        reserves_gpus = self._can_reserve_gpus()
+        # The two roles take turns, so they share a pool. A worker on a GPU reserves no CPU.
+        cpu_pool = self._pool(max(self._reserved.cpus, 1), use_gpu=False)
+        learner_pool = self._pool(self._reserved.gpus, use_gpu=True) if reserves_gpus else cpu_pool
+        collector_pool = learner_pool if agent_for(config).is_large else cpu_pool
+
+        # A role in this process needs no reservation to use a GPU.
+        may_use_local_gpu = not self._reserved.gpus and config.learner.device != "cpu"
+        assignment = Assignment(
+            config=config,
+            storage=self._storage,
+            factory=self.factory,
+            may_use_gpu=reserves_gpus or may_use_local_gpu,
+            key=secrets.token_hex(32),
+            resolved=self.resolved,
+            watched=self._watched,
         )
-        pool = fast if agent_for(config).is_large else cpus
+
         # Beside other runs, a second process would import torch on a core that is not this run's.
-        is_shared = self._is_apart and self._cpus == 1 and not (use_gpu or config.rollout.overlap)
-        shared = self._processes("member", cpus, 1) if is_shared else None
+        # So one process hosts both roles, if they never work at the same time.
+        shared_process = None
+        has_one_core = self._is_apart and self._reserved.cpus == 1
+        if has_one_core and not reserves_gpus and not config.rollout.overlap:
+            shared_process = self._start_processes("member", cpu_pool, 1)
+
         # Not waited for until both have begun, so that all workers import torch at the same time.
-        self._collectors = self._group("collector", pool, self._size, shared)
-        starting = {**self._collectors.begin(make_collector, given)}
-        if self._learns:
-            self._learners = self._group("learner", fast, self._learner_count, shared)
-            starting |= self._learners.begin(make_learner, given)
+        self._collectors = self._group(
+            "collector", collector_pool, self._collector_count, shared_process
+        )
+        starting = dict(self._collectors.begin(make_collector, assignment))
+        if self._has_learner:
+            self._learners = self._group(
+                "learner", learner_pool, self._learner_count, shared_process
+            )
+            starting |= self._learners.begin(make_learner, assignment)
         wait_for(starting, self.faults.provision_seconds, self.stop_flag)
 
+    def _pool(self, processes: int, *, use_gpu: bool) -> RayResourcePool:
+        """A GPU or a CPU for each process, on any nodes. It is reserved when a group uses it."""
+        pool = RayResourcePool(
+            [1] * processes,
+            use_gpu,
+            cpus_per_process=0 if use_gpu else 1,
+            timeout=_PLACEMENT_SECONDS,
+        )
+        pool.stop_flag = self.stop_flag
+        return pool
+
     def _group(
-        self, name: str, pool: RayResourcePool, size: int, shared: RayWorkerGroup | None
+        self, name: str, pool: RayResourcePool, size: int, shared_process: RayWorkerGroup | None
     ) -> RoleGroup[RoleT]:
         if not size:
             return LocalGroup(name)
-        return RemoteGroup(name, shared or self._processes(name, pool, size), self.stop_flag)
+        processes = shared_process or self._start_processes(name, pool, size)
+        return RemoteGroup(name, processes, self.stop_flag)
 
-    def _processes(self, name: str, pool: RayResourcePool, size: int) -> RayWorkerGroup:
+    def _start_processes(self, name: str, pool: RayResourcePool, size: int) -> RayWorkerGroup:
         caller = self._caller
         if EMBEDDED.running:
             # Our own Ray may have started before a secret was set. Other clusters are sent none.
@@ -200,8 +278,10 @@ class Workers:
         timeout = self.faults.provision_seconds
         return RayWorkerGroup(pool, worker, name, world_size=size, timeout=timeout)
 
-    def _wants_gpus(self) -> bool:
-        device, needed = self._config.learner.device, self._gpus
+    def _can_reserve_gpus(self) -> bool:
+        """Whether GPUs are wanted and the cluster has enough. Raises if they are demanded."""
+        device = self._config.learner.device
+        needed = self._reserved.gpus
         if not needed or device == "cpu":
             return False
         available = gpu_count()

@@ -1,4 +1,8 @@
-"""The shell round a collector or a learner, on a Ray worker or in the flow's own process."""
+"""`RoleWorker`, which hosts a collector or a learner in a Ray actor or in the flow's process.
+
+It does what both roles need round every call: it finds the user's code, sets torch's threads,
+watches which files that code writes, and turns any failure into one of the package's errors.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +30,18 @@ if TYPE_CHECKING:
     from rllib_lite.workers.collector import CollectorRole
     from rllib_lite.workers.learner import LearnerRole
 
-_WORTH_TIDYING_SECONDS = 3
+_LONG_CALL_SECONDS = 3
+"""Only after a call that took longer is it worth the time to give freed memory back."""
 
 
 class Role(Protocol):
-    threads: int
+    """What `CollectorRole` and `LearnerRole` have in common."""
 
-    def close(self) -> None: ...
+    threads: int
+    """The number of torch threads that the role's calls run with."""
+
+    def close(self) -> None:
+        """Close what the role holds open, such as environments."""
 
 
 RoleT = TypeVar("RoleT", bound=Role)
@@ -45,12 +54,14 @@ MakeRole = Callable[[Assignment, int, int], RoleT]
 
 
 def make_collector(assignment: Assignment, rank: int, world_size: int) -> CollectorRole:
+    """The `MakeRole` of a collector."""
     from rllib_lite.workers.collector import CollectorRole
 
     return CollectorRole(assignment, rank, world_size)
 
 
 def make_learner(assignment: Assignment, rank: int, world_size: int) -> LearnerRole:
+    """The `MakeRole` of a learner."""
     from rllib_lite.workers.learner import LearnerRole
 
     return LearnerRole(assignment, rank, world_size)
@@ -68,25 +79,36 @@ class Caller:
 
     @classmethod
     def here(cls, code: Code) -> Caller:
+        """Describe this process. `code` is the user's modules that the run needs."""
         return cls(str(Path.cwd()), sys.path, code)
 
     def follow(self) -> None:
-        """A node that has the same code in the same place takes that, with the files beside it."""
+        """Give this process the caller's variables, working directory and import path.
+
+        A node that has the same code in the same place imports that, with the files beside it. Any
+        other node imports the copy that was shipped to the cluster.
+        """
         os.environ.update(self.variables)
         shipped = [entry for entry in sys.path if Path(entry, SHIPPED).exists()]
         shipped = [str(Path(entry).absolute()) for entry in shipped]
         with contextlib.suppress(OSError):
             os.chdir(self.working_dir)
-        own = [
+        local = [
             entry
             for entry in dict.fromkeys((*sys.path, self.working_dir, *self.import_path))
             if entry not in shipped
         ]
-        sys.path[:] = [*own, *shipped] if is_unchanged(self.code) else [*shipped, *own]
+        if is_unchanged(self.code):
+            sys.path[:] = local + shipped
+        else:
+            sys.path[:] = shipped + local
 
 
 class RoleWorker(Worker, Generic[RoleT]):
-    """It holds a role by its name, or two that take turns."""
+    """The host of one role, or of two that take turns. Each is known by its name.
+
+    `caller` is given in a Ray actor, and is None in the flow's own process.
+    """
 
     def __init__(self, caller: Caller | None = None) -> None:
         self._roles: dict[str, RoleT] = {}
@@ -97,7 +119,11 @@ class RoleWorker(Worker, Generic[RoleT]):
             keep_freed_memory()
 
     def begin(self, name: str, make: MakeRole[RoleT], assignment: Assignment) -> None:
-        """Apart from `__init__`, since unpickling the assignment may import the user's code."""
+        """Build the role `name` with `make`.
+
+        This is not part of `__init__`, since unpickling the assignment may import the user's code,
+        which only works once the import path is set.
+        """
         hide_credentials(assignment.config.model_dump(mode="json"))
         self._watch = WriteWatch(assignment.watched, partial(record_output, assignment.storage))
         with (
@@ -108,22 +134,24 @@ class RoleWorker(Worker, Generic[RoleT]):
             self._roles[name] = make(assignment, self.rank, self.world_size)
 
     def run(self, name: str, call: Callable[[RoleT], R]) -> R:
+        """Return `call(role)` for the role `name`."""
         import torch
 
         # Ray gives an actor one thread, and a calling program has a number of its own.
-        before, started = torch.get_num_threads(), time.monotonic()
+        threads_before = torch.get_num_threads()
+        started = time.monotonic()
         torch.set_num_threads(self._roles[name].threads)
         try:
             with self._explaining(name), self._watch.watching():
                 return call(self._roles[name])
         finally:
-            torch.set_num_threads(before)
-            if self._has_own_process and time.monotonic() - started > _WORTH_TIDYING_SECONDS:
+            torch.set_num_threads(threads_before)
+            if self._has_own_process and time.monotonic() - started > _LONG_CALL_SECONDS:
                 give_memory_back()
 
     @contextlib.contextmanager
     def _explaining(self, name: str) -> Iterator[None]:
-        """Only the package's errors leave a worker, so the flow can always unpickle them."""
+        """Turn any failure into one of the package's errors, which the flow can always unpickle."""
         who = f"{name} rank {self.rank}"
         with redacting_errors():
             try:
