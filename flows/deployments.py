@@ -55,6 +55,8 @@ Overrides = Annotated[
 
 
 def _deployed(function: Callable[..., Any]) -> Flow[..., Any]:
+    """Make `function` a flow whose errors are worded for a form, and shown without a traceback."""
+
     @functools.wraps(function)
     def explained(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -77,17 +79,24 @@ def _deployed(function: Callable[..., Any]) -> Flow[..., Any]:
 
 
 def _telling_its_default(field: inspect.Parameter) -> inspect.Parameter:
-    """The schedule dialog leaves every field blank, and shows every switch as off."""
-    (kind, facts), default = get_args(field.annotation), field.default
+    """`field` with its default added to its description.
+
+    The schedule dialog leaves every field blank, and shows every switch as off.
+    """
+    value_type, field_info = get_args(field.annotation)
+    default = field.default
     if isinstance(default, bool):
         default = "on" if default else "off"
-    text = f"{facts.description} Default: {'empty' if default in ('', []) else default}."
-    return field.replace(annotation=Annotated[kind, Field(description=text)])
+    elif default in ("", []):
+        default = "empty"
+    text = f"{field_info.description} Default: {default}."
+    return field.replace(annotation=Annotated[value_type, Field(description=text)])
 
 
 def _config(recipe: str, config_path: str, *overrides: str) -> Config:
+    """The config that a form describes. Blank fields and lines are ignored."""
     config = load_config(config_path.strip() or recipe, *filter(str.strip, overrides))
-    address = os.environ.get("RLLIB_LITE_RAY_ADDRESS")  # Of the worker's own cluster.
+    address = os.environ.get("RLLIB_LITE_RAY_ADDRESS")  # Set on a Prefect worker with a cluster.
     if address and not (config.cluster.address or config.cluster.kuberay):
         return load_config(config, f"cluster.address={json.dumps(address)}")
     return config
@@ -120,11 +129,12 @@ def train(
     ] = "",
 ) -> Any:
     """Train a policy. Retry continues the run from its last checkpoint."""
-    common = {"iterations": iterations, "seed": seed, "learner.device": device}
-    given = [f"{key}={value}" for key, value in common.items() if value not in (0, _AS_IS)]
-    run_dir = inside_runs_folder(name, "`name`") if (name := name.strip()) else None
+    fields = {"iterations": iterations, "seed": seed, "learner.device": device}
+    from_fields = [f"{key}={value}" for key, value in fields.items() if value not in (0, _AS_IS)]
+    name = name.strip()
+    run_dir = inside_runs_folder(name, "`name`") if name else None
     name_flow_run(name.replace("/", "-") or Path(config_path.strip() or recipe).stem)
-    config = _config(recipe, config_path, *given, *overrides)
+    config = _config(recipe, config_path, *from_fields, *overrides)
     if not name:
         name_flow_run(run_name(config))
         run_dir = flow_runs_own_folder(config.name)
@@ -160,9 +170,15 @@ def evaluate(
     run_dir, iteration = find_run(name, "`name`") if name else FoundRun(latest_run())
     name_flow_run(f"evaluate-{name.replace('/', '-') or run_dir.name}")
     get_run_logger().info("Evaluating %s", run_dir)
-    request = run_dir, episodes or None, problems.strip() or None, best
-    chosen = checkpoint.strip() or (None if best else iteration)
-    with open_evaluation(*request, encoding=encoding.strip() or None, checkpoint=chosen) as job:
+    default_checkpoint = None if best else iteration
+    with open_evaluation(
+        run_dir,
+        episodes or None,
+        problems.strip() or None,
+        best,
+        encoding=encoding.strip() or None,
+        checkpoint=checkpoint.strip() or default_checkpoint,
+    ) as job:
         return run_evaluation(job)
 
 
@@ -222,11 +238,11 @@ def sweep(
 ) -> Any:
     """Train a grid of settings with several seeds, and write a report. Retry continues it."""
     config = _config(recipe, config_path, *overrides)
-    folder = inside_runs_folder(name, "`name`") if (name := name.strip()) else None
+    name = name.strip()
+    folder = inside_runs_folder(name, "`name`") if name else None
     name_flow_run((folder or default_sweep_dir(config)).name)
-    result = run_sweep(
-        config, parse_grid(list(filter(str.strip, grid))), tuple(seeds), folder, parallel
-    )
+    grid_lines = [line for line in grid if line.strip()]
+    result = run_sweep(config, parse_grid(grid_lines), tuple(seeds), folder, parallel)
     if isinstance(result, dict) and result["failed"]:
         return Failed(message=f"{result['failed']} of {len(result['members'])} members failed.")
     return result

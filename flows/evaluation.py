@@ -1,4 +1,7 @@
-"""The evaluation flow: provision -> score -> release."""
+"""The evaluation flow, which scores a checkpoint of a stored run: provision -> score -> release.
+
+The work itself is in `jobs/evaluation.py`. This module makes tasks of it and shows the result.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -17,6 +20,7 @@ from rllib_lite.tasks.page import publish
 
 
 def run_evaluation(job: EvaluationJob) -> EvaluationSummary:
+    """Run the tasks of an opened evaluation in the current flow run, and show its summary."""
     tasks.provision(job.workers)
     summary = tasks.score(job)
     publish("evaluation", evaluation_summary(summary))
@@ -24,6 +28,7 @@ def run_evaluation(job: EvaluationJob) -> EvaluationSummary:
 
 
 def supervised_evaluation(job: EvaluationJob) -> EvaluationSummary:
+    """`run_evaluation` as the whole of a flow run, which a Cancel ends as Cancelled."""
     try:
         with obeying_cancel():
             return run_evaluation(job)
@@ -33,6 +38,7 @@ def supervised_evaluation(job: EvaluationJob) -> EvaluationSummary:
 
 @contextlib.contextmanager
 def _prepared(**request: Any) -> Iterator[Callable[[], EvaluationSummary]]:
+    """Refuse bad input before anything slow starts, then start Prefect and Ray side by side."""
     with open_evaluation(**request) as job, prefect_server(job.workers.provision):
         yield partial(supervised_evaluation, job)
 
@@ -57,6 +63,7 @@ def evaluate(
     `workers` is by default the run's `rollout.workers`. `video` adds a GIF of the first episode.
     `encoding` is that of `problems`. `samples` replaces the run's `evaluation.samples`.
     """
-    request = run_dir, episodes, problems, best, workers, video, encoding, samples, checkpoint
-    with open_evaluation(*request) as job:
+    with open_evaluation(
+        run_dir, episodes, problems, best, workers, video, encoding, samples, checkpoint
+    ) as job:
         return supervised_evaluation(job)

@@ -1,4 +1,8 @@
-"""The nightly job: train a candidate from the champion, compare the two, and promote the better."""
+"""The retraining flow: train a candidate from the champion, and promote it if it is better.
+
+One run of it is a tick of a job, which is usually on a schedule. The tick itself is in
+`jobs/retraining.py`. This module gives it Prefect's subflows, tasks and events.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -27,6 +31,7 @@ from rllib_lite.tasks.page import publish
 
 @contextlib.contextmanager
 def _prepared(config: Config | str, job_dir: Location, **rules: Any) -> Iterator[None]:
+    """Refuse bad input before a server is started."""
     if not isinstance(config, str):
         load_config(config)  # Refuses a credential before Prefect stores the flow's parameters.
     place(job_dir)
@@ -59,10 +64,12 @@ def retrain(
 
 
 def run_retraining(config: Config, job_dir: Location, rules: Promotion) -> dict[str, Any]:
+    """The body of `retrain`: one tick in the current flow run, which then shows its outcome."""
     job = Job(job_dir)
     try:
         with supervision.obeying_cancel():
-            event = job.describe(run_tick(config, job, rules, _PrefectHost(job_dir)))
+            outcome = run_tick(config, job, rules, _PrefectHost(job_dir))
+            event = job.describe(outcome)
     except supervision.Cancellation:
         return supervision.cancelled("The next tick continues the candidate.")
     publish("summary", tick_summary(event))
@@ -71,28 +78,33 @@ def run_retraining(config: Config, job_dir: Location, rules: Promotion) -> dict[
 
 @contextlib.contextmanager
 def announcing_failure(job_dir: Location) -> Iterator[None]:
+    """Emit the job's `failed` event if the block raises, unless only because the job is busy."""
     try:
         yield
     except Exception as error:
         if not isinstance(error, BusyError):
-            _PrefectHost(job_dir).announce(
-                "failed", {"reason": redacted(str(error) or repr(error))}
-            )
+            reason = redacted(str(error) or repr(error))
+            _PrefectHost(job_dir).announce("failed", {"reason": reason})
         raise
 
 
 class _PrefectHost:
+    """What a tick needs of Prefect, which `jobs/` does not import."""
+
     evaluate = staticmethod(run_evaluation)
     close_dead_flow_run = staticmethod(supervision.close_dead_flow_run)
 
     def __init__(self, job_dir: Location) -> None:
-        self._name, self.flow_run_id = place(job_dir).name, flow_run.id
+        self._name = place(job_dir).name
+        self.flow_run_id = flow_run.id
 
     def train(self, run: Run, name: str, start: Place | None) -> None:
+        """Train the candidate as a subflow called `name`. `start` is where its weights are from."""
         with supervision.in_subflow():
             train_open_run(run, start, name)
 
     def announce(self, event: str, payload: Mapping[str, object]) -> None:
+        """Emit a Prefect event about the job, which an automation can act on."""
         resource = {
             "prefect.resource.id": f"rllib-lite.job.{self._name}",
             "prefect.resource.name": self._name,

@@ -1,4 +1,8 @@
-"""The sweep flow: a grid of runs, each a subflow, on one cluster."""
+"""The sweep flow: a grid of runs on one cluster, and a report that compares them.
+
+Each run is a member of the sweep, and a subflow. `jobs/sweeps.py` makes the members from the grid,
+and `jobs/side_by_side.py` runs several at a time.
+"""
 
 import contextlib
 import logging
@@ -10,7 +14,7 @@ from typing import Any
 from prefect import get_run_logger
 
 from rllib_lite.cluster.nodes import cpu_count, gpu_count
-from rllib_lite.cluster.providers import Lent
+from rllib_lite.cluster.providers import SharedCluster
 from rllib_lite.config import Config, load_config
 from rllib_lite.errors import InputError, LeaseLostError, in_brief
 from rllib_lite.flows.training import train_open_run
@@ -36,7 +40,7 @@ from rllib_lite.reports.html_report import write_report
 from rllib_lite.storage import Storage
 from rllib_lite.storage.places import Location, place
 from rllib_lite.tasks.page import publish
-from rllib_lite.workers.provisioning import shared_cluster, slots_of
+from rllib_lite.workers.provisioning import reservation_of, shared_cluster
 
 _log = logging.getLogger(__name__)
 _MOST_AT_ONCE = 256
@@ -50,6 +54,7 @@ def _prepared(
     sweep_dir: Location | None,
     parallel: int,
 ) -> Iterator[None]:
+    """Refuse a bad folder or grid before a server is started."""
     place(sweep_dir or "")
     points_of(load_config(config), grid or {}, seeds)
     with prefect_server():
@@ -75,7 +80,11 @@ def sweep(
 def run_sweep(
     config: Config, grid: Grid, seeds: tuple[int, ...], named: Location | None, parallel: int = 1
 ) -> dict[str, Any]:
-    """Sweeps with no folder `named` share their config's, and so their finished members."""
+    """The body of `sweep`, in the current flow run.
+
+    `named` is the folder that the user gave. Sweeps without one share their config's default
+    folder, and so their finished members.
+    """
     if not 1 <= parallel <= _MOST_AT_ONCE:
         raise InputError(f"parallel is {parallel}; give 1 to {_MOST_AT_ONCE}")
     folder = place(named or default_sweep_dir(config)).absolute()
@@ -84,15 +93,17 @@ def run_sweep(
         members = members_of(config, grid, seeds, folder)
     refuse_if_all_would_be(members)
     configs = [member.config for member in members]
-    code = code_for(own for own in configs if own.seed == configs[0].seed)
-    sharing = shared_cluster(storage, configs, code, at_once := min(parallel, len(members)))
+    first_seed = configs[0].seed  # The other seeds need the same code.
+    code = code_for(member.config for member in members if member.config.seed == first_seed)
+    at_once = min(parallel, len(members))
+    sharing = shared_cluster(storage, configs, code, at_once)
     try:
         with storage.hold(), warnings_shown(), obeying_cancel(), sharing as cluster:
             results = _Members(members, storage, cluster, at_once).run()
             _stop_if_lost(storage)
             done = [place(result["run_dir"]) for result in results if result["status"] != "failed"]
-            out = report_path(folder, members, is_shared=not named)
-            report = write_report(done, out) if done else {}
+            report_file = report_path(folder, members, is_shared=not named)
+            report = write_report(done, report_file) if done else {}
     except Cancellation:
         return cancelled("Start it again to continue the sweep.")
     summary = {
@@ -108,27 +119,39 @@ def run_sweep(
 
 
 class _Members:
+    """Trains a sweep's members, up to `parallel` at a time. `storage` is the sweep's folder."""
+
     def __init__(
-        self, members: Sequence[Member], storage: Storage, cluster: Lent, parallel: int
+        self, members: Sequence[Member], storage: Storage, cluster: SharedCluster, parallel: int
     ) -> None:
-        self._members, self._cluster, self._parallel = members, cluster, parallel
-        self._storage, self._ended = storage, 0
+        self._members = members
+        self._storage = storage
+        self._cluster = cluster
+        self._parallel = parallel
+        self._ended = 0
 
     def run(self) -> list[dict[str, Any]]:
-        jobs = [partial(self._one, at, member) for at, member in enumerate(self._members, 1)]
+        """Train every member that is not done, and return each member's result."""
+        jobs = [
+            partial(self._run_member, number, member)
+            for number, member in enumerate(self._members, 1)
+        ]
         if self._parallel == 1 or all(member.is_done for member in self._members):
             return [job() for job in jobs]
         self._cluster.connect()
         room = Room(self._parallel, cpu_count(), gpu_count())
         needs = [_needs(member.config, room) for member in self._members]
-        if (fit := room.cpus // min(own.cpus for own in needs)) < min(room.runs, len(jobs)):
+        most_that_fit = room.cpus // min(need.cpus for need in needs)
+        if most_that_fit < min(room.runs, len(jobs)):
             _log.warning(
                 "The cluster's %d CPUs hold %d members at a time. For more, raise cluster.cpus.",
-                *(room.cpus, fit),
+                room.cpus,
+                most_that_fit,
             )
-        return side_by_side([*zip(jobs, needs, strict=True)], room, self._cluster.stop_flag)
+        return side_by_side(list(zip(jobs, needs, strict=True)), room, self._cluster.stop_flag)
 
-    def _one(self, number: int, member: Member) -> dict[str, Any]:
+    def _run_member(self, number: int, member: Member) -> dict[str, Any]:
+        """Train one member and return its result. Its failure is a result too."""
         self._cluster.stop_flag.check()
         _stop_if_lost(self._storage)
         publish("progress", 100 * self._ended / len(self._members))
@@ -149,11 +172,10 @@ class _Members:
         return member.result()
 
     def _train(self, member: Member) -> None:
-        """Members in one process would share its random generators, so each role gets its own."""
+        # Members in one process would share its random generators, so parallel ones stay out of it.
+        apart = self._parallel > 1
         with (
-            open_run(
-                member.config, member.run_dir, cluster=self._cluster, apart=self._parallel > 1
-            ) as run,
+            open_run(member.config, member.run_dir, cluster=self._cluster, apart=apart) as run,
             in_subflow(),
         ):
             train_open_run(run, name=member.run_dir.name)
@@ -165,5 +187,8 @@ def _stop_if_lost(storage: Storage) -> None:
 
 
 def _needs(config: Config, room: Room) -> Room:
-    cpus, gpus = slots_of(config, apart=True)
-    return Room(1, cpus, gpus * (config.learner.device != "cpu" and gpus <= room.gpus))
+    """What one member takes of `room`. It takes no GPU unless there are enough for it."""
+    cpus, gpus = reservation_of(config, apart=True)
+    if config.learner.device == "cpu" or gpus > room.gpus:
+        gpus = 0
+    return Room(1, cpus, gpus)

@@ -1,4 +1,4 @@
-"""The training flow.
+"""The training flow, which runs the stages of `pipeline/` as Prefect tasks until the run is over.
 
 provision -> [ produce -> train -> commit ] each iteration -> evaluate -> judge -> release
 """
@@ -22,26 +22,28 @@ from rllib_lite.tasks import stages as tasks
 from rllib_lite.tasks.page import run_page
 
 
-def _train(run: Run, own: Iteration | None) -> None:
+def _train(run: Run, custom_iteration: Iteration | None) -> None:
+    """The training loop. Quick iterations share a task, unless the user supplies the iteration."""
     as_tasks = tasks.AsTasks(run.config.faults)
     try:
         tasks.provision(run.workers)
         while not run.is_over:
-            if run.is_quick and not own:
+            if run.is_quick and not custom_iteration:
                 tasks.block(run)
             else:
-                advance(run, as_tasks, own)
+                advance(run, as_tasks, custom_iteration)
     finally:
         tasks.release(run.workers, gently=run.is_over)
     tasks.report(run)
 
 
-def _supervised(run: Run, own: Iteration | None = None) -> Summary:
+def _supervised(run: Run, custom_iteration: Iteration | None = None) -> Summary:
+    """Train `run` as the whole of a flow run: keep its page current, and obey Cancel."""
     with shown_in_notebook(run), run_page(run):
         try:
             if not run.is_over:
                 with supervised(run):
-                    _train(run, own)
+                    _train(run, custom_iteration)
         except Cancellation:
             return cancelled("Start it again to continue the run.")
         return run.summary()
@@ -60,6 +62,7 @@ def _prepared(
 
 
 def run_name(config: Config) -> str:
+    """The name of the flow run that trains `config`."""
     return f"{config.name}-seed-{config.seed}"
 
 
@@ -91,9 +94,11 @@ def run_training(
 
 
 def train_open_run(run: Run, from_run: Location | None = None, name: str | None = None) -> Summary:
-    """The flow `train`, for a caller who has opened the run and has a server."""
+    """The flow `train`, for a caller who has opened the run and has a server.
+
+    `from_run` is only shown among the flow run's parameters. `name` replaces the flow run's name.
+    """
     # A function, since Prefect takes a plain name for a template.
     flow = train.with_options(flow_run_name=lambda: name) if name else train
-    return flow.doing(partial(_supervised, run))(
-        run.config, str(run.storage.root), str(from_run) if from_run else None
-    )
+    call_flow = flow.doing(partial(_supervised, run))
+    return call_flow(run.config, str(run.storage.root), str(from_run) if from_run else None)
