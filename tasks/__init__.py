@@ -1,6 +1,6 @@
 """Prefect tasks: a few lines of retry and cache policy round each stage function.
 
-Those named here are for an iteration of your own. docs/testing.md has an example.
+The tasks exported here are for an iteration of your own. docs/testing.md has an example.
 """
 
 import rllib_lite.base.telemetry  # noqa: F401

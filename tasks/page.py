@@ -1,4 +1,8 @@
-"""The artifacts on a flow run's page. Nothing here can fail a run, or hold up an iteration."""
+"""The artifacts on a flow run's page in the Prefect UI: its progress bar, summary and curves.
+
+They are sent from a background thread, so nothing here can fail a run or hold up an iteration.
+`reports/artifacts.py` makes their contents.
+"""
 
 import contextlib
 import contextvars
@@ -27,6 +31,8 @@ from rllib_lite.storage.history import History
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
+_LONGEST_LOG_PAUSE_SECONDS = 60
+# The pause between two drawings of the curves doubles, from the first of these to the second.
 _FIRST_REDRAW_SECONDS = 60
 _LONGEST_REDRAW_SECONDS = 600
 _PATIENCE_SECONDS = 5
@@ -34,7 +40,7 @@ _PATIENCE_SECONDS = 5
 
 
 class _Page:
-    """Keeps one artifact for each key."""
+    """The current flow run's page, which has one artifact for each key."""
 
     def __init__(self, client: SyncPrefectClient) -> None:
         self._client = client
@@ -44,12 +50,15 @@ class _Page:
         self._ids = {artifact.key: artifact.id for artifact in existing}
 
     def show(self, contents: Mapping[str, Any]) -> None:
-        """A number is a progress bar, a list a table, and text is Markdown."""
+        """Set each artifact: a number as a progress bar, a list as a table, text as Markdown."""
         for key, data in contents.items():
-            kind = "markdown" if isinstance(data, str) else "progress"
-            if isinstance(data, list):
+            if isinstance(data, str):
+                kind = "markdown"
+            elif isinstance(data, list):
                 kind = "table"
                 data = json.dumps(data)
+            else:
+                kind = "progress"
             fields = {"data": data, "description": artifacts.describe(key, data)}
             if key in self._ids:
                 self._client.update_artifact(self._ids[key], ArtifactUpdate(**fields))
@@ -58,14 +67,19 @@ class _Page:
                 self._ids[key] = self._client.create_artifact(new).id
 
     def clear(self) -> None:
+        """Delete all of the page's artifacts."""
         while self._ids:
-            self._client.delete_artifact(self._ids.popitem()[1])
+            _, artifact_id = self._ids.popitem()
+            self._client.delete_artifact(artifact_id)
 
-    def belongs_to(self, run: Run) -> None:
+    def link_to(self, run: Run) -> None:
+        """Record the run directory on the flow run, so that its name can stand for the run."""
         record_run_dir(self._client, run.storage.root)
 
 
 def _in_background(work: Callable[[_Page], None]) -> threading.Thread:
+    """Start `work` in a thread. If it fails, that is only a warning."""
+
     def guarded() -> None:
         try:
             with get_client(sync_client=True) as client:
@@ -79,12 +93,13 @@ def _in_background(work: Callable[[_Page], None]) -> threading.Thread:
 
 
 def clear_earlier_attempt() -> None:
-    """After Retry, what the attempt before left on the page no longer holds."""
+    """After Retry, delete the artifacts of the attempt before, which no longer hold."""
     if flow_run.run_count > 1:
         _in_background(_Page.clear).join(_PATIENCE_SECONDS)
 
 
 def publish(key: str, data: str | float) -> None:
+    """Show Markdown, or a percentage as a progress bar, as the flow run's artifact `key`."""
     _in_background(lambda page: page.show({key: data})).join(_PATIENCE_SECONDS)
 
 
@@ -95,23 +110,25 @@ class _IterationLines:
         self._logger = get_run_logger()
         self._pace = Pace(total)
         self._total = total
-        self._begun = self._due = time.monotonic()
+        self._begun = time.monotonic()
+        self._due = self._begun
 
     def __call__(self, metrics: Mapping[str, Any]) -> None:
         text = self._pace.describe(metrics, in_all=True)
         now = time.monotonic()
         if now >= self._due or metrics["iteration"] == self._total:
             self._logger.info("iteration %s", text)
-            self._due = now + min(max((now - self._begun) / 20, _PROGRESS_SECONDS), 60)
+            pause = max((now - self._begun) / 20, _PROGRESS_SECONDS)
+            self._due = now + min(pause, _LONGEST_LOG_PAUSE_SECONDS)
 
 
 @contextlib.contextmanager
 def run_page(run: Run) -> Iterator[None]:
     """Keep the page up with `run`, and complete it however the run ends."""
-    over = threading.Event()
-    last: dict[str, Any] = {}
+    finished = threading.Event()
+    final_artifacts: dict[str, Any] = {}
 
-    under_way = artifacts.summary_under_way(run.config.name, run.storage.root)
+    first_summary = artifacts.summary_under_way(run.config.name, run.storage.root)
     run.listeners.append(_IterationLines(run.requested.iterations))
 
     def progress() -> dict[str, float]:
@@ -120,10 +137,10 @@ def run_page(run: Run) -> Iterator[None]:
     def follow(page: _Page) -> None:
         pause = _FIRST_REDRAW_SECONDS
         redraw_at = time.monotonic() + pause
-        page.belongs_to(run)
+        page.link_to(run)
         shown = progress()
-        page.show(shown | {"summary": under_way})
-        while not over.wait(_PROGRESS_SECONDS):
+        page.show(shown | {"summary": first_summary})
+        while not finished.wait(_PROGRESS_SECONDS):
             with contextlib.suppress(Exception):  # The server may well be back for the end.
                 current = progress()
                 if current != shown:
@@ -132,8 +149,8 @@ def run_page(run: Run) -> Iterator[None]:
                     if time.monotonic() > redraw_at:
                         pause = min(2 * pause, _LONGEST_REDRAW_SECONDS)
                         redraw_at = time.monotonic() + pause
-                        page.show(_drawn_apart(run))
-        page.show(progress() | last)
+                        page.show(_draw_in_subprocess(run))
+        page.show(progress() | final_artifacts)
 
     thread = _in_background(follow)
     interrupted = False
@@ -145,14 +162,14 @@ def run_page(run: Run) -> Iterator[None]:
     finally:
         try:
             reword = in_a_forms_words if deployment.id else str
-            last |= artifacts.of_run(History(run.storage), reword, brief=interrupted)
+            final_artifacts |= artifacts.of_run(History(run.storage), reword, brief=interrupted)
         except Exception as error:
             _log.warning("The flow run's artifacts could not be made: %s", error)
-        over.set()
+        finished.set()
         thread.join(1 if interrupted else _PATIENCE_SECONDS)
 
 
-def _drawn_apart(run: Run) -> dict[str, Any]:
-    """In a process of its own, so that ours does not grow with Matplotlib and the whole journal."""
+def _draw_in_subprocess(run: Run) -> dict[str, Any]:
+    """The run's artifacts so far. Made here, Matplotlib and the journal would stay in memory."""
     command = [sys.executable, "-m", artifacts.__name__, str(run.storage.root)]
     return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=120))

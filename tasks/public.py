@@ -1,4 +1,8 @@
-"""The tasks from which a user builds an iteration of their own."""
+"""The tasks from which a user builds an iteration of their own. docs/testing.md has an example.
+
+Each runs the stage of the same name in `pipeline/stages.py`, with the default retries, and takes
+the cache and the workers from the `Run`.
+"""
 
 from collections.abc import Sequence
 
@@ -14,19 +18,32 @@ _RETRIED = retried(FaultsConfig())
 
 @stoppable_task(task_run_name="collect {checkpoint.next_iteration}", **_RETRIED)
 def collect(run: Run, checkpoint: Checkpoint, round: int = 0) -> Collected:
-    given = run.cache, run.workers.collectors, run.agent, checkpoint, round, run.training_problems
-    return reported(stages.collect(checkpoint.next_iteration, *given))
+    """Play the policy of `checkpoint`. Each collector leaves its rows in a scratch file.
+
+    `round` counts the collections of one iteration, if the filter asks for more than one.
+    """
+    collected = stages.collect(
+        checkpoint.next_iteration,
+        run.cache,
+        run.workers.collectors,
+        run.agent,
+        checkpoint,
+        round,
+        run.training_problems,
+    )
+    return reported(collected)
 
 
 @stoppable_task(task_run_name="persist {collected.iteration}", **_RETRIED)
 def persist(run: Run, collected: Collected) -> Persisted:
-    return reported(
-        stages.persist(collected.iteration, run.cache, run.workers.collectors, collected)
-    )
+    """Join the collectors' files into one batch in the run directory."""
+    persisted = stages.persist(collected.iteration, run.cache, run.workers.collectors, collected)
+    return reported(persisted)
 
 
 @stoppable_task(task_run_name="filter {iteration}", **_RETRIED)
 def filter(run: Run, iteration: int, batches: Sequence[File]) -> Selection:
+    """Decide which groups of `batches` to train on. Without a filter in the config, all."""
     keeps_all = run.config.filter is None
     return reported(stages.filter(iteration, run.cache, run.workers.learners, batches, keeps_all))
 
@@ -35,5 +52,14 @@ def filter(run: Run, iteration: int, batches: Sequence[File]) -> Selection:
 def train(
     run: Run, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
 ) -> Trained:
-    given = run.cache, run.workers.learners, checkpoint, batches, selection, run.config.iterations
-    return reported(stages.train(checkpoint.next_iteration, *given))
+    """Update the policy of `checkpoint` on the groups of `batches` that `selection` kept."""
+    trained = stages.train(
+        checkpoint.next_iteration,
+        run.cache,
+        run.workers.learners,
+        checkpoint,
+        batches,
+        selection,
+        run.config.iterations,
+    )
+    return reported(trained)

@@ -1,4 +1,7 @@
-"""When a task is retried, and how a cache hit is shown."""
+"""The options that all of our Prefect tasks share: when one is retried, and how a cache hit shows.
+
+The `faults` settings give the number of retries. An error that is not `retryable` gets none.
+"""
 
 import logging
 from typing import Any, TypeVar
@@ -16,19 +19,25 @@ _log = logging.getLogger(__name__)
 _LONGEST_WAIT_SECONDS = 60
 R = TypeVar("R", bound=Result)
 
-# Prefect's own cache is off: `reported` says why.
 PLAIN: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
+"""The options of a task without retries. Prefect's own cache is off: `reported` says why."""
 
 
 def retried(faults: FaultsConfig) -> dict[str, Any]:
+    """The options of a task that is retried, with a wait that doubles each time."""
     waits = [
-        min(faults.backoff_seconds * 2**n, _LONGEST_WAIT_SECONDS) for n in range(faults.retries)
+        min(faults.backoff_seconds * 2**retry, _LONGEST_WAIT_SECONDS)
+        for retry in range(faults.retries)
     ]
-    retries = {"retries": faults.retries, "retry_delay_seconds": waits}
-    return PLAIN | retries | {"retry_condition_fn": _retry}
+    return PLAIN | {
+        "retries": faults.retries,
+        "retry_delay_seconds": waits,
+        "retry_condition_fn": _should_retry,
+    }
 
 
-def _retry(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+def _should_retry(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+    """Whether the task's error is worth another try. If so, the user is warned of it."""
     error = state.data
     if not getattr(error, "retryable", True):
         return False

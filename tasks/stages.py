@@ -1,4 +1,8 @@
-"""Any stage as a task, and the tasks round the training loop."""
+"""The Prefect tasks that the built-in flows are made of.
+
+`AsTasks` makes a task of any stage function in `pipeline/`, and `block` runs many quick iterations
+in one task. The others come before and after the training loop.
+"""
 
 import functools
 import logging
@@ -41,29 +45,41 @@ class AsTasks:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> R:
+        """Run `stage(iteration, ...)` as a task, with the run's retries."""
         if stage not in self._tasks:
-            reporting = functools.wraps(stage)(lambda *a, **k: reported(stage(*a, **k)))
-            name = stage.__name__ + ("" if stage is initialize else " {iteration}")
-            self._tasks[stage] = StoppableTask(reporting, task_run_name=name, **self._options)
+            self._tasks[stage] = self._task_for(stage)
         return self._tasks[stage](iteration, *args, **kwargs)
+
+    def _task_for(self, stage: Callable[..., Any]) -> Task[..., Any]:
+        @functools.wraps(stage)
+        def reporting(*args: Any, **kwargs: Any) -> Any:
+            return reported(stage(*args, **kwargs))
+
+        name = stage.__name__
+        if stage is not initialize:
+            name += " {iteration}"  # Prefect fills in the parameter.
+        return StoppableTask(reporting, task_run_name=name, **self._options)
 
 
 def provision(workers: Workers) -> None:
-    StoppableTask(workers.provision, task_run_name="provision", **retried(workers.faults))()
+    """Connect to the cluster and build the workers, as a task with retries."""
+    task = StoppableTask(workers.provision, task_run_name="provision", **retried(workers.faults))
+    task()
 
 
 def score(job: EvaluationJob) -> EvaluationSummary:
-    return StoppableTask(
-        job.score, task_run_name=f"score {job.iteration}", **retried(job.config.faults)
-    )()
+    """Play and score the episodes of an evaluation, as a task with retries."""
+    options = retried(job.config.faults)
+    task = StoppableTask(job.score, task_run_name=f"score {job.iteration}", **options)
+    return task()
 
 
 @stoppable_task(task_run_name="iterations from {run.checkpoint.next_iteration}", **PLAIN)
 def block(run: Run) -> None:
     """Run quick iterations through the plain stage functions, for a few seconds.
 
-    A failure ends the block. The iteration then runs as separate tasks, each with its full
-    retries, and what had finished is a cache hit.
+    A task for each stage would cost tens of milliseconds. A failure ends the block. The iteration
+    then runs as separate tasks, each with its full retries, and what had finished is a cache hit.
     """
     deadline = time.monotonic() + _BLOCK_SECONDS
     try:
@@ -80,6 +96,7 @@ def block(run: Run) -> None:
 
 @stoppable_task(task_run_name="report", **PLAIN)
 def report(run: Run) -> None:
+    """Draw the learning curve into the run directory."""
     try:
         run.storage.write(CURVE, draw_curve(History(run.storage)))
     except Exception as error:  # A picture is not worth a run.
@@ -88,4 +105,5 @@ def report(run: Run) -> None:
 
 @stoppable_task(task_run_name="release", **PLAIN)
 def release(workers: Workers, gently: bool) -> None:
+    """End the workers and give up the cluster. `gently` lets environments close first."""
     workers.release(gently=gently)

@@ -15,19 +15,21 @@ R = TypeVar("R")
 
 
 class StoppableTask(Task[P, R]):
+    """A task that turns a Cancel into the state Cancelled, and then raises it in the flow."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stops: list[BaseException] = []
 
         @functools.wraps(self.fn)
-        def heeding(*args: Any, **kwargs: Any) -> Any:
+        def catching_cancel(*args: Any, **kwargs: Any) -> Any:
             try:
                 return self.fn(*args, **kwargs)
             except (Cancellation, TerminationSignal) as stop:
                 stops.append(stop)
                 return cancelled("Its flow run was stopped.")
 
-        task = copy.copy(self)
-        task.fn = heeding
+        task = copy.copy(self)  # Other threads may be calling this task too.
+        task.fn = catching_cancel
         try:
             return super(StoppableTask, task).__call__(*args, **kwargs)
         finally:
@@ -36,5 +38,5 @@ class StoppableTask(Task[P, R]):
 
 
 def stoppable_task(**options: Any) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """Like `@task`."""
+    """A decorator like Prefect's `@task`, with the same options, that makes a `StoppableTask`."""
     return lambda function: StoppableTask(function, **options)
