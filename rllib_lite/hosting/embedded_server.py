@@ -1,4 +1,8 @@
-"""A Prefect server of this process's own. Imports no Prefect, so both can load it side by side."""
+"""Starting and stopping a Prefect server of this process's own, as a child process.
+
+The child runs `server_process.py`. This module imports no Prefect, so a command can launch the
+server first, and both processes then load Prefect at the same time.
+"""
 
 import contextlib
 import http.client
@@ -33,11 +37,20 @@ HEADLESS = {
 
 
 def new_password() -> str:
+    """A random `user:password`, which is the form that Prefect takes."""
     return f"rllib-lite:{secrets.token_urlsafe(24)}"
 
 
 class EmbeddedServer(contextlib.ExitStack):
-    """A server on loopback, behind a password, on the profile's database. Restarts if it dies."""
+    """A server on loopback, behind a password, on the profile's database. Restarts if it dies.
+
+    It is launched at once, and stopped when the `with` block ends.
+
+    Args:
+        settings: Environment variables for the server.
+        listener: The listening socket to serve on. By default a free port is taken.
+        password: As `user:password`. By default a new one.
+    """
 
     def __init__(
         self,
@@ -50,19 +63,22 @@ class EmbeddedServer(contextlib.ExitStack):
         self._socket = self.enter_context(listener or socket.create_server(("127.0.0.1", 0)))
         self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._port = self._socket.getsockname()[1]
-        self.url, self.password = f"http://127.0.0.1:{self._port}/api", password or new_password()
+        self.url = f"http://127.0.0.1:{self._port}/api"
+        self.password = password or new_password()
         secret = {"PREFECT_SERVER_API_AUTH_STRING": self.password}
         self._environment = {**os.environ, **settings, **_SETTINGS, **secret}
-        self._closing, self._replacing = threading.Event(), threading.Lock()
+        self._closing = threading.Event()
+        self._replacing = threading.Lock()
         self._process = self._launch()
         self.callback(self._stop)
 
     def _launch(self) -> subprocess.Popen[bytes]:
-        script, descriptor = Path(__file__).with_name("server_process.py"), self._socket.fileno()
+        script = Path(__file__).with_name("server_process.py")
+        descriptor = self._socket.fileno()
         return subprocess.Popen(
             # -P keeps the script's folder, and so our module names, off its import path.
             [sys.executable, "-P", str(script), str(descriptor)],
-            stdin=subprocess.PIPE,
+            stdin=subprocess.PIPE,  # The server ends when this closes.
             stdout=self._log,
             stderr=self._log,
             env=self._environment,
@@ -71,6 +87,7 @@ class EmbeddedServer(contextlib.ExitStack):
         )
 
     def wait_until_ready(self) -> None:
+        """Wait until the server answers, and keep it alive from then on. Raises if it fails."""
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=1)
@@ -82,9 +99,10 @@ class EmbeddedServer(contextlib.ExitStack):
             time.sleep(0.02)
         self._process.kill()
         self._log.seek(0)
-        said = "\n".join(self._log.read().decode(errors="replace").strip().splitlines()[-5:])
+        log_lines = self._log.read().decode(errors="replace").strip().splitlines()
+        tail = "\n".join(log_lines[-5:])
         raise RunError(
-            f"the embedded Prefect server did not start:\n{said}\nIf its database is at fault, "
+            f"the embedded Prefect server did not start:\n{tail}\nIf its database is at fault, "
             "point PREFECT_HOME at another folder: runs do not depend on it"
         )
 
@@ -96,14 +114,19 @@ class EmbeddedServer(contextlib.ExitStack):
 
     def _stop(self) -> None:
         self._closing.set()
-        # One that is migrating its database ends by itself as soon as it safely can.
+        # `communicate` closes the server's input. One that is migrating its database ends by
+        # itself as soon as it safely can.
         with self._replacing, contextlib.suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=5)
 
 
 @contextlib.contextmanager
 def head_start() -> Iterator[EmbeddedServer | None]:
-    """Launch the server that the next flow may need, before importing Prefect to find out."""
+    """Launch the server that the next flow may need, before importing Prefect to find out.
+
+    Gives None if PREFECT_API_URL names a server, or if Prefect is imported already. The launched
+    server ends by itself if it finds that the profile names one.
+    """
     if os.environ.get("PREFECT_API_URL") or "prefect" in sys.modules:
         yield None
         return

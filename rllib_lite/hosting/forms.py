@@ -1,4 +1,7 @@
-"""Taking a credential back out of Prefect's database, when a user has typed one into a form."""
+"""Taking a credential back out of Prefect's database, when a user has typed one into a form.
+
+Prefect stores a form before our code sees it, so all that we can do is write over it.
+"""
 
 import contextlib
 from typing import Any
@@ -15,7 +18,7 @@ from rllib_lite.errors.redaction import MASK
 
 
 def mask_credentials_in_form() -> None:
-    """Prefect stores a form before our code sees it, so all that we can do is write over it.
+    """Replace each credential among the current flow run's stored parameters by a mask.
 
     The run is then refused when its config is loaded.
     """
@@ -29,7 +32,7 @@ def mask_credentials_in_form() -> None:
 
 
 def _masked(line: str) -> str:
-    """`line` is KEY=VALUE."""
+    """The line KEY=VALUE, with a mask for its whole value if that holds a credential."""
     setting, _, text = line.partition("=")
     try:
         value = parse_yaml(text, setting)

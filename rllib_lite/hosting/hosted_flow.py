@@ -1,4 +1,9 @@
-"""A Prefect flow that, when called directly, sets up its surroundings first."""
+"""A Prefect flow that, when it is called directly, first checks its input and starts a server.
+
+Prefect needs a server before the first line of a flow runs. Left alone, it starts one with no
+password that loses task runs at exit and outlives a killed client. The flows in `flows/` use
+`@hosted_flow` to get ours instead.
+"""
 
 import copy
 import functools
@@ -13,30 +18,33 @@ from prefect.runtime import flow_run
 P = ParamSpec("P")
 R = TypeVar("R")
 Prepare = Callable[..., AbstractContextManager[Callable[[], R] | None]]
-"""Takes a flow's parameters. May give the flow's work, bound to what has been opened for it."""
+"""A context manager round a direct call of a flow, which is given the flow's parameters.
+
+It yields None, or a function to run in place of the flow's own, bound to what it has opened.
+"""
 _PREFECT_OPTIONS = ("return_state", "wait_for")
+"""Keywords of a flow's call that are for Prefect, and not parameters of the flow."""
 
 
 class HostedFlow(Flow[P, R]):
-    """Prefect needs a server before the first line of a flow runs.
+    """A flow whose direct call runs inside `prepare`.
 
-    Left alone it starts one with no password that loses task runs at exit and outlives a killed
-    client. A deployment does not come through here: its runner has a server already.
+    A deployment does not come through here: its runner has a server already.
     """
 
     prepare: Prepare[R]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        own = {name: value for name, value in kwargs.items() if name not in _PREFECT_OPTIONS}
-        call = inspect.signature(self.fn).bind(*args, **own)
+        keywords = {name: value for name, value in kwargs.items() if name not in _PREFECT_OPTIONS}
+        call = inspect.signature(self.fn).bind(*args, **keywords)
         call.apply_defaults()
         with self.prepare(**call.arguments) as work:
             return self.doing(work)(*args, **kwargs)
 
     def doing(self, work: Callable[[], R] | None) -> Callable[P, R]:
-        """This flow for a caller who has a server, with `work` in place of its function.
+        """This flow without `prepare`, and with `work`, if given, in place of its function.
 
-        An open run cannot be a parameter, since Prefect would show and store it.
+        That is how a flow gets an open run. As a parameter, Prefect would show and store it.
         """
         flow = copy.copy(self)
         if work:
@@ -44,15 +52,22 @@ class HostedFlow(Flow[P, R]):
         return super(HostedFlow, flow).__call__
 
     def with_options(self, **options: Any) -> Self:
+        """Like `Flow.with_options`, which would return a plain `Flow`."""
         flow = cast(Self, super().with_options(**options))
-        flow.__class__, flow.prepare = type(self), self.prepare
+        flow.__class__ = type(self)
+        flow.prepare = self.prepare
         return flow
 
 
 def hosted_flow(
     prepare: Prepare[Any], run_name: Callable[[Mapping[str, Any]], str]
 ) -> Callable[[Callable[P, R]], HostedFlow[P, R]]:
-    """Like `@flow`. `prepare` is entered round a direct call."""
+    """A decorator like Prefect's `@flow`, which makes a `HostedFlow`.
+
+    Args:
+        prepare: Is entered round a direct call, and must provide a Prefect server.
+        run_name: Makes the flow run's name from the flow's parameters.
+    """
 
     def decorate(function: Callable[P, R]) -> HostedFlow[P, R]:
         flow = HostedFlow(

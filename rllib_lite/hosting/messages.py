@@ -1,4 +1,8 @@
-"""Our warnings and errors in a flow run's log, where a form has fields in place of flags."""
+"""Showing the package's warnings and errors in a flow run's log in the Prefect UI.
+
+Our messages name command-line flags. For a flow run that was started from a form, they are
+reworded to name the form's fields.
+"""
 
 import contextlib
 import copy
@@ -19,37 +23,51 @@ _FIELDS = {
     "--from": "`from_run`",
     "--encoding": "`encoding`",
 }
+"""What a message says of the command line, and what it says instead to the user of a form."""
 
 
 def in_a_forms_words(message: str) -> str:
-    """With fields for flags, and a path after a flag as that field takes it."""
-    flags = "|".join(map(re.escape, _FIELDS))
-    folder = "|".join(re.escape(f" {path}/") for path in (runs_folder().absolute(), runs_folder()))
-    return re.sub(
-        rf"({flags})(?![\w-])({folder})?",
-        lambda found: _FIELDS[found[1]] + " " * bool(found[2]),
-        message,
-    )
+    """Reword `message` for a form: "--from runs/first" becomes "`from_run` first".
+
+    A path after a flag loses the runs folder, since a field takes a name inside that folder.
+    """
+
+    def reword(match: re.Match[str]) -> str:
+        flag, folder_prefix = match.groups()
+        return f"{_FIELDS[flag]} " if folder_prefix else _FIELDS[flag]
+
+    flags = "|".join(re.escape(flag) for flag in _FIELDS)
+    folders = (runs_folder().absolute(), runs_folder())
+    folder_prefixes = "|".join(re.escape(f" {folder}/") for folder in folders)
+    return re.sub(rf"({flags})(?![\w-])({folder_prefixes})?", reword, message)
 
 
-class _Warnings(APILogHandler):
+class _WarningsHandler(APILogHandler):
+    """Sends warnings to the Prefect server, reworded and with secrets masked."""
+
     def __init__(self, reword: Callable[[str], str]) -> None:
         super().__init__(logging.WARNING)
         self._reword = reword
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not (FlowRunContext.get() or TaskRunContext.get()):  # A thread of the storage's.
+        """Send `record`, unless it comes from outside any flow run, as in a storage's thread."""
+        if not (FlowRunContext.get() or TaskRunContext.get()):
             return
-        own = copy.copy(record)
-        own.msg, own.args = redacted(self._reword(record.getMessage())), None
-        super().emit(own)
+        reworded = copy.copy(record)  # Other handlers get the same record.
+        reworded.msg = redacted(self._reword(record.getMessage()))
+        reworded.args = None
+        super().emit(reworded)
 
 
 @contextlib.contextmanager
 def warnings_shown(reword: Callable[[str], str] = str) -> Iterator[None]:
-    """In the log of whichever flow run is current. Inside another such block, that one decides."""
-    logger, handler = logging.getLogger("rllib_lite"), _Warnings(reword)
-    if not any(isinstance(other, _Warnings) for other in logger.handlers):
+    """Copy the package's warnings, through `reword`, to the log of the current flow run.
+
+    If such blocks are nested, only the outermost has an effect.
+    """
+    logger = logging.getLogger("rllib_lite")
+    handler = _WarningsHandler(reword)
+    if not any(isinstance(other, _WarningsHandler) for other in logger.handlers):
         logger.addHandler(handler)
     try:
         yield

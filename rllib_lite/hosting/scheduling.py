@@ -1,4 +1,8 @@
-"""The deployments' schedules: which of them the schedules file owns, and which ticks run."""
+"""The deployments' schedules under `rllib-lite serve`.
+
+`follow_file` keeps the retrain deployment's schedules equal to the user's schedules file. `Ticks`
+skips scheduled flow runs (ticks) that were missed or would overlap, which Prefect would queue.
+"""
 
 import asyncio
 import json
@@ -24,25 +28,16 @@ _log = logging.getLogger(__name__)
 # Intervals count from here, so that a restart does not put the next tick off.
 _ANCHOR = datetime(2024, 1, 1, tzinfo=UTC)
 _FROM_A_FILE = {"name", "config_path", "overrides", "confidence", "keep_runs"}
+"""Parameters that every schedule from a schedules file sets."""
 
 
 def prefect_schedule(schedule: Schedule) -> DeploymentScheduleCreate:
+    """An entry of the schedules file, as a schedule of the retrain deployment."""
     clock: IntervalSchedule | CronSchedule
     if schedule.interval:
         clock = IntervalSchedule(interval=schedule.interval, anchor_date=_ANCHOR, timezone="UTC")
     else:
-        try:
-            # Prefect would read a sixth field as seconds, where other schedulers have them first.
-            if not (cron := schedule.cron or "").startswith("@") and len(cron.split()) != 5:
-                raise ValueError
-            clock = CronSchedule(cron=cron, timezone=schedule.timezone)
-            # A day such as 30 February passes that check, and fails only in the scheduler.
-            asyncio.run(ServersCronSchedule(cron=cron).get_dates(n=1))
-        except ValueError:
-            raise InputError(
-                f"the schedule {schedule.name} has the cron {schedule.cron!r}; give minute, hour, "
-                'day, month and weekday, such as "0 2 * * *"'
-            ) from None
+        clock = _cron_schedule(schedule)
     parameters = schedule.model_dump(
         mode="json", include={"name", "overrides", *Promotion.model_fields}
     )
@@ -50,16 +45,36 @@ def prefect_schedule(schedule: Schedule) -> DeploymentScheduleCreate:
     return DeploymentScheduleCreate(schedule=clock, parameters=parameters, slug=schedule.name)
 
 
+def _cron_schedule(schedule: Schedule) -> CronSchedule:
+    cron = schedule.cron or ""
+    try:
+        # Prefect would read a sixth field as seconds, where other schedulers have them first.
+        if not cron.startswith("@") and len(cron.split()) != 5:
+            raise ValueError
+        clock = CronSchedule(cron=cron, timezone=schedule.timezone)
+        # A day such as 30 February passes that check, and fails only in the scheduler.
+        asyncio.run(ServersCronSchedule(cron=cron).get_dates(n=1))
+    except ValueError:
+        raise InputError(
+            f"the schedule {schedule.name} has the cron {schedule.cron!r}; give minute, hour, "
+            'day, month and weekday, such as "0 2 * * *"'
+        ) from None
+    return clock
+
+
 def _is_from_a_file(schedule: DeploymentSchedule) -> bool:
     """A file gives its job's name as the slug, and the UI's dialog gives none."""
-    given = schedule.parameters
-    return given.keys() >= _FROM_A_FILE and schedule.slug == given["name"]
+    parameters = schedule.parameters
+    return parameters.keys() >= _FROM_A_FILE and schedule.slug == parameters["name"]
 
 
 async def follow_file(
     client: PrefectClient, deployment: UUID, schedules: Sequence[DeploymentScheduleCreate]
 ) -> None:
-    """Make the file's schedules those given. Their pauses stay, and so do all other schedules."""
+    """Create, update and delete the schedules that came from a file, until they are `schedules`.
+
+    A schedule that was paused stays paused. Schedules that were made in the UI are left alone.
+    """
     wanted = {schedule.slug: schedule for schedule in schedules}
     for old in await client.read_deployment_schedules(deployment):
         new = wanted.pop(old.slug, None)
@@ -84,49 +99,64 @@ async def follow_file(
 
 
 class Ticks:
-    """Keeps scheduled flow runs from piling up. One that a person starts, or retries, waits."""
+    """Keeps scheduled flow runs from piling up. One that a person starts or retries is not skipped.
+
+    `deployments` has the id of each deployment, by its name.
+    """
 
     def __init__(self, client: PrefectClient, deployments: Mapping[str, UUID]) -> None:
-        self._client, self._deployments = client, deployments
-        self._since = datetime.now(UTC)
+        self._client = client
+        self._deployments = deployments
+        self._serving_since = datetime.now(UTC)
 
     async def skip_missed(self) -> None:
-        while missed := await self._due(self._since):
+        """Skip every tick that fell due before serving began."""
+        while True:
+            missed = await self._due(self._serving_since)
+            if not missed:
+                return
             for tick in missed:
                 await self._skip(tick, "It fell due while nothing was serving.")
 
     async def thin(self) -> None:
         """Skip a due tick if the same work is going on, or a later tick of it is due too."""
-        if not (due := await self._due(datetime.now(UTC))):
+        due = await self._due(datetime.now(UTC))
+        if not due:
             return
-        going_on = {
-            "deployment_id": {"any_": list(self._deployments.values())},
-            "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
-        }
-        runs = await self._client.read_flow_runs(
-            flow_run_filter=FlowRunFilter.model_validate(going_on)
-        )
-        # What was killed together with an earlier `serve` still looks as if it ran.
-        live = [run for run in runs if run.state and run.state.timestamp >= self._since]
-        taken, begun = {self._work(run) for run in live}, {run.id for run in live}
+        running = await self._running()
+        running_ids = {run.id for run in running}
+        claimed_work = {self._work_of(run) for run in running}
         for tick in due:
-            if self._work(tick) in taken and tick.id not in begun:
+            work = self._work_of(tick)
+            if work in claimed_work and tick.id not in running_ids:
                 await self._skip(tick, "Ticks never overlap.")
-            taken.add(self._work(tick))
+            claimed_work.add(work)
 
-    def _work(self, run: FlowRun) -> object:
+    def _work_of(self, run: FlowRun) -> object:
+        """A key that is equal for flow runs that must not overlap."""
         if run.deployment_id == self._deployments["retrain"]:
             return run.parameters.get("name")
         return run.deployment_id, json.dumps(run.parameters, sort_keys=True)
 
+    async def _running(self) -> list[FlowRun]:
+        unfinished = {
+            "deployment_id": {"any_": list(self._deployments.values())},
+            "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
+        }
+        runs = await self._client.read_flow_runs(
+            flow_run_filter=FlowRunFilter.model_validate(unfinished)
+        )
+        # What was killed together with an earlier `serve` still looks as if it ran.
+        return [run for run in runs if run.state and run.state.timestamp >= self._serving_since]
+
     async def _due(self, by: datetime) -> list[FlowRun]:
-        """The latest first."""
+        """The ticks that are due by that time and have never run, the latest first."""
         runs = await self._client.get_scheduled_flow_runs_for_deployments(
             list(self._deployments.values()), by
         )
         ticks: list[Any] = [run for run in runs if run.auto_scheduled and not run.run_count]
         return sorted(ticks, key=lambda run: run.next_scheduled_start_time, reverse=True)
 
-    async def _skip(self, tick: FlowRun, why: str) -> None:
-        state: Any = Cancelled(name="Skipped", message=why)
+    async def _skip(self, tick: FlowRun, reason: str) -> None:
+        state: Any = Cancelled(name="Skipped", message=reason)
         await self._client.set_flow_run_state(tick.id, state)

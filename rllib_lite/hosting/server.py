@@ -1,4 +1,8 @@
-"""Which Prefect server a flow uses: the one the profile names, else an embedded one."""
+"""Choosing the Prefect server for a flow: the one that the profile names, else an embedded one.
+
+`prefect_server` is for flows that are called directly, and needs no UI. `server_with_ui` is for
+`rllib-lite serve`.
+"""
 
 import contextlib
 import os
@@ -40,13 +44,18 @@ def prefect_server(
 def any_server(
     launched: EmbeddedServer | None, meanwhile: Callable[[], object] | None = None
 ) -> Iterator[None]:
-    """The profile's server, else the one that `head_start` has `launched`, else a new one."""
+    """Use the profile's server, else the one that `head_start` has `launched`, else a new one.
+
+    `meanwhile` runs while an embedded server starts. Its errors are ignored.
+    """
     settings = get_current_settings()
     check_named_server()
     with contextlib.ExitStack() as stack:
         stack.enter_context(patience())
         if not settings.api.url:
-            server = launched or stack.enter_context(EmbeddedServer(_variables() | HEADLESS))
+            server = launched or stack.enter_context(
+                EmbeddedServer(_settings_as_variables() | HEADLESS)
+            )
             if meanwhile:
                 with contextlib.suppress(Exception):  # The task that repeats it has the retries.
                     meanwhile()
@@ -56,19 +65,26 @@ def any_server(
 
 def check_named_server() -> None:
     """Refuse a server that the profile names and that does not answer."""
-    if (url := get_current_settings().api.url) and not FlowRunContext.get():
+    url = get_current_settings().api.url
+    if url and not FlowRunContext.get():
         _check_reachable(url)
 
 
 def patience() -> contextlib.AbstractContextManager[Any]:
-    """The waits double from 2 s, so six retries outlast a server that is away for two minutes."""
+    """Have Prefect's client retry a request at least six times, inside the block.
+
+    The waits double from 2 s, so that outlasts a server that is away for two minutes.
+    """
     retries = max(get_current_settings().client.max_retries, 6)
     return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries})
 
 
 @contextlib.contextmanager
 def server_with_ui(port: int | None) -> Iterator[tuple[str, Path | None]]:
-    """Have a server with a UI. Gives its address and, if it is our own, its password's file."""
+    """Have a server with a UI. Gives its address and, if it is our own, its password's file.
+
+    With no `port`, our own takes Prefect's usual one, or any free one if that is in use.
+    """
     settings = get_current_settings()
     if settings.api.url:
         if port is not None:
@@ -86,18 +102,20 @@ def server_with_ui(port: int | None) -> Iterator[tuple[str, Path | None]]:
         # Prefect would copy its pages into site-packages.
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(settings.home / "rllib-lite-ui"),
     }
-    path = settings.home / "rllib-lite-password"
-    password = _kept_password(path)
-    with EmbeddedServer(_variables() | ui, _listen(port), password) as server, using(server):
-        yield server.url.removesuffix("/api"), path
+    password_file = settings.home / "rllib-lite-password"
+    password = _stored_password(password_file)
+    variables = _settings_as_variables() | ui
+    with EmbeddedServer(variables, _listen(port), password) as server, using(server):
+        yield server.url.removesuffix("/api"), password_file
 
 
-def _variables() -> dict[str, str]:
+def _settings_as_variables() -> dict[str, str]:
     return get_current_settings().to_environment_variables(exclude_unset=True)
 
 
 @contextlib.contextmanager
 def using(server: EmbeddedServer) -> Iterator[None]:
+    """Wait for `server`, and point Prefect's client at it inside the block."""
     server.wait_until_ready()
     access: dict[Any, Any] = {PREFECT_API_URL: server.url, PREFECT_API_AUTH_STRING: server.password}
     with temporary_settings(access):
@@ -106,22 +124,24 @@ def using(server: EmbeddedServer) -> Iterator[None]:
         finally:
             # Task runs and logs are sent in the background, and would be lost with the server.
             # In a thread, since under an event loop, such as Jupyter's, draining does not wait.
-            with ThreadPoolExecutor(1) as apart:
+            with ThreadPoolExecutor(1) as thread:
                 for worker in (APILogWorker, EventsWorker):
-                    apart.submit(worker.drain_all, timeout=_DRAIN_SECONDS).result()
+                    thread.submit(worker.drain_all, timeout=_DRAIN_SECONDS).result()
 
 
 def _check_reachable(url: str) -> None:
     with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
+        health_error = client.api_healthcheck()
+        if health_error:
             raise InputError(
                 f"the Prefect server at {url}, which PREFECT_API_URL or your profile names, does "
-                f"not answer ({error}). Start it, or unset that to use an embedded server"
+                f"not answer ({health_error}). Start it, or unset that to use an embedded server"
             )
         try:
             client.hello()  # The health check needs no password.
         except Exception as error:
-            if getattr(getattr(error, "response", None), "status_code", None) == 401:
+            response = getattr(error, "response", None)
+            if getattr(response, "status_code", None) == 401:
                 raise InputError(
                     f"the Prefect server at {url} wants a password; put it in "
                     "PREFECT_API_AUTH_STRING"
@@ -137,17 +157,20 @@ def _listen(port: int | None) -> socket.socket:
         raise InputError(f"cannot listen on port {port} ({error}); give another --port") from None
 
 
-def _kept_password(path: Path) -> str:
-    """The same at each start, unless others could have read it."""
+def _stored_password(path: Path) -> str:
+    """The password in `path`. A new one is stored if there is none, or others could read it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
-            if (kept := path.read_text().strip()) and not path.stat().st_mode & 0o077:
-                return kept
+            password = path.read_text().strip()
+            is_private = not path.stat().st_mode & 0o077
+            if password and is_private:
+                return password
             path.unlink()
+        password = new_password()
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with os.fdopen(descriptor, "w") as file:
-            print(password := new_password(), file=file)
+            print(password, file=file)
     except OSError as error:
         raise InputError(
             f"cannot keep the password in {path}: {error.strerror}; set PREFECT_HOME to a folder "

@@ -9,27 +9,30 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from filelock import FileLock
 
 _GRACE_SECONDS = 3
+"""How long the server may take to shut down in good order."""
 
 
 def main() -> None:
+    """Serve Prefect's API on the socket whose descriptor is the first argument."""
     gc.disable()  # Loading makes millions of objects and next to no garbage.
     migrating = threading.Lock()
-    stop: list[Callable[[], None]] = [lambda: os._exit(0)]
+    started_server: Any = None
 
-    def follow_client() -> None:
-        os.read(0, 1)
+    def end_with_client() -> None:
+        os.read(0, 1)  # Returns when the client closes our input, or dies.
         with migrating:  # Cut short, a migration would leave a broken database.
-            stop[-1]()
+            if started_server is None:
+                os._exit(0)
+            started_server.should_exit = True
         time.sleep(_GRACE_SECONDS)
         os._exit(0)
 
-    threading.Thread(target=follow_client, daemon=True).start()
+    threading.Thread(target=end_with_client, daemon=True).start()
     from prefect.settings import get_current_settings
 
     settings = get_current_settings()
@@ -41,37 +44,40 @@ def main() -> None:
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            nonlocal started_server
             settings.home.mkdir(parents=True, exist_ok=True)
             # Two that migrate a database at once both fail.
             with FileLock(settings.home / "rllib-lite.lock", preserve_lock_file=True), migrating:
                 await super().startup(sockets)
-                stop.append(lambda: setattr(self, "should_exit", True))
+                started_server = self
             gc.freeze()
             gc.enable()
             if headless:
                 os.nice(10)  # Recording can wait for a free core; training cannot.
 
-    _write_in_turn()
+    _lock_before_reading()
     app = create_app(ephemeral=headless, final=True)
     config = uvicorn.Config(app, log_level="error", lifespan="on")
     Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 
 
-def _write_in_turn() -> None:
+def _lock_before_reading() -> None:
     """Have each transaction on SQLite wait for the write lock before it reads.
 
-    Most of Prefect's read first. If anyone commits before their first write, SQLite fails them at
-    once, whatever the timeout, and the server answers 503, which a browser does not retry.
+    Most of Prefect's transactions read first. If anyone commits before their first write, SQLite
+    fails them at once, whatever the timeout. The server then answers 503, which a browser does not
+    retry.
     """
     from prefect.server.database.configurations import AioSqliteConfiguration
     from prefect.server.database.dependencies import provide_database_interface, set_database_config
 
-    class InTurn(AioSqliteConfiguration):
+    class LockingConfiguration(AioSqliteConfiguration):
         def begin_transaction(self, session: Any, with_for_update: bool = False) -> Any:
             return super().begin_transaction(session, with_for_update=True)
 
-    if isinstance(usual := provide_database_interface().database_config, AioSqliteConfiguration):
-        set_database_config(InTurn(usual.connection_url))
+    configuration = provide_database_interface().database_config
+    if isinstance(configuration, AioSqliteConfiguration):
+        set_database_config(LockingConfiguration(configuration.connection_url))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Registering the deployments, and running what the server hands out."""
+"""The body of `rllib-lite serve`: registering the deployments, and running their flow runs.
+
+Prefect's `Runner` starts a process for each flow run that is due. Beside it, two background tasks
+skip overlapping ticks and print a line when a flow run starts or ends.
+"""
 
 import asyncio
 import contextlib
@@ -22,8 +26,9 @@ from rllib_lite.hosting.scheduling import Ticks, follow_file
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 2
 _VERSION = "rllib-lite 2"
-"""Of a deployment. One of another version was paused by the end of `serve`, not by a person."""
-_THE_USERS = {"schedules", "tags", "concurrency_limit", "concurrency_options"}
+"""Our deployments' version. One of another was paused by the end of `serve`, not by a person."""
+_SET_IN_THE_UI = {"schedules", "tags", "concurrency_limit", "concurrency_options"}
+"""The fields of a deployment that registering it again must leave alone."""
 
 
 def serve(
@@ -32,7 +37,14 @@ def serve(
     limit: int,
     ready: Callable[[], None],
 ) -> None:
-    """Until SIGINT or SIGTERM, which cancel the flow runs that are going on."""
+    """Serve until SIGINT or SIGTERM, which cancel the flow runs that are going on.
+
+    Args:
+        flows: Each becomes a deployment of the same name.
+        schedules: The schedules file's entries, for the retrain deployment.
+        limit: The most flow runs at a time.
+        ready: Is called once the deployments are registered.
+    """
     asyncio.run(_serve(flows, schedules, limit, ready))
 
 
@@ -47,32 +59,36 @@ async def _serve(
         "rllib-lite", _POLL_SECONDS, prefetch_seconds=0, limit=limit, pause_on_shutdown=False
     )
     async with get_client() as client:
-        ids = {
-            flow.name: await runner.aadd_deployment(await _deployment(client, flow))
-            for flow in flows
-        }
+        ids = {}
+        for flow in flows:
+            deployment = await _deployment(client, flow)
+            ids[flow.name] = await runner.aadd_deployment(deployment)
         await follow_file(client, ids["retrain"], schedules)
-        await (ticks := Ticks(client, ids)).skip_missed()
+        ticks = Ticks(client, ids)
+        await ticks.skip_missed()
         signal.signal(signal.SIGINT, runner.handle_sigterm)  # The runner takes SIGTERM itself.
-        chores = _thin(ticks), _tell_news(client, list(ids.values()))
-        background = [asyncio.create_task(chore) for chore in chores]
+        background = [
+            asyncio.create_task(_keep_thinning(ticks)),
+            asyncio.create_task(_log_state_changes(client, list(ids.values()))),
+        ]
         ready()
         try:
             await runner.start()
         finally:
-            for chore in background:
-                chore.cancel()
+            for task in background:
+                task.cancel()
 
 
 async def _deployment(client: PrefectClient, flow: Flow[..., Any]) -> RunnerDeployment:
-    """That of `flow`, with all that was set on it in the UI."""
+    """The deployment of `flow`, with all that was set on it in the UI."""
     # Written out, so that every flow run records all of them, and its page shows them.
     parameters = {name: field["default"] for name, field in flow.parameters.properties.items()}
     paused = False
     with contextlib.suppress(ObjectNotFound):
         old = await client.read_deployment_by_name(f"{flow.name}/{flow.name}")
         parameters |= {name: old.parameters[name] for name in parameters.keys() & old.parameters}
-        if paused := old.paused and old.version == _VERSION:
+        paused = old.paused and old.version == _VERSION
+        if paused:
             _log.warning("The schedules of %s are paused. Turn them on in the UI.", flow.name)
     deployment = RunnerDeployment.from_flow(
         flow,
@@ -82,20 +98,20 @@ async def _deployment(client: PrefectClient, flow: Flow[..., Any]) -> RunnerDepl
         paused=paused,
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
-    deployment.model_fields_set.difference_update(_THE_USERS)  # What is unset is left alone.
+    deployment.model_fields_set.difference_update(_SET_IN_THE_UI)  # What is unset is left alone.
     return deployment
 
 
-async def _thin(ticks: Ticks) -> None:
+async def _keep_thinning(ticks: Ticks) -> None:
     while True:
         await asyncio.sleep(_POLL_SECONDS / 2)
         with contextlib.suppress(Exception):  # The runner reports a server that is away.
             await ticks.thin()
 
 
-async def _tell_news(client: PrefectClient, ids: list[UUID]) -> None:
-    """A line for each flow run that starts or ends."""
-    told: dict[UUID, object] | None = None
+async def _log_state_changes(client: PrefectClient, ids: list[UUID]) -> None:
+    """Log a line for each flow run of the deployments `ids` that starts or ends."""
+    last_states: dict[UUID, object] | None = None  # The first poll only takes stock.
     begun = {"deployment_id": {"any_": ids}, "start_time": {"is_null_": False}}
     while True:
         with contextlib.suppress(Exception):
@@ -105,8 +121,12 @@ async def _tell_news(client: PrefectClient, ids: list[UUID]) -> None:
                 limit=10,
             )
             for run in reversed(runs):
-                if run.state and told is not None and told.get(run.id) != run.state_name:
-                    why = f": {run.state.message}" if run.state.message else ""
-                    _log.info("%s  %s%s", run.name, run.state_name, why, extra={"news": True})
-            told = {run.id: run.state_name for run in runs}
+                if (
+                    run.state
+                    and last_states is not None
+                    and last_states.get(run.id) != run.state_name
+                ):
+                    reason = f": {run.state.message}" if run.state.message else ""
+                    _log.info("%s  %s%s", run.name, run.state_name, reason, extra={"news": True})
+            last_states = {run.id: run.state_name for run in runs}
         await asyncio.sleep(2 * _POLL_SECONDS)

@@ -1,4 +1,8 @@
-"""Keeping a run's status and its Prefect flow run in step."""
+"""Keeping a run's status and its Prefect flow run in step.
+
+Left alone, Prefect shows a killed flow run as Running for ever, and its Cancel does nothing to a
+flow that was called directly. This module closes such flow runs, and makes Cancel an interrupt.
+"""
 
 import contextlib
 import contextvars
@@ -46,7 +50,11 @@ def cancelled(message: str | None = None) -> Any:
 
 
 def close_dead_flow_run(dead: str | None) -> None:
-    """After kill -9 a flow run stays Running for ever. Call this while holding its lock."""
+    """Mark the flow run with the id `dead` as Crashed, if it still seems to be running.
+
+    After kill -9 it would stay Running for ever. Call this only while holding the lock that its
+    process held, which proves that process gone.
+    """
     if dead and dead != flow_run.id:
         # It may have been on another server, or in a database that is gone.
         with contextlib.suppress(Exception), get_client(sync_client=True) as client:
@@ -58,34 +66,39 @@ def close_dead_flow_run(dead: str | None) -> None:
 
 @contextlib.contextmanager
 def obeying_cancel() -> Iterator[None]:
-    """Cancel only sets a state. A deployment's runner acts on it; a direct call has no runner."""
+    """Raise `Cancellation` inside the block if the flow run is cancelled in Prefect.
+
+    Cancel only sets a state. A deployment's runner acts on it, but a direct call has no runner, so
+    a thread polls the state and sends a signal. That works only for a flow in the main thread.
+    """
     if deployment.id or threading.current_thread() is not threading.main_thread():
         yield
         return
-    ours, over = UUID(flow_run.id), threading.Event()
+    flow_run_id = UUID(flow_run.id)
+    finished = threading.Event()
 
     def watch() -> None:
-        while not over.wait(_POLL_SECONDS):
+        while not finished.wait(_POLL_SECONDS):
             # A new client loads all root certificates, so one is kept until a call fails.
             with contextlib.suppress(Exception), get_client(sync_client=True) as client:
-                while not _is_cancelled(client.read_flow_run(ours).state):
-                    if over.wait(_POLL_SECONDS):
+                while not _is_cancelled(client.read_flow_run(flow_run_id).state):
+                    if finished.wait(_POLL_SECONDS):
                         return
-                if not over.is_set():
+                if not finished.is_set():
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
                 return
 
     def interrupt(number: int, frame: object) -> None:
-        if not over.is_set():
+        if not finished.is_set():
             raise Cancellation
 
-    before = signal.signal(signal.SIGUSR2, interrupt)
+    previous_handler = signal.signal(signal.SIGUSR2, interrupt)
     threading.Thread(target=contextvars.copy_context().run, args=[watch], daemon=True).start()
     try:
         yield
     finally:
-        over.set()
-        signal.signal(signal.SIGUSR2, before)
+        finished.set()
+        signal.signal(signal.SIGUSR2, previous_handler)
 
 
 def _is_cancelled(state: State[Any] | None) -> bool:
