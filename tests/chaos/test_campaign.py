@@ -63,7 +63,8 @@ def suits(fault, recipe):
 
 def plan():
     """Every fault once and those at random moments twice, dealt out over the recipes."""
-    rng, hands = random.Random(SEED), {recipe: [] for recipe in RECIPES}
+    rng = random.Random(SEED)
+    hands = {recipe: [] for recipe in RECIPES}
     deck = [*FAULTS, *(name for name in FAULTS if "writing" not in name and "disk" not in name)]
     rng.shuffle(deck)
     for fault in deck:
@@ -94,15 +95,19 @@ def inflict(faults, victim, iterations):
     for fault, moment in zip(faults, moments, strict=True):
         victim.reach(moment)
         time.sleep(rng.random() * 0.1)
-        at, started = victim.iteration, time.monotonic()
+        iteration = victim.iteration
+        started = time.monotonic()
         FAULTS[fault](victim)
-        print(f"\n  {fault}, after iteration {at}: {time.monotonic() - started:.0f} s", end="")
+        print(
+            f"\n  {fault}, after iteration {iteration}: {time.monotonic() - started:.0f} s", end=""
+        )
 
 
 @pytest.mark.parametrize(("recipe", "faults"), plan().items(), ids=list(RECIPES))
 def test_campaign(tmp_path, prefect, undisturbed, recipe, faults):
     assert sum(map(len, plan().values())) >= 50
-    arguments, disk = arguments_of(recipe), tmp_path / "disk"
+    arguments = arguments_of(recipe)
+    disk = tmp_path / "disk"
     with (
         small_disk(disk) if "disk full" in faults else contextlib.nullcontext(),
         Victim(tmp_path, arguments, prefect, disk / "run") as victim,
@@ -218,7 +223,8 @@ def test_the_prefect_server_is_away_for_a_minute(tmp_path, undisturbed):
             eventually(lambda: listens(port), 120)
             return server
 
-        server, arguments = serve(), arguments_of("cartpole-ppo")
+        server = serve()
+        arguments = arguments_of("cartpole-ppo")
         victim = stack.enter_context(
             Victim(tmp_path / "victim", arguments, {"PREFECT_API_URL": api})
         )

@@ -1,3 +1,5 @@
+"""A run that is killed at the boundaries of its writes."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Resource pools and worker groups on a real Ray."""
+
 import os
 import signal
 
@@ -72,8 +74,8 @@ class TestFourWorkers:
         assert proto.batch["original_rm_scores"].sum(1).tolist() == list(range(size))
 
     def test_only_the_named_arguments_are_split(self, group):
-        found = group.pair([0] * 5, list("abcde"), right=list(range(5)))
-        assert found == [
+        pairs = group.pair([0] * 5, list("abcde"), right=list(range(5)))
+        assert pairs == [
             (0, 5, "a", 0),
             (0, 5, "b", 1),
             (1, 5, "c", 2),

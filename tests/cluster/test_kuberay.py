@@ -60,7 +60,8 @@ EVERYTHING = {
 
 
 def test_with_a_bucket_there_is_no_volume_and_settings_reach_every_pod():
-    spec = manifest(config := KubeRayConfig(**EVERYTHING), "s3://runs/a", 2, 0)["spec"]
+    config = KubeRayConfig(**EVERYTHING)
+    spec = manifest(config, "s3://runs/a", 2, 0)["spec"]
     assert (spec["rayVersion"], spec["authOptions"]) == (
         importlib.metadata.version("ray"),
         {"mode": "token"},
@@ -85,8 +86,10 @@ def test_with_a_bucket_there_is_no_volume_and_settings_reach_every_pod():
 
 
 def test_a_users_template_keeps_what_it_says(tmp_path):
-    own = (ROOT / "infra/raycluster.yaml").read_text().replace('claimName: ""', "claimName: mine")
-    (tmp_path / "a.yaml").write_text(own.replace("\nspec:", "\nspec:\n  rayVersion: 2.9.0"))
+    template = (
+        (ROOT / "infra/raycluster.yaml").read_text().replace('claimName: ""', "claimName: mine")
+    )
+    (tmp_path / "a.yaml").write_text(template.replace("\nspec:", "\nspec:\n  rayVersion: 2.9.0"))
     spec = manifest(
         KubeRayConfig(image="a", template=str(tmp_path / "a.yaml")), "s3://runs/a", 1, 0
     )["spec"]
@@ -107,7 +110,7 @@ def test_both_forms_of_the_operators_probes_pass(images_ray, tmp_path, token):
         "RAY_USAGE_STATS_ENABLED": "0",
     }
     spec = manifest(KubeRayConfig(image="a", token_auth=bool(token)), "s3://runs/a", 1, 0)["spec"]
-    env |= {own["name"]: own["value"] for own in head_variables(spec)}
+    env |= {variable["name"]: variable["value"] for variable in head_variables(spec)}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token} if token else {}  # The operator's.
     # A network of its own, as a pod has, but one that leads nowhere. All in it dies with it.
     pod = [
@@ -139,17 +142,20 @@ def images_ray(tmp_path_factory):
         *project["dependencies"],
         *(n for e in extras for n in project["optional-dependencies"][e]),
     ]
-    subprocess.run(
-        [sys.executable, "-m", "venv", folder := tmp_path_factory.mktemp("image")], check=True
-    )
+    folder = tmp_path_factory.mktemp("image")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     install = [folder / "bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt"]
-    subprocess.run([*install, *(own for own in needs if own.startswith("ray"))], check=True)
+    subprocess.run(
+        [*install, *(requirement for requirement in needs if requirement.startswith("ray"))],
+        check=True,
+    )
     return folder
 
 
 class Kube:
     def __init__(self, client, kubeconfig):
-        self.client, self.env = client, {"KUBECONFIG": str(kubeconfig)}
+        self.client = client
+        self.env = {"KUBECONFIG": str(kubeconfig)}
         self.objects = kubernetes.client.CustomObjectsApi(client)
 
     def clusters(self):
@@ -237,10 +243,10 @@ def test_a_lost_pod_is_waited_for_on_a_cluster_with_a_token_and_a_bucket(
 ):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "not the cluster's")
     arguments = ("cartpole-ppo", *SMALL, "iterations=60", "rollout.workers=2")
-    own = f"cluster.kuberay={json.dumps(EVERYTHING)}", "faults.retries=3"
+    overrides = f"cluster.kuberay={json.dumps(EVERYTHING)}", "faults.retries=3"
     with (
         RayNodes() as nodes,
-        Victim(tmp_path, (*arguments, *own), prefect | kube.env, place(bucket)) as victim,
+        Victim(tmp_path, (*arguments, *overrides), prefect | kube.env, place(bucket)) as victim,
     ):
         victim.start()
         kube.operate(nodes)

@@ -1,3 +1,5 @@
+"""An embedded run stays on loopback, as seen from inside a network namespace of its own."""
+
 import ipaddress
 import json
 import os
@@ -23,12 +25,12 @@ def beyond_loopback(command, home):
     output = subprocess.check_output(
         [*NAMESPACE, sys.executable, "-m", "wiretap", *command], env=env
     )
-    status, *found = json.loads(output)
+    status, *address_lists = json.loads(output)
     assert status == 0
-    assert all(found)
+    assert all(address_lists)
     return [
         [a for a in addresses if not ipaddress.ip_address(a.removeprefix("::ffff:")).is_loopback]
-        for addresses in found
+        for addresses in address_lists
     ]
 
 

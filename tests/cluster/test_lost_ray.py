@@ -1,3 +1,5 @@
+"""Noticing that the embedded Ray has died."""
+
 import subprocess
 import sys
 

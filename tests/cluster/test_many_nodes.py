@@ -33,7 +33,8 @@ def nodes():
 
 @pytest.mark.slow
 def test_local_ranks_go_by_node_and_a_run_leaves_the_cluster_up(nodes, tmp_path, prefect):
-    head, _ = nodes.head(cpus=2), nodes.worker(cpus=1)
+    head = nodes.head(cpus=2)
+    nodes.worker(cpus=1)
     done = cli(
         "train",
         *TWO,
@@ -109,7 +110,8 @@ def test_the_node_that_lacks_something_is_named(nodes, tmp_path, prefect, hidden
 
 @pytest.mark.slow
 def test_an_edit_reaches_a_node_that_has_none_of_the_users_code(nodes, tmp_path, prefect):
-    (package := tmp_path / "code/mine").mkdir(parents=True)
+    package = tmp_path / "code/mine"
+    package.mkdir(parents=True)
     (package / "envs.py").write_text(
         "import pathlib, toy_envs, rates\n"
         "n = int(pathlib.Path(__file__).with_name('n').read_text())\n"
@@ -120,12 +122,12 @@ def test_an_edit_reaches_a_node_that_has_none_of_the_users_code(nodes, tmp_path,
     nodes.worker(cpus=1, hiding=tmp_path / "code")
     for rate in (1, 2):
         (tmp_path / "code/rates.py").write_text(f"RATE = {rate}{' ' * rate}")
-        own = "env.id=mine.envs:make", f"cluster.address={nodes.address}", "--json", "--run-dir"
+        options = "env.id=mine.envs:make", f"cluster.address={nodes.address}", "--json", "--run-dir"
         done = cli(
             "train",
             "cartpole-ppo",
             *SMALL,
-            *own,
+            *options,
             tmp_path / str(rate),
             cwd=package.parent,
             env=prefect | nodes.client_env,

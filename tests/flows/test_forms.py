@@ -32,9 +32,11 @@ def runs_folder(tmp_path, monkeypatch):
 
 def artifacts_of(state):
     with get_client(sync_client=True) as client:
-        found = client.read_artifacts()
+        artifacts = client.read_artifacts()
     return {
-        one.key: one.data for one in found if one.flow_run_id == state.state_details.flow_run_id
+        artifact.key: artifact.data
+        for artifact in artifacts
+        if artifact.flow_run_id == state.state_details.flow_run_id
     }
 
 
@@ -45,13 +47,15 @@ def test_a_form_trains_and_its_page_is_filled(runs_folder):
     )
     assert state.result()["run_dir"] == str(runs_folder / "mine")
     assert "seed: 7" in (runs_folder / "mine/config.yaml").read_text()
-    found = artifacts_of(state)
-    assert found["progress"] == 100
-    assert found["learning-curve"].startswith("![Return against steps](data:image/png;base64,iVBOR")
-    assert [row["kept"] for row in json.loads(found["groups"])] == [
+    artifacts = artifacts_of(state)
+    assert artifacts["progress"] == 100
+    assert artifacts["learning-curve"].startswith(
+        "![Return against steps](data:image/png;base64,iVBOR"
+    )
+    assert [row["kept"] for row in json.loads(artifacts["groups"])] == [
         line["groups_kept"] for line in metrics(runs_folder / "mine")
     ]
-    assert markdown.plain(runs_folder / "mine") in found["summary"]
+    assert markdown.plain(runs_folder / "mine") in artifacts["summary"]
     scored = deployments.evaluate("mine", 2, return_state=True)
     assert "| episodes | 2 |" in artifacts_of(scored)["evaluation"]
     assert deployments.evaluate(episodes=2)["results"] == scored.result()["results"]
@@ -86,10 +90,8 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
     assert (
         in_a_forms_words(advice) == "give another `name` and `from_run` a/champion, not --from-here"
     )
-    package, only_of_commands = (
-        Path(rllib_lite.__file__).parent,
-        {"--port", "--dry-run", "--adapter", "--force"},
-    )
+    package = Path(rllib_lite.__file__).parent
+    only_of_commands = {"--port", "--dry-run", "--adapter", "--force"}
     only_of_commands |= {
         "--enable-lora",
         "--max-lora-rank",
@@ -173,8 +175,8 @@ def test_loggers_get_every_iteration_and_cannot_fail_a_run(tmp_path, monkeypatch
     monkeypatch.setattr("toy_envs.Broken", Broken, raising=False)
     train(small("iterations=2", "loggers=tensorboard"), tmp_path)
     train(small("iterations=4", "loggers=['toy_envs:Broken', tensorboard]"), tmp_path)
-    found = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("entropy")
-    assert [(event.step, event.value) for event in found] == [
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("entropy")
+    assert [(event.step, event.value) for event in events] == [
         (line["env_steps"], pytest.approx(line["entropy"])) for line in metrics(tmp_path)
     ]
     assert caplog.text.count("goes on without it") == 1

@@ -61,10 +61,13 @@ def test_overlap_is_one_version_behind_and_does_not_depend_on_timing(tmp_path, m
     # Or the first batch would be stale too, since it sets the statistics before its own update.
     overlap += ("model.normalize_observations=false",)
     in_turn = train(small(*overlap, recipe=recipe), tmp_path / "in turn")
-    config, commit, ahead = small(*overlap, *ON_RAY, recipe=recipe), Run.commit, []
+    config = small(*overlap, *ON_RAY, recipe=recipe)
+    commit = Run.commit
+    ahead = []
 
     def commit_or_die(run, outcome, evaluation):
-        if (iteration := outcome.collected[0].iteration) < 6:
+        iteration = outcome.collected[0].iteration
+        if iteration < 6:
             ahead.append(iteration)
             eventually((tmp_path / f"run/.scratch/{iteration + 1:06}-0-0.arrow").exists)
         if ahead == [1, 2, 3]:

@@ -1,3 +1,5 @@
+"""The retrain flow, and the events that it emits."""
+
 import pytest
 from prefect import get_client
 from runs import dial, eventually, small
@@ -12,8 +14,8 @@ pytestmark = pytest.mark.usefixtures("prefect")
 def events_of(job_dir):
     only = {"resource": {"id": [f"rllib-lite.job.{job_dir.name}"]}, "order": "ASC"}
     with get_client(sync_client=True) as client:
-        found = client.request("POST", "/events/filter", json={"filter": only}).json()["events"]
-    return [event["event"].removeprefix("rllib-lite.retrain.") for event in found]
+        events = client.request("POST", "/events/filter", json={"filter": only}).json()["events"]
+    return [event["event"].removeprefix("rllib-lite.retrain.") for event in events]
 
 
 def test_a_failure_is_announced_and_blocks_no_corrected_config(tmp_path):
@@ -26,12 +28,16 @@ def test_a_failure_is_announced_and_blocks_no_corrected_config(tmp_path):
     assert retrain(dial(tmp_path, "model.hidden=[4]"), job_dir, from_champion=False)["tick"] == 4
     expected = ["failed", "promoted", "failed", "rejected"]
     assert [entry.event for entry in Job.of(job_dir).read().history] == expected
-    assert eventually(lambda: len(e := events_of(job_dir)) == 4 and e) == expected
+    eventually(lambda: len(events_of(job_dir)) == 4)
+    assert events_of(job_dir) == expected
 
 
 def test_each_promotion_is_announced(tmp_path):
-    (flipped := tmp_path / "flipped").touch()
-    retrain(dial(tmp_path, "algorithm.learning_rate=1e-3"), job_dir := tmp_path / "better")
+    job_dir = tmp_path / "better"
+    flipped = tmp_path / "flipped"
+    flipped.touch()
+    retrain(dial(tmp_path, "algorithm.learning_rate=1e-3"), job_dir)
     flipped.unlink()
     retrain(dial(tmp_path, "iterations=12"), job_dir)
-    assert eventually(lambda: len(e := events_of(job_dir)) == 2 and e) == ["promoted"] * 2
+    eventually(lambda: len(events_of(job_dir)) == 2)
+    assert events_of(job_dir) == ["promoted"] * 2

@@ -24,7 +24,8 @@ def test_after_a_failed_update_the_earlier_stages_are_cached(tmp_path, train_unt
 
 
 def test_an_update_that_fails_half_way_is_not_applied_twice(tmp_path, monkeypatch, digest):
-    update, failures = Trainer.update, {1, 4}
+    update = Trainer.update
+    failures = {1, 4}
 
     def failing_afterwards(self, batch, iteration, stored):
         result = update(self, batch, iteration, stored)
@@ -39,10 +40,12 @@ def test_an_update_that_fails_half_way_is_not_applied_twice(tmp_path, monkeypatc
 
 
 def test_a_stage_that_could_not_be_flushed_is_run_again(tmp_path, monkeypatch, digest):
-    flush, flushed = LocalStorage.make_durable, []
+    flush = LocalStorage.make_durable
+    flushed = []
 
     def failing_once(self, files):
-        flushed.extend(names := [file.path for file in files if file.path.startswith("rollouts")])
+        names = [file.path for file in files if file.path.startswith("rollouts")]
+        flushed.extend(names)
         if names == ["rollouts/000004.arrow"] and flushed.count(*names) == 1:
             raise RunError("cannot write")
         flush(self, files)

@@ -127,7 +127,7 @@ def test_a_sweep_that_is_stopped_and_killed_continues(tmp_path, prefect):
 
         def done():
             return sum(
-                own.read_text().count("\n") for own in victim.run_dir.glob("*/metrics.jsonl")
+                path.read_text().count("\n") for path in victim.run_dir.glob("*/metrics.jsonl")
             )
 
         for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):

@@ -1,3 +1,5 @@
+"""The sweep flow, one member at a time, and its report."""
+
 import re
 import shutil
 from pathlib import Path
@@ -39,7 +41,7 @@ def test_a_sweep_goes_past_a_failure_and_redoes_nothing(tmp_path, prefect):
     assert all(path.read_bytes() == before for path, before in journals.items())
     settings, differing = gather(find_runs([tmp_path]))
     assert differing == ["env.kwargs.reward"]
-    assert [(one.score, len(one.runs)) for one in settings] == [(3, 2), (6, 2)]
+    assert [(setting.score, len(setting.runs)) for setting in settings] == [(3, 2), (6, 2)]
     page = Path(second["report"]).read_text()
     assert "<td>1</td><td>2. env.kwargs.reward=2</td><td>6</td><td>6 to 6</td>" in page
     assert "The filter&#x27;s decisions" in page
@@ -52,7 +54,10 @@ def test_a_sweep_goes_past_a_failure_and_redoes_nothing(tmp_path, prefect):
 
     shutil.copytree(second["members"][0]["run_dir"], tmp_path / "again")
     settings, _ = gather(find_runs([tmp_path]))
-    assert [(len(one.returns), len(one.repeats)) for one in settings] == [(2, 1), (2, 0)]
+    assert [(len(setting.returns), len(setting.repeats)) for setting in settings] == [
+        (2, 1),
+        (2, 0),
+    ]
 
 
 @pytest.mark.slow
@@ -63,7 +68,8 @@ def test_sweeps_with_no_name_share_members_and_keep_their_reports(tmp_path, pref
         return Path(sweep(CONFIG, {"env.kwargs.reward": [*rewards]}, [0])["report"])
 
     first = report(1, 2)
-    page, journals = first.read_text(), {p: p.read_bytes() for p in tmp_path.rglob("journal*")}
+    page = first.read_text()
+    journals = {p: p.read_bytes() for p in tmp_path.rglob("journal*")}
     assert (first.name, report(2, 3).name, first.read_text()) == (
         "report.html",
         "report-2.html",
@@ -76,10 +82,10 @@ def test_sweeps_with_no_name_share_members_and_keep_their_reports(tmp_path, pref
 
 def test_a_lead_counts_only_beyond_the_noise_of_the_seeds():
     # Differences 1, 2, 3 reach 2 - 4.303 / sqrt(3) = -0.48, and 2, 3, 4 reach 0.52.
-    theirs = {0: 10, 1: 50, 2: 90}
-    assert not leads({0: 11, 1: 52, 2: 93}, theirs)
-    assert leads({0: 12, 1: 53, 2: 94}, theirs)
-    assert not leads({0: 1000}, theirs)
+    rival_scores = {0: 10, 1: 50, 2: 90}
+    assert not leads({0: 11, 1: 52, 2: 93}, rival_scores)
+    assert leads({0: 12, 1: 53, 2: 94}, rival_scores)
+    assert not leads({0: 1000}, rival_scores)
 
 
 def test_labels_tell_apart_settings_that_differ_in_much():

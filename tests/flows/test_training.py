@@ -19,7 +19,8 @@ def grouped(*overrides):
 def test_a_run_leaves_its_files_and_shows_its_stages_as_tasks(tmp_path):
     assert isinstance(train, Flow)
     state = train(grouped(), run_dir=tmp_path, return_state=True)
-    summary, lines = state.result(), metrics(tmp_path)
+    summary = state.result()
+    lines = metrics(tmp_path)
     assert (summary["status"], summary["iteration"]) == ("finished", 6)
     assert [line["iteration"] for line in lines] == [1, 2, 3, 4, 5, 6]
     assert [line["eval_return"] is not None for line in lines] == [False, True] * 3

@@ -1,3 +1,5 @@
+"""Calling a flow from a notebook."""
+
 import subprocess
 import sys
 

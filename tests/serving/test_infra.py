@@ -17,7 +17,8 @@ from runs import eventually
 from served import Api
 
 pytestmark = pytest.mark.slow
-INFRA, BIN = Path(__file__).parents[2] / "infra", Path(sys.executable).parent
+INFRA = Path(__file__).parents[2] / "infra"
+BIN = Path(sys.executable).parent
 SECRETS = {"RAY_AUTH_TOKEN": "a", "POSTGRES_PASSWORD": "b", "PREFECT_PASSWORD": "c"}
 
 
@@ -35,7 +36,9 @@ def test_the_compose_file_is_valid_and_has_no_default_password():
     done = compose(SECRETS)
     assert not done.returncode, done.stderr
     services = json.loads(done.stdout)["services"].values()
-    assert {port["host_ip"] for one in services for port in one.get("ports", ())} == {"127.0.0.1"}
+    assert {port["host_ip"] for service in services for port in service.get("ports", ())} == {
+        "127.0.0.1"
+    }
     for name in SECRETS:
         assert f"{name} is missing a value" in compose(SECRETS | {name: ""}).stderr
 
@@ -58,7 +61,8 @@ def running(*command, **options):
 def postgres():
     """The URL of a new database. PostgreSQL refuses to run as root."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        who, port = {"cwd": folder}, free_port()
+        who = {"cwd": folder}
+        port = free_port()
         if os.geteuid() == 0:
             shutil.chown(folder, "nobody")
             who["user"] = "nobody"
@@ -73,7 +77,9 @@ def postgres():
 
 
 def test_a_process_worker_completes_a_run_against_postgresql(tmp_path, postgres):
-    port, password, prefect = free_port(), "user:secret", BIN / "prefect"
+    port = free_port()
+    password = "user:secret"
+    prefect = BIN / "prefect"
     address = f"http://127.0.0.1:{port}"
     client = os.environ | {
         "PREFECT_HOME": str(tmp_path / "home"),

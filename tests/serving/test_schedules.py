@@ -33,7 +33,8 @@ def test_three_ticks_promote_reject_and_recover(tmp_path):
     job = Job(tmp_path / "runs/often")
 
     def history(count):
-        return eventually(lambda: len(found := job.read().history) >= count and found, 180)
+        eventually(lambda: len(job.read().history) >= count, 180)
+        return job.read().history
 
     with Served(tmp_path, "schedules.yaml") as served:
         assert history(1)[0].event == "promoted"
@@ -54,7 +55,7 @@ def test_three_ticks_promote_reject_and_recover(tmp_path):
 
         ticks = served.api.post("/flow_runs/filter", sort="START_TIME_ASC")
         ran = [run for run in ticks if run["name"] == "retrain-often" and run["end_time"]]
-        assert all(one["end_time"] < other["start_time"] for one, other in pairwise(ran))
+        assert all(earlier["end_time"] < later["start_time"] for earlier, later in pairwise(ran))
         assert "Skipped" in {run["state_name"] for run in ticks}
         only = {"event": {"prefix": ["rllib-lite.retrain.promoted"]}}
         assert served.api.post("/events/filter", filter=only)["total"] == 1
@@ -71,11 +72,11 @@ def test_what_was_set_in_the_ui_outlasts_restarts_and_then_fires(tmp_path):
         (tmp_path / "schedules.yaml").write_text("\n".join(["schedules:", *entries]))
 
     def schedules(served):
-        found = [served.api.deployment(name) for name in ("train", "retrain")]
+        deployments = [served.api.deployment(name) for name in ("train", "retrain")]
         return {
-            one["slug"] or one["parameters"]["name"]: (one["id"], one["active"])
-            for deployment in found
-            for one in deployment["schedules"]
+            schedule["slug"] or schedule["parameters"]["name"]: (schedule["id"], schedule["active"])
+            for deployment in deployments
+            for schedule in deployment["schedules"]
         }
 
     def switch(served, deployment, name, active):
@@ -86,9 +87,9 @@ def test_what_was_set_in_the_ui_outlasts_restarts_and_then_fires(tmp_path):
     write("kept", "dropped")
     with Served(tmp_path, "schedules.yaml") as served:
         for deployment in ("train", "retrain"):
-            own = {"name": f"ui-{deployment}", "config_path": "dial.yaml"}
+            parameters = {"name": f"ui-{deployment}", "config_path": "dial.yaml"}
             path = f"/deployments/{served.api.deployment(deployment)['id']}/schedules"
-            body = [{"schedule": {"interval": 5}, "parameters": own}]
+            body = [{"schedule": {"interval": 5}, "parameters": parameters}]
             served.api.http.post(path, json=body).raise_for_status()
         switch(served, "retrain", "kept", False)
         served.api.post(f"/deployments/{served.api.deployment('sweep')['id']}/pause_deployment")

@@ -38,7 +38,8 @@ def browser():
 
 @pytest.fixture
 def page(served, browser):
-    page, hosts = browser.new_page(viewport={"width": 1200, "height": 1100}), set()
+    page = browser.new_page(viewport={"width": 1200, "height": 1100})
+    hosts = set()
     page.on("request", lambda request: hosts.add(httpx.URL(request.url[:200]).host))
     page.goto(served.api.address)
     page.locator("input[type=password]").fill(served.api.password)
@@ -50,7 +51,8 @@ def page(served, browser):
 
 
 def picture(page, name):
-    if folder := os.environ.get("SCREENSHOTS"):
+    folder = os.environ.get("SCREENSHOTS")
+    if folder:
         page.wait_for_timeout(2000)
         page.screenshot(path=Path(folder, f"{name}.png"))
 
@@ -91,7 +93,8 @@ def artifact(page, served, flow_run, key):
     page.get_by_role("link").filter(has=page.get_by_role("heading", name=key)).click()
     page.get_by_text("Show Raw Data").wait_for()  # The page before has cells too.
     page.get_by_role("cell").first.wait_for()
-    if folder := os.environ.get("PAGES"):
+    folder = os.environ.get("PAGES")
+    if folder:
         page.screenshot(path=Path(folder, f"{served.api.flow_run(flow_run)['name']}.png"))
     text = page.locator("main").last.inner_text()
     page.goto(f"{served.api.address}/v2/dashboard")
@@ -108,8 +111,10 @@ def test_without_the_password_the_api_answers_401(served):
     assert served.password_file.stat().st_mode & 0o777 == 0o600
     asking = {"Origin": "https://other.example", "Access-Control-Request-Method": "POST"}
     assert "access-control-allow-origin" not in httpx.options(url, headers=asking).headers
-    sockets = [own for process in served.family() for own in process.net_connections()]
-    assert {own.laddr.ip for own in sockets} == {"127.0.0.1"}
+    sockets = [
+        connection for process in served.family() for connection in process.net_connections()
+    ]
+    assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
 
 
 def test_the_form_starts_a_run_that_completes_with_its_artifacts(served, page):
@@ -185,16 +190,16 @@ def test_a_tick_and_a_sweep_say_who_won(served, page):
     [("train", "cartpole-ppo"), ("evaluate", "empty"), ("retrain", "nightly"), ("sweep", "[0, 1")],
 )
 def test_a_schedule_that_is_saved_as_it_comes_starts_its_work(served, page, deployment, default):
-    found = served.api.deployment(deployment)["id"]
-    page.goto(f"{served.api.address}/v2/deployments/deployment/{found}")
+    deployment_id = served.api.deployment(deployment)["id"]
+    page.goto(f"{served.api.address}/v2/deployments/deployment/{deployment_id}")
     page.get_by_role("button", name="Schedule").first.click()
     page.get_by_role("dialog").get_by_text(f"Default: {default}").first.wait_for()
     page.get_by_role("button", name="Save").click()
     (schedule,) = eventually(lambda: served.api.deployment(deployment)["schedules"])
     page.goto("about:blank")
-    only = {"deployment_id": {"any_": [found]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+    only = {"deployment_id": {"any_": [deployment_id]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
     tick = eventually(lambda: served.api.post("/flow_runs/filter", flow_runs=only), 90, 1)[0]
-    served.api.http.delete(f"/deployments/{found}/schedules/{schedule['id']}")
+    served.api.http.delete(f"/deployments/{deployment_id}/schedules/{schedule['id']}")
 
     if deployment == "evaluate":
         served.api.ended(served.api.start("train", name="latest", iterations=1))
@@ -211,7 +216,8 @@ def test_a_schedule_that_is_saved_as_it_comes_starts_its_work(served, page, depl
 
 
 def test_cancel_stops_a_run_and_retry_continues_it(served, page):
-    run_dir, idle = served.folder / "runs/again", set(served.family())
+    run_dir = served.folder / "runs/again"
+    idle = set(served.family())
     flow_run = submit(page, "cartpole-ppo", "again", "iterations=900")
 
     def choose(action):

@@ -24,8 +24,9 @@ def flow_run_state(flow_run):
 
 
 def rides_out(victim, action, warning):
-    """The same process warns, and goes on."""
-    process, before = victim.process, victim.said.count(warning)
+    """Check that after `action()` the run prints `warning`, and goes on in the same process."""
+    process = victim.process
+    before = victim.said.count(warning)
     action()
     eventually(lambda: victim.said.count(warning) > before or process.poll() is not None, 120)
     assert victim.said.count(warning) > before, victim.said

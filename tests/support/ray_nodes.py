@@ -59,7 +59,8 @@ class RayNodes(contextlib.ExitStack):
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
-        self.port, self.client_port = free_port(), free_port()
+        self.port = free_port()
+        self.client_port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.started = 0
 

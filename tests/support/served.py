@@ -17,7 +17,8 @@ class Api:
     """A Prefect server's REST API."""
 
     def __init__(self, address, password):
-        self.address, self.password = address, password
+        self.address = address
+        self.password = password
         self.http = httpx.Client(
             base_url=f"{address}/api", auth=tuple(password.split(":")), timeout=30
         )
@@ -29,31 +30,34 @@ class Api:
         return self.http.get(f"/deployments/name/{name}/{name}").json()
 
     def start(self, deployment, **parameters):
-        found = self.deployment(deployment)["id"]
-        return self.post(f"/deployments/{found}/create_flow_run", parameters=parameters)["id"]
+        deployment_id = self.deployment(deployment)["id"]
+        return self.post(f"/deployments/{deployment_id}/create_flow_run", parameters=parameters)[
+            "id"
+        ]
 
     def flow_run(self, flow_run):
         return self.http.get(f"/flow_runs/{flow_run}").json()
 
     def logs(self, flow_run):
-        found = self.post("/logs/filter", logs={"flow_run_id": {"any_": [flow_run]}})
-        return "\n".join(line["message"] for line in found)
+        lines = self.post("/logs/filter", logs={"flow_run_id": {"any_": [flow_run]}})
+        return "\n".join(line["message"] for line in lines)
 
     def artifacts(self, flow_run):
-        found = self.post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run]}})
-        return {one["key"]: one["data"] for one in found}
+        artifacts = self.post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run]}})
+        return {artifact["key"]: artifact["data"] for artifact in artifacts}
 
     def ended(self, flow_run, seconds=180):
         def state():
-            found = self.flow_run(flow_run)["state"]
-            return found["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and found
+            current = self.flow_run(flow_run)["state"]
+            return current["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and current
 
         return eventually(state, seconds, pause=0.5)
 
 
 class Served(contextlib.AbstractContextManager):
     def __init__(self, folder, *arguments):
-        self.folder, self.log = folder, folder / "serve.log"
+        self.folder = folder
+        self.log = folder / "serve.log"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
         self.env["PREFECT_HOME"] = str(folder / "prefect")
         with self.log.open("w") as log:

@@ -1,3 +1,5 @@
+"""Small `Worker` classes for the tests of worker groups and of shared updates."""
+
 import copy
 import os
 import time
@@ -10,7 +12,8 @@ from rllib_lite.cluster import Dispatch, Worker, register
 class Plain(Worker):
     def __init__(self, base=0):
         super().__init__()
-        self.base, self.rank_at_start = base, os.environ["RANK"]
+        self.base = base
+        self.rank_at_start = os.environ["RANK"]
 
     def getenv(self, key):
         return os.environ.get(key)

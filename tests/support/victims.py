@@ -25,12 +25,14 @@ class Victim(contextlib.AbstractContextManager):
     """One command, started again as often as it takes. `folder` holds its run and its logs."""
 
     def __init__(self, folder, arguments, env, run_dir=None):
-        self.folder, self.run_dir = folder, run_dir or folder / "run"
+        self.folder = folder
+        self.run_dir = run_dir or folder / "run"
         self.arguments = ["train", *arguments, "--run-dir", str(self.run_dir), "--json"]
         self.env = os.environ | env
         self.env |= {"TRAP": str(folder / "trap"), "BOUNDARY": str(folder / "boundary")}
         self.env["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(SUPPORT / "hooks")])
-        self.process, self.family = None, set()
+        self.process = None
+        self.family = set()
         folder.mkdir(parents=True, exist_ok=True)
 
     def start(self):
@@ -67,9 +69,9 @@ class Victim(contextlib.AbstractContextManager):
         self.descendants()
 
     def descendants(self):
-        found = psutil.Process(self.process.pid).children(recursive=True)
-        self.family.update(found)
-        return found
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        self.family.update(children)
+        return children
 
     def child(self, title):
         for process in self.descendants():
@@ -90,7 +92,8 @@ class Victim(contextlib.AbstractContextManager):
 
     def stop_with(self, stop):
         """Check that `stop()` ends it in 10 s, resumably, and leaves no process."""
-        family, started = self.descendants(), time.monotonic()
+        family = self.descendants()
+        started = time.monotonic()
         stop()
         self.process.wait(10)
         eventually(lambda: not any(map(is_alive, family)), 10 - (time.monotonic() - started))
