@@ -1,4 +1,8 @@
-"""Making environments and stepping many of them side by side."""
+"""Making environments and stepping many of them side by side.
+
+Training makes them with `factory.py` and steps them through the environment slots of `slots.py`.
+The names exported here are for users who step environments over a finite data set themselves.
+"""
 
 from rllib_lite.envs.finite import FiniteVectorEnv, LogWriter
 from rllib_lite.envs.members import Exhausted

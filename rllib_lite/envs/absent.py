@@ -1,4 +1,4 @@
-"""What stands in for the environment of a run that has only logged steps."""
+"""The stand-in for the environment of an offline run, which has only logged steps."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from rllib_lite.errors import InputError
 
 
 class AbsentEnv(gym.Env[Any, Any]):
-    """It has the data's spaces, and cannot be played."""
+    """An environment that has the logged data's spaces, and cannot be played."""
 
     def __init__(self, spaces: Spaces | None = None) -> None:
         if spaces is None:

@@ -12,6 +12,9 @@ from gymnasium import spaces
 from rllib_lite.base.spaces import is_unbounded_box
 from rllib_lite.errors import FAILURES
 
+_PROBE_ACTIONS = 8
+"""How many random actions are tried to see whether a wrapper changes them."""
+
 
 def with_inner_action_bounds(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
     """`env`, with the bounds of the action space that its outer wrappers report as endless.
@@ -20,15 +23,15 @@ def with_inner_action_bounds(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
     """
     if not is_unbounded_box(getattr(env, "action_space", None)):
         return env
-    passed = []
+    unbounded_wrappers = []
     inner = env
     while isinstance(inner, gym.Wrapper) and is_unbounded_box(inner.action_space):
-        passed.append(inner)
+        unbounded_wrappers.append(inner)
         inner = inner.env
     space = inner.action_space
     if not isinstance(space, spaces.Box) or is_unbounded_box(space):
         return env
-    if not all(_passes_actions_on(wrapper, space) for wrapper in passed):
+    if not all(_passes_actions_on(wrapper, space) for wrapper in unbounded_wrappers):
         return env
     bounded: gym.Wrapper[Any, Any, Any, Any] = gym.Wrapper(env)
     bounded.action_space = space
@@ -41,7 +44,7 @@ def _passes_actions_on(wrapper: gym.Wrapper[Any, Any, Any, Any], space: spaces.B
         return wrapper.action_space is wrapper.env.action_space
     probes = spaces.Box(space.low, space.high, dtype=space.dtype.type, seed=0)
     try:
-        actions = [probes.sample() for _ in range(8)]
+        actions = [probes.sample() for _ in range(_PROBE_ACTIONS)]
         return all(np.array_equal(wrapper.action(action.copy()), action) for action in actions)
     except FAILURES:  # It may need a reset first.
         return False

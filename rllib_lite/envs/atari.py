@@ -12,14 +12,24 @@ Env = gym.Env[Any, Any]
 
 
 def preprocess(env: Env, noop_max: int = 30, frame_skip: int = 4, frames: int = 4) -> Env:
-    """Bytes, [frames, 84, 84]. An episode is a whole game, and rewards stay as they are."""
+    """Wrap an Atari game so that it shows stacked grey frames, as bytes of shape [frames, 84, 84].
+
+    An episode is a whole game, and rewards stay as they are.
+
+    Args:
+        env: The game. It must not skip frames itself if `frame_skip` is over 1.
+        noop_max: The most no-op actions at the start of an episode.
+        frame_skip: For how many frames each action is repeated.
+        frames: How many of the latest observations are stacked.
+    """
     require_extra("atari", "cv2")
     if frame_skip > 1 and env.spec and env.spec.kwargs.get("frameskip") != 1:
         raise InputError("the Atari preprocessing skips frames itself; set env.kwargs.frameskip=1")
-    return FrameStackObservation(_Started(AtariPreprocessing(env, noop_max, frame_skip)), frames)
+    preprocessed = AtariPreprocessing(env, noop_max, frame_skip)
+    return FrameStackObservation(_PressFire(preprocessed), frames)
 
 
-class _Started(gym.Wrapper[Any, Any, Any, Any]):
+class _PressFire(gym.Wrapper[Any, Any, Any, Any]):
     """Presses FIRE, for which some games wait at their start and after each lost life."""
 
     def __init__(self, env: Env) -> None:
@@ -29,6 +39,7 @@ class _Started(gym.Wrapper[Any, Any, Any, Any]):
         self._lives = 0
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        """Start a game, and press FIRE if the game has that action."""
         obs, info = self.env.reset(**options)
         if self._fire is not None:
             obs, _, _, _, info = self.env.step(self._fire)
@@ -36,9 +47,10 @@ class _Started(gym.Wrapper[Any, Any, Any, Any]):
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Take the action, and press FIRE if it cost a life and the game goes on."""
         obs, reward, terminated, truncated, info = self.env.step(action)
-        more: Any = 0
+        fire_reward: Any = 0
         if self._fire is not None and info["lives"] < self._lives and not (terminated or truncated):
-            obs, more, terminated, truncated, info = self.env.step(self._fire)
+            obs, fire_reward, terminated, truncated, info = self.env.step(self._fire)
         self._lives = info["lives"]
-        return obs, float(reward) + more, terminated, truncated, info
+        return obs, float(reward) + fire_reward, terminated, truncated, info

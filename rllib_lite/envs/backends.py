@@ -1,4 +1,4 @@
-"""Where the members of a `FiniteVectorEnv` live: in this process, or each in its own.
+"""Where the environments of a `FiniteVectorEnv` run: in this process, or each in a subprocess.
 
 Gymnasium's `AsyncVectorEnv` does not serve here. It steps every environment, does not say which
 process died, and waits for ever on a pipe that a dead environment's own children hold open.
@@ -19,55 +19,71 @@ from rllib_lite.envs.members import EnvRunner
 from rllib_lite.errors import EnvError
 
 Calls = Mapping[int, Sequence[Any]]
-"""The arguments for each member that is to be called."""
-_POLL_SECONDS, _CLOSE_SECONDS = 0.2, 3.0
+"""The arguments for each environment that is to be called, by its index."""
+_POLL_SECONDS = 0.2
+"""How long to wait for a reply before checking that the subprocesses are still alive."""
+_CLOSE_SECONDS = 3.0
+"""How long all subprocesses together get to close their environments before they are killed."""
 
 
 class Inline:
-    def __init__(self, members: Sequence[EnvRunner]) -> None:
-        self._members = members
+    """Runs the environments one after another, in the caller's process."""
+
+    def __init__(self, runners: Sequence[EnvRunner]) -> None:
+        self._runners = runners
 
     def call(self, command: str, calls: Calls) -> dict[int, Any]:
-        return {index: self._members[index].run(command, *args) for index, args in calls.items()}
+        """Run the `EnvRunner` method named `command`, and return the replies by index."""
+        return {index: self._runners[index].run(command, *args) for index, args in calls.items()}
 
     def close(self) -> None:
+        """Close every environment, even if closing one of them raises."""
         with contextlib.ExitStack() as stack:
-            for member in self._members:
-                stack.callback(member.close)
+            for runner in self._runners:
+                stack.callback(runner.close)
 
 
 class Subprocesses:
-    def __init__(self, members: Sequence[EnvRunner], context: Any) -> None:
+    """Runs each environment in a subprocess, started with the multiprocessing `context`."""
+
+    def __init__(self, runners: Sequence[EnvRunner], context: Any) -> None:
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
         try:
-            for member in members:
-                ours, theirs = context.Pipe()
-                member.env_fn = CloudpickleWrapper(member.env_fn)
-                process = context.Process(target=_serve, args=(member, theirs, ours), daemon=True)
-                with theirs:
+            for runner in runners:
+                parent_end, child_end = context.Pipe()
+                runner.env_fn = CloudpickleWrapper(runner.env_fn)
+                process = context.Process(
+                    target=_serve, args=(runner, child_end, parent_end), daemon=True
+                )
+                with child_end:
                     process.start()
-                self._pipes.append(ours)
+                self._pipes.append(parent_end)
                 self._processes.append(process)
         except BaseException:
             self.close()
             raise
 
     def call(self, command: str, calls: Calls) -> dict[int, Any]:
+        """Run the `EnvRunner` method named `command` in parallel. Returns the replies by index."""
         for index, args in calls.items():
-            with contextlib.suppress(ConnectionError):  # The wait below names it.
+            with contextlib.suppress(ConnectionError):  # The wait below reports a dead process.
                 self._pipes[index].send((command, args))
         replies: dict[int, Any] = {}
-        while pending := {self._pipes[index]: index for index in calls if index not in replies}:
+        pending = {self._pipes[index]: index for index in calls}
+        while pending:
             ready: list[Any] = wait(pending, _POLL_SECONDS)
             for pipe in ready:
-                replies[pending[pipe]] = self._receive(pending[pipe])
-            for index in () if ready else pending.values():
-                if not self._processes[index].is_alive():
-                    raise self._death(index)
+                index = pending.pop(pipe)
+                replies[index] = self._receive(index)
+            if not ready:
+                for index in pending.values():
+                    if not self._processes[index].is_alive():
+                        raise self._death_error(index)
         return {index: replies[index] for index in calls}
 
     def close(self) -> None:
+        """Ask every subprocess to end, and kill those that have not after a few seconds."""
         for pipe in self._pipes:
             with pipe, contextlib.suppress(OSError):
                 pipe.send(("close", ()))
@@ -76,34 +92,39 @@ class Subprocesses:
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
-        self._pipes, self._processes = [], []
+        self._pipes = []
+        self._processes = []
 
     def _receive(self, index: int) -> Any:
         try:
             reply = self._pipes[index].recv()
         except (EOFError, OSError):
-            raise self._death(index) from None
+            raise self._death_error(index) from None
         if isinstance(reply, EnvError):
             raise reply
         return reply
 
-    def _death(self, index: int) -> EnvError:
+    def _death_error(self, index: int) -> EnvError:
         process = self._processes[index]
         process.join(1)
         code = process.exitcode or 0
-        how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-        return EnvError(f"environment {index} died: its process {process.pid} ended with {how}")
+        cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
+        return EnvError(f"environment {index} died: its process {process.pid} ended with {cause}")
 
 
-def _serve(member: EnvRunner, pipe: Connection, other_end: Connection) -> None:
-    other_end.close()  # So that the parent's death ends the loop.
+def _serve(runner: EnvRunner, pipe: Connection, parent_end: Connection) -> None:
+    """The main loop of a subprocess: answer commands until told to close."""
+    parent_end.close()  # So that the parent's death ends the loop.
     # The parent still ends us at its exit, and a DataLoader may now have workers of its own.
     multiprocessing.current_process().daemon = False
-    with contextlib.suppress(EOFError, OSError, KeyboardInterrupt), contextlib.closing(member):
-        while (message := pipe.recv())[0] != "close":
+    with contextlib.suppress(EOFError, OSError, KeyboardInterrupt), contextlib.closing(runner):
+        while True:
+            command, args = pipe.recv()
+            if command == "close":
+                break
             try:
-                pipe.send(member.run(message[0], *message[1]))
+                pipe.send(runner.run(command, *args))
             except EnvError as error:
                 pipe.send(EnvError(str(error)))
             except Exception as error:
-                pipe.send(env_error("sending its result", error, f"environment {member.index}"))
+                pipe.send(env_error("sending its result", error, f"environment {runner.index}"))

@@ -1,4 +1,4 @@
-"""Holding what an environment returns to Gymnasium's contract and to its own spaces.
+"""Checking what an environment returns against Gymnasium's API and against its declared spaces.
 
 NumPy would broadcast a wrong shape and wrap a wrong integer without a word.
 """
@@ -13,21 +13,33 @@ from rllib_lite.base.spaces import Leaf
 from rllib_lite.errors import InputError
 
 RESULTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
+"""The parts of what each method of an environment returns."""
 PLAIN_NUMBERS = frozenset((float, int, bool, np.float64, np.float32, np.int64, np.bool_))
 """The usual types of rewards and flags, which need no closer look."""
 Info = Mapping[str, Any]
 
 
 class Breach(Exception):
-    """What is wrong with a result. Whoever knows the episode makes an `InputError` of it."""
+    """An environment's result breaks the contract.
+
+    The message goes on from "the environment's step", as in "gave the reward None". The caller
+    that knows the episode turns it into an `InputError` with `in_episode`.
+    """
 
     def in_episode(self, method: str, name: str, step: int) -> InputError:
+        """The error to show the user.
+
+        Args:
+            method: What gave the result, such as "reset" or "step".
+            name: The episode's seed and problem, from `episode_name`.
+            step: The step's number, counted from 1, or 0 for the reset.
+        """
         when = f"step {step} of the episode" if step else "the episode"
         return InputError(f"the environment's {method} {self}. That was in {when} with {name}")
 
 
 def as_number(value: object) -> float | None:
-    """A scalar of any library, or an array of one element. None for anything else."""
+    """The float in a scalar of any library, or in an array of one element. Otherwise None."""
     if isinstance(value, numbers.Real | np.bool_):
         return float(value)
     if hasattr(value, "item") and set(getattr(value, "shape", [0])) <= {1}:
@@ -36,9 +48,11 @@ def as_number(value: object) -> float | None:
 
 
 def number(name: str, value: object) -> float:
-    if (found := as_number(value)) is None:
+    """`value` as a float. Raises a `Breach` that calls it `name` if it is not one number."""
+    scalar = as_number(value)
+    if scalar is None:
         raise Breach(f"gave the {name} {value!r:.80}; give one number")
-    return found
+    return scalar
 
 
 def unpacked(method: str, result: object) -> tuple[Any, ...]:
@@ -53,30 +67,33 @@ def unpacked(method: str, result: object) -> tuple[Any, ...]:
 
 
 def observed(leaf: Leaf, obs: object) -> np.ndarray:
-    """The part of `obs` that is `leaf`, checked."""
+    """Pick the array for one `leaf` of the observation space out of `obs`, and check it."""
     try:
         return checked(leaf, np.asarray(leaf.pick(obs)))
     except (TypeError, ValueError, LookupError, RuntimeError):
-        raise _outside(leaf, "missing, or no array") from None
+        raise _space_breach(leaf, "missing, or no array") from None
 
 
 def checked(leaf: Leaf, value: np.ndarray) -> np.ndarray:
-    """`value`, if it keeps its meaning when stored as the space says. A Box may pass its bounds."""
+    """Return `value`, or raise a `Breach` if storing it as its space says would change its meaning.
+
+    The values of a Box may lie beyond its bounds.
+    """
     space = leaf.space
     if value.shape != space.shape or value.dtype.kind not in "biuf":
-        raise _outside(leaf, f"of shape {value.shape} and dtype {value.dtype}")
+        raise _space_breach(leaf, f"of shape {value.shape} and dtype {value.dtype}")
     if value.dtype != space.dtype and space.dtype.kind != "f":
         with np.errstate(invalid="ignore"):
             if not np.array_equal(value.astype(space.dtype), value):
-                raise _outside(
-                    leaf, f"{np.array2string(value, threshold=8)}, of dtype {value.dtype}"
-                )
+                printed = np.array2string(value, threshold=8)
+                raise _space_breach(leaf, f"{printed}, of dtype {value.dtype}")
     if leaf.is_choice and np.count_nonzero(leaf.outside(value)):
-        raise _outside(leaf, np.array2string(value, threshold=8))
+        raise _space_breach(leaf, np.array2string(value, threshold=8))
     return value
 
 
-def _outside(leaf: Leaf, found: str) -> Breach:
+def _space_breach(leaf: Leaf, description: str) -> Breach:
     return Breach(
-        f"gave an observation whose {leaf.name} is {found}, but observation_space says {leaf.space}"
+        f"gave an observation whose {leaf.name} is {description}, "
+        f"but observation_space says {leaf.space}"
     )

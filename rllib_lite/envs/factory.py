@@ -1,4 +1,8 @@
-"""From `env.id` to environments, in this process or on a worker."""
+"""Making environments from a run's `env` settings, in this process or on a worker.
+
+`EnvFactory.find` looks up `env.id` and the wrappers once. The factory is then sent to wherever
+environments are needed, and turns failures of the user's code into errors that name the cause.
+"""
 
 import contextlib
 import dataclasses
@@ -28,6 +32,7 @@ from rllib_lite.envs.action_bounds import with_inner_action_bounds
 from rllib_lite.errors import FAILURES, EnvError, InputError, did_you_mean, own_traceback
 
 _ATARI_LIMIT = "max_num_frames_per_episode"
+"""The argument by which an Atari game ends long episodes, in place of a `TimeLimit` wrapper."""
 
 
 @dataclass(frozen=True)
@@ -46,46 +51,41 @@ class EnvFactory:
 
     @classmethod
     def of_run(cls, config: Config) -> "EnvFactory":
-        other = config.evaluation.env.applied_to(config.env)
-        own = cls.find(other, "evaluation.env") if other != config.env else None
-        return dataclasses.replace(cls.find(config.env), for_evaluation=own)
+        """The factory of a run's training environment, with `for_evaluation` if that differs."""
+        evaluation_config = config.evaluation.env.applied_to(config.env)
+        for_evaluation = None
+        if evaluation_config != config.env:
+            for_evaluation = cls.find(evaluation_config, "evaluation.env")
+        return dataclasses.replace(cls.find(config.env), for_evaluation=for_evaluation)
 
     @classmethod
     def find(cls, config: EnvConfig, key: str = "env") -> "EnvFactory":
-        wrappers = tuple(import_callable(own.id, f"{key}.wrappers") for own in config.wrappers)
+        """Look up the environment and its wrappers. `key` names the settings in messages."""
+        wrappers = tuple(
+            import_callable(wrapper.id, f"{key}.wrappers") for wrapper in config.wrappers
+        )
         if not config.exists:
             return cls(config, AbsentEnv)
         if is_import_string(config.id):
             return cls(config, import_callable(config.id, f"{key}.id"), wrappers)
-        module, _, name = config.id.rpartition(":")
-        if module:  # Gymnasium's own form, `module:Name-v0`: importing registers the id.
-            import_module(module, f"{key}.id")
-        elif name not in gym.registry and re.match(r"ALE/|\w+NoFrameskip-", name):
-            require_extra("atari", "ale_py")
-            import_module("ale_py", f"{key}.id")
-        if name not in gym.registry:
-            versions = [
-                spec.id for spec in gym.registry.values() if name == spec.id.rpartition("-v")[0]
-            ]
-            raise InputError(
-                f"{key}.id is {config.id}, which Gymnasium does not know."
-                f"{did_you_mean(name, versions[-1:] or gym.registry)} "
-                "For an environment of your own, give module:callable, and for one that a "
-                f"package registers, package:{name}."
-            )
-        return cls(config, gym.registry[name], wrappers)
+        return cls(config, _registered_spec(config.id, key), wrappers)
 
     @property
     def modules(self) -> list[str]:
-        """Where the environment is defined and, if its id says so, where it is registered."""
+        """The modules that define the environment and its wrappers, for evaluation too.
+
+        The module that registers the environment is among them if the id names it.
+        """
         maker = self.source.entry_point if isinstance(self.source, EnvSpec) else self.source
-        defined = (
-            maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
-        )
-        named = [own.id.partition(":")[0] for own in self.config.wrappers]
-        named.append(self.config.id.rpartition(":")[0])
-        others = self.for_evaluation.modules if self.for_evaluation else []
-        return [name for name in (defined, *named, *others) if name]
+        if isinstance(maker, str):
+            modules = [maker.partition(":")[0]]
+        else:
+            modules = [getattr(maker, "__module__", "")]
+        modules += [wrapper.id.partition(":")[0] for wrapper in self.config.wrappers]
+        modules.append(self.config.id.rpartition(":")[0])
+        if self.for_evaluation:
+            modules += self.for_evaluation.modules
+        return [name for name in modules if name]
 
     def import_source(self) -> None:
         """Import the environment's code, which a registration only names."""
@@ -93,6 +93,7 @@ class EnvFactory:
             load_env_creator(self.source.entry_point)
 
     def make(self) -> gym.Env[Any, Any]:
+        """A new environment inside its wrappers."""
         try:
             env = self._make()
         except InputError:
@@ -105,21 +106,25 @@ class EnvFactory:
             raise env_error(f"making {self.config.id}", error) from error
         with contextlib.ExitStack() as undo:
             undo.callback(env.close)
-            for wrap, named in zip(self.wrappers, self.config.wrappers, strict=False):
-                env = _wrapped(env, wrap, named)
+            for wrap, wrapper_config in zip(self.wrappers, self.config.wrappers, strict=False):
+                env = _wrapped(env, wrap, wrapper_config)
             undo.pop_all()
         return with_inner_action_bounds(env) if self.config.inner_action_bounds else env
 
     def with_first_wrappers(self, count: int) -> "EnvFactory":
-        plain = self.config.model_copy(update={"action_mask": False})
-        return dataclasses.replace(self, config=plain, wrappers=self.wrappers[:count])
+        """A factory that applies only the first `count` wrappers, and expects no action mask."""
+        unmasked = self.config.model_copy(update={"action_mask": False})
+        return dataclasses.replace(self, config=unmasked, wrappers=self.wrappers[:count])
 
     def make_many(self, count: int) -> list[gym.Env[Any, Any]]:
+        """`count` new environments. If making one fails, those before it are closed."""
         envs: list[gym.Env[Any, Any]] = []
         with contextlib.ExitStack() as undo:
             try:
                 for _ in range(count):
-                    envs.append(undo.enter_context(contextlib.closing(self.make())))
+                    env = self.make()
+                    undo.callback(env.close)
+                    envs.append(env)
             except EnvError as error:
                 if not envs:
                     raise
@@ -132,12 +137,15 @@ class EnvFactory:
 
     def _check_arguments(self) -> None:
         """Refuse `env.kwargs` that do not fit the signature of the environment's constructor."""
-        maker, kwargs = self.source, self.config.kwargs
+        maker = self.source
+        kwargs = self.config.kwargs
         if isinstance(maker, EnvSpec):
-            entry = maker.entry_point or ""
-            own = inspect.signature(gym.make).parameters
-            kwargs = maker.kwargs | {key: value for key, value in kwargs.items() if key not in own}
-            maker = load_env_creator(entry) if isinstance(entry, str) else entry
+            entry_point = maker.entry_point or ""
+            # `gym.make` takes its own arguments out before it calls the constructor.
+            make_parameters = inspect.signature(gym.make).parameters
+            passed_on = {key: value for key, value in kwargs.items() if key not in make_parameters}
+            kwargs = maker.kwargs | passed_on
+            maker = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
         try:
             inspect.signature(maker).bind(**kwargs)
         except TypeError as error:
@@ -146,6 +154,7 @@ class EnvFactory:
             ) from None
 
     def _make(self) -> gym.Env[Any, Any]:
+        """A new environment with its time limit, and without the configured wrappers."""
         config = self.config
         kwargs = resolved(config.kwargs)
         if isinstance(self.source, EnvSpec):
@@ -161,11 +170,11 @@ class EnvFactory:
 
     def make_native(self, count: int) -> gym.vector.VectorEnv[Any, Any, Any] | None:
         """The environment's own vector form, if it has one and the config allows it."""
-        spec, config = self.source, self.config
-        allowed = config.native_vector and not (
-            config.problems or config.wrappers or config.action_mask
-        )
-        if not (allowed and isinstance(spec, EnvSpec) and spec.vector_entry_point):
+        spec = self.source
+        config = self.config
+        if not config.native_vector or config.problems or config.wrappers or config.action_mask:
+            return None
+        if not isinstance(spec, EnvSpec) or not spec.vector_entry_point:
             return None
         limit = config.max_episode_steps or spec.max_episode_steps
         spec = dataclasses.replace(spec, max_episode_steps=limit, kwargs=dict(spec.kwargs))
@@ -178,6 +187,7 @@ class EnvFactory:
             for name in ("observation_space", "action_space"):
                 if not hasattr(env, name):
                     raise InputError(f"{self.config.id} has no {name}; set it in __init__")
+            # Each of these raises for a space that it cannot handle.
             SpaceTree(env.observation_space)
             check_action_space(env.action_space)
             if self.config.action_mask:
@@ -186,13 +196,16 @@ class EnvFactory:
 
     @property
     def has_time_limit(self) -> bool:
-        registered = isinstance(self.source, EnvSpec) and self.source.max_episode_steps
-        by_frames = isinstance(self.source, EnvSpec) and self.source.kwargs.get(_ATARI_LIMIT)
-        wrapped = gym.wrappers.TimeLimit in self.wrappers
-        return bool(self.config.max_episode_steps or registered or by_frames or wrapped)
+        """Whether the config, a wrapper or the registration limits the length of an episode."""
+        if self.config.max_episode_steps or gym.wrappers.TimeLimit in self.wrappers:
+            return True
+        if not isinstance(self.source, EnvSpec):
+            return False
+        return bool(self.source.max_episode_steps or self.source.kwargs.get(_ATARI_LIMIT))
 
     @property
     def success_return(self) -> float | None:
+        """The return that counts as a success: the config's, or else the registered threshold."""
         if self.config.success_return is None and isinstance(self.source, EnvSpec):
             return self.source.reward_threshold
         return self.config.success_return
@@ -202,43 +215,70 @@ class EnvFactory:
 class OneInstance(EnvFactory):
     """Gives the same environment each time, for a process that may have only one."""
 
-    _made: list[gym.Env[Any, Any]] = dataclasses.field(default_factory=list)
+    _instances: list[gym.Env[Any, Any]] = dataclasses.field(default_factory=list)
+    """Empty, or the one environment. A list can be filled although the dataclass is frozen."""
 
     def make(self) -> gym.Env[Any, Any]:
-        if not self._made:
-            self._made.append(super().make())
-        return _Borrowed(self._made[0])
+        """The shared environment, in a wrapper whose `close` leaves it open."""
+        if not self._instances:
+            self._instances.append(super().make())
+        return _Borrowed(self._instances[0])
 
     def close(self) -> None:
-        if self._made:
-            self._made.pop().close()
+        """Close the shared environment, if it was made."""
+        if self._instances:
+            self._instances.pop().close()
 
 
 class _Borrowed(gym.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
-        """It stays open for the next to use."""
+        """Leave the environment open for its next user."""
+
+
+def _registered_spec(env_id: str, key: str) -> EnvSpec:
+    """Gymnasium's registration of `env_id`, after importing whatever registers it."""
+    module, _, name = env_id.rpartition(":")
+    if module:  # Gymnasium's own form, `module:Name-v0`: importing registers the id.
+        import_module(module, f"{key}.id")
+    elif name not in gym.registry and re.match(r"ALE/|\w+NoFrameskip-", name):
+        require_extra("atari", "ale_py")
+        import_module("ale_py", f"{key}.id")
+    if name not in gym.registry:
+        versions = [
+            spec.id for spec in gym.registry.values() if name == spec.id.rpartition("-v")[0]
+        ]
+        raise InputError(
+            f"{key}.id is {env_id}, which Gymnasium does not know."
+            f"{did_you_mean(name, versions[-1:] or gym.registry)} "
+            "For an environment of your own, give module:callable, and for one that a "
+            f"package registers, package:{name}."
+        )
+    return gym.registry[name]
 
 
 def _wrapped(
-    env: gym.Env[Any, Any], wrap: Callable[..., Any], named: WrapperConfig
+    env: gym.Env[Any, Any], wrap: Callable[..., Any], config: WrapperConfig
 ) -> gym.Env[Any, Any]:
-    """A wrapper that fails to be made does so for what it was given, so no retry will help."""
+    """Apply one wrapper. A failure lies in its arguments, so it is an error that is not retried."""
     try:
-        wrapped = wrap(env, **resolved(named.kwargs))
+        wrapped = wrap(env, **resolved(config.kwargs))
     except InputError:
         raise
     except FAILURES as error:
         raise InputError(
-            f"the wrapper {named.id} cannot be made from the environment and the arguments "
-            f"{named.kwargs}:\n{own_traceback(error)}"
+            f"the wrapper {config.id} cannot be made from the environment and the arguments "
+            f"{config.kwargs}:\n{own_traceback(error)}"
         ) from None
     if not isinstance(wrapped, gym.Env):
         raise InputError(
-            f"the wrapper {named.id} returned {type(wrapped).__name__}; return a gymnasium.Env"
+            f"the wrapper {config.id} returned {type(wrapped).__name__}; return a gymnasium.Env"
         )
     return wrapped
 
 
 def env_error(doing: str, error: BaseException, who: str = "the environment") -> EnvError:
-    """An error that carries the user's own traceback as text, without the package's frames."""
+    """An error that carries the user's own traceback as text, without the package's frames.
+
+    The message reads "`who` raised while `doing`".
+    """
     return EnvError(f"{who} raised while {doing}:\n{own_traceback(error)}")

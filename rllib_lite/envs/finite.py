@@ -1,4 +1,8 @@
-"""A vector environment whose members run out of data, each in its own time."""
+"""A vector environment whose environments run out of data, each in its own time.
+
+Users step it themselves to play a data set exactly once. `members.py` runs one of its
+environments, and `backends.py` decides in which process.
+"""
 
 import contextlib
 import copy
@@ -18,7 +22,7 @@ _BACKENDS = ("inline", "subprocess", "shared_memory")
 
 
 class LogWriter:
-    """Hears of a pass, in the caller's process. Override the hooks that you need."""
+    """Callbacks for a pass over the data, run in the caller's process. Override those you need."""
 
     def on_env_all_ready(self) -> None:
         """A pass begins."""
@@ -42,8 +46,14 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
     that await an action and `infos["stepped"]` those that took this step. What the others show
     is valid for the space and means nothing. docs/problems.md has an example.
 
-    With `nan_sentinel`, an observation that passes `check_nan_observation` counts as `Exhausted`.
-    `context` is a start method of `multiprocessing`.
+    Args:
+        env_fns: A function that makes each environment.
+        backend: "inline" runs the environments in this process, and "subprocess" each in its own.
+            "shared_memory" is like "subprocess", and passes observations through shared memory.
+        loggers: One `LogWriter` or several, which are told of every reset and step.
+        nan_sentinel: Whether an observation that passes `check_nan_observation` counts as
+            `Exhausted`.
+        context: A start method of `multiprocessing`.
     """
 
     def __init__(
@@ -65,33 +75,53 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
             raise InputError(
                 "env_fns must hold one or more functions that each make an environment"
             )
-        self.num_envs = count = len(env_fns)
+        self.num_envs = len(env_fns)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        many = isinstance(loggers, list | tuple) or loggers is None
-        self._loggers: list[Any] = list(loggers or ()) if many else [loggers]  # type: ignore[arg-type]
-        self._live, self._in_pass = np.zeros(count, bool), False
-        processes = multiprocessing.get_context(context)
-        self._shared: Any = _share(env_fns, processes) if backend == "shared_memory" else None
-        members = [EnvRunner(at, fn, nan_sentinel, self._shared) for at, fn in enumerate(env_fns)]
-        self._backend = Inline(members) if backend == "inline" else Subprocesses(members, processes)
+        self._loggers: list[Any] = []
+        if isinstance(loggers, list | tuple):
+            self._loggers.extend(loggers)
+        elif loggers is not None:
+            self._loggers.append(loggers)
+        self._live = np.zeros(self.num_envs, bool)
+        self._in_pass = False
+
+        process_context = multiprocessing.get_context(context)
+        self._shared: Any = None
+        if backend == "shared_memory":
+            self._shared = _shared_observations(env_fns, process_context)
+        runners = [
+            EnvRunner(index, env_fn, nan_sentinel, self._shared)
+            for index, env_fn in enumerate(env_fns)
+        ]
+        self._backend = (
+            Inline(runners) if backend == "inline" else Subprocesses(runners, process_context)
+        )
         self.closed = False
         with self._closing_on_error():
-            self._adopt_spaces(self._backend.call("make", dict.fromkeys(range(count), ())))
+            spaces_by_env = self._backend.call("make", dict.fromkeys(range(self.num_envs), ()))
+            self._adopt_spaces(spaces_by_env)
 
-    def _adopt_spaces(self, found: dict[int, Any]) -> None:
-        for index, pair in found.items():
-            if pair != found[0]:
+    def _adopt_spaces(self, spaces_by_env: dict[int, Any]) -> None:
+        """Take on the observation and action space, which all environments must agree on."""
+        first_spaces = spaces_by_env[0]
+        for index, spaces in spaces_by_env.items():
+            if spaces != first_spaces:
                 raise InputError(
-                    f"environment {index} has the spaces {pair}, but environment 0 has {found[0]}"
+                    f"environment {index} has the spaces {spaces}, "
+                    f"but environment 0 has {first_spaces}"
                 )
-        self.single_observation_space, self.single_action_space = space, actions = found[0]
+        self.single_observation_space, self.single_action_space = first_spaces
+        space = self.single_observation_space
         self.observation_space = utils.batch_space(space, self.num_envs)
-        self.action_space = utils.batch_space(actions, self.num_envs)
+        self.action_space = utils.batch_space(self.single_action_space, self.num_envs)
+
+        # An environment that is exhausted from the start must still show a valid observation.
         sampler = copy.deepcopy(space)
         sampler.seed(0)
-        self._latest = [sampler.sample()] * self.num_envs
-        for index, obs in enumerate(self._latest) if self._shared is not None else ():
-            utils.write_to_shared_memory(space, index, obs, self._shared)
+        self._latest_obs = [sampler.sample()] * self.num_envs
+        if self._shared is not None:
+            for index, obs in enumerate(self._latest_obs):
+                utils.write_to_shared_memory(space, index, obs, self._shared)
 
     @property
     def live(self) -> np.ndarray:
@@ -114,8 +144,9 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
         self._end_pass()
         with self._closing_on_error():
             self._in_pass = True
-            self._tell("on_env_all_ready")
-            obs, *_, infos = self._run("reset", {at: (own, options) for at, own in enumerate(seed)})
+            self._notify("on_env_all_ready")
+            calls = {index: (env_seed, options) for index, env_seed in enumerate(seed)}
+            obs, _, _, _, infos = self._run("reset", calls)
         return obs, infos
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
@@ -123,29 +154,38 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
         self._check_open()
         if not self._live.any():
             raise gym.error.ResetNeeded("no environment is live; call reset to begin a pass")
-        each = list(utils.iterate(self.action_space, actions))
-        if len(each) != self.num_envs:
+        env_actions = list(utils.iterate(self.action_space, actions))
+        if len(env_actions) != self.num_envs:
             raise InputError(
-                f"step got {len(each)} actions; give {self.num_envs}, one for each environment, "
-                "live or not"
+                f"step got {len(env_actions)} actions; give {self.num_envs}, one for each "
+                "environment, live or not"
             )
         with self._closing_on_error():
-            return self._run("step", {at: (each[at],) for at in self._live.nonzero()[0].tolist()})
+            live_indices = self._live.nonzero()[0].tolist()
+            return self._run("step", {index: (env_actions[index],) for index in live_indices})
 
     def _run(self, command: str, calls: Calls) -> Any:
+        """Reset or step the environments in `calls`, and batch their replies as `step` does."""
         replies: dict[int, StepReply] = self._backend.call(command, calls)
-        rewards, infos = np.zeros(self.num_envs), {}  # type: ignore[var-annotated]
+        rewards = np.zeros(self.num_envs)
+        infos: dict[str, Any] = {}
         stepped, terminated, truncated = np.zeros((3, self.num_envs), bool)
-        for at, reply in replies.items():
-            self._live[at], info = reply.live, reply.reset_info
+        for index, reply in replies.items():
+            self._live[index] = reply.live
             if reply.live:
-                self._latest[at] = reply.obs
-            if step := reply.step:
-                stepped[at], rewards[at] = True, step.reward
-                terminated[at], truncated[at] = step.terminated, step.truncated
-                ending = {"final_obs": step.final_obs, "final_info": step.info}
-                info = info | ending if step.done else step.info
-            infos = self._add_info(infos, info, at)
+                self._latest_obs[index] = reply.obs
+            info = reply.reset_info
+            step = reply.step
+            if step:
+                stepped[index] = True
+                rewards[index] = step.reward
+                terminated[index] = step.terminated
+                truncated[index] = step.truncated
+                if step.done:
+                    info = info | {"final_obs": step.final_obs, "final_info": step.info}
+                else:
+                    info = step.info
+            infos = self._add_info(infos, info, index)
         obs = self._observations()
         if self._loggers:
             self._log(replies, list(utils.iterate(self.observation_space, obs)))
@@ -156,29 +196,34 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
     def _add_info(
         self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int
     ) -> Any:
-        """Gymnasium lets the first value fix an entry's dtype, so 0 would turn 0.75 into 0."""
+        """Add one environment's info to the batch, widening an entry's dtype where it must.
+
+        Gymnasium lets the first value fix an entry's dtype, so 0 would turn 0.75 into 0.
+        """
         for key, value in env_info.items():
-            held = vector_infos.get(key)
-            if isinstance(held, np.ndarray) and isinstance(value, int | float | np.number):
-                vector_infos[key] = held.astype(np.result_type(held, np.asarray(value)))
+            batched = vector_infos.get(key)
+            if isinstance(batched, np.ndarray) and isinstance(value, int | float | np.number):
+                vector_infos[key] = batched.astype(np.result_type(batched, np.asarray(value)))
         return super()._add_info(vector_infos, env_info, env_num)
 
     def _observations(self) -> Any:
-        space, count = self.single_observation_space, self.num_envs
+        """A new batch of every environment's latest observation."""
+        space = self.single_observation_space
         if self._shared is not None:
-            return copy.deepcopy(utils.read_from_shared_memory(space, self._shared, count))
-        room: Any = utils.create_empty_array(space, count)
-        return utils.concatenate(space, self._latest, room)
+            return copy.deepcopy(utils.read_from_shared_memory(space, self._shared, self.num_envs))
+        batch: Any = utils.create_empty_array(space, self.num_envs)
+        return utils.concatenate(space, self._latest_obs, batch)
 
     def _log(self, replies: dict[int, StepReply], obs: list[Any]) -> None:
-        for at, reply in replies.items():
-            if step := reply.step:
-                seen = step.final_obs if step.done else obs[at]
-                self._tell("on_env_step", at, seen, step.reward, step.done, step.info)
+        for index, reply in replies.items():
+            step = reply.step
+            if step:
+                next_obs = step.final_obs if step.done else obs[index]
+                self._notify("on_env_step", index, next_obs, step.reward, step.done, step.info)
             if reply.live and (step is None or step.done):
-                self._tell("on_env_reset", at, obs[at])
+                self._notify("on_env_reset", index, obs[index])
 
-    def _tell(self, hook: str, *args: Any) -> None:
+    def _notify(self, hook: str, *args: Any) -> None:
         for logger in self._loggers:
             getattr(logger, hook)(*args)
 
@@ -186,7 +231,7 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
         self._live[:] = False
         if self._in_pass:
             self._in_pass = False
-            self._tell("on_env_all_done")
+            self._notify("on_env_all_done")
 
     def _check_open(self) -> None:
         if self.closed:
@@ -194,7 +239,7 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
-        """After a failure some members are a step ahead of the others, so none can go on."""
+        """Close on any failure, since some environments are then a step ahead of the others."""
         try:
             yield
         except BaseException:
@@ -202,7 +247,9 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
             raise
 
     def close_extras(self, **kwargs: Any) -> None:
-        self.closed, self._shared = True, None
+        """End the pass, and close the environments. Gymnasium's `close` calls this."""
+        self.closed = True
+        self._shared = None
         with contextlib.closing(self._backend):
             self._end_pass()
 
@@ -213,12 +260,12 @@ class FiniteVectorEnv(VectorEnv[Any, Any, Any]):
         self.close()
 
 
-def _share(env_fns: Sequence[EnvFn], processes: Any) -> Any:
+def _shared_observations(env_fns: Sequence[EnvFn], process_context: Any) -> Any:
     """Memory for the observations. It has no name, so not even kill -9 can leave it behind."""
-    with contextlib.closing(EnvRunner(0, env_fns[0], False)) as probe:
+    with contextlib.closing(EnvRunner(0, env_fns[0], nan_sentinel=False)) as probe:
         space, _ = probe.run("make")
     try:
-        return utils.create_shared_memory(space, len(env_fns), processes)
+        return utils.create_shared_memory(space, len(env_fns), process_context)
     except (TypeError, gym.error.CustomSpaceError):
         raise InputError(
             f"{space} cannot be put in shared memory; use the backend subprocess"

@@ -14,14 +14,17 @@ _METHOD = "action_masks"
 
 
 def mask_of(env: gym.Env[Any, Any], obs: Any, info: Info) -> np.ndarray:
-    """That of the step to come, given what the last reset or step returned."""
+    """The flat action mask for the next step, given what the last reset or step returned.
+
+    The mask is looked for in the observation, then in `info`, then from `env.action_masks()`.
+    """
     if is_in_observation(env.observation_space):
-        given = obs.get(MASK)
+        mask = obs.get(MASK)
     elif MASK in info:
-        given = info[MASK]
+        mask = info[MASK]
     elif env.has_wrapper_attr(_METHOD):
         try:
-            given = env.get_wrapper_attr(_METHOD)()
+            mask = env.get_wrapper_attr(_METHOD)()
         except FAILURES as error:
             raise env_error(f"running {_METHOD}()", error) from error
     else:
@@ -30,6 +33,6 @@ def mask_of(env: gym.Env[Any, Any], obs: Any, info: Info) -> np.ndarray:
             f"environment a method {_METHOD}(), or set env.action_mask=false"
         )
     try:
-        return flat_mask(given, env.action_space)
+        return flat_mask(mask, env.action_space)
     except ValueError as error:
         raise Breach(f"gave {error}") from None

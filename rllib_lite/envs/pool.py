@@ -1,4 +1,4 @@
-"""EnvPool's C++ environments as slots.
+"""EnvPool's C++ environments as environment slots, for `env.backend=envpool`.
 
 A pool takes one seed when it is made and none after, so its episodes cannot be played again.
 """
@@ -18,28 +18,33 @@ from rllib_lite.problems.table import Problem
 
 
 class PoolSlots:
+    """`count` environment slots in one EnvPool pool, which is made at the first reset."""
+
     def __init__(self, factory: EnvFactory, count: int) -> None:
         require_extra("envpool", "envpool")
-        self._factory, self._count = factory, count
-        observations, actions = factory.spaces()
-        self._tree, self._pool = SpaceTree(observations), None
-        self.obs = [leaf.empty(count) for leaf in self._tree.leaves]
-        trial = self._make(1, 0)
-        shapes = [space.shape for space in (trial.observation_space, trial.action_space)]
-        if shapes != [observations.shape, actions.shape] or observations.shape is None:
+        self._factory = factory
+        self._count = count
+        self._pool: Any = None
+        observation_space, action_space = factory.spaces()
+        self.obs = [leaf.empty(count) for leaf in SpaceTree(observation_space).leaves]
+        trial = self._make_pool(count=1, seed=0)
+        pool_shapes = (trial.observation_space.shape, trial.action_space.shape)
+        gymnasium_shapes = (observation_space.shape, action_space.shape)
+        if pool_shapes != gymnasium_shapes or observation_space.shape is None:
             raise InputError(
                 f"EnvPool's {factory.config.id} has other spaces than Gymnasium's, on which the "
                 "policy is evaluated; set env.backend=gymnasium"
             )
-        self._action_type = trial.spec.action_array_spec["action"].dtype
+        self._action_dtype = trial.spec.action_array_spec["action"].dtype
 
-    def _make(self, count: int, seed: int) -> Any:
+    def _make_pool(self, count: int, seed: int) -> Any:
         import envpool
 
         config = self._factory.config
-        if config.id not in (known := envpool.list_all_envs()):
+        pool_ids = envpool.list_all_envs()
+        if config.id not in pool_ids:
             raise InputError(
-                f"EnvPool has no {config.id}.{did_you_mean(config.id, known)} "
+                f"EnvPool has no {config.id}.{did_you_mean(config.id, pool_ids)} "
                 "Set env.backend=gymnasium"
             )
         limit = {"max_episode_steps": config.max_episode_steps} if config.max_episode_steps else {}
@@ -53,18 +58,22 @@ class PoolSlots:
             raise InputError(f"EnvPool's {config.id} refuses env.kwargs: {error}") from None
 
     def reset(self, slot: int, seed: int, problem: Problem | None = None) -> None:
+        """Begin an episode in `slot`. Only the first call's `seed` is used, for the whole pool."""
         if self._pool is None:
-            self._pool = self._make(self._count, seed)
-        assert self._pool is not None
-        self.obs[0][slot] = self._pool.reset(np.array([slot], np.int32))[0][0]
+            self._pool = self._make_pool(self._count, seed)
+        obs, _ = self._pool.reset(np.array([slot], np.int32))
+        self.obs[0][slot] = obs[0]
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
-        assert self._pool is not None
-        self.obs[0][:], *outcome, _ = self._pool.step(actions.astype(self._action_type))
-        return outcome[0], outcome[1], outcome[2]
+        """Step every slot, whether it is `live` or not."""
+        obs, rewards, terminated, truncated, _ = self._pool.step(actions.astype(self._action_dtype))
+        self.obs[0][:] = obs
+        return rewards, terminated, truncated
 
     def info(self, slot: int) -> dict[str, Any]:
+        """An empty dict, since the pool's `info` is not kept."""
         return {}
 
     def close(self) -> None:
+        """Let go of the pool."""
         self._pool = None

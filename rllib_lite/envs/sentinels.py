@@ -10,14 +10,21 @@ from rllib_lite.base.spaces import LEAF_SPACES
 
 
 def generate_nan_observation(space: Space[Any]) -> Any:
-    """NaN for floats and the dtype's maximum for integers. Other leaves, such as text, are None."""
+    """The sentinel observation of `space`: NaN for floats, and the dtype's maximum for integers.
+
+    Other leaves, such as text, are None.
+    """
     if isinstance(space, spaces.Dict):
         return {key: generate_nan_observation(child) for key, child in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(generate_nan_observation(child) for child in space.spaces)
-    if not isinstance(space, LEAF_SPACES) or (dtype := np.dtype(space.dtype)).kind not in "fiu":
+    if not isinstance(space, LEAF_SPACES):
         return None
-    value = np.full(space.shape or (), np.nan if dtype.kind == "f" else _largest(dtype), dtype)
+    dtype = np.dtype(space.dtype)
+    if dtype.kind not in "fiu":
+        return None
+    sentinel = np.nan if dtype.kind == "f" else np.iinfo(dtype).max
+    value = np.full(space.shape or (), sentinel, dtype)
     return value[()] if isinstance(space, spaces.Discrete) else value
 
 
@@ -31,9 +38,6 @@ def check_nan_observation(obs: Any) -> bool:
     values = np.asarray(obs)
     if not values.size or values.dtype.kind not in "fiu":
         return False
-    marked = np.isnan(values) if values.dtype.kind == "f" else values == _largest(values.dtype)
-    return bool(marked.all())
-
-
-def _largest(dtype: np.dtype[Any]) -> int:
-    return np.iinfo(dtype).max
+    if values.dtype.kind == "f":
+        return bool(np.isnan(values).all())
+    return bool((values == np.iinfo(values.dtype).max).all())
