@@ -1,4 +1,4 @@
-"""Held-out problems that also occur in training."""
+"""Finding the held-out problems that also occur in the training set, and so test nothing new."""
 
 import hashlib
 import json
@@ -15,20 +15,30 @@ def overlap(training: ProblemTable, held_out: ProblemTable) -> list[str]:
 
     An id counts only where there is nothing else, since files number their rows as they like.
     """
-    shared = training[0].row.keys() & held_out[0].row.keys()
-    columns = sorted({name for name in shared if not is_id(name)} - _LABELS or shared - _LABELS)
+    shared_columns = training[0].row.keys() & held_out[0].row.keys()
+    candidates = shared_columns - _LABELS
+    without_id = {name for name in candidates if not is_id(name)}
+    columns = sorted(without_id or candidates)
     if not columns:
         return []
-
-    def content(problem: Problem) -> bytes:
-        values = [problem.row.get(name) for name in columns]
-        plain = [" ".join(value.split()) if isinstance(value, str) else value for value in values]
-        text = json.dumps(plain, sort_keys=True, default=_digest)
-        return hashlib.blake2b(text.encode(), digest_size=12).digest()
-
-    known = set(map(content, training))
-    return [problem.id for problem in held_out if content(problem) in known]
+    training_digests = {_content_digest(problem, columns) for problem in training}
+    return [
+        problem.id for problem in held_out if _content_digest(problem, columns) in training_digests
+    ]
 
 
-def _digest(value: object) -> str:
+def _content_digest(problem: Problem, columns: list[str]) -> bytes:
+    """A short digest of a problem's `columns`, in which differences of white space do not count."""
+    values = []
+    for name in columns:
+        value = problem.row.get(name)
+        if isinstance(value, str):
+            value = " ".join(value.split())
+        values.append(value)
+    text = json.dumps(values, sort_keys=True, default=_as_text)
+    return hashlib.blake2b(text.encode(), digest_size=12).digest()
+
+
+def _as_text(value: object) -> str:
+    """Text that stands for a value which JSON cannot hold."""
     return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else repr(value)
