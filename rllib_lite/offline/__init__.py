@@ -1,4 +1,8 @@
-"""Logged steps, as `offline.data` names them. Only reading their episodes may import torch."""
+"""Reading the logged steps that `offline.data` names: runs, Minari data sets and tables.
+
+`logs_of` gives a reader for each entry, and `importing.py` copies their episodes into a run.
+Only reading the episodes may import torch, so that checking a config stays quick.
+"""
 
 import os
 
@@ -59,8 +63,10 @@ def _recorded_logs(name: str) -> Logs | None:
     path = followed(place(os.path.expanduser(name)))  # noqa: PTH111 - it may be an address
     if (path / JOURNAL).is_file():
         return RunLogs(path)
-    if folder := minari_folder(name):
+    folder = minari_folder(name)
+    if folder:
         return MinariLogs(folder)
-    if inside := sorted(str(journal.parent) for journal in path.glob(f"*/{JOURNAL}")):
-        raise InputError(f"{name} is a folder of runs; list them, as in [{inside[0]}, ...]")
+    runs = sorted(str(journal.parent) for journal in path.glob(f"*/{JOURNAL}"))
+    if runs:
+        raise InputError(f"{name} is a folder of runs; list them, as in [{runs[0]}, ...]")
     return None

@@ -1,4 +1,8 @@
-"""A table of any format as blocks of numbers, with NaN for what is missing."""
+"""Reading a table of logged steps, in any format, as blocks of rows whose columns give numbers.
+
+This hides the differences between CSV, JSON, Parquet, Arrow and a function's rows from
+`offline/tables.py`. A missing value becomes NaN, and any other cell that is no number is refused.
+"""
 
 import contextlib
 import itertools
@@ -20,19 +24,32 @@ from rllib_lite.tables.json_files import read_json
 from rllib_lite.tables.lines import NumberedRow
 from rllib_lite.tables.reading import explaining, record_batches
 
-_ROWS = 4096
+_BLOCK_ROWS = 4096
 
 
 class Block(NamedTuple):
+    """Consecutive rows of one file."""
+
     file: int
+    """The file's index in the data set."""
     lines: np.ndarray
+    """Each row's line or number in the file."""
     columns: Mapping[str, Any]
     """By `plain` name: a list, or an Arrow array."""
 
+    def cells(self, name: str) -> list[Any]:
+        """A column's cells as Python values. All are None if the block lacks the column."""
+        values = self.columns.get(name, [None] * len(self.lines))
+        return values if isinstance(values, list) else values.to_pylist()
+
 
 class Blocks:
+    """The blocks of a data set. Each iteration reads the files again."""
+
     def __init__(self, data_set: DataSet) -> None:
-        self._data_set, self._units = data_set, dict[int, str]()
+        self._data_set = data_set
+        self._units: dict[int, str] = {}
+        """For each text file, what its rows' numbers count: "line" or "entry"."""
         data_set.warn_of_ignored()
         files = (path for path in data_set.files if format_of(path) == "delimited")
         with explaining(Path(data_set.name)):
@@ -49,14 +66,20 @@ class Blocks:
 
     @cached_property
     def _names_by_file(self) -> dict[int, dict[str, None]]:
-        """The columns of each file that has rows."""
+        """The columns of each file that has rows, as the keys of a dict to keep their order."""
         names: dict[int, dict[str, None]] = {}
-        for file, path in enumerate(self._data_set.files or (None,)):
+        for file, path in enumerate(self._paths):
             # In JSON, a key may well be missing from the first rows.
-            has_header = path and format_of(path) != "json"
-            for block in itertools.islice(self._of_file(file, path), 1 if has_header else None):
+            has_header = path is not None and format_of(path) != "json"
+            blocks_to_read = 1 if has_header else None
+            for block in itertools.islice(self._of_file(file, path), blocks_to_read):
                 names.setdefault(file, {}).update(dict.fromkeys(block.columns))
         return names
+
+    @property
+    def _paths(self) -> Sequence[Path | None]:
+        """The files. A function's rows count as one file, whose path is None."""
+        return self._data_set.files or (None,)
 
     def require(self, name: str, role: str, optional_in_json: bool = False) -> None:
         """Refuse a folder in which some file lacks the column `name`, which holds the `role`."""
@@ -83,80 +106,106 @@ class Blocks:
         return bool((np.isin(values, (0, 1)) | np.isnan(values)).all())
 
     def __iter__(self) -> Iterator[Block]:
-        for file, path in enumerate(self._data_set.files or (None,)):
+        for file, path in enumerate(self._paths):
             yield from self._of_file(file, path)
 
     def place(self, file: int, line: int) -> str:
+        """A row's place for a message, such as "log.csv, line 7". `file` is the file's index."""
         name = self._data_set.files[file] if self._data_set.files else self._data_set.name
         return f"{name}, {self._units.get(file, 'row')} {line}"
 
     def _of_file(self, file: int, path: Path | None) -> Iterator[Block]:
         if path is None:
-            yield from self._gathered(file, self._data_set.generated())
+            yield from self._from_rows(file, self._data_set.generated())
             return
         with explaining(path):
-            if format_of(path) in ("json", "delimited"):
-                self._units[file], rows = (
-                    read_json(self._data_set.text_file(path))
-                    if format_of(path) == "json"
-                    else ("line", self._tables.read(path))
-                )
-                yield from self._gathered(file, rows)
-                return
-            done = 0
-            for batch in filter(len, record_batches(path, _ROWS)):
-                lines = np.arange(done + 1, (done := done + len(batch)) + 1)
-                yield self._block(file, lines, batch.schema.names, batch.columns)
+            if format_of(path) == "json":
+                self._units[file], rows = read_json(self._data_set.text_file(path))
+                yield from self._from_rows(file, rows)
+            elif format_of(path) == "delimited":
+                self._units[file] = "line"
+                yield from self._from_rows(file, self._tables.read(path))
+            else:
+                yield from self._from_columnar_file(file, path)
 
-    def _gathered(self, file: int, rows: Iterator[NumberedRow]) -> Iterator[Block]:
-        while some := list(itertools.islice(rows, _ROWS)):
-            names = list({name: None for _, row in some for name in row})
-            columns = [[row.get(name) for _, row in some] for name in names]
-            yield self._block(file, np.array([line for line, _ in some]), names, columns)
+    def _from_columnar_file(self, file: int, path: Path) -> Iterator[Block]:
+        first_row = 1
+        for batch in record_batches(path, _BLOCK_ROWS):
+            if not len(batch):
+                continue
+            lines = np.arange(first_row, first_row + len(batch))
+            first_row += len(batch)
+            yield self._block(file, lines, batch.schema.names, batch.columns)
+
+    def _from_rows(self, file: int, rows: Iterator[NumberedRow]) -> Iterator[Block]:
+        while True:
+            block_rows = list(itertools.islice(rows, _BLOCK_ROWS))
+            if not block_rows:
+                return
+            names = list({name: None for _, row in block_rows for name in row})
+            columns = [[row.get(name) for _, row in block_rows] for name in names]
+            lines = np.array([line for line, _ in block_rows])
+            yield self._block(file, lines, names, columns)
 
     def _block(
         self, file: int, lines: np.ndarray, names: Sequence[str], columns: Sequence[Any]
     ) -> Block:
-        plains = [*map(plain, names)]
-        if len(found := dict(zip(plains, columns, strict=True))) < len(names):
-            twice = harmless(max(plains, key=plains.count))
-            raise InputError(f"{self.place(file, lines[0])}: two columns are called {twice}")
-        return Block(file, lines, found)
+        plain_names = [plain(name) for name in names]
+        columns_by_name = dict(zip(plain_names, columns, strict=True))
+        if len(columns_by_name) < len(names):
+            repeated = harmless(max(plain_names, key=plain_names.count))
+            raise InputError(f"{self.place(file, lines[0])}: two columns are called {repeated}")
+        return Block(file, lines, columns_by_name)
 
     def numbers(self, block: Block, name: str, width: int | None, is_time: bool) -> np.ndarray:
-        """[rows, width] of a column. Without `width`, its first value decides that."""
+        """The numbers in a column, as floats of shape [rows, width].
+
+        Args:
+            block: The rows to read.
+            name: The column's `plain` name. If the block lacks it, all values are NaN.
+            width: How many numbers each cell must have. If None, the first value decides.
+            is_time: Whether cells may be dates and times, which are read as seconds.
+        """
         values = block.columns.get(name, [None] * len(block.lines))
         with contextlib.suppress(ValueError, TypeError, OverflowError, pa.ArrowException):
-            found = _at_once(values, is_time).reshape(len(values), -1)
-            if found.shape[1] == (width or found.shape[1] or 1):
-                return found
-        cells = values if isinstance(values, list) else values.to_pylist()
+            numbers = _column_as_floats(values, is_time).reshape(len(values), -1)
+            has_right_width = numbers.shape[1] == width if width else numbers.shape[1] > 0
+            if has_right_width:
+                return numbers
+        return self._numbers_cell_by_cell(block, name, width, is_time)
+
+    def _numbers_cell_by_cell(
+        self, block: Block, name: str, width: int | None, is_time: bool
+    ) -> np.ndarray:
+        """The slow path of `numbers`, for text, for lists that are missing, and for mistakes."""
+        cells = block.cells(name)
         read_text = self._text_reader(block.file, name, is_time)
         parsed = []
         for line, cell in zip(block.lines, cells, strict=True):
             try:
-                parsed.append(_cell(cell, read_text))
+                parsed.append(_cell_as_floats(cell, read_text))
             except UnclearCellError as error:
                 place = self.place(block.file, line)
                 raise InputError(harmless(f"{place}: {name} is {cell!r:.60}; {error}")) from None
         widths = (len(row) for row in parsed if row is not None and not np.isnan(row).all())
         width = width or next(widths, 1)
         numbers = np.full((len(cells), width), np.nan)
-        odd = []
+        wrong_rows = []
         for index, row in enumerate(parsed):
             if row is not None and len(row) == width:
                 numbers[index] = row
             elif row is None or not np.isnan(row).all():
-                odd.append(index)
-        if odd:
-            wanted = "a number" if width == 1 else f"{width} numbers"
+                wrong_rows.append(index)
+        if wrong_rows:
+            expected = "a number" if width == 1 else f"{width} numbers"
             if is_time:
-                wanted += ", or a time whose month is clear, like 2026-01-31 09:30+01:00"
+                expected += ", or a time whose month is clear, like 2026-01-31 09:30+01:00"
+            first = wrong_rows[0]
             raise InputError(
                 harmless(
-                    f"{self.place(block.file, block.lines[odd[0]])}: {name} is "
-                    f"{cells[odd[0]]!r:.60}; give {wanted}. "
-                    f"That is wrong in {len(odd):,} of these {len(cells):,} rows"
+                    f"{self.place(block.file, block.lines[first])}: {name} is "
+                    f"{cells[first]!r:.60}; give {expected}. "
+                    f"That is wrong in {len(wrong_rows):,} of these {len(cells):,} rows"
                 )
             )
         return numbers
@@ -174,24 +223,26 @@ class Blocks:
     def _text_cells(self, name: str) -> Iterator[str]:
         """The text in a column, over all files."""
         for block in self:
-            values = block.columns.get(name, [])
-            cells = values if isinstance(values, list) else values.to_pylist()
-            yield from (cell for cell in cells if isinstance(cell, str))
+            for cell in block.cells(name):
+                if isinstance(cell, str):
+                    yield cell
 
 
-def _at_once(values: Any, is_time: bool) -> np.ndarray:
+def _column_as_floats(values: Any, is_time: bool) -> np.ndarray:
+    """The fast path: convert a list or an Arrow array at once. Raises where that cannot be done."""
     if isinstance(values, list):
         return np.array(values, float)
     if is_time and pa.types.is_temporal(values.type):
-        return values.cast(pa.timestamp("us"), safe=False).cast("int64").to_numpy(False) / 1e6
-    while hasattr(values, "value_lengths"):
+        microseconds = values.cast(pa.timestamp("us"), safe=False).cast("int64")
+        return microseconds.to_numpy(zero_copy_only=False) / 1e6
+    while hasattr(values, "value_lengths"):  # Lists, perhaps nested, must have one length.
         if values.null_count or len(values.value_lengths().unique()) > 1:
             raise ValueError
         values = values.flatten()
     return values.cast("float64", safe=False).to_numpy(zero_copy_only=False)
 
 
-def _cell(cell: Any, read_text: Callable[[str], list[float]]) -> np.ndarray | None:
+def _cell_as_floats(cell: Any, read_text: Callable[[str], list[float]]) -> np.ndarray | None:
     """A cell's numbers, or None if it is neither a number, nor a list of them, nor such text."""
     try:
         if isinstance(cell, str):

@@ -64,6 +64,7 @@ def usual_columns(role: str, names: Sequence[str]) -> list[list[str]]:
 
 
 def differ_only_in_numbers(names: Sequence[str]) -> bool:
+    """Whether all names are the same apart from their digits, as obs_0 and obs_12 are."""
     return len({re.sub(r"\d+", "", name) for name in names}) <= 1
 
 

@@ -72,6 +72,7 @@ class _Matching:
         self._table = table
         self._names = names
         self._settled = {role: list(columns) for role, columns in policy_columns.items() if columns}
+        """The columns that an earlier policy or table has fixed for "obs" and "action"."""
         self._warnings: list[str] = []
         self._entries: dict[str, list[str]] = {}
         """The names and patterns that the user gave for each role."""
@@ -83,6 +84,7 @@ class _Matching:
         """The role of each column that a pattern for another role may not take."""
 
     def roles(self, required: Sequence[str]) -> Roles:
+        """Hand out the columns, from the strongest claim to the weakest."""
         for role in self._settled:
             self._check_settled(role)
         self._claim_named()
@@ -118,8 +120,8 @@ class _Matching:
         settled = self._settled[role]
         entries = self._entries.get(role, [])
         named = {entry for entry in entries if not self._is_pattern(entry)}
-        lacks_some = self._is_listed_by_name(role) and not named.issuperset(settled)
-        if lacks_some or not named.issubset(settled):
+        omits_a_column = self._is_listed_by_name(role) and not named.issuperset(settled)
+        if omits_a_column or not named.issubset(settled):
             raise InputError(
                 f"offline.columns.{role} is {listed(entries)}, but the policy was trained on "
                 f"{listed(settled)}; list those, or train a new policy without --from"
@@ -156,6 +158,7 @@ class _Matching:
         return matches[0]
 
     def _claim_settled(self) -> None:
+        """Reserve the policy's columns, which `offline.columns` must not give another role."""
         for role, settled in self._settled.items():
             for name in settled:
                 other_role = self._role_of.setdefault(name, role)
@@ -191,8 +194,8 @@ class _Matching:
         matched = {role: self._expanded(role) for role in VECTORS if role in self._entries}
         columns = {role: self._without_contested(role, matched) for role in matched}
         for role in matched:
-            kept = self._without_suspects(role, columns[role])
-            columns[role] = self._in_order_of_entries(role, kept)
+            plausible = self._without_suspects(role, columns[role])
+            columns[role] = self._in_order_of_entries(role, plausible)
             if not columns[role] and role not in self._settled:
                 raise InputError(
                     f"offline.columns.{role} is {listed(self._entries[role])}, which matches only "
@@ -294,6 +297,7 @@ class _Matching:
         )
 
     def _absent(self, role: str) -> InputError:
+        """The error for a required role that no column has."""
         taken = usual_columns(role, self._names)
         if taken:
             name = taken[0][0]

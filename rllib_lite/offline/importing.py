@@ -1,4 +1,8 @@
-"""Checking logged steps against the run's spaces, and copying them into it as batches."""
+"""Checking logged steps against the run's spaces, and copying them into it as batches.
+
+Offline training reads only these copies. A share of the episodes, `offline.holdout`, goes into
+files of its own.
+"""
 
 import itertools
 from collections import Counter
@@ -24,63 +28,86 @@ from rllib_lite.storage.records import File
 from rllib_lite.storage.retention.pruning import remove_run_files
 
 _FILE_BYTES = 2**23
+"""The size at which a batch is written, unless a 16th of `offline.memory_mib` is less."""
 _PIECE_BYTES = 1024
-"""What one takes in memory beside its steps."""
-_GOLDEN = (5**0.5 - 1) / 2
-"""Its multiples spread the held-out episodes evenly, and with no period."""
-_BEYOND = "with an action beyond its bounds"
+"""The memory that a trajectory segment takes beside its steps."""
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+"""The multiples of this number spread the held-out episodes evenly, and with no period."""
+_BEYOND_BOUNDS = "with an action beyond its bounds"
+"""The only fault that gets a warning and not an error."""
 
 
 def import_logs(
     storage: Storage, offline: OfflineConfig, wanted: Wanted, columns: PolicyColumns | None = None
 ) -> tuple[File, ...]:
-    """Copy `offline.data` into a run. Each piece becomes a row of a batch, and a group of its own.
+    """Copy `offline.data` into a run, and return the training files and then the held-out ones.
 
-    `columns` are those that an earlier policy was trained on, as for `logs_of`.
+    Each trajectory segment becomes a row of a batch, and a group of its own.
+
+    Args:
+        storage: The run's directory. An earlier copy in it is removed.
+        offline: The run's `offline` settings.
+        wanted: The run's spaces, and whether it needs action masks and rewards.
+        columns: The columns that an earlier policy was trained on, as for `logs_of`.
     """
-    observation, action = wanted.spaces
-    obs = SpaceTree(observation, mask_length(action) if wanted.masks else 0).leaves
-    checks = _Checks(obs, SpaceTree(action).leaves)
-    size = min(_FILE_BYTES, offline.memory_mib * 2**20 // 16)
-    sides = [_Writer(storage, checks, size, is_held_out) for is_held_out in (False, True)]
+    observation_space, action_space = wanted.spaces
+    mask_size = mask_length(action_space) if wanted.masks else 0
+    obs_leaves = SpaceTree(observation_space, mask_size).leaves
+    action_leaves = SpaceTree(action_space).leaves
+    checks = _SpaceChecks(obs_leaves, action_leaves)
+    file_bytes = min(_FILE_BYTES, offline.memory_mib * 2**20 // 16)
+    training = _BatchWriter(storage, obs_leaves, action_leaves, file_bytes, is_held_out=False)
+    held_out = _BatchWriter(storage, obs_leaves, action_leaves, file_bytes, is_held_out=True)
     remove_run_files(storage, OFFLINE)
-    numbers, episodes = itertools.count(), itertools.count(1)
+
+    piece_numbers = itertools.count()
+    episode_numbers = itertools.count(1)
     for logs in logs_of(offline, columns):
-        broken: dict[int, bool] = {}  # The side of each episode that may have more pieces.
+        # All segments of an episode go to one writer, so it is noted for those that may have more.
+        writer_of_episode: dict[int, _BatchWriter] = {}
         with storage.draft(OFFLINE) as scratch:
             for piece in logs.pieces(wanted, scratch):
-                if (side := broken.get(piece.episode)) is None:
-                    side = next(episodes) * _GOLDEN % 1 < offline.holdout
+                writer = writer_of_episode.get(piece.episode)
+                if writer is None:
+                    is_held_out = next(episode_numbers) * _GOLDEN_RATIO % 1 < offline.holdout
+                    writer = held_out if is_held_out else training
                 if piece.total is None:
-                    broken[piece.episode] = side
-                sides[side].add(next(numbers), checks.fitted(piece))
+                    writer_of_episode[piece.episode] = writer
+                writer.add(next(piece_numbers), checks.fitted(piece))
     checks.report()
-    training, held_out = (side.close() for side in sides)
-    if not training:
+
+    training.flush()
+    held_out.flush()
+    if not training.files:
         raise InputError(
             "offline.data has no step whose outcome is known: none is terminated, or has a "
             "next_obs, or a row after it. Check offline.columns"
         )
-    if offline.holdout and not held_out:
+    if offline.holdout and not held_out.files:
         warn(f"offline.data has too few episodes to hold {offline.holdout:.0%} of them out")
-    return (*training, *held_out)
+    return (*training.files, *held_out.files)
 
 
-class _Checks:
-    """Counts the steps that do not fit the spaces."""
+class _SpaceChecks:
+    """Fits segments to the spaces, and counts the steps that do not fit, to report them at once."""
 
-    def __init__(self, obs: Sequence[Leaf], actions: Sequence[Leaf]) -> None:
-        self.obs, self.actions = obs, actions
-        self._counts, self._firsts = Counter[str](), dict[str, str]()
+    def __init__(self, obs_leaves: Sequence[Leaf], action_leaves: Sequence[Leaf]) -> None:
+        self._obs_leaves = obs_leaves
+        self._action_leaves = action_leaves
+        # For each fault, as a message words it: how many steps have it, and where the first is.
+        self._counts: Counter[str] = Counter()
+        self._first_places: dict[str, str] = {}
 
     def fitted(self, piece: Piece) -> Piece:
-        """In the spaces' dtypes, with actions inside their bounds."""
-        steps, obs, actions = len(piece.rewards), [], []
-        for leaf, values in zip(self.obs, piece.obs, strict=True):
+        """The segment in the spaces' dtypes, with its actions clipped to their bounds."""
+        steps = len(piece.rewards)
+        obs = []
+        for leaf, values in zip(self._obs_leaves, piece.obs, strict=True):
             obs.append(self._cast(piece, "an observation", leaf, values, steps + 1))
-        for leaf, values in zip(self.actions, piece.actions, strict=True):
+        actions = []
+        for leaf, values in zip(self._action_leaves, piece.actions, strict=True):
             if not leaf.is_choice and values.shape[1:] == leaf.space.shape:
-                self._count(piece, _BEYOND, leaf.outside(self._rounded(leaf, values)))
+                self._count(piece, _BEYOND_BOUNDS, leaf.outside(_rounded_like_bounds(leaf, values)))
                 values = np.clip(values, *leaf.bounds)
             actions.append(self._cast(piece, "an action", leaf, values, steps))
         with np.errstate(over="ignore"):
@@ -89,76 +116,102 @@ class _Checks:
         return replace(piece, obs=obs, actions=actions, rewards=rewards)
 
     def report(self) -> None:
-        for what, count in self._counts.items():
-            if what != _BEYOND:
+        """Raise for the first kind of fault that was counted, or warn of clipped actions."""
+        for fault, count in self._counts.items():
+            if fault != _BEYOND_BOUNDS:
                 way_out = "; correct or remove those"
-                raise InputError(finding(count, "step", what, self._firsts[what], way_out))
-        if count := self._counts[_BEYOND]:
+                raise InputError(finding(count, "step", fault, self._first_places[fault], way_out))
+        clipped = self._counts[_BEYOND_BOUNDS]
+        if clipped:
+            first_place = self._first_places[_BEYOND_BOUNDS]
             outcome = ". Those are clipped; if they are many, check the actions' units"
-            warn(finding(count, "step", _BEYOND, self._firsts[_BEYOND], outcome))
+            warn(finding(clipped, "step", _BEYOND_BOUNDS, first_place, outcome))
 
     def _cast(
-        self, piece: Piece, what: str, leaf: Leaf, values: np.ndarray, count: int
+        self, piece: Piece, noun: str, leaf: Leaf, values: np.ndarray, count: int
     ) -> np.ndarray:
-        if values.shape != (shape := (count, *leaf.space.shape)):
-            raise InputError(f"{piece.where(0)}: {what} has the shape {values.shape}, not {shape}")
+        """`count` values of a leaf in its dtype. Those that lose their meaning are counted."""
+        shape = (count, *leaf.space.shape)
+        if values.shape != shape:
+            raise InputError(f"{piece.where(0)}: {noun} has the shape {values.shape}, not {shape}")
         with np.errstate(all="ignore"):
             cast = values.astype(leaf.space.dtype)
-        wrong = ~np.isfinite(cast) if cast.dtype.kind == "f" else cast != values
-        wrong = wrong | leaf.outside(cast) if leaf.is_choice else wrong
-        self._count(piece, f"with {what} that is not in {leaf.space}", wrong)
+        is_wrong = ~np.isfinite(cast) if cast.dtype.kind == "f" else cast != values
+        if leaf.is_choice:
+            is_wrong = is_wrong | leaf.outside(cast)
+        self._count(piece, f"with {noun} that is not in {leaf.space}", is_wrong)
         return cast
 
-    @staticmethod
-    def _rounded(leaf: Leaf, values: np.ndarray) -> np.ndarray:
-        """As the bounds are, so that 0.1 is not beyond a float32's 0.1."""
-        with np.errstate(over="ignore"):
-            return values.astype(leaf.space.dtype) if leaf.space.dtype.kind == "f" else values
-
-    def _count(self, piece: Piece, what: str, wrong: np.ndarray) -> None:
-        if wrong.any():
-            steps = np.flatnonzero(wrong.reshape(len(wrong), -1).any(1))
-            self._counts[what] += len(steps)
-            self._firsts.setdefault(what, piece.where(int(steps[0])))
+    def _count(self, piece: Piece, fault: str, is_wrong: np.ndarray) -> None:
+        """Count the steps in which any entry of `is_wrong`, [steps, ...], is set."""
+        if is_wrong.any():
+            steps = np.flatnonzero(is_wrong.reshape(len(is_wrong), -1).any(axis=1))
+            self._counts[fault] += len(steps)
+            self._first_places.setdefault(fault, piece.where(int(steps[0])))
 
 
-class _Writer:
-    def __init__(self, storage: Storage, leaves: _Checks, size: int, is_held_out: bool) -> None:
-        self._storage, self._leaves, self._size = storage, leaves, size
-        self._is_held_out, self._files = is_held_out, list[File]()
-        self._pieces, self._bytes = dict[int, Piece](), 0
+def _rounded_like_bounds(leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    """`values` in the precision of the bounds, so that 0.1 is not beyond a float32's 0.1."""
+    with np.errstate(over="ignore"):
+        return values.astype(leaf.space.dtype) if leaf.space.dtype.kind == "f" else values
+
+
+class _BatchWriter:
+    """Gathers segments, and writes them as a batch whenever they take `file_bytes` of memory."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        obs_leaves: Sequence[Leaf],
+        action_leaves: Sequence[Leaf],
+        file_bytes: int,
+        is_held_out: bool,
+    ) -> None:
+        self.files: list[File] = []
+        self._storage = storage
+        self._obs_leaves = obs_leaves
+        self._action_leaves = action_leaves
+        self._file_bytes = file_bytes
+        self._is_held_out = is_held_out
+        self._pieces: dict[int, Piece] = {}
+        self._bytes = 0
 
     def add(self, number: int, piece: Piece) -> None:
+        """Add a segment, whose `number` becomes its group id and its episode id."""
         self._pieces[number] = piece
-        self._bytes += _PIECE_BYTES + sum(own.nbytes for own in (*piece.obs, *piece.actions))
-        if self._bytes >= self._size:
-            self.close()
+        self._bytes += _PIECE_BYTES + sum(array.nbytes for array in (*piece.obs, *piece.actions))
+        if self._bytes >= self._file_bytes:
+            self.flush()
 
-    def close(self) -> list[File]:
-        if self._pieces:
-            name, batch = logs_name(len(self._files) + 1, self._is_held_out), self._batch()
-            self._files.append(self._storage.write(name, partial(batch.write, compression="auto")))
-        self._pieces, self._bytes = {}, 0
-        return self._files
+    def flush(self) -> None:
+        """Write the gathered segments, if there are any, as one more of `files`."""
+        if not self._pieces:
+            return
+        name = logs_name(len(self.files) + 1, self._is_held_out)
+        batch = self._batch()
+        self.files.append(self._storage.write(name, partial(batch.write, compression="auto")))
+        self._pieces = {}
+        self._bytes = 0
 
     def _batch(self) -> Batch:
-        pieces, ids = list(self._pieces.values()), np.array(list(self._pieces))
+        pieces = list(self._pieces.values())
+        ids = np.array(list(self._pieces))
         lengths = np.array([len(piece.rewards) for piece in pieces])
-        totals = np.array([piece.total for piece in pieces], float)
+        returns = np.array([piece.total for piece in pieces], float)  # None becomes NaN.
         rows: dict[Key, np.ndarray] = {
             ("group_id",): ids,
             ("episode_id",): ids,
-            ("episode_return",): totals,
+            ("episode_return",): returns,
             ("end",): np.array([End[piece.end.upper()] for piece in pieces], np.int8),
         }
         steps: dict[Key, np.ndarray] = {
             ("reward",): np.concatenate([piece.rewards for piece in pieces]),
             ("loss_mask",): np.ones(lengths.sum(), bool),
         }
-        for at, leaf in enumerate(self._leaves.obs):
-            steps[leaf.key("obs")] = np.concatenate([piece.obs[at][:-1] for piece in pieces])
-            rows[leaf.key("final_obs")] = np.stack([piece.obs[at][-1] for piece in pieces])
-        for at, leaf in enumerate(self._leaves.actions):
-            steps[leaf.key("action")] = np.concatenate([piece.actions[at] for piece in pieces])
+        for index, leaf in enumerate(self._obs_leaves):
+            steps[leaf.key("obs")] = np.concatenate([piece.obs[index][:-1] for piece in pieces])
+            rows[leaf.key("final_obs")] = np.stack([piece.obs[index][-1] for piece in pieces])
+        for index, leaf in enumerate(self._action_leaves):
+            steps[leaf.key("action")] = np.concatenate([piece.actions[index] for piece in pieces])
         offsets = offsets_of(torch.from_numpy(lengths))
         return Batch(nest(rows, len(pieces)), nest(steps, int(offsets[-1])), offsets)

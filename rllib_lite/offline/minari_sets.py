@@ -19,25 +19,32 @@ from rllib_lite.tables.data_set import DataSet
 
 _METADATA = "metadata.json"
 _EPISODES_AT_ONCE = 16
+"""How many episodes are held in memory while a data set is written."""
 
 
 def _home() -> Path:
+    """The folder in which Minari keeps its data sets."""
     return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets")
 
 
 def minari_folder(name: str) -> Path | None:
-    """The `data` folder of the set that `name` is the folder or the id of."""
+    """The `data` folder of the Minari data set whose folder or id is `name`, if there is one."""
     path = Path(name).expanduser()
-    places = (
-        (path / "data", *[path] * (path.name == "data"))
-        if path.exists()
-        else (_home() / name / "data",)
-    )
-    return next((place for place in places if (place / _METADATA).is_file()), None)
+    if path.exists():
+        candidates = [path / "data"]
+        if path.name == "data":
+            candidates.append(path)
+    else:
+        candidates = [_home() / name / "data"]
+    for folder in candidates:
+        if (folder / _METADATA).is_file():
+            return folder
+    return None
 
 
 @contextlib.contextmanager
 def _library(doing: str) -> Iterator[Any]:
+    """Give the `minari` module, and turn its failures into "Minari cannot `doing`"."""
     require_extra("minari", "minari")
     import minari
 
@@ -55,82 +62,115 @@ def _library(doing: str) -> Iterator[Any]:
 
 
 class MinariLogs:
+    """Reads the episodes of the Minari data set whose `data` folder is `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def digest(self) -> str:
+        """A digest of all the files in the folder."""
         files = tuple(sorted(path for path in self._folder.rglob("*") if path.is_file()))
         return DataSet(str(self._folder), "offline.data", files).digest()
 
     def spaces(self) -> Spaces:
+        """The spaces that the data set declares."""
         with _library(f"read {self._folder}") as minari:
             data = minari.MinariDataset(self._folder)
             return data.observation_space, data.action_space
 
     def pieces(self, wanted: Wanted, scratch: Path) -> Iterator[Piece]:
+        """One segment for each episode that has any steps."""
         check_same_form(self._folder, self.spaces(), wanted.spaces)
         if wanted.masks:
             raise InputError("a Minari data set has no action masks; set env.action_mask=false")
-        obs, actions = map(SpaceTree, wanted.spaces)
+        obs_tree, action_tree = map(SpaceTree, wanted.spaces)
         with _library(f"read {self._folder}") as minari:
             for episode in minari.MinariDataset(self._folder).iterate_episodes():
                 if len(episode.rewards):
-                    yield self._piece(episode, obs, actions)
+                    yield self._piece(episode, obs_tree, action_tree)
 
-    def _piece(self, episode: Any, obs: SpaceTree, actions: SpaceTree) -> Piece:
+    def _piece(self, episode: Any, obs_tree: SpaceTree, action_tree: SpaceTree) -> Piece:
         def where(step: int) -> str:
             return f"{self._folder.parent}, episode {episode.id}, step {step}"
 
-        if (early := np.flatnonzero(episode.terminations[:-1])).size:
-            raise InputError(f"{where(early[0])} is terminated, and yet the episode goes on")
-        end: Ending = "truncated" if episode.truncations[-1] else "cut"
-        end = "terminated" if episode.terminations[-1] else end
+        early_ends = np.flatnonzero(episode.terminations[:-1])
+        if early_ends.size:
+            raise InputError(f"{where(early_ends[0])} is terminated, and yet the episode goes on")
+        end: Ending = "cut"
+        if episode.terminations[-1]:
+            end = "terminated"
+        elif episode.truncations[-1]:
+            end = "truncated"
         return Piece(
-            episode.id,
-            [*map(np.asarray, obs.flatten(episode.observations))],
-            [*map(np.asarray, actions.flatten(episode.actions))],
-            episode.rewards,
-            end,
-            None if end == "cut" else float(episode.rewards.sum()),
-            where,
+            episode=episode.id,
+            obs=[np.asarray(values) for values in obs_tree.flatten(episode.observations)],
+            actions=[np.asarray(values) for values in action_tree.flatten(episode.actions)],
+            rewards=episode.rewards,
+            end=end,
+            total=None if end == "cut" else float(episode.rewards.sum()),
+            where=where,
         )
 
 
 def write_minari(
-    name: str, pieces: Iterable[Piece], spaces: Spaces, **facts: Any
+    name: str, pieces: Iterable[Piece], spaces: Spaces, **metadata: Any
 ) -> dict[str, Any]:
-    """A new data set with the id `name`, in Minari's own folder. A failure leaves none."""
-    obs, actions = map(SpaceTree, spaces)
-    if obs.left_out:
+    """Write a new data set into Minari's own folder. A failure leaves none behind.
+
+    Args:
+        name: The data set's id.
+        pieces: The segments. Each becomes an episode, which is truncated unless it terminated.
+        spaces: The observation space and the action space.
+        metadata: Further arguments for `minari.create_dataset_from_buffers`.
+
+    Returns:
+        The data set's `id` and `path`, and its counts of `episodes` and `steps`.
+    """
+    observation_space, action_space = spaces
+    obs_tree = SpaceTree(observation_space)
+    action_tree = SpaceTree(action_space)
+    if obs_tree.left_out:
         raise InputError(
-            f"the rollouts lack {obs.left_out[0].name}, which no network can use. For a data set, "
-            "train with a wrapper that leaves it out, such as gymnasium.wrappers:FilterObservation"
+            f"the rollouts lack {obs_tree.left_out[0].name}, which no network can use. For a data "
+            "set, train with a wrapper that leaves it out, such as "
+            "gymnasium.wrappers:FilterObservation"
         )
     if (_home() / name).exists():
         raise InputError(f"{_home() / name} exists; give another id, or run minari delete {name}")
     with _library(f"write {name}") as minari, warnings.catch_warnings(action="ignore"):
         from minari.data_collector import EpisodeBuffer
 
-        def episode(piece: Piece) -> Any:
+        def as_episode(piece: Piece) -> Any:
             is_last = np.arange(len(piece.rewards)) == len(piece.rewards) - 1
             return EpisodeBuffer(
-                observations=obs.unflatten(piece.obs),
-                actions=actions.unflatten(piece.actions),
+                observations=obs_tree.unflatten(piece.obs),
+                actions=action_tree.unflatten(piece.actions),
                 rewards=list(piece.rewards),
                 terminations=list(is_last & (piece.end == "terminated")),
                 truncations=list(is_last & (piece.end != "terminated")),
             )
 
-        episodes, both = (
-            map(episode, pieces),
-            {"observation_space": spaces[0], "action_space": spaces[1]},
+        episodes = (as_episode(piece) for piece in pieces)
+        data_set = minari.create_dataset_from_buffers(
+            name,
+            [],
+            observation_space=observation_space,
+            action_space=action_space,
+            jpeg_encoding=False,
+            **metadata,
         )
-        data = minari.create_dataset_from_buffers(name, [], **both, jpeg_encoding=False, **facts)
         try:
-            while some := list(itertools.islice(episodes, _EPISODES_AT_ONCE)):
-                data.update_dataset_from_buffer(some)
+            while True:
+                next_episodes = list(itertools.islice(episodes, _EPISODES_AT_ONCE))
+                if not next_episodes:
+                    break
+                data_set.update_dataset_from_buffer(next_episodes)
         except BaseException:
             shutil.rmtree(_home() / name, ignore_errors=True)
             raise
-        counts = {"episodes": int(data.total_episodes), "steps": int(data.total_steps)}
-        return {"id": name, "path": str(_home() / name), **counts}
+        return {
+            "id": name,
+            "path": str(_home() / name),
+            "episodes": int(data_set.total_episodes),
+            "steps": int(data_set.total_steps),
+        }

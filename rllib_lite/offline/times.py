@@ -39,6 +39,7 @@ _OFFSET = "an offset"
 _YEAR_LAST = re.compile(r"(?<![\d:./-])(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4})(?!\d)")
 _SHORT_YEAR = re.compile(r"\d{1,2}[./-]\d{1,2}[./-]\d{1,2}(?!\d)")
 _QUOTED = re.compile(r"(?:NP\.DATETIME64|TIMESTAMP)\('([^']*)'\)")
+"""A time as NumPy or pandas print it, in upper case."""
 _CLOCK = r":[\d.,]+\s*(?:[AP]M)?"
 # dateutil reads UTC+2 as POSIX does, as two hours behind UTC. People mean two hours ahead.
 _NAME_BEFORE_OFFSET = re.compile(rf"({_CLOCK})\s*[A-Z]{{3,5}}\s*(?=[-+]\d)")
