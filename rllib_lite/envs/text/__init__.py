@@ -1,1 +1,4 @@
-"""Environments with text in and out. docs/language.md has the contract."""
+"""Environments whose observations and actions are text, and the calling of reward functions.
+
+docs/language.md has the contract that a text environment must keep.
+"""

@@ -15,23 +15,27 @@ from rllib_lite.envs.text.response import Response
 
 Arguments = dict[str, Any]
 Notes = Sequence[dict[str, Any]]
-"""For each response, the figures that a function logs while it is called."""
+"""For each response, the metrics that a function logs while it is called."""
 
 _VERIFIERS_PLURALS = {"answers": "answer", "states": "state", "tasks": "task", "infos": "info"}
 
 
 @dataclass(frozen=True)
 class Convention:
+    """One library's way of calling a reward function."""
+
     library: str
     names: tuple[str, ...]
-    """The parameters that it passes."""
+    """The names of the arguments that the library passes."""
     arguments: Callable[[Sequence[Response], Notes], Arguments]
+    """Builds those arguments, by name, for the responses of one call."""
     scores_groups: bool = False
     """Whether a call gets a whole group in lists, and returns a list."""
     passes_columns: bool = False
+    """Whether each column of the problems is also passed, under its name."""
 
 
-def _ours(responses: Sequence[Response], notes: Notes) -> Arguments:
+def _native(responses: Sequence[Response], notes: Notes) -> Arguments:
     (response,) = responses
     return {"answer": response.answer, "problem": response.problem, "messages": response.messages}
 
@@ -41,12 +45,12 @@ def _verl(responses: Sequence[Response], notes: Notes) -> Arguments:
     row = response.problem
     reward_model = _mapping(row.get("reward_model"))
     answers = sum(message["role"] == "assistant" for message in response.completion)
-    of_rollout = {"num_turns": 2 * answers, "rollout_reward_scores": {}}
+    rollout_info = {"num_turns": 2 * answers, "rollout_reward_scores": {}}
     return {
         "data_source": row.get("data_source"),
         "solution_str": response.text,
         "ground_truth": reward_model.get("ground_truth", row.get("ground_truth")),
-        "extra_info": _mapping(row.get("extra_info")) | of_rollout,
+        "extra_info": _mapping(row.get("extra_info")) | rollout_info,
     }
 
 
@@ -105,7 +109,7 @@ def _mapping(cell: object) -> dict[str, Any]:
     return dict(cell) if isinstance(cell, dict) else {}
 
 
-OURS = Convention("rllib-lite", ("answer", "problem", "messages"), _ours)
+OURS = Convention("rllib-lite", ("answer", "problem", "messages"), _native)
 VERL = Convention("verl", ("data_source", "solution_str", "ground_truth", "extra_info"), _verl)
 VERL_BATCH = Convention(
     "verl, in lists", tuple(f"{name}s" for name in VERL.names), _verl_batch, scores_groups=True
@@ -128,41 +132,50 @@ VERIFIERS_GROUP = Convention(
     passes_columns=True,
 )
 ALL = (OURS, TRL, VERL, VERL_BATCH, VERIFIERS, VERIFIERS_GROUP)
-_NAMES_OF_OTHERS = {name for one in ALL for name in one.names} - set(OURS.names)
+_NAMES_OF_OTHERS = {name for convention in ALL for name in convention.names} - set(OURS.names)
+"""Parameter names which show that a function was written for another library."""
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """What a function's signature says."""
+    """The parameters of a reward function, from which its convention is told."""
 
     names: tuple[str, ...]
     required: frozenset[str]
     takes_any_name: bool
+    """Whether the function has `**kwargs`."""
     takes_two_in_order: bool
     """Whether it can be called as `function(answer, problem)`, with `messages` if it names that."""
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Parameters":
+        """Read the signature of `function`."""
         try:
             signature = inspect.signature(function)
         except ValueError:  # It is compiled.
             return cls((), frozenset(), takes_any_name=False, takes_two_in_order=True)
-        every = signature.parameters.values()
-        named = [one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-        further = {"messages": None} if "messages" in signature.parameters else {}
+        kinds = {parameter.kind for parameter in signature.parameters.values()}
+        named = [
+            parameter
+            for parameter in signature.parameters.values()
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ]
+        required = [parameter for parameter in named if parameter.default is parameter.empty]
+        keywords = {"messages": None} if "messages" in signature.parameters else {}
         try:
-            signature.bind(None, None, **further)
+            signature.bind(None, None, **keywords)
             takes_two_in_order = True
         except TypeError:
             takes_two_in_order = False
         return cls(
-            names=tuple(one.name for one in named),
-            required=frozenset(one.name for one in named if one.default is one.empty),
-            takes_any_name=any(one.kind == one.VAR_KEYWORD for one in every),
+            names=tuple(parameter.name for parameter in named),
+            required=frozenset(parameter.name for parameter in required),
+            takes_any_name=inspect.Parameter.VAR_KEYWORD in kinds,
             takes_two_in_order=takes_two_in_order,
         )
 
     def has_any(self, names: Collection[str]) -> bool:
+        """Whether the function has a parameter with any of these names."""
         return any(name in names for name in self.names)
 
 
@@ -174,17 +187,17 @@ def convention_of(parameters: Parameters) -> Convention | None:
         return VERL
     if parameters.takes_two_in_order and _NAMES_OF_OTHERS.isdisjoint(parameters.names[:2]):
         return OURS
-    takes_the_rest = parameters.takes_any_name
+    has_kwargs = parameters.takes_any_name
     if parameters.has_any(_VERIFIERS_PLURALS):
         sees_answers = parameters.has_any(("completions", "completion_ids", "states"))
-        return VERIFIERS_GROUP if sees_answers or takes_the_rest else None
+        return VERIFIERS_GROUP if sees_answers or has_kwargs else None
     if parameters.has_any(TRL.names):
         sees_answers = parameters.has_any(("completions", "completion_ids"))
-        return TRL if sees_answers or takes_the_rest else None
+        return TRL if sees_answers or has_kwargs else None
     if parameters.has_any(("completion", "state")):
         return VERIFIERS
     if parameters.has_any(_NAMES_OF_OTHERS):
-        return VERIFIERS if takes_the_rest and parameters.has_any(VERIFIERS.names) else None
+        return VERIFIERS if has_kwargs and parameters.has_any(VERIFIERS.names) else None
     # In `(answer, **kwargs)`, the answer may be the model's or, as in verifiers, the right one.
-    is_ours = parameters.has_any(("answer", "messages")) and not takes_the_rest
+    is_ours = parameters.has_any(("answer", "messages")) and not has_kwargs
     return OURS if is_ours else None

@@ -1,4 +1,8 @@
-"""Scoring the responses of one round, side by side and while the model goes on sampling."""
+"""Scoring the responses of one round, side by side and while the model goes on sampling.
+
+The player submits each response as its episode ends. After `Grading.finish`, `reward_of` gives each
+submission's reward.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +13,7 @@ from rllib_lite.envs.text.response import Response
 from rllib_lite.envs.text.rewards import RewardFunction, Rewards, Score
 
 Outcome = Score | Failure | Breach
+"""What one function made of a response: a score, an error, or a value that is no score."""
 
 
 @dataclass
@@ -20,6 +25,8 @@ class Submission:
 
 
 class _StartedCall:
+    """A call of one reward function on one or more submissions, which starts when this is made."""
+
     def __init__(
         self, calls: Calls, function: RewardFunction, submissions: Sequence[Submission]
     ) -> None:
@@ -29,8 +36,8 @@ class _StartedCall:
         responses = [submission.response for submission in submissions]
         self._pending = calls.start(function.call(responses, self._notes))
 
-    def succeeds(self) -> bool:
-        """Wait for the call, and give each submission its outcome."""
+    def wait(self) -> bool:
+        """Wait for the call, and give each submission its outcome. Returns False if it failed."""
         returned = self._pending()
         outcomes: Sequence[Outcome] = [returned] * len(self.submissions)
         if not isinstance(returned, Failure):
@@ -44,7 +51,11 @@ class _StartedCall:
 
 
 class Grading:
-    """A function of one response starts at once. One of a group starts when that is complete."""
+    """The reward functions' calls for one round of episodes.
+
+    A function that scores one response starts as soon as that is submitted. A function that scores
+    a group starts when the group is closed.
+    """
 
     def __init__(self, rewards: Rewards, calls: Calls) -> None:
         self._rewards = rewards
@@ -53,6 +64,7 @@ class Grading:
         self._started: list[_StartedCall] = []
 
     def submit(self, response: Response, group: int = 0, episode: int = 0) -> Submission:
+        """Begin to score `response`. The ids `episode` order the responses of a `group`."""
         submission = Submission(response)
         self._open_groups.setdefault(group, {})[episode] = submission
         for function in self._rewards.functions:
@@ -72,25 +84,29 @@ class Grading:
         """Wait until every submission has its outcomes."""
         for group in list(self._open_groups):
             self.close_group(group)
-        failed = [call for call in self._started if not call.succeeds()]
-        searches = [self._spare_the_others(call) for call in failed if len(call.submissions) > 1]
-        while searches:  # In turns, so that the calls of all groups are under way together.
+        failed = [call for call in self._started if not call.wait()]
+        searches = [self._isolate_failures(call) for call in failed if len(call.submissions) > 1]
+        # The searches advance in turns, so that the calls of all groups are under way together.
+        while searches:
             searches = [search for search in searches if next(search, False)]
 
-    def _spare_the_others(self, failed: _StartedCall) -> Iterator[bool]:
+    def _isolate_failures(self, failed: _StartedCall) -> Iterator[bool]:
         """Find the responses that a group's call failed on, and score the others without them.
 
-        If all shared the failure they would tie, and a response that crashes the function would
-        be no worse than any other.
+        If all shared the failure they would tie, and a response that crashes the function would be
+        no worse than any other. Yields True each time that it has started calls, before it waits
+        for them.
         """
         function = failed.function
-        alone = [_StartedCall(self._calls, function, [one]) for one in failed.submissions]
+        alone = [
+            _StartedCall(self._calls, function, [submission]) for submission in failed.submissions
+        ]
         yield True
-        harmless = [call.submissions[0] for call in alone if call.succeeds()]
+        harmless = [call.submissions[0] for call in alone if call.wait()]
         if len(harmless) > 1:
             together = _StartedCall(self._calls, function, harmless)
             yield True
-            together.succeeds()
+            together.wait()
 
 
 def reward_of(rewards: Rewards, submission: Submission) -> tuple[float, Score] | Failure:

@@ -1,4 +1,8 @@
-"""Questions on a warehouse's items, which only its three tools can answer."""
+"""A built-in task for tool use: questions on a warehouse's items that only tools can answer.
+
+`price`, `stock` and `shelf` are the tools, and their docstrings are what the model reads.
+`is_right` is the reward function, and the other public functions give data sets.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,10 +14,12 @@ _QUESTIONS = {
     "stock": ("How many of {} are left?", "How many of {} do we have?"),
     "shelf": ("Where is {} kept?", "Where do I find {}?"),
 }
+_KINDS = list(_QUESTIONS)
 _ITEMS = sorted(
     (f"{letter}{number}" for letter in "BCDFGHKLMNPRSTVZ" for number in range(10, 50)),
     key=lambda item: derive_seed(0, "item", item),
 )
+"""The items' names in a fixed shuffled order, which the three data sets divide between them."""
 
 
 def price(item: str) -> int:
@@ -32,30 +38,33 @@ def shelf(item: str) -> int:
 
 
 def _fact(kind: str, item: str) -> int:
-    """An item's three facts always differ."""
+    """A number from 10 to 99. An item's three facts always differ, so a wrong tool never scores."""
     if item not in _ITEMS:
         raise LookupError(f"there is no item {item}")
-    step = 1 + derive_seed(0, "step", item) % 44
-    return 10 + (derive_seed(0, "fact", item) + step * [*_QUESTIONS].index(kind)) % 90
+    first = derive_seed(0, "fact", item)
+    step = 1 + derive_seed(0, "step", item) % 44  # Two steps stay below 90.
+    return 10 + (first + step * _KINDS.index(kind)) % 90
 
 
 def is_right(answer: str, problem: dict[str, Any]) -> bool:
+    """Whether `answer` is the problem's number. A full stop may follow it."""
     return answer.rstrip(".") == str(problem["answer"])
 
 
 def training() -> Iterator[dict[str, Any]]:
+    """The questions to train on."""
     return _questions(_ITEMS[196:])
 
 
 def held_out() -> Iterator[dict[str, Any]]:
-    """On items that occur nowhere else."""
+    """The questions to evaluate on, about items that occur nowhere else."""
     return _questions(_ITEMS[96:196])
 
 
 def examples() -> Iterator[dict[str, Any]]:
-    """They teach the form of a call, and not which tool answers which question."""
-    for at, item in enumerate(_ITEMS[:96]):
-        kind = [*_QUESTIONS][at % 3]
+    """Conversations that teach the form of a call, but not which tool answers which question."""
+    for index, item in enumerate(_ITEMS[:96]):
+        kind = _KINDS[index % 3]
         call = {"type": "function", "function": {"name": kind, "arguments": {"item": item}}}
         messages = [
             {"role": "user", "content": f"Tell me something about {item}."},
@@ -67,7 +76,7 @@ def examples() -> Iterator[dict[str, Any]]:
 
 
 def _questions(items: list[str]) -> Iterator[dict[str, Any]]:
-    for at, item in enumerate(items):
-        kind = [*_QUESTIONS][at % 3]
-        prompt = _QUESTIONS[kind][at % 2].format(item)
+    for index, item in enumerate(items):
+        kind = _KINDS[index % 3]
+        prompt = _QUESTIONS[kind][index % 2].format(item)
         yield {"id": item, "prompt": prompt, "answer": _fact(kind, item)}

@@ -1,4 +1,8 @@
-"""Chat messages as users' files hold them."""
+"""Reading chat messages from users' files, and bringing them into one shape.
+
+A message is a dict with a `role` and a `content` of text. Prompts and example conversations both
+come through here.
+"""
 
 import ast
 import contextlib
@@ -12,44 +16,50 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Where files and templates keep an assistant's thoughts. We use the first."""
 _WEIGHT_KEYS = ("loss_mask", "weight")
+_ZERO_WEIGHTS = ("0", "0.0", "false")
+_UNIT_WEIGHTS = ("1", "1.0", "true")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def unquoted(cell: object) -> object:
-    """A list of messages that a CSV file holds as JSON, or as pandas prints it."""
+    """The messages that a CSV cell holds as JSON or as pandas prints them. Else the cell itself."""
     if isinstance(cell, str) and cell.lstrip().startswith("[") and "role" in cell:
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError, RecursionError):
-                found = parse(cell.strip())
-                if isinstance(found, list) and all(isinstance(one, dict) for one in found):
-                    return found
+                parsed = parse(cell.strip())
+                if isinstance(parsed, list) and all(isinstance(item, dict) for item in parsed):
+                    return parsed
     return cell
 
 
 def as_messages(value: object) -> list[Message]:
-    """Each gets a `role`, and a `content` of text. Parquet's empty fields are dropped."""
+    """Check a list of messages, and give each a `role` and a `content` of text.
+
+    Parquet's empty fields are dropped.
+    """
     if not (isinstance(value, list | tuple) and value):
         raise InputError(f"{value!r:.80} is neither text nor a list of chat messages")
-    return [_message(own) for own in value]
+    return [_message(item) for item in value]
 
 
 def as_prompt(value: object) -> list[Message]:
-    if (messages := as_messages(value))[-1]["role"] != "user":
-        raise InputError(
-            f"its last message is the {messages[-1]['role']}'s; end a prompt with the user's"
-        )
+    """The checked messages of a prompt, the last of which must be the user's."""
+    messages = as_messages(value)
+    last_role = messages[-1]["role"]
+    if last_role != "user":
+        raise InputError(f"its last message is the {last_role}'s; end a prompt with the user's")
     return messages
 
 
 def is_learned(message: Message) -> bool:
-    """Whether it is an answer, and not marked as context by a `loss_mask` or `weight` of 0."""
+    """Whether `message` is an answer that no `loss_mask` or `weight` of 0 marks as context."""
     if message["role"] != "assistant":
         return False
     marks = {key: str(message[key]).strip().lower() for key in _WEIGHT_KEYS if key in message}
     for key, mark in marks.items():
-        if mark not in ("0", "0.0", "false", "1", "1.0", "true"):
+        if mark not in _ZERO_WEIGHTS + _UNIT_WEIGHTS:
             raise InputError(f"an answer's {key} is {mark:.40}; give 1 to learn it, or else 0")
-    return not any(mark in ("0", "0.0", "false") for mark in marks.values())
+    return not any(mark in _ZERO_WEIGHTS for mark in marks.values())
 
 
 def without_nulls(value: Any) -> Any:
@@ -61,14 +71,14 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def _message(given: object) -> Message:
-    role = str(given.get("role")).strip().lower() if isinstance(given, Mapping) else None
-    if not isinstance(given, Mapping) or role not in _ROLES:
+def _message(raw: object) -> Message:
+    role = str(raw.get("role")).strip().lower() if isinstance(raw, Mapping) else None
+    if not isinstance(raw, Mapping) or role not in _ROLES:
         raise InputError(
-            f"{given!r:.80} is no chat message; give each a content, and a role of "
+            f"{raw!r:.80} is no chat message; give each a content, and a role of "
             + ", ".join(_ROLES)
         )
-    message = without_nulls(given)
+    message = without_nulls(raw)
     has_other_parts = any(message.get(key) for key in ("tool_calls", *REASONING_KEYS))
     content = message.get("content", "" if has_other_parts else None)
     if isinstance(content, list) and all(_is_text(part) for part in content):

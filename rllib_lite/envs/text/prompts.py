@@ -1,4 +1,8 @@
-"""The simplest case: a data set of prompts, and functions that score an answer."""
+"""The environment for the simplest case: a data set of prompts, and functions that score answers.
+
+A run usually bypasses `Prompts.step`, and calls the reward functions side by side through
+`grading.py`.
+"""
 
 from typing import Any
 
@@ -14,11 +18,14 @@ from rllib_lite.errors import InputError
 
 
 class Prompts(TextEnv):
-    """An episode of one answer. `column` holds the prompt, as text or as chat messages.
+    """An environment whose episodes are one prompt and one answer.
 
-    `reward` is a function as module:function, a list of them, or a mapping from each to its weight.
-    A run calls them side by side, and gives whole groups to those that take lists. If you wrap
-    `Prompts` or override its `step`, they are called for one episode at a time.
+    A run calls the reward functions side by side, and gives whole groups to those that take lists.
+    If you wrap `Prompts` or override its `step`, they are called for one episode at a time.
+
+    Args:
+        reward: A function as module:function, a list of them, or a mapping from each to its weight.
+        column: The column of the problems that holds the prompt, as text or as chat messages.
     """
 
     def __init__(self, reward: Named, column: str = "prompt") -> None:
@@ -30,6 +37,7 @@ class Prompts(TextEnv):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Show the prompt of `options["problem"]`."""
         super().reset(seed=seed)
         problem = (options or {}).get("problem")
         if problem is None:
@@ -42,9 +50,11 @@ class Prompts(TextEnv):
             )
         self.problem = problem | {self.column: prompt}
         self.response = None
-        return prompt if isinstance(prompt, str) else as_prompt(prompt), {}
+        obs = prompt if isinstance(prompt, str) else as_prompt(prompt)
+        return obs, {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        """Score the answer `action` in this thread, which ends the episode."""
         response = self.response
         if response is None or response.answer != action:  # A wrapper may have changed it.
             response = Response.of_answer(action, self.problem, self.column)

@@ -1,4 +1,7 @@
-"""All that a reward function can be told of one episode."""
+"""What a reward function can be told of one episode.
+
+A run fills in a `Response`, and `conventions.py` turns it into the function's arguments.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,9 +25,12 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class Response:
+    """A model's response to one prompt, in each form that a reward function may ask for."""
+
     answer: str
     """The final answer. With `language.think`, only what stands between the answer tags."""
     problem: Mapping[str, Any]
+    """The row of the data set that the prompt came from."""
     prompt: str | list[Message]
     messages: Sequence[Message]
     """The whole conversation as the model saw it, with thoughts, calls and results."""
@@ -33,18 +39,27 @@ class Response:
     text: str
     """Everything that follows the prompt, without special tokens."""
     token_ids: Sequence[int] = ()
-    """The same as tokens, with the one that ends the answer."""
+    """Everything that follows the prompt as tokens, with the one that ends the answer."""
     trainer_state: TrainerState = TrainerState()
 
     @classmethod
     def of_answer(cls, answer: str, problem: Mapping[str, Any], column: str) -> "Response":
-        """For an answer of which nothing else is known. `column` holds the prompt."""
+        """A response of which only the answer is known. `column` of `problem` has the prompt."""
         prompt = problem[column]
-        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        prompt_messages = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        )
         completion = [{"role": "assistant", "content": answer}]
-        return cls(answer, problem, prompt, [*as_messages(asked), *completion], completion, answer)
+        return cls(
+            answer=answer,
+            problem=problem,
+            prompt=prompt,
+            messages=[*as_messages(prompt_messages), *completion],
+            completion=completion,
+            text=answer,
+        )
 
     @property
     def completion_like_prompt(self) -> str | list[Message]:
-        """Text for a prompt that is text, and messages for one that is messages."""
+        """The completion as text if the prompt is text, and otherwise as messages."""
         return self.text if isinstance(self.prompt, str) else list(self.completion)

@@ -1,4 +1,8 @@
-"""The user's reward functions: calling each by its convention, and their weighted sum."""
+"""The user's reward functions: calling each by its convention, and their weighted sum.
+
+`RewardFunction` prepares a call and reads what it returned. `grading.py` decides when calls are
+made, and `calls.py` makes them.
+"""
 
 import copy
 import math
@@ -16,12 +20,16 @@ from rllib_lite.errors import InputError
 _KEY = "env.kwargs.reward"
 _MOST_COLUMNS_NAMED = 30
 Named = str | Sequence[str] | Mapping[str, float]
+"""One module:function, a list of them, or a mapping from each to its weight."""
 Score = dict[str, Any]
 """What one function gave one episode: a `score`, which may be None, and any other parts."""
 
 
 class RewardFunction:
-    """`name` is module:function. A signature that fits no convention is refused."""
+    """The reward function that `name` gives as module:function.
+
+    A function whose signature fits no convention is refused.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -34,12 +42,14 @@ class RewardFunction:
         self.scores_groups = convention.scores_groups
         self.is_for_trl = convention.passes_columns
 
-        # Ours are called as `function(answer, problem)`, whatever they name the two. Those such as
-        # `(problem, answer)` and `(messages)`, and all of other conventions, are called by name.
+        # A function of our convention is called as `function(answer, problem)`, whatever it names
+        # the two. `(problem, answer)`, `(messages)` and all other conventions are called by name.
         fits_in_order = convention is conventions.OURS and self._parameters.takes_two_in_order
         self._is_positional = fits_in_order and self._parameters.names[:2] != ("problem", "answer")
-        required = self._parameters.required
-        self._needed_columns = set() if self._is_positional else required - set(convention.names)
+        self._needed_columns: frozenset[str] = frozenset()
+        """Required parameters that the convention does not name, and so must be columns."""
+        if not self._is_positional:
+            self._needed_columns = self._parameters.required - set(convention.names)
         if self._needed_columns and not convention.passes_columns:
             unknown = ", ".join(sorted(self._needed_columns))
             raise self._refusal(f"and {convention.library} passes no {unknown}")
@@ -62,12 +72,13 @@ class RewardFunction:
             arguments = self._convention.arguments(copies, notes)
             for name in self._needed_columns:  # As in a table, a row that lacks one has None.
                 arguments.setdefault(name, [None] * len(responses))
-            in_order = []
+            positional = []
             if self._is_positional:
-                in_order = [arguments.pop("answer"), arguments.pop("problem")]
+                positional = [arguments.pop("answer"), arguments.pop("problem")]
             if self._is_positional or not self._parameters.takes_any_name:
-                arguments = {k: v for k, v in arguments.items() if k in self._parameters.names}
-            return self._function(*in_order, **arguments)
+                accepted = self._parameters.names
+                arguments = {name: value for name, value in arguments.items() if name in accepted}
+            return self._function(*positional, **arguments)
 
         return UserCall(self._function, run, answers=len(responses))
 
@@ -95,23 +106,28 @@ class RewardFunction:
         return list(values)
 
     def _lacking(self, columns: Collection[str]) -> list[str]:
+        """The columns that the function requires, and that are not among `columns`."""
+        required = self._parameters.required
         lacking = sorted(self._needed_columns - set(columns))
-        wants_truth = not self._parameters.required.isdisjoint(("ground_truth", "ground_truths"))
-        is_verls = self._convention in (conventions.VERL, conventions.VERL_BATCH)
-        if is_verls and wants_truth and {"reward_model", "ground_truth"}.isdisjoint(columns):
+
+        is_for_verl = self._convention in (conventions.VERL, conventions.VERL_BATCH)
+        wants_truth = "ground_truth" in required or "ground_truths" in required
+        has_truth = "reward_model" in columns or "ground_truth" in columns
+        if is_for_verl and wants_truth and not has_truth:
             lacking.append("reward_model or ground_truth")
-        wants_answer = "answer" in self._parameters.required
-        if self._convention is conventions.VERIFIERS and wants_answer and "answer" not in columns:
+
+        is_for_verifiers = self._convention is conventions.VERIFIERS
+        if is_for_verifiers and "answer" in required and "answer" not in columns:
             lacking.append("answer")
-        if "answers" in self._parameters.required and {"answer", "answers"}.isdisjoint(columns):
+        if "answers" in required and "answer" not in columns and "answers" not in columns:
             lacking.append("answer")
         return lacking
 
     def _refusal(self, why: str, columns: Collection[str] = ()) -> InputError:
-        taken = [
-            *self._parameters.names,
-            *(["**kwargs"] if self._parameters.takes_any_name else []),
-        ]
+        """An error that gives the function's signature, `why` it will not do, and what would."""
+        taken = list(self._parameters.names)
+        if self._parameters.takes_any_name:
+            taken.append("**kwargs")
         lines = [
             f"the reward function {self.name} takes ({', '.join(taken)}), {why}. Write it as "
             "(answer, problem), or take these names from one of the conventions:"
@@ -126,12 +142,14 @@ class RewardFunction:
 
 
 class Rewards:
-    """`named` is one module:function, a list of them, or a mapping from each to its weight."""
+    """An environment's reward functions with their weights.
+
+    `named` is one module:function, a list of them, or a mapping from each to its weight.
+    """
 
     def __init__(self, named: Named) -> None:
-        listed = [named] if isinstance(named, str) else named
-        weights = dict.fromkeys(listed, 1.0) if isinstance(listed, list | tuple) else listed
-        if not (isinstance(weights, Mapping) and weights and all(map(_is_pair, weights.items()))):
+        weights = _weights_of(named)
+        if not weights:
             raise InputError(
                 f"{_KEY} is {named!r:.80}; give module:function, a list of those, or each with its "
                 "weight, as in {'my_rewards:correct': 1, 'my_rewards:brief': 0.2}"
@@ -143,6 +161,7 @@ class Rewards:
         short_names = [name.rpartition(":")[2] for name in weights]
         are_distinct = len(set(short_names)) == len(short_names)
         self._names = short_names if are_distinct else list(weights)
+        """The key of each function's score in `info`."""
 
     def total(self, scores: Sequence[Score]) -> tuple[float, dict[str, Any]]:
         """An episode's reward and `info`, from the score of each function.
@@ -153,23 +172,35 @@ class Rewards:
         info: dict[str, Any] = {}
         for name, weight, score in zip(self._names, self._weights, scores, strict=True):
             parts = dict(score)
-            given = parts.pop("score")
-            value = math.nan if given is None else number(f"reward of {name}", given)
-            if given is not None:
+            raw_score = parts.pop("score")
+            value = math.nan if raw_score is None else number(f"reward of {name}", raw_score)
+            if raw_score is not None:
                 terms.append(weight * value)
-            if name == self._names[0] and _is_bool(given):
-                parts.setdefault("success", given)
+            if name == self._names[0] and _is_bool(raw_score):
+                parts.setdefault("success", raw_score)
             for key, part in parts.items():
-                info[f"{name}.{key}" if key in info else key] = part
+                unique_key = f"{name}.{key}" if key in info else key
+                info[unique_key] = part
             if len(scores) > 1:
                 info[name] = value
-        return sum(terms) if terms else math.nan, info
+        reward = sum(terms) if terms else math.nan
+        return reward, info
 
 
-def _is_pair(item: tuple[object, object]) -> bool:
-    name, weight = item
-    return isinstance(name, str) and is_import_string(name) and isinstance(weight, int | float)
+def _weights_of(named: Named) -> Mapping[str, float] | None:
+    """The weight of each function that `named` names. None if it has the wrong shape."""
+    functions = [named] if isinstance(named, str) else named
+    weights = dict.fromkeys(functions, 1.0) if isinstance(functions, list | tuple) else functions
+    if not isinstance(weights, Mapping):
+        return None
+    for name, weight in weights.items():
+        if not (isinstance(name, str) and is_import_string(name)):
+            return None
+        if not isinstance(weight, int | float):
+            return None
+    return weights
 
 
 def _is_bool(score: object) -> bool:
+    """Whether `score` is a boolean of Python, NumPy or torch."""
     return isinstance(score, bool) or str(getattr(score, "dtype", "")).endswith("bool")

@@ -1,4 +1,8 @@
-"""One episode of a text environment, with its contract checked."""
+"""One episode of a text environment, with every result checked against the contract.
+
+A `Session` turns the environment's errors into messages that name the episode. It also keeps the
+actions, so that the episode can be replayed in a new environment after an error.
+"""
 
 import copy
 import math
@@ -19,13 +23,25 @@ from rllib_lite.problems.table import Problem
 
 
 class Session:
-    """Resets `env`. `noise_seed` decides all after that, so a group shares only its start."""
+    """An episode in `env`, which is reset when the session is made.
+
+    The attributes `obs`, `reward`, `terminated`, `truncated` and `info` hold the latest results,
+    and `legal` the latest `info["legal_actions"]`.
+
+    Args:
+        env: The text environment.
+        seed: The seed of the reset.
+        problem: The problem to reset with, if the run has problems.
+        noise_seed: Seeds all randomness after the reset, so that a group shares only its start.
+    """
 
     def __init__(self, env: Any, seed: int, problem: Problem | None, noise_seed: int) -> None:
         self._env = env
-        self._start = (seed, copy.deepcopy(problem), noise_seed)
+        self._seed = seed
+        self._problem = copy.deepcopy(problem)  # The environment may change its row.
+        self._noise_seed = noise_seed
         self._actions: list[str] = []
-        """Those that have been taken without an error."""
+        """The actions that have been taken without an error."""
         self._steps = 0
         self.name = episode_name(seed, problem)
         self.legal: list[str] = []
@@ -41,14 +57,14 @@ class Session:
         """The environment, if it is `Prompts`. There, even an empty answer is an action."""
 
     def step(self, action: str) -> float:
-        """The reward, which is NaN if the environment gave None."""
+        """Take `action` and return the reward, which is NaN if the environment gave None."""
         self._steps += 1
         self._call("step", lambda: self._env.step(action))
         self._actions.append(action)
         return self.reward
 
     def take_grade(self, submission: Submission) -> float:
-        """In place of the only step of `Prompts`: the reward that its functions gave elsewhere."""
+        """End an episode of `Prompts` with the reward of a graded `submission`, without a step."""
         prompts = self.prompts
         assert prompts is not None
         self._steps = 1
@@ -64,14 +80,14 @@ class Session:
         return self.reward
 
     def replayed_in(self, env: Any) -> "Session | None":
-        """This episode up to its last good step, in another instance. None if it goes otherwise."""
-        seed, problem, noise_seed = self._start
-        again = Session(env, seed, copy.deepcopy(problem), noise_seed)
+        """Replay this episode up to its last good step in `env`. None if it turns out otherwise."""
+        replay = Session(env, self._seed, copy.deepcopy(self._problem), self._noise_seed)
         for action in self._actions:
-            again.step(action)
-        return again if again.obs == self.obs else None
+            replay.step(action)
+        return replay if replay.obs == self.obs else None
 
     def _call(self, method: str, call: Callable[[], object]) -> None:
+        """Make the `call` of the environment's `method`, reset or step, and record its result."""
         try:
             result = call()
         except Breach as breach:
@@ -81,11 +97,12 @@ class Session:
         except FAILURES as error:
             raise env_error(f"running {method} in the episode with {self.name}", error) from error
         try:
-            self._take(*unpacked(method, result))
+            self._record(*unpacked(method, result))
         except Breach as breach:
             raise breach.in_episode(method, self.name, self._steps) from None
 
-    def _take(self, obs: object, *rest: Any) -> None:
+    def _record(self, obs: object, *rest: Any) -> None:
+        """Check and keep a result. `rest` is the info, after a step's reward and two end flags."""
         is_chat = isinstance(obs, list) and not self._steps
         if not (is_chat or isinstance(obs, str)):
             raise Breach(f"gave the observation {obs!r:.200}; a language model needs a string")
@@ -101,6 +118,6 @@ class Session:
         if legal is None:
             return
         is_list = isinstance(legal, list | tuple | np.ndarray)
-        if not (is_list and all(isinstance(one, str) and one for one in legal)):
+        if not (is_list and all(isinstance(action, str) and action for action in legal)):
             raise Breach(f"gave info['legal_actions'] as {legal!r:.80}; give a list of strings")
         self.legal = list(legal)
