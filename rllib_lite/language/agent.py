@@ -1,4 +1,7 @@
-"""The `Agent` that is a language model, which plays a text environment turn by turn."""
+"""The `Agent` that is a language model, which plays a text environment turn by turn.
+
+The rest of rllib-lite reaches this package through the four parts that are put together here.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""The back end for a language model, whose steps are the tokens that it sampled."""
+"""The `Backend` through which any algorithm trains a language model.
+
+A stored batch has a step for every token, prompts included. Here it is reduced to the tokens that
+the model sampled, which an algorithm then treats like any other actions.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,10 @@ from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
-from rllib_lite.data.fields import End, nest, offsets_of
+from rllib_lite.data.fields import End, Key, nest, offsets_of
 from rllib_lite.data.groups import Groups
 from rllib_lite.fast_paths import Method
-from rllib_lite.language.model.network import Decisions, LanguageNetwork
+from rllib_lite.language.model.network import Assessment, Decisions, LanguageNetwork
 from rllib_lite.language.model.packing import packs
 from rllib_lite.language.policy import LanguagePolicy
 
@@ -30,16 +34,27 @@ def sampled_steps(batch: Batch) -> Batch:
     A reward goes to the last token that was sampled at or before it. Nothing is bootstrapped from:
     a limit on turns or tokens is part of the task.
     """
-    rows, steps = batch.rows, batch.steps
-    mask, last = steps["loss_mask"], rows["end"] != End.CUT
-    episode = batch.per_step(last.cumsum(0) - last.long())
-    offsets = offsets_of(torch.bincount(episode[mask], minlength=int(last.sum())))
-    credited = offsets.diff()[episode] > 0
-    receiver = torch.maximum(mask.cumsum(0) - 1, offsets[episode])[credited]
-    rewards = torch.zeros(int(offsets[-1])).index_add_(0, receiver, steps["reward"][credited])
-    own = {(name,): steps[name][mask] for name in ("action", "log_prob", "entropy", "loss_mask")}
-    ends = rows[last].set("end", torch.full_like(rows["end"][last], End.TERMINATED))
-    return Batch(ends, nest(own | {("reward",): rewards}, len(rewards)), offsets)
+    steps = batch.steps
+    is_sampled = steps["loss_mask"]
+    is_last_row = batch.rows["end"] != End.CUT
+    episode_of_row = is_last_row.cumsum(0) - is_last_row.long()
+    episode_of_step = batch.per_step(episode_of_row)
+    lengths = torch.bincount(episode_of_step[is_sampled], minlength=int(is_last_row.sum()))
+    offsets = offsets_of(lengths)
+
+    # A reward that comes before its episode's first sampled token goes to that token, and one of
+    # an episode without any is dropped.
+    receiver = torch.maximum(is_sampled.cumsum(0) - 1, offsets[episode_of_step])
+    has_receiver = lengths[episode_of_step] > 0
+    rewards = torch.zeros(int(offsets[-1]))
+    rewards.index_add_(0, receiver[has_receiver], steps["reward"][has_receiver])
+
+    names = ("action", "log_prob", "entropy", "loss_mask")
+    fields: dict[Key, Tensor] = {(name,): steps[name][is_sampled] for name in names}
+    fields[("reward",)] = rewards
+    rows = batch.rows[is_last_row]
+    rows.set("end", torch.full_like(rows["end"], End.TERMINATED))
+    return Batch(rows, nest(fields, len(rewards)), offsets)
 
 
 def _centre_returns(sampled: Batch) -> None:
@@ -51,25 +66,33 @@ def _centre_returns(sampled: Batch) -> None:
     rewards = sampled.steps["reward"]
     has_steps = sampled.offsets.diff() > 0
     mean_return = float(rewards.double().sum() / has_steps.sum())
-    rewards[sampled.offsets[1:][has_steps] - 1] -= mean_return
+    last_steps = sampled.offsets[1:][has_steps] - 1
+    rewards[last_steps] -= mean_return
 
 
-def decisions_of(batch: Batch) -> list[tuple[int, Decisions]]:
-    """Each row in which something was sampled, with its position."""
-    bounds, found = batch.offsets[1:-1].tolist(), []
-    columns = (np.split(batch.steps[name].numpy(), bounds) for name in ("action", "loss_mask"))
-    for row, (tokens, mask) in enumerate(zip(*columns, strict=True)):
-        if positions := mask.nonzero()[0].tolist():
-            limits = json.loads(batch.text["allowed_tokens"][row])
-            allowed = [tuple(limits.get(str(at), ())) or None for at in positions]
-            context = tuple(tokens[: positions[-1]].tolist())
-            found.append((row, Decisions(context, positions, tokens[mask].tolist(), allowed)))
-    return found
+def decisions_of(batch: Batch) -> dict[int, Decisions]:
+    """What was sampled in each row of `batch`, by the row's index. Other rows are left out."""
+    bounds = batch.offsets[1:-1].tolist()
+    tokens_by_row = np.split(batch.steps["action"].numpy(), bounds)
+    masks_by_row = np.split(batch.steps["loss_mask"].numpy(), bounds)
+    decisions = {}
+    for row, (tokens, is_sampled) in enumerate(zip(tokens_by_row, masks_by_row, strict=True)):
+        positions = is_sampled.nonzero()[0].tolist()
+        if not positions:
+            continue
+        restrictions = json.loads(batch.text["allowed_tokens"][row])
+        allowed = [tuple(restrictions.get(str(position), ())) or None for position in positions]
+        context = tuple(tokens[: positions[-1]].tolist())
+        decisions[row] = Decisions(context, positions, tokens[is_sampled].tolist(), allowed)
+    return decisions
 
 
 @dataclass(frozen=True)
 class Answers:
-    """Minibatches are made of whole groups, since those are what shares a prefix."""
+    """The `Inputs` of a language model: the rows whose sampled tokens are the steps.
+
+    The unit that minibatches are made of is a whole group, since its answers share a prefix.
+    """
 
     rows: Sequence[Decisions]
     groups: Sequence[int]
@@ -80,65 +103,103 @@ class Answers:
     """The episode of each row, if a piece must hold whole ones."""
 
     def units(self, weights: Tensor) -> Tensor:
-        groups = np.repeat(self.groups, [len(row.tokens) for row in self.rows])
-        counting = np.unique(groups[weights.cpu().numpy() > 0])
-        return torch.tensor(counting, dtype=torch.long, device=self.device)
+        """The groups that have a step with a positive weight."""
+        group_of_step = np.repeat(self.groups, [len(row.tokens) for row in self.rows])
+        groups = np.unique(group_of_step[weights.cpu().numpy() > 0])
+        return torch.tensor(groups, dtype=torch.long, device=self.device)
 
     def steps_of(self, units: Tensor) -> Tensor:
-        return self._steps(self._rows_of(units))
+        """The indices of the steps of these groups."""
+        return self._steps_of_rows(self._rows_of(units))
 
     def pieces(
         self, units: Tensor, size: int | None = None, rank: int = 0, learners: int = 1
     ) -> Iterator[tuple[Answers, Tensor]]:
+        """Split these groups into pieces of about `size` tokens, and yield each with its steps.
+
+        Learner number `rank` of `learners` gets only its share of the pieces.
+        """
         rows = self._rows_of(units)
-        for own in (self._packed(rows, size) if size else [rows])[rank::learners]:
-            taken, groups = [self.rows[row] for row in own], [self.groups[row] for row in own]
-            yield replace(self, rows=taken, groups=groups, episodes=None), self._steps(own)
+        all_pieces = self._packed(rows, size) if size else [rows]
+        for piece in all_pieces[rank::learners]:
+            answers = replace(
+                self,
+                rows=[self.rows[row] for row in piece],
+                groups=[self.groups[row] for row in piece],
+                episodes=None,
+            )
+            yield answers, self._steps_of_rows(piece)
 
     def _packed(self, rows: list[int], size: int) -> list[list[int]]:
-        together: dict[int, list[int]] = {}
+        """`rows` in packs of `size` tokens. Rows that must stay together are a pack of any size."""
+        bundles: dict[int, list[int]] = {}
         for row in rows:
-            together.setdefault(self.episodes[row] if self.episodes else row, []).append(row)
-        alone = [own[0] for own in together.values() if len(own) == 1]
-        found = packs([self.rows[row].context for row in alone], size, self.share_prefixes)
-        several = [own for own in together.values() if len(own) > 1]
-        return [[alone[at] for at in pack] for pack in found] + several
+            key = self.episodes[row] if self.episodes else row
+            bundles.setdefault(key, []).append(row)
+        single_rows = [bundle[0] for bundle in bundles.values() if len(bundle) == 1]
+        whole_episodes = [bundle for bundle in bundles.values() if len(bundle) > 1]
+
+        contexts = [self.rows[row].context for row in single_rows]
+        pieces = []
+        for pack in packs(contexts, size, self.share_prefixes):
+            pieces.append([single_rows[index] for index in pack])
+        return pieces + whole_episodes
 
     def _rows_of(self, units: Tensor) -> list[int]:
         return np.isin(self.groups, units.tolist()).nonzero()[0].tolist()
 
-    def _steps(self, rows: list[int]) -> Tensor:
-        offsets = np.cumsum([0, *(len(row.tokens) for row in self.rows)])
+    def _steps_of_rows(self, rows: list[int]) -> Tensor:
+        lengths = [len(row.tokens) for row in self.rows]
+        offsets = np.cumsum([0, *lengths])
         steps = np.concatenate([np.arange(offsets[row], offsets[row + 1]) for row in rows])
         return torch.from_numpy(steps).to(self.device)
 
 
 def assess_all(
-    network: LanguageNetwork, rows: Sequence[Decisions], budget: int, **options: bool
-) -> list[Tensor]:
-    """`LanguageNetwork.assess` in as many passes as the budget takes."""
-    order, parts = [], []
+    network: LanguageNetwork,
+    rows: Sequence[Decisions],
+    budget: int,
+    *,
+    entropy_gradient: bool = False,
+) -> Assessment:
+    """Do `LanguageNetwork.assess` in as many passes of `budget` tokens as `rows` need."""
+    parts = []
+    row_of_token = []
     for pack in packs([row.context for row in rows], budget, network.shares):
-        order += [at for at in pack for _ in rows[at].tokens]
-        parts.append(network.assess([rows[at] for at in pack], **options))
-    back = torch.tensor(order, device=network.device).argsort(stable=True)
-    return [torch.cat(own).index_select(0, back) for own in zip(*parts, strict=True)]
+        pack_rows = [rows[index] for index in pack]
+        parts.append(network.assess(pack_rows, entropy_gradient=entropy_gradient))
+        for index in pack:
+            row_of_token += [index] * len(rows[index].tokens)
+
+    # Packing has reordered the rows.
+    order = torch.tensor(row_of_token, device=network.device).argsort(stable=True)
+    return Assessment(
+        log_probs=torch.cat([part.log_probs for part in parts]).index_select(0, order),
+        entropy=torch.cat([part.entropy for part in parts]).index_select(0, order),
+        hidden=torch.cat([part.hidden for part in parts]).index_select(0, order),
+    )
 
 
 class TokenBackend:
-    """Adds the KL divergence from the untrained model to any loss, by `language.kl_coef`."""
+    """The `Backend` of a language model, whose steps are sampled tokens.
+
+    It adds the KL divergence from the untrained model to any loss, weighted by `language.kl_coef`.
+    """
 
     threads: int | None = None
+    lacks_statistics = False
 
     def __init__(self, policy: LanguagePolicy, config: Config, device: torch.device) -> None:
-        self._policy, self._device, self._bf16 = policy, device, config.learner.bf16
+        self._policy = policy
+        self._device = device
+        self._bf16 = config.learner.bf16
         self.algorithm_class = config.algorithm_class()
         self.method = Method.SHARED_PREFIXES if policy.network.shares else Method.PLAIN
         self._budget = policy.config.token_budget
         self.micro_batch_size: int | None = self._budget
         # Before the first update the weights are those that sampled, so the gap is the engine's.
         is_fresh = config.algorithm.reads == "latest batch" and not config.rollout.overlap
-        self.first_update_terms: tuple[str, ...] = ("log_prob_gap",) * is_fresh
+        self.first_update_terms: tuple[str, ...] = ("log_prob_gap",) if is_fresh else ()
         self._keeps_episodes = config.algorithm.needs_whole_episodes
         self._centres_returns = config.algorithm.centres_critic_returns
         if policy.config.gradient_checkpointing:
@@ -146,8 +207,15 @@ class TokenBackend:
             policy.model.train()
 
     def prepare(self, batch: Batch, piece_size: int) -> Steps:
-        policy, found = self._policy, decisions_of(batch := batch.to("cpu"))
-        sampled, rows = sampled_steps(batch).to(self._device), [own for _, own in found]
+        """Reduce `batch` to its sampled tokens, with their values and reference log-probabilities.
+
+        `piece_size` is ignored, since `language.token_budget` decides the size of a pass.
+        """
+        policy = self._policy
+        batch = batch.to("cpu")
+        decisions = decisions_of(batch)
+        rows = list(decisions.values())
+        sampled = sampled_steps(batch).to(self._device)
         cut = sampled.rows.get(("info", "cut_answers"), None)
         if policy.config.mask_cut_answers and cut is not None:
             sampled.steps["loss_mask"] = sampled.per_step(cut == 0)
@@ -160,59 +228,65 @@ class TokenBackend:
         columns["episode"] = sampled.per_step(sampled.rows["episode_id"])
         with self._autocast():
             if rows and policy.value_head:
-                values = self._values(assess_all(policy.network, rows, self._budget)[2])
+                values = self._values(assess_all(policy.network, rows, self._budget).hidden)
             if rows and policy.config.kl_coef:
                 with policy.reference() as untrained:
-                    columns["reference_log_prob"] = assess_all(untrained, rows, self._budget)[0]
-        at = [row for row, _ in found]
-        episodes = batch.rows["episode_id"][at].tolist() if self._keeps_episodes else None
-        groups = Groups.of(batch).group_of_row[at].tolist()
+                    reference_log_probs = assess_all(untrained, rows, self._budget).log_probs
+                columns["reference_log_prob"] = reference_log_probs
+
+        row_indices = list(decisions)
+        episodes = None
+        if self._keeps_episodes:
+            episodes = batch.rows["episode_id"][row_indices].tolist()
+        groups = Groups.of(batch).group_of_row[row_indices].tolist()
         answers = Answers(rows, groups, policy.network.shares, self._device, episodes)
-        return Steps(sampled, values, values.new_zeros(len(sampled)), Samples(answers, columns))
+        bootstrap_values = values.new_zeros(len(sampled))
+        return Steps(sampled, values, bootstrap_values, Samples(answers, columns))
 
     def predict(self, samples: Samples[Answers], *, entropy_gradient: bool = False) -> Prediction:
-        network, rows = self._policy.network, samples.inputs.rows
+        """The current policy's log-probability, entropy and value for each sampled token."""
+        network = self._policy.network
         with self._autocast():
             log_probs, entropy, hidden = assess_all(
-                network, rows, self._budget, entropy_gradient=entropy_gradient
+                network, samples.inputs.rows, self._budget, entropy_gradient=entropy_gradient
             )
             return Prediction(log_probs, entropy, self._values(hidden))
 
     def terms(self, loss: Loss, samples: Samples[Answers]) -> Columns:
+        """Each token's terms of `loss`, with the KL penalty and the gap to the engine."""
         # The entropy's gradient takes as much memory again as the logits.
-        needed = getattr(loss, "needs_entropy_gradient", True)
-        prediction, columns = self.predict(samples, entropy_gradient=needed), samples.columns
+        entropy_gradient = getattr(loss, "needs_entropy_gradient", True)
+        prediction = self.predict(samples, entropy_gradient=entropy_gradient)
+        columns = samples.columns
         terms = dict(checked_terms(loss, prediction, columns))
-        if kl_coef := self._policy.config.kl_coef:
+        kl_coef = self._policy.config.kl_coef
+        if kl_coef:
             kl = approximate_kl(columns["reference_log_prob"] - prediction.log_probs)
-            terms |= {"loss": terms["loss"] + kl_coef * kl, "reference_kl": kl}
+            terms["loss"] = terms["loss"] + kl_coef * kl
+            terms["reference_kl"] = kl
         if self.first_update_terms:
             terms["log_prob_gap"] = (prediction.log_probs - columns["sampled_log_prob"]).abs()
         return terms
 
     def backward(self, loss: Loss, samples: Samples[Answers], total: float) -> Sums:
+        """Add to the parameters' gradients. Each token counts with its weight over `total`."""
         return backpropagate(self.terms(loss, samples), samples.columns["weight"] / total)
 
     def descend(
         self, loss: Loss, samples: Samples, optimizer: FlatAdam, rules: Descent, seed: int
     ) -> list[dict[str, float]] | None:
-        return None
-
-    def views(self, samples: Samples, order: Tensor, count: int) -> list[Samples] | None:
+        """Return None, since this back end has no way to do a whole descent at once."""
         return None
 
     def observe(self, batch: Batch) -> None:
-        """Tokens are not normalised."""
-
-    lacks_statistics = False
+        """Do nothing, since tokens are not standardised."""
 
     def _values(self, hidden: Tensor) -> Tensor:
+        """The critic's value for each hidden state, or zeros if the policy has no critic."""
         head = self._policy.value_head
-        return (
-            head(hidden.float())[:, 0].float()
-            if head
-            else torch.zeros(len(hidden), device=self._device)
-        )
+        if head is None:
+            return torch.zeros(len(hidden), device=self._device)
+        return head(hidden.float())[:, 0].float()
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, self._bf16)

@@ -1,8 +1,12 @@
-"""Played text episodes as a batch, with a step for each token."""
+"""Turning played text episodes into a `Batch`, with a step for each token.
+
+An episode has a row for each of its token sequences. The last of those rows carries the episode's
+outcome and its transcript.
+"""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,55 +14,92 @@ import torch
 from rllib_lite.agents.episodes import episode_fields, info_fields
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, Key, nest, offsets_of
+from rllib_lite.language.conversation.sequence import TokenSequence
 from rllib_lite.language.play import PlayedEpisode
+
+
+class _Row(NamedTuple):
+    played: PlayedEpisode
+    sequence: TokenSequence
+    is_last: bool
+    """Whether this is the last token sequence of its episode."""
 
 
 def as_batch(
     played: Sequence[PlayedEpisode], policy_version: int, keeps_rendered: bool = False
 ) -> Batch:
-    """A row for each token sequence. An episode's last row carries its outcome and transcript."""
-    owners = [one for one in played for _ in one.dialogue.sequences]
-    sequences = [sequence for one in played for sequence in one.dialogue.sequences]
-    outcomes = [
-        one if sequence is one.dialogue.sequences[-1] else None
-        for one, sequence in zip(owners, sequences, strict=True)
-    ]
-    offsets = offsets_of(torch.tensor([len(sequence.tokens) for sequence in sequences]))
-    rewards = np.zeros(int(offsets[-1]), np.float32)
-    for start, sequence in zip(offsets.tolist(), sequences, strict=False):
+    """The batch of the episodes that the policy of `policy_version` has `played`.
+
+    With `keeps_rendered`, it also has the text that the model saw, in the column `rendered`.
+    """
+    rows = []
+    for episode in played:
+        sequences = episode.dialogue.sequences
+        rows += [_Row(episode, sequence, sequence is sequences[-1]) for sequence in sequences]
+
+    lengths = [len(row.sequence.tokens) for row in rows]
+    offsets = offsets_of(torch.tensor(lengths))
+    steps = _step_fields([row.sequence for row in rows], offsets.tolist())
+
+    infos = [_info(row) for row in rows]
+    count_names = {"unreadable"}
+    for episode in played:
+        count_names.update(episode.dialogue.counts)
+    ends = [row.played.end if row.is_last else End.CUT for row in rows]
+    fields: dict[Key, Any] = {
+        **episode_fields([row.played.episode for row in rows]),
+        ("policy_version",): np.full(len(rows), policy_version),
+        ("end",): np.array(ends, np.int8),
+        **info_fields(infos, always=count_names),
+    }
+    text = _text_columns(rows, keeps_rendered)
+    return Batch(nest(fields, len(rows)), nest(steps, sum(lengths)), offsets, text)
+
+
+def _step_fields(sequences: Sequence[TokenSequence], offsets: Sequence[int]) -> dict[Key, Any]:
+    """The arrays with an entry for each token. `offsets` says where each sequence begins."""
+    rewards = np.zeros(offsets[-1], np.float32)
+    for start, sequence in zip(offsets[:-1], sequences, strict=True):
         for position, reward in sequence.rewards.items():
             rewards[start + position] = reward
 
-    def joined(name: str, dtype: type) -> np.ndarray:
-        return np.array([value for one in sequences for value in getattr(one, name)], dtype)
+    def joined(attribute: str, dtype: type) -> np.ndarray:
+        values = []
+        for sequence in sequences:
+            values += getattr(sequence, attribute)
+        return np.array(values, dtype)
 
-    steps: dict[Key, Any] = {
+    return {
         ("action",): joined("tokens", np.int32),
         ("reward",): rewards,
         ("log_prob",): joined("log_probs", np.float32),
         ("entropy",): joined("entropies", np.float32),
         ("loss_mask",): joined("sampled", bool),
     }
-    infos = [{k: float(value) for k, value in one.info.items()} if one else {} for one in outcomes]
-    our_counts = {"unreadable", *(name for one in played for name in one.dialogue.counts)}
-    fields: dict[Key, Any] = {
-        **episode_fields([one.episode for one in owners]),
-        ("policy_version",): np.full(len(sequences), policy_version),
-        ("end",): np.array([one.end if one else End.CUT for one in outcomes], np.int8),
-        **info_fields(infos, always=our_counts),
-    }
-    text = {
-        "problem_id": [one.episode.problem and one.episode.problem.id for one in owners],
-        "transcript": [one and json.dumps(one.dialogue.transcript()) for one in outcomes],
-        "answer": [one and one.dialogue.last_answer() for one in outcomes],
-        "error": [str(one.error) if one and one.error else None for one in outcomes],
-        "stop_reason": [one and one.stop_reason for one in outcomes],
-        "allowed_tokens": [json.dumps(sequence.allowed) for sequence in sequences],
+
+
+def _info(row: _Row) -> dict[str, float]:
+    if not row.is_last:
+        return {}
+    return {name: float(value) for name, value in row.played.info.items()}
+
+
+def _text_columns(rows: Sequence[_Row], keeps_rendered: bool) -> dict[str, np.ndarray]:
+    def on_last_rows(value_of: Callable[[PlayedEpisode], str | None]) -> list[str | None]:
+        return [value_of(row.played) if row.is_last else None for row in rows]
+
+    problems = [row.played.episode.problem for row in rows]
+    columns: dict[str, Sequence[str | None]] = {
+        "problem_id": [problem.id if problem else None for problem in problems],
+        "transcript": on_last_rows(lambda played: json.dumps(played.dialogue.transcript())),
+        "answer": on_last_rows(lambda played: played.dialogue.last_answer()),
+        "error": on_last_rows(lambda played: str(played.error) if played.error else None),
+        "stop_reason": on_last_rows(lambda played: played.stop_reason),
+        "allowed_tokens": [json.dumps(row.sequence.allowed) for row in rows],
     }
     if keeps_rendered:
-        text["rendered"] = [one and _rendered(one) for one in outcomes]
-    columns = {name: np.array(values, object) for name, values in text.items()}
-    return Batch(nest(fields, len(sequences)), nest(steps, len(rewards)), offsets, columns)
+        columns["rendered"] = on_last_rows(_rendered)
+    return {name: np.array(values, object) for name, values in columns.items()}
 
 
 def _rendered(played: PlayedEpisode) -> str:

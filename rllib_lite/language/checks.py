@@ -1,4 +1,8 @@
-"""The checks of a language run that come before any worker starts."""
+"""The checks of a language run that come before any worker starts.
+
+They run in the flow's process, so they load no weights. `LanguageChecks` implements the `Checks`
+protocol of `agents/base.py`.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,7 @@ from rllib_lite.envs.text.session import Session
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.fast_paths import ComputePath, Method
 from rllib_lite.language.engine_kinds import EngineKind
-from rllib_lite.language.model.finding import (
-    adapter_digest,
-    check_adapter,
-    find_model,
-)
+from rllib_lite.language.model.finding import adapter_digest, check_adapter, find_model
 from rllib_lite.language.tools.box import Toolbox
 from rllib_lite.problems.table import Problem, ProblemTable
 
@@ -31,7 +31,10 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _LEAST_WEIGHTS_PER_RANK = 100_000
-"""A model of 135 million weights has three times as many."""
+"""A lower bound on an adapter's weights for each unit of its rank. The adapter of a model of 135
+million weights has three times as many."""
+_ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_modules")
+"""The settings under `language` that stored adapter weights depend on."""
 
 
 class LanguageChecks:
@@ -45,10 +48,11 @@ class LanguageChecks:
         self._engine = engine
 
     def try_out(self, factory: EnvFactory) -> Traits:
+        """Refuse a model, an adapter, a tool or an environment that cannot be used."""
         find_model(self._language.model)
         check_adapter(self._language)
         self._engine.check_settings()
-        Toolbox(self._language.tools, 1)
+        Toolbox(self._language.tools, most_chars=1)  # Making it checks each tool.
         if factory.config.exists:
             factory.make().close()
         return Traits()
@@ -56,25 +60,31 @@ class LanguageChecks:
     def trial_episodes(
         self, factory: EnvFactory, problems: ProblemTable | None
     ) -> Generator[object, None, None]:
-        """A reset alone: what answer to give is not known, and scoring it may cost."""
+        """Reset the environment again and again, and yield each first observation.
+
+        No step is taken: what answer to give is not known, and scoring one may be expensive.
+        """
         with contextlib.closing(factory.make()) as env:
             if isinstance(env.unwrapped, Prompts) and problems:
                 _check_rewards(env.unwrapped, factory, problems)
             while True:
-                yield Session(env, 0, problems[0] if problems else None, 0).obs
+                problem = problems[0] if problems else None
+                yield Session(env, seed=0, problem=problem, noise_seed=0).obs
 
     def sizes(self, traits: Traits) -> Sizes:
-        """The model's own size is not known before it is loaded."""
+        """The least memory for the adapter. The model's size is not known before it is loaded."""
         rank = self._language.lora_rank or 0
         return {f"language.lora_rank is {rank:,}": rank * _LEAST_WEIGHTS_PER_RANK * WEIGHT_BYTES}
 
     def memory(self) -> Sizes:
+        """An estimate of what the run takes on the learner's device. This imports torch."""
         from rllib_lite.language.model.memory import estimate
 
         device = "cpu" if self._config.learner.device == "cpu" else "cuda"
         return estimate(self._config, self._language, device, self._engine.runs_in_collector)
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
+        """Whether updates are going to compute a prefix that answers share only once, and why."""
         if not self._config.learner.fast_path:
             return {"updates": ComputePath(Method.PLAIN, "learner.fast_path is false")}
         if not self._language.share_prefixes:
@@ -85,31 +95,43 @@ class LanguageChecks:
         return {"updates": ComputePath(Method.SHARED_PREFIXES, reason)}
 
     def digests(self) -> dict[str, str]:
+        """The digest of `language.adapter`, if the run starts from one."""
         folder = self._language.adapter
         return {"language.adapter": adapter_digest(folder)} if folder else {}
 
     def defaults(self, traits: Traits) -> dict[str, Any]:
-        """Starting weights may have decided only now whether there is an adapter."""
+        """The default learning rate, which depends on whether the run trains an adapter.
+
+        Starting weights may have decided that only now.
+        """
         has_adapter = bool(self._language.lora_rank)
         return learning_rate_default(type(self._config.algorithm), has_adapter)
 
     def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
-        names = ("lora_rank", "lora_alpha", "lora_modules") if "language" in theirs else ()
-        return {f"language.{name}": theirs["language"][name] for name in names}
+        """The adapter's settings with which a run can start from another run's weights."""
+        if "language" not in theirs:
+            return {}
+        return {f"language.{name}": theirs["language"][name] for name in _ADAPTER_SHAPE}
 
     def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
+        """Refuse to start from weights whose adapter has another shape than this run's."""
         self.check_rival(theirs, traits)
-        if self._language.adapter not in (None, theirs["language"].get("adapter")):
+        stored = theirs["language"]
+        if self._language.adapter not in (None, stored.get("adapter")):
             raise StartingWeightsError("language.adapter gives first weights too. Leave one out")
-        ours = self._language.model_dump(mode="json")
-        for name in ("lora_rank", "lora_alpha", "lora_modules")[: 3 if ours["lora_rank"] else 1]:
-            if (there := theirs["language"][name]) != (here := ours[name]):
-                raise StartingWeightsError.of_setting(f"language.{name}", there, here)
+        current = self._language.model_dump(mode="json")
+        names = _ADAPTER_SHAPE if current["lora_rank"] else ("lora_rank",)
+        for name in names:
+            if stored[name] != current[name]:
+                key = f"language.{name}"
+                raise StartingWeightsError.of_setting(key, stored[name], current[name])
 
     def playing_settings(self) -> dict[str, Any]:
+        """The settings that can change what a set of weights scores, as JSON."""
         return self._language.model_dump(mode="json") | {"bf16": self._config.learner.bf16}
 
     def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
+        """Refuse another run's weights that are no language model's, or whose base is missing."""
         if "language" not in theirs:
             raise StartingWeightsError("they are no language model's. Give a run of this kind")
         model = theirs["language"]["model"]
@@ -120,15 +142,18 @@ class LanguageChecks:
                 raise StartingWeightsError(f"its base model, {model}, cannot be found") from None
 
     def code_named_in(self, theirs: PolicySpec) -> list[str]:
+        """The tools that another run's weights play with, each as module:function."""
         return list(theirs.get("language", {}).get("tools", ()))
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
+        """Refuse any rule, since a function cannot play in a language model's place."""
         raise InputError(
             f"evaluation.baseline is {rule.name}, but a function cannot play in a language "
             "model's place; give a run directory"
         )
 
     def check_export(self, out: Path, adapter: bool) -> None:
+        """Refuse a file's name as `out`, and `adapter` for a run that trained all weights."""
         if adapter and not self._language.lora_rank:
             raise InputError("this run trained all weights, so it has no adapter; drop --adapter")
         if out.suffix.lower() in PROGRAM_ENDINGS:
@@ -138,6 +163,7 @@ class LanguageChecks:
 
 
 def _check_rewards(prompts: Prompts, factory: EnvFactory, problems: ProblemTable) -> None:
+    """Refuse reward functions that need a missing column, and warn if one cannot get its group."""
     for function in prompts.rewards.functions:
         function.check_columns(problem.row for problem in problems)
         if function.scores_groups and not is_plain_prompts(prompts, factory):

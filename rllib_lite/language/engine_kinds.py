@@ -1,4 +1,8 @@
-"""The kinds of `Engine`, and all that differs between them outside of generating."""
+"""What differs between the engines, transformers and vLLM, apart from generating.
+
+Checks, policies and the monitor ask an `EngineKind`, so that none of them has to look at
+`language.engine`. This module imports no torch.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,8 @@ from rllib_lite.storage.state_files import PolicySpec
 if TYPE_CHECKING:
     from torch import nn
 
+# Limits on the metric `log_prob_gap`. Beyond them, the engine and the learner are taken to compute
+# different models, and the run stops.
 _MOST_SERVED_GAP = 0.5
 _MOST_GAP_ON_A_GPU = 0.25
 """Rounding to bfloat16 gives about 0.04, and more if it changes a mixture's choice of experts."""
@@ -29,6 +35,8 @@ class GapLimit(NamedTuple):
 
 
 class EngineKind(Protocol):
+    """The questions about an engine that the rest of a language run has."""
+
     runs_in_collector: bool
     """Whether each collector loads the whole model."""
 
@@ -44,53 +52,62 @@ class EngineKind(Protocol):
         """A collector's `TextGenerator` for the checkpoint that `settings` and `spec` describe."""
 
     def gap_limit(self, resolved: Resolved) -> GapLimit:
-        """`resolved` names the learner's device and precision."""
+        """The largest `log_prob_gap` for the learner's device and precision in `resolved`."""
 
 
 def engine_for(config: LanguageConfig) -> EngineKind:
-    """The one place that chooses a kind of engine."""
+    """The kind of engine that `language.engine` names."""
     return _VLLM(config) if config.engine == "vllm" else _Transformers(config)
 
 
 class _Transformers:
+    """The `EngineKind` with which each collector runs the model itself."""
+
     runs_in_collector = True
 
     def __init__(self, config: LanguageConfig) -> None:
         self._config = config
 
     def check_settings(self) -> None:
-        """It takes any."""
+        """Accept any settings."""
 
     def check_room(self, policy: nn.Module, device: str) -> None:
-        """The collector leaves the device while the learner works."""
+        """Accept any device, since the collector leaves it while the learner works."""
 
     def generator(
         self, settings: LanguageConfig, spec: PolicySpec, device: str, collectors: int
     ) -> nn.Module:
+        """The whole policy, as the learner has it."""
         from rllib_lite.language.policy import LanguagePolicy
 
         return LanguagePolicy.from_spec(settings, spec, device)
 
     def gap_limit(self, resolved: Resolved) -> GapLimit:
+        """A tight limit for float32 on a CPU, and otherwise one that allows for bfloat16."""
         on_a_cpu = str(resolved.get("device")).startswith("CPU")
         in_float32 = resolved.get("precision") == "float32" and self._config.dtype != "bfloat16"
+        limit = _MOST_GAP_IN_FLOAT32 if on_a_cpu and in_float32 else _MOST_GAP_ON_A_GPU
         return GapLimit(
-            _MOST_GAP_IN_FLOAT32 if on_a_cpu and in_float32 else _MOST_GAP_ON_A_GPU,
+            limit,
             "This model's output depends on what else is in its batch or its cache. Try "
             "language.share_prefixes=false, rollout.envs=1 or language.dtype=float32",
         )
 
 
 class _VLLM:
+    """The `EngineKind` with which collectors send their prompts to a vLLM server."""
+
     runs_in_collector = False
 
     def __init__(self, config: LanguageConfig) -> None:
         self._config = config
 
     def check_settings(self) -> None:
+        """Refuse an adapter or a temperature that no vLLM server takes."""
         check_servable(self._config, stated_shape(self._config))
 
     def check_room(self, policy: nn.Module, device: str) -> None:
+        """Refuse a GPU that has too little memory left, perhaps because the server is on it."""
         from rllib_lite.language.model.loading import check_room_beside_vllm
 
         if device == "cuda":
@@ -99,11 +116,13 @@ class _VLLM:
     def generator(
         self, settings: LanguageConfig, spec: PolicySpec, device: str, collectors: int
     ) -> nn.Module:
+        """A policy that holds only the adapter."""
         from rllib_lite.language.served_policy import ServedPolicy
 
         return ServedPolicy(settings, spec, collectors)
 
     def gap_limit(self, resolved: Resolved) -> GapLimit:
+        """A loose limit, which grows as `language.top_p` falls."""
         # The server's log-probabilities are those among the tokens that top_p leaves.
         limit = _MOST_SERVED_GAP - math.log(self._config.top_p)
         return GapLimit(limit, "Serve the same model, with --logprobs-mode processed_logprobs")

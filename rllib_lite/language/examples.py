@@ -1,4 +1,8 @@
-"""Example conversations to clone: the run's copy of them, and its minibatches."""
+"""Example conversations for supervised fine-tuning: the run's copy of them, and its minibatches.
+
+`import_examples` checks and stores `offline.data` at the start of a run. `Examples` then turns the
+stored rows into batches, as if the model had sampled their answers.
+"""
 
 import contextlib
 import json
@@ -32,27 +36,26 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _MOST_HELD_OUT = 256
-"""Played after each iteration."""
+"""The most held-out examples that are scored after each iteration."""
 
 
 def example_in(row: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-    """The prompt, and the rest, whose answers are learned."""
+    """Split a row into its prompt and the rest of its messages, whose answers are learned.
+
+    The row has either `messages`, or a `prompt` and a `completion`.
+    """
     if row.get("messages") is not None:
         messages = as_messages(unquoted(row["messages"]))
         roles = [message["role"] for message in messages]
-        first = roles.index("assistant") if "assistant" in roles else len(roles)
-        prompt, rest = messages[:first], messages[first:]
+        first_answer = roles.index("assistant") if "assistant" in roles else len(roles)
+        prompt = messages[:first_answer]
+        rest = messages[first_answer:]
     elif "prompt" in row and "completion" in row:
         for name in ("prompt", "completion"):
             if row[name] is None or not str(row[name]).strip():
                 raise InputError(f"its {name} is empty; fill it in, or remove the row")
-        prompt, rest = (
-            as_messages(cell) if isinstance(cell, list) else [{"role": role, "content": str(cell)}]
-            for role, cell in (
-                ("user", unquoted(row["prompt"])),
-                ("assistant", unquoted(row["completion"])),
-            )
-        )
+        prompt = _messages_in(row["prompt"], "user")
+        rest = _messages_in(row["completion"], "assistant")
     else:
         raise InputError(f"it has {', '.join(row)}; give messages, or a prompt and a completion")
     learned = [message for message in rest if is_learned(message)]
@@ -61,8 +64,17 @@ def example_in(row: dict[str, Any]) -> tuple[list[Message], list[Message]]:
     return as_prompt(prompt), rest
 
 
+def _messages_in(cell: object, role: str) -> list[Message]:
+    """The messages of a cell. Plain text becomes one message of `role`."""
+    cell = unquoted(cell)
+    if isinstance(cell, list):
+        return as_messages(cell)
+    return [{"role": role, "content": str(cell)}]
+
+
 @contextlib.contextmanager
 def _naming(problem_id: str) -> Iterator[None]:
+    """Put the example's id before the message of any `InputError`."""
     try:
         yield
     except InputError as error:
@@ -70,28 +82,30 @@ def _naming(problem_id: str) -> Iterator[None]:
 
 
 def import_examples(storage: Storage, config: Config) -> tuple[File, ...]:
-    """A table of problems for each side of each data set."""
+    """Check `offline.data`, and store a training and a held-out table for each of its data sets.
+
+    A table that would be empty is left out.
+    """
     offline = config.offline
     assert offline
     files: list[File] = []
     with_thoughts = 0
     for number, name in enumerate(offline.names, 1):
-        with contextlib.ExitStack() as stack:
-            names = [logs_name(number, side) for side in (False, True)]
-            writers = [TableWriter(stack.enter_context(storage.draft(own))) for own in names]
-            with contextlib.closing(writers[0]), contextlib.closing(writers[1]):
-                for piece in Reading(DataSet.find(name, "offline.data", offline.data_encoding)):
-                    ids = piece["problem_id"].to_pylist()
-                    for side, writer in enumerate(writers):
-                        writer.add(
-                            piece.filter([is_held_out(i, offline.holdout) == side for i in ids])
-                        )
-            for own, writer in zip(names, writers, strict=True):
-                for problem in ProblemTable(writer.path) if writer.count else ():
-                    with _naming(problem.id):
-                        _, rest = example_in(problem.row)
-                    with_thoughts += any(one.get(key) for one in rest for key in REASONING_KEYS)
-                files += [storage.write(own, writer.path.replace)] if writer.count else []
+        training_name = logs_name(number, False)
+        held_out_name = logs_name(number, True)
+        with (
+            storage.draft(training_name) as training_path,
+            storage.draft(held_out_name) as held_out_path,
+        ):
+            training = TableWriter(training_path)
+            held_out = TableWriter(held_out_path)
+            with contextlib.closing(training), contextlib.closing(held_out):
+                data_set = DataSet.find(name, "offline.data", offline.data_encoding)
+                _split(data_set, offline.holdout, training, held_out)
+            for stored_name, writer in ((training_name, training), (held_out_name, held_out)):
+                if writer.count:
+                    with_thoughts += _check_and_count_thoughts(ProblemTable(writer.path))
+                    files.append(storage.write(stored_name, writer.path.replace))
     if all(file.path.startswith(HELD_OUT) for file in files):
         raise InputError("offline.holdout leaves no example to train on; set it to 0")
     if with_thoughts and not _template_keeps_thoughts(config):
@@ -104,6 +118,26 @@ def import_examples(storage: Storage, config: Config) -> tuple[File, ...]:
     return tuple(files)
 
 
+def _split(data_set: DataSet, holdout: float, training: TableWriter, held_out: TableWriter) -> None:
+    """Copy each row to one of the two tables. The share `holdout` is held out, by the rows' ids."""
+    for piece in Reading(data_set):
+        ids = piece["problem_id"].to_pylist()
+        held_out_flags = [is_held_out(problem_id, holdout) for problem_id in ids]
+        training.add(piece.filter([not flag for flag in held_out_flags]))
+        held_out.add(piece.filter(held_out_flags))
+
+
+def _check_and_count_thoughts(table: ProblemTable) -> int:
+    """Refuse a row that is no example. Returns how many examples have thoughts."""
+    count = 0
+    for problem in table:
+        with _naming(problem.id):
+            _, rest = example_in(problem.row)
+        if any(message.get(key) for message in rest for key in REASONING_KEYS):
+            count += 1
+    return count
+
+
 def _template_keeps_thoughts(config: Config) -> bool:
     from rllib_lite.language.chat.layout import AnswerLayout
     from rllib_lite.language.chat.template import Chat
@@ -111,34 +145,45 @@ def _template_keeps_thoughts(config: Config) -> bool:
 
     assert config.language
     tokenizer = load_tokenizer(config.language.model)
-    return AnswerLayout(Chat(tokenizer, None, config.language.chat_template_kwargs)).keeps_thoughts
+    chat = Chat(tokenizer, None, config.language.chat_template_kwargs)
+    return AnswerLayout(chat).keeps_thoughts
 
 
 @dataclass(frozen=True)
 class Examples:
-    """One iteration's. All examples come once, in a shuffled order, before any comes again."""
+    """The examples of one iteration, which counts from 1.
+
+    Over the iterations all examples come once, in a shuffled order, before any comes again.
+    """
 
     chat_setup: "ChatSetup"
     config: Config
-    training: Sequence[ProblemTable]
-    spare: Sequence[ProblemTable]
+    training_tables: Sequence[ProblemTable]
+    held_out_tables: Sequence[ProblemTable]
     iteration: int
 
     def minibatches(self) -> Iterator["Batch"]:
-        settings, total = self.config.algorithm, sum(map(len, self.training))
-        size, count = settings.steps_per_update or 1, settings.count_updates(0) or 1
-        for update in range((self.iteration - 1) * count, self.iteration * count):
-            rows = (shuffled_row(self.config.seed, update * size + at, total) for at in range(size))
-            yield self._batch([_row(self.training, row) for row in rows])
+        """A batch of training examples for each update of the iteration."""
+        total = sum(len(table) for table in self.training_tables)
+        size = self.config.algorithm.steps_per_update or 1
+        updates = self.config.algorithm.count_updates(0) or 1
+        for update in range((self.iteration - 1) * updates, self.iteration * updates):
+            draws = range(update * size, (update + 1) * size)
+            rows = [shuffled_row(self.config.seed, draw, total) for draw in draws]
+            yield self._batch([_row(self.training_tables, row) for row in rows])
 
     def held_out(self) -> Iterator["Batch"]:
-        total = sum(map(len, self.spare))
-        count, size = min(total, _MOST_HELD_OUT), self.config.algorithm.steps_per_update or 1
-        rows = [at * total // count for at in range(count)]
+        """Batches of held-out examples. If there are too many, evenly spaced ones are taken."""
+        total = sum(len(table) for table in self.held_out_tables)
+        count = min(total, _MOST_HELD_OUT)
+        size = self.config.algorithm.steps_per_update or 1
+        rows = [index * total // count for index in range(count)]
         for start in range(0, count, size):
-            yield self._batch([_row(self.spare, row) for row in rows[start : start + size]])
+            batch_rows = rows[start : start + size]
+            yield self._batch([_row(self.held_out_tables, row) for row in batch_rows])
 
     def _batch(self, problems: Sequence[Problem]) -> "Batch":
+        """Replay each example as an episode that is a group of its own."""
         from rllib_lite.agents.episodes import Episode
         from rllib_lite.language.batches import as_batch
         from rllib_lite.language.conversation.dialogue import ContextFull, Dialogue
@@ -151,7 +196,8 @@ class Examples:
                 try:
                     schemas = json.loads(tools) if isinstance(tools, str) else without_nulls(tools)
                     dialogue = Dialogue(self.chat_setup, tools=schemas)
-                    dialogue.replay(*example_in(problem.row))
+                    prompt, rest = example_in(problem.row)
+                    dialogue.replay(prompt, rest)
                 except ContextFull:
                     raise InputError(
                         f"it has more than {self.chat_setup.max_context:,} tokens; shorten it, or "
@@ -160,10 +206,11 @@ class Examples:
                 except json.JSONDecodeError:
                     raise InputError("its tools are no JSON; give a list of schemas") from None
             played.append(PlayedEpisode(Episode(number, number, 0, problem), dialogue))
-        return as_batch(played, 0)
+        return as_batch(played, policy_version=0)
 
 
 def _row(tables: Sequence[ProblemTable], number: int) -> Problem:
+    """Row `number` of `tables`, counted through all of them in order."""
     for table in tables:
         if number < len(table):
             break

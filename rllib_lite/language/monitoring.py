@@ -1,4 +1,8 @@
-"""Watching a language run: its metrics, its warnings, and what stops it."""
+"""Watching a language run: its metrics, its warnings, and what stops it.
+
+Each collector takes `counts` and `notices` from its batch. The other methods of `LanguageMonitor`
+see only the sums of those counts.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,9 @@ _log = logging.getLogger(__name__)
 _RECENT_ITERATIONS = 3
 """For so many iterations in a row, groups must nearly tie before the run warns of it."""
 _MOST_FAILING_ITERATIONS = 3
+"""After so many iterations in a row in which nearly every episode failed, the run stops."""
 _FIRST_ERROR = "First, "
+"""Comes before the first error in the notice of failures, so that `check` can find it there."""
 
 
 class _Counts(NamedTuple):
@@ -46,7 +52,9 @@ class _Counts(NamedTuple):
     std_sum: float = 0
     """The sum over groups of the standard deviation of their returns."""
     variance_sum: float = 0
+    """The sum over groups of the variance of their returns."""
     variance_squares: float = 0
+    """The sum over groups of the square of that variance."""
 
     @classmethod
     def of(cls, statistics: RolloutStatistics) -> _Counts:
@@ -61,6 +69,7 @@ class LanguageMonitor:
         self._engine = engine
 
     def counts(self, policy: TextGenerator, played: Batch) -> dict[str, float]:
+        """The entries of `_Counts` for one collector's batch."""
         is_scored = ~played.rows["episode_return"].isnan()
         counts = _unscored_counts(played)
         if is_scored.any():
@@ -68,6 +77,7 @@ class LanguageMonitor:
         return counts
 
     def notices(self, policy: TextGenerator, played: Batch) -> Notices:
+        """Warnings of unanswered, failed and cut episodes, and of a template without tools."""
         from rllib_lite.language.tools.plain_form import PlainForm
 
         config = policy.chat_setup.config
@@ -107,6 +117,7 @@ class LanguageMonitor:
         return notices
 
     def check(self, statistics: RolloutStatistics, notices: Notices) -> None:
+        """Refuse a collection in which nearly all episodes failed, or none has a score."""
         counts = _Counts.of(statistics)
         if _nearly_all_failed(statistics) and counts.failed_problems > 1:
             first_error = notices["failed"].partition(_FIRST_ERROR)[2]
@@ -125,6 +136,7 @@ class LanguageMonitor:
             )
 
     def metrics(self, statistics: RolloutStatistics) -> Metrics:
+        """The language metrics of an iteration. There are none if no episode has a score."""
         episodes = statistics.episodes
         if not episodes:
             return {}
@@ -146,6 +158,7 @@ class LanguageMonitor:
     def review(
         self, state: MonitorState, statistics: RolloutStatistics, trained: Trained
     ) -> MonitorState:
+        """Stop or warn a run that has gone wrong, and return the state for the next iteration."""
         self._check_log_prob_gap(trained)
         failing_before = state.get("failing_iterations", 0)
         return {
@@ -173,7 +186,8 @@ class LanguageMonitor:
         counts = _Counts.of(statistics)
         latest = counts.std_sum / counts.groups
         highest, *recent = before or [0.0]
-        stds = [max(highest, latest), *[*recent, latest][-_RECENT_ITERATIONS:]]
+        recent.append(latest)
+        stds = [max(highest, latest), *recent[-_RECENT_ITERATIONS:]]
         if self._group_size > 1 and _has_collapsed(stds) and not _has_collapsed(before):
             _log.warning(
                 "The spread of returns within groups has collapsed: for %d iterations it has been "
@@ -192,6 +206,7 @@ def _unscored_counts(played: Batch) -> dict[str, float]:
     has_failed = played.text["error"].astype(bool)
     problems = played.text["problem_id"][has_failed]
     seeds = rows["seed"].numpy()[has_failed]
+    # An episode without a problem is told apart by its seed.
     failed_problems = {problem or seed for problem, seed in zip(problems, seeds, strict=True)}
     is_unscored = rows["episode_return"].isnan()
     has_answered = rows["episode_length"] > 0
@@ -204,6 +219,7 @@ def _unscored_counts(played: Batch) -> dict[str, float]:
 
 
 def _scored_counts(batch: Batch) -> dict[str, float]:
+    """The counts of a batch in which every episode has a return."""
     from rllib_lite.data.groups import Groups  # Imports torch.
 
     groups = Groups.of(batch)
@@ -244,5 +260,6 @@ def _nearly_all_failed(statistics: RolloutStatistics) -> bool:
 
 
 def _has_collapsed(stds: list[float]) -> bool:
+    """Whether all recent standard deviations are at most a tenth of the highest, which is first."""
     highest, *recent = stds or [0.0]
     return len(recent) == _RECENT_ITERATIONS and max(recent) <= highest / 10

@@ -1,4 +1,7 @@
-"""`offline.data` for a language model: example conversations."""
+"""`offline.data` for a language model, where it holds example conversations.
+
+This adapts `examples.py` to the `OfflineData` protocol of `agents/base.py`.
+"""
 
 from __future__ import annotations
 
@@ -30,19 +33,23 @@ class ExampleConversations:
     def environment(
         self, factory: EnvFactory, spaces: Spaces | None, columns: PolicyColumns
     ) -> EnvFactory:
-        """A language model has no spaces, so nothing need stand in."""
+        """Return `factory` as it is. A language model has no spaces, so it needs no stand-in."""
         return factory
 
     def store(
         self, storage: Storage, spaces: Spaces | None, columns: PolicyColumns | None
     ) -> tuple[tuple[File, ...], dict[str, list[str]]]:
+        """Check the examples and copy them into the run. Returns their files, and no columns."""
         return import_examples(storage, self._config), {}
 
     def feed(self, storage: Storage, learner: Learner[LanguagePolicy]) -> Feed:
+        """What gives the learner each iteration's examples."""
         return _ExampleFeed(self._config, storage, learner.policy)
 
 
 class _ExampleFeed:
+    """A `Feed` of example conversations. It opens each stored table once."""
+
     def __init__(self, config: Config, storage: Storage, policy: LanguagePolicy) -> None:
         self._config = config
         self._storage = storage
@@ -50,6 +57,7 @@ class _ExampleFeed:
         self._tables: dict[File, ProblemTable] = {}
 
     def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+        """The examples of the iteration that follows `checkpoint`, from the tables in `batches`."""
         training = [self._table(file) for file in batches if not file.path.startswith(HELD_OUT)]
         held_out = [self._table(file) for file in batches if file.path.startswith(HELD_OUT)]
         iteration = checkpoint.next_iteration

@@ -1,4 +1,9 @@
-"""One episode of a language model in a text environment, from its reset to its return."""
+"""One episode of a language model in a text environment, from its reset to its return.
+
+`Play` passes observations from a `Session` to a `Dialogue`, and actions back. It credits the
+rewards to tokens, and deals with unreadable answers and failing steps. `player.py` runs many plays
+side by side.
+"""
 
 import contextlib
 import math
@@ -21,15 +26,18 @@ from rllib_lite.language.engines.rounds import Talking
 
 _UNREADABLE = "That answer could not be read.\n"
 _USUAL_PENALTY = 0.1
-"""For an unreadable answer, unless the reward is the user's own function of `Prompts`."""
+"""The default penalty for an unreadable answer. `Prompts` has none: its functions decide."""
 
 
 @dataclass
 class PlayedEpisode:
+    """An episode that is over, with its conversation and its outcome."""
+
     episode: Episode
     dialogue: Dialogue
     end: End = End.TERMINATED
     stop_reason: str = "environment"
+    """What ended the episode: environment, turns, context, failed or invalid_reward."""
     info: dict[str, float] = field(default_factory=dict)
     error: EnvError | None = None
     """What its reward function or its environment raised in every try."""
@@ -43,6 +51,7 @@ class EnvSlot:
         self.env = env
 
     def replace(self) -> None:
+        """Close the environment, whatever state it is in, and make a new one."""
         with contextlib.suppress(*FAILURES):
             self.env.close()
         self.env = self.factory.make()
@@ -56,7 +65,16 @@ class _StepFailed(Exception):
 
 
 class Play:
-    """With `grading`, the answer is scored there, and the slot is free before its reward is in."""
+    """An episode that is being played. Run the coroutine `turns`, and then call `outcome`.
+
+    Args:
+        chat_setup: The model's settings, template and tools.
+        slot: The environment to play in, which is reset at once.
+        episode: The episode's ids, seed and problem. Its length and return are updated in place.
+        trainer_state: What reward functions are told of the run.
+        grading: If given, it scores the answer in place of the environment's step, so the slot is
+            free before the reward is in.
+    """
 
     def __init__(
         self,
@@ -73,7 +91,7 @@ class Play:
         self._trainer_state = trainer_state
         self._grading = grading
 
-        # A group's episodes share their reset, and each has its own luck after that.
+        # A group's episodes share their reset, and each has its own randomness after that.
         noise_seed = derive_seed(episode.seed, "luck", episode.id - episode.group)
         self._session = Session(slot.env, episode.seed, episode.problem, noise_seed)
         row = episode.problem.row if episode.problem else None
@@ -86,12 +104,13 @@ class Play:
             thoughts_in_action=bool(self._session.prompts),
         )
 
-        self._unreadable = 0
+        self._unreadable_turns = 0
         self._stop_reason: str | None = None
         self._submission: Submission | None = None
         self._error: EnvError | None = None
 
     def turns(self) -> Talking[None]:
+        """Play until the episode ends, yielding a request whenever the model is needed."""
         obs = self._session.obs
         while self._stop_reason is None:
             try:
@@ -108,7 +127,8 @@ class Play:
                 actions = [""]
 
             if self._grading:
-                self._unreadable += not is_readable
+                if not is_readable:
+                    self._unreadable_turns += 1
                 response = self._response(actions[0])
                 self._submission = self._grading.submit(
                     response, self.episode.group, self.episode.id
@@ -120,12 +140,15 @@ class Play:
                 self._fail(failed.error)
                 return
             is_readable = is_readable and was_understood
-            self._unreadable += not is_readable
+            if not is_readable:
+                self._unreadable_turns += 1
             self._credit(reward, is_readable)
-            obs = self._session.obs if actions else _UNREADABLE + _last_words(self._session.obs)
+            obs = self._session.obs
+            if not actions:  # No step was taken, so the model is asked again.
+                obs = _UNREADABLE + _latest_text(obs)
 
     def outcome(self) -> PlayedEpisode:
-        """Call it once the grading is finished. The return of a failed episode is still NaN."""
+        """The finished episode, once any grading is over. A failed one's return is still NaN."""
         episode = self.episode
         if self._submission:
             try:
@@ -133,22 +156,23 @@ class Play:
             except EnvError as error:
                 self._fail(error)
             else:
-                self._credit(reward, is_readable=not self._unreadable)
+                self._credit(reward, is_readable=not self._unreadable_turns)
         if not episode.length:  # It was never answered, so it has no score.
             episode.total = math.nan
         end = End.TERMINATED if self._session.terminated else End.TRUNCATED
         last_info = {} if self._error else self._session.info
         info = row_info(last_info, episode, end, self._slot.factory.success_return)
-        info |= {"unreadable": self._unreadable, **self._dialogue.counts}
+        info |= {"unreadable": self._unreadable_turns, **self._dialogue.counts}
         reason = str(self._stop_reason)
         return PlayedEpisode(episode, self._dialogue, end, reason, info, self._error)
 
     def _is_simply_empty(self) -> bool:
         """Whether the answer is empty and no form was asked for, which `Prompts` can read."""
-        said = (self._dialogue.last_answer() or "").strip()
-        return not (said or self._config.think or self._stop_reason)
+        answer = self._dialogue.last_answer() or ""
+        return not answer.strip() and not self._config.think and not self._stop_reason
 
     def _response(self, answer: str) -> Response:
+        """What the reward functions of `Prompts` are told of the episode that ends in `answer`."""
         prompts = self._session.prompts
         assert prompts is not None
         chat = self._chat_setup.chat
@@ -185,7 +209,11 @@ class Play:
         return total, bool(actions)
 
     def _step(self, action: str) -> float:
-        """If the environment raises, replay the episode in a new one to see if that repeats."""
+        """Take `action` and return its reward.
+
+        If the environment raises, the episode is replayed in a new one, to see if the error
+        repeats.
+        """
         tries_left = self._config.calls.retries
         while True:
             if self._session.prompts:
@@ -196,10 +224,10 @@ class Play:
                 self._slot.replace()
                 if not tries_left:
                     raise _StepFailed(error) from None
-                again = self._session.replayed_in(self._slot.env)
-                if again is None:
+                replay = self._session.replayed_in(self._slot.env)
+                if replay is None:
                     raise  # The model has not seen that episode, so the stage is tried again.
-                self._session = again
+                self._session = replay
                 tries_left -= 1
 
     def _fail(self, error: EnvError) -> None:
@@ -209,16 +237,17 @@ class Play:
         self.episode.total = math.nan
 
     def _credit(self, reward: float, is_readable: bool) -> None:
+        """Count a turn, put its reward on the last token, and see whether the episode is over."""
         episode = self.episode
         session = self._session
         if not is_readable:
             reward -= self._penalty()
         episode.length += 1
         episode.total += reward
-        if not abs(reward) <= np.finfo(np.float32).max:
-            is_passed_over = (
-                math.isnan(reward) and session.prompts and session.prompts.rewards.may_pass_over
-            )
+        is_valid = abs(reward) <= np.finfo(np.float32).max  # False for NaN.
+        if not is_valid:
+            may_pass_over = session.prompts is not None and session.prompts.rewards.may_pass_over
+            is_passed_over = may_pass_over and math.isnan(reward)
             if not is_passed_over and self._config.invalid_reward != "exclude":
                 raise EnvError(
                     f"the reward is None, NaN or infinite in episode {episode.id}, with "
@@ -229,10 +258,12 @@ class Play:
             return
         sequence = self._dialogue.sequences[-1]
         sequence.rewards[len(sequence.tokens) - 1] = reward
+        if self._stop_reason is not None:
+            return
         if session.terminated or session.truncated:
-            self._stop_reason = self._stop_reason or "environment"
+            self._stop_reason = "environment"
         elif episode.length == self._config.max_turns:
-            self._stop_reason = self._stop_reason or "turns"
+            self._stop_reason = "turns"
 
     def _penalty(self) -> float:
         if self._config.unreadable_penalty is not None:
@@ -240,5 +271,6 @@ class Play:
         return 0.0 if self._session.prompts else _USUAL_PENALTY
 
 
-def _last_words(said: str | list[dict[str, Any]]) -> str:
-    return said if isinstance(said, str) else said[-1]["content"]
+def _latest_text(obs: str | list[dict[str, Any]]) -> str:
+    """An observation's text. Of chat messages, that is the last one's content."""
+    return obs if isinstance(obs, str) else obs[-1]["content"]

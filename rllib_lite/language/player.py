@@ -1,4 +1,8 @@
-"""Playing many text episodes side by side, and scoring those whose reward failed."""
+"""The `Player` of a language model, which plays many text episodes side by side.
+
+Training and evaluation both use it. It also gives a score to the episodes whose reward function or
+environment failed.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,10 +24,15 @@ from rllib_lite.language.policy import TextGenerator
 
 
 class TextPlayer:
-    """Each episode is a coroutine, and the engine answers all that are waiting at once.
+    """Runs a coroutine for each environment slot. The engine answers all that are waiting at once.
 
-    `trainer_state` gives what reward functions are told of the run, for a version of the policy.
-    With `keeps_rendered`, batches also hold the text that the model saw.
+    Args:
+        policy: What generates the answers.
+        factory: Makes the environments.
+        count: The number of environment slots.
+        bf16: Whether to generate under autocast to bfloat16.
+        trainer_state: Gives what reward functions are told of the run, for a policy version.
+        keeps_rendered: Whether batches also hold the text that the model saw.
     """
 
     def __init__(
@@ -44,8 +53,10 @@ class TextPlayer:
         self._env_slots = [EnvSlot(factory, env) for env in factory.make_many(count)]
         env = self._env_slots[0].env.unwrapped
         self._rewards = env.rewards if is_plain_prompts(env, factory) else None
+        """The reward functions, if the player calls them itself in place of the environment."""
 
     def start(self, slot: int, episode: Episode | None) -> None:
+        """Give `slot` its next episode, or none. The environment is reset only in `play`."""
         self.episodes[slot] = episode
 
     def play(
@@ -55,7 +66,11 @@ class TextPlayer:
         steps: int | None = None,
         policy_version: int = 0,
     ) -> Batch:
-        """Play until no slot has an episode, whatever `steps` says. Without a key, be greedy."""
+        """Play until no slot has an episode, whatever `steps` says.
+
+        `next_episode` refills a slot whose episode has ended. Without `noise_key`, answers are
+        greedy.
+        """
         chat_setup = self.policy.chat_setup
         grading = Grading(self._rewards, chat_setup.calls) if self._rewards else None
         trainer_state = self._trainer_state(policy_version)
@@ -75,7 +90,8 @@ class TextPlayer:
 
         try:
             with torch.autocast(self.policy.device.type, torch.bfloat16, self._bf16):
-                converse(list(map(episodes_of, range(len(self._env_slots)))), self.policy.engine)
+                coroutines = [episodes_of(index) for index in range(len(self._env_slots))]
+                converse(coroutines, self.policy.engine)
             if grading:
                 grading.finish()
         finally:
@@ -86,6 +102,7 @@ class TextPlayer:
         return as_batch(played, policy_version, self._keeps_rendered)
 
     def close(self) -> None:
+        """Close the environments."""
         for slot in self._env_slots:
             slot.env.close()
 
@@ -94,24 +111,35 @@ class TextPlayer:
 
 
 def score_failures(played: Sequence[PlayedEpisode], setting: FailedReward) -> None:
-    """Give a return to each episode whose reward function or environment failed."""
-    valid_returns: dict[int, list[float]] = {}
-    for one in played:
-        if math.isfinite(one.episode.total):
-            valid_returns.setdefault(one.episode.group, []).append(one.episode.total)
-    all_valid_returns = [value for returns in valid_returns.values() for value in returns]
-    is_success_known = any("success" in one.info for one in played)
+    """Give a return to each episode whose reward function or environment failed.
 
-    for one in played:
-        if one.error is None or setting == "exclude":
+    `setting` is `language.failed_reward`: a number, "exclude" to leave the return NaN, or "lowest"
+    for one below the rest of the episode's group. If all of the group failed, all other episodes
+    are compared with.
+    """
+    if setting == "exclude":
+        return
+    valid_returns: dict[int, list[float]] = {}
+    for outcome in played:
+        episode = outcome.episode
+        if math.isfinite(episode.total):
+            valid_returns.setdefault(episode.group, []).append(episode.total)
+    all_valid_returns = [value for returns in valid_returns.values() for value in returns]
+    is_success_known = any("success" in outcome.info for outcome in played)
+
+    for outcome in played:
+        if outcome.error is None:
             continue
-        others = valid_returns.get(one.episode.group, all_valid_returns)
-        one.episode.total = _below(others) if setting == "lowest" else float(setting)
-        sequences = one.dialogue.sequences
+        episode = outcome.episode
+        others = valid_returns.get(episode.group, all_valid_returns)
+        episode.total = _below(others) if setting == "lowest" else float(setting)
+        # The last token gets whatever makes the episode's rewards add up to that return.
+        sequences = outcome.dialogue.sequences
         earned = sum(reward for sequence in sequences for reward in sequence.rewards.values())
-        sequences[-1].rewards[len(sequences[-1].tokens) - 1] = one.episode.total - earned
+        last = sequences[-1]
+        last.rewards[len(last.tokens) - 1] = episode.total - earned
         if is_success_known:
-            one.info["success"] = 0.0
+            outcome.info["success"] = 0.0
 
 
 def _below(returns: Sequence[float]) -> float:

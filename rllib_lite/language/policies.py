@@ -1,4 +1,8 @@
-"""Making, loading, playing and exporting a language model."""
+"""Making, loading, playing and exporting a language model: the `Policies` of `agents/base.py`.
+
+The flow's process imports this module, so whatever needs torch or transformers is imported inside
+the methods.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,7 @@ from rllib_lite.envs.text.response import TrainerState
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.language.engine_kinds import EngineKind, engine_for
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.storage.records import (
-    RunInputs,
-)
+from rllib_lite.storage.records import RunInputs
 
 if TYPE_CHECKING:
     import torch
@@ -42,15 +44,21 @@ class LanguagePolicies:
         self._engine = engine
 
     def warm_up(self, learns: bool) -> None:
-        """The model is loaded with the policy."""
+        """Do nothing, since the model is loaded with the policy."""
 
     def new_policy(
         self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
     ) -> LanguagePolicy:
+        """The first policy of a run, with the weights of `start` if there is one."""
         from rllib_lite.agents.starting_weights import take_weights
 
-        critic, like = self._config.algorithm.has_critic, start.spec if start else None
-        policy = _policy_class()(self._language, critic, seed, device, like)
+        policy = _policy_class()(
+            self._language,
+            critic=self._config.algorithm.has_critic,
+            seed=seed,
+            device=device,
+            like=start.spec if start else None,
+        )
         self._engine.check_room(policy, device)
         if start:
             if start.spec.get("base") != policy.base:
@@ -59,33 +67,40 @@ class LanguagePolicies:
         return policy
 
     def stored_policy(self, state: State, device: str = "cpu") -> LanguagePolicy:
-        policy = _policy_class().from_spec(self._as_stored(state), state.spec, device)
+        """The whole policy of a checkpoint, on the CPU and in the precision that suits `device`."""
+        policy = _policy_class().from_spec(self._settings_for(state), state.spec, device)
         self._engine.check_room(policy, device)
         policy.load_state_dict(state.weights)
         return policy
 
     def playing_policy(self, state: State, device: str) -> Any:
+        """What a collector needs to play a checkpoint: the model, or with vLLM only the adapter."""
         require_extra("llm", "transformers", "peft")
         collectors = self._config.rollout.workers
         # Another run's weights play by this run's rules, or the returns would not compare.
         rules = self._language.model_dump(include={"max_turns", "unreadable_penalty"})
-        settings = self._as_stored(state).model_copy(update=rules)
+        settings = self._settings_for(state).model_copy(update=rules)
         policy = engine_for(settings).generator(settings, state.spec, device, collectors)
         policy.load_state_dict(state.weights)
         return policy
 
-    def _as_stored(self, state: State) -> LanguageConfig:
+    def _settings_for(self, state: State) -> LanguageConfig:
         """The checkpoint's defining settings, with the others as they are now."""
         from rllib_lite.language.model.loading import locate
 
-        stored, fields = state.spec["language"], LanguageConfig.model_fields.items()
-        now = {k: getattr(self._language, k) for k, own in fields if kind_of(own) != Kind.DEFINING}
-        return LanguageConfig(**stored | now | {"model": locate(stored["model"])})
+        settings = dict(state.spec["language"])
+        for name, field in LanguageConfig.model_fields.items():
+            if kind_of(field) != Kind.DEFINING:
+                settings[name] = getattr(self._language, name)
+        settings["model"] = locate(state.spec["language"]["model"])
+        return LanguageConfig(**settings)
 
     def spec(self, policy: LanguagePolicy) -> PolicySpec:
+        """The policy spec that is stored with a checkpoint's weights."""
         return policy.spec()
 
     def backend(self, policy: LanguagePolicy, device: torch.device) -> Backend:
+        """The back end through which algorithms train `policy` on its sampled tokens."""
         from rllib_lite.language.backend import TokenBackend
 
         return TokenBackend(policy, self._config, device)
@@ -98,7 +113,7 @@ class LanguagePolicies:
         limit: int | None = None,
         stand_in: StandIn | None = None,
     ) -> Player:
-        """`language.max_turns` is the limit."""
+        """A player of whole episodes. It ignores `limit`, since `language.max_turns` ends them."""
         from rllib_lite.language.player import TextPlayer
 
         # Every evaluation is told that the run is at its end, so that their rewards compare.
@@ -115,6 +130,7 @@ class LanguagePolicies:
     def collector(
         self, policy: LanguagePolicy, factory: EnvFactory, rank: int, problems: ProblemTable | None
     ) -> Collector:
+        """Collector number `rank`, which plays groups of episodes for training."""
         from rllib_lite.agents.collectors import GroupCollector
         from rllib_lite.language.player import TextPlayer
 
@@ -122,7 +138,13 @@ class LanguagePolicies:
 
         def trainer_state(version: int) -> TrainerState:
             epoch = version * config.rollout.groups / len(problems) if problems else 0.0
-            return TrainerState(version, config.iterations, epoch, rank == 0, rank == 0)
+            return TrainerState(
+                global_step=version,
+                max_steps=config.iterations,
+                epoch=epoch,
+                is_world_process_zero=rank == 0,
+                is_local_process_zero=rank == 0,
+            )
 
         make_player = partial(
             TextPlayer, policy, factory, bf16=config.learner.bf16, trainer_state=trainer_state
@@ -130,6 +152,7 @@ class LanguagePolicies:
         return GroupCollector(config, make_player, rank, problems)
 
     def decoder(self, spec: PolicySpec) -> Callable[[list[int]], str]:
+        """A function from stored tokens to their text. It loads only the tokenizer."""
         require_extra("llm", "transformers", "peft")
         from rllib_lite.language.model.loading import load_tokenizer, locate
 
@@ -137,14 +160,20 @@ class LanguagePolicies:
         return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
     def export(self, policy: LanguagePolicy, form: str, draft: Path) -> dict[str, object]:
-        (policy.export_adapter if form == ADAPTER else policy.export)(draft)
+        """Write the adapter alone, or the merged model, into the folder `draft`."""
+        if form == ADAPTER:
+            policy.export_adapter(draft)
+        else:
+            policy.export(draft)
         return {}
 
     def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:
+        """Refuse, since text has no video."""
         raise InputError("a text environment has no video; see `rllib-lite transcripts`")
 
 
 def _policy_class() -> type[LanguagePolicy]:
+    """Import `LanguagePolicy`, with a plain message if the extra `llm` is not installed."""
     require_extra("llm", "transformers", "peft")
     from rllib_lite.language.policy import LanguagePolicy
 

@@ -1,4 +1,8 @@
-"""A language model, its adapter and its value head, saved and loaded as one."""
+"""A language model with its adapter and its value head, saved and loaded as one policy.
+
+The learner trains a `LanguagePolicy`, and collectors generate with it unless vLLM does. It is also
+what `load_policy` gives a user.
+"""
 
 from __future__ import annotations
 
@@ -29,19 +33,31 @@ from rllib_lite.storage.state_files import PolicySpec
 
 
 class TextGenerator(Protocol):
-    """What a player needs of a policy."""
+    """What a player needs of a policy. `LanguagePolicy` and `ServedPolicy` both have it."""
 
     chat_setup: ChatSetup
 
     @property
-    def engine(self) -> Engine: ...
+    def engine(self) -> Engine:
+        """What samples the answers."""
 
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """The device on which the player turns autocast on."""
 
 
 class LanguagePolicy(nn.Module):
-    """Users call `act` and `reset`. Its state is only what is trained: with LoRA, the adapter."""
+    """A causal language model as a policy. Users call `act` and `reset`.
+
+    Its state dict holds only what is trained: with LoRA, the adapter and any value head.
+
+    Args:
+        config: The section `language` of the run's config.
+        critic: Whether the policy has a value head.
+        seed: Seeds the first weights of the adapter.
+        device: Decides the precision of the weights. The policy is made on the CPU all the same.
+        like: The policy spec of stored weights that are going to be loaded into it.
+    """
 
     def __init__(
         self,
@@ -51,16 +67,18 @@ class LanguagePolicy(nn.Module):
         device: str = "cpu",
         like: PolicySpec | None = None,
     ) -> None:
-        """It is made on the CPU, in the precision that suits `device`. `like` is of its weights."""
         super().__init__()
         self.config = config
         self._base_dtype: str = like["base_dtype"] if like else "bfloat16"
         """The precision in which the base model's fingerprint is taken."""
-        stored_lora = (like or {}).get("lora")
-        self._lora = (stored_lora or adapters.lora_of(config)) if config.lora_rank else None
+        stored_lora = like.get("lora") if like else None
+        self._lora: adapters.Lora | None = None
+        if config.lora_rank:
+            self._lora = stored_lora or adapters.lora_of(config)
+
         base_dtype = getattr(torch, self._base_dtype)
         dtype = torch.promote_types(loading.dtype_on(device, config), base_dtype)
-        if adapters.trains_the_base(self._lora or {}):
+        if self._lora and adapters.trains_the_base(self._lora):
             dtype = torch.float32
         model = loading.load_model(config.model, dtype, config.max_context)
         tokenizer = loading.load_tokenizer(config.model)
@@ -68,18 +86,22 @@ class LanguagePolicy(nn.Module):
             self._lora = adapters.with_layers_named(self._lora, model)
         self._longrope_switch = loading.longrope_switch(model.config)
         self.base = loading.fingerprint(model, tokenizer, base_dtype)
-        self._ends = getattr(model.generation_config, "eos_token_id", None)
-        self.chat = Chat(tokenizer, self._ends, config.chat_template_kwargs)
+        """The fingerprint of the base model, by which a checkpoint knows it again."""
+        self._end_tokens = getattr(model.generation_config, "eos_token_id", None)
+        self.chat = Chat(tokenizer, self._end_tokens, config.chat_template_kwargs)
+
         with seeded(seed):
-            self.model = (
-                adapters.with_adapter(model, self._lora, config.model) if self._lora else model
-            )
+            if self._lora:
+                model = adapters.with_adapter(model, self._lora, config.model)
+            self.model = model
             self.network = LanguageNetwork(self.model, config)
             self.value_head = nn.Linear(self.network.width, 1) if critic else None
         if config.adapter and like is None:
             adapters.take_adapter(self.model, config)
-        for parameter in self.value_head.parameters() if self.value_head else ():
-            nn.init.zeros_(parameter)
+        if self.value_head is not None:
+            nn.init.zeros_(self.value_head.weight)
+            nn.init.zeros_(self.value_head.bias)
+
         self.chat_setup = ChatSetup(config, self.chat, self.network.max_context)
         self.engine = TransformersEngine(self.network, self.chat, config.top_p)
         self._dialogue: Dialogue | None = None
@@ -87,11 +109,13 @@ class LanguagePolicy(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The device that the model is on."""
         return self.network.device
 
     def reset(self) -> None:
         """Forget the conversation. Call it before each new episode."""
-        self._dialogue, self._legal = None, ()
+        self._dialogue = None
+        self._legal = ()
 
     def act(
         self,
@@ -100,20 +124,30 @@ class LanguagePolicy(nn.Module):
         *,
         deterministic: bool = True,
     ) -> str:
-        """The action for text or chat messages, after any tool calls. Empty if it is unreadable.
+        """The action that answers `obs`, after any tool calls. Empty if the answer is unreadable.
 
-        Several actions of one turn are joined by " || ". `info["problem"]` goes to the tools.
+        Several actions of one turn are joined by " || ".
+
+        Args:
+            obs: The environment's text, or chat messages that end with the user's.
+            info: The environment's info, for its `instructions` and `legal_actions`. Its `problem`
+                goes to the tools.
+            deterministic: Whether to take the likeliest tokens, and not to sample.
         """
-        info, actions = info or {}, list[str]()
-        self._dialogue = dialogue = self._dialogue or Dialogue(
-            self.chat_setup, info.get("instructions", ""), info.get("problem")
-        )
-        if (legal := info.get("legal_actions")) is not None:
+        info = info or {}
+        if self._dialogue is None:
+            instructions = info.get("instructions", "")
+            self._dialogue = Dialogue(self.chat_setup, instructions, info.get("problem"))
+        dialogue = self._dialogue
+        legal = info.get("legal_actions")
+        if legal is not None:
             self._legal = list(legal)
+        prompt = obs if isinstance(obs, str) else as_prompt(obs)
+        actions: list[str] = []
 
         def turn() -> Talking[None]:
-            heard = obs if isinstance(obs, str) else as_prompt(obs)
-            actions.extend((yield from dialogue.turn(heard, self._legal)))
+            nonlocal actions
+            actions = yield from dialogue.turn(prompt, self._legal)
 
         noise_key = None if deterministic else int(np.random.default_rng().integers(2**63))
         try:
@@ -124,7 +158,7 @@ class LanguagePolicy(nn.Module):
 
     @contextlib.contextmanager
     def reference(self) -> Iterator[LanguageNetwork]:
-        """The model before any training."""
+        """The base model for the KL penalty: with the adapter turned off, or a second copy."""
         if not self.config.lora_rank:
             yield self._untrained
             return
@@ -137,26 +171,34 @@ class LanguagePolicy(nn.Module):
         return LanguageNetwork(model.to(self.network.device), self.config)
 
     def export(self, folder: Path) -> None:
-        """Write the model with its adapter merged in. That uses this policy up."""
+        """Write the model with its adapter merged in. The policy cannot be used afterwards."""
         merged = self.model.merge_and_unload() if self.config.lora_rank else self.model
         merged.save_pretrained(folder)
         self.chat.tokenizer.save_pretrained(folder)
 
     def export_adapter(self, folder: Path) -> None:
+        """Write the adapter in PEFT's format, and the tokenizer."""
         self.model.save_pretrained(folder, save_embedding_layers=False)
         self.chat.tokenizer.save_pretrained(folder)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
-        return {name: p.detach() for name, p in self.named_parameters() if p.requires_grad}
+        """The parameters that are trained. The tensors share their memory with them."""
+        return {
+            name: parameter.detach()
+            for name, parameter in self.named_parameters()
+            if parameter.requires_grad
+        }
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor], strict: bool = True) -> None:  # type: ignore[override]
-        for name, own in self.state_dict().items():
+        """Copy in the trained parameters. Without `strict`, those that `state` lacks are kept."""
+        for name, parameter in self.state_dict().items():
             if strict or name in state:
-                own.copy_(state[name])
+                parameter.copy_(state[name])
         self.engine.forget()
 
     def spec(self) -> dict[str, Any]:
+        """The policy spec: what is stored beside the weights, to make the policy again."""
         settings = self.config.model_dump(mode="json")
         if Path(self.config.model).is_dir():  # So that it loads from any working directory.
             settings["model"] = str(Path(self.config.model).absolute())
@@ -166,13 +208,14 @@ class LanguagePolicy(nn.Module):
             "base_dtype": self._base_dtype,
             "critic": self.value_head is not None,
             "lora": self._lora,
-            "ends": self._ends,
+            "ends": self._end_tokens,
             "max_context": self.network.max_context,
             "longrope_switch": self._longrope_switch,
         }
 
     @classmethod
     def from_spec(cls, config: LanguageConfig, spec: PolicySpec, device: str) -> LanguagePolicy:
+        """A policy for the weights that `spec` describes. Refuses a base model that has changed."""
         policy = cls(config, spec["critic"], device=device, like=spec)
         if policy.base != spec["base"]:
             raise InputError(

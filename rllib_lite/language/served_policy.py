@@ -1,4 +1,7 @@
-"""A collector's policy when vLLM generates the answers."""
+"""A collector's policy when a vLLM server generates the answers.
+
+It takes the place of `LanguagePolicy` there, and passes each checkpoint's adapter on to the server.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,11 @@ from rllib_lite.storage.state_files import PolicySpec
 
 
 class ServedPolicy(nn.Module):
-    """A collector's, with vLLM. It holds the adapter alone, and never loads the model."""
+    """A `TextGenerator` that holds only the tokenizer and the adapter, and never loads the model.
+
+    `spec` is the checkpoint's policy spec. The number of `collectors` goes into the command that
+    error messages suggest for starting a server.
+    """
 
     device = torch.device("cpu")
 
@@ -32,23 +39,25 @@ class ServedPolicy(nn.Module):
         self.engine = VLLMEngine(config, chat, server, lora)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:  # type: ignore[override]
+        """Sample from the adapter weights in `state` from now on."""
         self.engine.adopt(state)
 
 
 def _served_context(config: LanguageConfig, spec: PolicySpec, server: VLLMServer) -> int:
     """The most tokens in a context. Refuses a server whose own limit does not suit the run."""
-    ours: int = spec["max_context"]
-    theirs = server.max_context() or ours
+    learner_limit: int = spec["max_context"]
+    server_limit = server.max_context() or learner_limit
+    # A model with LongRoPE encodes positions in another way if its limit is beyond this length.
     switch = spec.get("longrope_switch")
-    if config.max_context and theirs < ours:
+    if config.max_context and server_limit < learner_limit:
         why = "language.max_context is more"
-    elif theirs <= min(config.max_new_tokens, ours - 1):
+    elif server_limit <= min(config.max_new_tokens, learner_limit - 1):
         why = "language.max_new_tokens leaves no room for a prompt in that"
-    elif switch and (theirs > switch) != (ours > switch):
-        why = f"so encodes positions otherwise than the learner, whose limit is {ours:,}"
+    elif switch and (server_limit > switch) != (learner_limit > switch):
+        why = f"so encodes positions otherwise than the learner, whose limit is {learner_limit:,}"
     else:
-        return min(ours, theirs)
+        return min(learner_limit, server_limit)
     raise InputError(
-        f"vLLM at {server.url} takes {theirs:,} tokens, and {why}. Change that setting, or start "
-        f"it with\n{server.command}"
+        f"vLLM at {server.url} takes {server_limit:,} tokens, and {why}. Change that setting, "
+        f"or start it with\n{server.command}"
     )

@@ -14,13 +14,17 @@ from rllib_lite.language.chat import probes
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one chat template's messages differ from ours."""
+
     content_in_parts: bool = False
     """Whether content must be a list of typed parts, as for a model that also takes images."""
     arguments_as_json: bool = False
+    """Whether a call's arguments must be a JSON string, and not a mapping."""
     reads_reasoning: bool = False
-    """Whether it looks for thoughts beside the content. transformers gives it the key it wants."""
+    """Whether the template reads thoughts beside the content. transformers renames their key."""
 
     def translate(self, message: Message) -> Message:
+        """A copy of one of our messages in the shape that the template wants."""
         message = dict(message)
         # Given empty thoughts, gpt-oss's template would write an empty channel for them.
         if not message.get("reasoning_content"):

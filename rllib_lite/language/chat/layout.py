@@ -1,4 +1,8 @@
-"""How a chat template lays out one answer: where its thoughts go, and where its content begins."""
+"""How a chat template lays out one answer: where its thoughts go, and where its content begins.
+
+`AnswerLayout.split` takes a sampled answer apart, and `AnswerLayout.write` gives the text that the
+model should have sampled for an example's answer.
+"""
 
 import contextlib
 import re
@@ -24,10 +28,10 @@ class WrittenAnswer:
     end: int
     """The token that follows the text."""
     replaces: str = ""
-    """The end of the prompt that it takes the place of: empty thoughts, where it has real ones."""
+    """The end of the prompt that the text replaces: empty thoughts, if the text has real ones."""
 
 
-class _Place:
+class _AnswerSlot:
     """Where an answer stands: after a question, or after a tool's result.
 
     The prompt for it ends in a header, and then perhaps a prefill. That is a part of the answer
@@ -40,9 +44,12 @@ class _Place:
         self._has_tools = len(before) > 1
         prompt = self._tail([], prompting=True)
         tag = _THINK_TAG.search(prompt)
-        length = tag.start() if tag else common_length(prompt, self._tail([probes.PLAIN_ANSWER]))
-        self._header = prompt[:length]
-        self.prefill = prompt[length:]
+        if tag:
+            header_length = tag.start()
+        else:
+            header_length = common_length(prompt, self._tail([probes.PLAIN_ANSWER]))
+        self._header = prompt[:header_length]
+        self.prefill = prompt[header_length:]
 
     def turn(self, message: Message) -> str:
         """What the template writes for `message` after the header."""
@@ -50,6 +57,7 @@ class _Place:
         return text[common_length(text, self._header) :]
 
     def _tail(self, messages: Sequence[Message], prompting: bool = False) -> str:
+        """The rendered conversation from the end of the last earlier message's content on."""
         has_tools = self._has_tools or any("tool_calls" in message for message in messages)
         tools = probes.SCHEMAS if has_tools else ()
         text = self._chat.render([*self._before, *messages], prompting=prompting, tools=tools)
@@ -57,11 +65,14 @@ class _Place:
 
 
 class AnswerLayout:
-    """Learned from trial answers, so that no family of models needs code of its own."""
+    """The markup that a chat template puts around an answer's thoughts and content.
+
+    It is learned from trial answers, so that no family of models needs code of its own.
+    """
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
-        self._after_question = _Place(chat, [probes.USER])
+        self._after_question = _AnswerSlot(chat, [probes.USER])
         plain = self._after_question.turn(probes.PLAIN_ANSWER)
         before, is_shown, _ = plain.partition(probes.ANSWER)
         before = before.rpartition(CLOSE_TAG)[2]
@@ -106,12 +117,12 @@ class AnswerLayout:
             return message
         content = message["content"]
         thoughts = message.get("reasoning_content", "")
-        has_key = self._chat.dialect.reads_reasoning
+        template_reads_thoughts = self._chat.dialect.reads_reasoning
         if not thoughts and CLOSE_TAG in content:
-            if not has_key and content.lstrip().startswith(OPEN_TAG):
+            if not template_reads_thoughts and content.lstrip().startswith(OPEN_TAG):
                 return message
             thoughts, content = _split_at_tags(content)
-        if thoughts and not has_key and not self.is_turned_off:
+        if thoughts and not template_reads_thoughts and not self.is_turned_off:
             content = self.think_open + thoughts + self.think_close + content
         return message | {"content": content, "reasoning_content": thoughts}
 
@@ -124,9 +135,9 @@ class AnswerLayout:
         - Its prompt opens `<think>`, and the message has no thoughts. They are closed at once.
         - Its prompt has empty thoughts, and the message has real ones, which take their place.
         """
-        place = self._after_results if after_results else self._after_question
+        slot = self._after_results if after_results else self._after_question
         end = self._chat.end_of_calls if "tool_calls" in message else self._chat.end
-        turn = self._without_end(place.turn(self.for_template(message)), end)
+        turn = self._without_end(slot.turn(self.for_template(message)), end)
 
         thoughts = message.get("reasoning_content", "")
         content = message["content"]
@@ -135,37 +146,42 @@ class AnswerLayout:
         thoughts = thoughts.strip() if self.think_open else ""
         is_shown = bool(thoughts) and thoughts in turn and self.think_close.strip() in turn
         if not is_shown:
-            without = (
-                message | {"content": content, "reasoning_content": ""} if thoughts else message
-            )
-            turn = self._without_end(place.turn(without), end)
-            rest = self._without_empty_thoughts(turn)
-            if thoughts and not self.is_turned_off:
-                turn = self.think_open + thoughts + self.think_close + rest
-            elif not turn.startswith(place.prefill):
-                closing = self.think_close.lstrip() if self.is_thinking(place.prefill) else ""
-                turn = place.prefill + closing + rest
+            if thoughts:
+                message = message | {"content": content, "reasoning_content": ""}
+            turn = self._without_end(slot.turn(message), end)
+            turn = self._with_thoughts_mended(turn, thoughts, slot.prefill)
 
-        if turn.startswith(place.prefill):
-            return WrittenAnswer(turn.removeprefix(place.prefill), end)
-        return WrittenAnswer(turn, end, replaces=place.prefill)
+        if turn.startswith(slot.prefill):
+            return WrittenAnswer(turn.removeprefix(slot.prefill), end)
+        return WrittenAnswer(turn, end, replaces=slot.prefill)
+
+    def _with_thoughts_mended(self, turn: str, thoughts: str, prefill: str) -> str:
+        """`turn`, which shows no thoughts, with `thoughts` put back or else with its `prefill`."""
+        rest = self._without_empty_thoughts(turn)
+        if thoughts and not self.is_turned_off:
+            return self.think_open + thoughts + self.think_close + rest
+        if turn.startswith(prefill):
+            return turn
+        closing = self.think_close.lstrip() if self.is_thinking(prefill) else ""
+        return prefill + closing + rest
 
     @cached_property
-    def _after_results(self) -> _Place:
-        return _Place(self._chat, [probes.USER, probes.CALL, probes.TOOL_RESULT])
+    def _after_results(self) -> _AnswerSlot:
+        return _AnswerSlot(self._chat, [probes.USER, probes.CALL, probes.TOOL_RESULT])
 
     def _markup_of_thoughts(self) -> tuple[str, str]:
-        place = self._after_question
+        """The text before and after the thoughts: from a trial, or else the usual think tags."""
+        slot = self._after_question
         for plain in (probes.PLAIN_ANSWER, probes.CALL):
             with contextlib.suppress(InputError):
-                turn = place.turn(plain | {"reasoning_content": probes.THOUGHT})
+                turn = slot.turn(plain | {"reasoning_content": probes.THOUGHT})
                 opening, is_shown, after = turn.partition(probes.THOUGHT)
-                rest = place.turn(plain).rpartition(CLOSE_TAG)[2].lstrip("\n")
+                rest = slot.turn(plain).rpartition(CLOSE_TAG)[2].lstrip("\n")
                 closing = after.removesuffix(rest)
                 if is_shown and opening.strip() and closing.strip():
                     return opening, closing
-        if place.prefill.strip() == OPEN_TAG:
-            return place.prefill, f"\n{CLOSE_TAG}\n\n"
+        if slot.prefill.strip() == OPEN_TAG:
+            return slot.prefill, f"\n{CLOSE_TAG}\n\n"
         if CLOSE_TAG in self._chat.source:
             return f"{OPEN_TAG}\n", f"\n{CLOSE_TAG}\n\n"
         return "", ""
@@ -174,6 +190,7 @@ class AnswerLayout:
         return re.sub(rf"^\s*(({OPEN_TAG})?\s*{CLOSE_TAG}\s*)?", "", turn)
 
     def _without_end(self, turn: str, end: int) -> str:
+        """`turn` up to its token `end`, or up to the template's closing text if it has none."""
         before, has_end, _ = turn.rpartition(self._chat.decode([end]))
         return before if has_end else turn.removesuffix(self._chat.closing)
 

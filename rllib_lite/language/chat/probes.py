@@ -1,4 +1,7 @@
-"""Trial messages with telltale words. Where a template puts each word shows how it works."""
+"""Trial messages with telltale words, for finding out how a chat template works.
+
+The other modules of this package render these messages, and look where each word ends up.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,16 +37,16 @@ SCHEMAS = [
 
 
 def call_id(position: int) -> str:
-    """Nine letters and digits, as some templates insist."""
+    """An id for the call at `position`: nine letters and digits, as some templates insist."""
     return f"call{position:05}"
 
 
 def calling(calls: Sequence[tuple[str, Mapping[str, Any]]]) -> Message:
     """An assistant's message that only calls tools. Each call is a name and its arguments."""
-    tool_calls = [
-        {"type": "function", "id": call_id(at), "function": {"name": name, "arguments": arguments}}
-        for at, (name, arguments) in enumerate(calls)
-    ]
+    tool_calls = []
+    for position, (name, arguments) in enumerate(calls):
+        function = {"name": name, "arguments": arguments}
+        tool_calls.append({"type": "function", "id": call_id(position), "function": function})
     return {"role": "assistant", "content": "", "tool_calls": tool_calls}
 
 

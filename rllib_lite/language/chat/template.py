@@ -1,4 +1,8 @@
-"""A tokenizer with its chat template: rendering messages, and the tokens that end an answer."""
+"""A tokenizer with its chat template: rendering messages, and the tokens that end an answer.
+
+What a template does is found out by rendering the trial messages of `probes.py`, so that no family
+of models needs code of its own.
+"""
 
 import datetime
 import re
@@ -18,6 +22,7 @@ _TODAY = datetime.date(2025, 1, 1)
 """For templates that print the date. A run must see the same prompts on any day."""
 _EXPLAINED = re.compile("</?(think|tool_call)>")
 """Tokens that prompts tell the model to write. They begin no turn."""
+_MATCHES_NOTHING = "(?!)"
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | title }}:\n{{ message.content }}"
@@ -26,10 +31,12 @@ _PLAIN_TEMPLATE = (
 )
 
 
-def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the longest beginning that both have."""
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the longest common prefix of two sequences."""
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return index
+    return min(len(first), len(second))
 
 
 class Chat:
@@ -53,6 +60,7 @@ class Chat:
         self._template = _with_fixed_date(tokenizer.get_chat_template())
         self._template_for_tools = _with_fixed_date(tokenizer.get_chat_template(tools=[{}]))
         self.source = self._template + self._template_for_tools
+        """The text of the templates, for finding out what they mention."""
         self._check_arguments()
 
         self._control_tokens = {
@@ -60,18 +68,19 @@ class Chat:
             for token, added in tokenizer.added_tokens_decoder.items()
             if added.special or (added.content.strip() and added.content in self.source)
         }
-        alternatives = "|".join(map(re.escape, self._control_tokens.values()))
-        self._control_pattern = re.compile(alternatives or "(?!)")
-        self.dialect = self._found_dialect()
+        """The text of each token that is markup, by id: special ones, and the template's own."""
+        alternatives = "|".join(re.escape(text) for text in self._control_tokens.values())
+        self._control_pattern = re.compile(alternatives or _MATCHES_NOTHING)
+        self.dialect = self._detect_dialect()
 
         self.closing = self._text_after(probes.ANSWER, probes.PLAIN_ANSWER)
         """What the template writes after the last answer."""
         self.end = self._end_of_an_answer()
         """The token with which the template ends an answer."""
-        declared = [end_tokens] if isinstance(end_tokens, int) else end_tokens or ()
+        declared = [end_tokens] if isinstance(end_tokens, int) else list(end_tokens or ())
         ends = {self.end, tokenizer.eos_token_id, *declared} - {None}
         self.end_of_calls = self._end_of_calls(ends)
-        """The same for an answer that calls tools."""
+        """The token with which the template ends an answer that calls tools."""
         self.stops = frozenset({*ends, self.end_of_calls})
         """The tokens at which sampling ends."""
 
@@ -83,15 +92,23 @@ class Chat:
         return self._apply(translated, prompting, tools)
 
     def encode(self, text: str) -> Tokens:
+        """The tokens of `text`, with no special tokens added around it."""
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
     def encode_more(self, text: str) -> Tokens:
-        """Text that goes on from other text. Some tokenizers put a space before a beginning."""
+        """The tokens of `text` where it continues other text.
+
+        `encode` will not do for that, since some tokenizers put a space before the beginning of a
+        text.
+        """
         anchor = self.encode("\n")
         joined = self.encode("\n" + text)
-        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.encode(text)
+        if joined[: len(anchor)] == anchor:
+            return joined[len(anchor) :]
+        return self.encode(text)
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of `tokens`, with spaces exactly as they are."""
         return self.tokenizer.decode(
             list(tokens),
             skip_special_tokens=skip_special_tokens,
@@ -99,13 +116,18 @@ class Chat:
         )
 
     def begins_with_a_control_token(self, text: str) -> bool:
+        """Whether `text` starts with a token of the template's markup."""
         return bool(self._control_pattern.match(text))
 
     def as_text(self, text: str, *, is_prompt: bool = True) -> str:
-        """Break up what would be read as a control token, with a space of no width."""
+        """Break up whatever would be read as a control token, with a space of no width.
 
-        def broken(found: re.Match[str]) -> str:
-            token = found[0]
+        Text from outside then cannot pose as the template's markup. With `is_prompt`, the think and
+        tool call tags stay whole, since a prompt may tell the model to write them.
+        """
+
+        def broken(match: re.Match[str]) -> str:
+            token = match[0]
             if is_prompt and _EXPLAINED.fullmatch(token):
                 return token
             return f"{token[0]}\u200b{token[1:]}"
@@ -147,7 +169,7 @@ class Chat:
                     "does not use; leave it out"
                 )
 
-    def _found_dialect(self) -> Dialect:
+    def _detect_dialect(self) -> Dialect:
         dialect = find_dialect(self._try_apply)
         if dialect is None:
             self._apply([probes.USER], False, ())  # Says why, if it refuses.
@@ -183,12 +205,13 @@ class Chat:
         return self.tokenizer.eos_token_id
 
     def _end_of_calls(self, ends: set[int]) -> int:
+        """The token that ends an answer with tool calls. `ends` end other answers."""
         closing = self._text_after(probes.LAST_VALUE, probes.CALL).rstrip()
         tokens = self.encode(closing)
         for token in tokens:
             if token in ends:
                 return token
-        if self.closing.strip():  # It ends calls with a token of their own, as gpt-oss does.
+        if self.closing.strip():  # Calls end with a token of their own, as gpt-oss does.
             candidates = tokens[-1:]
         else:
             with_result = self._text_after(probes.LAST_VALUE, probes.CALL, probes.TOOL_RESULT)

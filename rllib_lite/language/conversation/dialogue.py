@@ -1,4 +1,8 @@
-"""One episode's conversation: its prompts, its answers, and the tokens to train on."""
+"""One episode's conversation: its prompts, its answers, and the tokens to train on.
+
+`Dialogue.turn` is a coroutine that yields requests for an engine, which `engines/rounds.py` runs.
+`Dialogue.replay` builds the same token sequences from an example conversation, without a model.
+"""
 
 import itertools
 from collections import Counter
@@ -23,10 +27,19 @@ class ContextFull(Exception):
 
 
 class Dialogue:
-    """Sampled tokens are kept as they are, and never tokenised again.
+    """The messages of one episode, and the token sequences in which the model saw them.
 
-    If the template's text for a later turn does not go on from them, a new token sequence begins.
-    So each answer is trained in the context that it was sampled in.
+    Sampled tokens are kept as they are, and never tokenised again. If the template's text for a
+    later turn does not go on from them, a new token sequence begins. So each answer is trained in
+    the context that it was sampled in.
+
+    Args:
+        chat_setup: The model's settings, template and tools.
+        instructions: The environment's rules, which open the first prompt.
+        problem: The episode's row, for tools that ask for it.
+        has_turns: Whether another turn may follow an answer.
+        thoughts_in_action: Whether a free answer's action is all of it, not only its content.
+        tools: Schemas that replace those of the config, for an example that has its own.
     """
 
     def __init__(
@@ -39,10 +52,6 @@ class Dialogue:
         thoughts_in_action: bool = False,
         tools: Schemas = (),
     ) -> None:
-        """`tools` replace those of the config, for an example that has its own.
-
-        With `thoughts_in_action`, a free answer's action is all of it, and not only its content.
-        """
         config = chat_setup.config
         self._chat_setup = chat_setup
         self._chat = chat_setup.chat
@@ -56,8 +65,12 @@ class Dialogue:
         self._tools_for_template: Schemas = ()
         if self._tools:
             about_tools, self._tools_for_template = self._format.tool_form.introduce(self._tools)
-        rules = map(self._chat.as_text, (instructions, about_tools))
-        self._preamble = "\n".join(filter(None, (*rules, form_instructions(config))))
+        parts = [
+            self._chat.as_text(instructions),
+            self._chat.as_text(about_tools),
+            form_instructions(config),
+        ]
+        self._preamble = "\n".join(part for part in parts if part)
 
         answers_in_parts = config.legal_only and (config.think or config.actions_per_turn > 1)
         self._goes_on = has_turns or answers_in_parts or bool(config.tools)
@@ -66,8 +79,10 @@ class Dialogue:
         """A chat prompt's messages before its last. They always stay in view."""
         self._turns: list[Message | Reply] = []
         self._answer_prompt = ""
+        """The text of the context in which the current answer began."""
         self._answer_text = ""
-        self._first_answer_at = 0
+        self._first_answer_start = 0
+        """The position of the first answer in its token sequence."""
         self.sequences: list[TokenSequence] = []
         self.counts = Counter({"answer_tokens": 0, "cut_answers": 0})
         if config.tools:
@@ -75,30 +90,41 @@ class Dialogue:
 
     def transcript(self) -> list[Message]:
         """The whole conversation, with each answer as the text that was sampled."""
-        return self._with_preamble([_as_said(turn) for turn in self._turns])
+        return self._with_preamble([_as_sampled(turn) for turn in self._turns])
 
     def messages(self) -> list[Message]:
         """The whole conversation, with each answer's thoughts and calls under their own keys."""
         return self._with_preamble([_as_message(turn) for turn in self._turns])
 
     def messages_after_prompt(self) -> list[Message]:
+        """The messages from the first answer on."""
         return [_as_message(turn) for turn in self._turns[1:]]
 
     def tokens_after_prompt(self) -> list[int]:
-        """Those of the first answer and of all that followed it, tools' results included."""
+        """The tokens of the first answer and of all that followed it, tools' results included.
+
+        If the episode has several token sequences, these are only the sampled tokens.
+        """
         if len(self.sequences) == 1:
-            return self.sequences[0].tokens[self._first_answer_at :]
-        pairs = (zip(one.tokens, one.sampled, strict=True) for one in self.sequences)
-        return [token for token, is_sampled in itertools.chain(*pairs) if is_sampled]
+            return self.sequences[0].tokens[self._first_answer_start :]
+        tokens: list[int] = []
+        for sequence in self.sequences:
+            tokens.extend(itertools.compress(sequence.tokens, sequence.sampled))
+        return tokens
 
     def last_answer(self) -> str | None:
+        """The text of the latest sampled answer, or None if there has been none."""
         has_replied = any(isinstance(turn, Reply) for turn in self._turns)
-        return self._reply().text if has_replied else None
+        return self._latest_reply().text if has_replied else None
 
     def turn(self, obs: str | list[Message], legal: Sequence[str] = ()) -> Talking[list[str]]:
-        """Answer `obs`, after any calls of tools. Returns the actions, or none if unreadable."""
+        """Answer `obs`, after any calls of tools. Returns the actions, or none if unreadable.
+
+        `legal` has the actions that the environment allows, if it says. Raises `ContextFull` if the
+        turn does not fit.
+        """
         config = self._config
-        self._hear([{"role": "user", "content": obs}] if isinstance(obs, str) else obs)
+        self._add_messages([{"role": "user", "content": obs}] if isinstance(obs, str) else obs)
         self._prompt()
         if config.legal_only:
             return (yield from self._choose(legal))
@@ -106,7 +132,7 @@ class Dialogue:
         has_thought = self._format.layout.is_turned_off
         for tool_rounds in itertools.count():
             yield from self._sample_freely()
-            reply = self._reply()
+            reply = self._latest_reply()
             has_thought = has_thought or bool(reply.thoughts) or CLOSE_TAG in reply.text
             if not reply.calls:
                 break
@@ -115,7 +141,7 @@ class Dialogue:
             results = yield from self._chat_setup.toolbox.answer(
                 reply.calls, self._chat_setup.calls, self._problem, self.counts
             )
-            self._hear(results)
+            self._add_messages(results)
             self._prompt_after_results()
 
         text = reply.content
@@ -127,11 +153,11 @@ class Dialogue:
 
     def replay(self, prompt: Sequence[Message], rest: Sequence[Message]) -> None:
         """Go through an example, as if the model had sampled the answers among `rest`."""
-        self._hear(prompt)
+        self._add_messages(prompt)
         was_learned = False
         for message in rest:
             if not is_learned(message):
-                self._hear([message])
+                self._add_messages([message])
                 was_learned = was_learned and message["role"] == "tool"
                 continue
             answer = self._format.taken_in(message)
@@ -150,21 +176,24 @@ class Dialogue:
             if len(self.sequences[-1].tokens) > self._chat_setup.max_context:
                 raise ContextFull
 
-    def _reply(self) -> Reply:
+    def _latest_reply(self) -> Reply:
         """The latest answer that was sampled."""
         return next(turn for turn in reversed(self._turns) if isinstance(turn, Reply))
 
-    def _hear(self, messages: Sequence[Message]) -> None:
-        heard = [self._format.taken_in(message) for message in messages]
+    def _add_messages(self, messages: Sequence[Message]) -> None:
+        cleaned = [self._format.taken_in(message) for message in messages]
         if not self._turns:
-            self._opening = heard[:-1]
-            heard = heard[-1:]
-        self._turns += heard
+            self._opening = cleaned[:-1]
+            cleaned = cleaned[-1:]
+        self._turns += cleaned
 
     def _with_preamble(self, turns: list[Message]) -> list[Message]:
-        """Not every template has a system role, so the rules open the first of `turns`."""
+        """The opening messages, and then `turns`.
+
+        Not every template has a system role, so the rules open the first of `turns`.
+        """
         first, *rest = turns
-        content = "\n\n".join(filter(None, (self._preamble, first["content"])))
+        content = "\n\n".join(part for part in (self._preamble, first["content"]) if part)
         before = self._opening
         has_system_prompt = bool(before) and before[0]["role"] in ("system", "developer")
         if self._config.system_prompt is not None and not has_system_prompt:
@@ -175,8 +204,9 @@ class Dialogue:
         """Show the turns that are in view, less the ending `without`, and begin an answer."""
         turns = [_as_message(turn) for turn in self._turns]
         if self._config.history is not None:
-            starts = [at for at, message in enumerate(turns) if message["role"] == "user"]
-            turns = turns[starts[-self._config.history - 1 :][0] :]
+            prompts = [index for index, message in enumerate(turns) if message["role"] == "user"]
+            prompts_in_view = prompts[-(self._config.history + 1) :]
+            turns = turns[prompts_in_view[0] :]
         text = self._format.prompt(self._with_preamble(turns), self._tools_for_template)
         text = text.removesuffix(without)
 
@@ -195,7 +225,9 @@ class Dialogue:
     def _prompt_after_results(self, without: str = "") -> None:
         """Add only what the template puts after an answer, so that it cannot rewrite the calls."""
         turns = [_as_message(turn) for turn in self._turns]
-        last_answer = max(at for at, message in enumerate(turns) if message["role"] == "assistant")
+        last_answer = max(
+            index for index, message in enumerate(turns) if message["role"] == "assistant"
+        )
         text = self._format.text_after_calls(turns[last_answer], turns[last_answer + 1 :])
         if text is None:
             self._prompt(without)
@@ -207,7 +239,7 @@ class Dialogue:
 
     def _begin_answer(self) -> None:
         if len(self._turns) == 1:
-            self._first_answer_at = len(self.sequences[-1].tokens)
+            self._first_answer_start = len(self.sequences[-1].tokens)
         self._answer_prompt = self.sequences[-1].text
         self._answer_text = ""
         self._turns.append(Reply(""))
@@ -230,6 +262,7 @@ class Dialogue:
         actions: list[str] = []
         while True:
             space = " " if actions else ""
+            # Each legal action either ends the answer, or is followed by the separator.
             ending: dict[Tokens, str] = {}
             going_on: dict[Tokens, str] = {}
             for action in legal:
@@ -248,7 +281,8 @@ class Dialogue:
         layout = self._format.layout
         is_thinking = layout.is_thinking(self._answer_prompt)
         if not self._config.think:
-            self._write((layout.think_close if is_thinking else "") + layout.content_open)
+            end_of_thoughts = layout.think_close if is_thinking else ""
+            self._write(end_of_thoughts + layout.content_open)
             return
         if not is_thinking:
             self._write(layout.content_open + OPEN_TAG)
@@ -269,6 +303,7 @@ class Dialogue:
             self._extend_answer(text)
 
     def _sample_freely(self) -> Talking[None]:
+        """Sample an answer that is not restricted to legal actions."""
         config = self._config
         if not config.think:
             yield from self._sample(stop_texts=config.stop)
@@ -277,10 +312,10 @@ class Dialogue:
         while True:
             tokens = yield from self._sample((), (*config.stop, "</answer>"), tokens_left)
             tokens_left -= len(tokens)
-            reply = self._reply()
+            reply = self._latest_reply()
             # A model that thinks aloud about the form that it was asked for has not answered yet.
             only_quotes = not reply.content and "</answer>" in self._chat.decode(tokens)
-            if not (only_quotes and tokens_left and tokens[-1] not in self._chat.stops):
+            if not only_quotes or not tokens_left or tokens[-1] in self._chat.stops:
                 return
 
     def _sample(
@@ -289,13 +324,18 @@ class Dialogue:
         stop_texts: Sequence[str] = (),
         max_tokens: int | None = None,
     ) -> Talking[Tokens]:
+        """Have the engine continue the current answer, and return the new tokens."""
         prompt = tuple(self.sequences[-1].tokens)
-        wanted = max(map(len, choices), default=max_tokens or self._config.max_new_tokens)
+        if choices:
+            wanted = max(len(choice) for choice in choices)
+        else:
+            wanted = max_tokens or self._config.max_new_tokens
         room = self._chat_setup.max_context - len(prompt)
         answer = yield Request(prompt, min(wanted, room), choices, stop_texts, self._goes_on)
         self._record(answer)
         has_ended = bool(answer.tokens) and answer.tokens[-1] in self._chat.stops
-        self._extend_answer(self._chat.decode(answer.tokens[:-1] if has_ended else answer.tokens))
+        text_tokens = answer.tokens[:-1] if has_ended else answer.tokens
+        self._extend_answer(self._chat.decode(text_tokens))
         if room < wanted and not answer.complete:
             raise ContextFull
         return tuple(answer.tokens)
@@ -303,12 +343,13 @@ class Dialogue:
     def _record(self, answer: Answer) -> None:
         self.sequences[-1].add(answer, self._chat.decode(answer.tokens))
         self.counts["answer_tokens"] += len(answer.tokens)
-        self.counts["cut_answers"] += not answer.complete
+        if not answer.complete:
+            self.counts["cut_answers"] += 1
 
 
 def _as_message(turn: Message | Reply) -> Message:
     return turn.as_message() if isinstance(turn, Reply) else turn
 
 
-def _as_said(turn: Message | Reply) -> Message:
+def _as_sampled(turn: Message | Reply) -> Message:
     return {"role": "assistant", "content": turn.text} if isinstance(turn, Reply) else turn

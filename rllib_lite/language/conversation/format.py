@@ -1,4 +1,8 @@
-"""A model's chat format: showing it a conversation, and reading what it samples."""
+"""A model's chat format: showing it a conversation, and reading what it samples.
+
+`ChatFormat` joins the chat template, the layout of an answer and the form for tool calls. It holds
+no state of an episode, which is the job of `Dialogue`.
+"""
 
 import contextlib
 import itertools
@@ -24,12 +28,13 @@ class Reply:
     """One sampled answer, taken apart."""
 
     text: str
-    """All of it but its end token. If the prompt opened the thoughts, it begins with that."""
+    """The answer without its end token. If the prompt opened the thoughts, that markup is first."""
     thoughts: str = ""
     content: str = ""
     calls: Parsed = field(default_factory=list)
 
     def as_message(self) -> Message:
+        """The answer as an assistant's message. It has `tool_calls` only if none is malformed."""
         message: Message = {"role": "assistant", "content": self.content}
         if self.thoughts:
             message["reasoning_content"] = self.thoughts
@@ -39,7 +44,10 @@ class Reply:
 
 
 class ChatFormat:
-    """With `plain_tools`, tools are called in our plain form even if the template has its own."""
+    """Converts between messages and the text of one model.
+
+    With `plain_tools`, tools are called in our plain form even if the template has its own.
+    """
 
     def __init__(self, chat: Chat, plain_tools: bool = False) -> None:
         self.chat = chat
@@ -48,12 +56,16 @@ class ChatFormat:
 
     @cached_property
     def tool_form(self) -> TemplateForm | PlainForm:
+        """How tools are described and their calls are read."""
         if self._plain_tools:
             return PlainForm()
         return form_of_template(self.chat, self.layout) or PlainForm()
 
     def taken_in(self, message: Message) -> Message:
-        """A message from outside, in our shape. No text but an assistant's has control tokens."""
+        """A message from outside, with only the keys that we use.
+
+        Control tokens are broken up in every message but an assistant's.
+        """
         if message["role"] == "assistant":
             return _assistant_message(message)
         is_prompt = message["role"] != "tool"
@@ -77,16 +89,17 @@ class ChatFormat:
 
         It begins with the token that ends the answer. None if the template hides earlier answers.
         """
-        names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
-        # A malformed call has its result too, which says so.
-        names = names or [result.get("name") or _UNKNOWN_TOOL for result in results]
+        real_calls = answer.get("tool_calls", ())
+        names = [call["function"]["name"] for call in real_calls]
+        if not names:  # A malformed call has its result too, which says so.
+            names = [result.get("name") or _UNKNOWN_TOOL for result in results]
         if isinstance(self.tool_form, TemplateForm):
-            *others, last = names
-            trial = probes.calling([*((name, {}) for name in others), (last, probes.ARGUMENTS)])
-            for ours, theirs in zip(
-                trial["tool_calls"], answer.get("tool_calls", ()), strict=False
-            ):
-                ours["id"] = theirs.get("id", ours["id"])
+            # The trial has the answer's names and ids, and ends in a value that can be found.
+            trial_calls: list[tuple[str, dict[str, str]]] = [(name, {}) for name in names[:-1]]
+            trial_calls.append((names[-1], probes.ARGUMENTS))
+            trial = probes.calling(trial_calls)
+            for trial_call, call in zip(trial["tool_calls"], real_calls, strict=False):
+                trial_call["id"] = call.get("id", trial_call["id"])
             with contextlib.suppress(InputError):
                 return self._text_after(probes.LAST_VALUE, trial, results)
         return self._text_after(probes.ANSWER, probes.PLAIN_ANSWER, results)
@@ -97,15 +110,17 @@ class ChatFormat:
         return re.sub(rf"^\s*({ends})", "", text)
 
     def write(self, message: Message, *, after_results: bool = False) -> WrittenAnswer:
-        """The text to learn for an example's answer."""
+        """The text to learn for an example's answer, which may come `after_results` of tools."""
         after_results = after_results and isinstance(self.tool_form, TemplateForm)
         written = self.layout.write(self._with_calls_in_form(message), after_results=after_results)
         count = len(message.get("tool_calls", ()))
-        if count > 1 and len(self.tool_form.read(written.text, ())[1]) == 1:
-            raise InputError(
-                f"an answer makes {count} calls, and the model's chat template writes only one; "
-                "give each call an answer of its own"
-            )
+        if count > 1:
+            _, written_calls = self.tool_form.read(written.text, ())
+            if len(written_calls) == 1:
+                raise InputError(
+                    f"an answer makes {count} calls, and the model's chat template writes only "
+                    "one; give each call an answer of its own"
+                )
         return written
 
     def read(self, prompt: str, sampled: str, tools: Schemas) -> Reply:
@@ -131,6 +146,7 @@ class ChatFormat:
         return f"{OPEN_TAG}{reply.thoughts}{CLOSE_TAG}{reply.content}"
 
     def _text_after(self, word: str, trial: Message, results: Sequence[Message]) -> str | None:
+        """What follows the `trial` answer, whose text has `word`. None if that is not shown."""
         tools = probes.SCHEMAS if "tool_calls" in trial else ()
         text = self.chat.render(self._for_template([probes.USER, trial, *results]), tools=tools)
         _, is_shown, after = text.partition(word)
@@ -140,10 +156,12 @@ class ChatFormat:
         return after.removeprefix(rest_of_answer)
 
     def _for_template(self, messages: Sequence[Message]) -> list[Message]:
+        """`messages` with their thoughts, calls and results where the template looks for them."""
         shown: list[Message] = []
         for role, group in itertools.groupby(messages, lambda message: message["role"]):
             if role == "assistant":
-                shown += [self.layout.for_template(self._with_calls_in_form(one)) for one in group]
+                for answer in group:
+                    shown.append(self.layout.for_template(self._with_calls_in_form(answer)))
             elif role != "tool":
                 shown += group
             elif shown and "tool_calls" in shown[-1]:
@@ -153,14 +171,19 @@ class ChatFormat:
         return shown
 
     def _with_calls_in_form(self, message: Message) -> Message:
+        """`message` with its calls as `CALL` lines, or each with an id for the template's form."""
         if "tool_calls" not in message:
             return message
         if isinstance(self.tool_form, PlainForm):
             return _with_calls_as_text(message)
-        calls = [{"id": probes.call_id(at)} | call for at, call in enumerate(message["tool_calls"])]
+        calls = [
+            {"id": probes.call_id(position)} | call
+            for position, call in enumerate(message["tool_calls"])
+        ]
         return message | {"tool_calls": calls}
 
     def _as_plain_text(self, message: Message) -> Message:
+        """An answer as text without calls or markup, for a template that refuses it as it is."""
         if message["role"] != "assistant":
             return message
         content = _with_calls_as_text(message)["content"]
@@ -169,17 +192,17 @@ class ChatFormat:
 
 def _assistant_message(message: Message) -> Message:
     """Only what a template reads of an assistant's message, under the names that we use."""
-    taken: Message = {"role": "assistant", "content": message["content"]}
+    cleaned: Message = {"role": "assistant", "content": message["content"]}
     for key in REASONING_KEYS:
         if message.get(key):
-            taken.setdefault("reasoning_content", str(message[key]))
-    for given in message.get("tool_calls", ()):
-        call = ToolCall.from_json(given)
+            cleaned.setdefault("reasoning_content", str(message[key]))
+    for entry in message.get("tool_calls", ()):
+        call = ToolCall.from_json(entry)
         if call is None:
-            raise InputError(f"the call {given!r:.80} lacks a tool's name or arguments")
-        identity = {"id": given["id"]} if given.get("id") else {}
-        taken.setdefault("tool_calls", []).append(identity | call.as_json())
-    return taken
+            raise InputError(f"the call {entry!r:.80} lacks a tool's name or arguments")
+        identity = {"id": entry["id"]} if entry.get("id") else {}
+        cleaned.setdefault("tool_calls", []).append(identity | call.as_json())
+    return cleaned
 
 
 def _with_calls_as_text(message: Message) -> Message:
@@ -193,7 +216,8 @@ def _linked_to_calls(results: Sequence[Message], calls: Sequence[Message]) -> li
     by_id = {call["id"]: call for call in calls}
     linked = []
     for position, result in enumerate(results):
-        call = by_id.get(result.get("tool_call_id"), calls[min(position, len(calls) - 1)])
+        call_at_position = calls[min(position, len(calls) - 1)]
+        call = by_id.get(result.get("tool_call_id"), call_at_position)
         name = result.get("name") or call["function"]["name"]
         linked.append(result | {"name": name, "tool_call_id": call["id"]})
     return linked

@@ -1,4 +1,7 @@
-"""All that a conversation needs of a model, but for its weights."""
+"""What every conversation with one model shares, which is everything but the weights.
+
+A policy makes one `ChatSetup`, and each episode's `Dialogue` uses it.
+"""
 
 from functools import cached_property
 
@@ -10,6 +13,8 @@ from rllib_lite.language.tools.box import Toolbox
 
 
 class ChatSetup:
+    """A model's settings, template and tools. `max_context` is the most tokens in a context."""
+
     def __init__(self, config: LanguageConfig, chat: Chat, max_context: int) -> None:
         self.config = config
         self.chat = chat
@@ -19,5 +24,5 @@ class ChatSetup:
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        """Imports the user's tools, which exporting does without."""
+        """The user's tools. They are imported on first use, so that exporting does without them."""
         return Toolbox(self.config.tools, self.config.max_result_chars)

@@ -1,1 +1,1 @@
-"""What generates a language model's answers."""
+"""The engines that generate a language model's answers: transformers in process, or vLLM."""

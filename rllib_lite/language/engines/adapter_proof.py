@@ -1,8 +1,8 @@
 """Proving that a vLLM server applies our adapters.
 
-It skips weights whose names it does not know, and says so only at debug level. A run would then
+vLLM skips weights whose names it does not know, and says so only at debug level. A run would then
 sample from the untrained model, and an adapter moves too slowly for `log_prob_gap` to show that.
-So for each kind of layer, a large random adapter must change what the server says.
+So for each kind of layer, a large random adapter must change the server's log-probabilities.
 """
 
 import math
@@ -23,29 +23,35 @@ _ROOTS = ("model", "model.language_model")
 _TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back home to rest."
 _PROMPTS = 8
 _LEAST_CHANGE = 0.01
-"""Of the likeliest token's log-probability, on average over the prompts."""
+"""How far a trial adapter must move the likeliest token's log-probability, on average."""
 _TIMES_THE_NOISE = 3
+"""The change must also be this many times the difference between two runs of the same adapter."""
 _OUTPUT_SIZE = 2.0
 """A trial layer's output, in units of its input."""
 
 
 def proven_root(server: VLLMServer, chat: Chat, lora: Lora, weights: Weights) -> str:
-    """The root of layers' names under which `server` applies all of an adapter like `weights`."""
+    """The name of the module under which `server` knows the model's layers.
+
+    Raises `InputError` unless the server applies every kind of layer of an adapter that has the
+    settings `lora` and the shapes of `weights`.
+    """
     tokens = chat.encode(_TEXT)
-    prompts = [tokens[: len(tokens) - at] for at in range(min(_PROMPTS, len(tokens)))]
+    prompts = [tokens[: len(tokens) - cut] for cut in range(min(_PROMPTS, len(tokens)))]
     kinds = sorted({layer_kind(name) for name in weights if ".lora_B." in name})
 
     def log_probs(root: str, kind: str | None) -> np.ndarray:
+        """Serve an adapter that changes the layers of `kind`, or none, and ask the prompts."""
         server.load(partial(write_adapter, lora, _trial_weights(lora, weights, kind), root=root))
         return _likeliest_log_probs(server, prompts)
 
     try:
         unchanged = log_probs(_ROOTS[0], None)
         noise = np.abs(log_probs(_ROOTS[0], None) - unchanged).mean()
-        least = max(_LEAST_CHANGE, _TIMES_THE_NOISE * noise)
+        threshold = max(_LEAST_CHANGE, _TIMES_THE_NOISE * noise)
         for root in _ROOTS:
             changes = {kind: np.abs(log_probs(root, kind) - unchanged).mean() for kind in kinds}
-            applied = [kind for kind in kinds if changes[kind] > least]
+            applied = [kind for kind in kinds if changes[kind] > threshold]
             if applied == kinds:
                 return root
             if applied:
@@ -73,7 +79,8 @@ def _trial_weights(lora: Lora, like: Weights, kind: str | None) -> Weights:
         weights[name] = torch.zeros_like(tensor)
         if layer_kind(name) == kind:
             size = _OUTPUT_SIZE / scaling if ".lora_B." in name else 1.0
-            weights[name].normal_(std=size / math.sqrt(tensor.shape[-1]), generator=generator)
+            fan_in = tensor.shape[-1]
+            weights[name].normal_(std=size / math.sqrt(fan_in), generator=generator)
     return weights
 
 

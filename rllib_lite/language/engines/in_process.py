@@ -1,4 +1,8 @@
-"""The `Engine` that samples with transformers, in the collector's own process."""
+"""The `Engine` that samples with transformers, in the collector's own process.
+
+All unfinished answers advance by one token for each forward pass. `cache.py` keeps their keys and
+values.
+"""
 
 from collections.abc import Sequence
 
@@ -13,59 +17,87 @@ from rllib_lite.language.engines.cache import Contexts
 from rllib_lite.language.engines.drafts import Draft
 from rllib_lite.language.model.network import LanguageNetwork, restricted
 
+_GREEDY = -1.0
+"""Stands in place of a random draw, to ask for the likeliest token."""
+
 
 class TransformersEngine:
     """Runs the model once for each distinct unfinished context."""
 
     def __init__(self, network: LanguageNetwork, chat: Chat, top_p: float) -> None:
-        self._network, self._chat, self._top_p = network, chat, top_p
+        self._network = network
+        self._chat = chat
+        self._top_p = top_p
         self._contexts = Contexts(network)
 
     def forget(self) -> None:
+        """Drop the key-value cache."""
         self._contexts = Contexts(self._network)
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
+        """Answer all `requests` in one batch, which shrinks as answers end."""
         drafts = [Draft(request, self._chat) for request in requests]
-        active, rows = [draft for draft in drafts if not draft.done], dict[Draft, int]()
+        active = [draft for draft in drafts if not draft.done]
+        row_of: dict[Draft, int] = {}
         while active:
-            alike: dict[object, list[Draft]] = {}
-            for draft in active:
-                key = (draft.context, draft.allowed) if self._network.shares else id(draft)
-                alike.setdefault(key, []).append(draft)
-            firsts = [members[0] for members in alike.values()]
-            parents = [rows[draft] for draft in firsts] if rows else None
-            logits = self._contexts.advance([draft.context for draft in firsts], parents)
-            rows = {draft: row for row, members in enumerate(alike.values()) for draft in members}
-            self._sample(restricted(logits, [draft.allowed for draft in firsts]), [*alike.values()])
-            self._contexts.remember({rows[d] for d in active if d.done and d.request.goes_on})
+            rows = self._batch_rows(active)
+            leaders = [members[0] for members in rows]
+            parents = [row_of[draft] for draft in leaders] if row_of else None
+            logits = self._contexts.advance([draft.context for draft in leaders], parents)
+            self._sample(restricted(logits, [draft.allowed for draft in leaders]), rows)
+
+            row_of = {draft: row for row, members in enumerate(rows) for draft in members}
+            continued_later = [draft for draft in active if draft.done and draft.request.goes_on]
+            self._contexts.remember({row_of[draft] for draft in continued_later})
             active = [draft for draft in active if not draft.done]
         return [draft.answer for draft in drafts]
 
-    def _sample(self, log_probs: Tensor, alike: Sequence[Sequence[Draft]]) -> None:
-        """On the model's device, which only the chosen tokens leave."""
+    def _batch_rows(self, drafts: Sequence[Draft]) -> list[list[Draft]]:
+        """The drafts of each row of the batch. Those with the same next distribution share one."""
+        if not self._network.shares:
+            return [[draft] for draft in drafts]
+        rows: dict[object, list[Draft]] = {}
+        for draft in drafts:
+            rows.setdefault((draft.context, draft.allowed), []).append(draft)
+        return list(rows.values())
+
+    def _sample(self, log_probs: Tensor, rows: Sequence[Sequence[Draft]]) -> None:
+        """Give each draft its next token. Only the chosen tokens leave the model's device."""
         probs = log_probs.exp()
         entropies = (-(probs * log_probs).sum(1)).tolist()
         if not np.isfinite(entropies).all():
             raise NonFiniteError(
                 "the model's logits are NaN or infinite; lower algorithm.learning_rate"
             )
-        draws = np.full((len(alike), max(map(len, alike))), -1.0)
-        for row, members in enumerate(alike):
-            draws[row, : len(members)] = [d.rng.random() if d.rng else -1 for d in members]
+        most_members = max(len(members) for members in rows)
+        draws = np.full((len(rows), most_members), _GREEDY)
+        for row, members in enumerate(rows):
+            draws[row, : len(members)] = [
+                draft.rng.random() if draft.rng else _GREEDY for draft in members
+            ]
         tokens = drawn(probs, torch.from_numpy(draws).to(probs.device), self._top_p)
-        chosen, their_log_probs = tokens.tolist(), log_probs.gather(1, tokens).tolist()
-        for row, members in enumerate(alike):
-            for at, draft in enumerate(members):
-                draft.take(chosen[row][at], their_log_probs[row][at], entropies[row])
+        chosen_tokens = tokens.tolist()
+        chosen_log_probs = log_probs.gather(1, tokens).tolist()
+        for row, members in enumerate(rows):
+            for column, draft in enumerate(members):
+                token = chosen_tokens[row][column]
+                draft.take(token, chosen_log_probs[row][column], entropies[row])
 
 
 def drawn(probs: Tensor, draws: Tensor, top_p: float) -> Tensor:
-    """A token of each row for each of its `draws` in [0, 1). A negative one takes the likeliest."""
+    """Sample a token for each draw, by inverting the cumulative distribution of its row.
+
+    Args:
+        probs: The probabilities, [rows, vocabulary].
+        draws: Uniform numbers in [0, 1), [rows, draws]. A negative one takes the likeliest token.
+        top_p: Only the likeliest tokens that together reach this probability are sampled.
+    """
     if top_p < 1:
         ranked, order = probs.sort(dim=1, descending=True, stable=True)
-        outside = ranked.cumsum(1) - ranked >= top_p
-        probs = probs.scatter(1, order, ranked.masked_fill(outside, 0))
-    mass = probs.cumsum(1, dtype=torch.float64)
-    tokens = torch.searchsorted(mass, draws * mass[:, -1:], right=True)
+        outside_top_p = ranked.cumsum(1) - ranked >= top_p
+        probs = probs.scatter(1, order, ranked.masked_fill(outside_top_p, 0))
+    cumulative = probs.cumsum(1, dtype=torch.float64)
+    total = cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, draws * total, right=True)
     return torch.where(draws < 0, probs.argmax(1, keepdim=True), tokens)

@@ -1,4 +1,8 @@
-"""Running many episodes side by side, with one call of the engine for each round of answers."""
+"""Running many episodes side by side, with one call of the engine for each round of answers.
+
+An episode is written as a coroutine that yields a `Request` whenever it needs the model. `converse`
+gathers the requests of all episodes into batches.
+"""
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -44,7 +48,8 @@ def converse(coroutines: Sequence[Talking[None]], engine: Engine) -> None:
         requests = _next_requests(answers)
         if not requests:
             return
-        answers = dict(zip(requests, engine.generate(list(requests.values())), strict=True))
+        generated = engine.generate(list(requests.values()))
+        answers = dict(zip(requests, generated, strict=True))
 
 
 def _next_requests(answers: dict[Talking[None], Answer | None]) -> dict[Talking[None], Request]:
@@ -63,4 +68,5 @@ def _next_requests(answers: dict[Talking[None], Answer | None]) -> dict[Talking[
             else:
                 requests[coroutine] = request
                 del busy[coroutine]
+    # The order of the batch must not depend on which coroutines had to wait for tools.
     return {coroutine: requests[coroutine] for coroutine in answers if coroutine in requests}

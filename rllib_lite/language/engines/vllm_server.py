@@ -1,4 +1,7 @@
-"""A vLLM server over HTTP: its adapters and its completions, through any restarts."""
+"""The HTTP client of a vLLM server: loading adapters, and asking for completions.
+
+A server that is away is waited for, and one that has restarted is given the adapter again.
+"""
 
 import contextlib
 import http.client
@@ -28,10 +31,14 @@ _PLAIN_SAMPLING = {
 }
 """The server would otherwise take these from the model's generation_config.json."""
 _WITH_TOKENS = {"logprobs": 0, "return_token_ids": True, "skip_special_tokens": False}
+"""Makes the server return the sampled token ids, and their log-probabilities."""
 _MOST_RELOADS = 3
+"""How often one request may find the adapter gone before the run gives up."""
 
 
 class _Refused(Exception):
+    """The server answered with an HTTP error."""
+
     def __init__(self, status: int, text: str) -> None:
         super().__init__(f"{status} {text:.300}")
         self.status = status
@@ -45,9 +52,10 @@ _REQUEST_FAILURES = (_Refused, OSError, http.client.HTTPException)
 
 
 class VLLMServer:
-    """Serves one adapter of ours at a time. `command` would start a server that suits the run.
+    """The server at `language.vllm.url`, on which this client keeps one adapter at a time.
 
     Each adapter gets a new name, so that no prefix which an older one computed is used for it.
+    `command` would start a server that suits the run, and is shown in error messages.
     """
 
     def __init__(self, config: LanguageConfig, command: str) -> None:
@@ -55,17 +63,20 @@ class VLLMServer:
         self.command = command
         self.url = config.vllm.url.rstrip("/").removesuffix("/v1")
         self._folder: Path | None = None
+        """The folder of the current adapter. Its name is the adapter's name on the server."""
         self._loading = threading.Lock()
         self._loads = 0
+        """Counts the loads, so that threads which all find the adapter gone load it only once."""
 
     @property
     def has_adapter(self) -> bool:
+        """Whether an adapter has been loaded, and not unloaded since."""
         return self._folder is not None
 
     def max_context(self) -> int | None:
-        """The most tokens that it takes, if it says."""
-        limits = [card.get("max_model_len") for card in self._cards()]
-        return min(filter(None, limits), default=None)
+        """The most tokens that the server takes in a context, or None if it does not say."""
+        limits = [card.get("max_model_len") for card in self._model_cards()]
+        return min((limit for limit in limits if limit), default=None)
 
     def load(self, write_adapter: Callable[[Path], None]) -> None:
         """Serve the adapter that `write_adapter` puts into a folder."""
@@ -89,12 +100,16 @@ class VLLMServer:
             return
         self._folder = None
         shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(*_REQUEST_FAILURES):  # One that has restarted does not have it.
+        with contextlib.suppress(*_REQUEST_FAILURES):  # A restarted server no longer has it.
             self._ask("unload_lora_adapter", {"lora_name": folder.name}, seconds=5)
 
     def complete(self, **request: Any) -> tuple[list[int], list[float]]:
-        """The tokens and log-probabilities of one completion. Threads may call it side by side."""
-        request |= _PLAIN_SAMPLING | _WITH_TOKENS | {"model": self._folder and self._folder.name}
+        """The tokens and log-probabilities of one completion. Threads may call it side by side.
+
+        `request` has the fields of vLLM's `/v1/completions`, apart from the model.
+        """
+        adapter_name = self._folder.name if self._folder else None
+        request |= _PLAIN_SAMPLING | _WITH_TOKENS | {"model": adapter_name}
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_AdapterLost),
             stop=tenacity.stop_after_attempt(_MOST_RELOADS),
@@ -123,12 +138,12 @@ class VLLMServer:
         return choice
 
     def _load_again(self, loads: int) -> None:
-        """Load the adapter, unless another thread has done so since there had been `loads`."""
+        """Load the adapter, unless another thread has done so since the count was `loads`."""
         with self._loading:
             folder = self._folder
             if loads != self._loads or folder is None:
                 return
-            if all(card["id"] != folder.name for card in self._cards()):
+            if all(card["id"] != folder.name for card in self._model_cards()):
                 adapter = {"lora_name": folder.name, "lora_path": str(folder)}
                 try:
                     self._ask_patiently("load_lora_adapter", adapter)
@@ -140,8 +155,8 @@ class VLLMServer:
                     ) from None
             self._loads += 1
 
-    def _cards(self) -> list[dict[str, Any]]:
-        """The models and adapters that it serves. Refuses a server of another model."""
+    def _model_cards(self) -> list[dict[str, Any]]:
+        """The models and adapters that the server lists. Refuses a server of another model."""
         try:
             cards = json.loads(self._ask_patiently("models"))["data"]
         except _Refused as refusal:
@@ -149,7 +164,8 @@ class VLLMServer:
                 f"vLLM at {self.url} does not list its models ({refusal}); check "
                 "language.vllm.url, and put its key into VLLM_API_KEY"
             ) from None
-        bases = {card[key] for card in cards if not card.get("parent") for key in ("id", "root")}
+        base_cards = [card for card in cards if not card.get("parent")]
+        bases = {card["id"] for card in base_cards} | {card["root"] for card in base_cards}
         if Path(self._config.model).name not in {Path(base).name for base in bases}:
             raise InputError(
                 f"vLLM at {self.url} serves {' or '.join(sorted(bases))}, and language.model is "
@@ -182,6 +198,7 @@ class VLLMServer:
             ) from None
 
     def _ask(self, path: str, body: object, seconds: float) -> bytes:
+        """Make one request: a POST of `body` as JSON, or a GET if that is None."""
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{self.url}/v1/{path}", data, headers)

@@ -1,4 +1,7 @@
-"""What a vLLM server accepts, and the command that starts one for a run. Needs no torch."""
+"""What a vLLM server accepts, and the command that starts one for a run.
+
+This needs no torch, so a config can be checked before anything slow is imported.
+"""
 
 import shlex
 from typing import Any
@@ -7,6 +10,7 @@ from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.errors import InputError
 
 MOST_STOP_STRINGS = 4
+"""The most stop strings that are sent with a request."""
 _RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The only values that the server takes for its largest LoRA rank."""
 _LEAST_TEMPERATURE = 0.01
@@ -37,7 +41,11 @@ def check_servable(config: LanguageConfig, lora: dict[str, Any]) -> None:
 
 
 def serve_command(config: LanguageConfig, rank: int, max_context: int, collectors: int) -> str:
-    """Each collector has an adapter of its own there, and by default they would take turns."""
+    """The shell command that starts a server for this run, which error messages show.
+
+    `rank` is the adapter's. The server gets room for an adapter for each of the `collectors`, since
+    by default their adapters would take turns.
+    """
     rank_limit = next((limit for limit in _RANK_LIMITS if limit >= rank), rank)
     return (
         f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=True vllm serve {shlex.quote(config.model)} "

@@ -1,4 +1,7 @@
-"""LoRA adapters: their shape, putting one on a model, and their files."""
+"""LoRA adapters: their settings, putting one on a model, and reading and writing their files.
+
+The work is done by PEFT. `finding.py` has the checks of an adapter's folder that need no torch.
+"""
 
 import json
 import warnings
@@ -19,24 +22,39 @@ from rllib_lite.language.model.finding import (
 
 Lora = dict[str, Any]
 """Arguments of `peft.LoraConfig`, as JSON."""
-_NOT_ITS_SHAPE = {
-    *("auto_mapping", "base_model_name_or_path", "inference_mode", "init_lora_weights"),
-    *("lora_dropout", "peft_type", "peft_version", "revision", "task_type"),
-}
 Weights = dict[str, torch.Tensor]
+"""A checkpoint's tensors, by name."""
+_IGNORED_SETTINGS = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "inference_mode",
+    "init_lora_weights",
+    "lora_dropout",
+    "peft_type",
+    "peft_version",
+    "revision",
+    "task_type",
+}
+"""Settings in an adapter's folder that say nothing of its shape, and are not taken over."""
 _ALL_LINEAR = "all-linear"
 _ROUTERS = ("gate", "router", "shared_expert_gate")
+"""Names of the linear layers that choose the experts in a mixture of experts."""
 
 
 def lora_of(config: LanguageConfig) -> Lora:
-    """The shape of a new run's adapter."""
+    """The settings of a new run's adapter: those of `language.adapter`, or else the config's."""
     if not config.adapter:
         modules = list(config.lora_modules) or _ALL_LINEAR
         return {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": modules}
-    given, usual = adapter_settings(config.adapter), peft.LoraConfig().to_dict()
-    own = {k: v for k, v in given.items() if k in usual and v != usual[k] and v not in ([], {})}
-    shape = {key: given.get(key, usual[key]) for key in ("r", "lora_alpha")}
-    return shape | {key: value for key, value in own.items() if key not in _NOT_ITS_SHAPE}
+    stored = adapter_settings(config.adapter)
+    defaults = peft.LoraConfig().to_dict()
+    lora = {key: stored.get(key, defaults[key]) for key in ("r", "lora_alpha")}
+    for key, value in stored.items():
+        if key not in defaults or key in _IGNORED_SETTINGS:
+            continue
+        if value != defaults[key] and value not in ([], {}):
+            lora[key] = value
+    return lora
 
 
 def with_layers_named(lora: Lora, model: Any) -> Lora:
@@ -53,16 +71,12 @@ def with_layers_named(lora: Lora, model: Any) -> Lora:
         return lora
     decoder = set(model.get_decoder().modules())
     head = model.get_output_embeddings()
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and module is not head
-    }
-    names = [
-        name
-        for name, module in linear.items()
-        if module in decoder and ".experts." not in name and name.split(".")[-1] not in _ROUTERS
-    ]
+    names = []
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.nn.Linear) or module is head or module not in decoder:
+            continue
+        if ".experts." not in name and name.split(".")[-1] not in _ROUTERS:
+            names.append(name)
     return lora | {"target_modules": names}
 
 
@@ -72,10 +86,14 @@ def trains_the_base(lora: Lora) -> bool:
 
 
 def with_adapter(model: Any, lora: Lora, name: str) -> Any:
+    """Wrap `model` in a new adapter. `name` is the model's name, for messages."""
     if lora.get("target_modules") == _ALL_LINEAR:
         # A mixture's router can be a linear layer that returns several things.
-        routers = [at for at, own in model.named_modules() if "Router" in type(own).__name__]
-        lora = lora | ({"exclude_modules": routers} if routers else {})
+        routers = [
+            path for path, module in model.named_modules() if "Router" in type(module).__name__
+        ]
+        if routers:
+            lora = lora | {"exclude_modules": routers}
     try:
         with warnings.catch_warnings(action="ignore"):  # peft tells how it handles GPT-2's layers.
             return peft.get_peft_model(model, peft.LoraConfig(**lora, task_type="CAUSAL_LM")).eval()
@@ -84,34 +102,38 @@ def with_adapter(model: Any, lora: Lora, name: str) -> Any:
 
 
 def take_adapter(model: Any, config: LanguageConfig) -> None:
-    weights = Path(str(config.adapter), ADAPTER_WEIGHTS)
+    """Load the weights of `language.adapter` into the adapter of `model`."""
+    path = Path(str(config.adapter), ADAPTER_WEIGHTS)
     try:
-        found = peft.set_peft_model_state_dict(model, safetensors.torch.load_file(weights))
-        odd = [*found.unexpected_keys, *(key for key in found.missing_keys if "lora_" in key)]
+        result = peft.set_peft_model_state_dict(model, safetensors.torch.load_file(path))
+        missing = [key for key in result.missing_keys if "lora_" in key]
+        mismatches = [*result.unexpected_keys, *missing]
     except (RuntimeError, KeyError, safetensors.SafetensorError) as error:
-        odd = [" ".join(str(error).split())]
-    if odd:
+        mismatches = [" ".join(str(error).split())]
+    if mismatches:
         raise InputError(
-            f"language.adapter {config.adapter} does not fit {config.model} ({odd[0]:.200}); set "
-            "language.model to the one that it was trained on"
+            f"language.adapter {config.adapter} does not fit {config.model} "
+            f"({mismatches[0]:.200}); set language.model to the one that it was trained on"
         )
 
 
 def layer_kind(name: str) -> str:
     """The last name of the layer that an adapter's tensor belongs to, such as `q_proj`."""
-    return name.partition(".lora_")[0].rpartition(".")[2]
+    layer_path = name.partition(".lora_")[0]
+    return layer_path.rpartition(".")[2]
 
 
 def write_adapter(lora: Lora, weights: Weights, folder: Path, *, root: str = "model") -> None:
-    """A PEFT folder from a checkpoint's tensors, without the model.
+    """Write a checkpoint's `weights` into `folder` in PEFT's format, without loading the model.
 
-    `root` is the name of the module that holds the layers.
+    `root` is the name under which the reader knows the module that holds the layers.
     """
     tensors = {}
     for name, tensor in weights.items():
-        if name.startswith("model."):
-            name = name.removeprefix("model.").replace(".default", "")
-            tensors[name.replace(".model.layers.", f".{root}.layers.", 1)] = tensor
+        if name.startswith("model."):  # This leaves out the value head.
+            peft_name = name.removeprefix("model.").replace(".default", "")
+            peft_name = peft_name.replace(".model.layers.", f".{root}.layers.", 1)
+            tensors[peft_name] = tensor
     safetensors.torch.save_file(tensors, folder / ADAPTER_WEIGHTS)
     settings = lora | {
         "peft_type": "LORA",

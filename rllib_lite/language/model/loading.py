@@ -1,4 +1,7 @@
-"""Loading a Hugging Face model, and how it is to compute."""
+"""Loading a Hugging Face model and its tokenizer, and deciding its precision and context length.
+
+Files come from the local cache if they are there, and no code from the hub is run.
+"""
 
 import contextlib
 import hashlib
@@ -11,12 +14,16 @@ import transformers
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.errors import InputError
 
+_NO_CONTEXT_LIMIT = 2**31
+
 
 def load_tokenizer(name: str) -> Any:
+    """The tokenizer of the model `name`, which is a folder or a name on the hub."""
     return _from_pretrained(transformers.AutoTokenizer, name)
 
 
 def load_settings(name: str) -> Any:
+    """The Hugging Face config of the model `name`, without its weights."""
     return _from_pretrained(transformers.AutoConfig, name)
 
 
@@ -34,28 +41,34 @@ def longrope_switch(settings: Any) -> int | None:
 
 def context_limit(settings: Any, asked: int | None) -> int:
     """The most tokens in a context. `asked` is `language.max_context`."""
-    own_limit = getattr(settings.get_text_config(), "max_position_embeddings", None)
-    return min(filter(None, (own_limit, asked or longrope_switch(settings))), default=2**31)
+    model_limit = getattr(settings.get_text_config(), "max_position_embeddings", None)
+    run_limit = asked or longrope_switch(settings)
+    limits = [limit for limit in (model_limit, run_limit) if limit]
+    return min(limits, default=_NO_CONTEXT_LIMIT)
 
 
 def load_model(
     name: str, dtype: torch.dtype = torch.float32, max_context: int | None = None
 ) -> Any:
-    """A model whose output for a context is the same in sampling as in training."""
+    """Load a model so that its output for a context is the same in sampling as in training.
+
+    Dropout is turned off. `max_context` is `language.max_context`, which decides the position
+    encoding of a model with LongRoPE.
+    """
     # On H100 and later, torch prefers cuDNN for masked attention. That is reported to corrupt
     # generation, and to give NaN gradients at some lengths (pytorch #193893 and #196678).
     torch.backends.cuda.enable_cudnn_sdp(False)
     config = load_settings(name)
     switch = longrope_switch(config)
     if switch and context_limit(config, max_context) > switch:
-        # It would change the encoding of all rows of a batch once any of them passes the switch.
+        # LongRoPE would change the encoding of a whole batch once any row passes the switch.
         rope = config.get_text_config().rope_parameters
         rope["short_factor"] = rope["long_factor"]
     for key, value in config.to_dict().items():
         if "drop" in key and isinstance(value, float):
             setattr(config, key, 0.0)
-    kind = transformers.AutoModelForCausalLM
-    return _from_pretrained(kind, name, config=config, dtype=dtype).eval()
+    model = _from_pretrained(transformers.AutoModelForCausalLM, name, config=config, dtype=dtype)
+    return model.eval()
 
 
 def check_room_beside_vllm(model: torch.nn.Module) -> None:
@@ -71,12 +84,17 @@ def check_room_beside_vllm(model: torch.nn.Module) -> None:
 
 
 def locate(name: str) -> str:
-    """A stored model. A folder that moved with its project is found by the end of its path."""
+    """Where the base model that a checkpoint names is now.
+
+    A folder that has moved with its project is found by the end of its path, from the working
+    directory.
+    """
     stored = Path(name)
     if not stored.is_absolute() or stored.is_dir():
         return name
     for start in range(1, len(stored.parts)):
-        if (folder := Path(*stored.parts[start:])).is_dir():
+        folder = Path(*stored.parts[start:])
+        if folder.is_dir():
             return str(folder.absolute())
     raise InputError(
         f"this run's base model was in {name}, which is gone; put it back, or work in the folder "
@@ -97,18 +115,19 @@ def fingerprint(model: Any, tokenizer: Any, dtype: torch.dtype) -> str:
     return digest.hexdigest()[:32]
 
 
-def _from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    """From the local cache if it is there, so that a run does not change with the hub."""
+def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    """Load from the local cache if possible, so that a run does not change with the hub."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     options["trust_remote_code"] = False
     with contextlib.suppress(Exception):
-        found = kind.from_pretrained(name, local_files_only=True, **options)
+        cached = auto_class.from_pretrained(name, local_files_only=True, **options)
         # Without its files a tokenizer loads all the same, with next to no vocabulary.
-        if kind is not transformers.AutoTokenizer or found.encode("a", add_special_tokens=False):
-            return found
+        is_tokenizer = auto_class is transformers.AutoTokenizer
+        if not is_tokenizer or cached.encode("a", add_special_tokens=False):
+            return cached
     try:
-        return kind.from_pretrained(name, **options)
+        return auto_class.from_pretrained(name, **options)
     except (OSError, ValueError, KeyError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(

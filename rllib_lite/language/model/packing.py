@@ -1,4 +1,8 @@
-"""Rows of tokens laid out for one forward pass: as a tree, or side by side."""
+"""Laying out rows of tokens for one forward pass: side by side, or as a prefix tree.
+
+The answers of a group begin with the same prompt. In a tree that prompt is computed once, and the
+attention mask keeps the branches from seeing each other.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,60 +15,90 @@ from rllib_lite.language.chat.template import Tokens, common_length
 
 @dataclass(frozen=True)
 class PackedTokens:
+    """Rows of tokens as the keyword arguments of a model's forward pass."""
+
     inputs: dict[str, Tensor]
     cells: list[list[int]]
     """For each row, where its tokens lie in the flattened inputs."""
 
 
 def packs(rows: Sequence[Tokens], budget: int, shared: bool) -> Iterator[list[int]]:
-    """Positions in `rows`, in lists whose layout has at most `budget` tokens, or only one row."""
+    """Divide `rows` into forward passes, and yield the indices of each pass's rows.
+
+    Args:
+        rows: The tokens of each row.
+        budget: The most tokens in a pass. A row that is longer than this still gets one.
+        shared: Whether the rows will be laid out by `as_tree`, and not by `side_by_side`.
+    """
+    # In a tree neighbours should have long common prefixes, and side by side similar lengths.
+    if shared:
+        order = sorted(range(len(rows)), key=lambda index: rows[index])
+    else:
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+
     pack: list[int] = []
     size = 0
-    for at in sorted(range(len(rows)), key=lambda at: rows[at] if shared else (len(rows[at]),)):
-        row = rows[at]
+    for index in order:
+        row = rows[index]
         if shared:
-            grown = size + len(row) - common_length(row, rows[pack[-1]] if pack else ())
+            previous_row = rows[pack[-1]] if pack else ()
+            size_with_row = size + len(row) - common_length(row, previous_row)
         else:
-            grown = len(row) * (len(pack) + 1)
-        if pack and grown > max(budget, size):
+            size_with_row = len(row) * (len(pack) + 1)
+        if pack and size_with_row > max(budget, size):
             yield pack
-            pack, grown = [], len(row)
-        pack.append(at)
-        size = grown
+            pack = []
+            size_with_row = len(row)
+        pack.append(index)
+        size = size_with_row
     if pack:
         yield pack
 
 
 def side_by_side(rows: Sequence[Tokens]) -> PackedTokens:
-    """The plain path: padded on the right, where a causal model does not see it."""
-    width = max(map(len, rows))
-    ids = torch.tensor([row + (0,) * (width - len(row)) for row in rows])
-    mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-    cells = [list(range(at * width, at * width + len(row))) for at, row in enumerate(rows)]
-    return PackedTokens({"input_ids": ids, "attention_mask": mask.long()}, cells)
+    """Lay `rows` out as a batch, padded on the right, where a causal model does not see it."""
+    lengths = [len(row) for row in rows]
+    width = max(lengths)
+    input_ids = torch.tensor([row + (0,) * (width - len(row)) for row in rows])
+    is_real = torch.arange(width) < torch.tensor(lengths)[:, None]
+    cells = []
+    for index, length in enumerate(lengths):
+        start = index * width
+        cells.append(list(range(start, start + length)))
+    return PackedTokens({"input_ids": input_ids, "attention_mask": is_real.long()}, cells)
 
 
 def as_tree(rows: Sequence[Tokens]) -> PackedTokens:
-    """One sequence in which each distinct prefix occurs once, and a token sees its own prefix."""
+    """Lay `rows` out as one sequence that has each distinct prefix once.
+
+    Each token attends only to the tokens of its own prefix.
+    """
     tokens: list[int] = []
-    depths: list[int] = []
+    position_ids: list[int] = []
     cells: list[list[int]] = [[] for _ in rows]
-    # Sorted rows lay the tree out depth first, so what descends from a token is one stretch.
-    ends = torch.zeros(sum(map(len, rows)), dtype=torch.long)
-    path: list[int] = []
-    before: Tokens = ()
-    for at in sorted(range(len(rows)), key=rows.__getitem__):
-        row, shared = rows[at], common_length(rows[at], before)
-        path = path[:shared] + list(range(len(tokens), len(tokens) + len(row) - shared))
-        tokens += row[shared:]
-        depths += range(shared, len(row))
-        ends[path], cells[at], before = len(tokens), path, row
-    order = torch.arange(len(tokens))
-    sees = (order[:, None] >= order) & (order[:, None] < ends[: len(tokens)])
+    # Sorted rows lay the tree out depth first, so a token's descendants follow it without a gap.
+    subtree_ends = torch.zeros(sum(len(row) for row in rows), dtype=torch.long)
+    previous_row: Tokens = ()
+    previous_cells: list[int] = []
+    for index in sorted(range(len(rows)), key=lambda index: rows[index]):
+        row = rows[index]
+        shared_length = common_length(row, previous_row)
+        first_new_cell = len(tokens)
+        tokens += row[shared_length:]
+        position_ids += range(shared_length, len(row))
+        cells[index] = previous_cells[:shared_length] + list(range(first_new_cell, len(tokens)))
+        subtree_ends[cells[index]] = len(tokens)
+        previous_row = row
+        previous_cells = cells[index]
+
+    # A query attends to a key if it lies in the key's subtree.
+    keys = torch.arange(len(tokens))
+    queries = keys[:, None]
+    attends = (queries >= keys) & (queries < subtree_ends[: len(tokens)])
     inputs = {
         "input_ids": torch.tensor([tokens]),
-        "position_ids": torch.tensor([depths]),
-        # Finite in bfloat16 too.
-        "attention_mask": torch.where(sees, 0.0, -1e30)[None, None],
+        "position_ids": torch.tensor([position_ids]),
+        # -1e30 is finite in bfloat16 too.
+        "attention_mask": torch.where(attends, 0.0, -1e30)[None, None],
     }
     return PackedTokens(inputs, cells)

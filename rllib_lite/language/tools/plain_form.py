@@ -1,4 +1,8 @@
-"""Tools for a model whose chat template has none: a line `CALL name("text", other=2)`."""
+"""Tools for a model whose chat template has no form for them.
+
+The prompt lists the tools, the model calls one with a line `CALL name("text", other=2)`, and the
+results come back as a message of the user.
+"""
 
 import json
 import re
@@ -14,6 +18,8 @@ _CALL = re.compile(r"^[^\S\n]*CALL\b", re.MULTILINE)
 
 
 class PlainForm:
+    """Describes tools in the prompt, and reads `CALL` lines. `TemplateForm` is the alternative."""
+
     def introduce(self, tools: Schemas) -> tuple[str, Schemas]:
         """Text to open the conversation with, and the tools to hand to the template."""
         lines = ["To use a tool, write CALL name(arguments). The tools:"]
@@ -21,8 +27,8 @@ class PlainForm:
             function = tool.get("function", tool)
             parameters = parameters_of(function["name"], [tool])
             typed = [f"{name}: {_type_of(schema)}" for name, schema in parameters.items()]
-            about = function.get("description", "")
-            lines.append(f"{function['name']}({', '.join(typed)}): {about}")
+            description = function.get("description", "")
+            lines.append(f"{function['name']}({', '.join(typed)}): {description}")
         return "\n".join(lines), ()
 
     def read(self, text: str, tools: Schemas) -> tuple[str, Parsed]:
@@ -32,6 +38,7 @@ class PlainForm:
 
 
 def write_calls(tool_calls: Sequence[Message]) -> str:
+    """A `CALL` line for each entry of a message's `tool_calls`."""
     lines = []
     for call in tool_calls:
         arguments = []
@@ -66,5 +73,9 @@ def _with_names(call: ToolCall | None, tools: Schemas) -> ToolCall | None:
 
 
 def _type_of(schema: dict[str, Any]) -> str:
+    """Python's name for a simple type, and the whole schema as JSON for any other."""
     is_simple = schema.keys() <= {"type", "description", "default"}
-    return (is_simple and _PYTHON_TYPES.get(str(schema.get("type")))) or json.dumps(schema)
+    json_type = str(schema.get("type"))
+    if is_simple and json_type in _PYTHON_TYPES:
+        return _PYTHON_TYPES[json_type]
+    return json.dumps(schema)

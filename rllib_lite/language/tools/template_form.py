@@ -30,11 +30,15 @@ Field = dict[str, Any]
 
 _NAME = r"\s*(?P<name>[\w.-]+)"
 _AS_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+"""Tells the parser to build an entry of `tool_calls` from the name and the content it found."""
 _FIRST_MARKUP = re.compile(r"\s*(<[^<>]*>|\[[A-Z_]+\]|[^\s<{\[]+)")
+"""The first piece of markup in a text: a `<tag>`, a `[TAG]`, or else a run of other characters."""
 
 
 @dataclass(frozen=True)
 class TemplateForm:
+    """Reads calls as the chat template writes them. `form_of_template` makes one."""
+
     chat: Chat
     response_template: dict[str, Any]
     beginnings: tuple[str, ...]
@@ -58,30 +62,37 @@ class TemplateForm:
         except (ValueError, KeyError, RecursionError):
             return text, self._read_each(text, tools)
         calls = _calls_in(message.get("tool_calls", []))
-        starts = [text.index(markup) for markup in self.beginnings if markup in text]
-        for call in filter(None, calls):
-            _read_python_literals(call, tools)
+        for call in calls:
+            if call:
+                _read_python_literals(call, tools)
         if not calls:
-            is_begun = bool(self.beginnings) and self.beginnings[-1] in text
-            return text, [None] if is_begun else []
+            has_begun_a_call = bool(self.beginnings) and self.beginnings[-1] in text
+            return text, [None] if has_begun_a_call else []
+        starts = [text.index(markup) for markup in self.beginnings if markup in text]
         prose = text[: min(starts, default=0)].strip()
-        return "" if self.chat.begins_with_a_control_token(prose) else prose, calls
+        if self.chat.begins_with_a_control_token(prose):
+            prose = ""
+        return prose, calls
 
     def _read_each(self, text: str, tools: Schemas) -> Parsed:
         """The calls of an answer with a malformed one, over which the parser gives up on all."""
-        marker = self.beginnings[-1] if self.beginnings else None
-        pieces = text.split(marker)[1:] if marker else []
-        if not marker or len(pieces) < 2:
+        marker = self.beginnings[-1] if self.beginnings else ""
+        if not marker or text.count(marker) < 2:
             return [None]
-        return [call for piece in pieces for call in self.read(marker + piece, tools)[1]]
+        calls: Parsed = []
+        for piece in text.split(marker)[1:]:
+            _, calls_of_piece = self.read(marker + piece, tools)
+            calls += calls_of_piece
+        return calls
 
 
-def _calls_in(found: object) -> Parsed:
-    if isinstance(found, list):
-        return [call for item in found for call in _calls_in(item)]
-    if isinstance(found, str):
-        return python_calls(found)
-    return [ToolCall.from_json(found)]
+def _calls_in(parsed: object) -> Parsed:
+    """The calls in what the parser gave: an entry, Python's notation, or nested lists of those."""
+    if isinstance(parsed, list):
+        return [call for item in parsed for call in _calls_in(item)]
+    if isinstance(parsed, str):
+        return python_calls(parsed)
+    return [ToolCall.from_json(parsed)]
 
 
 def _read_python_literals(call: ToolCall, tools: Schemas) -> None:
@@ -99,9 +110,10 @@ def form_of_template(chat: Chat, layout: AnswerLayout) -> TemplateForm | None:
     conversation = [probes.USER, probes.CALL, probes.TOOL_RESULT]
     try:
         shown = chat.render(conversation, tools=probes.SCHEMAS)
-        trial = layout.split(layout.write(probes.CALL).text)[1].strip()
+        _, trial = layout.split(layout.write(probes.CALL).text)
     except InputError:
         return None
+    trial = trial.strip()
     if not (probes.RESULT in shown and probes.TOOL in trial and probes.LAST_VALUE in trial):
         return None
 
@@ -110,7 +122,8 @@ def form_of_template(chat: Chat, layout: AnswerLayout) -> TemplateForm | None:
     beginnings = (first_markup[1], marker) if first_markup and marker else ()
     for response_template in _response_templates(chat, trial, marker):
         form = TemplateForm(chat, response_template, beginnings, probes.DESCRIPTION in shown)
-        if form.read(trial, ())[1] == [ToolCall(probes.TOOL, probes.ARGUMENTS)]:
+        _, calls = form.read(trial, ())
+        if calls == [ToolCall(probes.TOOL, probes.ARGUMENTS)]:
             return form
     raise InputError(
         f"the chat template of {chat.tokenizer.name_or_path} writes a call as {trial!r:.200}, "
@@ -125,10 +138,17 @@ def _marker(trial: str) -> str:
 
 
 def _last_markup(text: str) -> str:
-    return text[max(text.rfind("<"), text.rfind("["), 0) :].strip()
+    """`text` from its last `<` or `[` on."""
+    start = max(text.rfind("<"), text.rfind("["), 0)
+    return text[start:].strip()
 
 
 def _response_templates(chat: Chat, trial: str, marker: str) -> Iterator[dict[str, Any]]:
+    """The candidates for reading `trial`, which is the trial call as the chat template writes it.
+
+    Each function below derives a field for one style of call from the trial and a pattern for its
+    marker, or gives None if the trial has another style.
+    """
     shipped = getattr(chat.tokenizer, "response_template", None)
     if shipped:
         yield shipped
@@ -140,7 +160,7 @@ def _response_templates(chat: Chat, trial: str, marker: str) -> Iterator[dict[st
 
 
 def _json_with_the_name(trial: str, marker: str) -> Field | None:
-    """As `<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`, or a list of such."""
+    """For calls like `<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`, or lists."""
     if "{" not in trial.rpartition(probes.TOOL)[0]:
         return None
     # Without a marker, an answer that is other JSON is no call.
@@ -153,7 +173,7 @@ def _json_with_the_name(trial: str, marker: str) -> Field | None:
 
 
 def _name_then_json(trial: str, marker: str) -> Field | None:
-    """As `[TOOL_CALLS]f[ARGS]{"a": 1}`. Keys may lack quotes, and strings may have other ones."""
+    """For calls like `[TOOL_CALLS]f[ARGS]{"a": 1}`. Quotes may be missing or of another kind."""
     value = re.search(r'\{\s*"?key_one"?:\s*(.*?)value_one', trial)
     if not (marker and value):
         return None
@@ -169,7 +189,7 @@ def _name_then_json(trial: str, marker: str) -> Field | None:
 
 
 def _name_then_tags(trial: str, marker: str) -> Field | None:
-    """As `<function=f><parameter=a>1</parameter></function>`."""
+    """For calls like `<function=f><parameter=a>1</parameter></function>`."""
     after_name = trial.rpartition(probes.TOOL)[2]
     parts = re.split("key_one|value_one|key_two", after_name)
     if not marker or len(parts) != 4:
@@ -192,7 +212,7 @@ def _name_then_tags(trial: str, marker: str) -> Field | None:
 
 
 def _python_notation(trial: str, marker: str) -> Field | None:
-    """As `<calls>[f(a=1), g(b=2)]</calls>`. The text is left to `python_calls`."""
+    """For calls like `<calls>[f(a=1), g(b=2)]</calls>`. The text is left to `python_calls`."""
     if not (marker and f"{probes.TOOL}(" in trial):
         return None
     return {"open_pattern": marker, "close_pattern": _end_of_brackets(trial, marker)}

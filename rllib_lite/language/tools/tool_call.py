@@ -1,4 +1,7 @@
-"""A call of a tool, as a model makes it or an example holds it."""
+"""A call of a tool, as a model makes it or an example holds it.
+
+Both forms for tools, the template's and the plain one, read a model's text into `ToolCall`s.
+"""
 
 import ast
 import json
@@ -8,10 +11,13 @@ from typing import Any
 
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+"""What Python's parser and `ast.literal_eval` may raise for a model's text."""
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """The name of a tool, and the arguments to call it with."""
+
     name: str
     arguments: dict[str, Any]
     positional: tuple[Any, ...] = ()
@@ -19,18 +25,18 @@ class ToolCall:
 
     @property
     def is_text(self) -> bool:
-        """Whether it can be tokenised again. An escape in JSON may give half of a character."""
+        """Whether the call can be tokenised again. An escape in JSON may give half a character."""
         written = json.dumps(self.as_json(), ensure_ascii=False)
         return written.encode(errors="replace").decode() == written
 
     def as_json(self) -> dict[str, Any]:
-        """As an entry of a message's `tool_calls`."""
+        """The call as an entry of a message's `tool_calls`."""
         return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
     @classmethod
-    def from_json(cls, given: object) -> "ToolCall | None":
+    def from_json(cls, entry: object) -> "ToolCall | None":
         """Read an entry of `tool_calls`, or a bare name and arguments. None if it is neither."""
-        function = given.get("function", given) if isinstance(given, dict) else None
+        function = entry.get("function", entry) if isinstance(entry, dict) else None
         if not isinstance(function, dict):
             return None
         keys = [key for key in ("arguments", "parameters", "args") if key in function]
@@ -54,13 +60,18 @@ def parameters_of(name: str, tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
     for tool in tools:
         function = tool.get("function", tool)
         if function.get("name") == name:
-            return (function.get("parameters") or {}).get("properties") or {}
+            schema = function.get("parameters") or {}
+            return schema.get("properties") or {}
     return {}
 
 
 class _WithJsonConstants(ast.NodeTransformer):
+    """Reads `true`, `false` and `null` as JSON means them."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
+        if node.id in _JSON_CONSTANTS:
+            return ast.Constant(_JSON_CONSTANTS[node.id])
+        return node
 
 
 def python_calls(source: str) -> Parsed:
@@ -73,7 +84,9 @@ def python_calls(source: str) -> Parsed:
     for statement in statements:
         value = statement.value if isinstance(statement, ast.Expr) else statement
         nodes += value.elts if isinstance(value, ast.List) else [value]
-    return [_python_call(node) for node in nodes] or [None]
+    if not nodes:
+        return [None]
+    return [_python_call(node) for node in nodes]
 
 
 def _python_call(node: ast.AST) -> ToolCall | None:
