@@ -1,6 +1,8 @@
-"""The `Algorithm` seam, the built-in algorithms, and what is done round them.
+"""The algorithms that update a policy, and the machinery that runs them on a learner.
 
-The names below are for an algorithm of your own. docs/algorithms.md shows how to write one.
+`ppo.py` and `off_policy/` have the built-in algorithms, `trainer.py` runs any algorithm, and
+`backends/` compute gradients. The names below are for an algorithm of your own, and
+docs/algorithms.md shows how to write one.
 """
 
 from rllib_lite.algorithms.advantages import gae

@@ -1,4 +1,8 @@
-"""What an algorithm computes with: the policy, minibatches of a batch, and their gradients."""
+"""`Learner`: what an algorithm computes with. It has the policy, minibatches and gradients.
+
+An algorithm gives it a loss for each step. The learner takes care of the back end, micro-batches,
+summing over data-parallel learners, gradient clipping, and naming the cause of a NaN.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,7 +12,7 @@ from typing import Any, Generic, NoReturn, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rllib_lite.algorithms.backend import Backend, Descent, Halted, Sums
+from rllib_lite.algorithms.backend import Backend, Descent, NonFiniteMinibatch, Sums
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Loss, Steps
 from rllib_lite.base.seeds import derive_seed
@@ -18,18 +22,20 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import picked
 from rllib_lite.errors import NonFiniteError
 
-_LEAST_PIECE = 4096
+_MIN_PIECE_SIZE = 4096
+"""A pass without gradients needs little memory, so it may take this many steps at least."""
 PolicyT = TypeVar("PolicyT", bound=nn.Module)
 
 
 @dataclass(frozen=True)
 class Peers:
-    """This learner's place among those that share an update. By default it is alone."""
+    """This learner's place among the data-parallel learners. By default it is alone."""
 
     rank: int = 0
     size: int = 1
+    """The number of learners, including this one."""
     add_up: Callable[[Tensor], object] = lambda tensor: None
-    """Replaces a tensor, in place, by its sum over all learners."""
+    """The all-reduce: replaces a tensor, in place, by its sum over all learners."""
 
 
 class Optimizer(Protocol):
@@ -37,19 +43,25 @@ class Optimizer(Protocol):
 
     param_groups: list[dict[str, Any]]
 
-    def zero_grad(self) -> None: ...
+    def zero_grad(self) -> None:
+        """Clear the gradients of all parameters."""
 
 
 @dataclass(frozen=True)
 class Minibatch:
+    """A part of a prepared batch, to be passed to `Learner.backward`."""
+
     steps: Steps
+    """The whole batch."""
     units: Tensor
+    """The indices of the minibatch's steps, recurrent windows or groups of answers."""
 
 
 class Learner(Generic[PolicyT]):
-    """Every learner holds the whole batch and takes its share of each minibatch.
+    """Computes the gradients of an algorithm's loss. Every algorithm is built with one.
 
-    A step's weight is divided by the minibatch's total before any sharing, so the summed gradient
+    With several learners, each holds the whole batch and takes its share of each minibatch. A
+    step's weight is divided by the minibatch's total before any sharing, so the summed gradient
     is the same however the steps fall on learners and micro-batches.
     """
 
@@ -61,24 +73,30 @@ class Learner(Generic[PolicyT]):
         device: torch.device,
         peers: Peers,
     ) -> None:
-        self.policy, self.device, self.iterations = policy, device, config.iterations
+        self.policy = policy
+        self.device = device
+        self.iterations = config.iterations
         self.is_off_policy = config.is_off_policy
         """Whether batches are collected by weights that are one version behind, or by vLLM."""
-        self._config, self._backend, self._peers = config, backend, peers
-        self._piece_size = backend.micro_batch_size or max(
-            config.algorithm.steps_per_update or 0, _LEAST_PIECE
-        )
-        """The most steps in one forward pass when no gradient is needed."""
-        self._shuffling, self._descents = torch.Generator(), 0
-        self._first_terms: dict[str, float] = {}
         self.threads = min(torch.get_num_threads(), usable_cores())
         self.method = backend.method
+        self._config = config
+        self._backend = backend
+        self._peers = peers
+        steps_per_update = config.algorithm.steps_per_update or 0
+        self._piece_size = backend.micro_batch_size or max(steps_per_update, _MIN_PIECE_SIZE)
+        """The most steps in one forward pass when no gradient is needed."""
+        self._shuffle_generator = torch.Generator()
+        self._descents = 0
+        """How often `descend` has been called in this iteration."""
+        self._backend_metrics: dict[str, float] = {}
 
     def begin(self, iteration: int) -> dict[str, float]:
-        """Start an iteration. Returns the dict that will hold the back end's own metrics of it."""
-        self._shuffling.manual_seed(derive_seed(self._config.seed, "shuffle", iteration))
-        self._first_terms, self._descents = {}, 0
-        return self._first_terms
+        """Start an iteration. Returns the dict that will get the back end's own metrics of it."""
+        self._shuffle_generator.manual_seed(derive_seed(self._config.seed, "shuffle", iteration))
+        self._descents = 0
+        self._backend_metrics = {}
+        return self._backend_metrics
 
     @torch.no_grad()
     def prepare(self, batch: Batch) -> Steps:
@@ -88,12 +106,13 @@ class Learner(Generic[PolicyT]):
     @torch.no_grad()
     def log_probs(self, steps: Steps) -> Tensor:
         """The present policy's log-probability of each step's action, without gradient."""
-        samples = steps.samples
-        found = samples.columns["log_prob"].clone()
-        numbered = steps.with_columns(step=torch.arange(len(found), device=self.device)).samples
-        for piece in numbered.pieces(samples.units(), self._piece_size):
-            found[piece.columns["step"]] = self._backend.predict(piece).log_probs
-        return found
+        # A step that is in no unit keeps the log-probability with which it was collected.
+        log_probs = steps.samples.columns["log_prob"].clone()
+        step_numbers = torch.arange(len(log_probs), device=self.device)
+        samples = steps.with_columns(step=step_numbers).samples
+        for piece in samples.pieces(samples.units(), self._piece_size):
+            log_probs[piece.columns["step"]] = self._backend.predict(piece).log_probs
+        return log_probs
 
     def minibatches(
         self, steps: Steps, size: int | None = None, epochs: int = 1
@@ -102,15 +121,15 @@ class Learner(Generic[PolicyT]):
 
         Sizes differ by 1 at most, so no stray step gets its own update.
         """
-        samples, units = steps.samples, steps.samples.units()
-        total = int(samples.columns["weight"].count_nonzero())
-        count = min(math.ceil(total / (size or total or 1)), len(units))
-        epoch: list[Minibatch] = []
-        for _ in range(epochs if count else 0):
-            if count > 1 or not epoch:
-                order = units if count == 1 else self._shuffled(units)
-                epoch = [Minibatch(steps, part) for part in order.tensor_split(count)]
-            yield from epoch
+        units = steps.samples.units()
+        step_count = int(steps.samples.columns["weight"].count_nonzero())
+        if not step_count or not len(units):
+            return
+        minibatch_count = min(math.ceil(step_count / (size or step_count)), len(units))
+        for _ in range(epochs):
+            order = self._shuffled(units) if minibatch_count > 1 else units
+            for minibatch_units in order.tensor_split(minibatch_count):
+                yield Minibatch(steps, minibatch_units)
 
     def backward(
         self,
@@ -121,45 +140,59 @@ class Learner(Generic[PolicyT]):
     ) -> dict[str, float]:
         """Leave the gradient of the mean loss with `optimizer`, clipped and ready for its step.
 
-        Returns the mean of each of the loss's terms, and `grad_norm` from before the clipping.
+        Args:
+            loss: Called as `loss(prediction, columns)`. Returns a dict of terms, each with a value
+                for each step. The term "loss" is differentiated.
+            minibatch: One from `minibatches`.
+            optimizer: Its gradients are cleared first. It is not stepped.
+            max_grad_norm: A larger gradient is scaled down to this norm.
+
+        Returns:
+            The mean of each of the loss's terms, and `grad_norm` from before the clipping.
         """
         optimizer.zero_grad()
         names, sums = self._accumulate(loss, minibatch)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         if self._peers.size > 1:
             self._peers.add_up(sums)
-            for parameter in parameters:
-                if parameter.grad is None and parameter.requires_grad:
-                    parameter.grad = torch.zeros_like(parameter)
-                if parameter.grad is not None:
-                    self._peers.add_up(parameter.grad)
+            self._add_up_gradients(parameters)
+
         gradients = [p.grad for p in parameters if p.grad is not None]
-        norm = math.hypot(*(float(torch.linalg.vector_norm(one)) for one in gradients))
-        terms = dict(zip(names, sums.tolist(), strict=True)) | {"grad_norm": norm}
-        if not math.isfinite(terms["loss"] + norm):
-            self._refuse(loss, minibatch)
-        if max_grad_norm and norm > max_grad_norm:
+        norms = [float(torch.linalg.vector_norm(gradient)) for gradient in gradients]
+        grad_norm = math.hypot(*norms)
+        terms = dict(zip(names, sums.tolist(), strict=True))
+        terms["grad_norm"] = grad_norm
+        if not math.isfinite(terms["loss"] + grad_norm):
+            self._raise_non_finite(loss, minibatch)
+        if max_grad_norm and grad_norm > max_grad_norm:
             for gradient in gradients:
-                gradient.mul_(max_grad_norm / norm)
+                gradient.mul_(max_grad_norm / grad_norm)
+
         for name in self._backend.first_update_terms:
-            self._first_terms.setdefault(name, terms.pop(name))
+            self._backend_metrics.setdefault(name, terms.pop(name))
         return terms
 
     def descend(
         self, loss: Loss, steps: Steps, optimizer: FlatAdam, rules: Descent
     ) -> list[dict[str, float]]:
-        """The usual loop round `minibatches` and `backward`. Returns each update's terms."""
+        """Run the usual loop of `minibatches`, `backward` and the optimiser's step.
+
+        `rules` has the minibatch size, the epochs and the learning rate. A back end that can run
+        the whole loop faster does so. Returns each update's terms.
+        """
+        seed = derive_seed(self._shuffle_generator.initial_seed(), "descent", self._descents)
+        self._descents += 1
         try:
-            seed = derive_seed(self._shuffling.initial_seed(), "descent", self._descents)
-            self._descents += 1
-            if (
-                found := self._backend.descend(loss, steps.samples, optimizer, rules, seed)
-            ) is not None:
-                return found
-        except Halted as halted:
-            self.backward(loss, spoiled := Minibatch(steps, halted.units), optimizer)
-            self._refuse(loss, spoiled)
-        history: list[dict[str, float]] = []
+            history = self._backend.descend(loss, steps.samples, optimizer, rules, seed)
+        except NonFiniteMinibatch as error:
+            # Repeat the minibatch with autograd, whose gradients the message is made from.
+            minibatch = Minibatch(steps, error.units)
+            self.backward(loss, minibatch, optimizer)
+            self._raise_non_finite(loss, minibatch)
+        if history is not None:
+            return history
+
+        history = []
         for minibatch in self.minibatches(steps, rules.size, rules.epochs):
             terms = self.backward(loss, minibatch, optimizer, rules.max_grad_norm)
             if rules.max_kl and history and terms["approx_kl"] > rules.max_kl:
@@ -169,44 +202,78 @@ class Learner(Generic[PolicyT]):
         return history
 
     def _shuffled(self, units: Tensor) -> Tensor:
-        return picked(units, torch.randperm(len(units), generator=self._shuffling).to(self.device))
+        permutation = torch.randperm(len(units), generator=self._shuffle_generator)
+        return picked(units, permutation.to(self.device))
 
     def _accumulate(self, loss: Loss, minibatch: Minibatch) -> Sums:
-        backend, samples, units = self._backend, minibatch.steps.samples, minibatch.units
-        total = float(picked(samples.columns["weight"], samples.inputs.steps_of(units)).sum())
-        size, found = backend.micro_batch_size, None
+        """Backpropagate this learner's share of `minibatch`, one micro-batch at a time."""
+        samples = minibatch.steps.samples
+        units = minibatch.units
+        size = self._backend.micro_batch_size
+        step_indices = samples.inputs.steps_of(units)
+        total_weight = float(picked(samples.columns["weight"], step_indices).sum())
+
+        totals = None
         for piece in samples.pieces(units, size, self._peers.rank, self._peers.size):
-            names, sums = backend.backward(loss, piece, total)
-            found = Sums(names, sums + (found.values if found else 0))
-        if found is None:  # This learner has no share, but must take part in the sums.
-            with torch.no_grad():
-                names = tuple(backend.terms(loss, next(samples.pieces(units, size))))
-            found = Sums(names, torch.zeros(len(names), device=self.device))
-        return found
+            names, sums = self._backend.backward(loss, piece, total_weight)
+            # Adding also copies the first sums, which a CUDA graph would overwrite.
+            earlier_sums = totals.values if totals else 0
+            totals = Sums(names, sums + earlier_sums)
+        if totals is not None:
+            return totals
+
+        # This learner has no share, but must take part in the sums, for which it needs their names.
+        with torch.no_grad():
+            any_piece = next(samples.pieces(units, size))
+            names = tuple(self._backend.terms(loss, any_piece))
+        return Sums(names, torch.zeros(len(names), device=self.device))
+
+    def _add_up_gradients(self, parameters: list[Tensor]) -> None:
+        """Sum each gradient over all learners, even where this one has computed none."""
+        for parameter in parameters:
+            if parameter.grad is None and parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+            if parameter.grad is not None:
+                self._peers.add_up(parameter.grad)
 
     @torch.no_grad()
-    def _refuse(self, loss: Loss, minibatch: Minibatch) -> NoReturn:
+    def _raise_non_finite(self, loss: Loss, minibatch: Minibatch) -> NoReturn:
         """Name what is not finite, and the episode of the step with the largest loss."""
-        batch, samples = minibatch.steps.batch, minibatch.steps.samples
+        samples = minibatch.steps.samples
+        step_indices = samples.inputs.steps_of(minibatch.units)
         terms = dict(self._backend.terms(loss, samples.take(minibatch.units)))
         terms["loss"] = terms.pop("loss")  # Last, so that the term which spoiled it is named.
-        sizes = torch.stack([term.float() for term in terms.values()]).abs()
-        steps = samples.inputs.steps_of(minibatch.units)
-        term, step = divmod(int(sizes.nan_to_num(math.inf, math.inf).argmax()), len(steps))
-        row = int(torch.searchsorted(batch.offsets, steps[step], right=True)) - 1
-        episode = f"episode {int(batch.rows['episode_id'][row])}"
-        if "seed" in batch.rows:
-            episode += f", with seed {int(batch.rows['seed'][row])}"
-        if sizes[term, step].isfinite():
-            spoiled = [
+        magnitudes = torch.stack([term.float() for term in terms.values()]).abs()
+        largest = int(magnitudes.nan_to_num(nan=math.inf, posinf=math.inf).argmax())
+        term, step = divmod(largest, len(step_indices))
+        episode = _describe_episode(minibatch.steps.batch, step_indices[step])
+
+        if magnitudes[term, step].isfinite():
+            non_finite = [
                 name
                 for name, parameter in self.policy.named_parameters()
                 if parameter.grad is not None and not parameter.grad.isfinite().all()
             ]
-            names = ", ".join(spoiled) or "the whole network"
-            found = f"the gradient of {names} is NaN or infinite; the largest loss is in {episode}"
+            names = ", ".join(non_finite) or "the whole network"
+            cause = f"the gradient of {names} is NaN or infinite; the largest loss is in {episode}"
         else:
-            found = f"the {[*terms][term]} is NaN or infinite in {episode}"
+            cause = f"the {list(terms)[term]} is NaN or infinite in {episode}"
         raise NonFiniteError(
-            f"{found}. No checkpoint holds it. {self._config.algorithm.divergence_advice}"
+            f"{cause}. No checkpoint holds it. {self._config.algorithm.divergence_advice}"
         )
+
+
+def mean_terms(history: list[dict[str, float]]) -> dict[str, float]:
+    """The mean of each term over the updates that `Learner.descend` returned."""
+    if not history:
+        return {}
+    return {name: sum(terms[name] for terms in history) / len(history) for name in history[0]}
+
+
+def _describe_episode(batch: Batch, step: Tensor) -> str:
+    """The episode that step number `step` of `batch` is in, as an error message names it."""
+    row = int(torch.searchsorted(batch.offsets, step, right=True)) - 1
+    description = f"episode {int(batch.rows['episode_id'][row])}"
+    if "seed" in batch.rows:
+        description += f", with seed {int(batch.rows['seed'][row])}"
+    return description

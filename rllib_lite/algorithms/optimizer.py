@@ -1,6 +1,9 @@
-"""Adam over one flat vector of parameters."""
+"""Adam over one flat vector of parameters, which all built-in algorithms optimise with.
 
-from typing import Any
+`kernels/adam.py` takes the same step on the fast path on a CPU.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,40 +11,65 @@ from torch.optim.adam import adam
 
 from rllib_lite.kernels.layout import LINE, padded
 
-BETAS, EPSILON = (0.9, 0.999), 1e-5
-Places = dict[Tensor, tuple[tuple[int, ...], int]]
-"""For each parameter, its strides in a vector and the position of its first entry."""
+BETAS = (0.9, 0.999)
+EPSILON = 1e-5
+
+
+class Place(NamedTuple):
+    """Where a parameter's entries lie in the flat vector."""
+
+    strides: tuple[int, ...]
+    offset: int
 
 
 class FlatAdam:
-    """Makes the module's parameters and gradients views into two vectors.
+    """An Adam optimiser that makes a module's parameters and gradients views into two vectors.
 
     Zeroing, clipping, summing over learners and stepping are then one operation each. For a
     small network that is most of the cost of an optimiser.
 
-    `places` are for the parameters that lie in a form of their own, in the first `size` entries.
+    Args:
+        module: Its parameters that require a gradient are optimised.
+        places: Fixed places for some parameters, such as the layout that the kernels read.
+        size: How many entries at the start of the vector are set aside for `places`. The other
+            parameters follow, each contiguous.
     """
 
-    def __init__(self, module: nn.Module, places: Places | None = None, size: int = 0) -> None:
-        self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    def __init__(
+        self, module: nn.Module, places: dict[Tensor, Place] | None = None, size: int = 0
+    ) -> None:
+        self._parameters = {
+            name: parameter
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad
+        }
         self._places = dict(places or {})
         for parameter in self._parameters.values():
             if parameter not in self._places:
-                self._places[parameter] = torch.empty(parameter.shape, device="meta").stride(), size
+                contiguous_strides = torch.empty(parameter.shape, device="meta").stride()
+                self._places[parameter] = Place(contiguous_strides, size)
                 size += parameter.numel()
-        self.weights = parameter.new_zeros(padded(size, LINE) if places else size)
+        if places:
+            size = padded(size, LINE)  # The kernels work on whole lines.
+
+        self.weights = parameter.new_zeros(size)  # With the parameters' dtype and device.
         self.gradient = torch.zeros_like(self.weights)
-        self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.weights.grad = self.gradient
         self.param_groups: list[dict[str, Any]] = [{"params": [self.weights]}]
+        self._mean = torch.zeros_like(self.weights)
+        self._square = torch.zeros_like(self.weights)
         self._steps = self.weights.new_zeros(())
-        weights, gradients = self._by_name(self.weights), self._by_name(self.gradient)
+
+        weight_views = self._views(self.weights)
+        gradient_views = self._views(self.gradient)
         for name, parameter in self._parameters.items():
-            parameter.data, parameter.grad = weights[name].copy_(parameter.data), gradients[name]
+            weight_views[name].copy_(parameter.data)
+            parameter.data = weight_views[name]
+            parameter.grad = gradient_views[name]
         self._state = {
             "steps": self._steps,
-            **{f"mean.{name}": view for name, view in self._by_name(self._mean).items()},
-            **{f"square.{name}": view for name, view in self._by_name(self._square).items()},
+            **{f"mean.{name}": view for name, view in self._views(self._mean).items()},
+            **{f"square.{name}": view for name, view in self._views(self._square).items()},
         }
 
     @property
@@ -51,6 +79,7 @@ class FlatAdam:
 
     @property
     def steps_taken(self) -> int:
+        """The number of steps so far. A back end that takes steps itself must add them here."""
         return int(self._steps)
 
     @steps_taken.setter
@@ -58,16 +87,18 @@ class FlatAdam:
         self._steps.fill_(count)
 
     def zero_grad(self) -> None:
+        """Set every parameter's gradient to zero."""
         self.gradient.zero_()
 
     def step(self, learning_rate: float) -> None:
+        """Take one step of Adam on the present gradient."""
         adam(
-            [self.weights],
-            [self.gradient],
-            [self._mean],
-            [self._square],
-            [],
-            [self._steps],
+            params=[self.weights],
+            grads=[self.gradient],
+            exp_avgs=[self._mean],
+            exp_avg_sqs=[self._square],
+            max_exp_avg_sqs=[],
+            state_steps=[self._steps],
             fused=True,
             lr=learning_rate,
             beta1=BETAS[0],
@@ -83,9 +114,14 @@ class FlatAdam:
         return self._state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Copy in the moments and the step count of an earlier `state_dict`."""
         for name, view in self._state.items():
             view.copy_(state[name])
 
-    def _by_name(self, vector: Tensor) -> dict[str, Tensor]:
-        each = self._parameters.items()
-        return {name: vector.as_strided(p.shape, *self._places[p]) for name, p in each}
+    def _views(self, vector: Tensor) -> dict[str, Tensor]:
+        """Each parameter's part of `vector`, in the parameter's shape."""
+        views = {}
+        for name, parameter in self._parameters.items():
+            place = self._places[parameter]
+            views[name] = vector.as_strided(parameter.shape, place.strides, place.offset)
+        return views

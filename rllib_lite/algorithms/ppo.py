@@ -11,13 +11,16 @@ from torch import Tensor
 from rllib_lite.algorithms.advantages import critic_free_advantages, gae, standardize
 from rllib_lite.algorithms.backend import Descent
 from rllib_lite.algorithms.base import Experience
-from rllib_lite.algorithms.learner import Learner
+from rllib_lite.algorithms.learner import Learner, mean_terms
 from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, step_weights
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import ReturnScaler, RewardStatistics, terminating_steps
 from rllib_lite.algorithms.samples import Columns, Prediction, Steps
 from rllib_lite.config.sections.algorithms import PPOSettings
 from rllib_lite.data.batch import Batch
+
+_KL_MARGIN = 1.5
+"""An iteration's updates stop once the KL divergence is above this many times `target_kl`."""
 
 
 @dataclass(frozen=True)
@@ -34,43 +37,54 @@ class ClippedLoss:
 
     @property
     def needs_entropy_gradient(self) -> bool:
+        """Whether the loss depends on the entropy. If not, a back end may skip its gradient."""
         return bool(self.entropy_coef)
 
     def __call__(self, prediction: Prediction, columns: Columns) -> Columns:
+        """Each step's loss, and the terms that are reported as metrics."""
         log_probs, entropy, values = prediction
-        value_loss = (values - columns.get("target", values)).square()
+        value_targets = columns.get("target", values)  # Without a critic, this loss is zero.
+        value_loss = (values - value_targets).square()
         log_ratio = log_probs - columns["log_prob"]
         ratio = self.ratio(log_ratio, columns)
         policy_loss = clipped_surrogate(ratio, columns["advantage"], self.clip_low, self.clip_high)
+        loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+        is_clipped = (ratio < 1 - self.clip_low) | (ratio > 1 + self.clip_high)
         return {
-            "loss": policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy,
+            "loss": loss,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
             "approx_kl": approximate_kl(log_ratio.detach()),
-            "clip_fraction": ((ratio < 1 - self.clip_low) | (ratio > 1 + self.clip_high)).float(),
+            "clip_fraction": is_clipped.float(),
         }
 
     def ratio(self, log_ratio: Tensor, columns: Columns) -> Tensor:
+        """The probability ratio of each step, of the present policy to the old one."""
         return log_ratio.exp()
 
 
 class SequenceLoss(ClippedLoss):
-    """GSPO (Zheng et al., 2025). An episode's tokens come together, and share one ratio."""
+    """GSPO (Zheng et al., 2025): an episode's tokens come in one piece, and share one ratio."""
 
     def ratio(self, log_ratio: Tensor, columns: Columns) -> Tensor:
+        """For each token, the geometric mean of the ratios in its episode."""
         _, episode, lengths = columns["episode"].unique(return_inverse=True, return_counts=True)
-        fixed = log_ratio.detach()
-        means = fixed.new_zeros(len(lengths)).index_add_(0, episode, fixed) / lengths
+        detached = log_ratio.detach()
+        episode_sums = detached.new_zeros(len(lengths)).index_add_(0, episode, detached)
+        episode_means = episode_sums / lengths
         # The value is the episode's, and the gradient goes to each token.
-        return (means[episode] + log_ratio - fixed).exp()
+        return (episode_means[episode] + log_ratio - detached).exp()
 
 
 class PPO:
+    """Epochs of minibatch updates of the clipped loss, on each batch as it is collected."""
+
     Settings = PPOSettings
 
     def __init__(self, settings: PPOSettings, learner: Learner) -> None:
-        self.settings, self.learner = settings, learner
+        self.settings = settings
+        self.learner = learner
         self.optimizer = FlatAdam(learner.policy)
         self.reward_statistics = RewardStatistics()
         self.rewards = ReturnScaler(
@@ -78,42 +92,59 @@ class PPO:
         )
 
     def update(self, experience: Experience, iteration: int) -> dict[str, float]:
-        settings, learner = self.settings, self.learner
-        now = settings.scheduled_values(iteration, learner.iterations)
-        rate = now["learning_rate"] * min(iteration / (settings.warmup_iterations or 1), 1)
-        kind = SequenceLoss if settings.ratio == "sequence" else ClippedLoss
-        loss = kind(now["clip_low"], now["clip_high"], settings.value_coef, now["entropy_coef"])
-        steps = learner.prepare(experience.latest())
-        if not steps.batch.num_steps:
-            return {"updates": 0, "learning_rate": rate}
-        steps, metrics = self._with_advantages(steps)
-        if learner.is_off_policy:
-            steps, metrics["staleness"] = self._with_importance_correction(steps)
+        """Estimate the advantages of the latest batch, and descend the clipped loss on it."""
+        settings = self.settings
+        scheduled = settings.scheduled_values(iteration, self.learner.iterations)
+        warmup = min(iteration / (settings.warmup_iterations or 1), 1)
+        learning_rate = scheduled["learning_rate"] * warmup
 
-        # Where all rewards tie there is no gradient, but Adam's momentum would move the weights.
-        has_signal = settings.has_critic or steps.samples.columns["advantage"].any()
-        step_size = rate if has_signal or now["entropy_coef"] else 0.0
-        max_kl = settings.target_kl and 1.5 * settings.target_kl
-        rules = Descent(
-            settings.minibatch_size, settings.epochs, step_size, settings.max_grad_norm, max_kl
+        steps = self.learner.prepare(experience.latest())
+        if not steps.batch.num_steps:
+            return {"updates": 0, "learning_rate": learning_rate}
+        steps, metrics = self._with_advantages(steps)
+        if self.learner.is_off_policy:
+            steps, staleness = self._with_importance_correction(steps)
+            metrics["staleness"] = staleness
+
+        loss_class = SequenceLoss if settings.ratio == "sequence" else ClippedLoss
+        loss = loss_class(
+            clip_low=scheduled["clip_low"],
+            clip_high=scheduled["clip_high"],
+            value_coef=settings.value_coef,
+            entropy_coef=scheduled["entropy_coef"],
         )
-        history = learner.descend(loss, steps, self.optimizer, rules)
-        for name in history[0] if history else ():
-            metrics[name] = sum(terms[name] for terms in history) / len(history)
-        return metrics | {"updates": len(history), "learning_rate": rate}
+        # Where all rewards tie there is no gradient, but Adam's momentum would move the weights.
+        advantages = steps.samples.columns["advantage"]
+        has_gradient = settings.has_critic or loss.entropy_coef != 0 or bool(advantages.any())
+        rules = Descent(
+            size=settings.minibatch_size,
+            epochs=settings.epochs,
+            rate=learning_rate if has_gradient else 0.0,
+            max_grad_norm=settings.max_grad_norm,
+            max_kl=_KL_MARGIN * settings.target_kl if settings.target_kl else None,
+        )
+        history = self.learner.descend(loss, steps, self.optimizer, rules)
+
+        metrics |= mean_terms(history)
+        return metrics | {"updates": len(history), "learning_rate": learning_rate}
 
     @torch.no_grad()
     def _with_advantages(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
-        settings, batch, metrics = self.settings, steps.batch, {}
+        """Add each step's weight, advantage and value target. Also returns the critic's metrics."""
+        settings = self.settings
+        batch = steps.batch
         steps = steps.with_columns(weight=step_weights(batch, settings.loss_average))
         if not settings.has_critic:
             return steps.with_columns(advantage=critic_free_advantages(batch, settings)), {}
+
         rewards = self._rewards_of(batch)
         advantages, targets = gae(
             batch, rewards, steps.values, steps.final_values, settings.gamma, settings.gae_lambda
         )
-        if variance := _variance(targets):
-            metrics["explained_variance"] = 1 - _variance(advantages) / variance
+        metrics = {}
+        target_variance = _variance(targets)
+        if target_variance:
+            metrics["explained_variance"] = 1 - _variance(advantages) / target_variance
         if settings.normalize_advantages and batch.num_steps > 1:
             advantages = standardize(advantages)
         return steps.with_columns(advantage=advantages, target=targets), metrics
@@ -125,22 +156,26 @@ class PPO:
             return rewards
         if self.settings.center_rewards:
             self.reward_statistics.add(batch)
-            transform = self.reward_statistics.transform(self.settings.gamma)._replace(scale=1.0)
-            centred = transform.apply(rewards.cpu().numpy(), terminating_steps(batch))
+            transform = self.reward_statistics.transform(self.settings.gamma)
+            shift_only = transform._replace(scale=1.0)  # `self.rewards` does the scaling.
+            centred = shift_only.apply(rewards.cpu().numpy(), terminating_steps(batch))
             rewards = torch.from_numpy(centred).to(rewards.device)
         return self.rewards.scale(batch, rewards)
 
     def _with_importance_correction(self, steps: Steps) -> tuple[Steps, float]:
-        """The decoupled loss, for a batch of other probabilities (Hilton et al., 2022).
+        """Decoupled PPO, for a batch that another policy collected (Hilton et al., 2022).
 
-        The ratio is clipped round the present policy, and each step counts as much more as that
-        policy is likelier to take it. Also returns the KL divergence between the two.
+        The ratio is clipped round the present policy, and each advantage is multiplied by the
+        importance weight of the present policy over the collecting one. Also returns the KL
+        divergence between the two.
         """
-        present, columns = self.learner.log_probs(steps), steps.samples.columns
-        log_ratio = present - columns["log_prob"]
-        advantages = columns["advantage"] * log_ratio.exp().clamp(max=self.settings.max_importance)
+        columns = steps.samples.columns
+        present_log_probs = self.learner.log_probs(steps)
+        log_ratio = present_log_probs - columns["log_prob"]
+        importance = log_ratio.exp().clamp(max=self.settings.max_importance)
+        advantages = columns["advantage"] * importance
         staleness = float(approximate_kl(log_ratio).mean())
-        return steps.with_columns(log_prob=present, advantage=advantages), staleness
+        return steps.with_columns(log_prob=present_log_probs, advantage=advantages), staleness
 
 
 def _variance(values: Tensor) -> float:

@@ -1,4 +1,8 @@
-"""A batch's steps in the form that a loss is computed on, whatever the policy reads."""
+"""A batch's steps in the form that a loss is computed on, whatever the policy reads.
+
+`Learner.prepare` turns a `Batch` into `Steps`. Its `Samples` pair the network's `Inputs` with the
+columns that the loss reads, and can be cut into minibatches and micro-batches.
+"""
 
 from __future__ import annotations
 
@@ -37,14 +41,19 @@ class Inputs(Protocol):
     """
 
     def units(self, weights: Tensor) -> Tensor:
-        """The units that there is something to learn from."""
+        """The indices of the units that there is something to learn from, given step weights."""
 
-    def steps_of(self, units: Tensor) -> Tensor: ...
+    def steps_of(self, units: Tensor) -> Tensor:
+        """The indices of the steps that `units` consist of."""
 
     def pieces(
         self, units: Tensor, size: int | None = None, rank: int = 0, learners: int = 1
     ) -> Iterator[tuple[Self, Tensor]]:
-        """One learner's share of `units` in pieces of at most `size`, each with its steps."""
+        """Cut one learner's share of `units` into micro-batches of at most `size`.
+
+        The learner is number `rank` of so many `learners`. Each piece comes with the indices of
+        its steps.
+        """
 
 
 InputsT = TypeVar("InputsT", bound=Inputs)
@@ -52,20 +61,26 @@ InputsT = TypeVar("InputsT", bound=Inputs)
 
 @dataclass(frozen=True)
 class Samples(Generic[InputsT]):
+    """The network's inputs for some steps, and the columns that a loss reads of them."""
+
     inputs: InputsT
     columns: Columns
     """At least the `action`, its `log_prob` when it was collected, and the step's `weight`."""
 
     def units(self) -> Tensor:
+        """The indices of the units that there is something to learn from. See `Inputs`."""
         return self.inputs.units(self.columns["weight"])
 
     def pieces(
         self, units: Tensor, size: int | None = None, rank: int = 0, learners: int = 1
     ) -> Iterator[Samples[InputsT]]:
+        """The samples of each micro-batch that `Inputs.pieces` cuts `units` into."""
         for inputs, steps in self.inputs.pieces(units, size, rank, learners):
-            yield Samples(inputs, {name: picked(own, steps) for name, own in self.columns.items()})
+            columns = {name: picked(column, steps) for name, column in self.columns.items()}
+            yield Samples(inputs, columns)
 
     def take(self, units: Tensor) -> Samples[InputsT]:
+        """The samples of `units`, in one piece."""
         return next(self.pieces(units))
 
 
@@ -80,15 +95,15 @@ class Steps:
     """A batch that is ready to be learned from."""
 
     batch: Batch
-    """Its steps are the decisions: for a language model, the sampled tokens alone."""
+    """The steps with a decision in them: for a language model, the sampled tokens alone."""
     values: Tensor
     """The critic's value of each step before the update, or zeros without a critic."""
     final_values: Tensor
-    """The same for the observation after each row, [rows]."""
+    """The critic's value of the observation after each row, [rows]."""
     samples: Samples
 
     def with_columns(self, **columns: Tensor) -> Steps:
-        """The same steps, with more for the loss to read. Each column is [steps, ...]."""
+        """A copy with more `columns` for the loss to read. Each is [steps, ...], and detached."""
         for name, column in columns.items():
             if not isinstance(column, Tensor) or column.shape[:1] != (self.batch.num_steps,):
                 raise InputError(

@@ -1,7 +1,8 @@
-"""An algorithm's attributes as named tensors, and back, so that it need not save itself.
+"""Saving an algorithm's attributes as named tensors, and restoring them, so that it need not.
 
-Whatever is no tensor goes into an outline of the attribute, which is JSON in a tensor of bytes.
-An attribute whose `state_dict` is tensors by name needs no outline.
+A tensor is stored under its path, such as `optimizer.steps`. Everything else about an attribute
+goes into its outline: a nested list such as `["dict", [["count", ["value", 3]]]]`, which is stored
+as JSON in a tensor of bytes. An attribute whose `state_dict` is tensors by name needs no outline.
 """
 
 import json
@@ -18,50 +19,71 @@ from torch import Tensor
 from rllib_lite.errors import InputError
 from rllib_lite.errors.redaction import redacted
 
-_OUTLINE = "@outline"
+Outline = list[Any]
+"""The kind of a value, followed by whatever restoring that kind needs."""
+
+_OUTLINE_KEY = "@outline"
+_CONSTANT: Outline = ["constant"]
+"""A value that is not saved, since the algorithm's `__init__` makes it again."""
+_FLAT_STATE: Outline = ["stateful", ["tensors"]]
+"""An object whose `state_dict` is tensors by name. This is assumed where no outline is stored."""
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
-_CONSTANTS = (BaseModel, Space, torch.device, torch.dtype)
+_CONSTANT_TYPES = (BaseModel, Space, torch.device, torch.dtype)
 
 
 class AlgorithmState:
-    """`given` are the objects that the algorithm was built with, which others save."""
+    """Saves and restores the attributes of one algorithm.
 
-    def __init__(self, algorithm: object, given: Collection[object]) -> None:
-        self._algorithm, self._given = algorithm, {id(one) for one in given}
+    Args:
+        algorithm: A newly built algorithm. An attribute that cannot be saved is refused at once.
+        saved_elsewhere: Objects that are skipped wherever they appear, such as the policy.
+    """
+
+    def __init__(self, algorithm: object, saved_elsewhere: Collection[object]) -> None:
+        self._algorithm = algorithm
+        self._skipped_ids = {id(skipped) for skipped in saved_elsewhere}
         self._tensors: dict[str, Tensor] = {}
-        self._stateful: set[str] = set()
-        """The paths of what has a `state_dict`. Only a new instance's can be loaded."""
+        """The tensors that are being saved or loaded."""
+        self._stateful_paths: set[str] = set()
+        """The paths of the objects with a `state_dict` that a new instance has.
+
+        Only those can be restored, since loading needs an object to load into."""
         self._is_new = True
         self.save()
         self._is_new = False
 
     def save(self) -> dict[str, Tensor]:
+        """The algorithm's state, by path. The tensors are not copied."""
         self._tensors = {}
         for name, value in vars(self._algorithm).items():
-            # The prefix `policy` is the policy's own.
-            outline = self._outline(value, path := name + "_" * (name == "policy"))
-            if outline != ["constant"] and outline != ["stateful", ["tensors"]]:
+            path = "policy_" if name == "policy" else name  # `policy` is for the policy's weights.
+            outline = self._outline(value, path)
+            if outline not in (_CONSTANT, _FLAT_STATE):
                 text = bytearray(json.dumps(outline).encode())
-                self._tensors[f"{path}.{_OUTLINE}"] = torch.frombuffer(text, dtype=torch.uint8)
+                self._tensors[f"{path}.{_OUTLINE_KEY}"] = torch.frombuffer(text, dtype=torch.uint8)
         return self._tensors
 
     def load(self, tensors: dict[str, Tensor], device: torch.device) -> None:
-        self._tensors, self._device = tensors, device
-        for path in {name.partition(".")[0] for name in tensors} - {"policy"}:
-            text, name = tensors.get(f"{path}.{_OUTLINE}"), "policy" if path == "policy_" else path
-            outline = json.loads(text.numpy().tobytes()) if text is not None else None
+        """Restore the attributes from a checkpoint's `tensors`. New tensors go to `device`."""
+        self._tensors = tensors
+        self._device = device
+        paths = {key.partition(".")[0] for key in tensors} - {"policy"}
+        for path in paths:
+            name = "policy" if path == "policy_" else path
+            text = tensors.get(f"{path}.{_OUTLINE_KEY}")
+            outline = _FLAT_STATE if text is None else json.loads(text.numpy().tobytes())
             current = getattr(self._algorithm, name, None)
-            restored = self._restored(outline or ["stateful", ["tensors"]], path, current)
-            setattr(self._algorithm, name, restored)
+            setattr(self._algorithm, name, self._restored(outline, path, current))
 
-    def _outline(self, value: Any, path: str) -> list[Any]:
-        if id(value) in self._given:
-            return ["constant"]
+    def _outline(self, value: Any, path: str) -> Outline:
+        """The outline of `value`. The tensors in it are added to `_tensors`."""
+        if id(value) in self._skipped_ids:
+            return _CONSTANT
         if isinstance(value, np.generic):
             return ["numpy", value.dtype.name, value.item()]
         if isinstance(value, str) and redacted(value) != value:
             # It holds a secret, which the algorithm sets again when it is made.
-            return ["constant"]
+            return _CONSTANT
         if value is None or isinstance(value, bool | int | float | str):
             return ["value", value]
         if isinstance(value, Tensor | np.ndarray):
@@ -70,12 +92,13 @@ class AlgorithmState:
         if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
             return ["stateful", self._outline_state(value.state_dict(), path)]
         if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
-            return ["dict", [[k, self._outline(v, f"{path}.{k}")] for k, v in value.items()]]
+            items = [[key, self._outline(item, f"{path}.{key}")] for key, item in value.items()]
+            return ["dict", items]
         if type(value) in _SEQUENCES.values():
-            parts = [self._outline(one, f"{path}.{at}") for at, one in enumerate(value)]
-            return [type(value).__name__, parts, getattr(value, "maxlen", None)]
-        if callable(value) or isinstance(value, _CONSTANTS):
-            return ["constant"]
+            items = [self._outline(item, f"{path}.{index}") for index, item in enumerate(value)]
+            return [type(value).__name__, items, getattr(value, "maxlen", None)]
+        if callable(value) or isinstance(value, _CONSTANT_TYPES):
+            return _CONSTANT
         raise InputError(
             f"the algorithm's attribute {path} is a {type(value).__name__}, which cannot be saved "
             "for resuming; hold tensors, numbers, lists and dicts, or objects with state_dict and "
@@ -83,21 +106,27 @@ class AlgorithmState:
             "generator, which are seeded before each update"
         )
 
-    def _outline_state(self, state: Any, path: str) -> list[Any]:
+    def _outline_state(self, state: Any, path: str) -> Outline:
+        """The outline of the `state_dict` of the object at `path`."""
         if self._is_new:
-            self._stateful.add(path)
-        elif path not in self._stateful:
+            self._stateful_paths.add(path)
+        elif path not in self._stateful_paths:
             raise InputError(
                 f"the algorithm made {path} in an update, so a resumed run would lack it; make it "
                 "in __init__"
             )
         if state and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
-            self._tensors |= {f"{path}.{name}": tensor for name, tensor in state.items()}
+            for name, tensor in state.items():
+                self._tensors[f"{path}.{name}"] = tensor
             return ["tensors"]
         return self._outline(state, path)
 
-    def _restored(self, outline: list[Any], path: str, current: Any) -> Any:
-        """The saved value. It is `current`, changed in place, wherever others may refer to that."""
+    def _restored(self, outline: Outline, path: str, current: Any) -> Any:
+        """The saved value that `outline` describes.
+
+        `current` is the new instance's value at `path`. A tensor, a dict or an object with a
+        `state_dict` is changed in place, since other objects may refer to it.
+        """
         match outline:
             case ["constant"]:
                 return current
@@ -108,31 +137,53 @@ class AlgorithmState:
             case ["array"]:
                 return self._tensors[path].cpu().numpy()
             case ["tensor"]:
-                saved = self._tensors[path]
-                if not isinstance(current, Tensor) or current.shape != saved.shape:
-                    return saved.to(self._device) if saved.ndim else saved
-                current.detach().copy_(saved)
-                return current
+                return self._restored_tensor(path, current)
             case ["tensors"]:
-                own = (name for name in self._tensors if name.startswith(f"{path}."))
-                return {name.removeprefix(f"{path}."): self._tensors[name] for name in own}
-            case ["stateful", state]:
+                prefix = f"{path}."
+                return {
+                    key.removeprefix(prefix): tensor
+                    for key, tensor in self._tensors.items()
+                    if key.startswith(prefix)
+                }
+            case ["stateful", state_outline]:
                 if not hasattr(current, "load_state_dict"):
                     raise InputError(
                         f"the checkpoint holds the algorithm's {path}, which its class no longer "
                         "makes; restore the class, or start a new run with --from"
                     )
-                current.load_state_dict(self._restored(state, path, None))
+                current.load_state_dict(self._restored(state_outline, path, None))
                 return current
             case ["dict", items]:
-                known = current if isinstance(current, dict) else {}
-                found = {k: self._restored(own, f"{path}.{k}", known.get(k)) for k, own in items}
-                known.clear()
-                known.update(found)
-                return known
-        kind, parts, most = outline
-        before = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
-        values = [
-            self._restored(own, f"{path}.{at}", before.get(at)) for at, own in enumerate(parts)
+                return self._restored_dict(items, path, current)
+        return self._restored_sequence(outline, path, current)
+
+    def _restored_tensor(self, path: str, current: Any) -> Tensor:
+        saved = self._tensors[path]
+        if isinstance(current, Tensor) and current.shape == saved.shape:
+            current.detach().copy_(saved)
+            return current
+        if saved.ndim == 0:  # A scalar works with tensors of any device.
+            return saved
+        return saved.to(self._device)
+
+    def _restored_dict(self, items: list[Any], path: str, current: Any) -> dict[Any, Any]:
+        mapping = current if isinstance(current, dict) else {}
+        restored = {
+            key: self._restored(item_outline, f"{path}.{key}", mapping.get(key))
+            for key, item_outline in items
+        }
+        mapping.clear()
+        mapping.update(restored)
+        return mapping
+
+    def _restored_sequence(self, outline: Outline, path: str, current: Any) -> Any:
+        kind, item_outlines, max_length = outline
+        is_sequence = isinstance(current, list | tuple | deque)
+        current_items = dict(enumerate(current)) if is_sequence else {}
+        items = [
+            self._restored(item_outline, f"{path}.{index}", current_items.get(index))
+            for index, item_outline in enumerate(item_outlines)
         ]
-        return deque(values, most) if kind == "deque" else _SEQUENCES[kind](values)
+        if kind == "deque":
+            return deque(items, max_length)
+        return _SEQUENCES[kind](items)

@@ -1,4 +1,8 @@
-"""Running any algorithm: its device, its random numbers, its state, and the checks on it."""
+"""`Trainer`: runs any algorithm on a learner worker, one update for each iteration.
+
+It builds the algorithm, seeds the random generators for it, keeps the observation statistics up to
+date, saves and restores its state, and checks that state and its metrics after every update.
+"""
 
 import contextlib
 import math
@@ -29,6 +33,8 @@ SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 @dataclass(frozen=True)
 class _LatestBatch:
+    """The `Experience` of an on-policy algorithm."""
+
     batch: Batch
 
     def latest(self) -> Batch:
@@ -45,12 +51,20 @@ def _with_secrets(settings: SettingsT) -> SettingsT:
 
 
 def _sum(tensor: Tensor) -> float:
-    is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and not tensor.requires_grad
-    return float(np.add.reduce(tensor.numpy(), None) if is_plain else tensor.sum())
+    """The sum of all entries, through NumPy where that is possible, since its calls cost less."""
+    if tensor.is_cpu and tensor.dtype == torch.float32 and not tensor.requires_grad:
+        return float(np.add.reduce(tensor.numpy(), axis=None))
+    return float(tensor.sum())
 
 
 class Trainer:
-    """`policy` is on `device` already, and `backend` computes with it."""
+    """Builds the configured algorithm, and runs its updates.
+
+    Args:
+        policy: The policy to train, which is on `device` already.
+        backend: Computes the predictions and gradients of `policy`.
+        peers: This learner's place among the data-parallel learners.
+    """
 
     def __init__(
         self,
@@ -60,29 +74,42 @@ class Trainer:
         device: torch.device,
         peers: Peers,
     ) -> None:
-        self._config, self._peers, self.backend = config, peers, backend
+        self._config = config
+        self._peers = peers
+        self.backend = backend
         self.learner: Learner[Any] = Learner(config, policy, backend, device, peers)
-        kind = backend.algorithm_class
         # On a CPU the default device is left alone, since setting it slows every call to torch.
         on_device = contextlib.nullcontext() if device.type == "cpu" else device
         with self._running(derive_seed(config.seed, "algorithm")), on_device:
-            self.algorithm: Algorithm = kind(_with_secrets(config.algorithm), self.learner)
-        self._state = AlgorithmState(self.algorithm, (self.learner, policy))
-        self._checked: dict[str, Tensor] | None = None
-        """The state after the last update, until it has been asked for."""
+            settings = _with_secrets(config.algorithm)
+            self.algorithm: Algorithm = backend.algorithm_class(settings, self.learner)
+        self._state = AlgorithmState(self.algorithm, saved_elsewhere=(self.learner, policy))
+        self._checked_state: dict[str, Tensor] | None = None
+        """The state that was checked after the last update, until `state` has returned it."""
 
     def update(
         self, batch: Batch | None, iteration: int, stored: Experience | None = None
     ) -> dict[str, float]:
-        """`batch` is what was collected. Without `stored`, it is all that the algorithm gets."""
-        self._checked = None
-        batch, of_backend = batch and batch.to(self.learner.device), self.learner.begin(iteration)
-        experience = stored or (batch and _LatestBatch(batch))
-        assert experience
+        """Run one iteration's update, and return its metrics.
+
+        Args:
+            batch: What this iteration collected. An offline run has none.
+            stored: The experience of an algorithm that learns from a replay buffer or from logs.
+                Without it, the algorithm gets only `batch`.
+        """
+        self._checked_state = None
+        if batch:
+            batch = batch.to(self.learner.device)
+        backend_metrics = self.learner.begin(iteration)
+        experience = stored
+        if not experience:
+            assert batch
+            experience = _LatestBatch(batch)
         seed = derive_seed(self._config.seed, "model in training", iteration, self._peers.rank)
-        # Statistics move after an update, so that it sees the batch as the collectors did. The
-        # first batch is the exception: the first weights barely heed their inputs, and an update
-        # on raw ones would depend on their units.
+
+        # Observation statistics move after an update, so that it sees the batch as the collectors
+        # did. The first batch is the exception: the first weights barely heed their inputs, and an
+        # update on raw ones would depend on their units.
         is_first = self.backend.lacks_statistics
         if batch and is_first:
             self.backend.observe(batch)
@@ -91,25 +118,32 @@ class Trainer:
         if batch and not is_first:
             self.backend.observe(batch)
         self._check_state(iteration)
-        return self._as_numbers(metrics) | of_backend
+        return self._as_numbers(metrics) | backend_metrics
 
     def state(self) -> dict[str, Tensor]:
-        """Everything that the next update depends on."""
-        if checked := self._checked:  # Only once, since an algorithm's outline is a copy.
-            self._checked = None
-            return checked
+        """Everything that the next update depends on: the policy's and the algorithm's tensors."""
+        checked_state = self._checked_state
+        if checked_state:
+            # It is used only once, since the algorithm's outlines in it are copies that go stale.
+            self._checked_state = None
+            return checked_state
         weights = self.learner.policy.state_dict()
         return {f"policy.{name}": tensor for name, tensor in weights.items()} | self._state.save()
 
     def load(self, tensors: dict[str, Tensor]) -> None:
-        self._checked = None
+        """Restore the policy and the algorithm from an earlier `state`."""
+        self._checked_state = None
         self.learner.policy.load_state_dict(section(tensors, "policy"))
         self._state.load(tensors, self.learner.device)
 
     @contextlib.contextmanager
     def _running(self, seed: int) -> Iterator[None]:
-        """Seed the global generators for the algorithm's code, and spare the caller's streams."""
-        python, numpy = random.getstate(), np.random.get_state()
+        """Seed the global generators for the algorithm's code, and restore them afterwards.
+
+        An exception of that code becomes a `RunError` that names the algorithm.
+        """
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         random.seed(seed)
         np.random.seed(seed % 2**32)
         try:
@@ -121,31 +155,35 @@ class Trainer:
             name = self._config.algorithm.type
             raise RunError(f"the algorithm {name} raised:\n{own_traceback(error)}") from error
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
     def _check_state(self, iteration: int) -> None:
+        """Refuse a state that is not finite, or that differs between the learners."""
         state = self.state()
-        self._checked = state
+        self._checked_state = state
         with np.errstate(all="ignore"):
             sums = {name: _sum(tensor) for name, tensor in state.items()}
-        for name, total in sums.items():  # A sum is the quick look, but may overflow by itself.
+        for name, total in sums.items():
+            # The sum is a quick test. It may overflow by itself, so a failure is checked in full.
             if not (math.isfinite(total) or state[name].isfinite().all()):
                 raise NonFiniteError(
                     f"iteration {iteration} left NaN or infinity in {name}. "
                     + self._config.algorithm.divergence_advice
                 )
         if self._peers.size > 1:
-            totals = torch.zeros(self._peers.size, dtype=torch.float64, device=self.learner.device)
-            totals[self._peers.rank] = sum(sums.values())
-            self._peers.add_up(totals)
-            if not totals.allclose(totals[0], rtol=1e-7, atol=0):
+            device = self.learner.device
+            checksums = torch.zeros(self._peers.size, dtype=torch.float64, device=device)
+            checksums[self._peers.rank] = sum(sums.values())
+            self._peers.add_up(checksums)
+            if not checksums.allclose(checksums[0], rtol=1e-7, atol=0):
                 raise InputError(
                     f"the learners' states differ after iteration {iteration}; take every "
                     "gradient through learner.backward, or set learner.workers=1"
                 )
 
     def _as_numbers(self, metrics: object) -> dict[str, float]:
+        """What the algorithm's `update` returned, as a dict of finite Python numbers."""
         if not isinstance(metrics, Mapping):
             raise InputError(
                 f"{self._config.algorithm.type}.update returned {metrics!r:.80}; return a dict "
@@ -153,7 +191,8 @@ class Trainer:
             )
         numbers = {}
         for name, value in metrics.items():
-            number = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+            is_scalar_array = hasattr(value, "shape") and math.prod(value.shape) == 1
+            number = value.item() if is_scalar_array else value
             if not isinstance(number, int | float) or not math.isfinite(number):
                 raise InputError(
                     f"the algorithm's metric {name} is {value!r:.80}; give one finite number"

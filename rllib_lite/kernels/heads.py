@@ -1,7 +1,7 @@
-"""From one step's outputs to its distribution. They lie TILE apart, from position `at` on.
+"""The parts of the action distributions that several kernels share: softmax and action masks.
 
-`starts` says where each choice's options begin, and ends with their number. It is empty for a Box,
-whose log standard deviations are the first of the weights.
+They work in place on one step's column of the activations. Its logits start at the position
+`first_logit`, and lie TILE apart.
 """
 
 import math
@@ -11,30 +11,40 @@ from numpy import float32, ndarray
 from rllib_lite.kernels.compiling import inner
 from rllib_lite.kernels.layout import TILE
 
-ILLEGAL = float32(-1e9)
+ILLEGAL_LOGIT = float32(-1e9)
+"""The logit of a masked action. It is finite, since 0 times infinity would spoil the entropy."""
 HALF_LOG_2PI = float32(0.5 * math.log(2 * math.pi))
+"""The constant in a Gaussian's log-density."""
 
 
 @inner
-def softmax(values: ndarray, at: int, count: int, probs: ndarray) -> float32:
-    """Make `count` logits log-probabilities, fill `probs`, and return the entropy."""
-    most, total, entropy = values[at], float32(0), float32(0)
+def softmax(activations: ndarray, first_logit: int, count: int, probs: ndarray) -> float32:
+    """Turn `count` logits into log-probabilities, fill `probs`, and return the entropy."""
+    largest = activations[first_logit]
     for option in range(1, count):
-        most = max(most, values[at + option * TILE])
+        largest = max(largest, activations[first_logit + option * TILE])
+
+    total = float32(0)
     for option in range(count):
-        probs[option] = math.exp(values[at + option * TILE] - most)
+        probs[option] = math.exp(activations[first_logit + option * TILE] - largest)
         total += probs[option]
     log_total = float32(math.log(total))
+
+    entropy = float32(0)
     for option in range(count):
-        values[at + option * TILE] = values[at + option * TILE] - most - log_total
+        position = first_logit + option * TILE
+        activations[position] = activations[position] - largest - log_total
         probs[option] /= total
-        entropy -= probs[option] * values[at + option * TILE]
+        entropy -= probs[option] * activations[position]
     return entropy
 
 
 @inner
-def rule_out(values: ndarray, at: int, masks: ndarray, step: int) -> None:
-    """`masks` has no columns if the policy has no mask."""
+def mask_logits(activations: ndarray, first_logit: int, masks: ndarray, step: int) -> None:
+    """Rule out the actions that are false in `masks[step]`.
+
+    If the policy has no action mask, `masks` has no columns and nothing changes.
+    """
     for option in range(masks.shape[1]):
         if not masks[step, option]:
-            values[at + option * TILE] = ILLEGAL
+            activations[first_logit + option * TILE] = ILLEGAL_LOGIT

@@ -1,8 +1,15 @@
-"""Where a network's numbers lie in the flat arrays that compiled code takes. Needs no Numba.
+"""Where a network's numbers lie in the flat float32 arrays of the kernels. Needs no Numba.
 
-A layer's weights are a table [1 + inputs, outputs] whose first row is the bias, padded with zeros
-to whole blocks. Its inputs are [1 + inputs, TILE] with ones in the first row: a column for each
-step, so that vectors run along the steps and no width needs to fill them.
+Weights. A layer is a table [1 + inputs, outputs] whose first row is the bias. The table is padded
+with zeros to whole blocks of the matrix product, so its rows lie `stride` entries apart. The
+tables follow one another in one vector. Gradients and Adam's moments have the same layout.
+
+Activations. Steps pass through a network TILE at a time. A scratch buffer has a block
+[1 + width, TILE] for the inputs and for each layer's outputs, with a column for each step. So SIMD
+vectors run along the steps, and no layer's width needs to fill them. A block's first row is ones,
+which the bias multiplies. Unit `u` of the step in column `c` is at `block + (1 + u) * TILE + c`.
+
+Deltas. The derivative of the loss by an activation lies at the same position of a second buffer.
 """
 
 from collections.abc import Sequence
@@ -10,57 +17,97 @@ from itertools import pairwise
 
 import numpy as np
 
-LANES, ROWS, TILE = 16, 4, 64
-"""Numbers in a vector, rows in a block of a product, and steps that pass all layers at once."""
+LANES = 16
+"""The floats in one SIMD vector, which is also one cache line."""
+ROWS = 4
+"""The rows in one block of a matrix product."""
+TILE = 64
+"""The steps that pass through all layers together."""
 LINE = 256
-"""A packed vector's length is a multiple of this."""
-AT, INPUTS, OUTPUTS, STRIDE, BELOW, ABOVE = range(6)
-"""A layer's entries: of its table, and where in a scratch array its inputs and outputs lie."""
+"""The length of a weight vector is a multiple of this. A norm keeps so many partial sums."""
+
+# The columns of `WeightLayout.layers`.
+TABLE = 0  # Where the layer's table starts in the weight vector.
+INPUTS = 1  # How many inputs it has.
+OUTPUTS = 2  # How many outputs it has.
+STRIDE = 3  # The distance between the rows of its table.
+INPUT_BLOCK = 4  # Where the block of its inputs starts in the activations.
+OUTPUT_BLOCK = 5  # Where the block of its outputs starts.
+_COLUMNS = 6
 
 
 def padded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    """`size` rounded up to a multiple of `unit`."""
+    return (size + unit - 1) // unit * unit
 
 
 def aligned(size: int) -> np.ndarray:
-    """Zeros that start on a cache line."""
-    room = np.zeros(size + LANES, np.float32)
-    return room[-room.ctypes.data // 4 % LANES :][:size]
+    """An array of `size` float32 zeros that starts on a cache line."""
+    buffer = np.zeros(size + LANES, np.float32)
+    start = (-buffer.ctypes.data // buffer.itemsize) % LANES
+    return buffer[start : start + size]
 
 
 class WeightLayout:
-    """Networks of equal depth that read the same inputs, and `loose` numbers that are in none."""
+    """The layout of one or more networks that read the same inputs, such as actor and critic.
+
+    Args:
+        hidden: The widths of the hidden layers, which are the same in all the networks.
+        inputs: The number of input features.
+        outputs: The number of outputs of each network.
+        loose: The number of parameters that are in no layer, such as a Gaussian policy's log
+            standard deviations. They come first in the weight vector.
+    """
 
     def __init__(
         self, hidden: Sequence[int], inputs: int, outputs: Sequence[int], loose: int
     ) -> None:
-        heights = [padded(width, LANES) + ROWS for width in (inputs, *hidden, max(outputs))]
-        self._levels = (TILE * np.cumsum([0, *heights])).tolist()
-        layers, at = [], padded(loose, LANES)
-        for last in outputs:
-            for level, (before, after) in enumerate(pairwise([inputs, *hidden, last])):
-                stride = padded(after, LANES)
-                stride += LANES * (stride % 128 == 0)  # Or a column falls into few cache sets.
-                layers.append([at, before, after, stride, *self._levels[level : level + 2]])
-                at += (padded(before, ROWS) + ROWS) * stride
-        self.layers = np.array(layers).reshape(len(outputs), -1, 6)
-        self.size, self._loose = padded(at, LINE), loose
+        self._loose = loose
+        block_heights = [padded(width, LANES) + ROWS for width in (inputs, *hidden, max(outputs))]
+        self._block_starts = (TILE * np.cumsum([0, *block_heights])).tolist()
+        """Where each block of activations starts, followed by the end of the last."""
+
+        layers = []
+        table = padded(loose, LANES)
+        for network_outputs in outputs:
+            widths = [inputs, *hidden, network_outputs]
+            for level, (fan_in, fan_out) in enumerate(pairwise(widths)):
+                stride = padded(fan_out, LANES)
+                if stride % 128 == 0:
+                    stride += LANES  # Otherwise a column of the table falls into few cache sets.
+                input_block = self._block_starts[level]
+                output_block = self._block_starts[level + 1]
+                layers.append([table, fan_in, fan_out, stride, input_block, output_block])
+                table += (padded(fan_in, ROWS) + ROWS) * stride
+        self.layers = np.array(layers).reshape(len(outputs), -1, _COLUMNS)
+        """[networks, layers, columns], with the columns TABLE to OUTPUT_BLOCK."""
+        self.size = padded(table, LINE)
+        """The length of the weight vector."""
 
     def places(self) -> np.ndarray:
-        """Of the loose numbers, and then of each layer's weight [outputs, inputs] and bias."""
-        found = [np.arange(self._loose)]
-        for at, inputs, outputs, stride, *_ in self.layers.reshape(-1, 6).tolist():
-            table = at + stride * np.arange(1 + inputs) + np.arange(outputs)[:, None]
-            found += [table[:, 1:].ravel(), table[:, 0]]
-        return np.concatenate(found)
+        """The position of every parameter in the weight vector, in torch's order.
+
+        The loose parameters come first, and then each layer's weight [outputs, inputs] and bias.
+        """
+        places = [np.arange(self._loose)]
+        for layer in self.layers.reshape(-1, _COLUMNS).tolist():
+            row_starts = layer[TABLE] + layer[STRIDE] * np.arange(1 + layer[INPUTS])
+            transposed_table = row_starts + np.arange(layer[OUTPUTS])[:, None]
+            places.append(transposed_table[:, 1:].ravel())
+            places.append(transposed_table[:, 0])
+        return np.concatenate(places)
 
     def values(self) -> np.ndarray:
-        """Room for each layer's inputs."""
-        room = aligned(self._levels[-1])
-        for level in self._levels[:-1]:
-            room[level : level + TILE] = 1
-        return room
+        """A new scratch buffer for the activations of one tile, with its rows of ones filled in."""
+        activations = aligned(self._block_starts[-1])
+        for block in self._block_starts[:-1]:
+            activations[block : block + TILE] = 1
+        return activations
 
-    def errors(self) -> np.ndarray:
-        """Room for the derivatives by those, and behind them for one layer's, transposed."""
-        return aligned(self._levels[-1] + TILE * int(self.layers[..., STRIDE].max()))
+    def deltas(self) -> np.ndarray:
+        """A new scratch buffer for the derivatives by the activations of one tile.
+
+        Behind those, it has space for the transposed deltas of one layer.
+        """
+        largest_stride = int(self.layers[..., STRIDE].max())
+        return aligned(self._block_starts[-1] + TILE * largest_stride)

@@ -1,6 +1,15 @@
-"""PPO's loss and its derivative by the networks' outputs, for one tile of steps.
+"""PPO's loss and its derivatives by the networks' outputs, for one tile of steps.
 
-It is `ClippedLoss` of `algorithms/ppo.py` by hand, and a property test holds the two equal.
+This is `ClippedLoss` of `algorithms/ppo.py`, differentiated by hand, and a property test holds the
+two equal. `descent.py` calls it between the forward and the backward pass.
+
+Both functions take these arguments:
+    activations, deltas: The tile's scratch buffers, which `layout.py` explains.
+    out: Where the network's outputs start in those two.
+    columns: A row for each step of the batch, with the columns LOG_PROB to ACTION.
+    steps: The row of `columns` for each step of the tile.
+    weight_scale: 1 over the minibatch's total weight.
+    sums: The weighted terms of the loss are added to this, at POLICY_LOSS to CLIPPED.
 """
 
 import math
@@ -9,16 +18,21 @@ from typing import NamedTuple
 from numpy import float32, float64, ndarray
 
 from rllib_lite.kernels.compiling import inner
-from rllib_lite.kernels.heads import HALF_LOG_2PI, rule_out, softmax
+from rllib_lite.kernels.heads import HALF_LOG_2PI, mask_logits, softmax
 from rllib_lite.kernels.layout import TILE
 
-POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIPPED, TERMS = range(6)
-"""The sums that a tile adds to, and their number."""
+# Positions in `sums`, and their number.
+POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIPPED = range(5)
+TERMS = 5
+
+# Positions in a row of `columns`. The action takes a column for each of its dimensions, from ACTION
+# on. A discrete action counts from 0, and a continuous one is in the units of the actor's outputs.
 LOG_PROB, ADVANTAGE, TARGET, WEIGHT, ACTION = range(5)
-"""A step's columns. An action is its options' numbers, or its entries in the outputs' units."""
 
 
 class Coefficients(NamedTuple):
+    """The fields of `ClippedLoss`."""
+
     clip_low: float
     clip_high: float
     value_coef: float
@@ -26,81 +40,114 @@ class Coefficients(NamedTuple):
 
 
 @inner
-def critic_errors(
-    values: ndarray,
-    errors: ndarray,
+def critic_deltas(
+    activations: ndarray,
+    deltas: ndarray,
     out: int,
     columns: ndarray,
     steps: ndarray,
-    scale: float,
+    weight_scale: float,
     loss: Coefficients,
     sums: ndarray,
 ) -> None:
-    """`scale` times a step's weight is its share of the minibatch."""
+    """Differentiate `value_coef * (value - target)²` by the critic's outputs."""
     for column in range(len(steps)):
-        share = scale * columns[steps[column], WEIGHT]
-        miss = values[out + column] - columns[steps[column], TARGET]
-        errors[out + column] = 2 * loss.value_coef * share * miss
-        sums[VALUE_LOSS] += share * miss * miss
+        weight = weight_scale * columns[steps[column], WEIGHT]
+        error = activations[out + column] - columns[steps[column], TARGET]
+        deltas[out + column] = 2 * loss.value_coef * weight * error
+        sums[VALUE_LOSS] += weight * error * error
 
 
 @inner
-def actor_errors(
-    values: ndarray,
-    errors: ndarray,
+def actor_deltas(
+    activations: ndarray,
+    deltas: ndarray,
     out: int,
     columns: ndarray,
     steps: ndarray,
-    scale: float,
+    weight_scale: float,
     loss: Coefficients,
     sums: ndarray,
     starts: ndarray,
     masks: ndarray,
     log_std: ndarray,
-    by_log_std: ndarray,
-    probs: ndarray,
+    log_std_gradient: ndarray,
+    scratch: ndarray,
 ) -> None:
-    parts = columns.shape[1] - ACTION
-    for part in range(len(log_std)):
-        probs[part] = math.exp(-log_std[part])
+    """Differentiate the clipped surrogate and the entropy bonus by the actor's outputs.
+
+    The outputs in `activations` are overwritten.
+
+    Args:
+        starts: Where the logits of each dimension of a discrete action start among the outputs,
+            followed by their total number. Empty for a Gaussian.
+        masks: The legal actions of each step of the batch. Has no columns if all are legal.
+        log_std: A Gaussian's log standard deviations. Empty for a discrete action.
+        log_std_gradient: The derivatives by `log_std` are added to its first entries.
+        scratch: Holds a step's probabilities, or a Gaussian's inverse standard deviations.
+    """
+    is_discrete = len(starts) > 0
+    dims = columns.shape[1] - ACTION
+    for dim in range(len(log_std)):
+        scratch[dim] = math.exp(-log_std[dim])
+
     for column in range(len(steps)):
-        step, at, log_prob, entropy = steps[column], out + column, float32(0), float32(0)
-        share = scale * columns[step, WEIGHT]
-        bonus = loss.entropy_coef * share
+        step = steps[column]
+        first_output = out + column
+        weight = weight_scale * columns[step, WEIGHT]
+        entropy_weight = loss.entropy_coef * weight
 
-        # For now, `errors` gets the derivative by the outputs of the entropy bonus alone.
-        rule_out(values, at, masks, step)
-        for part in range(parts):
-            if len(starts):
-                own, options = at + starts[part] * TILE, starts[part + 1] - starts[part]
-                spread = softmax(values, own, options, probs[starts[part] :])
-                entropy += spread
-                log_prob += values[own + int(columns[step, ACTION + part]) * TILE]
+        # The action's log-probability, and the entropy.
+        mask_logits(activations, first_output, masks, step)
+        log_prob = float32(0)
+        entropy = float32(0)
+        for dim in range(dims):
+            if is_discrete:
+                first_logit = first_output + starts[dim] * TILE
+                options = starts[dim + 1] - starts[dim]
+                dim_entropy = softmax(activations, first_logit, options, scratch[starts[dim] :])
+                entropy += dim_entropy
+                log_prob += activations[first_logit + int(columns[step, ACTION + dim]) * TILE]
+                # The deltas start as those of the bonus: d(-entropy)/d(logit) = p (log p + entropy)
                 for option in range(options):
-                    surprise = values[own + option * TILE] + spread
-                    errors[own + option * TILE] = bonus * probs[starts[part] + option] * surprise
+                    position = first_logit + option * TILE
+                    prob = scratch[starts[dim] + option]
+                    deltas[position] = entropy_weight * prob * (activations[position] + dim_entropy)
             else:
-                distance = (columns[step, ACTION + part] - values[at + part * TILE]) * probs[part]
-                log_prob -= float32(0.5) * distance * distance + log_std[part] + HALF_LOG_2PI
-                entropy += float32(0.5) + log_std[part] + HALF_LOG_2PI
-                values[at + part * TILE] = distance
+                position = first_output + dim * TILE
+                z = (columns[step, ACTION + dim] - activations[position]) * scratch[dim]
+                log_prob -= float32(0.5) * z * z + log_std[dim] + HALF_LOG_2PI
+                entropy += float32(0.5) + log_std[dim] + HALF_LOG_2PI
+                activations[position] = z  # (action - mean) / std replaces the mean.
 
+        # The surrogate is -min(ratio A, clipped A). Where the clipped term is the smaller, it has
+        # no gradient. Elsewhere its derivative by the log-probability is -ratio A.
         log_ratio = float64(log_prob - columns[step, LOG_PROB])
-        ratio, advantage = math.exp(log_ratio), columns[step, ADVANTAGE]
-        bounded = min(max(ratio, 1 - loss.clip_low), 1 + loss.clip_high)
-        is_held = bounded * advantage < ratio * advantage
-        by_log_prob = 0.0 if is_held else -share * ratio * advantage
-        sums[POLICY_LOSS] -= share * (bounded if is_held else ratio) * advantage
-        sums[ENTROPY] += share * entropy
-        sums[KL] += share * (ratio - 1 - log_ratio)
-        sums[CLIPPED] += share * (bounded != ratio)
+        ratio = math.exp(log_ratio)
+        advantage = columns[step, ADVANTAGE]
+        clipped = min(max(ratio, 1 - loss.clip_low), 1 + loss.clip_high)
+        if clipped * advantage < ratio * advantage:
+            log_prob_delta = 0.0
+            sums[POLICY_LOSS] -= weight * clipped * advantage
+        else:
+            log_prob_delta = -weight * ratio * advantage
+            sums[POLICY_LOSS] -= weight * ratio * advantage
+        sums[ENTROPY] += weight * entropy
+        sums[KL] += weight * (ratio - 1 - log_ratio)
+        sums[CLIPPED] += weight if clipped != ratio else 0.0
 
-        for part in range(parts):
-            if len(starts):
-                taken = starts[part] + int(columns[step, ACTION + part])
-                for option in range(starts[part], starts[part + 1]):
-                    errors[at + option * TILE] += by_log_prob * ((option == taken) - probs[option])
+        # The chain rule, from the log-probability to the outputs.
+        for dim in range(dims):
+            if is_discrete:
+                # d(log_prob)/d(logit) = one_hot(action) - p
+                taken = starts[dim] + int(columns[step, ACTION + dim])
+                for option in range(starts[dim], starts[dim + 1]):
+                    slope = (option == taken) - scratch[option]
+                    deltas[first_output + option * TILE] += log_prob_delta * slope
             else:
-                distance = values[at + part * TILE]
-                errors[at + part * TILE] = by_log_prob * distance * probs[part]
-                by_log_std[part] += by_log_prob * (distance * distance - 1) - bonus
+                # d(log_prob)/d(mean) = z / std
+                # d(log_prob)/d(log_std) = z² - 1, and d(entropy)/d(log_std) = 1
+                position = first_output + dim * TILE
+                z = activations[position]
+                deltas[position] = log_prob_delta * z * scratch[dim]
+                log_std_gradient[dim] += log_prob_delta * (z * z - 1) - entropy_weight

@@ -1,40 +1,66 @@
-"""Sharing many updates among any number of threads, without a lock.
+"""Sharing a series of updates among any number of threads, without a lock.
 
-An update has phases, each cut into fixed jobs. A thread takes a job only when it can begin, so one
-that is held up between jobs is not waited for.
+An update has phases, each cut into a fixed number of jobs. All jobs are numbered in order, and
+threads claim them through atomic counters. A job can be claimed only once all earlier phases are
+done, so a thread that is held up between jobs is never waited for.
 """
 
 from numpy import ndarray
 
 from rllib_lite.kernels.compiling import inner
-from rllib_lite.kernels.vectors import count_up, count_up_from, give_way, read_counter
+from rllib_lite.kernels.vectors import (
+    atomic_increment,
+    atomic_read,
+    compare_and_increment,
+    sched_yield,
+)
 
-TAKEN, DONE, HALTED, COUNTERS = 0, 16, 32, 48
-"""Jobs that have been taken, those that are done, and whether no further update is to begin."""
+# Positions in the array of counters, which lie on separate cache lines.
+_CLAIMED = 0  # How many jobs have been claimed.
+_DONE = 16  # How many jobs are done.
+_HALTED = 32  # Above zero if no further update is to begin.
+COUNTERS = 48
+"""The length of the int64 array of zeros that the threads of one call share."""
 
 
 @inner
-def next_job(counters: ndarray, phases: tuple[int, ...], updates: int) -> tuple[int, int, int]:
-    """Its update, its phase and its number in that, or an update of -1 once all is done.
+def next_job(
+    counters: ndarray, jobs_per_phase: tuple[int, ...], updates: int
+) -> tuple[int, int, int]:
+    """Wait for a job that can begin, and claim it. The caller does it, and then calls `finish_job`.
 
-    `phases` has the number of jobs in each. The caller does the job, and then calls `finish`.
+    Returns the job's update, its phase, and its number within the phase. The update is -1 once all
+    `updates` are done, or the work has been halted.
     """
     while True:
-        done, ticket = read_counter(counters, DONE), read_counter(counters, TAKEN)
-        (update, job), phase = divmod(ticket, sum(phases)), 0
-        if update == updates or (job == 0 and read_counter(counters, HALTED)):
-            if done == ticket:
+        done = atomic_read(counters, _DONE)
+        claimed = atomic_read(counters, _CLAIMED)
+        update, job = divmod(claimed, sum(jobs_per_phase))
+        if update == updates or (job == 0 and atomic_read(counters, _HALTED)):
+            # No job is left, but other threads may still be busy with theirs.
+            if done == claimed:
                 return -1, 0, 0
-            give_way()
+            sched_yield()
             continue
-        while job >= phases[phase]:
-            job, phase = job - phases[phase], phase + 1
-        if done < ticket - job:
-            give_way()
-        elif count_up_from(counters, TAKEN, ticket):
+
+        phase = 0
+        while job >= jobs_per_phase[phase]:
+            job -= jobs_per_phase[phase]
+            phase += 1
+        jobs_before_phase = claimed - job
+        if done < jobs_before_phase:
+            sched_yield()
+        elif compare_and_increment(counters, _CLAIMED, claimed):
             return update, phase, job
 
 
 @inner
-def finish(counters: ndarray) -> None:
-    count_up(counters, DONE)
+def finish_job(counters: ndarray) -> None:
+    """Report that the job from `next_job` is done."""
+    atomic_increment(counters, _DONE)
+
+
+@inner
+def halt(counters: ndarray) -> None:
+    """Let no update begin after the present one."""
+    atomic_increment(counters, _HALTED)

@@ -1,5 +1,7 @@
-"""The operations that are written as LLVM's own: blocks of vectors, and atomic counters.
+"""The operations that are written directly in LLVM IR: SIMD blocks and atomic counters.
 
+`dense.py` builds its matrix products from the blocks, and `scheduling.py` uses the counters. Each
+operation is a Numba intrinsic, whose `generate` function emits instructions at compile time.
 Arrays are flat, and each comes with the position of its first entry. Nothing checks bounds.
 """
 
@@ -12,157 +14,205 @@ from numba.core import cgutils
 
 from rllib_lite.kernels.layout import LANES, ROWS
 
-intrinsic: Any = numba.extending.intrinsic  # Its types do not drop the first argument.
+# Typed as Any, since callers do not pass an intrinsic's first argument and Numba's types say so.
+intrinsic: Any = numba.extending.intrinsic
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_INT, _INDEX = ir.IntType(64), ir.IntType(32)
+_INT64 = ir.IntType(64)
+_INT32 = ir.IntType(32)
 _Generate = Callable[..., Any]
 
 
-def _typed(result: Any, kinds: tuple[Any, ...], generate: _Generate) -> tuple[Any, _Generate]:
-    """An intrinsic whose `generate` takes the context, the builder, and pointers for arrays."""
+def _definition(
+    result_type: Any, argument_types: tuple[Any, ...], generate: _Generate
+) -> tuple[Any, _Generate]:
+    """The signature and the code generator that an intrinsic must return.
 
-    def lowered(context: Any, build: Any, signature: Any, values: Any) -> Any:
-        plain = [
-            context.make_array(kind)(context, build, value).data
-            if isinstance(kind, numba.types.Array)
-            else value
-            for kind, value in zip(signature.args, values, strict=True)
-        ]
-        return generate(context, build, *plain) or context.get_dummy_value()
-
-    return result(
-        *(numba.int64 if isinstance(k, numba.types.Integer) else k for k in kinds)
-    ), lowered
-
-
-def _ints(count: int) -> Any:
-    return numba.types.UniTuple(numba.int64, count)
-
-
-def _vector_at(build: Any, array: Any, at: Any, row: Any, stride: Any, column: int = 0) -> Any:
-    offset = build.add(build.add(at, build.mul(row, stride)), _INT(LANES * column))
-    return build.bitcast(build.gep(array, [offset]), _VECTOR.as_pointer())
-
-
-def _shuffled(build: Any, first: Any, second: Any, picks: list[int]) -> Any:
-    return build.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INDEX, LANES), picks))
-
-
-def _block_of(vectors: int) -> Any:
-    """c[ROWS, vectors * LANES] is, or with `adds` grows by, a[ROWS, depth] times b[depth, ...].
-
-    `b_is` and `c_is` are a position and the step between rows. `a_is` has that between columns too.
+    `generate` is called with Numba's context, the IR builder and the intrinsic's arguments.
+    Among those, every array is a pointer to its data, and every integer has 64 bits.
     """
 
-    def generate(context: Any, build: Any, *given: Any) -> None:
-        depth, a, a_is, b, b_is, c, c_is, adds = given
-        (a_at, a_row, a_step), (b_at, b_row), (c_at, c_row) = (
-            cgutils.unpack_tuple(build, own) for own in (a_is, b_is, c_is)
-        )
-        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        fma = cgutils.get_or_insert_function(build.module, kind, f"llvm.fma.v{LANES}f32")
-        zero = ir.Constant(_VECTOR, None)
-        # AVX-512 holds the whole block in registers, and others one column of vectors at a time.
-        together = vectors if "+avx512f" in context.codegen().magic_tuple()[2] else 1
-        for first in range(0, vectors, together):
-            columns = range(first, first + together)
-            sums = {
-                (i, j): cgutils.alloca_once_value(build, zero) for i in range(ROWS) for j in columns
-            }
-            with cgutils.for_range(build, depth) as loop:
-                line = {
-                    j: build.load(_vector_at(build, b, b_at, loop.index, b_row, j), align=4)
-                    for j in columns
-                }
-                start = build.add(a_at, build.mul(loop.index, a_step))
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        operands = []
+        for numba_type, argument in zip(signature.args, arguments, strict=True):
+            if isinstance(numba_type, numba.types.Array):
+                operands.append(context.make_array(numba_type)(context, builder, argument).data)
+            else:
+                operands.append(argument)
+        return generate(context, builder, *operands) or context.get_dummy_value()
+
+    widened_types = [
+        numba.int64 if isinstance(numba_type, numba.types.Integer) else numba_type
+        for numba_type in argument_types
+    ]
+    return result_type(*widened_types), lower
+
+
+def _vector_pointer(
+    builder: Any, array: Any, start: Any, row: Any, stride: Any, vector: int = 0
+) -> Any:
+    """A pointer to the vector at `array[start + row * stride + vector * LANES]`."""
+    row_start = builder.add(start, builder.mul(row, stride))
+    offset = builder.add(row_start, _INT64(LANES * vector))
+    return builder.bitcast(builder.gep(array, [offset]), _VECTOR.as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    """A vector of the given `lanes`, which count through `first` and then through `second`."""
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT32, LANES), lanes))
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    """A vector with `scalar` in every lane."""
+    zeros = ir.Constant(_VECTOR, None)
+    return _shuffle(builder, builder.insert_element(zeros, scalar, _INT32(0)), zeros, [0] * LANES)
+
+
+def _product_block(vectors: int) -> Any:
+    """Make the intrinsic for one block of a matrix product, `vectors` SIMD vectors wide.
+
+    The intrinsic computes c[ROWS, vectors * LANES] = a[ROWS, depth] @ b[depth, vectors * LANES],
+    or adds that to c if `accumulate`. `a_view` is (start, row stride, column stride). `b_view` and
+    `c_view` are (start, row stride), since their rows are contiguous.
+    """
+
+    def generate(context: Any, builder: Any, *operands: Any) -> None:
+        depth, a, a_view, b, b_view, c, c_view, accumulate = operands
+        a_start, a_row_stride, a_column_stride = cgutils.unpack_tuple(builder, a_view)
+        b_start, b_stride = cgutils.unpack_tuple(builder, b_view)
+        c_start, c_stride = cgutils.unpack_tuple(builder, c_view)
+        fma_type = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+        fma = cgutils.get_or_insert_function(builder.module, fma_type, f"llvm.fma.v{LANES}f32")
+        zeros = ir.Constant(_VECTOR, None)
+
+        # AVX-512 holds the whole block in registers, and other CPUs one column of vectors.
+        cpu_features = context.codegen().magic_tuple()[2]
+        columns_per_pass = vectors if "+avx512f" in cpu_features else 1
+        for first in range(0, vectors, columns_per_pass):
+            columns = range(first, first + columns_per_pass)
+            cells = [(i, j) for i in range(ROWS) for j in columns]
+            sums = {cell: cgutils.alloca_once_value(builder, zeros) for cell in cells}
+
+            # For each k below depth: sums[i, j] += a[i, k] * b[k, j].
+            with cgutils.for_range(builder, depth) as loop:
+                b_row = {}
+                for j in columns:
+                    pointer = _vector_pointer(builder, b, b_start, loop.index, b_stride, j)
+                    b_row[j] = builder.load(pointer, align=4)
+                a_column = builder.add(a_start, builder.mul(loop.index, a_column_stride))
                 for i in range(ROWS):
-                    one = build.load(build.gep(a, [build.add(start, build.mul(a_row, _INT(i)))]))
-                    spread = _shuffled(
-                        build, build.insert_element(zero, one, _INDEX(0)), zero, [0] * LANES
-                    )
+                    a_position = builder.add(a_column, builder.mul(a_row_stride, _INT64(i)))
+                    a_entry = _broadcast(builder, builder.load(builder.gep(a, [a_position])))
                     for j in columns:
-                        total = build.call(fma, [spread, line[j], build.load(sums[i, j])])
-                        build.store(total, sums[i, j])
-            places = {(i, j): _vector_at(build, c, c_at, _INT(i), c_row, j) for i, j in sums}
-            with build.if_then(adds):
-                for cell, total in sums.items():
-                    build.store(
-                        build.fadd(build.load(total), build.load(places[cell], align=4)), total
-                    )
-            for cell, total in sums.items():
-                build.store(build.load(total), places[cell], align=4)
+                        total = builder.call(fma, [a_entry, b_row[j], builder.load(sums[i, j])])
+                        builder.store(total, sums[i, j])
+
+            c_pointers = {
+                (i, j): _vector_pointer(builder, c, c_start, _INT64(i), c_stride, j)
+                for i, j in cells
+            }
+            with builder.if_then(accumulate):
+                for cell in cells:
+                    product = builder.load(sums[cell])
+                    previous = builder.load(c_pointers[cell], align=4)
+                    builder.store(builder.fadd(product, previous), sums[cell])
+            for cell in cells:
+                builder.store(builder.load(sums[cell]), c_pointers[cell], align=4)
 
     @intrinsic
     def block(
-        _: Any, depth: Any, a: Any, a_is: Any, b: Any, b_is: Any, c: Any, c_is: Any, adds: Any
+        _: Any,
+        depth: Any,
+        a: Any,
+        a_view: Any,
+        b: Any,
+        b_view: Any,
+        c: Any,
+        c_view: Any,
+        accumulate: Any,
     ) -> Any:
-        kinds = depth, a, _ints(3), b, _ints(2), c, _ints(2), numba.boolean
-        return _typed(numba.void, kinds, generate)
+        triple = numba.types.UniTuple(numba.int64, 3)
+        pair = numba.types.UniTuple(numba.int64, 2)
+        argument_types = (depth, a, triple, b, pair, c, pair, numba.boolean)
+        return _definition(numba.void, argument_types, generate)
 
     return block
 
 
-wide_block, narrow_block = _block_of(4), _block_of(1)
+wide_block = _product_block(4)
+narrow_block = _product_block(1)
 
 
 @intrinsic
-def turn_square(_: Any, a: Any, a_at: Any, a_row: Any, b: Any, b_at: Any, b_row: Any) -> Any:
-    """b[LANES, LANES] is a[LANES, LANES] transposed."""
+def transpose_square(
+    _: Any, a: Any, a_start: Any, a_stride: Any, b: Any, b_start: Any, b_stride: Any
+) -> Any:
+    """Write the transpose of a[LANES, LANES] to b[LANES, LANES]."""
 
-    def generate(context: Any, build: Any, *given: Any) -> None:
-        a, a_at, a_row, b, b_at, b_row = given
-        half = LANES // 2
+    def generate(context: Any, builder: Any, *operands: Any) -> None:
+        a, a_start, a_stride, b, b_start, b_stride = operands
         rows = [
-            build.load(_vector_at(build, a, a_at, _INT(i), a_row), align=4) for i in range(LANES)
+            builder.load(_vector_pointer(builder, a, a_start, _INT64(i), a_stride), align=4)
+            for i in range(LANES)
         ]
-        for _ in range(half.bit_length()):  # Each perfect shuffle moves one bit of the indices.
-            rows = [
-                _shuffled(
-                    build,
-                    rows[i],
-                    rows[i + half],
-                    [n + k for n in range(at, at + half) for k in (0, LANES)],
-                )
-                for i in range(half)
-                for at in (0, half)
-            ]
+        half = LANES // 2
+        interleaving = []  # 0, LANES, 1, LANES + 1, ...
+        for lane in range(LANES):
+            interleaving += [lane, LANES + lane]
+        # Each round is a perfect shuffle, which moves one bit from the row's index to the column's.
+        for _ in range(half.bit_length()):
+            shuffled = []
+            for i in range(half):
+                shuffled.append(_shuffle(builder, rows[i], rows[i + half], interleaving[:LANES]))
+                shuffled.append(_shuffle(builder, rows[i], rows[i + half], interleaving[LANES:]))
+            rows = shuffled
         for i, row in enumerate(rows):
-            build.store(row, _vector_at(build, b, b_at, _INT(i), b_row), align=4)
+            builder.store(row, _vector_pointer(builder, b, b_start, _INT64(i), b_stride), align=4)
 
-    return _typed(numba.void, (a, a_at, a_row, b, b_at, b_row), generate)
+    return _definition(numba.void, (a, a_start, a_stride, b, b_start, b_stride), generate)
 
 
 @intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c in float32, rounded once on every CPU."""
-    return _typed(numba.float32, (numba.float32,) * 3, lambda _, build, *terms: build.fma(*terms))
+
+    def generate(context: Any, builder: Any, a: Any, b: Any, c: Any) -> Any:
+        return builder.fma(a, b, c)
+
+    return _definition(numba.float32, (numba.float32,) * 3, generate)
 
 
 @intrinsic
-def read_counter(_: Any, counters: Any, at: Any) -> Any:
-    def generate(context: Any, build: Any, counters: Any, at: Any) -> Any:
-        return build.load_atomic(build.gep(counters, [at]), "seq_cst", 8)
+def atomic_read(_: Any, counters: Any, index: Any) -> Any:
+    """Read `counters[index]` atomically."""
 
-    return _typed(numba.int64, (counters, at), generate)
+    def generate(context: Any, builder: Any, counters: Any, index: Any) -> Any:
+        return builder.load_atomic(builder.gep(counters, [index]), "seq_cst", 8)
 
-
-@intrinsic
-def count_up(_: Any, counters: Any, at: Any) -> Any:
-    def generate(context: Any, build: Any, counters: Any, at: Any) -> Any:
-        return build.atomic_rmw("add", build.gep(counters, [at]), _INT(1), "seq_cst")
-
-    return _typed(numba.int64, (counters, at), generate)
+    return _definition(numba.int64, (counters, index), generate)
 
 
 @intrinsic
-def count_up_from(_: Any, counters: Any, at: Any, expected: Any) -> Any:
-    """Only if the counter is as `expected`. Returns whether it was."""
+def atomic_increment(_: Any, counters: Any, index: Any) -> Any:
+    """Add 1 to `counters[index]` atomically."""
 
-    def generate(context: Any, build: Any, counters: Any, at: Any, expected: Any) -> Any:
-        place, following = build.gep(counters, [at]), build.add(expected, _INT(1))
-        return build.extract_value(build.cmpxchg(place, expected, following, "seq_cst"), 1)
+    def generate(context: Any, builder: Any, counters: Any, index: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(counters, [index]), _INT64(1), "seq_cst")
 
-    return _typed(numba.boolean, (counters, at, expected), generate)
+    return _definition(numba.int64, (counters, index), generate)
 
 
-give_way = numba.types.ExternalFunction("sched_yield", numba.int32())
+@intrinsic
+def compare_and_increment(_: Any, counters: Any, index: Any, expected: Any) -> Any:
+    """Add 1 to `counters[index]` atomically if it equals `expected`. Returns whether it did."""
+
+    def generate(context: Any, builder: Any, counters: Any, index: Any, expected: Any) -> Any:
+        pointer = builder.gep(counters, [index])
+        incremented = builder.add(expected, _INT64(1))
+        outcome = builder.cmpxchg(pointer, expected, incremented, "seq_cst")
+        return builder.extract_value(outcome, 1)
+
+    return _definition(numba.boolean, (counters, index, expected), generate)
+
+
+sched_yield = numba.types.ExternalFunction("sched_yield", numba.int32())
+"""The C library's call that lets another thread run on this core."""

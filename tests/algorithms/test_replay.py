@@ -178,7 +178,7 @@ def test_a_buffer_that_starts_late_draws_only_steps_that_it_holds(tmp_path):
     train(off_policy("dqn", "iterations=1"), tmp_path)
     replay = ReplayBuffer(load_policy(tmp_path), capacity=48, skipped=40)
     replay.add(Batch.read(tmp_path / "rollouts/000001.arrow"))
-    places = replay.random_places(np.random.default_rng(0), 1000)
+    places = replay.random_positions(np.random.default_rng(0), 1000)
     assert set(places) == {*range(40, 48), *range(8)}
 
 

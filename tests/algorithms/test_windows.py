@@ -36,7 +36,7 @@ def test_ten_steps_in_windows_of_four_recompute_their_log_probabilities(model):
     obs, final_obs = batch.steps["obs"], batch.rows["final_obs"]
     windows, values, final_values = cut_into_windows(policy, batch, [obs], [final_obs], 4, True)
     assert (windows.starts.tolist(), windows.lengths.tolist()) == ([0, 4, 8], [4, 4, 2])
-    outputs = windows.run(policy, [obs[windows.cells]])[0][windows.real]
+    outputs = windows.run(policy, [obs[windows.padded_steps]])[0][windows.is_step]
     log_probs, _ = policy.distribution.assess(outputs, batch.steps["action"])
     torch.testing.assert_close(log_probs, batch.steps["log_prob"])
     _, expected = whole_episode(policy, torch.cat([obs, final_obs]))

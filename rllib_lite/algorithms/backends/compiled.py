@@ -1,6 +1,8 @@
-"""The fastest back end on a CPU: the built-in dense network and PPO's loss, in `kernels`.
+"""PPO's fast path on a CPU: whole epochs of the built-in dense network, in `kernels/descent.py`.
 
-Any other loss or optimiser goes through autograd, on the same weights.
+The back end copies the weights and Adam's moments into the kernels' layout, runs the updates on a
+thread pool, and copies them back. Any other loss or optimiser goes through autograd, on the same
+weights.
 """
 
 import itertools
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_lite.algorithms.backend import Descent, Halted
+from rllib_lite.algorithms.backend import Descent, NonFiniteMinibatch
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
 from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam
 from rllib_lite.algorithms.ppo import ClippedLoss
@@ -37,44 +39,61 @@ _TERMS = {
     "entropy": ppo.ENTROPY,
     "approx_kl": ppo.KL,
     "clip_fraction": ppo.CLIPPED,
-    "grad_norm": kernel.NORM,
+    "grad_norm": kernel.GRAD_NORM,
 }
-# Work is steps times weights. The first two decide the order of sums, and so the bits of a result.
-_SLAB_WORK, _MOST_SLABS = 2**23, 8
-_SHARED_WORK = 2**21
-"""An update of less is done before another thread would be of help."""
-_CALL_WORK = 2**32
-"""A fraction of a second, after which signals get their turn."""
-_CALL_FEATURES = 2**22
+"""Where each term lies in the kernel's record of an update."""
+_COLUMNS = {
+    "log_prob": ppo.LOG_PROB,
+    "advantage": ppo.ADVANTAGE,
+    "target": ppo.TARGET,
+    "weight": ppo.WEIGHT,
+}
+"""Where each column of the samples lies in the kernel's row for a step."""
+
+# Work is measured in steps times weights. A minibatch is cut into slabs, which threads compute
+# side by side. These two constants decide the order of sums, and so the last bits of the weights.
+_WORK_PER_SLAB = 2**23
+_MAX_SLABS = 8
+
+_MIN_WORK_FOR_THREADS = 2**21
+"""A smaller update is done before another thread would be of help."""
+_MAX_WORK_PER_CALL = 2**32
+"""This takes a fraction of a second, after which Python can handle signals again."""
+_MAX_FEATURES_PER_CALL = 2**22
+"""Bounds the memory of the encoded observations, where those have to be made for a call."""
 
 
 class CompiledBackend(AutogradBackend):
+    """Computes PPO's updates and the critic's values with the kernels."""
+
     method = Method.KERNELS
 
     def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
         super().__init__(policy, config, device)
-        self.threads = 1  # For torch. The kernels' threads are the learner's share.
-        self._packed = packed = PackedNetwork(policy, with_critic=True)
-        layout, self._threads = packed.layout, min(torch.get_num_threads(), usable_cores())
-        self._helpers = ThreadPoolExecutor(max(self._threads - 1, 1), "kernel")
-        self._rooms = [
-            (
-                layout.values(),
-                layout.errors(),
-                aligned(max(LINE, policy.distribution.size)),
-                np.zeros(kernel.STEPPED + 1),
+        self.threads = 1  # For torch. The learner's share of the cores goes to the kernels.
+        self._kernel_threads = min(torch.get_num_threads(), usable_cores())
+        self._thread_pool = ThreadPoolExecutor(max(self._kernel_threads - 1, 1), "kernel")
+
+        self._packed = PackedNetwork(policy, with_critic=True)
+        self._places = _optimizer_places(policy, self._packed)
+        layout = self._packed.layout
+        self._means = aligned(layout.size)
+        self._squares = aligned(layout.size)
+        self._gradients = aligned(_MAX_SLABS * layout.size).reshape(_MAX_SLABS, -1)
+        self._scratches = [
+            kernel.Scratch(
+                activations=layout.values(),
+                deltas=layout.deltas(),
+                floats=aligned(max(LINE, policy.distribution.size)),
+                record=np.zeros(kernel.RECORD_SIZE),
             )
-            for _ in range(self._threads)
+            for _ in range(self._kernel_threads)
         ]
-        self._moments = aligned(layout.size), aligned(layout.size)
-        self._gradients = aligned(_MOST_SLABS * layout.size).reshape(_MOST_SLABS, -1)
-        # An optimiser's vector has the parameters in the module's order.
-        ends = itertools.accumulate(own.numel() for own in packed.parameters)
-        parts = np.split(packed.places, list(ends)[:-1])
-        places = dict(zip(map(id, packed.parameters), parts, strict=True))
-        self._places = np.concatenate(
-            [places[id(own)] for own in policy.parameters() if id(own) in places]
-        )
+
+    def prepare(self, batch: Batch, piece_size: int) -> Steps:
+        """Prepare `batch` as the plain path does, with the kernel as the critic."""
+        self._packed.refresh()
+        return super().prepare(batch, piece_size)
 
     def descend(
         self,
@@ -84,121 +103,163 @@ class CompiledBackend(AutogradBackend):
         rules: Descent,
         seed: int,
     ) -> list[dict[str, float]] | None:
+        """Run all epochs in the kernel, or return None if it lacks this loss or optimiser."""
         if type(loss) is not ClippedLoss or len(optimizer.weights) != len(self._places):
             return None
-        packed, columns = self._packed, self._columns(samples)
-        vectors = list(zip((packed.weights, *self._moments), optimizer.vectors, strict=True))
-        for ours, theirs in vectors:
-            ours[self._places] = theirs.numpy()
+        columns = self._columns(samples)
+        packed_vectors = (self._packed.weights, self._means, self._squares)
+        vector_pairs = list(zip(packed_vectors, optimizer.vectors, strict=True))
+        for packed_vector, flat_vector in vector_pairs:
+            packed_vector[self._places] = flat_vector.numpy()
+
         history: list[dict[str, float]] = []
         try:
-            for minibatches in self._calls(np.flatnonzero(columns[:, ppo.WEIGHT]), rules, seed):
-                adam = kernel.Rules(
-                    float(rules.rate),
-                    *BETAS,
-                    EPSILON,
+            weighted_steps = np.flatnonzero(columns[:, ppo.WEIGHT])
+            for minibatches in self._minibatches_by_call(weighted_steps, rules, seed):
+                kernel_rules = kernel.Rules(
+                    learning_rate=float(rules.rate),
+                    beta1=BETAS[0],
+                    beta2=BETAS[1],
+                    epsilon=EPSILON,
                     steps_before=float(optimizer.steps_taken + len(history)),
                     max_norm=float(rules.max_grad_norm or math.inf),
                     max_kl=float(rules.max_kl or math.inf),
-                    first_judged=0.0 if history else 1.0,
+                    first_kl_check=0.0 if history else 1.0,  # The very first update is always made.
                 )
-                lines = self._run(loss, samples, columns, minibatches, adam).tolist()
-                for line, steps in zip(lines, minibatches, strict=True):
-                    if not math.isfinite(line[kernel.LOSS] + line[kernel.NORM]):
-                        raise Halted(torch.from_numpy(steps))
-                    if not line[kernel.STEPPED]:
+                data = self._kernel_data(samples, columns, minibatches)
+                self._run_kernel(loss, data, kernel_rules)
+                records = data.records.tolist()
+                del data  # Its features are freed before the next call's are made.
+                for record, steps in zip(records, minibatches, strict=True):
+                    if not math.isfinite(record[kernel.LOSS] + record[kernel.GRAD_NORM]):
+                        raise NonFiniteMinibatch(torch.from_numpy(steps))
+                    if not record[kernel.STEPPED]:  # It exceeded max_kl.
                         return history
-                    history.append({name: line[at] for name, at in _TERMS.items()})
+                    history.append({name: record[index] for name, index in _TERMS.items()})
             return history
         finally:
             optimizer.steps_taken += len(history)
-            for ours, theirs in vectors:
-                ours.take(self._places, out=theirs.numpy(), mode="wrap")
-
-    def _calls(self, steps: np.ndarray, rules: Descent, seed: int) -> Iterator[list[np.ndarray]]:
-        """The minibatches of all epochs, as many at a time as suit one call."""
-        if not len(steps):
-            return
-        rng, count = np.random.default_rng(seed), math.ceil(len(steps) / (rules.size or len(steps)))
-        epochs = (
-            np.array_split(rng.permutation(steps), count) if count > 1 else [steps]
-            for _ in range(rules.epochs)
-        )
-        rows = _CALL_WORK // self._packed.layout.size
-        if not self._packed.is_flat:
-            rows = min(rows, _CALL_FEATURES // self._policy.model.encoder.size)
-        minibatches = itertools.chain.from_iterable(epochs)
-        while some := list(itertools.islice(minibatches, max(rows * count // len(steps), 1))):
-            yield some
-
-    def _run(
-        self,
-        loss: ClippedLoss,
-        samples: Samples[Observations],
-        columns: np.ndarray,
-        minibatches: list[np.ndarray],
-        rules: kernel.Rules,
-    ) -> np.ndarray:
-        packed, leaves, layout = self._packed, samples.inputs.leaves, self._packed.layout
-        steps = rows = np.concatenate(minibatches)
-        masks, ends = packed.masks(leaves), np.cumsum([0, *map(len, minibatches)])
-        if not packed.is_flat:  # Features may be far larger than what they are made from.
-            leaves, rows = (
-                [picked(leaf, torch.from_numpy(steps)) for leaf in leaves],
-                np.arange(len(steps)),
-            )
-        work = kernel.Updates(
-            packed.features(leaves),
-            masks,
-            columns,
-            steps,
-            rows,
-            ends,
-            1 / np.add.reduceat(columns[:, ppo.WEIGHT].astype(float)[steps], ends[:-1]),
-            np.zeros((len(minibatches), kernel.STEPPED + 1)),
-            np.zeros(COUNTERS, int),
-        )
-        size, networks = min(map(len, minibatches)), len(layout.layers)
-        slabs = min(
-            size * layout.size // networks // _SLAB_WORK + 1, math.ceil(size / TILE), _MOST_SLABS
-        )
-        net = kernel.Networks(
-            layout.layers,
-            packed.is_tanh,
-            packed.starts,
-            packed.weights,
-            *self._moments,
-            self._gradients[:slabs],
-            np.zeros((slabs * networks, 16)),  # A cache line apart.
-            np.zeros(math.ceil(layout.size / kernel.CHUNK)),
-        )
-        given = net, work, ppo.Coefficients(*map(float, vars(loss).values())), rules
-        threads = min(self._threads, slabs * networks) if size * layout.size >= _SHARED_WORK else 1
-        for room in self._rooms[1:threads]:  # One that comes late finds nothing left to do.
-            self._helpers.submit(kernel.descend, *given, *room)
-        kernel.descend(*given, *self._rooms[0])
-        return work.history
+            for packed_vector, flat_vector in vector_pairs:
+                # In its default mode, `take` would write through a temporary buffer.
+                packed_vector.take(self._places, out=flat_vector.numpy(), mode="wrap")
 
     def _columns(self, samples: Samples[Observations]) -> np.ndarray:
-        given, distribution = samples.columns, self._policy.distribution
+        """The columns of `samples` as one matrix with a row for each step, for `kernels/ppo.py`."""
+        distribution = self._policy.distribution
         if isinstance(distribution, Gaussian):
-            actions = distribution.in_units(given["action"]).numpy()
+            actions = distribution.in_units(samples.columns["action"]).numpy()
         else:
-            actions = given["action"].numpy() - distribution.space.start.astype(int)
+            actions = samples.columns["action"].numpy() - distribution.space.start.astype(int)
         actions = actions.reshape(len(actions), -1)
         columns = np.zeros((len(actions), ppo.ACTION + actions.shape[1]), np.float32)
         columns[:, ppo.ACTION :] = actions
-        for at, name in enumerate(("log_prob", "advantage", "target", "weight")):
-            if name in given:
-                columns[:, at] = given[name].numpy()
+        for name, index in _COLUMNS.items():
+            if name in samples.columns:
+                columns[:, index] = samples.columns[name].numpy()
         return columns
 
-    def prepare(self, batch: Batch, piece_size: int) -> Steps:
-        self._packed.refresh()
-        return super().prepare(batch, piece_size)
+    def _minibatches_by_call(
+        self, steps: np.ndarray, rules: Descent, seed: int
+    ) -> Iterator[list[np.ndarray]]:
+        """The minibatches of all epochs, in lists of as many as suit one call of the kernel."""
+        if not len(steps):
+            return
+        minibatches_per_epoch = math.ceil(len(steps) / (rules.size or len(steps)))
+        steps_per_call = _MAX_WORK_PER_CALL // self._packed.layout.size
+        if not self._packed.is_flat:
+            features_per_step = self._policy.model.encoder.size
+            steps_per_call = min(steps_per_call, _MAX_FEATURES_PER_CALL // features_per_step)
+        minibatches_per_call = max(steps_per_call * minibatches_per_epoch // len(steps), 1)
+
+        rng = np.random.default_rng(seed)
+        pending = []
+        for _ in range(rules.epochs):
+            order = rng.permutation(steps) if minibatches_per_epoch > 1 else steps
+            for minibatch in np.array_split(order, minibatches_per_epoch):
+                pending.append(minibatch)
+                if len(pending) == minibatches_per_call:
+                    yield pending
+                    pending = []
+        if pending:
+            yield pending
+
+    def _kernel_data(
+        self, samples: Samples[Observations], columns: np.ndarray, minibatches: list[np.ndarray]
+    ) -> kernel.Minibatches:
+        """The data for one call of the kernel."""
+        steps = np.concatenate(minibatches)
+        bounds = np.cumsum([0] + [len(minibatch) for minibatch in minibatches])
+        leaves = samples.inputs.leaves
+        masks = self._packed.masks(leaves)
+        if self._packed.is_flat:
+            feature_rows = steps
+        else:  # Features may be far larger than observations, so only this call's are made.
+            leaves = [picked(leaf, torch.from_numpy(steps)) for leaf in leaves]
+            feature_rows = np.arange(len(steps))
+        total_weights = np.add.reduceat(columns[:, ppo.WEIGHT].astype(float)[steps], bounds[:-1])
+        return kernel.Minibatches(
+            features=self._packed.features(leaves),
+            masks=masks,
+            columns=columns,
+            steps=steps,
+            feature_rows=feature_rows,
+            bounds=bounds,
+            weight_scales=1 / total_weights,
+            records=np.zeros((len(minibatches), kernel.RECORD_SIZE)),
+            counters=np.zeros(COUNTERS, int),
+        )
+
+    def _run_kernel(self, loss: ClippedLoss, data: kernel.Minibatches, rules: kernel.Rules) -> None:
+        """Make the updates of `data`, on as many threads as are of help."""
+        layout = self._packed.layout
+        network_count = len(layout.layers)
+        minibatch_size = int(np.diff(data.bounds).min())
+        work = minibatch_size * layout.size
+        tiles = math.ceil(minibatch_size / TILE)
+        slabs = min(work // network_count // _WORK_PER_SLAB + 1, tiles, _MAX_SLABS)
+        gradient_jobs = slabs * network_count
+        networks = kernel.Networks(
+            layers=layout.layers,
+            is_tanh=self._packed.is_tanh,
+            starts=self._packed.starts,
+            weights=self._packed.weights,
+            means=self._means,
+            squares=self._squares,
+            gradients=self._gradients[:slabs],
+            sums=np.zeros((gradient_jobs, 16)),  # So wide that no two jobs share a cache line.
+            squared_norms=np.zeros(math.ceil(layout.size / kernel.CHUNK)),
+        )
+        coefficients = ppo.Coefficients(
+            clip_low=float(loss.clip_low),
+            clip_high=float(loss.clip_high),
+            value_coef=float(loss.value_coef),
+            entropy_coef=float(loss.entropy_coef),
+        )
+        threads = min(self._kernel_threads, gradient_jobs) if work >= _MIN_WORK_FOR_THREADS else 1
+        for scratch in self._scratches[1:threads]:  # A thread that comes late finds nothing to do.
+            self._thread_pool.submit(kernel.descend, networks, data, coefficients, rules, scratch)
+        kernel.descend(networks, data, coefficients, rules, self._scratches[0])
 
     def _critic(self, obs: list[Tensor]) -> Tensor:
-        packed, found = self._packed, np.empty(len(obs[0]), np.float32)
-        network = packed.layout.layers[1], packed.weights, self._rooms[0][0], packed.is_tanh
-        kernel.first_outputs(*network, packed.features(obs), found)
-        return torch.from_numpy(found)
+        packed = self._packed
+        critic_layers = packed.layout.layers[1]
+        activations = self._scratches[0].activations
+        values = np.empty(len(obs[0]), np.float32)
+        kernel.critic_values(
+            critic_layers, packed.weights, activations, packed.is_tanh, packed.features(obs), values
+        )
+        return torch.from_numpy(values)
+
+
+def _optimizer_places(policy: Policy, packed: PackedNetwork) -> np.ndarray:
+    """For each entry of a `FlatAdam`'s vector, its position among the packed weights.
+
+    The optimiser has the parameters in the module's order, which need not be the packed one.
+    """
+    ends = list(itertools.accumulate(parameter.numel() for parameter in packed.parameters))
+    parts = np.split(packed.places, ends[:-1])
+    places_by_id = {
+        id(parameter): part for parameter, part in zip(packed.parameters, parts, strict=True)
+    }
+    module_order = [id(parameter) for parameter in policy.parameters()]
+    return np.concatenate([places_by_id[key] for key in module_order if key in places_by_id])

@@ -16,21 +16,21 @@ from torch import Tensor
 
 from rllib_lite.algorithms.backends.autograd import AutogradBackend
 from rllib_lite.algorithms.learner import Learner
-from rllib_lite.algorithms.off_policy.compiled_layers import CompiledLayers
+from rllib_lite.algorithms.off_policy.compiled_layers import CompiledLayers, adam_settings
 from rllib_lite.algorithms.off_policy.dqn import DQN
 from rllib_lite.algorithms.off_policy.networks import Network
 from rllib_lite.algorithms.off_policy.replay import StoredSteps, Transitions
 from rllib_lite.algorithms.off_policy.sac import SAC
-from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam
+from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.config import Config
 from rllib_lite.config.sections.algorithms import DQNSettings, SACSettings
 from rllib_lite.fast_paths import Method
 from rllib_lite.kernels.layout import LINE, TILE, aligned
+from rllib_lite.kernels.off_policy import NetworkArrays, ReplayRows
 from rllib_lite.kernels.scheduling import COUNTERS
-from rllib_lite.kernels.stored import Drawn, Net
 from rllib_lite.policies.policy import Policy
 
-_MOST_SLABS = 4
+_MAX_SLABS = 4
 """A minibatch is cut into at most so many slabs, which threads compute side by side.
 
 The number decides the order of sums, and so the last bits of the weights."""
@@ -40,6 +40,8 @@ _Kernel = Callable[[Any], None]
 
 
 class CompiledOffPolicyBackend(AutogradBackend):
+    """Puts SAC and DQN on their kernels, and has every `Network` compile its layers."""
+
     method = Method.KERNELS
 
     def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
@@ -53,44 +55,50 @@ class CompiledSAC(SAC):
     """SAC, with `kernels/sac.py` in place of `SAC._step`."""
 
     def __init__(self, settings: SACSettings, learner: Learner[Policy]) -> None:
-        from rllib_lite.kernels import sac  # Loading a kernel takes time, so only ours is.
+        from rllib_lite.kernels import sac  # Late, since loading a kernel takes time.
 
         super().__init__(settings, learner)
         actor = _layers_of(self.actor)
         critics = _layers_of(self.critics)
 
-        def new_scratch() -> sac.Rooms:
-            return sac.Rooms(
-                actor.layout.values(),
-                actor.layout.errors(),
-                critics.room(1).reshape(2, -1),
-                critics.layout.errors(),
-                aligned(TILE),
-                aligned(LINE),
+        def new_scratch() -> sac.Scratch:
+            return sac.Scratch(
+                actor=actor.layout.values(),
+                actor_deltas=actor.layout.deltas(),
+                critics=critics.activation_buffer(tiles=1).reshape(2, -1),
+                critic_deltas=critics.layout.deltas(),
+                log_probs=aligned(TILE),
+                floats=aligned(LINE),
             )
 
         optimizers = [actor.optimizer, critics.optimizer, self.temperature_optimizer]
-        self._runner = _Runner(learner, settings.minibatch_size, sac.TERMS, optimizers, new_scratch)
+        self._runner = _Runner(
+            learner, settings.minibatch_size, sac.METRICS, optimizers, new_scratch
+        )
 
     def _make_updates(self, experience: StoredSteps) -> dict[str, float]:
-        return self._runner(experience.draws(gamma=self.settings.gamma), self._kernel_for)
+        draws = experience.draws(gamma=self.settings.gamma)
+        return self._runner(draws, self._kernel_for)
 
-    def _kernel_for(self, drawn: Drawn, steps: Transitions) -> _Kernel:
+    def _kernel_for(self, rows: ReplayRows, steps: Transitions) -> _Kernel:
         from rllib_lite.kernels import sac
 
-        log_temperature, mean, square = (
-            vector.numpy() for vector in self.temperature_optimizer.vectors
+        log_value, mean, square = self.temperature_optimizer.vectors
+        temperature = sac.Temperature(
+            log_value=log_value.numpy(),
+            gradient=np.zeros_like(log_value.numpy()),
+            mean=mean.numpy(),
+            square=square.numpy(),
         )
-        gradient = np.zeros_like(log_temperature)
-        noise = torch.randn(2, *drawn.units.shape)  # For the next actions, and the present ones.
+        noise = torch.randn(2, *rows.actions.shape)  # For the next actions, and the present ones.
         return partial(
             sac.updates,
-            self._runner.net(self.actor),
-            self._runner.net(self.critics, self.targets),
-            drawn,
+            self._runner.arrays_of(self.actor),
+            self._runner.arrays_of(self.critics, self.targets),
+            rows,
             noise.numpy(),
-            (log_temperature, gradient, mean, square),
-            (self.settings.learning_rate, *BETAS, EPSILON),
+            temperature,
+            adam_settings(self.settings.learning_rate),
             self.settings.tau,
             self._target_entropy,
         )
@@ -100,22 +108,24 @@ class CompiledDQN(DQN):
     """DQN, with `kernels/dqn.py` in place of `DQN._step` and `DQN._copy_if_due`."""
 
     def __init__(self, settings: DQNSettings, learner: Learner[Policy]) -> None:
-        from rllib_lite.kernels import dqn  # Loading a kernel takes time, so only ours is.
+        from rllib_lite.kernels import dqn  # Late, since loading a kernel takes time.
 
         super().__init__(settings, learner)
         layers = _layers_of(self.values)
 
-        def new_scratch() -> tuple[np.ndarray, ...]:
-            return layers.layout.values(), layers.layout.errors(), aligned(LINE)
+        def new_scratch() -> dqn.Scratch:
+            return dqn.Scratch(layers.layout.values(), layers.layout.deltas(), aligned(LINE))
 
         optimizers = [layers.optimizer]
-        self._runner = _Runner(learner, settings.minibatch_size, dqn.TERMS, optimizers, new_scratch)
+        self._runner = _Runner(
+            learner, settings.minibatch_size, dqn.METRICS, optimizers, new_scratch
+        )
 
     def _make_updates(self, experience: StoredSteps, rate: float) -> dict[str, float]:
         draws = experience.draws(gamma=self.settings.gamma, n_step=self.settings.n_step)
         return self._runner(draws, partial(self._kernel_for, rate=rate))
 
-    def _kernel_for(self, drawn: Drawn, steps: Transitions, rate: float) -> _Kernel:
+    def _kernel_for(self, rows: ReplayRows, steps: Transitions, rate: float) -> _Kernel:
         from rllib_lite.kernels import dqn
 
         if self.learner.policy.is_masked:
@@ -124,10 +134,10 @@ class CompiledDQN(DQN):
             next_masks = np.zeros((1, 0), bool)
         return partial(
             dqn.updates,
-            self._runner.net(self.values, self.target),
-            drawn,
+            self._runner.arrays_of(self.values, self.target),
+            rows,
             next_masks,
-            (rate, *BETAS, EPSILON),
+            adam_settings(rate),
             self.settings.max_grad_norm or math.inf,
             self.settings.huber_delta or math.inf,
             self.settings.target_every,
@@ -137,38 +147,40 @@ class CompiledDQN(DQN):
 class _Runner:
     """Runs an update kernel on several threads, and keeps the buffers that it needs.
 
-    `terms` names the metrics that the kernel sums, `optimizers` are those whose steps it takes,
-    and `new_scratch` makes the scratch buffers of one thread.
+    Args:
+        metric_names: The metrics that the kernel sums, in its order.
+        optimizers: The optimisers whose steps the kernel takes.
+        new_scratch: Makes the scratch buffers of one thread.
     """
 
     def __init__(
         self,
         learner: Learner[Policy],
         minibatch_size: int,
-        terms: Sequence[str],
+        metric_names: Sequence[str],
         optimizers: Sequence[FlatAdam],
         new_scratch: Callable[[], object],
     ) -> None:
         self._policy = learner.policy
         self._minibatch_size = minibatch_size
-        self._terms = terms
+        self._metric_names = metric_names
         self._optimizers = optimizers
-        self._slabs = min(math.ceil(minibatch_size / TILE), _MOST_SLABS)
+        self._slabs = min(math.ceil(minibatch_size / TILE), _MAX_SLABS)
         threads = min(learner.threads, self._slabs)
         self._scratches = [new_scratch() for _ in range(threads)]
         self._gradients: dict[Network, np.ndarray] = {}
 
-    def net(self, network: Network, target: Network | None = None) -> Net:
+    def arrays_of(self, network: Network, target: Network | None = None) -> NetworkArrays:
         """A network, with its optimiser's state and its target's weights, as a kernel takes it."""
         layers = _layers_of(network)
         if network not in self._gradients:
             gradients = aligned(self._slabs * layers.layout.size)
             self._gradients[network] = gradients.reshape(self._slabs, -1)
-        return Net(
+        return NetworkArrays(
             layers=layers.layout.layers,
             is_tanh=layers.is_tanh,
             weights=layers.weights,
-            target=_layers_of(target).weights if target else layers.weights[:0],
+            target_weights=_layers_of(target).weights if target else layers.weights[:0],
             means=layers.means,
             squares=layers.squares,
             gradients=self._gradients[network],
@@ -176,36 +188,37 @@ class _Runner:
         )
 
     def __call__(
-        self, draws: Iterable[Transitions], kernel_for: Callable[[Drawn, Transitions], _Kernel]
+        self, draws: Iterable[Transitions], kernel_for: Callable[[ReplayRows, Transitions], _Kernel]
     ) -> dict[str, float]:
         """Make the updates of `draws`, each of several minibatches. Returns the mean metrics."""
-        sums = np.zeros(len(self._terms))
+        sums = np.zeros(len(self._metric_names))
         updates = 0
         for steps in draws:
             count = len(steps.reward) // self._minibatch_size
-            drawn = Drawn(
+            rows = ReplayRows(
                 obs=self._features(steps.obs),
                 next_obs=self._features(steps.next_obs),
-                units=np.ascontiguousarray(steps.units),
+                actions=np.ascontiguousarray(steps.units),
                 reward=np.ascontiguousarray(steps.reward),
                 discount=np.ascontiguousarray(steps.discount),
                 sums=np.zeros((count, self._slabs, len(sums))),
                 counters=np.zeros(COUNTERS, int),
             )
-            kernel = kernel_for(drawn, steps)
+            kernel = kernel_for(rows, steps)
             for scratch in self._scratches[1:]:  # A thread that comes late finds nothing to do.
                 _thread_pool().submit(kernel, scratch)
             kernel(self._scratches[0])
             for optimizer in self._optimizers:
                 optimizer.steps_taken += count
-            sums += drawn.sums.sum((0, 1))
+            sums += rows.sums.sum((0, 1))
             updates += count
         if not updates:
             return {"updates": 0}
-        means = dict(zip(self._terms, (sums / updates).tolist(), strict=True))
+        means = dict(zip(self._metric_names, (sums / updates).tolist(), strict=True))
         return means | {"updates": updates}
 
     def _features(self, obs: list[Tensor]) -> np.ndarray:
+        """The inputs of the first layer, [rows, features]."""
         policy = self._policy
         return np.ascontiguousarray(policy.model.encoder(policy.tree.unflatten(obs)))
 
@@ -217,4 +230,4 @@ def _layers_of(network: Network) -> CompiledLayers:
 
 @cache
 def _thread_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_SLABS - 1, "kernel")
+    return ThreadPoolExecutor(_MAX_SLABS - 1, "kernel")

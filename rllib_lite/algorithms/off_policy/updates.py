@@ -1,4 +1,8 @@
-"""Making an iteration's updates one after another, which on a GPU is a CUDA graph replayed."""
+"""`repeat`: the loop over an iteration's minibatches, for an off-policy algorithm.
+
+On a GPU, one update of a built-in algorithm is recorded as a CUDA graph and then replayed, since
+launching a small network's kernels costs far more than running them.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -11,7 +15,7 @@ from rllib_lite.fast_paths import Method
 
 Step = Callable[[Transitions], Mapping[str, Tensor]]
 _EAGER_STEPS = 2
-"""Libraries make their buffers in these, which they cannot do during a recording."""
+"""The updates before the recording. Libraries make buffers in them, which a recording forbids."""
 
 
 def repeat(
@@ -20,29 +24,48 @@ def repeat(
     learner: Learner,
     after: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
-    """Call `step` and `after` for each minibatch. Returns the means of `step`'s terms.
+    """Call `step` and then `after` for each minibatch.
 
     On a GPU, the `step` of a built-in algorithm is replayed as a CUDA graph. So it must do the same
     each time, on tensors alone. `after`, and the `step` of a user's algorithm, may do anything.
+
+    Args:
+        step: Makes one update from a minibatch, and returns tensors to report.
+        minibatches: Usually `experience.minibatches(...)`.
+        learner: The learner that the algorithm was built with.
+        after: Work between updates, such as copying a target network when that is due.
+
+    Returns:
+        The mean of each tensor that `step` reports, and the number of `updates`.
     """
-    is_recorded = learner.method == Method.CUDA_GRAPH
+    if learner.method == Method.CUDA_GRAPH:
+        terms_of_updates = _replayed(step, minibatches)
+    else:
+        terms_of_updates = (step(minibatch) for minibatch in minibatches)
+
+    is_on_gpu = learner.device.type == "cuda"
     history: dict[str, list[Tensor]] = {}
     updates = 0
-    with torch.random.fork_rng([learner.device] * (learner.device.type == "cuda")):
-        if learner.device.type == "cuda":
+    with torch.random.fork_rng(devices=[learner.device] if is_on_gpu else []):
+        if is_on_gpu:  # The trainer has seeded the CPU's generator, and the GPU's follows from it.
             torch.cuda.manual_seed(int(torch.randint(2**62, ())))
-        for terms in _replayed(step, minibatches) if is_recorded else map(step, minibatches):
+        for terms in terms_of_updates:  # Each turn makes one update.
             for name, term in terms.items():
                 history.setdefault(name, []).append(term.detach())
             updates += 1
             after()
-    means = {name: float(torch.stack(terms).mean()) for name, terms in history.items()}
+    means = {name: float(torch.stack(values).mean()) for name, values in history.items()}
     return means | {"updates": updates}
 
 
 def _replayed(step: Step, minibatches: Iterable[Transitions]) -> Iterator[Mapping[str, Tensor]]:
-    """Recorded anew in each iteration, so that no number in it can go stale."""
-    graph, stream, read = torch.cuda.CUDAGraph(), torch.cuda.Stream(), None
+    """Make the updates by replaying a CUDA graph of `step`, and yield the terms of each.
+
+    The graph is recorded anew in each iteration, so that no Python number in it can go stale.
+    """
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    graph_inputs = None
     for number, minibatch in enumerate(minibatches):
         if number < _EAGER_STEPS:
             stream.wait_stream(torch.cuda.current_stream())
@@ -51,10 +74,10 @@ def _replayed(step: Step, minibatches: Iterable[Transitions]) -> Iterator[Mappin
             torch.cuda.current_stream().wait_stream(stream)
             yield terms
             continue
-        if read is None:
-            read = minibatch.each(torch.clone)
+        if graph_inputs is None:
+            graph_inputs = minibatch.each(torch.clone)
             with torch.cuda.graph(graph, stream=stream):
-                written = step(read)
-        torch._foreach_copy_(read.tensors, minibatch.tensors)
+                graph_outputs = step(graph_inputs)
+        torch._foreach_copy_(graph_inputs.tensors, minibatch.tensors)
         graph.replay()
-        yield {name: term.detach().clone() for name, term in written.items()}
+        yield {name: term.detach().clone() for name, term in graph_outputs.items()}
