@@ -4,6 +4,7 @@ The readers of configs and of tables ask here before they decode a file.
 """
 
 import codecs
+import contextlib
 from pathlib import Path
 
 import charset_normalizer
@@ -16,7 +17,12 @@ _SAMPLE_BYTES = 1 << 20
 
 def encoding_of(path: Path) -> str | None:
     """The encoding of a file, judged by its first megabyte. None if it is none of the usual."""
-    best = charset_normalizer.from_bytes(_sample(path), cp_isolation=_ENCODINGS).best()
+    sample = _sample(path)
+    # Valid UTF-8 needs no guess. The library would take "cost £5" in UTF-8 for Windows-1252.
+    with contextlib.suppress(UnicodeDecodeError):
+        sample.decode()
+        return "utf_8"
+    best = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS).best()
     return None if best is None else best.encoding
 
 

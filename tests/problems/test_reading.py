@@ -231,6 +231,11 @@ def test_windows_1252_is_said_and_any_encoding_can_be_named(read, caplog):
         assert read(f"x\n{text}\n".encode(encoding), encoding=encoding) == [{"x": text}]
 
 
+@pytest.mark.parametrize("text", ["it costs €5", "cost £", "a✓", "é charset=windows-1252"])
+def test_utf_8_with_a_stray_symbol_is_read_as_utf_8(read, text):
+    assert read(f"prompt,x\n{text},1\n".encode()) == [{"prompt": text, "x": 1}]
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("word", ["tea", "café"])
 def test_utf_16_without_a_byte_order_mark_must_be_named(read, encoding, word):
