@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from below_flow import train
-from runs import metrics, small
+from runs import GROUPS, IN_PROCESS, metrics, small
 
+from rllib_lite import load_config
 from rllib_lite.cluster.manifests import manifest
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.envs.order_execution import OrderExecution
@@ -46,8 +47,8 @@ def stored_run(sample, name):
     return shutil.copytree(ROOT / "tests/samples/v1" / sample, Path("runs", name))
 
 
-def test_every_page_with_an_example_is_run_here():
-    source = Path(__file__).read_text()
+def test_every_page_with_an_example_is_run():
+    source = Path(__file__).read_text() + (ROOT / "tests/cli/test_tutorials.py").read_text()
     assert [p.name for p in PAGES if examples(p.name) and f'"{p.name}"' not in source] == []
 
 
@@ -149,8 +150,10 @@ def test_the_way_to_a_cluster():
 
 def test_the_algorithm(importable):
     importable("algorithms.md")
-    groups = ("rollout.mode=groups", "algorithm={type: from_the_docs:Reinforce}")
-    train(small("iterations=2", *groups), "run")
+    page = (ROOT / "docs/algorithms.md").read_text().replace("reinforce:", "from_the_docs:")
+    overrides = re.search(r"^rllib-lite train (env\.id=.*)", page, re.MULTILINE)[1].split()
+    short = ("iterations=2", "evaluation.every=null", "evaluation.final_episodes=2")
+    train(load_config({}, *overrides, *short, *GROUPS, *IN_PROCESS), "run")
     assert all(line["grad_norm"] > 0 for line in metrics(Path("run")))
 
 
