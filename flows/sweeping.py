@@ -26,10 +26,10 @@ from rllib_lite.jobs.side_by_side import Room, side_by_side
 from rllib_lite.jobs.sweeps import (
     Grid,
     Member,
+    check_any_member_can_train,
     default_sweep_dir,
     members_of,
     points_of,
-    refuse_if_all_would_be,
     report_path,
     sweep_storage,
 )
@@ -91,7 +91,7 @@ def run_sweep(
     storage = sweep_storage(folder)
     with warnings_shown():
         members = members_of(config, grid, seeds, folder)
-    refuse_if_all_would_be(members)
+    check_any_member_can_train(members)
     configs = [member.config for member in members]
     first_seed = configs[0].seed  # The other seeds need the same code.
     code = code_for(member.config for member in members if member.config.seed == first_seed)

@@ -3,12 +3,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rllib_lite.base.seeds import shuffled_row
+from rllib_lite.base.seeds import shuffled_problem
 
 
 def epoch(seed, number, count):
     """The indices of the problems, in the order in which epoch `number` plays them."""
-    return [shuffled_row(seed, number * count + place, count) for place in range(count)]
+    return [shuffled_problem(seed, number * count + place, count) for place in range(count)]
 
 
 @given(st.integers(0, 99), st.integers(0, 99), st.integers(1, 300))

@@ -125,7 +125,7 @@ class Collector(Protocol):
 class Checks(Protocol):
     """What the flow's process asks before anything slow starts. Only a user's model needs torch.
 
-    `traits` is always what `try_out` returned. `theirs` is the policy spec of another run's
+    `traits` is always what `try_out` returned. `spec` is the policy spec of another run's
     weights: the JSON that is stored with them, and says what policy they belong to.
     """
 
@@ -160,20 +160,20 @@ class Checks(Protocol):
     def defaults(self, traits: Traits) -> dict[str, Any]:
         """By dotted key, the defaults that suit the model and, if known, the environment."""
 
-    def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
-        """By dotted key, the settings with which a run can start from the weights of `theirs`."""
+    def starting_settings(self, spec: PolicySpec) -> dict[str, Any]:
+        """By dotted key, the settings with which a run can start from the weights of `spec`."""
 
-    def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
-        """Refuse to start from the weights of `theirs`, if they would mean something else here."""
+    def check_start(self, spec: PolicySpec, traits: Traits) -> None:
+        """Refuse to start from the weights of `spec`, if they would mean something else here."""
 
     def playing_settings(self) -> dict[str, Any]:
         """As JSON, the settings of this kind of agent that decide what given weights score."""
 
-    def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
-        """Refuse the weights of `theirs` as a baseline, if they cannot play this run's episodes."""
+    def check_rival(self, spec: PolicySpec, traits: Traits) -> None:
+        """Refuse the weights of `spec` as a baseline, if they cannot play this run's episodes."""
 
-    def code_named_in(self, theirs: PolicySpec) -> list[str]:
-        """The user's code that the weights of `theirs` play with, each as module:name."""
+    def code_named_in(self, spec: PolicySpec) -> list[str]:
+        """The user's code that the weights of `spec` play with, each as module:name."""
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
         """Refuse a user's rule that cannot play this run's episodes.

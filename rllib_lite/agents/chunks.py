@@ -1,6 +1,6 @@
 """The results of finished episodes as NumPy columns, with one entry for each episode.
 
-Evaluation yields such a chunk for each stretch that it plays, and `joined` puts them together.
+Evaluation yields such a chunk for each stretch that it plays, and `concat_chunks` joins them.
 The limits on `info` and on failed answers are here too, since this module needs no torch.
 """
 
@@ -59,7 +59,7 @@ def info_columns(chunk: Chunk) -> Chunk:
     return {name: values for name, values in chunk.items() if name.startswith(INFO)}
 
 
-def joined(chunks: Sequence[Chunk]) -> Chunk:
+def concat_chunks(chunks: Sequence[Chunk]) -> Chunk:
     """The rows of all `chunks`. A scalar of `info` that some of them lack is NaN there."""
     counts: Counter[str] = Counter()
     for chunk in chunks:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rllib_lite.agents.base import Player
 from rllib_lite.agents.episodes import Episode
-from rllib_lite.base.seeds import derive_seed, shuffled_row, training_seed
+from rllib_lite.base.seeds import derive_seed, shuffled_problem, training_seed
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.problems.table import ProblemTable
@@ -22,7 +22,7 @@ def training_episode(
     """The training episode with the id `number`. A `group` shares its seed and its problem."""
     problem = None
     if problems:
-        problem = problems[shuffled_row(config.seed, group, len(problems))]
+        problem = problems[shuffled_problem(config.seed, group, len(problems))]
     return Episode(number, group, training_seed(config.seed, group), problem)
 
 

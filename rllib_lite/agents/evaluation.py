@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rllib_lite.agents.base import Player
-from rllib_lite.agents.chunks import INFO, TEXTS, joined
+from rllib_lite.agents.chunks import INFO, TEXTS, concat_chunks
 from rllib_lite.agents.collectors import fill_slots
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.base.seeds import evaluation_seed, problem_seed
@@ -71,6 +71,6 @@ def play_to_the_end(
     while any(player.episodes):
         batch = player.play(lambda _: next(waiting, None), noise_key, _STEPS_PER_CALL)
         chunks.append(finished_episodes(batch))
-    columns = joined(chunks)
+    columns = concat_chunks(chunks)
     order = np.argsort(columns["episode_id"])
     return {name: values[order] for name, values in columns.items()}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rllib_lite.data.batch import Batch
 
 
-class Fed(NamedTuple):
+class UpdateData(NamedTuple):
     """The data of one update."""
 
     collected: Batch | None
@@ -28,7 +28,9 @@ class Fed(NamedTuple):
 class Feed(Protocol):
     """Gives each update its data."""
 
-    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+    def read(
+        self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
+    ) -> UpdateData:
         """The data for one update. Iterations come in order, but the first may be any.
 
         Args:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from rllib_lite.base.import_strings import import_callable
 
-SETTING = "evaluation.baseline"
+BASELINE_SETTING = "evaluation.baseline"
 """The setting that names a rule, for messages."""
 
 
@@ -27,12 +27,12 @@ class Rule:
     @classmethod
     def named(cls, name: str) -> Self:
         """The rule that `name`, as module:function, refers to. Raises if its import fails."""
-        function = import_callable(name, SETTING)
+        function = import_callable(name, BASELINE_SETTING)
         return cls(name, function if name.startswith("__main__:") else None)
 
     def function(self) -> Callable[..., Any]:
         """The user's function, imported in this process if it did not travel with the rule."""
-        return self.of_main_module or import_callable(self.name, SETTING)
+        return self.of_main_module or import_callable(self.name, BASELINE_SETTING)
 
 
 StandIn = RandomActions | Rule

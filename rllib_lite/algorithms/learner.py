@@ -19,7 +19,7 @@ from rllib_lite.base.seeds import derive_seed
 from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
-from rllib_lite.data.fields import picked
+from rllib_lite.data.fields import take_rows
 from rllib_lite.errors import NonFiniteError
 
 _MIN_PIECE_SIZE = 4096
@@ -34,7 +34,7 @@ class Peers:
     rank: int = 0
     size: int = 1
     """The number of learners, including this one."""
-    add_up: Callable[[Tensor], object] = lambda tensor: None
+    all_reduce: Callable[[Tensor], object] = lambda tensor: None
     """The all-reduce: replaces a tensor, in place, by its sum over all learners."""
 
 
@@ -154,7 +154,7 @@ class Learner(Generic[PolicyT]):
         names, sums = self._accumulate(loss, minibatch)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         if self._peers.size > 1:
-            self._peers.add_up(sums)
+            self._peers.all_reduce(sums)
             self._add_up_gradients(parameters)
 
         gradients = [p.grad for p in parameters if p.grad is not None]
@@ -203,7 +203,7 @@ class Learner(Generic[PolicyT]):
 
     def _shuffled(self, units: Tensor) -> Tensor:
         permutation = torch.randperm(len(units), generator=self._shuffle_generator)
-        return picked(units, permutation.to(self.device))
+        return take_rows(units, permutation.to(self.device))
 
     def _accumulate(self, loss: Loss, minibatch: Minibatch) -> Sums:
         """Backpropagate this learner's share of `minibatch`, one micro-batch at a time."""
@@ -211,7 +211,7 @@ class Learner(Generic[PolicyT]):
         units = minibatch.units
         size = self._backend.micro_batch_size
         step_indices = samples.inputs.steps_of(units)
-        total_weight = float(picked(samples.columns["weight"], step_indices).sum())
+        total_weight = float(take_rows(samples.columns["weight"], step_indices).sum())
 
         totals = None
         for piece in samples.pieces(units, size, self._peers.rank, self._peers.size):
@@ -234,7 +234,7 @@ class Learner(Generic[PolicyT]):
             if parameter.grad is None and parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
             if parameter.grad is not None:
-                self._peers.add_up(parameter.grad)
+                self._peers.all_reduce(parameter.grad)
 
     @torch.no_grad()
     def _raise_non_finite(self, loss: Loss, minibatch: Minibatch) -> NoReturn:

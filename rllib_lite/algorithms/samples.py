@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 from torch import Tensor
 
 from rllib_lite.data.batch import Batch
-from rllib_lite.data.fields import picked
+from rllib_lite.data.fields import take_rows
 from rllib_lite.errors import InputError
 
 Columns = Mapping[str, Tensor]
@@ -76,7 +76,7 @@ class Samples(Generic[InputsT]):
     ) -> Iterator[Samples[InputsT]]:
         """The samples of each micro-batch that `Inputs.pieces` cuts `units` into."""
         for inputs, steps in self.inputs.pieces(units, size, rank, learners):
-            columns = {name: picked(column, steps) for name, column in self.columns.items()}
+            columns = {name: take_rows(column, steps) for name, column in self.columns.items()}
             yield Samples(inputs, columns)
 
     def take(self, units: Tensor) -> Samples[InputsT]:

@@ -175,7 +175,7 @@ class Trainer:
             device = self.learner.device
             checksums = torch.zeros(self._peers.size, dtype=torch.float64, device=device)
             checksums[self._peers.rank] = sum(sums.values())
-            self._peers.add_up(checksums)
+            self._peers.all_reduce(checksums)
             if not checksums.allclose(checksums[0], rtol=1e-7, atol=0):
                 raise InputError(
                     f"the learners' states differ after iteration {iteration}; take every "

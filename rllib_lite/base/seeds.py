@@ -44,7 +44,7 @@ def is_held_out(problem_id: str, share: float) -> bool:
     return derive_seed(0, "holdout", problem_id) < share * 2**63
 
 
-def shuffled_row(seed: int, number: int, count: int) -> int:
+def shuffled_problem(seed: int, number: int, count: int) -> int:
     """The index of the problem that group `number` plays, in a data set of `count` problems.
 
     Each epoch of `count` groups plays every problem once, in a new order. A Feistel network

@@ -160,7 +160,7 @@ def check_action_space(space: Space[Any]) -> None:
         )
 
 
-def real_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
+def finite_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
     """Two flat masks: the entries of a Box that have a finite lower bound, and an upper one."""
     infinite = _INFINITE_FROM.get(box.dtype.name, _INFINITE_FROM["float32"])
     has_low = box.low.astype(float).ravel() > -infinite
@@ -170,12 +170,12 @@ def real_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def is_unbounded_box(space: object) -> bool:
     """Whether `space` is a Box in which no entry has a bound."""
-    return isinstance(space, spaces.Box) and not np.any(real_bounds(space))
+    return isinstance(space, spaces.Box) and not np.any(finite_bounds(space))
 
 
 def count_at_bounds(values: np.ndarray, box: Any) -> int:
     """How many entries of `values`, [n, *box.shape], are within 1% of the range from a bound."""
-    has_low, has_high = real_bounds(box)
+    has_low, has_high = finite_bounds(box)
     low = np.where(has_low, box.low.ravel(), -np.inf)
     high = np.where(has_high, box.high.ravel(), np.inf)
     margin = np.where(has_low & has_high, 0.01 * (high - low), 0)
@@ -188,7 +188,7 @@ def option_counts(space: Any) -> list[int]:
     return np.ravel(space.nvec if space.shape else space.n).tolist()
 
 
-def side_by_side(actions: Sequence[Any]) -> np.ndarray:
+def stack_actions(actions: Sequence[Any]) -> np.ndarray:
     """Stack the actions of the environment slots. Dicts and tuples go into an array of objects."""
     if isinstance(actions[0], dict | tuple):
         return np.fromiter(actions, object, len(actions))

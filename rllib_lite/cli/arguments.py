@@ -9,8 +9,7 @@ import typer
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.errors import InputError
-from rllib_lite.storage.buckets.address import Address
-from rllib_lite.storage.places import Place, place
+from rllib_lite.storage.places import Place, is_in_bucket, place
 
 _OVERRIDE = re.compile(r"[a-z_][\w.]*=")
 """Matches the start of KEY=VALUE."""
@@ -43,7 +42,7 @@ def config_from(source: str, overrides: list[str] | None) -> Config:
     overrides = overrides or []
     if _OVERRIDE.match(source) and not Path(source).exists():
         return load_config({}, source, *overrides)
-    if isinstance(place(source), Address):
+    if is_in_bucket(source):
         return load_config(_settings_in_bucket(place(source)), *overrides)
     return load_config(source, *overrides)
 

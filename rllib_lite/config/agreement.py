@@ -5,7 +5,7 @@
 
 from collections.abc import Mapping
 
-from rllib_lite.config.outline import Outline
+from rllib_lite.config.fields import ConfigFields
 from rllib_lite.config.sections.algorithms import (
     ESTIMATORS,
     BCSettings,
@@ -16,7 +16,7 @@ from rllib_lite.config.sections.algorithms import (
 )
 
 
-def check_agreement(config: Outline) -> None:
+def check_agreement(config: ConfigFields) -> None:
     """Raise `ValueError` at the first conflict between sections, as a pydantic validator does."""
     _check_sampling_algorithm(config)
     _check_offline_data(config)
@@ -36,7 +36,7 @@ def _refuse_unused(is_set_by_key: Mapping[str, object], ignored_by: str) -> None
             raise ValueError(f"{key} does not apply to {ignored_by}; leave it out")
 
 
-def _check_sampling_algorithm(config: Outline) -> None:
+def _check_sampling_algorithm(config: ConfigFields) -> None:
     """Refuse what an algorithm that samples from a replay buffer or offline data would ignore."""
     if not isinstance(config.algorithm, SamplingSettings):
         return
@@ -55,7 +55,7 @@ def _check_sampling_algorithm(config: Outline) -> None:
     _refuse_unused(unused, config.algorithm.type)
 
 
-def _check_offline_data(config: Outline) -> None:
+def _check_offline_data(config: ConfigFields) -> None:
     name = config.algorithm.type
     if not isinstance(config.algorithm, UncheckedSettings):
         is_offline_algorithm = isinstance(config.algorithm, OfflineSettings)
@@ -78,7 +78,7 @@ def _check_offline_data(config: Outline) -> None:
             )
 
 
-def _check_rollout(config: Outline) -> None:
+def _check_rollout(config: ConfigFields) -> None:
     rollout = config.rollout
     if rollout.mode == "steps" and config.filter and not config.offline:
         raise ValueError(
@@ -103,7 +103,7 @@ def _check_rollout(config: Outline) -> None:
             )
 
 
-def _check_estimator(config: Outline) -> None:
+def _check_estimator(config: ConfigFields) -> None:
     if not isinstance(config.algorithm, PPOSettings):
         return
     rollout = config.rollout
@@ -122,7 +122,7 @@ def _check_estimator(config: Outline) -> None:
         )
 
 
-def _check_language(config: Outline) -> None:
+def _check_language(config: ConfigFields) -> None:
     if not config.language:
         return
     if config.rollout.mode != "groups" and not config.offline:
@@ -145,7 +145,7 @@ def _check_language(config: Outline) -> None:
         _refuse_unused({**logged_step_keys, "filter": config.filter}, "example conversations")
 
 
-def _check_dynamics(config: Outline) -> None:
+def _check_dynamics(config: ConfigFields) -> None:
     if not config.dynamics:
         return
     keep_rollouts = config.storage.keep_rollouts
@@ -165,7 +165,7 @@ def _check_dynamics(config: Outline) -> None:
         )
 
 
-def _check_stop_rules(config: Outline) -> None:
+def _check_stop_rules(config: ConfigFields) -> None:
     """Every stop rule but the time limit needs periodic evaluations."""
     for name, value in config.stop:
         if value is None or name == "seconds":
@@ -179,7 +179,7 @@ def _check_stop_rules(config: Outline) -> None:
             )
 
 
-def _check_held_out_set(config: Outline) -> None:
+def _check_held_out_set(config: ConfigFields) -> None:
     if config.evaluation.stated_holdout and config.evaluation.problems:
         raise ValueError("evaluation.holdout and evaluation.problems are both set; set one to null")
     if config.evaluation.stated_holdout and not config.env.problems:
@@ -189,7 +189,7 @@ def _check_held_out_set(config: Outline) -> None:
         )
 
 
-def _check_filter(config: Outline) -> None:
+def _check_filter(config: ConfigFields) -> None:
     if not config.filter:
         return
     for filter_key, rollout_key in (("num_groups", "groups"), ("group_size", "group_size")):

@@ -18,7 +18,7 @@ from pydantic import (
 from rllib_lite.arguments.credentials import hide_credentials, refuse_credentials
 from rllib_lite.config.agreement import check_agreement
 from rllib_lite.config.defaults import unset_keys, value_at, with_values
-from rllib_lite.config.outline import Outline
+from rllib_lite.config.fields import ConfigFields
 from rllib_lite.config.section import named_or_imported
 from rllib_lite.config.sections.algorithms import (
     AlgorithmSettings,
@@ -35,7 +35,7 @@ STORED = "stored"
 chosen for the algorithm, and a credential is not refused."""
 
 
-class Config(Outline):
+class Config(ConfigFields):
     """The settings of one run."""
 
     _defaults: dict[str, Any] = PrivateAttr(default_factory=dict)

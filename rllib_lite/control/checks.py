@@ -114,34 +114,34 @@ class ControlChecks:
             defaults["model.normalize_observations"] = False
         return defaults
 
-    def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
+    def starting_settings(self, spec: PolicySpec) -> dict[str, Any]:
         """The settings that a run inherits from the policy spec of the weights it starts from."""
-        return inherited_settings(self._config, theirs)
+        return inherited_settings(self._config, spec)
 
-    def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
+    def check_start(self, spec: PolicySpec, traits: Traits) -> None:
         """Refuse to start from weights whose network, spaces, head or mask do not suit this run."""
-        check_start(self._config.model, theirs, traits)
-        check_other_head(self._config, theirs)
-        self._check_mask(theirs)
+        check_start(self._config.model, spec, traits)
+        check_other_head(self._config, spec)
+        self._check_mask(spec)
 
     def playing_settings(self) -> dict[str, Any]:
         """No settings, since a control policy's spec holds all that decides its actions."""
         return {}
 
-    def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
+    def check_rival(self, spec: PolicySpec, traits: Traits) -> None:
         """Refuse another run's weights whose spaces or mask do not suit this environment."""
-        rival_model = ModelConfig(**theirs.get("model", {}))  # A rival keeps its own network.
-        check_start(rival_model, theirs, traits)
-        self._check_mask(theirs)
+        rival_model = ModelConfig(**spec.get("model", {}))  # A rival keeps its own network.
+        check_start(rival_model, spec, traits)
+        self._check_mask(spec)
 
     def _check_mask(self, spec: PolicySpec) -> None:
         """Refuse weights that need an action mask, if this run has none."""
         if spec["action_mask"] and not self._config.env.action_mask:
             raise StartingWeightsError.of_setting("env.action_mask", True, False)
 
-    def code_named_in(self, theirs: PolicySpec) -> list[str]:
+    def code_named_in(self, spec: PolicySpec) -> list[str]:
         """The `model.id` of another run's policy spec, if it has one."""
-        model_id = theirs.get("model", {}).get("id")
+        model_id = spec.get("model", {}).get("id")
         return [model_id] if model_id else []
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:

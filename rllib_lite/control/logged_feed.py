@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rllib_lite.agents.feeds import Fed
+from rllib_lite.agents.feeds import UpdateData
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.replay import ReplayBuffer, StoredSteps, step_bytes
 from rllib_lite.algorithms.reward_scaling import RewardStatistics
@@ -60,7 +60,9 @@ class LoggedFeed:
         self._loaded_files: list[File] = []
         self._replay: ReplayBuffer | None = None
 
-    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+    def read(
+        self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
+    ) -> UpdateData:
         """The logged steps for the update after `checkpoint`. `batches` are all files of logs."""
         iteration = checkpoint.next_iteration
         if self._kept_lengths is None:
@@ -92,7 +94,7 @@ class LoggedFeed:
             self._held_out,
             self._reward_statistics,
         )
-        return Fed(None, stored, self._filter_metrics | {"logged_steps": len(self._replay)})
+        return UpdateData(None, stored, self._filter_metrics | {"logged_steps": len(self._replay)})
 
     def _load_held_out(self, files: Sequence[File]) -> ReplayBuffer | None:
         """The steps that are never trained on. Every iteration gets the same ones."""

@@ -18,7 +18,7 @@ from rllib_lite.config.sections.offline import OfflineConfig
 from rllib_lite.envs.absent import AbsentEnv
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.offline import columns_of, logs_of
-from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.base import LogRequirements
 from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.storage import Storage
 from rllib_lite.storage.records import File
@@ -59,7 +59,7 @@ class LoggedSteps:
             spaces = EnvFactory.of_run(config).spaces()
         needs_rewards = config.algorithm.reads_rewards or config.filter is not None
         read_columns = columns_of(self._offline, columns)
-        wanted = Wanted(spaces, config.env.action_mask, needs_rewards)
+        wanted = LogRequirements(spaces, config.env.action_mask, needs_rewards)
         return import_logs(storage, self._offline, wanted, read_columns), read_columns
 
     def feed(self, storage: Storage, learner: Learner[Policy]) -> Feed:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rllib_lite.agents.stand_ins import SETTING, Rule
+from rllib_lite.agents.stand_ins import BASELINE_SETTING, Rule
 from rllib_lite.base.masks import MASK, mask_length
 from rllib_lite.base.spaces import SpaceTree, option_counts
 from rllib_lite.envs.factory import EnvFactory
@@ -41,20 +41,20 @@ class CheckedRule:
             action = self._function(obs, **keywords)
         except FAILURES as error:
             raise InputError(
-                f"{SETTING}, {self._name}, raised an error. It is to take one observation and "
-                f"return an action:\n{own_traceback(error)}"
+                f"{BASELINE_SETTING}, {self._name}, raised an error. It is to take one "
+                f"observation and return an action:\n{own_traceback(error)}"
             ) from error
         try:
             leaves = [_checked(leaf.space, leaf.pick(action)) for leaf in self._actions.leaves]
         except (TypeError, ValueError, LookupError):
             raise InputError(
-                f"{SETTING}, {self._name}, returned {action!r:.120}; return an action of "
+                f"{BASELINE_SETTING}, {self._name}, returned {action!r:.120}; return an action of "
                 f"{self._action_space}"
             ) from None
         if self._is_masked and not _is_legal(leaves[0], self._action_space, obs_leaves[-1]):
             raise InputError(
-                f"{SETTING}, {self._name}, returned {action!r:.120}, which the action mask rules "
-                f"out. Give it a parameter {MASK}, and it gets the mask"
+                f"{BASELINE_SETTING}, {self._name}, returned {action!r:.120}, which the action "
+                f"mask rules out. Give it a parameter {MASK}, and it gets the mask"
             )
         return leaves
 

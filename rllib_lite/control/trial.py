@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import Space, Wrapper
 from gymnasium.spaces import Box, Discrete
 
-from rllib_lite.base.spaces import Spaces, SpaceTree, option_counts, real_bounds, side_by_side
+from rllib_lite.base.spaces import Spaces, SpaceTree, finite_bounds, option_counts, stack_actions
 from rllib_lite.config.sections.algorithms import AlgorithmSettings
 from rllib_lite.config.sections.model import ModelConfig
 from rllib_lite.control.starting import check_same_meaning
@@ -64,7 +64,7 @@ def _shortest_image_side(tree: SpaceTree) -> int:
 
 def check_head(settings: AlgorithmSettings, space: Space[Any]) -> None:
     """Refuse an action `space` that the algorithm cannot act in, and name one that can."""
-    is_bounded_box = isinstance(space, Box) and np.all(real_bounds(space))
+    is_bounded_box = isinstance(space, Box) and np.all(finite_bounds(space))
     if settings.head == "values" and not isinstance(space, Discrete):
         needed = "Discrete actions"
         alternatives = "sac or ppo" if isinstance(space, Box) else "ppo"
@@ -109,7 +109,7 @@ def _play_start(slots: SeparateSlots, factory: EnvFactory, problem: Problem | No
             action = _random_legal_action(slots)
         else:
             action = slots.action_space.sample()
-        reward, terminated, truncated = slots.step(side_by_side([action]), np.ones(1, bool))
+        reward, terminated, truncated = slots.step(stack_actions([action]), np.ones(1, bool))
         shown += [leaf.tobytes() for leaf in slots.obs]
         shown.append(reward.tobytes())
         if terminated[0] or truncated[0]:

@@ -60,7 +60,7 @@ def nest(tensors: Mapping[Key, torch.Tensor | np.ndarray], *size: int) -> Tensor
     return TensorDict({key: torch.as_tensor(value) for key, value in tensors.items()}, list(size))
 
 
-def picked(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+def take_rows(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """`values[positions]` for positions that are in range, several times faster."""
     if not values.is_cpu or values.requires_grad or values.dtype == torch.bfloat16:
         return values.index_select(0, positions)
@@ -73,7 +73,7 @@ def picked(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
 
 def take(fields: TensorDict, index: torch.Tensor) -> TensorDict:
     """The entries at `index` of every tensor. Both `Batch` and `DataProto` select with this."""
-    taken = {key: picked(value, index.to(value.device)) for key, value in leaves(fields).items()}
+    taken = {key: take_rows(value, index.to(value.device)) for key, value in leaves(fields).items()}
     return nest(taken, len(index), *fields.batch_size[1:])
 
 

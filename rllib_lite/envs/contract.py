@@ -19,7 +19,7 @@ PLAIN_NUMBERS = frozenset((float, int, bool, np.float64, np.float32, np.int64, n
 Info = Mapping[str, Any]
 
 
-class Breach(Exception):
+class ContractViolation(Exception):
     """An environment's result breaks the contract.
 
     The message goes on from "the environment's step", as in "gave the reward None". The caller
@@ -48,10 +48,10 @@ def as_number(value: object) -> float | None:
 
 
 def number(name: str, value: object) -> float:
-    """`value` as a float. Raises a `Breach` that calls it `name` if it is not one number."""
+    """`value` as a float. If it is not one number, it is refused under `name`."""
     scalar = as_number(value)
     if scalar is None:
-        raise Breach(f"gave the {name} {value!r:.80}; give one number")
+        raise ContractViolation(f"gave the {name} {value!r:.80}; give one number")
     return scalar
 
 
@@ -63,7 +63,9 @@ def unpacked(method: str, result: object) -> tuple[Any, ...]:
             return result
         if result[-1] is None:
             return (*result[:-1], {})
-    raise Breach(f"returned {result!r:.200}; return ({', '.join(names)}), where info is a dict")
+    raise ContractViolation(
+        f"returned {result!r:.200}; return ({', '.join(names)}), where info is a dict"
+    )
 
 
 def observed(leaf: Leaf, obs: object) -> np.ndarray:
@@ -75,7 +77,7 @@ def observed(leaf: Leaf, obs: object) -> np.ndarray:
 
 
 def checked(leaf: Leaf, value: np.ndarray) -> np.ndarray:
-    """Return `value`, or raise a `Breach` if storing it as its space says would change its meaning.
+    """Return `value`, or refuse it if storing it as its space says would change its meaning.
 
     The values of a Box may lie beyond its bounds.
     """
@@ -92,8 +94,8 @@ def checked(leaf: Leaf, value: np.ndarray) -> np.ndarray:
     return value
 
 
-def _space_breach(leaf: Leaf, description: str) -> Breach:
-    return Breach(
+def _space_breach(leaf: Leaf, description: str) -> ContractViolation:
+    return ContractViolation(
         f"gave an observation whose {leaf.name} is {description}, "
         f"but observation_space says {leaf.space}"
     )

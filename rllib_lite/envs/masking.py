@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from rllib_lite.base.masks import MASK, flat_mask, is_in_observation
-from rllib_lite.envs.contract import Breach, Info
+from rllib_lite.envs.contract import ContractViolation, Info
 from rllib_lite.envs.factory import env_error
 from rllib_lite.errors import FAILURES
 
@@ -28,11 +28,11 @@ def mask_of(env: gym.Env[Any, Any], obs: Any, info: Info) -> np.ndarray:
         except FAILURES as error:
             raise env_error(f"running {_METHOD}()", error) from error
     else:
-        raise Breach(
+        raise ContractViolation(
             f'gave no action mask; put one in info["{MASK}"] or in the observation, give the '
             f"environment a method {_METHOD}(), or set env.action_mask=false"
         )
     try:
         return flat_mask(mask, env.action_space)
     except ValueError as error:
-        raise Breach(f"gave {error}") from None
+        raise ContractViolation(f"gave {error}") from None

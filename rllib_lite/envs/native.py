@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rllib_lite.base.spaces import Leaf, SpaceTree, is_nested
-from rllib_lite.envs.contract import Breach, checked
+from rllib_lite.envs.contract import ContractViolation, checked
 from rllib_lite.envs.factory import EnvFactory, env_error
 from rllib_lite.envs.slots import EnvSlots, SeparateSlots, StepResults, episode_name
 from rllib_lite.errors import FAILURES
@@ -107,11 +107,11 @@ class NativeSlots:
         for slot in np.flatnonzero(live).tolist():
             try:
                 if not has_right_shape:
-                    raise Breach(
+                    raise ContractViolation(
                         f"gave {leaf.name} the shape {values.shape} for {len(live)} of {leaf.space}"
                     )
                 checked(leaf, values[slot])
-            except Breach as breach:
+            except ContractViolation as breach:
                 name = episode_name(self._seeds[slot], None)
                 step = self._steps - self._start_steps[slot]
                 raise breach.in_episode("vector form", name, step) from None

@@ -9,7 +9,14 @@ import numpy as np
 
 from rllib_lite.base.masks import mask_length
 from rllib_lite.base.spaces import SpaceTree
-from rllib_lite.envs.contract import PLAIN_NUMBERS, Breach, Info, number, observed, unpacked
+from rllib_lite.envs.contract import (
+    PLAIN_NUMBERS,
+    ContractViolation,
+    Info,
+    number,
+    observed,
+    unpacked,
+)
 from rllib_lite.envs.factory import EnvFactory, env_error
 from rllib_lite.envs.masking import mask_of
 from rllib_lite.errors import FAILURES, InputError
@@ -87,7 +94,7 @@ class SeparateSlots:
             self._store(slot, obs)
             if self._is_masked:
                 self.obs[-1][slot] = mask_of(self.envs[slot], obs, info)
-        except Breach as breach:
+        except ContractViolation as breach:
             raise breach.in_episode("reset", name, 0) from None
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> StepResults:
@@ -123,7 +130,7 @@ class SeparateSlots:
                     # No action is chosen after the end, so no mask is asked for there.
                     is_done = is_terminated or is_truncated
                     self.obs[-1][slot] = True if is_done else mask_of(env, obs, info)
-            except Breach as breach:
+            except ContractViolation as breach:
                 name = self._episode_names[slot]
                 raise breach.in_episode("step", name, episode_steps[slot]) from None
         return rewards, terminated, truncated

@@ -10,11 +10,11 @@ from rllib_lite.agents.base import ADAPTER
 from rllib_lite.config.sections.environment import EnvConfig
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.outputs import check_replaceable, replacing
-from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.base import LogRequirements
 from rllib_lite.offline.minari_sets import write_minari
 from rllib_lite.offline.runs import RunLogs
 from rllib_lite.storage.history import History
-from rllib_lite.storage.places import Location, place
+from rllib_lite.storage.places import Location, is_in_bucket, place
 from rllib_lite.storage.retention.pins import Choice
 from rllib_lite.workers.agents import agent_for
 
@@ -36,7 +36,7 @@ def export_run(
         adapter: Write only a language model's LoRA adapter.
         force: Replace `out` even if rllib-lite did not write it.
     """
-    if not isinstance(place(out), Path):
+    if is_in_bucket(out):
         raise InputError(f"{place(out)} is in a bucket; export to a local path")
     history = History.of(run_dir)
     checkpoint = history.checkpoint(choice)
@@ -67,7 +67,7 @@ def export_rollouts(run_dir: Location, name: str) -> dict[str, Any]:
     is_plain = config.env == plain and config.env.id in gym.registry
     return write_minari(
         name,
-        logs.pieces(Wanted(spaces, masks=False, rewards=True), Path()),
+        logs.pieces(LogRequirements(spaces, masks=False, rewards=True), Path()),
         spaces,
         env=config.env.id if is_plain else None,
         algorithm_name=config.algorithm.type,

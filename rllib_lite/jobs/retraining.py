@@ -234,7 +234,9 @@ class _Retraining:
         run_dir = self._job.candidate(tick.number)
         start = self._job.champion(tick.start) if tick.start else None
         try:
-            with open_run(config, run_dir, start, own_data=True, cluster=self._cluster) as run:
+            with open_run(
+                config, run_dir, start, use_stored_data=True, cluster=self._cluster
+            ) as run:
                 if start and config.evaluation.stated_holdout:
                     _warn_of_numbered_problems(run)
                 if not run.is_over:

@@ -236,7 +236,7 @@ class _BegunRuns:
 
 
 @redacting_errors()
-def refuse_if_all_would_be(members: Sequence[Member]) -> None:
+def check_any_member_can_train(members: Sequence[Member]) -> None:
     """Raise the first member's InputError if every combination of the grid would be refused.
 
     A fault that no value of the grid cures is so reported once, and not for each member.

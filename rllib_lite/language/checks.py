@@ -107,16 +107,16 @@ class LanguageChecks:
         has_adapter = bool(self._language.lora_rank)
         return learning_rate_default(type(self._config.algorithm), has_adapter)
 
-    def settings_of(self, theirs: PolicySpec) -> dict[str, Any]:
+    def starting_settings(self, spec: PolicySpec) -> dict[str, Any]:
         """The adapter's settings with which a run can start from another run's weights."""
-        if "language" not in theirs:
+        if "language" not in spec:
             return {}
-        return {f"language.{name}": theirs["language"][name] for name in _ADAPTER_SHAPE}
+        return {f"language.{name}": spec["language"][name] for name in _ADAPTER_SHAPE}
 
-    def check_start(self, theirs: PolicySpec, traits: Traits) -> None:
+    def check_start(self, spec: PolicySpec, traits: Traits) -> None:
         """Refuse to start from weights whose adapter has another shape than this run's."""
-        self.check_rival(theirs, traits)
-        stored = theirs["language"]
+        self.check_rival(spec, traits)
+        stored = spec["language"]
         if self._language.adapter not in (None, stored.get("adapter")):
             raise StartingWeightsError("language.adapter gives first weights too. Leave one out")
         current = self._language.model_dump(mode="json")
@@ -130,20 +130,20 @@ class LanguageChecks:
         """The settings that can change what a set of weights scores, as JSON."""
         return self._language.model_dump(mode="json") | {"bf16": self._config.learner.bf16}
 
-    def check_rival(self, theirs: PolicySpec, traits: Traits) -> None:
+    def check_rival(self, spec: PolicySpec, traits: Traits) -> None:
         """Refuse another run's weights that are no language model's, or whose base is missing."""
-        if "language" not in theirs:
+        if "language" not in spec:
             raise StartingWeightsError("they are no language model's. Give a run of this kind")
-        model = theirs["language"]["model"]
+        model = spec["language"]["model"]
         if Path(model).name != Path(self._language.model).name:
             try:
                 find_model(model)
             except InputError:
                 raise StartingWeightsError(f"its base model, {model}, cannot be found") from None
 
-    def code_named_in(self, theirs: PolicySpec) -> list[str]:
+    def code_named_in(self, spec: PolicySpec) -> list[str]:
         """The tools that another run's weights play with, each as module:function."""
-        return list(theirs.get("language", {}).get("tools", ()))
+        return list(spec.get("language", {}).get("tools", ()))
 
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
         """Refuse any rule, since a function cannot play in a language model's place."""

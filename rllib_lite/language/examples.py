@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rllib_lite.base.seeds import is_held_out, shuffled_row
+from rllib_lite.base.seeds import is_held_out, shuffled_problem
 from rllib_lite.config import Config
 from rllib_lite.envs.text.messages import (
     REASONING_KEYS,
@@ -169,7 +169,7 @@ class Examples:
         updates = self.config.algorithm.count_updates(0) or 1
         for update in range((self.iteration - 1) * updates, self.iteration * updates):
             draws = range(update * size, (update + 1) * size)
-            rows = [shuffled_row(self.config.seed, draw, total) for draw in draws]
+            rows = [shuffled_problem(self.config.seed, draw, total) for draw in draws]
             yield self._batch([_row(self.training_tables, row) for row in rows])
 
     def held_out(self) -> Iterator["Batch"]:

@@ -192,8 +192,8 @@ class LanguageMonitor:
             _log.warning(
                 "The spread of returns within groups has collapsed: for %d iterations it has been "
                 "at most a tenth of its highest, %.3g. Groups that tie teach nothing. Unless the "
-                "task is solved, raise language.temperature or language.kl_coef, or change the "
-                "problems' difficulty.",
+                "task is solved, lower algorithm.learning_rate, raise language.temperature or "
+                "language.kl_coef, or change the problems' difficulty.",
                 _RECENT_ITERATIONS,
                 stds[0],
             )

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rllib_lite.agents.feeds import Fed, Feed
+from rllib_lite.agents.feeds import Feed, UpdateData
 from rllib_lite.base.spaces import Spaces
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
@@ -56,13 +56,15 @@ class _ExampleFeed:
         self._policy = policy
         self._tables: dict[File, ProblemTable] = {}
 
-    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+    def read(
+        self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
+    ) -> UpdateData:
         """The examples of the iteration that follows `checkpoint`, from the tables in `batches`."""
         training = [self._table(file) for file in batches if not file.path.startswith(HELD_OUT)]
         held_out = [self._table(file) for file in batches if file.path.startswith(HELD_OUT)]
         iteration = checkpoint.next_iteration
         examples = Examples(self._policy.chat_setup, self._config, training, held_out, iteration)
-        return Fed(None, examples, {})
+        return UpdateData(None, examples, {})
 
     def _table(self, file: File) -> ProblemTable:
         if file not in self._tables:

@@ -37,7 +37,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class LogRequirements:
     """What the run needs of the logs."""
 
     spaces: Spaces
@@ -56,7 +56,7 @@ class Logs(Protocol):
     def spaces(self) -> Spaces:
         """The observation space and the action space of the logged steps."""
 
-    def pieces(self, wanted: Wanted, scratch: Path) -> Iterator[Piece]:
+    def pieces(self, wanted: LogRequirements, scratch: Path) -> Iterator[Piece]:
         """Yield the segments, holding few at a time. `scratch` is a file that may be written."""
 
 

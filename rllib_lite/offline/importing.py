@@ -20,7 +20,7 @@ from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, Key, nest, offsets_of
 from rllib_lite.errors import InputError
 from rllib_lite.offline import logs_of
-from rllib_lite.offline.base import Piece, Wanted, finding, warn
+from rllib_lite.offline.base import LogRequirements, Piece, finding, warn
 from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import OFFLINE, logs_name
@@ -38,7 +38,10 @@ _BEYOND_BOUNDS = "with an action beyond its bounds"
 
 
 def import_logs(
-    storage: Storage, offline: OfflineConfig, wanted: Wanted, columns: PolicyColumns | None = None
+    storage: Storage,
+    offline: OfflineConfig,
+    wanted: LogRequirements,
+    columns: PolicyColumns | None = None,
 ) -> tuple[File, ...]:
     """Copy `offline.data` into a run, and return the training files and then the held-out ones.
 

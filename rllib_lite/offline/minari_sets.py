@@ -14,7 +14,7 @@ import numpy as np
 from rllib_lite.base.import_strings import require_extra
 from rllib_lite.base.spaces import Spaces, SpaceTree
 from rllib_lite.errors import InputError
-from rllib_lite.offline.base import Ending, Piece, Wanted, check_same_form
+from rllib_lite.offline.base import Ending, LogRequirements, Piece, check_same_form
 from rllib_lite.tables.data_set import DataSet
 
 _METADATA = "metadata.json"
@@ -78,7 +78,7 @@ class MinariLogs:
             data = minari.MinariDataset(self._folder)
             return data.observation_space, data.action_space
 
-    def pieces(self, wanted: Wanted, scratch: Path) -> Iterator[Piece]:
+    def pieces(self, wanted: LogRequirements, scratch: Path) -> Iterator[Piece]:
         """One segment for each episode that has any steps."""
         check_same_form(self._folder, self.spaces(), wanted.spaces)
         if wanted.masks:

@@ -13,7 +13,7 @@ import numpy as np
 from rllib_lite.base.masks import mask_length
 from rllib_lite.base.spaces import Leaf, Spaces, SpaceTree, space_from_json
 from rllib_lite.errors import DamagedFileError, InputError
-from rllib_lite.offline.base import Ending, Piece, Wanted, check_same_form, warn
+from rllib_lite.offline.base import Ending, LogRequirements, Piece, check_same_form, warn
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import ROLLOUTS
 from rllib_lite.storage.places import Place
@@ -61,7 +61,7 @@ class RunLogs:
     def spaces(self) -> Spaces:
         """The spaces that the run recorded, or else those in its checkpoint's policy spec."""
         history = self.history
-        recorded = history.inputs.both_spaces
+        recorded = history.inputs.env_spaces
         if recorded:
             return recorded
         spec = read_policy_spec(history.storage.fetch(history.checkpoint().weights))
@@ -69,7 +69,7 @@ class RunLogs:
             raise InputError(f"{self.root} holds a language model's tokens; give a control run")
         return space_from_json(spec["observation_space"]), space_from_json(spec["action_space"])
 
-    def pieces(self, wanted: Wanted, scratch: Path) -> Iterator[Piece]:
+    def pieces(self, wanted: LogRequirements, scratch: Path) -> Iterator[Piece]:
         """The run's episodes. One with a gap, as a removed batch leaves, comes in several parts."""
         check_same_form(self.root, self.spaces(), wanted.spaces)
         if wanted.masks and not self.history.config.env.action_mask:

@@ -20,7 +20,7 @@ from rllib_lite.base.spaces import Spaces, is_nested
 from rllib_lite.config.sections.offline import OfflineConfig, SpaceConfig
 from rllib_lite.errors import InputError
 from rllib_lite.offline import assumptions
-from rllib_lite.offline.base import Piece, Wanted, finding, warn
+from rllib_lite.offline.base import LogRequirements, Piece, finding, warn
 from rllib_lite.offline.blocks import Block, Blocks
 from rllib_lite.offline.column_names import VECTORS
 from rllib_lite.offline.columns import PolicyColumns, Roles, find_roles
@@ -123,7 +123,7 @@ class TableLogs:
         )
         return observation_space, action_space
 
-    def pieces(self, wanted: Wanted, scratch: Path) -> Iterator[Piece]:
+    def pieces(self, wanted: LogRequirements, scratch: Path) -> Iterator[Piece]:
         """The table's segments. All its values are first written to the file `scratch`."""
         if wanted.masks or any(is_nested(space) for space in wanted.spaces):
             raise InputError(

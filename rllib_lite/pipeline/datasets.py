@@ -48,7 +48,7 @@ def prepare_data(
         stored: The data of a run that has begun. Different data is refused.
         columns: The columns of a table that a new run's starting weights take.
     """
-    if stored and is_still_given(storage, config, stored):
+    if stored and stored_data_is_usable(storage, config, stored):
         return stored
     data = _import_all(storage, config)
     if stored:
@@ -64,7 +64,7 @@ def data_digests(config: Config) -> dict[str, str]:
     return digests | source_for(config).digests() | agent_for(config).checks.digests()
 
 
-def is_still_given(storage: Storage, config: Config, stored: RunData) -> bool:
+def stored_data_is_usable(storage: Storage, config: Config, stored: RunData) -> bool:
     """Whether the run's `stored` copy of its data can be used, or must be made again.
 
     Raises `InputError` if the user's data differs from what the run began with.

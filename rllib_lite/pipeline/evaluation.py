@@ -22,9 +22,9 @@ from rllib_lite.agents.chunks import (
     NEARLY_ALL,
     TEXTS,
     Chunk,
+    concat_chunks,
     cut_answers_notice,
     info_columns,
-    joined,
 )
 from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.agents.unanswered import unanswered_text
@@ -137,7 +137,7 @@ class Scorer:
         chunks = [self._chunks[start] for start in starts]
         self._plan = None
         self._chunks = {}
-        columns = _with_failures_scored(joined(chunks), self._failed_reward, self._settings)
+        columns = _with_failures_scored(concat_chunks(chunks), self._failed_reward, self._settings)
         return _stored(
             self._storage, plan.results, columns, self.problems, self._limit, self._samples
         )

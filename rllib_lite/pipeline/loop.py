@@ -36,7 +36,7 @@ def advance(run: Run, call: StageCaller, user_iteration: Iteration | None = None
         run.follow_steering()
         if run.store.progress is None:
             first = call(stages.initialize, 0, run.cache, run.workers.learners, run.inputs)
-            run.say(first.notices)
+            run.warn_once(first.notices)
             evaluation = _evaluate_if_due(run, call, 0, first.weights)
             run.begin(first, evaluation)
         elif run.store.damaged_batches:

@@ -27,7 +27,7 @@ from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.steering import steering_after
 from rllib_lite.pipeline.stopping import has_iterations_left
-from rllib_lite.pipeline.verdict.baseline import baseline_code, check_baseline, kept_baseline
+from rllib_lite.pipeline.verdict.baseline import baseline_code, check_baseline, store_baseline
 from rllib_lite.storage import Storage, layout, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.inputs import read_listing, read_outputs, record_output, write_listing
@@ -47,7 +47,7 @@ def open_run(
     run_dir: Location | None = None,
     from_run: Location | None = None,
     *,
-    own_data: bool = False,
+    use_stored_data: bool = False,
     cluster: Provider | None = None,
     apart: bool = False,
 ) -> Iterator[Run]:
@@ -59,7 +59,7 @@ def open_run(
         config: The requested settings.
         run_dir: The run directory. By default one is found or made in the runs folder.
         from_run: A run, checkpoint or weights file that a new run starts from.
-        own_data: Go on with the run's copy of a data set, even if the original has changed.
+        use_stored_data: Go on with the run's copy of a data set, even if the original has changed.
         cluster: A cluster that other runs share.
         apart: Keep every collector and learner out of this process.
     """
@@ -84,7 +84,7 @@ def open_run(
             store = RunStore(history, config.storage, source_for(config).reread)
             stack.callback(store.close)
             if history.has_begun:
-                inputs = _resumed_inputs(history, config, trial, dependencies, own_data)
+                inputs = _resumed_inputs(history, config, trial, dependencies, use_stored_data)
             else:
                 inputs = _new_inputs(history, config, trial, dependencies, origin)
             with trial_watch.watching():
@@ -99,7 +99,7 @@ def open_run(
                     inputs = inputs.model_copy(update={"named_files": listing})
             _record_outputs(storage, outputs)
             judged_with = _judged_with(storage, dependencies)
-            baseline = kept_baseline(storage, config, history.inputs.baseline, baseline_modules)
+            baseline = store_baseline(storage, config, history.inputs.baseline, baseline_modules)
             inputs = inputs.model_copy(update={"judged_with": judged_with, "baseline": baseline})
             _adopt(store, history, config, inputs)
 
@@ -116,7 +116,7 @@ def open_run(
         workers.resolved = progress.resolved if progress else {}
         code = fingerprint(dependencies.code_fingerprint(), trial.spaces)
         user_files = dependencies.whole_fingerprint(storage)
-        restore_data = partial(prepare_data, storage, config, inputs.both_spaces)
+        restore_data = partial(prepare_data, storage, config, inputs.env_spaces)
         run = Run(config, store, workers, loggers, inputs, code, user_files, restore_data)
         if not run.is_over:
             stack.callback(_record_outputs_of_training, run, dependencies)
@@ -177,7 +177,7 @@ def _new_inputs(
     return RunInputs(
         origin=origin_name,
         start=start,
-        data=prepare_data(storage, config, trial.both_spaces, None, trial.columns),
+        data=prepare_data(storage, config, trial.env_spaces, None, trial.columns),
         code=dependencies.code_digests,
         named_files=write_listing(storage, dependencies.files) if dependencies.files else None,
         spaces=trial.spaces,
@@ -186,7 +186,11 @@ def _new_inputs(
 
 
 def _resumed_inputs(
-    history: History, config: Config, trial: Trial, dependencies: Dependencies, own_data: bool
+    history: History,
+    config: Config,
+    trial: Trial,
+    dependencies: Dependencies,
+    use_stored_data: bool,
 ) -> RunInputs:
     """The inputs with which a run that has begun goes on."""
     storage = history.storage
@@ -197,8 +201,8 @@ def _resumed_inputs(
     changes["unset"] = tuple(
         key for key in stored.unset if value_at(before, key) == value_at(now, key)
     )
-    if not own_data or any(storage.damage(file) for file in stored.data.files):
-        changes["data"] = prepare_data(storage, config, stored.both_spaces, stored.data)
+    if not use_stored_data or any(storage.damage(file) for file in stored.data.files):
+        changes["data"] = prepare_data(storage, config, stored.env_spaces, stored.data)
     # A run that has ended and will not train on keeps the old code's digests: that made its result.
     if not history.ending or has_iterations_left(history.progress(), config, history.ending):
         changes["code"] = dependencies.code_digests

@@ -240,7 +240,7 @@ class Run:
             extra={"metrics": metrics, "run": self.storage.root.name},
         )
 
-    def say(self, notices: Notices) -> None:
+    def warn_once(self, notices: Notices) -> None:
         """Log each notice as a warning, unless one on the same subject has been logged."""
         for subject, notice in notices.items():
             if subject not in self._logged_notices:
@@ -251,24 +251,24 @@ class Run:
         self, outcome: Outcome, evaluation: Evaluation | None, statistics: RolloutStatistics
     ) -> None:
         for collected in outcome.collected:
-            self.say(collected.notices)
-        self.say(outcome.trained.notices)
+            self.warn_once(collected.notices)
+        self.warn_once(outcome.trained.notices)
         if evaluation:
             self._say_evaluation_notices(evaluation)
             unscored = why_unscored(evaluation, self.config.evaluation)
             if unscored:
-                self.say({"unscored": unscored})
+                self.warn_once({"unscored": unscored})
         if statistics.restarted:
             env = self.config.env
             env_name = env.id
             if env.wrappers:
                 wrapper_names = ", ".join(wrapper.id for wrapper in env.wrappers)
                 env_name += f", in the wrappers {wrapper_names},"
-            self.say({"restarted": _RESTARTED.format(env_name)})
+            self.warn_once({"restarted": _RESTARTED.format(env_name)})
 
     def _say_evaluation_notices(self, evaluation: Evaluation) -> None:
         for subject, notice in evaluation.notices.items():
-            self.say({f"evaluation: {subject}": notice})
+            self.warn_once({f"evaluation: {subject}": notice})
 
     def _resolve(self, now: Resolved) -> Resolved:
         """Remember what the workers chose, such as thread counts, and return all choices so far.

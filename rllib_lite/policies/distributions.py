@@ -16,7 +16,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rllib_lite.base.spaces import SpaceTree, is_nested, option_counts, real_bounds, side_by_side
+from rllib_lite.base.spaces import SpaceTree, finite_bounds, is_nested, option_counts, stack_actions
 from rllib_lite.policies.noise import standard_normal, weighted_choice
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -223,7 +223,7 @@ def _centre_and_scale(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The middle and half the width of each entry's range. An open range counts as 2 wide."""
     low = space.low.astype(np.float64).ravel()
     high = space.high.astype(np.float64).ravel()
-    has_low, has_high = real_bounds(space)
+    has_low, has_high = finite_bounds(space)
     low = np.where(has_low, low, np.where(has_high, high - 2, -1))
     high = np.where(has_high, high, low + 2)
     centre = (low + high) / 2
@@ -296,7 +296,7 @@ class Joint(Distribution):
             else:
                 values_by_leaf.append([np.asarray(value) for value in values])
         rows = zip(*values_by_leaf, strict=True)
-        return side_by_side([self._tree.unflatten(row) for row in rows])
+        return stack_actions([self._tree.unflatten(row) for row in rows])
 
     def split(self, actions: Tensor) -> list[Tensor]:
         """One tensor for each leaf of the space, in that leaf's shape and its part's dtype."""

@@ -1,6 +1,6 @@
 """The `Storage` protocol: all that the flow's process and the workers do to a run directory.
 
-`LocalStorage` implements it on a disk and `S3Storage` in a bucket, and `storage_at` chooses. The
+`local.py` implements it on a disk and `s3/storage.py` in a bucket, and `storage_at` chooses. The
 owner is the one process that is inside `hold`.
 """
 

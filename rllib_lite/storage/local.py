@@ -35,7 +35,7 @@ class LocalStorage:
         target = self.root / name
         with self.draft(name) as temporary:
             self._make_folder(target.parent, flush=flush)
-            file = filled(temporary, name, content)
+            file = write_content(temporary, name, content)
             if flush:
                 _flush(temporary)
             temporary.replace(target)
@@ -258,7 +258,7 @@ class LocalStorage:
                 _flush(folder.parent)
 
 
-def filled(path: Path, name: str, content: Content) -> File:
+def write_content(path: Path, name: str, content: Content) -> File:
     """Write `content` to `path`, and describe it as the file `name`."""
     if isinstance(content, bytes):
         digest = hashlib.sha256(content).hexdigest()

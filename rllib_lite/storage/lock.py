@@ -45,7 +45,7 @@ def hold_lock(root: Path) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"cannot use {root}: {error.strerror}; give another folder") from None
         with contextlib.suppress(OSError):  # The owner's name is a courtesy; the disk may be full.
-            (root / LOCK).write_text(own_name() + "\n")
+            (root / LOCK).write_text(process_name() + "\n")
         yield
 
 
@@ -56,7 +56,7 @@ def is_our_lock(content: bytes) -> bool:
     )
 
 
-def own_name() -> str:
+def process_name() -> str:
     """This process's name as an owner, for lock files and leases."""
     return f"process {os.getpid()} on {socket.gethostname()}"
 

@@ -47,6 +47,11 @@ def place(location: Location) -> Place:
     return Address(bucket, "/".join(parts))
 
 
+def is_in_bucket(location: Location) -> bool:
+    """Whether `location` is an s3:// address, and not a local path."""
+    return isinstance(place(location), Address)
+
+
 def inside(path: Place, folder: Place) -> str | None:
     """The name of `path` relative to `folder`, or None if it does not lie there."""
     prefix = str(folder).removesuffix("/") + "/"

@@ -127,7 +127,7 @@ class RunInputs(Record):
     values that the run began with."""
 
     @property
-    def both_spaces(self) -> Spaces | None:
+    def env_spaces(self) -> Spaces | None:
         """The observation space and the action space, if the run has recorded them."""
         if not self.spaces:
             return None

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
-from rllib_lite.agents.feeds import Fed, Feed
+from rllib_lite.agents.feeds import Feed, UpdateData
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.replay import ReplayBuffer, StoredSteps
 from rllib_lite.base.seeds import derive_seed
@@ -45,10 +45,12 @@ class _LatestBatchFeed(NamedTuple):
 
     storage: Storage
 
-    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+    def read(
+        self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
+    ) -> UpdateData:
         """This iteration's rollouts, less those that the filter dropped."""
         batch = selected_rows(self.storage, batches, selection) if batches else None
-        return Fed(batch, None, {})
+        return UpdateData(batch, None, {})
 
 
 class _ReplayFeed:
@@ -67,7 +69,9 @@ class _ReplayFeed:
         self._batch_steps = config.rollout.envs * config.rollout.steps
         self._buffer: ReplayBuffer | None = None
 
-    def read(self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection) -> Fed:
+    def read(
+        self, checkpoint: Checkpoint, batches: Sequence[File], selection: Selection
+    ) -> UpdateData:
         """Add this iteration's rollouts to the buffer, and offer the buffer for sampling."""
         iteration = checkpoint.next_iteration
         if self._buffer is None:
@@ -88,7 +92,7 @@ class _ReplayFeed:
         updates = settings.updates_due(steps_before, buffer.steps)
         device = self._learner.device
         stored = StoredSteps(buffer, seed, device, settings.minibatch_size, updates, batch)
-        return Fed(batch, stored, {"replay_steps": len(buffer)})
+        return UpdateData(batch, stored, {"replay_steps": len(buffer)})
 
     def _buffer_before(self, iteration: int, first_batch: int) -> ReplayBuffer:
         """A buffer with the earlier batches that `iteration` reads, from `first_batch` at most."""

@@ -2,7 +2,7 @@ import pytest
 
 from rllib_lite.config.sections.offline import OfflineConfig
 from rllib_lite.offline import logs_of
-from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.base import LogRequirements
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def read_pieces(tmp_path):
 
     def read(data, policy_columns=None, **columns):
         readers = logs_of(OfflineConfig(data=data, columns=columns), policy_columns)
-        wanted = Wanted(readers[0].spaces(), masks=False, rewards=True)
+        wanted = LogRequirements(readers[0].spaces(), masks=False, rewards=True)
         scratch = tmp_path / "scratch"
         return [piece for reader in readers for piece in reader.pieces(wanted, scratch)]
 

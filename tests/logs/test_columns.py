@@ -17,7 +17,7 @@ from rllib_lite.config.sections.offline import OfflineConfig
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
 from rllib_lite.offline import columns_of
-from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.base import LogRequirements
 from rllib_lite.offline.importing import import_logs
 from rllib_lite.storage import storage_at
 
@@ -108,7 +108,9 @@ def test_a_later_file_is_read_in_the_order_that_the_policy_was_trained_on(write,
     assert columns_of(february)["obs"] == ["s_flow", "s_temp"]
     assert columns_of(february, TRAINED_ON) == TRAINED_ON
 
-    wanted = Wanted((spaces.Box(0, 9, (2,)), spaces.Discrete(2)), masks=False, rewards=True)
+    wanted = LogRequirements(
+        (spaces.Box(0, 9, (2,)), spaces.Discrete(2)), masks=False, rewards=True
+    )
     (file,) = import_logs(storage_at(tmp_path), february, wanted, TRAINED_ON)
     assert Batch.read(tmp_path / file.path).steps["obs"].tolist() == [[1, 2]]
 

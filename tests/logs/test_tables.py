@@ -18,7 +18,7 @@ from rllib_lite.data import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.errors import InputError
 from rllib_lite.offline import logs_of
-from rllib_lite.offline.base import Wanted
+from rllib_lite.offline.base import LogRequirements
 from rllib_lite.offline.importing import import_logs
 from rllib_lite.storage import storage_at
 
@@ -68,7 +68,7 @@ def save(rows, path):
 def batch_from(path, both=SPACES, **settings):
     (run := path.parent / "run").mkdir(exist_ok=True)
     config = OfflineConfig(data=str(path), holdout=0, **settings)
-    files = import_logs(storage_at(run), config, Wanted(both, masks=False, rewards=True))
+    files = import_logs(storage_at(run), config, LogRequirements(both, masks=False, rewards=True))
     return Batch.concat([Batch.read(run / file.path) for file in files])
 
 
@@ -272,7 +272,9 @@ def test_the_tables_of_a_list_have_one_order_of_columns(tmp_path):
     turned = [dict(reversed(row.items())) for row in rows]
     paths = [str(save(own, tmp_path / f"{at}.csv")) for at, own in enumerate((rows, turned))]
     both = logs_of(OfflineConfig(data=paths, columns={"obs": "obs_*"}))
-    firsts = [next(own.pieces(Wanted(SPACES, False, True), tmp_path / "spill")) for own in both]
+    firsts = [
+        next(own.pieces(LogRequirements(SPACES, False, True), tmp_path / "spill")) for own in both
+    ]
     assert [piece.obs[0][0].tolist() for piece in firsts] == [[10, 0.5]] * 2
 
 

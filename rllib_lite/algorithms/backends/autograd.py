@@ -19,7 +19,7 @@ from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
-from rllib_lite.data.fields import picked
+from rllib_lite.data.fields import take_rows
 from rllib_lite.fast_paths import Method
 from rllib_lite.policies.policy import Policy
 
@@ -67,7 +67,7 @@ class Observations:
                 leaves = [leaf[windows.padded_steps] for leaf in self.leaves]
                 yield Observations(leaves, windows), windows.steps
             else:
-                yield Observations([picked(leaf, piece) for leaf in self.leaves]), piece
+                yield Observations([take_rows(leaf, piece) for leaf in self.leaves]), piece
 
 
 class AutogradBackend:

@@ -22,7 +22,7 @@ from rllib_lite.algorithms.samples import Loss, Samples, Steps
 from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
-from rllib_lite.data.fields import picked
+from rllib_lite.data.fields import take_rows
 from rllib_lite.fast_paths import Method
 from rllib_lite.kernels import descent as kernel
 from rllib_lite.kernels import ppo
@@ -194,7 +194,7 @@ class CompiledBackend(AutogradBackend):
         if self._packed.is_flat:
             feature_rows = steps
         else:  # Features may be far larger than observations, so only this call's are made.
-            leaves = [picked(leaf, torch.from_numpy(steps)) for leaf in leaves]
+            leaves = [take_rows(leaf, torch.from_numpy(steps)) for leaf in leaves]
             feature_rows = np.arange(len(steps))
         total_weights = np.add.reduceat(columns[:, ppo.WEIGHT].astype(float)[steps], bounds[:-1])
         return kernel.Minibatches(

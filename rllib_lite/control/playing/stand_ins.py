@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.agents.stand_ins import Rule, StandIn
-from rllib_lite.base.spaces import is_nested, option_counts, real_bounds
+from rllib_lite.base.spaces import finite_bounds, is_nested, option_counts
 from rllib_lite.control.playing.acting import Actor, Positions
 from rllib_lite.control.rules import CheckedRule
 from rllib_lite.policies.noise import standard_normal, weighted_choice
@@ -102,7 +102,7 @@ def _random_in_box(box: spaces.Box, noise: np.ndarray) -> np.ndarray:
     An entry with two bounds is uniform between them. One with a single bound is a standard
     normal's size away from it, and one with none is standard normal.
     """
-    has_low, has_high = real_bounds(box)
+    has_low, has_high = finite_bounds(box)
     low = np.where(has_low, box.low.ravel(), 0).astype(np.float64)
     high = np.where(has_high, box.high.ravel(), 0).astype(np.float64)
     uniform = noise[:, ::_NOISE_PER_ENTRY]

@@ -7,12 +7,12 @@ submission's reward.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rllib_lite.envs.contract import Breach
+from rllib_lite.envs.contract import ContractViolation
 from rllib_lite.envs.text.calls import Calls, Failure
 from rllib_lite.envs.text.response import Response
 from rllib_lite.envs.text.rewards import RewardFunction, Rewards, Score
 
-Outcome = Score | Failure | Breach
+Outcome = Score | Failure | ContractViolation
 """What one function made of a response: a score, an error, or a value that is no score."""
 
 
@@ -43,7 +43,7 @@ class _StartedCall:
         if not isinstance(returned, Failure):
             try:
                 outcomes = self.function.scores_in(returned, self._notes)
-            except Breach as breach:
+            except ContractViolation as breach:
                 outcomes = [breach] * len(self.submissions)
         for submission, outcome in zip(self.submissions, outcomes, strict=True):
             submission.outcomes[self.function.name] = outcome
@@ -114,7 +114,7 @@ def reward_of(rewards: Rewards, submission: Submission) -> tuple[float, Score] |
     scores = []
     for function in rewards.functions:
         outcome = submission.outcomes[function.name]
-        if isinstance(outcome, Breach):
+        if isinstance(outcome, ContractViolation):
             raise outcome
         if isinstance(outcome, Failure):
             return outcome

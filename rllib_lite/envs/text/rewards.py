@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from rllib_lite.base.import_strings import import_callable, is_import_string
-from rllib_lite.envs.contract import Breach, as_number, number
+from rllib_lite.envs.contract import ContractViolation, as_number, number
 from rllib_lite.envs.text import conventions
 from rllib_lite.envs.text.calls import UserCall
 from rllib_lite.envs.text.conventions import Notes, Parameters, convention_of
@@ -90,7 +90,7 @@ class RewardFunction:
             score = dict(value) if isinstance(value, Mapping) else {"score": value}
             if "score" not in score:
                 keys = f"{list(score)!r:.80}"
-                raise Breach(f"got the keys {keys} from {self.name}; give a `score` too")
+                raise ContractViolation(f"got the keys {keys} from {self.name}; give a `score` too")
             if self.is_for_trl and math.isnan(as_number(score["score"]) or 0):
                 score["score"] = None  # TRL passes over NaN as it does over None.
             scores.append(note | score)
@@ -99,7 +99,7 @@ class RewardFunction:
     def _one_for_each(self, returned: Any, count: int) -> list[Any]:
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != count:
-            raise Breach(
+            raise ContractViolation(
                 f"got {returned!r:.80} from {self.name}, which was given {count} completions; "
                 "return a list with a reward for each"
             )

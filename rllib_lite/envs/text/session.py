@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_lite.envs.contract import Breach, Info, number, unpacked
+from rllib_lite.envs.contract import ContractViolation, Info, number, unpacked
 from rllib_lite.envs.factory import env_error
 from rllib_lite.envs.slots import episode_name
 from rllib_lite.envs.text.calls import Failure
@@ -71,7 +71,7 @@ class Session:
         self.terminated = True
         try:
             outcome = reward_of(prompts.rewards, submission)
-        except Breach as breach:
+        except ContractViolation as breach:
             raise breach.in_episode("step", self.name, self._steps) from None
         if isinstance(outcome, Failure):
             doing = f"scoring the episode with {self.name}"
@@ -90,7 +90,7 @@ class Session:
         """Make the `call` of the environment's `method`, reset or step, and record its result."""
         try:
             result = call()
-        except Breach as breach:
+        except ContractViolation as breach:
             raise breach.in_episode(method, self.name, self._steps) from None
         except InputError as error:
             raise InputError(f"the episode with {self.name} cannot be played: {error}") from None
@@ -98,14 +98,16 @@ class Session:
             raise env_error(f"running {method} in the episode with {self.name}", error) from error
         try:
             self._record(*unpacked(method, result))
-        except Breach as breach:
+        except ContractViolation as breach:
             raise breach.in_episode(method, self.name, self._steps) from None
 
     def _record(self, obs: object, *rest: Any) -> None:
         """Check and keep a result. `rest` is the info, after a step's reward and two end flags."""
         is_chat = isinstance(obs, list) and not self._steps
         if not (is_chat or isinstance(obs, str)):
-            raise Breach(f"gave the observation {obs!r:.200}; a language model needs a string")
+            raise ContractViolation(
+                f"gave the observation {obs!r:.200}; a language model needs a string"
+            )
         self.obs: str | list[Message] = obs if isinstance(obs, str) else as_prompt(obs)
         *outcome, info = rest
         self.info = info
@@ -119,5 +121,7 @@ class Session:
             return
         is_list = isinstance(legal, list | tuple | np.ndarray)
         if not (is_list and all(isinstance(action, str) and action for action in legal)):
-            raise Breach(f"gave info['legal_actions'] as {legal!r:.80}; give a list of strings")
+            raise ContractViolation(
+                f"gave info['legal_actions'] as {legal!r:.80}; give a list of strings"
+            )
         self.legal = list(legal)

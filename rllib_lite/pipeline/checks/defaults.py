@@ -49,7 +49,7 @@ def settle_and_try_out(
     if history.has_begun:
         stored = history.config.model_dump(mode="json")
         config = with_stored_defaults(requested, stored, history.inputs.unset)
-        trial = try_out(config, history.inputs.both_spaces, history.data.columns, strict=strict)
+        trial = try_out(config, history.inputs.env_spaces, history.data.columns, strict=strict)
         if not history.inputs.start:
             _warn_of_old_defaults(requested, config, trial.traits)
         return config, trial
@@ -58,7 +58,7 @@ def settle_and_try_out(
     inherited = {}
     columns = None
     if start_spec:
-        inherited = agent_for(requested).checks.settings_of(start_spec)
+        inherited = agent_for(requested).checks.starting_settings(start_spec)
         columns = start_spec.get("columns")
     config = with_defaults(requested, inherited)
     config = with_defaults(config, agent_for(config).checks.defaults(Traits()) | inherited)

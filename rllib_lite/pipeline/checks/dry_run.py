@@ -13,9 +13,9 @@ from rllib_lite.pipeline.checks.admission import admit, checked_history
 from rllib_lite.pipeline.checks.defaults import settle_and_try_out
 from rllib_lite.pipeline.checks.trial import try_baseline_rule, try_episode
 from rllib_lite.pipeline.datasets import (
-    is_still_given,
     prepare_data,
     problem_counts,
+    stored_data_is_usable,
     training_table,
 )
 from rllib_lite.pipeline.dependencies import Dependencies
@@ -70,12 +70,12 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
         )
     admit(history, config, trial, dependencies, origin, is_named=is_named)
     with tempfile.TemporaryDirectory() as folder:
-        if history.has_begun and is_still_given(storage, config, history.data):
+        if history.has_begun and stored_data_is_usable(storage, config, history.data):
             data_storage = storage
             data = history.data
         else:
             data_storage = storage_at(folder)
-            data = prepare_data(data_storage, config, trial.both_spaces, None, trial.columns)
+            data = prepare_data(data_storage, config, trial.env_spaces, None, trial.columns)
         try_episode(config, trial.factory, training_table(data_storage, data), strict=True)
         try_baseline_rule(config, trial.factory, data_storage, data)
     source = source_for(config)

@@ -45,7 +45,7 @@ class Trial:
     """The columns that logged tables must have, if the policy has learned from a table before."""
 
     @property
-    def both_spaces(self) -> Spaces | None:
+    def env_spaces(self) -> Spaces | None:
         """The observation and action spaces, or None unless both are known."""
         observation_space = self.traits.observation_space
         action_space = self.traits.action_space

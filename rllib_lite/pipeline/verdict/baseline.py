@@ -8,7 +8,7 @@ import hashlib
 from pathlib import Path
 
 from rllib_lite.agents.base import Traits
-from rllib_lite.agents.stand_ins import SETTING, Rule
+from rllib_lite.agents.stand_ins import BASELINE_SETTING, Rule
 from rllib_lite.base.import_strings import import_callable, is_import_string
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError, StartingWeightsError
@@ -49,7 +49,7 @@ def baseline_code(config: Config) -> Code:
         for import_string in import_strings:
             import_callable(import_string, "its config")
     except InputError as error:
-        raise InputError(f"{SETTING} is {name}, which cannot play here: {error}") from None
+        raise InputError(f"{BASELINE_SETTING} is {name}, which cannot play here: {error}") from None
     return code_of([import_string.partition(":")[0] for import_string in import_strings])
 
 
@@ -63,7 +63,7 @@ def baseline_digests(config: Config) -> dict[str, str]:
         digests = digests_of(baseline_code(config))
         if name and not is_import_string(name):
             _, weights = weights_at(place(name))
-            digests[SETTING] = weights.digest
+            digests[BASELINE_SETTING] = weights.digest
     except InputError:
         return {}
     return digests
@@ -77,7 +77,7 @@ def rule_digest(config: Config) -> str:
 def _rule_digest(name: str, code: Code) -> str:
     definitions = Definitions()
     if name.startswith("__main__:") and is_in_a_notebook():
-        definitions.add(name, import_callable(name, SETTING))
+        definitions.add(name, import_callable(name, BASELINE_SETTING))
     return fingerprint(name, digests_of(code), definitions.digests)
 
 
@@ -90,28 +90,31 @@ def check_baseline(config: Config, traits: Traits, stored: Baseline | None = Non
     name = config.evaluation.baseline
     if name and not config.can_evaluate:
         raise InputError(
-            f"{SETTING} needs an environment to play in; set env.id or evaluation.env.id"
+            f"{BASELINE_SETTING} needs an environment to play in; set env.id or evaluation.env.id"
         )
     if not name or rule_of(config) or _is_only_copy(stored, name):
         return
     if not place(name).exists():
         hint = f" For a function in it, write {Path(name).stem}:NAME" if ".py" in name else ""
         raise InputError(
-            f"{SETTING} is {name}, which does not exist; give a run directory, or a function "
-            f"from an observation to an action as module:function.{hint}"
+            f"{BASELINE_SETTING} is {name}, which does not exist; give a run directory, or a "
+            f"function from an observation to an action as module:function.{hint}"
         )
     if name.endswith(".py"):
-        raise InputError(f"{SETTING} is {name}; name a function in it, as {Path(name).stem}:NAME")
+        raise InputError(
+            f"{BASELINE_SETTING} is {name}; name a function in it, as {Path(name).stem}:NAME"
+        )
     storage, weights = weights_at(place(name))
     try:
         agent_for(config).checks.check_rival(read_policy_spec(storage.fetch(weights)), traits)
     except StartingWeightsError as error:
         raise InputError(
-            f"{SETTING} is {name}, whose weights cannot play this run's episodes: {error.reason}"
+            f"{BASELINE_SETTING} is {name}, whose weights cannot play this run's episodes: "
+            f"{error.reason}"
         ) from None
 
 
-def kept_baseline(
+def store_baseline(
     storage: Storage, config: Config, stored: Baseline | None, code: Code
 ) -> Baseline | None:
     """Return the run's record of the baseline as it is now.

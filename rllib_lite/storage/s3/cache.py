@@ -1,6 +1,6 @@
 """This machine's copies of a bucket's objects, named by their digests.
 
-`S3Storage` prepares uploads here and keeps what it has written or downloaded. Any copy may be
+`storage.py` prepares uploads here and keeps what it has written or downloaded. Any copy may be
 deleted at any time, and each is checked against its digest before it is used.
 """
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from rllib_lite.errors import BusyError, Error, InputError, LeaseLostError, StoreError
 from rllib_lite.storage.buckets.bucket import Bucket, Meta, bucket_named
-from rllib_lite.storage.lock import hold_lock, is_locked, own_name
+from rllib_lite.storage.lock import hold_lock, is_locked, process_name
 from rllib_lite.storage.s3.cache import cache_folder
 
 _log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ class Lease:
         holder = {
             "version": 1,
             "token": self.claim.token,
-            "owner": own_name(),
+            "owner": process_name(),
             "beat": self._heartbeats,
         }
         return json.dumps(holder).encode()

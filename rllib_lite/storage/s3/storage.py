@@ -20,7 +20,7 @@ from rllib_lite.errors import DamagedFileError, LeaseLostError, RunError
 from rllib_lite.storage.base import Content, R, Storage, T
 from rllib_lite.storage.buckets.address import Address
 from rllib_lite.storage.layout import JOURNAL, OURS, SCRATCH
-from rllib_lite.storage.local import filled
+from rllib_lite.storage.local import write_content
 from rllib_lite.storage.lock import LOCK
 from rllib_lite.storage.records import File
 from rllib_lite.storage.s3.cache import Cache
@@ -72,7 +72,7 @@ class S3Storage:
         if self._mirror:
             self._mirror.drop(name)
         with self._cache.draft() as draft:
-            file = filled(draft, name, content)
+            file = write_content(draft, name, content)
             if file.size > LARGEST_SWAP:
                 self._bucket.put(self._key(name), draft, file.digest, self._check_lease)
             else:

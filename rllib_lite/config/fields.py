@@ -25,7 +25,7 @@ from rllib_lite.config.sections.rollout import RolloutConfig
 from rllib_lite.migrations import CONFIG_VERSION
 
 
-class Outline(Section):
+class ConfigFields(Section):
     """The fields of a `Config`, without its checks and defaults, which are in `schema.py`."""
 
     version: Operating[int] = Field(CONFIG_VERSION, ge=1, le=CONFIG_VERSION)
