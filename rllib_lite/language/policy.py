@@ -7,6 +7,7 @@ what `load_policy` gives a user.
 from __future__ import annotations
 
 import contextlib
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -174,12 +175,18 @@ class LanguagePolicy(nn.Module):
         """Write the model with its adapter merged in. The policy cannot be used afterwards."""
         merged = self.model.merge_and_unload() if self.config.lora_rank else self.model
         merged.save_pretrained(folder)
-        self.chat.tokenizer.save_pretrained(folder)
+        self._finish_export(folder)
 
     def export_adapter(self, folder: Path) -> None:
         """Write the adapter in PEFT's format, and the tokenizer."""
         self.model.save_pretrained(folder, save_embedding_layers=False)
+        self._finish_export(folder)
+
+    def _finish_export(self, folder: Path) -> None:
+        """Add the tokenizer, and let whoever may read its files read the weights too."""
         self.chat.tokenizer.save_pretrained(folder)
+        for weights in folder.glob("*.safetensors"):  # safetensors makes them private.
+            shutil.copymode(folder / "tokenizer_config.json", weights)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """The parameters that are trained. The tensors share their memory with them."""

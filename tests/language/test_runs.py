@@ -68,6 +68,7 @@ def test_the_exported_model_is_the_trained_one(trained, tiny, tmp_path):
         logits, load_policy(trained[0]).model(**tokens).logits, rtol=0, atol=1e-4
     )
     assert (logits - base(**tokens).logits).abs().max() > 0.5
+    assert len({path.stat().st_mode for path in (tmp_path / "merged").iterdir()}) == 1
     export_run(trained[0], tmp_path / "merged", adapter=True)
     assert not (tmp_path / "merged/model.safetensors").exists()
     with pytest.raises(InputError, match="add --force"):

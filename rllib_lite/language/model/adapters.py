@@ -134,7 +134,8 @@ def write_adapter(lora: Lora, weights: Weights, folder: Path, *, root: str = "mo
             peft_name = name.removeprefix("model.").replace(".default", "")
             peft_name = peft_name.replace(".model.layers.", f".{root}.layers.", 1)
             tensors[peft_name] = tensor
-    safetensors.torch.save_file(tensors, folder / ADAPTER_WEIGHTS)
+    # Not `save_file`, whose file only its owner may read: vLLM may run as another user.
+    (folder / ADAPTER_WEIGHTS).write_bytes(safetensors.torch.save(tensors))
     settings = lora | {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
