@@ -84,7 +84,7 @@ def retrain(
     ] = True,
     as_json: Json = False,
 ) -> None:
-    """Train a candidate from the champion, and promote it if it is better. One tick, now."""
+    """Train one candidate from the champion now, and promote it if it is better."""
     with terminal(as_json) as out:
         config = config_from(source, overrides)
         check_comparable(config)
@@ -131,7 +131,7 @@ def sweep(
     ] = None,
     as_json: Json = False,
     parallel: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Most members at a time, on one cluster.")
+        int, typer.Option(metavar="N", min=1, help="Most runs at a time, on one cluster.")
     ] = 1,
 ) -> None:
     """Train a grid of settings with several seeds. The same command again continues it."""

@@ -1,7 +1,7 @@
 """A Ray cluster of this process's own: on loopback, behind a token, and silent to the outside.
 
-A run uses it when its config names no other cluster. The whole of it runs on this machine, and it
-ends with the process that started it.
+A run uses it when its config names no other cluster, and the process is not already connected to
+Ray. The whole of it runs on this machine, and it ends with the process that started it.
 """
 
 import atexit
@@ -93,7 +93,8 @@ class EmbeddedRay:
             "HOME": str(folder),
             "PYTHONUSERBASE": site.getuserbase(),
             "AUTOSCALER_UPDATE_INTERVAL_S": "3600",  # This cluster never grows.
-            "RAY_worker_niceness": "0",
+            "RAY_worker_niceness": "0",  # Ray would run our workers at a lower priority.
+            # Spare workers, metrics and task events cost CPU time, and nothing here uses them.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_metrics_collection": "0",

@@ -77,6 +77,7 @@ class RayWorkerGroup:
         self._pool = resource_pool
         self._cls = ray_cls_with_init.cls
         self._hosts: list[Any] = []
+        """One Ray actor for each rank. Each holds a worker."""
         self._open = False
         self.name_prefix = name_prefix or self._cls.__name__
         self.world_size = resource_pool.world_size if world_size is None else world_size
@@ -102,7 +103,7 @@ class RayWorkerGroup:
     def _start(self, worker: RayClassWithInitArgs, variables: dict[str, str]) -> None:
         import ray
 
-        actor_options = self._pool._join()[: self.world_size]
+        actor_options = self._pool._add_group()[: self.world_size]
         self._open = True
         # Ray titles an actor's process by its class, so `ps` shows the group's name.
         class_name = re.sub(r"\W", "_", self.name_prefix)

@@ -65,7 +65,7 @@ class RayResourcePool:
         """The number of processes on all nodes together."""
         return sum(self.process_on_nodes)
 
-    def _join(self) -> list[dict[str, Any]]:
+    def _add_group(self) -> list[dict[str, Any]]:
         """Add a group, reserving the resources for the first. Returns each actor's options."""
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 

@@ -1,4 +1,7 @@
-"""The observation by which an environment written for qlib says that it has no more data."""
+"""The observation by which an environment written for qlib says that it has no more data.
+
+qlib is a library for quantitative trading. `finite.py` looks for it only with `nan_sentinel=True`.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -23,7 +23,7 @@ _START_SECONDS = 180
 _SETTINGS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "",
-    # Recording task runs in batches takes a third of the CPU.
+    # In batches, recording task runs takes a third of the CPU time that it otherwise would.
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",

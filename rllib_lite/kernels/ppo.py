@@ -97,7 +97,7 @@ def actor_deltas(
         weight = weight_scale * columns[step, WEIGHT]
         entropy_weight = loss.entropy_coef * weight
 
-        # The action's log-probability, and the entropy.
+        # The action's log-probability, and the entropy. Output k is at first_output + k * TILE.
         mask_logits(activations, first_output, masks, step)
         log_prob = float32(0)
         entropy = float32(0)
@@ -105,6 +105,7 @@ def actor_deltas(
             if is_discrete:
                 first_logit = first_output + starts[dim] * TILE
                 options = starts[dim + 1] - starts[dim]
+                # This also replaces the logits with log-probabilities.
                 dim_entropy = softmax(activations, first_logit, options, scratch[starts[dim] :])
                 entropy += dim_entropy
                 log_prob += activations[first_logit + int(columns[step, ACTION + dim]) * TILE]

@@ -265,7 +265,7 @@ class Policy(nn.Module):
         outputs, next_state = self(with_time_axis, state)
         return outputs[:, 0], next_state
 
-    def last_values(self) -> Tensor:
+    def values_of_last_forward(self) -> Tensor:
         """The critic's values of what the last `forward` was given."""
         return self.model.value_function().float()
 
@@ -275,7 +275,7 @@ class Policy(nn.Module):
             features = self.model.encoder(self.tree.unflatten(normalized))
             return self.model.critic(features)[:, 0].float()
         self([leaf.clone() for leaf in normalized])  # A model may change its inputs.
-        return self.last_values()
+        return self.values_of_last_forward()
 
     def spec(self) -> dict[str, Any]:
         """The policy spec: all that `from_spec` needs to build this policy again, as JSON."""

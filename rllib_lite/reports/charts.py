@@ -1,5 +1,7 @@
 """The charts of the HTML report, as SVG. They compare settings, each averaged over its seeds.
 
+A `Setting` stands for the runs that differ only in their seed.
+
 matplotlib is slow to import, so each function imports what it needs.
 """
 
@@ -12,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rllib_lite.reports.comparing import Curve, Setting
-from rllib_lite.reports.verdicts import NAMES, REFERENCE_LINES
+from rllib_lite.reports.verdicts import REFERENCE_LINES, REFERENCE_NAMES
 
 _COLORS = 10
 """matplotlib's default cycle has this many. Further settings repeat them with other dashes."""
@@ -78,7 +80,7 @@ def _draw_mean_reference_returns(axes: Any, settings: Sequence[Setting]) -> None
     """A line for each reference, at its mean return over the runs that were compared with it."""
     verdicts = [run.verdict for setting in settings for run in setting.runs]
     comparisons = [verdict.compared_with for verdict in verdicts if verdict.figure == "return"]
-    for name, label in NAMES.items():
+    for name, label in REFERENCE_NAMES.items():
         scores = [by_name[name]["score"] for by_name in comparisons if name in by_name]
         if scores:
             axes.axhline(np.mean(scores), label=label, linewidth=1, **REFERENCE_LINES[name])

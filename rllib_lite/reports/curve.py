@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 from rllib_lite.pipeline.sources import source_for
-from rllib_lite.reports.verdicts import NAMES, REFERENCE_LINES, short_number
+from rllib_lite.reports.verdicts import REFERENCE_LINES, REFERENCE_NAMES, short_number
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Verdict
 
@@ -85,5 +85,5 @@ def _draw_reference_returns(axes: Any, verdict: Verdict) -> None:
         return
     for name, compared in verdict.compared_with.items():
         score = compared["score"]
-        label = f"{NAMES[name]}: {short_number(score)}"
+        label = f"{REFERENCE_NAMES[name]}: {short_number(score)}"
         axes.axhline(score, label=label, linewidth=1, zorder=1, **REFERENCE_LINES[name])

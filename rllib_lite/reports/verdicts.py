@@ -9,7 +9,11 @@ from typing import Any
 
 from rllib_lite.storage.records import Cause, Compared
 
-NAMES = {"baseline": "the baseline", "start": "the first weights", "random": "random actions"}
+REFERENCE_NAMES = {
+    "baseline": "the baseline",
+    "start": "the first weights",
+    "random": "random actions",
+}
 """What a person calls each reference, in the order in which a verdict names them."""
 REFERENCE_LINES: dict[str, dict[str, Any]] = {
     "baseline": {"color": "C2", "linestyle": "--"},
@@ -24,13 +28,13 @@ def verdict_sentence(compared_with: Mapping[str, Compared], figure: str = "retur
 
     `figure` is the metric that was compared. Returns None if there was no reference.
     """
-    present = [name for name in NAMES if name in compared_with]
+    present = [name for name in REFERENCE_NAMES if name in compared_with]
     if not present:
         return None
     if all(compared["difference_interval"] is None for compared in compared_with.values()):
-        others = _listed([NAMES[name] for name in present], "or")
+        others = _listed([REFERENCE_NAMES[name] for name in present], "or")
         return f"Too few episodes to tell whether it is better than {others}."
-    clauses = [_clause(NAMES[name], compared_with[name]) for name in present]
+    clauses = [_clause(REFERENCE_NAMES[name], compared_with[name]) for name in present]
     sentence = _listed(clauses, "and")
     if figure != "return":
         sentence = f"in {figure}, {sentence}"

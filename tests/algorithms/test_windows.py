@@ -24,7 +24,7 @@ def sharpened(config):
 def whole_episode(policy, obs):
     """One pass from the initial state: the outputs and the values."""
     outputs, _ = policy([obs[None]], [part[None] for part in policy.initial_state()])
-    return outputs[0], policy.last_values()[0]
+    return outputs[0], policy.values_of_last_forward()[0]
 
 
 @MODELS

@@ -31,7 +31,10 @@ _SMALL_UPDATE = 4_000_000
 
 @dataclass(frozen=True)
 class Observations:
-    """The `Inputs` of a network on observations. A unit is a step, or a recurrent window."""
+    """The `Inputs` of a network on observations.
+
+    A minibatch is drawn in units. A unit is a step, or a recurrent policy's window of steps.
+    """
 
     leaves: list[Tensor]
     """Each leaf is [steps, ...] or, in a recurrent policy's piece, [windows, time, ...]."""
@@ -74,6 +77,7 @@ class AutogradBackend:
     """The `Backend` that runs the policy and the loss as they are written, in torch."""
 
     first_update_terms: tuple[str, ...] = ()
+    """The loss terms that are reported only from an iteration's first update. It has none."""
     method = Method.PLAIN
 
     def __init__(self, policy: Policy, config: Config, device: torch.device) -> None:
@@ -119,7 +123,7 @@ class AutogradBackend:
             actions = samples.columns["action"]
             log_probs, entropy = policy.distribution.assess(outputs[unpadded], actions)
             if policy.has_critic:
-                values = policy.last_values()[unpadded]
+                values = policy.values_of_last_forward()[unpadded]
             else:
                 values = torch.zeros_like(entropy)
         return Prediction(log_probs, entropy, values)

@@ -126,7 +126,7 @@ def cut_into_windows(
         indices = obs_index[extended.padded_steps]
         _, next_state = extended.run(policy, [leaf[indices] for leaf in all_obs])
         if has_critic:
-            values[extended.steps] = policy.last_values()[extended.is_step]
+            values[extended.steps] = policy.values_of_last_forward()[extended.is_step]
 
         continues = steps_left >= size
         rows = rows[continues]

@@ -14,6 +14,7 @@ MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
 class TextEnv(gym.Env[str, str]):
     """A Gymnasium environment whose observations and actions are strings."""
 
+    # A text may be as long as the longest record that a table of problems may hold.
     observation_space = spaces.Text(RECORD_LIMIT, min_length=0)
     action_space = observation_space
 

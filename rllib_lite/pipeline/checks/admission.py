@@ -89,10 +89,11 @@ def admit(
     trains_on = has_iterations_left(history.progress(), config, history.ending)
     is_finished = bool(history.ending) and not trains_on
     _check_dependencies(history, dependencies, is_finished)
-    if origin and has_start_of(history, origin) is False:
+    if origin and has_start_of(history, origin) is False:  # None means that it cannot be told.
         _other_start(history, origin, is_finished)
     if history.results:
-        last_sound_iteration(history, trains_on)  # Refuses to go back over a result.
+        # Called only to raise, if resuming would fall back and overwrite a result's weights.
+        last_sound_iteration(history, trains_on)
     _admit_steering(history, config, is_named)
     if trains_on:
         _warn_of_stretched_schedules(history, config)
@@ -202,12 +203,12 @@ def _warn_of_stretched_schedules(history: History, config: Config) -> None:
     old_iterations = history.config.iterations
     if config.iterations <= old_iterations:
         return
-    last_values = config.algorithm.scheduled_values(max(done, 1), old_iterations)
+    values_of_last_forward = config.algorithm.scheduled_values(max(done, 1), old_iterations)
     next_values = config.algorithm.scheduled_values(done + 1, config.iterations)
     jumps = [
-        f"algorithm.{name} from {last_values[name]:.3g} to {value:.3g}"
+        f"algorithm.{name} from {values_of_last_forward[name]:.3g} to {value:.3g}"
         for name, value in next_values.items()
-        if value > last_values[name]
+        if value > values_of_last_forward[name]
     ]
     if jumps:
         _log.warning(
