@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -17,14 +18,25 @@ from rllib_lite.language.engines.vllm_server import VLLMServer
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The seconds of each sleep, none of which takes any time."""
+    """The seconds of each sleep of ours, which takes no time. Other threads really sleep."""
     seconds = []
+    our_threads = (threading.current_thread().name, "calls")
+    real_sleep = time.sleep
+    real_async_sleep = asyncio.sleep
 
-    async def sleep(duration):
-        seconds.append(duration)
+    def sleep(duration):
+        if threading.current_thread().name in our_threads:
+            seconds.append(duration)
+        else:
+            real_sleep(duration)
 
-    monkeypatch.setattr(time, "sleep", seconds.append)
-    monkeypatch.setattr(asyncio, "sleep", sleep)
+    async def async_sleep(duration, result=None):
+        if threading.current_thread().name in our_threads:
+            return seconds.append(duration)
+        return await real_async_sleep(duration, result)
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    monkeypatch.setattr(asyncio, "sleep", async_sleep)
     return seconds
 
 
