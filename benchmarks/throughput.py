@@ -22,7 +22,12 @@ from rllib_lite import load_config
 from rllib_lite.cluster.embedded import usable_cores
 
 OURS, SB3, SBX, RLLIB, CORES = "rllib-lite", "Stable-Baselines3", "SBX", "RLlib", usable_cores()
-CHEETAH = ("halfcheetah-ppo", "iterations=40", "evaluation={every: null, final_episodes: 4}")
+CHEETAH = (
+    "halfcheetah-ppo",
+    "iterations=40",
+    "algorithm.center_rewards=false",
+    "evaluation={every: null, final_episodes: 4}",
+)
 ACROBOT = ("cartpole-wide", "env.id=Acrobot-v1", f"rollout.workers={min(CORES, 8)}")
 PLAIN_DQN = (  # As the peers compute it.
     "cartpole-dqn",

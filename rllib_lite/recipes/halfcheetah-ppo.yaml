@@ -1,4 +1,5 @@
 # PPO on MuJoCo's HalfCheetah, for a million steps. Needs the extra mujoco.
+# It relies on the default of centred rewards, without which it ends about a tenth lower.
 iterations: 488
 env:
   id: HalfCheetah-v5
@@ -21,7 +22,6 @@ algorithm:
   entropy_coef: 0.0004
   max_grad_norm: 0.8
   normalize_rewards: true
-  center_rewards: false
 evaluation:
   every: 50
   episodes: 8
