@@ -73,10 +73,8 @@ SIZABLE = (
 )
 
 
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("pendulum-ppo", "cartpole-grpo")]
-
-
-@pytest.mark.parametrize("recipe", ["cartpole-ppo", *SLOW])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["cartpole-ppo", "pendulum-ppo", "cartpole-grpo"])
 def test_threads_and_collectors_change_no_weight(tmp_path, ray_cluster, recipe):
     ways = [["learner.threads=1"], ["learner.threads=2", "rollout.workers=3"]]
     digests = {

@@ -57,6 +57,7 @@ def test_evaluate_writes_a_row_for_each_episode(trained, prefect):
     assert result["mean_return"] == pytest.approx(sum(table["return"]) / 27)
 
 
+@pytest.mark.slow
 def test_what_an_environment_prints_stays_out_of_the_json(tmp_path, prefect):
     arguments = (*SMALL, *IN_PROCESS, "env.id=toy_envs:Chatty", "--run-dir", tmp_path, "--json")
     done = cli("train", "cartpole-ppo", *arguments, env=prefect)

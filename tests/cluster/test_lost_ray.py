@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import psutil, pytest, ray
 from runs import eventually
@@ -21,6 +23,7 @@ with pytest.raises(ClusterError, match="its gcs_server ended"):
 """
 
 
+@pytest.mark.slow
 def test_a_lost_ray_is_noticed_though_answers_still_come_at_once():
     ended = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
