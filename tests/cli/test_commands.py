@@ -46,6 +46,7 @@ def test_show_and_the_same_command_repeat_the_summary(trained):
     assert all(part in text for part in ("6 of 6", "curve.png", "rllib-lite evaluate runs/"))
 
 
+@pytest.mark.slow
 def test_evaluate_writes_a_row_for_each_episode(trained, prefect):
     folder, _, done = trained
     run_dir = json.loads(done.stdout)["run_dir"]
