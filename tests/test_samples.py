@@ -151,7 +151,7 @@ def test_a_stored_warm_up_and_a_run_with_chat_data_and_tools_go_on(tmp_path, mon
     monkeypatch.chdir(project := shutil.copytree(SAMPLES / "language-v2", tmp_path / "project"))
     shutil.copytree(SAMPLES / "language-v1/model", project / "model")
     assert History.of("run").points("eval_return") == [(0, 0), (891, 0)]
-    assert evaluate("run", episodes=2)["info"]["info.length"] > 0  # Its answers are sampled.
+    assert evaluate("run", episodes=2)["info"]["info.length"] == 23.5
     for name in ("warm-up", "run"):
         assert train(load_config(f"{name}/config.yaml", "iterations=3"), name)["iteration"] == 3
     assert "Be brief." in Batch.read(Path("run/rollouts/000003.arrow")).text["transcript"][0]
