@@ -16,8 +16,8 @@ def meets_its_target(task: str, overrides: list[str]) -> bool:
     """Train once, and print the task's row."""
     run = train(
         f"language.model={MODEL}",
-        f"env.problems=tasks:{task}",
-        f"env.kwargs.reward=tasks:{TASKS[task]}",
+        f"env.problems=user_tasks:{task}",
+        f"env.kwargs.reward=user_tasks:{TASKS[task]}",
         *overrides,
     )
     start = run["compared_with"]["start"]
