@@ -7,9 +7,9 @@ This module needs no torch, so that `--dry-run` can report the choice at once.
 """
 
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 
 from rllib_lite.base.spaces import Spaces, SpaceTree, has_image_shape
 from rllib_lite.config import Config
@@ -69,7 +69,7 @@ def choose_path(
         return _plain("model.id names a model of your own")
     if model.memory:
         return _plain("the network is recurrent")
-    has_cnn = _has_cnn(model, spaces)
+    has_cnn = builds_cnn(model, spaces[0] if spaces else None)
     if work == "acting":
         return _plain("the network has a CNN") if has_cnn else _kernels("acting")
 
@@ -97,10 +97,10 @@ def choose_path(
     return _kernels(kernel)
 
 
-def _has_cnn(model: ModelConfig, spaces: Spaces | None) -> bool:
-    if spaces is None:
+def builds_cnn(model: ModelConfig, observation_space: Space[Any] | None) -> bool:
+    """Whether the built-in network has a CNN. Without a space, that goes by `model.cnn` alone."""
+    if observation_space is None:
         return model.cnn == "nature"
-    observation_space, _ = spaces
     has_images = any(has_image_shape(leaf.space) for leaf in SpaceTree(observation_space).leaves)
     return has_images and bool(model.channels)
 

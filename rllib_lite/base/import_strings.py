@@ -45,13 +45,18 @@ def import_callable(text: str, key: str) -> Callable[..., Any]:
     target = import_module(module, key)
     for name in path.split("."):
         if not hasattr(target, name):
-            raise InputError(
-                f"{key} is {text}, but {module} has no {name}.{did_you_mean(name, dir(target))}"
-            )
+            # The file tells the user if another module of that name has been found first.
+            advice = did_you_mean(name, dir(target)) or _origin_of(module)
+            raise InputError(f"{key} is {text}, but {module} has no {name}.{advice}")
         target = getattr(target, name)
     if not callable(target):
         raise InputError(f"{key} is {text}, a {type(target).__name__}; name a function or a class")
     return target
+
+
+def _origin_of(module: str) -> str:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return f" That module was imported from {file}." if file else ""
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -1,6 +1,6 @@
 """`Config`, the validated settings of one run.
 
-outline.py declares its fields. This file fills in the defaults that depend on the algorithm and the
+fields.py declares its fields. This file fills in the defaults that depend on the algorithm and the
 kind of run, remembers which settings the user left unset, and runs the checks.
 """
 

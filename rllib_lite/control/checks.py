@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rllib_lite.agents.base import PROGRAM_ENDINGS, Sizes, Traits
 from rllib_lite.agents.stand_ins import Rule
-from rllib_lite.base.spaces import Spaces, SpaceTree, has_image_shape
+from rllib_lite.base.spaces import Spaces
 from rllib_lite.config import Config
 from rllib_lite.config.sections.algorithms import ModelKind
 from rllib_lite.config.sections.model import ModelConfig
@@ -23,7 +23,7 @@ from rllib_lite.control.trial import check_head, checked_spaces, trial_episodes
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.pool import PoolSlots
 from rllib_lite.errors import InputError, StartingWeightsError
-from rllib_lite.fast_paths import ComputePath, choose_path
+from rllib_lite.fast_paths import ComputePath, builds_cnn, choose_path
 from rllib_lite.problems.table import Problem, ProblemTable
 
 if TYPE_CHECKING:
@@ -101,11 +101,7 @@ class ControlChecks:
     def defaults(self, traits: Traits) -> dict[str, Any]:
         """By dotted key, the defaults that suit this kind of network."""
         model = self._config.model
-        has_images = False
-        if traits.observation_space is not None:
-            leaves = SpaceTree(traits.observation_space).leaves
-            has_images = any(has_image_shape(leaf.space) for leaf in leaves)
-        has_cnn = has_images and bool(model.channels)
+        has_cnn = builds_cnn(model, traits.observation_space)
         widest_layer = max(model.hidden, default=1)
         kind = ModelKind(widest_layer, model.activation, has_cnn, bool(model.id))
         algorithm_defaults = self._config.algorithm.defaults_for(kind)

@@ -152,7 +152,7 @@ def _info_metrics(settings: Sequence[Setting]) -> Iterator[str]:
         yield _tag("p", f"Of {len(names):,} keys of info, the first {MOST_INFO_KEYS} are shown.")
         names = names[:MOST_INFO_KEYS]
 
-    yield _tag("h3", "The environment's own figures")
+    yield _tag("h3", "The environment's own metrics")
     rows = []
     for name in names:
         means = [setting.info_mean(name) for setting in settings]
@@ -161,7 +161,7 @@ def _info_metrics(settings: Sequence[Setting]) -> Iterator[str]:
     labels = [setting.label for setting in settings]
     yield _table(["in the final evaluation", *labels], rows)
     titles = {name: f"{name} in training" for name in names[:_MOST_INFO_CURVES]}
-    yield _picture(charts.curves(settings, titles), "The environment's own figures")
+    yield _picture(charts.curves(settings, titles), "The environment's own metrics")
 
 
 def _differences(settings: Sequence[Setting], keys: Sequence[str]) -> Iterator[str]:

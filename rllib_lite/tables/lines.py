@@ -46,8 +46,8 @@ class TextFile:
         detected = encoding_of(path)
         if not detected:
             raise InputError(
-                f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8 text, or "
-                f"name its encoding in {setting}, such as cp1251"
+                f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252; save it as UTF-8 "
+                f"text, or name its encoding in {setting}, such as cp1251"
             )
         if detected == "cp1252":  # Any other code page may pass for this one.
             _log.warning("%s is read as Windows-1252. If it is not, set %s.", path, setting)

@@ -36,8 +36,9 @@ def beyond_loopback(command, home):
 
 def test_the_wiretap_sees_what_leaves_loopback(tmp_path):
     script = (
-        "import socket, time; server = socket.create_server(('0.0.0.0', 0));"
-        "socket.create_connection(('192.0.2.1', server.getsockname()[1])); time.sleep(1)"
+        "import os, socket; server = socket.create_server(('0.0.0.0', 0));"
+        "socket.create_connection(('192.0.2.1', server.getsockname()[1]));"
+        "os.read(0, 65536); os.read(0, 1); os.read(0, 1)"  # Until the wiretap has looked anew.
     )
     assert beyond_loopback([sys.executable, "-c", script], tmp_path) == [["192.0.2.1"], ["0.0.0.0"]]
 

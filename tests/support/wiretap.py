@@ -3,6 +3,7 @@
 The way out leads to loopback, where every packet is read. Usage: COMMAND [ARGUMENT ...].
 """
 
+import contextlib
 import json
 import socket
 import subprocess
@@ -36,9 +37,11 @@ def main(command):
                 destinations.add(socket.inet_ntop(socket.AF_INET6, packet[24:40]))
 
     threading.Thread(target=read, daemon=True).start()
-    with subprocess.Popen(command, stdout=sys.stderr) as process:
+    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=sys.stderr) as process:
         while process.poll() is None:
             listeners |= {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(b".")  # So that a command can wait to have been seen.
             time.sleep(0.3)
     print(json.dumps([process.returncode, sorted(destinations), sorted(listeners)]))
 

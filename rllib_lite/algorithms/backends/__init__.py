@@ -8,7 +8,6 @@ import torch
 
 from rllib_lite.algorithms.backends.autograd import AutogradBackend
 from rllib_lite.algorithms.backends.cuda_graphs import CudaGraphBackend
-from rllib_lite.algorithms.ppo import PPO
 from rllib_lite.config import Config
 from rllib_lite.fast_paths import Method, choose_path
 from rllib_lite.policies.policy import Policy
@@ -16,10 +15,11 @@ from rllib_lite.policies.policy import Policy
 
 def backend_for(policy: Policy, config: Config, device: torch.device) -> AutogradBackend:
     """The back end that computes the updates of `policy` on the path that `choose_path` gives."""
-    method = choose_path("updates", config, policy.config, policy.spaces, device.type).loaded()
+    path = choose_path("updates", config, policy.config, policy.spaces, device.type)
+    method = path.loaded()
     if method == Method.KERNELS:
         # These modules import Numba, which the other paths do without.
-        if config.algorithm_class() is PPO:
+        if path.kernel == "descent":
             from rllib_lite.algorithms.backends.compiled import CompiledBackend
 
             return CompiledBackend(policy, config, device)
