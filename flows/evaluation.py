@@ -38,8 +38,8 @@ def supervised_evaluation(job: EvaluationJob) -> EvaluationSummary:
 
 @contextlib.contextmanager
 def _prepared(**request: Any) -> Iterator[Callable[[], EvaluationSummary]]:
-    """Refuse bad input before anything slow starts, then start Prefect and Ray side by side."""
-    with open_evaluation(**request) as job, prefect_server(job.workers.provision):
+    """Refuse bad input before anything slow starts, then start Prefect and the workers together."""
+    with open_evaluation(**request) as job, prefect_server(job.start_workers):
         yield partial(supervised_evaluation, job)
 
 

@@ -19,14 +19,16 @@ from rllib_lite.reports.notebook import shown_in_notebook
 from rllib_lite.storage.places import Location
 from rllib_lite.storage.records import Summary
 from rllib_lite.tasks import stages as tasks
+from rllib_lite.tasks.head_start import HeadStart
 from rllib_lite.tasks.page import run_page
 
 
-def _train(run: Run, custom_iteration: Iteration | None) -> None:
+def _train(run: Run, head_start: HeadStart, custom_iteration: Iteration | None) -> None:
     """The training loop. Quick iterations share a task, unless the user supplies the iteration."""
     as_tasks = tasks.AsTasks(run.config.faults)
     try:
         tasks.provision(run.workers)
+        head_start.record()
         while not run.is_over:
             if run.is_quick and not custom_iteration:
                 tasks.block(run)
@@ -37,13 +39,16 @@ def _train(run: Run, custom_iteration: Iteration | None) -> None:
     tasks.report(run)
 
 
-def _supervised(run: Run, custom_iteration: Iteration | None = None) -> Summary:
+def _supervised(
+    run: Run, head_start: HeadStart | None = None, custom_iteration: Iteration | None = None
+) -> Summary:
     """Train `run` as the whole of a flow run: keep its page current, and obey Cancel."""
-    with shown_in_notebook(run), run_page(run):
+    head_start = head_start or HeadStart(run)
+    with shown_in_notebook(run), run_page(run, head_start.metrics):
         try:
             if not run.is_over:
                 with supervised(run):
-                    _train(run, custom_iteration)
+                    _train(run, head_start, custom_iteration)
         except Cancellation:
             return cancelled("Start it again to continue the run.")
         return run.summary()
@@ -53,12 +58,13 @@ def _supervised(run: Run, custom_iteration: Iteration | None = None) -> Summary:
 def _prepared(
     config: Config | str, run_dir: Location | None, from_run: Location | None
 ) -> Iterator[Callable[[], Summary]]:
-    """Refuse bad input before anything slow starts, then start Prefect and Ray side by side."""
+    """Refuse bad input before anything slow starts, then train while Prefect starts."""
     with (
         open_run(load_config(config), run_dir, from_run) as run,
-        prefect_server(meanwhile=None if run.is_over else run.workers.provision),
+        HeadStart(run) as head_start,
+        prefect_server(meanwhile=head_start.train),
     ):
-        yield partial(_supervised, run)
+        yield partial(_supervised, run, head_start)
 
 
 def run_name(config: Config) -> str:
@@ -90,15 +96,21 @@ def run_training(
     the flow run's page and the release of the cluster stay as they are.
     """
     with open_run(load_config(config), run_dir, from_run) as run:
-        return _supervised(run, iteration)
+        return _supervised(run, custom_iteration=iteration)
 
 
-def train_open_run(run: Run, from_run: Location | None = None, name: str | None = None) -> Summary:
+def train_open_run(
+    run: Run,
+    from_run: Location | None = None,
+    name: str | None = None,
+    head_start: HeadStart | None = None,
+) -> Summary:
     """The flow `train`, for a caller who has opened the run and has a server.
 
     `from_run` is only shown among the flow run's parameters. `name` replaces the flow run's name.
+    `head_start` is what the run has done while the server was starting.
     """
     # A function, since Prefect takes a plain name for a template.
     flow = train.with_options(flow_run_name=lambda: name) if name else train
-    call_flow = flow.doing(partial(_supervised, run))
+    call_flow = flow.doing(partial(_supervised, run, head_start))
     return call_flow(run.config, str(run.storage.root), str(from_run) if from_run else None)

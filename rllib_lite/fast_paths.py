@@ -86,7 +86,7 @@ def choose_path(
     if device == "cuda":
         return ComputePath(Method.CUDA_GRAPH, "the algorithm and the network are built in")
 
-    if config.learner.workers > 1:
+    if config.learner.learners > 1:
         return _plain("learner.workers is above 1")
     if config.learner.micro_batch_size:
         return _plain("learner.micro_batch_size is set")

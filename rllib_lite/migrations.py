@@ -97,7 +97,7 @@ def _config_1_to_2(settings: Json) -> Json:
 def _left_at_defaults_1(settings: Json) -> list[str]:
     """The keys of a stored config of version 1 that have the defaults which version 2 changed."""
     upgraded = _config_1_to_2(settings)
-    keys = []
+    keys = ["rollout.workers", "learner.workers"]  # Whatever they are, they now default to auto.
     for key, default in _changed_defaults_1(settings).items():
         name, _, field = key.rpartition(".")
         section = upgraded[name] if name else upgraded
@@ -150,6 +150,8 @@ def _progress_2_to_3(entry: Json, run: Json) -> Json:
     """The `progress` of an `iteration` entry, with its best checkpoint moved into `bests`."""
     progress = dict(entry["progress"])
     progress["checkpoint"] = _with_manifest(progress["checkpoint"])
+    collectors = max(run.get("config", {}).get("rollout", {}).get("workers", 1), 1)
+    progress["resolved"] = progress.get("resolved", {}) | {"collectors": collectors}
     progress["monitor"] = {"group_stds": progress.pop("spreads", [])}
     best = {
         "yardstick": _yardstick(progress.pop("yardstick", ""), run),

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
@@ -28,6 +28,7 @@ from rllib_lite.pipeline.run import Run
 from rllib_lite.reports import artifacts
 from rllib_lite.reports.pace import Pace
 from rllib_lite.storage.history import History
+from rllib_lite.storage.records import Metrics
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
@@ -123,13 +124,19 @@ class _IterationLines:
 
 
 @contextlib.contextmanager
-def run_page(run: Run) -> Iterator[None]:
-    """Keep the page up with `run`, and complete it however the run ends."""
+def run_page(run: Run, earlier: Sequence[Metrics] = ()) -> Iterator[None]:
+    """Keep the page up with `run`, and complete it however the run ends.
+
+    `earlier` are the metrics of the iterations that were finished before the flow run existed.
+    """
     finished = threading.Event()
     final_artifacts: dict[str, Any] = {}
 
     first_summary = artifacts.summary_under_way(run.config.name, run.storage.root)
-    run.listeners.append(_IterationLines(run.requested.iterations))
+    log_iteration = _IterationLines(run.requested.iterations)
+    for metrics in earlier:
+        log_iteration(metrics)
+    run.listeners.append(log_iteration)
 
     def progress() -> dict[str, float]:
         return {"progress": 100 * run.iteration / max(run.requested.iterations, 1)}

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Concatenate
 
-from prefect import Task
+from prefect import Task, get_run_logger
 
 from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.errors import in_brief
@@ -55,15 +55,24 @@ class AsTasks:
         def reporting(*args: Any, **kwargs: Any) -> Any:
             return reported(stage(*args, **kwargs))
 
-        name = stage.__name__
-        if stage is not initialize:
-            name += " {iteration}"  # Prefect fills in the parameter.
-        return StoppableTask(reporting, task_run_name=name, **self._options)
+        return StoppableTask(reporting, task_run_name=name_of_task(stage), **self._options)
+
+
+def name_of_task(stage: Callable[..., Any]) -> str:
+    """The name of a stage's task run, as a template in which `iteration` is to be filled in."""
+    return stage.__name__ if stage is initialize else stage.__name__ + " {iteration}"
 
 
 def provision(workers: Workers) -> None:
     """Connect to the cluster and build the workers, as a task with retries."""
-    task = StoppableTask(workers.provision, task_run_name="provision", **retried(workers.faults))
+
+    def provision() -> None:
+        workers.provision()
+        get_run_logger().info(
+            "It uses %s, because %s.", workers.placement, workers.placement.reason
+        )
+
+    task = StoppableTask(provision, task_run_name="provision", **retried(workers.faults))
     task()
 
 
@@ -83,15 +92,25 @@ def block(run: Run) -> None:
     """
     deadline = time.monotonic() + _BLOCK_SECONDS
     try:
-        while run.is_quick and time.monotonic() < deadline:
-            advance(run, directly)
+        advance_quickly(run, until=lambda: time.monotonic() > deadline)
     except Exception as error:
-        if not (getattr(error, "retryable", True) and run.config.faults.retries):
+        if not pass_on_to_tasks(run, error):
             raise
-        _log.warning(
-            "iteration %d failed, and is tried again: %s", run.iteration + 1, in_brief(error)
-        )
-        run.slow_down()
+
+
+def advance_quickly(run: Run, until: Callable[[], bool]) -> None:
+    """Run iterations as plain calls, for as long as they are quick and `until` returns false."""
+    while run.is_quick and not until():
+        advance(run, directly)
+
+
+def pass_on_to_tasks(run: Run, error: Exception) -> bool:
+    """Have an iteration that failed as plain calls run again as tasks. False if it may not."""
+    if not (getattr(error, "retryable", True) and run.config.faults.retries):
+        return False
+    _log.warning("iteration %d failed, and is tried again: %s", run.iteration + 1, in_brief(error))
+    run.slow_down()
+    return True
 
 
 @stoppable_task(task_run_name="report", **PLAIN)

@@ -66,6 +66,27 @@ class Traits:
     is_recurrent: bool = False
 
 
+@dataclass(frozen=True)
+class StepCost:
+    """What one step of the environment took in a trial, with its share of a reset."""
+
+    seconds: float
+    cpu_seconds: float
+    """The part of `seconds` in which the environment computed, and did not wait."""
+    episode_steps: int
+    """A guess at the length of an episode."""
+
+
+@dataclass(frozen=True)
+class TrialEpisode:
+    """The start of an episode that a trial has played."""
+
+    shown: object
+    """What the environment returned, in a form that can be compared."""
+    step_cost: StepCost | None = None
+    """The estimate from this episode and the earlier ones. None if no step was taken."""
+
+
 class Player(Protocol):
     """Plays one episode in each of its environment slots, side by side."""
 
@@ -137,7 +158,7 @@ class Checks(Protocol):
 
     def trial_episodes(
         self, factory: EnvFactory, problems: ProblemTable | None
-    ) -> Generator[object, None, None]:
+    ) -> Generator[TrialEpisode, None, None]:
         """Play the start of the first episode again and again, and yield what it showed.
 
         Args:
@@ -153,6 +174,9 @@ class Checks(Protocol):
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
         """How acting and updates are going to be computed, by the name of the work."""
+
+    def plays_alike_on_any_collectors(self, traits: Traits) -> bool:
+        """Whether a batch is the same to the last bit, however many collectors share it."""
 
     def digests(self) -> dict[str, str]:
         """The digests of the user's files that the first weights come from, by setting."""

@@ -28,7 +28,7 @@ def training_episode(
 
 def share_of(total: int, config: Config, rank: int) -> range:
     """The part of `range(total)` that falls to the collector with this `rank`."""
-    workers = max(config.rollout.workers, 1)
+    workers = config.rollout.collectors
     return range(total * rank // workers, total * (rank + 1) // workers)
 
 

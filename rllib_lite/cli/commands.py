@@ -3,6 +3,7 @@
 Each command imports torch, Ray and Prefect late, so that help and config errors come at once.
 """
 
+import contextlib
 import shlex
 from functools import partial
 from pathlib import Path
@@ -32,13 +33,15 @@ from rllib_lite.cli.printing import (
 from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config
 from rllib_lite.errors import Error, InputError, did_you_mean
-from rllib_lite.hosting.embedded_server import EmbeddedServer, head_start, may_name_a_server
+from rllib_lite.hosting.embedded_server import EmbeddedServer, launched_early, may_name_a_server
 from rllib_lite.pipeline.folders import default_run_dir, runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import HISTORY, JOURNAL
 from rllib_lite.storage.places import Place, place
 from rllib_lite.storage.retention.pins import checkpoint_choice
+from rllib_lite.workers.hosts.child_process import ChildProcess
+from rllib_lite.workers.memory import loading
 
 if TYPE_CHECKING:
     from rllib_lite.pipeline.run import Run
@@ -99,10 +102,16 @@ def _print_plan(
 
 
 def _train(out: Terminal, config: Config, run_dir: Place | None, from_run: Place | None) -> None:
-    with head_start() as server:  # Prefect's server starts while the run is being opened.
-        from rllib_lite.pipeline.opening import open_run
+    # Prefect's server and the worker process load their libraries while the run is being opened.
+    may_use_worker_process = config.rollout.workers == config.learner.workers == "auto"
+    with (
+        ChildProcess() if may_use_worker_process else contextlib.nullcontext() as worker_process,
+        launched_early() as server,
+    ):
+        with loading():
+            from rllib_lite.pipeline.opening import open_run
 
-        with open_run(config, run_dir, from_run) as run:
+        with open_run(config, run_dir, from_run, launched=worker_process) as run:
             root = run_dir or runs_folder() / run.storage.root.name
             if run.is_over:
                 out.say(f"{root} has nothing left to do. {_how_to_go_on(run, config)}")
@@ -129,10 +138,15 @@ def _run_training_flow(
     out.on_failure = run.summary
     out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
     try:
-        with showing_progress(out, run, root), running_flow(server, run.workers.provision):
-            from rllib_lite.flows.training import train_open_run
+        with showing_progress(out, run, root):
+            if run.workers.placement.in_worker_process:
+                run.workers.start()  # It loads the kernels while this process imports Prefect.
+            with loading():
+                from rllib_lite.flows.training import train_open_run
+                from rllib_lite.tasks.head_start import HeadStart
 
-            train_open_run(run, from_run)
+            with HeadStart(run) as head_start, running_flow(server, head_start.train):
+                train_open_run(run, from_run, head_start=head_start)
     except Error:
         raise
     except Exception as error:
@@ -211,10 +225,10 @@ def evaluate(
             samples,
             checkpoint,
         )
-        with out.waiting("evaluating"), head_start() as server:
+        with out.waiting("evaluating"), launched_early() as server:
             from rllib_lite.jobs.evaluation import open_evaluation
 
-            with open_evaluation(*request) as job, running_flow(server, job.workers.provision):
+            with open_evaluation(*request) as job, running_flow(server, job.start_workers):
                 from rllib_lite.flows.evaluation import evaluate, supervised_evaluation
 
                 # The flow records the request, but plays the job that is open already.

@@ -16,7 +16,7 @@ from rllib_lite.cli.progress import showing_runs
 from rllib_lite.cli.terminal import running_flow, terminal
 from rllib_lite.config.schedules import check_comparable, load_schedules, promotion
 from rllib_lite.errors import InputError
-from rllib_lite.hosting.embedded_server import head_start
+from rllib_lite.hosting.embedded_server import launched_early
 from rllib_lite.pipeline.folders import RUNS_VARIABLE, runs_folder
 from rllib_lite.storage.places import place
 
@@ -91,7 +91,7 @@ def retrain(
         promotion(confidence=confidence)  # Raises if it is out of range.
         folder = str(place(job_dir or runs_folder() / f"{config.name}-job"))
         out.on_interrupt = "The same command continues the candidate."
-        with head_start() as server, showing_runs(out), running_flow(server):
+        with launched_early() as server, showing_runs(out), running_flow(server):
             from rllib_lite import flows
 
             tick = flows.retrain(config, folder, confidence, skip_unchanged, from_champion)
@@ -144,7 +144,7 @@ def sweep(
         points_of(config, grid_values, seed_numbers)  # Raises if the grid is bad.
         folder = str(place(sweep_dir)) if sweep_dir else None
         out.on_interrupt = "The same command continues the sweep."
-        with head_start() as server, showing_runs(out), running_flow(server):
+        with launched_early() as server, showing_runs(out), running_flow(server):
             from rllib_lite import flows
 
             result = flows.sweep(config, grid_values, seed_numbers, folder, parallel)

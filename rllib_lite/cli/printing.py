@@ -174,6 +174,7 @@ def plan_text(plan: Mapping[str, Any]) -> str:
     notes += [f"  {line}" for line in _iteration_lines(config, plan["updates_per_iteration"])]
     for key, count in plan["problems"].items():
         notes.append(f"{key} holds {count:,} problems")
+    notes.append(f"It uses {plan['workers']['where']}, because {plan['workers']['reason']}")
     for work, path in plan["paths"].items():
         notes.append(f"For {work} it uses {path['method']}, because {path['reason']}")
     memory = plan["memory"]

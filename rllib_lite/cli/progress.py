@@ -45,7 +45,7 @@ class _OneRunDisplay(logging.Handler):
             redirect_stdout=False,
             disable=not out.console.is_terminal,
         )
-        self._task = self.bar.add_task("starting Prefect and Ray", total=total, completed=done)
+        self._task = self.bar.add_task("starting", total=total, completed=done)
 
     def emit(self, record: logging.LogRecord) -> None:
         """Update the bar, or print a line if there is no bar and one is due."""

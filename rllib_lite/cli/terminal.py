@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import typer
 from rich.console import Console
@@ -18,6 +18,9 @@ from rllib_lite.errors import Error, InputError, harmless
 from rllib_lite.errors.redaction import redacted
 from rllib_lite.hosting.embedded_server import EmbeddedServer
 from rllib_lite.workers.memory import loading
+
+if TYPE_CHECKING:
+    from rllib_lite.hosting.server import Meanwhile
 
 ResultT = TypeVar("ResultT", bound=Mapping[str, Any])
 _STOP_SECONDS = 9
@@ -117,12 +120,12 @@ def _our_error_behind(error: BaseException) -> Error | None:
 
 @contextlib.contextmanager
 def running_flow(
-    launched: EmbeddedServer | None, meanwhile: Callable[[], object] | None = None
+    launched: EmbeddedServer | None, meanwhile: "Meanwhile | None" = None
 ) -> Iterator[None]:
     """Provide a Prefect server for the block. Cancelling the flow ends the command as Ctrl-C does.
 
     Args:
-        launched: The server that `head_start` has launched, if any.
+        launched: The server that `launched_early` has launched, if any.
         meanwhile: Work to do while an embedded server is starting.
     """
     with loading():

@@ -21,6 +21,8 @@ from rllib_lite.errors import ClusterError
 _OBJECT_STORE_BYTES = 512 * 2**20
 # Socket paths are capped at 107 bytes, and Ray adds up to 64 to its folder's.
 _LONGEST_TEMP_ROOT = 22
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+"""The files that hold a container's memory limit, under cgroup v2 and v1."""
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -38,6 +40,15 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             quota, period = map(int, text.split())
             return min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
+
+
+def machine_memory() -> int:
+    """Return this machine's memory in bytes, or its container's limit if that is lower."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
 
 
 class EmbeddedRay:

@@ -21,6 +21,13 @@ def cpu_count() -> int:
     return int(ray.cluster_resources().get("CPU", 0))
 
 
+def free_cpu_count() -> int:
+    """The number of CPUs in the cluster that nothing has reserved."""
+    import ray
+
+    return int(ray.available_resources().get("CPU", 0))
+
+
 def node_count() -> int:
     """The number of live nodes, the head among them, or 0 if the head does not answer."""
     import ray

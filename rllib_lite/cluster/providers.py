@@ -98,6 +98,12 @@ class SharedCluster:
         """Do nothing: other runs may still need the cluster."""
 
 
+def is_on_a_cluster(config: Config) -> bool:
+    """Whether the run has another Ray than an embedded one, which may be on other machines."""
+    is_callers = is_connected() and not EMBEDDED.running
+    return bool(config.cluster.address or config.cluster.kuberay or is_callers)
+
+
 def choose_provider(config: Config, needs: Needs) -> Provider:
     """The provider that `config.cluster` asks for. Nothing is started yet."""
     cluster = config.cluster

@@ -48,7 +48,7 @@ def _check_sampling_algorithm(config: ConfigFields) -> None:
         "rollout.overlap": config.rollout.overlap and config.offline,
         "model.memory": config.model.memory,
         "model.initial_log_std": config.model.initial_log_std and config.algorithm.head != "usual",
-        "learner.workers above 1": config.learner.workers > 1,
+        "learner.workers above 1": config.learner.learners > 1,
         "learner.bf16": config.learner.bf16 and not config.language,
         "learner.micro_batch_size": config.learner.micro_batch_size,
     }
@@ -92,15 +92,6 @@ def _check_rollout(config: ConfigFields) -> None:
         )
     if config.env.backend == "envpool" and (config.env.wrappers or config.env.action_mask):
         raise ValueError("EnvPool takes no wrappers and gives no masks; set env.backend=gymnasium")
-    divided_among_workers = {"envs": rollout.envs}
-    if rollout.mode == "groups":
-        divided_among_workers["groups"] = rollout.groups
-    for key, count in divided_among_workers.items():
-        if rollout.workers > count:
-            raise ValueError(
-                f"rollout.workers is {rollout.workers} but rollout.{key} is {count}, which "
-                f"leaves a worker idle; lower rollout.workers or raise rollout.{key}"
-            )
 
 
 def _check_estimator(config: ConfigFields) -> None:

@@ -14,6 +14,8 @@ _OPEN_SECTIONS = ("model", "algorithm", "language")
 """The sections in which a run may choose every setting that is unset."""
 _OPEN_KEYS = (
     "iterations",
+    "rollout.workers",
+    "learner.workers",
     "rollout.envs",
     "rollout.steps",
     "env.inner_action_bounds",

@@ -135,8 +135,5 @@ def _with_defaults_that_suit(user_settings: Mapping[str, Any]) -> dict[str, Any]
         # A section with an id, such as a user's model, takes no defaults for the built-in one.
         if not isinstance(section, Mapping) or section.get("id"):
             continue
-        workers = section.get("workers")
-        if "envs" in defaults and isinstance(workers, int):  # Each worker needs an environment.
-            defaults = {**defaults, "envs": max(defaults["envs"], workers)}
         settings[name] = {**defaults, **section}
     return settings

@@ -1,14 +1,17 @@
 """The base class of every config section, and the field types that several sections use."""
 
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     ValidationInfo,
     field_validator,
 )
@@ -25,6 +28,23 @@ Texts = Annotated[
 """A list of non-empty strings. A single string counts as a list of one."""
 Widths = Annotated[tuple[PositiveInt, ...], Field(max_length=1000)]
 """The size of each layer of a network."""
+
+
+def _count_or_auto(value: object) -> object:
+    """Check a `WorkerCount` here, since pydantic would give an error for each of its two types."""
+    if isinstance(value, str) and value.lower() == "auto":
+        return "auto"
+    try:
+        count = TypeAdapter(NonNegativeInt).validate_python(value)
+    except ValidationError:
+        count = None
+    if count is None or isinstance(value, bool):
+        raise ValueError("give auto, or a whole number of 0 or more")
+    return count
+
+
+WorkerCount = Annotated[int | Literal["auto"], BeforeValidator(_count_or_auto)]
+"""A number of workers, or auto to have the run choose it."""
 
 
 class Section(BaseModel):

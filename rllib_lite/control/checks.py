@@ -10,7 +10,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rllib_lite.agents.base import PROGRAM_ENDINGS, Sizes, Traits
+from rllib_lite.agents.base import PROGRAM_ENDINGS, Sizes, Traits, TrialEpisode
 from rllib_lite.agents.stand_ins import Rule
 from rllib_lite.base.spaces import Spaces
 from rllib_lite.config import Config
@@ -23,7 +23,7 @@ from rllib_lite.control.trial import check_head, checked_spaces, trial_episodes
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.pool import PoolSlots
 from rllib_lite.errors import InputError, StartingWeightsError
-from rllib_lite.fast_paths import ComputePath, builds_cnn, choose_path
+from rllib_lite.fast_paths import ComputePath, Method, builds_cnn, choose_path
 from rllib_lite.problems.table import Problem, ProblemTable
 
 if TYPE_CHECKING:
@@ -70,9 +70,10 @@ class ControlChecks:
 
     def trial_episodes(
         self, factory: EnvFactory, problems: ProblemTable | None
-    ) -> Generator[object, None, None]:
+    ) -> Generator[TrialEpisode, None, None]:
         """Play a few random steps from the same reset again and again, and yield what they show."""
-        return trial_episodes(factory, problems[0] if problems else None)
+        problem = problems[0] if problems else None
+        return trial_episodes(factory, problem, self._config.rollout.envs)
 
     def sizes(self, traits: Traits) -> Sizes:
         """The least memory that the networks and a batch take."""
@@ -93,6 +94,11 @@ class ControlChecks:
             if config.learner.device in ("auto", device):
                 paths[name] = choose_path("updates", config, config.model, spaces, device)
         return paths
+
+    def plays_alike_on_any_collectors(self, traits: Traits) -> bool:
+        """Only with the kernels. Torch rounds by a batch's size, and EnvPool has its own seeds."""
+        is_compiled = self.compute_paths(traits)["acting"].method == Method.KERNELS
+        return is_compiled and self._config.env.backend != "envpool"
 
     def digests(self) -> dict[str, str]:
         """No digests, since a control policy's first weights come from none of the user's files."""

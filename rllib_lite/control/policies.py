@@ -102,7 +102,7 @@ class ControlPolicies:
         stand_in: StandIn | None = None,
     ) -> Player:
         """A player of whole episodes, with `slots` environments of its own."""
-        return self._player(policy, factory, limit, slots, slots, stand_in)
+        return self._player(policy, factory, limit, self._config.rollout.envs, slots, stand_in)
 
     def _player(
         self,

@@ -14,10 +14,12 @@ import numpy as np
 from gymnasium import Space, Wrapper
 from gymnasium.spaces import Box, Discrete
 
+from rllib_lite.agents.base import TrialEpisode
 from rllib_lite.base.spaces import Spaces, SpaceTree, finite_bounds, option_counts, stack_actions
 from rllib_lite.config.sections.algorithms import AlgorithmSettings
 from rllib_lite.config.sections.model import ModelConfig
 from rllib_lite.control.starting import check_same_meaning
+from rllib_lite.control.step_timing import TimedEnv
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.slots import SeparateSlots
 from rllib_lite.errors import InputError
@@ -78,28 +80,46 @@ def check_head(settings: AlgorithmSettings, space: Space[Any]) -> None:
     )
 
 
-def trial_episodes(factory: EnvFactory, problem: Problem | None) -> Generator[object, None, None]:
-    """Play the same reset and random actions again and again, and yield what each episode showed.
+def trial_episodes(
+    factory: EnvFactory, problem: Problem | None, envs: int
+) -> Generator[TrialEpisode, None, None]:
+    """Play the same reset and random actions again and again, and yield each episode.
 
     The slots check what the environment returns. After the second episode, this warns of a wrapper
-    that carries state from one episode to the next.
+    that carries state from one episode to the next. `envs` is `rollout.envs`.
     """
     with contextlib.closing(SeparateSlots(factory, 1)) as slots:
-        first_shown = _play_start(slots, factory, problem)
-        first_states = _wrapper_states(slots.envs[0]) if factory.wrappers else {}
-        yield first_shown
+        env = slots.envs[0]
+        timed_env = TimedEnv(env)
+        slots.envs[0] = timed_env
+        # A vector form steps all environments in about the time of one.
+        steps_per_call = envs if factory.has_vector_form else 1
 
-        second_shown = _play_start(slots, factory, problem)
-        if factory.wrappers and second_shown == first_shown:
-            _warn_of_lasting_state(first_states, _wrapper_states(slots.envs[0]))
-        yield second_shown
+        def play() -> TrialEpisode:
+            shown, has_ended = _play_start(slots, factory, problem)
+            cost = timed_env.step_cost(has_ended=has_ended, steps_per_call=steps_per_call)
+            return TrialEpisode(shown, cost)
+
+        first = play()
+        first_states = _wrapper_states(env) if factory.wrappers else {}
+        yield first
+
+        second = play()
+        if factory.wrappers and second.shown == first.shown:
+            _warn_of_lasting_state(first_states, _wrapper_states(env))
+        yield second
 
         while True:
-            yield _play_start(slots, factory, problem)
+            yield play()
 
 
-def _play_start(slots: SeparateSlots, factory: EnvFactory, problem: Problem | None) -> list[bytes]:
-    """Play the first steps of an episode with seed 0. Returns its observations and rewards."""
+def _play_start(
+    slots: SeparateSlots, factory: EnvFactory, problem: Problem | None
+) -> tuple[list[bytes], bool]:
+    """Play the first steps of an episode with seed 0.
+
+    Returns its observations and rewards, and whether it has ended.
+    """
     slots.action_space.seed(0)
     slots.reset(0, 0, copy.deepcopy(problem))
     shown = [leaf.tobytes() for leaf in slots.obs]
@@ -113,8 +133,8 @@ def _play_start(slots: SeparateSlots, factory: EnvFactory, problem: Problem | No
         shown += [leaf.tobytes() for leaf in slots.obs]
         shown.append(reward.tobytes())
         if terminated[0] or truncated[0]:
-            break
-    return shown
+            return shown, True
+    return shown, False
 
 
 def _wrapper_states(env: Any) -> _WrapperStates:

@@ -24,6 +24,8 @@ from rllib_lite.errors import InputError
 
 BATCH_VERSION = 2
 Compression = Literal["auto", "zstd", "none"]
+BatchSource = str | os.PathLike[str] | bytes
+"""The path of a batch's file, or its contents."""
 _RECORD_BYTES = 2**22
 """A compressed file comes in pieces of about this size, so that reading needs no second copy."""
 _ZSTD = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
@@ -64,13 +66,25 @@ class _Contents(NamedTuple):
 
 def write_batch(batch: Fields, path: str | os.PathLike[str], compression: Compression) -> None:
     """Write `batch` to `path`. auto compresses a batch that has a field as large as an image."""
+    with pa.OSFile(os.fspath(path), "wb") as file:
+        _write_batch(batch, file, compression)
+
+
+def batch_bytes(batch: Fields, compression: Compression) -> bytes:
+    """The contents of the file that `write_batch` would write."""
+    stream = pa.BufferOutputStream()
+    _write_batch(batch, stream, compression)
+    return stream.getvalue().to_pybytes()
+
+
+def _write_batch(batch: Fields, file: pa.NativeFile, compression: Compression) -> None:
     arrays, columns = _arrow_columns(batch)
     if compression == "auto":
         is_large = any(_values_per_entry(column) >= LARGE for column in columns.values())
         compression = "zstd" if is_large else "none"
     record = pa.record_batch(arrays, metadata=_metadata(columns, compression))
     if compression == "none":
-        _write(path, record.schema, [record], None)
+        _write(file, record.schema, [record], None)
         return
 
     step_bytes = sum(values[:1].nbytes for values in leaves(batch.steps).values())
@@ -78,7 +92,7 @@ def write_batch(batch: Fields, path: str | os.PathLike[str], compression: Compre
     later_starts = np.flatnonzero(np.diff(piece_of_row)) + 1
     boundaries = [0, *later_starts.tolist(), len(record)]
     pieces = (record[start:stop] for start, stop in pairwise(boundaries))
-    _write(path, record.schema, pieces, _ZSTD)
+    _write(file, record.schema, pieces, _ZSTD)
 
 
 def _arrow_columns(batch: Fields) -> tuple[dict[str, pa.Array], dict[str, _Column]]:
@@ -129,17 +143,14 @@ def _metadata(columns: dict[str, _Column], compression: str) -> dict[bytes, str]
 
 
 def _write(
-    path: str | os.PathLike[str], schema: pa.Schema, records: Iterable[pa.RecordBatch], options: Any
+    file: pa.NativeFile, schema: pa.Schema, records: Iterable[pa.RecordBatch], options: Any
 ) -> None:
-    with (
-        pa.OSFile(os.fspath(path), "wb") as file,
-        pa.ipc.new_file(file, schema, options=options) as writer,
-    ):
+    with pa.ipc.new_file(file, schema, options=options) as writer:
         for record in records:
             writer.write_batch(record)
 
 
-def join_compressed(parts: Sequence[Path], path: Path) -> None:
+def join_compressed(parts: Sequence[BatchSource], path: Path) -> None:
     """Write the rows of all `parts` to one compressed file at `path`, a piece at a time.
 
     An `info` scalar that a part lacks is NaN in that part's rows.
@@ -153,7 +164,8 @@ def join_compressed(parts: Sequence[Path], path: Path) -> None:
     records = (
         _with_all_columns(record, schema) for file in files for record in _records(file.reader)
     )
-    _write(path, schema, records, _ZSTD)
+    with pa.OSFile(os.fspath(path), "wb") as joined:
+        _write(joined, schema, records, _ZSTD)
 
 
 def _with_all_columns(record: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -163,17 +175,31 @@ def _with_all_columns(record: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBat
     return pa.record_batch([present.get(name, all_nan) for name in schema.names], schema=schema)
 
 
-def is_compressed(path: Path) -> bool:
-    """Whether the batch at `path` was written with zstd."""
-    return _open(path).metadata.get("compression") == "zstd"
+def is_compressed(source: BatchSource) -> bool:
+    """Whether the batch was written with zstd."""
+    return _open(source).metadata.get("compression") == "zstd"
 
 
-def _open(path: str | os.PathLike[str]) -> _OpenFile:
+def _mapped(source: BatchSource) -> mmap.mmap:
+    """A writable map of a batch's file, since an in-place torch op on any other is a segfault."""
+    if isinstance(source, bytes):
+        # Aligned like the map of a file, because some of torch's routines round by alignment.
+        memory = mmap.mmap(-1, len(source), mmap.MAP_PRIVATE)
+        memory.write(source)
+        return memory
+    with Path(source).open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _name_of(source: BatchSource) -> object:
+    return "the bytes" if isinstance(source, bytes) else source
+
+
+def _open(source: BatchSource) -> _OpenFile:
     """Map a file, and refuse one that is no batch or has a newer format."""
+    path = _name_of(source)
     try:
-        with Path(path).open("rb") as file:
-            # Copy-on-write, because an in-place torch op on a read-only map is a segfault.
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        memory = _mapped(source)
         reader = pa.ipc.open_file(pa.py_buffer(memory), memory_pool=pa.system_memory_pool())
         metadata = json.loads((reader.schema.metadata or {})[_METADATA])
     except (OSError, ValueError, KeyError) as error:
@@ -192,9 +218,9 @@ def _records(reader: Any) -> Iterator[pa.RecordBatch]:
         yield reader.get_batch(index)
 
 
-def read_batch(path: str | os.PathLike[str]) -> Fields:
-    """The batch at `path`. Unless the file is compressed, the tensors are views of its map."""
-    file = _open(path)
+def read_batch(source: BatchSource) -> Fields:
+    """Read a batch. Unless its file is compressed, the tensors are views of a map of that."""
+    file = _open(source)
     memory_map = _MemoryMap(file.memory, pa.py_buffer(file.memory).address)
     columns = file.metadata["columns"]
     try:
@@ -203,7 +229,7 @@ def read_batch(path: str | os.PathLike[str]) -> Fields:
         else:
             contents = _table_contents(file.reader.read_all(), columns, memory_map)
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"cannot read {path} as a batch: {error}") from None
+        raise InputError(f"cannot read {_name_of(source)} as a batch: {error}") from None
     return _as_fields(columns, contents)
 
 

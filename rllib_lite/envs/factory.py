@@ -168,14 +168,21 @@ class EnvFactory:
         limit = config.max_episode_steps
         return gym.wrappers.TimeLimit(env, limit) if limit else env
 
-    def make_native(self, count: int) -> gym.vector.VectorEnv[Any, Any, Any] | None:
-        """The environment's own vector form, if it has one and the config allows it."""
-        spec = self.source
+    @property
+    def has_vector_form(self) -> bool:
+        """Whether the environment has a vector form of its own, and the config allows that."""
         config = self.config
         if not config.native_vector or config.problems or config.wrappers or config.action_mask:
+            return False
+        return isinstance(self.source, EnvSpec) and bool(self.source.vector_entry_point)
+
+    def make_native(self, count: int) -> gym.vector.VectorEnv[Any, Any, Any] | None:
+        """The environment's own vector form with `count` slots, if `has_vector_form`."""
+        spec = self.source
+        config = self.config
+        if not self.has_vector_form:
             return None
-        if not isinstance(spec, EnvSpec) or not spec.vector_entry_point:
-            return None
+        assert isinstance(spec, EnvSpec)
         limit = config.max_episode_steps or spec.max_episode_steps
         spec = dataclasses.replace(spec, max_episode_steps=limit, kwargs=dict(spec.kwargs))
         kwargs = resolved(config.kwargs)

@@ -69,8 +69,11 @@ class EmbeddedServer(contextlib.ExitStack):
         self._environment = {**os.environ, **settings, **_SETTINGS, **secret}
         self._closing = threading.Event()
         self._replacing = threading.Lock()
+        self._start_is_over = threading.Event()
+        self.has_failed = False
         self._process = self._launch()
         self.callback(self._stop)
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def _launch(self) -> subprocess.Popen[bytes]:
         script = Path(__file__).with_name("server_process.py")
@@ -86,18 +89,15 @@ class EmbeddedServer(contextlib.ExitStack):
             process_group=0,  # Ctrl-C must leave it up to record the interruption.
         )
 
+    def has_answered(self) -> bool:
+        """Whether `wait_until_ready` would return, or raise, at once."""
+        return self._start_is_over.is_set()
+
     def wait_until_ready(self) -> None:
-        """Wait until the server answers, and keep it alive from then on. Raises if it fails."""
-        deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=1)
-            with contextlib.suppress(OSError), contextlib.closing(connection):
-                connection.request("GET", "/api/health")
-                if connection.getresponse().status == 200:
-                    threading.Thread(target=self._keep_alive, daemon=True).start()
-                    return
-            time.sleep(0.02)
-        self._process.kill()
+        """Wait until the server answers. Raises if it does not start."""
+        self._start_is_over.wait()
+        if not self.has_failed:
+            return
         self._log.seek(0)
         log_lines = self._log.read().decode(errors="replace").strip().splitlines()
         tail = "\n".join(log_lines[-5:])
@@ -105,6 +105,28 @@ class EmbeddedServer(contextlib.ExitStack):
             f"the embedded Prefect server did not start:\n{tail}\nIf its database is at fault, "
             "point PREFECT_HOME at another folder: runs do not depend on it"
         )
+
+    def _watch(self) -> None:
+        """See the server start, and keep it alive from then on."""
+        self.has_failed = not self._comes_up()
+        if self.has_failed and not self._closing.is_set():
+            self._process.kill()
+        self._start_is_over.set()
+        if not self.has_failed:
+            self._keep_alive()
+
+    def _comes_up(self) -> bool:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=1)
+            no_answer = contextlib.suppress(OSError, http.client.HTTPException)
+            with no_answer, contextlib.closing(connection):
+                connection.request("GET", "/api/health")
+                if connection.getresponse().status == 200:
+                    return True
+            if self._closing.wait(0.02):
+                break
+        return False
 
     def _keep_alive(self) -> None:
         while not self._closing.wait(1):
@@ -121,7 +143,7 @@ class EmbeddedServer(contextlib.ExitStack):
 
 
 @contextlib.contextmanager
-def head_start() -> Iterator[EmbeddedServer | None]:
+def launched_early() -> Iterator[EmbeddedServer | None]:
     """Launch the server that the next flow may need, before importing Prefect to find out.
 
     Gives None if PREFECT_API_URL names a server, or if Prefect is imported already. The launched

@@ -73,3 +73,34 @@ def warnings_shown(reword: Callable[[str], str] = str) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+
+
+class _KeepingHandler(logging.Handler):
+    """Appends warnings to a list."""
+
+    def __init__(self, records: list[logging.LogRecord]) -> None:
+        super().__init__(logging.WARNING)
+        self._records = records
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Keep `record`."""
+        self._records.append(record)
+
+
+@contextlib.contextmanager
+def warnings_kept(records: list[logging.LogRecord]) -> Iterator[None]:
+    """Also append the package's warnings to `records`, for a flow run that does not exist yet."""
+    logger = logging.getLogger("rllib_lite")
+    handler = _KeepingHandler(records)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def show_warnings(records: list[logging.LogRecord]) -> None:
+    """Copy `records` to the log of the current flow run, with the times at which they were made."""
+    handler = _WarningsHandler(str)
+    for record in records:
+        handler.handle(record)

@@ -4,9 +4,11 @@
 `rllib-lite serve`.
 """
 
+import atexit
 import contextlib
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,10 +33,33 @@ _DRAIN_SECONDS = 3
 _USUAL_PORT = 4200
 
 
+Meanwhile = Callable[[Callable[[], bool]], object]
+"""Work to do while an embedded server starts. It is given a test of whether that is ready."""
+
+
+class _KeptServer:
+    """The embedded server of this process. It lasts until the exit, for later flows to reuse."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._servers: dict[frozenset[tuple[str, str]], EmbeddedServer] = {}
+
+    def get(self) -> EmbeddedServer:
+        """The server for the present settings of Prefect, which is launched if there is none."""
+        variables = _settings_as_variables() | HEADLESS
+        key = frozenset(variables.items())
+        with self._lock:
+            if key not in self._servers or self._servers[key].has_failed:
+                self._servers[key] = EmbeddedServer(variables)
+                atexit.register(self._servers[key].close)
+            return self._servers[key]
+
+
+_KEPT_SERVER = _KeptServer()
+
+
 @contextlib.contextmanager
-def prefect_server(
-    meanwhile: Callable[[], object] | None = None,
-) -> Iterator[None]:
+def prefect_server(meanwhile: Meanwhile | None = None) -> Iterator[None]:
     """Have a server for the flows called inside. `meanwhile` runs while an embedded one starts."""
     with any_server(None, meanwhile):
         yield
@@ -42,23 +67,17 @@ def prefect_server(
 
 @contextlib.contextmanager
 def any_server(
-    launched: EmbeddedServer | None, meanwhile: Callable[[], object] | None = None
+    launched: EmbeddedServer | None, meanwhile: Meanwhile | None = None
 ) -> Iterator[None]:
-    """Use the profile's server, else the one that `head_start` has `launched`, else a new one.
-
-    `meanwhile` runs while an embedded server starts. Its errors are ignored.
-    """
+    """Use the profile's server, else one that the command has `launched`, else this process's."""
     settings = get_current_settings()
     check_named_server()
     with contextlib.ExitStack() as stack:
         stack.enter_context(patience())
         if not settings.api.url:
-            server = launched or stack.enter_context(
-                EmbeddedServer(_settings_as_variables() | HEADLESS)
-            )
+            server = launched or _KEPT_SERVER.get()
             if meanwhile:
-                with contextlib.suppress(Exception):  # The task that repeats it has the retries.
-                    meanwhile()
+                meanwhile(server.has_answered)
             stack.enter_context(using(server))
         yield
 

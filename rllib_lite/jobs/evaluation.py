@@ -44,6 +44,7 @@ from rllib_lite.storage.state_files import PolicySpec, read_policy_spec
 from rllib_lite.tables.data_set import DataSet
 from rllib_lite.user_code.modules import Code
 from rllib_lite.workers.agents import agent_for
+from rllib_lite.workers.placement import COLLECTORS, Placement, choose_placement
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
@@ -99,6 +100,11 @@ class EvaluationJob:
             results=str(self._storage.root / evaluation.results.path),
             video=self._video,
         )
+
+    def start_workers(self, is_server_ready: object = None) -> None:
+        """Start the workers while the Prefect server starts. A failure is left to a later try."""
+        with contextlib.suppress(Exception):
+            self.workers.provision()
 
     def film(self, factory: EnvFactory) -> None:
         """Record the plan's first episode, in this process."""
@@ -180,9 +186,10 @@ def open_evaluation(
             config,
             storage,
             trial.factory,
+            _placement(config, history, workers),
             cluster,
             code=dependencies.modules | _code_of_baseline(config),
-            evaluators=config.rollout.workers if workers is None else workers,
+            has_learner=False,
         )
         stack.callback(team.release)
         scorer = Scorer(team.evaluators, storage, problem_set, config, history.inputs.judged_with)
@@ -201,6 +208,18 @@ def open_evaluation(
             job.film(trial.factory.for_evaluation or trial.factory)
         yield job
         team.release(gently=True)
+
+
+def _placement(config: Config, history: History, workers: int | None) -> Placement:
+    """Where the episodes are played: on as many `workers`, or else as the run's last were."""
+    if workers is None and config.rollout.workers != "auto":
+        workers = config.rollout.workers
+    if workers is not None:
+        return Placement(workers, 0, f"workers is {workers}")
+    progress = history.progress()
+    collectors = int(progress.resolved.get(COLLECTORS, 1)) if progress else 1
+    placement = choose_placement(config, kept_collectors=collectors)
+    return placement._replace(learners=0, is_estimate=True)
 
 
 def _check_arguments(

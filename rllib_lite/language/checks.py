@@ -12,7 +12,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rllib_lite.agents.base import PROGRAM_ENDINGS, WEIGHT_BYTES, Sizes, Traits
+from rllib_lite.agents.base import PROGRAM_ENDINGS, WEIGHT_BYTES, Sizes, Traits, TrialEpisode
 from rllib_lite.agents.stand_ins import Rule
 from rllib_lite.config import Config
 from rllib_lite.config.sections.language import LanguageConfig, learning_rate_default
@@ -59,7 +59,7 @@ class LanguageChecks:
 
     def trial_episodes(
         self, factory: EnvFactory, problems: ProblemTable | None
-    ) -> Generator[object, None, None]:
+    ) -> Generator[TrialEpisode, None, None]:
         """Reset the environment again and again, and yield each first observation.
 
         No step is taken: what answer to give is not known, and scoring one may be expensive.
@@ -69,7 +69,7 @@ class LanguageChecks:
                 _check_rewards(env.unwrapped, factory, problems)
             while True:
                 problem = problems[0] if problems else None
-                yield Session(env, seed=0, problem=problem, noise_seed=0).obs
+                yield TrialEpisode(Session(env, seed=0, problem=problem, noise_seed=0).obs)
 
     def sizes(self, traits: Traits) -> Sizes:
         """The least memory for the adapter. The model's size is not known before it is loaded."""
@@ -93,6 +93,10 @@ class LanguageChecks:
             "language.share_prefixes is true. A model that fails a trial at loading does without"
         )
         return {"updates": ComputePath(Method.SHARED_PREFIXES, reason)}
+
+    def plays_alike_on_any_collectors(self, traits: Traits) -> bool:
+        """Never, since a forward pass rounds by the answers that are sampled beside each other."""
+        return False
 
     def digests(self) -> dict[str, str]:
         """The digest of `language.adapter`, if the run starts from one."""

@@ -76,7 +76,7 @@ class LanguagePolicies:
     def playing_policy(self, state: State, device: str) -> Any:
         """What a collector needs to play a checkpoint: the model, or with vLLM only the adapter."""
         require_extra("llm", "transformers", "peft")
-        collectors = self._config.rollout.workers
+        collectors = self._config.rollout.collectors
         # Another run's weights play by this run's rules, or the returns would not compare.
         rules = self._language.model_dump(include={"max_turns", "unreadable_penalty"})
         settings = self._settings_for(state).model_copy(update=rules)

@@ -41,6 +41,7 @@ class Loggers:
     def __init__(self, names: Sequence[str]) -> None:
         self._factories = {name: _logger_factory(name) for name in names}
         self._open: dict[str, Logger] = {}
+        self.are_open = False
 
     @contextlib.contextmanager
     def opened(
@@ -50,9 +51,11 @@ class Loggers:
         for name, factory in self._factories.items():
             with self._dropping_on_failure(name):
                 self._open[name] = factory(Attempt(run_dir, config, earlier))
+        self.are_open = True
         try:
             yield
         finally:
+            self.are_open = False
             for name, logger in list(self._open.items()):
                 with self._dropping_on_failure(name):
                     logger.close()

@@ -28,7 +28,7 @@ class StageCache:
         self._identity = identity
         self.storage = store.storage
         self.waits_for_disk = True
-        """Whether a stage waits for its files to be flushed. If not, the next stage overlaps."""
+        """Whether each stage waits until it is durable. If not, that is left to a later commit."""
 
     def key(self, stage: str, inputs: Sequence[File], *more: object) -> str:
         """Return the cache key of `stage` on the files `inputs`.
@@ -40,6 +40,9 @@ class StageCache:
 
     def recorded(self, kind: type[R], key: str) -> R | None:
         """The result of the stage that finished under `key`, whatever became of its files."""
+        if self.waits_for_disk:
+            # Workers that replace lost ones read the journal, so it must be up to date.
+            self._store.write_waiting()
         return self._store.recorded(kind, key)
 
     def lookup(self, kind: type[R], key: str, iteration: int) -> R | None:
@@ -62,8 +65,7 @@ class StageCache:
         """
         seconds = time.perf_counter() - started
         result = result.model_copy(update={"key": key, "seconds": seconds})
-        self._store.record(_stage_of(key), iteration, result, wait=self.waits_for_disk)
-        return result
+        return self._store.record(_stage_of(key), iteration, result, wait=self.waits_for_disk)
 
     def once(self, kind: type[R], key: str, iteration: int, make: Callable[[], R]) -> R:
         """Return the cached result under `key`. On a miss, call `make` and record its result."""

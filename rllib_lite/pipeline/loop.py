@@ -50,6 +50,7 @@ def advance(run: Run, call: StageCaller, user_iteration: Iteration | None = None
 
 
 def _finish_with_a_verdict(run: Run, call: StageCaller) -> None:
+    run.slow_down()
     count = run.scorer.final_count
     weights = run.checkpoint.weights
     final = call(stages.evaluate, run.iteration, run.cache, run.scorer, weights, count)
@@ -82,6 +83,7 @@ def _iterate(run: Run, call: StageCaller, user_iteration: Iteration | None) -> N
     source = source_for(run.config)
     iteration = run.checkpoint.next_iteration
     if user_iteration:
+        run.slow_down()  # The user's tasks are retried one by one, and may open any stage's files.
         outcome = user_iteration(run)
     else:
         data = source.produce(run, call)

@@ -17,6 +17,7 @@ from rllib_lite.errors import Error, InputError, redacting_errors
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.checks.admission import admit, checked_history
 from rllib_lite.pipeline.checks.defaults import settle_and_try_out
+from rllib_lite.pipeline.checks.placing import placement_of_run
 from rllib_lite.pipeline.checks.trial import Trial, try_baseline_rule, try_episode
 from rllib_lite.pipeline.datasets import prepare_data, training_table
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
@@ -36,6 +37,7 @@ from rllib_lite.storage.records import File, RunInputs
 from rllib_lite.storage.retention.pruning import batches_kept, remove_run
 from rllib_lite.storage.store import RunStore
 from rllib_lite.user_code.writes import WriteWatch
+from rllib_lite.workers.hosts.child_process import ChildProcess
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ def open_run(
     use_stored_data: bool = False,
     cluster: Provider | None = None,
     apart: bool = False,
+    launched: ChildProcess | None = None,
 ) -> Iterator[Run]:
     """Lock a run directory, and yield its run at the last sound checkpoint.
 
@@ -61,7 +64,8 @@ def open_run(
         from_run: A run, checkpoint or weights file that a new run starts from.
         use_stored_data: Go on with the run's copy of a data set, even if the original has changed.
         cluster: A cluster that other runs share.
-        apart: Keep every collector and learner out of this process.
+        apart: Put every collector and learner on Ray, as a member of a parallel sweep needs.
+        launched: A process that the command has launched already, to be the worker process.
     """
     with redacting_errors(), contextlib.ExitStack() as stack:
         origin = place(from_run) if from_run else None
@@ -88,7 +92,8 @@ def open_run(
             else:
                 inputs = _new_inputs(history, config, trial, dependencies, origin)
             with trial_watch.watching():
-                try_episode(config, trial.factory, training_table(storage, inputs.data))
+                problems = training_table(storage, inputs.data)
+                step_cost = try_episode(config, trial.factory, problems)
                 try_baseline_rule(config, trial.factory, storage, inputs.data)
             if inputs != history.inputs and (dependencies.files or dependencies.definitions):
                 after_trial = Dependencies.of(config)
@@ -103,16 +108,18 @@ def open_run(
             inputs = inputs.model_copy(update={"judged_with": judged_with, "baseline": baseline})
             _adopt(store, history, config, inputs)
 
+        progress = history.progress()
         workers = Workers(
             config,
             storage,
             trial.factory,
+            placement_of_run(config, trial.traits, step_cost, progress, apart=apart),
             cluster,
             code=dependencies.modules | baseline_modules,
             watched=dependencies.paths,
             apart=apart,
+            launched=launched,
         )
-        progress = history.progress()
         workers.resolved = progress.resolved if progress else {}
         code = fingerprint(dependencies.code_fingerprint(), trial.spaces)
         user_files = dependencies.whole_fingerprint(storage)

@@ -6,6 +6,7 @@ achieve: the first weights (`begin`), each iteration (`commit`) and the end (`fi
 
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from rllib_lite.pipeline.outcome import Outcome, evaluation_metrics, metrics_of,
 from rllib_lite.pipeline.steering import config_at
 from rllib_lite.pipeline.stopping import has_iterations_left, why_finished, why_unscored
 from rllib_lite.storage.history import History
+from rllib_lite.storage.journal import QUICK_SECONDS
 from rllib_lite.storage.layout import behind_name
 from rllib_lite.storage.records import (
     Checkpoint,
@@ -40,13 +42,11 @@ from rllib_lite.storage.records import (
 )
 from rllib_lite.storage.store import RunStore
 from rllib_lite.workers.agents import agent_for
+from rllib_lite.workers.placement import COLLECTORS
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
 
-QUICK_SECONDS = 3.0
-"""After an iteration faster than this, the next ones run in a block: one Prefect task for all their
-stages. A task for each stage costs up to 0.12 s an iteration, which is to stay under 5%."""
 _NO_RETURN = "it has no environment to be evaluated on, and so no return"
 _RESTARTED = (
     "{} cannot be restored: replaying an open episode from its seed and actions led elsewhere. "
@@ -106,6 +106,8 @@ class Run:
         self.listeners: list[Callable[[Metrics], None]] = []
         """Functions that are called with the metrics of each committed iteration."""
         self._loggers = loggers
+        self._unlogged: deque[tuple[int, Metrics]] = deque()
+        """Iterations and their metrics, which the loggers get only once they are durable."""
         self._code = code
         self._restore_data = restore_data
         self._logged_notices: Notices = {}
@@ -185,7 +187,7 @@ class Run:
         if self.config.rollout.overlap:
             # The next batch is collected with the old weights. A copy outlasts pruning `last`.
             behind = last.weights.model_copy(update={"path": behind_name(last.next_iteration)})
-            if self.storage.damage(behind):
+            if behind.content is None and self.storage.damage(behind):
                 self.storage.write(behind.path, self.storage.read(last.weights), flush=False)
         checkpoint = last.after(collected, behind=behind)
         return checkpoint.with_state(trained) if trained else checkpoint
@@ -207,10 +209,10 @@ class Run:
             start = {f"start_{name}": value for name, value in metrics.items()}
             progress = progress.model_copy(update={"start": start})
             self._say_evaluation_notices(evaluation)
-        self.store.commit(progress)
+        self.store.commit(progress, wait=True)
 
     def commit(self, outcome: Outcome, evaluation: Evaluation | None) -> None:
-        """Write an iteration to the journal, which makes it count, and report its metrics."""
+        """Give an iteration to the journal, which makes it count, and report its metrics."""
         before = self.progress
         trained = outcome.trained
         statistics = outcome.statistics
@@ -227,8 +229,9 @@ class Run:
         agent_metrics = self.agent.monitor.metrics(statistics)
         metrics = metrics_of(after, outcome, evaluation, statistics, seconds, agent_metrics)
         metrics |= before.start  # The first line also holds the evaluation of the first weights.
-        self.store.commit(after, metrics)
-        self._loggers.log(metrics)
+        self.store.commit(after, metrics, wait=self.cache.waits_for_disk)
+        self._unlogged.append((after.iteration, metrics))
+        self._log_committed()
         self.cache.waits_for_disk = sum(outcome.seconds.values()) >= QUICK_SECONDS
 
         self._say_iteration_notices(outcome, evaluation, statistics)
@@ -239,6 +242,11 @@ class Run:
             after.iteration,
             extra={"metrics": metrics, "run": self.storage.root.name},
         )
+
+    def _log_committed(self) -> None:
+        while self._unlogged and self._unlogged[0][0] <= self.store.committed:
+            _, metrics = self._unlogged.popleft()
+            self._loggers.log(metrics)
 
     def warn_once(self, notices: Notices) -> None:
         """Log each notice as a warning, unless one on the same subject has been logged."""
@@ -276,6 +284,9 @@ class Run:
         Workers that replace these then make the same choices. One that has changed gets a warning.
         """
         before = self.workers.resolved
+        collectors: Resolved = {COLLECTORS: self.workers.collector_count}
+        if self.workers.placement.count_alters_rounding and self.iteration:
+            now = now | collectors
         changes = [
             f"{name} was {before[name]}, now {value}"
             for name, value in now.items()
@@ -287,7 +298,7 @@ class Run:
                 "will not end on the weights of an undisturbed one.",
                 "; ".join(changes),
             )
-        self.workers.resolved = before | now
+        self.workers.resolved = before | now | collectors
         return self.workers.resolved
 
     def finish(self, evaluation: Evaluation | None, verdict: Verdict | None = None) -> None:
@@ -338,6 +349,8 @@ class Run:
             if any(self.storage.damage(file) for file in self.data.files):
                 self.data = self._restore_data(self.data)
                 self.scorer.problems = self.data.evaluation
+            self.store.write_waiting()
+            self._log_committed()
             self.store.recover()
             self.slow_down()
 
@@ -349,14 +362,11 @@ class Run:
         """
         self.store.set_status("running", flow_run_id=flow_run_id)
         self.clock = Clock()
-        self.slow_down()
         try:
-            settings = self.requested.model_dump(mode="json")
-            with self._loggers.opened(
-                self.storage.workspace(), settings, lambda: History(self.storage).metrics()
-            ):
+            with self.logging_metrics():
                 yield
         except BaseException as error:
+            self.slow_down()
             with contextlib.suppress(Error):  # The disk may be what failed.
                 if isinstance(error, StartingWeightsError):
                     self.store.set_status("failed", reason=str(error), start_refused=True)
@@ -366,6 +376,24 @@ class Run:
                     self.store.set_status("interrupted")
             raise
 
+    @contextlib.contextmanager
+    def logging_metrics(self) -> Iterator[None]:
+        """Have the loggers open during the block, and leave nothing uncommitted or unlogged."""
+        with contextlib.ExitStack() as stack:
+            if not self._loggers.are_open:
+                settings = self.requested.model_dump(mode="json")
+                stack.enter_context(
+                    self._loggers.opened(
+                        self.storage.workspace(), settings, lambda: History(self.storage).metrics()
+                    )
+                )
+            try:
+                yield
+            finally:
+                self.store.settle()
+                self._log_committed()
+
     def summary(self) -> Summary:
         """Read the run's summary from its journal."""
+        self.store.settle()
         return History(self.storage).summary()

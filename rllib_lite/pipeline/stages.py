@@ -1,6 +1,6 @@
 """The stages that every run has: initialize, collect, persist, filter, train and evaluate.
 
-A stage is a plain function from stored files to stored files, whose first argument is the iteration
+A stage is a plain function from files to files, whose first argument is the iteration
 that it belongs to. It returns the `StageCache`'s result if there is one, and otherwise has workers
 do the job through their `Handle`. `remake` repairs a damaged batch, and is not cached.
 """
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
 from rllib_lite.agents.base import Agent
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.evaluation import Scorer
+from rllib_lite.storage.held import copy_as, make_durable
 from rllib_lite.storage.layout import batch_name, part_name
 from rllib_lite.storage.records import (
     Checkpoint,
@@ -167,7 +168,7 @@ def persist(
 
     def make() -> Persisted:
         if len(parts) == 1:
-            return Persisted(batch=cache.storage.copy(parts[0], name))
+            return Persisted(batch=copy_as(cache.storage, parts[0], name))
         return Persisted(batch=collectors.first(lambda collector: collector.merge(name, parts)))
 
     return cache.once(Persisted, cache.key("persist", parts), iteration, make)
@@ -195,8 +196,8 @@ def remake(
         collected = collectors.first(lambda collector: collector.merge(name, parts))
     if collected.digest != batch.digest:
         return Remade(batch=None)
-    restored = cache.storage.copy(collected, batch.path)
-    cache.storage.make_durable([restored])
+    restored = copy_as(cache.storage, collected, batch.path)
+    make_durable(cache.storage, [restored])
     return Remade(batch=batch)
 
 

@@ -3,7 +3,6 @@ iterations: 122
 env:
   id: Acrobot-v1
 rollout:
-  workers: 2
   envs: 32
   steps: 128
 model:

@@ -4,7 +4,6 @@ env:
   id: CartPole-v1
 rollout:
   mode: groups
-  workers: 2
   envs: 128
   groups: 16
   group_size: 8

@@ -4,7 +4,6 @@ iterations: 488
 env:
   id: HalfCheetah-v5
 rollout:
-  workers: 2
   envs: 8
   steps: 256
 model:

@@ -3,7 +3,6 @@ iterations: 244
 env:
   id: LunarLander-v3
 rollout:
-  workers: 2
   envs: 32
   steps: 128
 model:

@@ -7,7 +7,6 @@ env:
     - rllib_lite.envs.atari:preprocess
     - gymnasium.wrappers:ClipReward: {min_reward: -1, max_reward: 1}
 rollout:
-  workers: 2
   envs: 8
   steps: 128
 model:

@@ -18,6 +18,7 @@ from torch import Tensor
 from rllib_lite.errors import DamagedFileError
 from rllib_lite.migrations import CHECKPOINT_VERSION
 from rllib_lite.storage.base import Storage
+from rllib_lite.storage.held import contents_of, hold_or_write
 from rllib_lite.storage.records import File
 from rllib_lite.storage.state_files import (
     METADATA,
@@ -55,8 +56,8 @@ def write_state(
 ) -> tuple[File, ...]:
     """Write the policy to the first of `names`, and any state of the algorithm to the second.
 
-    Returns the files in that order. They are not flushed: the journal does that before it names
-    them. `iteration` goes into their metadata.
+    Returns the files in that order. Small ones are only held in memory, and none is flushed: the
+    journal does that before it names them. `iteration` goes into their metadata.
     """
     weights: dict[str, Tensor] = {}
     learner: dict[str, Tensor] = {}
@@ -76,7 +77,7 @@ def write_state(
         tensors, description = files[name]
         # Under one key: safetensors orders several at random, and equal states must be equal files.
         metadata = {METADATA: json.dumps(description)}
-        return storage.write(name, _serialized(tensors, metadata), flush=False)
+        return hold_or_write(storage, name, _serialized(tensors, metadata))
 
     return tuple(storage.each(write, files))
 
@@ -92,16 +93,18 @@ def _serialized(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
 
 def read_state(storage: Storage, files: Sequence[File]) -> State:
     """Read all tensors of a checkpoint. The first of `files` holds the weights."""
-    content = storage.read(files[0])
+    content = contents_of(storage, files[0])
     spec = spec_in(io.BytesIO(content), storage.root / files[0].path)
     tensors = safetensors.torch.load(content)
     for file in files[1:]:
-        tensors |= safetensors.torch.load(storage.read(file))
+        tensors |= safetensors.torch.load(contents_of(storage, file))
     return State(tensors, spec)
 
 
 def read_weights(storage: Storage, file: File) -> State:
     """Read only the policy's tensors, whatever else the file holds."""
+    if file.content is not None:
+        return read_state(storage, [file])
     path = storage.fetch(file)
     try:
         spec = read_policy_spec(path)

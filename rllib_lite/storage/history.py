@@ -51,6 +51,8 @@ from rllib_lite.storage.retention.pins import Choice, describe_yardstick, pin_re
 _log = logging.getLogger(__name__)
 Entry = dict[str, Any]
 """One line of the journal. Its `kind` says which other keys it has."""
+PROVISIONAL = "provisional"
+"""The key that marks all but the last of the iterations that were committed together."""
 _ITERATION = re.compile(rb'"iteration": (\d+)')
 
 
@@ -176,6 +178,8 @@ class History:
         self.unpinned: set[int] = set()
         """The iterations whose checkpoints the user has released for pruning."""
         self._flow_run_id: str | None = None
+        self._group: list[Entry] = []
+        """The iterations of a commit whose last line has not been read, and may have been torn."""
         with self._readable():
             for entry in read_entries(storage, "run", "status", "iteration", "rewind", "unpin"):
                 self._apply(entry)
@@ -194,11 +198,21 @@ class History:
             case "rewind":
                 self._forget_from(entry["iteration"])
             case "iteration":
-                iteration = entry["iteration"]
-                self._forget_from(iteration)
-                self.iterations[iteration] = entry
-                self.unpinned.discard(iteration)  # Its checkpoint has been made again.
-                self.furthest = max(self.furthest, iteration)
+                self._apply_iteration(entry)
+
+    def _apply_iteration(self, entry: Entry) -> None:
+        if self._group and self._group[-1]["iteration"] >= entry["iteration"]:
+            self._group = []  # A crash tore that commit, and the run has gone on from before it.
+        self._group.append(entry)
+        if entry.pop(PROVISIONAL, False):
+            return
+        for member in self._group:
+            iteration = member["iteration"]
+            self._forget_from(iteration)
+            self.iterations[iteration] = member
+            self.unpinned.discard(iteration)  # Its checkpoint has been made again.
+            self.furthest = max(self.furthest, iteration)
+        self._group = []
 
     def _apply_status(self, entry: Entry) -> None:
         self.status = entry

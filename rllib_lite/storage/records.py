@@ -46,6 +46,19 @@ class File(Record):
     """The size in bytes."""
     original: str | None = Field(None, exclude=True, repr=False)
     """Where the same bytes lie while a copy to `path` may still be under way."""
+    content: bytes | None = Field(None, exclude=True, repr=False)
+    """The bytes of a small file that may not have been written yet. See `held.py`."""
+
+    def __eq__(self, other: object) -> bool:
+        """Compare the names and the digests, wherever the bytes are at present."""
+        return isinstance(other, File) and (self.path, self.digest) == (other.path, other.digest)
+
+    def __hash__(self) -> int:
+        return hash((self.path, self.digest))
+
+    def without_content(self) -> "File":
+        """A reference that keeps no bytes in memory."""
+        return self.model_copy(update={"content": None})
 
 
 class ProblemSet(Record):
@@ -277,6 +290,10 @@ class Result(Record):
     def files(self) -> tuple[File, ...]:
         """What must be intact for the result to be used again."""
         raise NotImplementedError
+
+    def without_contents(self) -> Self:
+        """This result, once its files have been written and need not be held in memory."""
+        return self.model_validate(self.model_dump() | {"resolved": self.resolved})
 
 
 class Measured(Result):

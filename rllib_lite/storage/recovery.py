@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rllib_lite.errors import InputError
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import History, damaged_journal, stored_iterations
+from rllib_lite.storage.journal import QUICK_SECONDS
 from rllib_lite.storage.layout import ROLLOUTS
 from rllib_lite.storage.records import Checkpoint, File
 
@@ -31,7 +32,7 @@ def check_journal(history: History) -> None:
     stored = stored_iterations(storage)
     if stored and not history.settings:
         raise damaged_journal(storage, "it does not say which run this is")
-    if stored and stored[-1] > history.furthest + 1:
+    if stored and stored[-1] > history.furthest + 1 and not _ends_before_a_group(history, stored):
         extent = "has no iteration"
         if history.furthest >= 0:
             extent = f"ends at iteration {history.furthest}"
@@ -41,6 +42,17 @@ def check_journal(history: History) -> None:
     if lost and not history.settings.get("champion"):
         raise damaged_journal(storage, f"the line of iteration {min(lost)} cannot be read")
     history.progress()  # Raises if the last iteration's entry has been altered.
+
+
+def _ends_before_a_group(history: History, stored: Sequence[int]) -> bool:
+    """Whether a crash may have come between the files of a group of iterations and their lines.
+
+    Such a group follows a quick iteration, whose checkpoint is kept until the lines are there.
+    """
+    last_entry = history.iterations.get(history.furthest)
+    if not last_entry or not last_entry["metrics"] or history.furthest not in stored:
+        return False
+    return last_entry["metrics"].get("work_seconds", 0) < QUICK_SECONDS
 
 
 def last_sound_iteration(history: History, trains_on: bool) -> tuple[int, list[str]]:

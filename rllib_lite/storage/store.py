@@ -1,21 +1,24 @@
 """The owner of a run directory: the only writer of its journal, and the only one to delete.
 
 The pipeline calls `recover` when it opens a run, `record` after each stage and `commit` after each
-iteration. The recorded stages are the cache that lets a resumed run skip finished work.
+iteration. The recorded stages are the cache that lets a resumed run skip finished work. Quick
+iterations are not waited for, and reach the journal in groups, about once a second.
 """
 
+import contextlib
 import logging
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from rllib_lite.config.sections.operation import StorageConfig
 from rllib_lite.errors import DamagedFileError, Error, counted
-from rllib_lite.migrations import JOURNAL_VERSION
 from rllib_lite.storage import layout
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import Entry, History, read_entries, stored_iterations
-from rllib_lite.storage.journal import Journal
+from rllib_lite.storage.journal import Journal, entry_of
 from rllib_lite.storage.records import Ending, File, Metrics, Progress, Result, Status, line_of
 from rllib_lite.storage.recovery import (
     DamagedBatch,
@@ -24,10 +27,12 @@ from rllib_lite.storage.recovery import (
     with_its_checkpoint,
 )
 from rllib_lite.storage.retention.pins import pin_reasons
-from rllib_lite.storage.retention.pruning import batches_kept, prune
+from rllib_lite.storage.retention.pruning import batches_kept, prune, remove_uncommitted
 
 _log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Result)
+GROUP_SECONDS = 1.0
+"""How long quick iterations are gathered for one commit, and so about what a kill costs."""
 
 
 class RunStore:
@@ -61,14 +66,40 @@ class RunStore:
         """The entries of the latest finished stages, by cache key."""
         self._finished_at: set[int] = set()
         self._unpinned: set[int] = set()
+        self._committed_at = time.monotonic()
+        self._pruned_after = -1
+        """The iteration at which the run was last pruned."""
+
+    @property
+    def committed(self) -> int:
+        """The last iteration that is durable. `progress` may be ahead of it."""
+        return self._journal.committed
+
+    def write_waiting(self) -> None:
+        """Make all that has been recorded durable now."""
+        self._journal.commit()
+        self._committed_at = time.monotonic()
+        progress = self.progress
+        if progress and self._pruned_after < progress.iteration == self.committed:
+            self.storage.housekeep(self._pruning(progress), self._journal.afterwards)
+
+    def settle(self) -> None:
+        """Write what waits if that is possible, and otherwise give it up, as a kill would."""
+        with contextlib.suppress(Error):
+            self._journal.catch_up()
+        try:
+            self.write_waiting()
+        except Error:
+            self._journal.give_up()
 
     def close(self) -> None:
-        """Wait for the journal's background work, and end its thread."""
-        self._journal.close()
+        """Write what waits, and end the journal's thread."""
+        with contextlib.closing(self._journal):
+            self.settle()
 
     def declare(self, **facts: object) -> None:
         """Record the settings and inputs with which the run goes on from here."""
-        self._append("run", (), version=JOURNAL_VERSION, **facts)
+        self._append("run", **facts)
         self.status = self.status | {"status": "running"}
 
     def rewind(self, iteration: int) -> None:
@@ -85,7 +116,7 @@ class RunStore:
             trains_on: Whether more training follows. If not, a run that has ended needs only its
                 weights.
         """
-        self._journal.catch_up()
+        self._journal.commit()
         doubted_iterations = 0
         if history is None:
             doubted_iterations = self._reread + 1
@@ -101,14 +132,18 @@ class RunStore:
         self._finished_at = {ending.iteration for ending in history.endings}
         self._unpinned = history.unpinned
         self._read_stages(iteration)
+        # The stages of the next iteration may be recorded, and their files are then used again.
+        remove_uncommitted(self.storage, history.furthest + 1)
         metrics = history.metrics()[: max(iteration, 0)]
         self.storage.write(layout.METRICS, b"".join(line_of(line) for line in metrics))
         self._find_batches(history, doubted_iterations)
         if not trains_on and iteration == last:
             _warn_of_unneeded(self.damaged_batches)
             self.damaged_batches = []
+        self._journal.committed = iteration
+        self._pruned_after = iteration
         if self.progress and not self.ending:  # A kill may have come before the last pruning.
-            self._prune(self.progress)
+            self._pruning(self.progress)()
 
     def _find_batches(self, history: History, doubted_iterations: int) -> None:
         """Note the batches that training reads again, and those that are damaged.
@@ -170,60 +205,79 @@ class RunStore:
         """Whether any stage of `iteration` is among the latest that have finished."""
         return any(entry["iteration"] == iteration for entry in self._stages.values())
 
-    def record(self, stage: str, iteration: int, result: Result, *, wait: bool) -> None:
-        """Record a finished stage under `result.key`. Without `wait`, a thread writes the line."""
-        append = self._append if wait else self._journal.append_soon
-        self._stages[result.key] = append(
-            "stage",
-            result.files,
-            stage=stage,
-            iteration=iteration,
-            key=result.key,
-            result=result.model_dump(),
-        )
+    def record(self, stage: str, iteration: int, result: R, *, wait: bool) -> R:
+        """Record a finished stage under `result.key`, and return the result to go on with.
 
-    def commit(self, progress: Progress, metrics: Metrics | None = None) -> None:
-        """Finish an iteration. What it makes needless is deleted only after that is durable."""
+        Without `wait`, its line and its files are left to the next commit.
+        """
+        facts = {
+            "stage": stage,
+            "iteration": iteration,
+            "key": result.key,
+            "result": result.model_dump(),
+        }
+        if wait:
+            self._stages[result.key] = self._append("stage", result.files, **facts)
+            return result.without_contents()
+        entry = entry_of("stage", **facts)
+        self._journal.group.add_stage(entry, result.files)
+        self._stages[result.key] = entry
+        return result
+
+    def commit(self, progress: Progress, metrics: Metrics | None = None, *, wait: bool) -> None:
+        """Finish an iteration. What it makes needless is deleted only after that is durable.
+
+        Without `wait`, the iteration joins a group, which a thread writes once it is a second old.
+        """
         iteration = progress.iteration
-        checkpoint = progress.checkpoint
-        for damage in self.storage.each(self.storage.damage, checkpoint.files):
+        stored_files = [file for file in progress.checkpoint.files if file.content is None]
+        for damage in self.storage.each(self.storage.damage, stored_files):
             if damage:
                 raise DamagedFileError(damage)
-        self._append(
-            "iteration",
-            [checkpoint.behind] if checkpoint.behind else [],
-            iteration=iteration,
-            progress=progress.model_dump(),
-            metrics=metrics,
+        is_due = time.monotonic() - self._committed_at >= GROUP_SECONDS
+        if is_due:
+            self._journal.catch_up()  # So that a slow disk holds the run up, and fills no memory.
+
+        entry = entry_of(
+            "iteration", iteration=iteration, progress=progress.model_dump(), metrics=metrics
         )
+        group = self._journal.group
+        group.add_iteration(entry, progress)
+        group.forget(iteration - self._keep.keep_checkpoints, self._pins(progress))
         self.progress = progress
         self.ending = None
-        self.earlier_batches.append(progress.batches)
+        self.earlier_batches.append(tuple(batch.without_content() for batch in progress.batches))
         self._stages = {
             key: entry for key, entry in self._stages.items() if entry["iteration"] >= iteration
         }
-        if metrics:  # A copy for people and their tools, which `recover` rebuilds.
-            self.storage.append(layout.METRICS, line_of(metrics), flush=False)
-        self.storage.housekeep(lambda: self._prune(progress), self._journal.afterwards)
+        if wait:
+            self.write_waiting()
+        elif is_due:
+            self._committed_at = time.monotonic()
+            self._journal.commit_soon(then=self._pruning(progress))
 
     def set_status(self, status: Status, **facts: object) -> None:
         """Record the run's status, with `facts` such as the reason or the final evaluation."""
-        self.status = self._append("status", (), status=status, **facts)
+        self.status = self._append("status", status=status, **facts)
 
     def _append(self, kind: str, named: Sequence[File] = (), **facts: object) -> Entry:
-        try:
-            return self._journal.append(kind, named, **facts)
-        except Error:  # A stage whose files or line could not be written has not finished.
-            self._read_stages(self.progress.iteration if self.progress else 0)
-            raise
+        self.write_waiting()
+        return self._journal.append(kind, named, **facts)
 
     def _read_stages(self, since: int) -> None:
         entries = read_entries(self.storage, "stage", since=since)
         self._stages = {entry["key"]: entry for entry in entries}
 
-    def _prune(self, progress: Progress) -> None:
-        pins = pin_reasons(progress, self._finished_at, self._unpinned)
-        prune(self.storage, progress.iteration, self._keep, self._reread, pins)
+    def _pins(self, progress: Progress) -> dict[int, list[str]]:
+        return pin_reasons(progress, self._finished_at, self._unpinned)
+
+    def _pruning(self, progress: Progress) -> Callable[[], None]:
+        """The work of deleting what is needless once `progress` is durable."""
+        iteration = progress.iteration
+        finished = range(min(self._pruned_after + 1, iteration), iteration + 1)
+        self._pruned_after = iteration
+        pins = self._pins(progress)
+        return partial(prune, self.storage, finished, self._keep, self._reread, pins)
 
 
 def _warn_of_falling_back(iteration: int, findings: Sequence[str]) -> None:

@@ -24,3 +24,5 @@ class Assignment:
     """What the run's earlier workers chose, such as thread counts, to be reused where possible."""
     watched: Sequence[NamedPath] = ()
     """The paths among the user's arguments. The run records which of them its code writes to."""
+    has_single_env: bool = False
+    """Whether the settings give each collector one environment. There may be no room for two."""

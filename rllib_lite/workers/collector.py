@@ -1,24 +1,23 @@
 """The collector role: it plays episodes for training and for evaluation, and merges batches.
 
-A run has one collector for each of `rollout.workers`, or one in the flow's own process. The stages
-in `pipeline/` call it with references to files, and get references to files back.
+A run has one collector or several, as `placement.py` decides. The stages in `pipeline/` call it
+with references to files, and get references to files back.
 """
 
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from torch import nn
 
 from rllib_lite.agents.base import Collector, Player
 from rllib_lite.agents.chunks import KEYS_LEFT_OUT, KEYS_LEFT_OUT_NOTICE, info_columns
+from rllib_lite.agents.collectors import share_of
 from rllib_lite.agents.evaluation import evaluation_episode, finished_episodes, play_to_the_end
 from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.base.seeds import derive_seed
-from rllib_lite.data.arrow import is_compressed, join_compressed
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import OneInstance
 from rllib_lite.errors import FAILURES
@@ -30,6 +29,7 @@ from rllib_lite.storage.records import Checkpoint, File, Part, RolloutStatistics
 from rllib_lite.storage.state_files import PolicySpec
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.assignment import Assignment
+from rllib_lite.workers.batches import load_batch, merge_batches, store_batch
 from rllib_lite.workers.hardware import device_of, taking_turns, threads_of
 
 
@@ -45,10 +45,9 @@ class CollectorRole:
         self._rank = rank
 
         factory = assignment.factory
-        rollout = assignment.config.rollout
         # With one environment to a process, evaluation borrows it: there may be no room for two.
         self._single_env: OneInstance | None = None
-        if rollout.envs == max(rollout.workers, 1):
+        if assignment.has_single_env:
             self._single_env = OneInstance(factory.config, factory.source, factory.wrappers)
         self._factory = self._single_env or factory
         self._agent = agent_for(self._config)
@@ -119,10 +118,7 @@ class CollectorRole:
 
     def merge(self, name: str, parts: Sequence[File]) -> File:
         """Join the collectors' `parts` into one batch, and store it as `name`."""
-        paths = list(self._storage.each(self._storage.fetch, parts))
-        if is_compressed(paths[0]):
-            return self._storage.write(name, partial(join_compressed, paths), flush=False)
-        return self._write(name, Batch.concat([Batch.read(path) for path in paths]))
+        return merge_batches(self._storage, name, parts, self._config.storage.compression)
 
     def evaluate(
         self,
@@ -172,15 +168,19 @@ class CollectorRole:
         self, checkpoint: Checkpoint, policy: nn.Module, problems: File | None
     ) -> tuple[Collector, int]:
         """A collector in the open episodes of `checkpoint`, and how many it could not restore."""
-        saved = checkpoint.open_episodes[self._rank] if checkpoint.open_episodes else None
-        if self._collector is not None and saved == self._open_episodes:
+        saved = checkpoint.open_episodes
+        is_current = self._open_episodes in saved if saved else self._open_episodes is None
+        if self._collector is not None and is_current:
             return self._collector, 0
         self._close_collector()
         if self._single_env and self._evaluation_factory:
             self._close_evaluator()
         table = self._table(problems)
         self._collector = self._agent.policies.collector(policy, self._factory, self._rank, table)
-        open_episodes = Batch.read(self._storage.fetch(saved)) if saved else None
+        open_episodes = None
+        if saved:  # They may have been shared out among another number of collectors.
+            own_envs = share_of(self._config.rollout.envs, self._config, self._rank)
+            open_episodes = load_batch(self._storage, saved)[own_envs]
         restarted = self._collector.restore(open_episodes)
         return self._collector, restarted
 
@@ -199,9 +199,7 @@ class CollectorRole:
         return self._evaluator
 
     def _write(self, name: str, batch: Batch) -> File:
-        """Store `batch` without a flush. The journal flushes a file before it names it."""
-        write = partial(batch.write, compression=self._config.storage.compression)
-        return self._storage.write(name, write, flush=False)
+        return store_batch(self._storage, name, batch, self._config.storage.compression)
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from rllib_lite.filters.selection import KEPT
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import verdicts_name
 from rllib_lite.storage.records import File, Selection
+from rllib_lite.workers.batches import load_batch
 
 _METADATA = {"rllib_lite": json.dumps({"format": "groups", "version": 1})}
 
@@ -31,7 +32,7 @@ def select(
     If too few groups are kept and another round is allowed, the result asks for one, and nothing
     is stored.
     """
-    batch = _read(storage, batches)
+    batch = load_batch(storage, batches)
     verdicts = judge_groups(batch, config.for_any_counts())
     if verdicts.kept.sum() < config.min_groups and len(batches) < config.max_rounds:
         return Selection(enough=False)
@@ -56,16 +57,12 @@ def select(
 
 def selected_rows(storage: Storage, batches: Sequence[File], selection: Selection) -> Batch:
     """Read `batches` as one, without the groups that `selection` dropped."""
-    batch = _read(storage, batches)
+    batch = load_batch(storage, batches)
     if selection.verdicts is None:
         return batch
     table = pq.ParquetFile(storage.fetch(selection.verdicts)).read().to_pydict()
     kept_groups = np.compress(np.array(table["verdict"]) == KEPT, table["group_id"])
     return batch[np.isin(batch.rows["group_id"].numpy(), kept_groups)]
-
-
-def _read(storage: Storage, batches: Sequence[File]) -> Batch:
-    return Batch.concat([Batch.read(storage.fetch(batch)) for batch in batches])
 
 
 def _why_empty(batch: Batch, verdicts: Verdicts, metric: str) -> str:

@@ -8,11 +8,10 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Literal, Protocol
 
-from rllib_lite.cluster.stopping import StopFlag
-from rllib_lite.cluster.waiting import DeadlineError, References, wait_for
+from rllib_lite.cluster.waiting import DeadlineError
 from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.errors import CapacityError, ClusterError, Error
-from rllib_lite.workers.groups import RoleGroup
+from rllib_lite.workers.hosts.base import Pending, RoleGroup
 from rllib_lite.workers.roles import R, RoleT
 
 Deadline = Literal["provision_seconds", "collect_seconds", "train_seconds", "evaluate_seconds"]
@@ -23,7 +22,6 @@ class Owner(Protocol):
     """What a handle needs of `Workers`, which builds and ends the workers of both roles."""
 
     faults: FaultsConfig
-    stop_flag: StopFlag
 
     def dismiss(self) -> None:
         """End all workers. The next call builds new ones."""
@@ -45,9 +43,9 @@ class Handle(Generic[RoleT]):
         self._group = group
         self._deadline = deadline
         self._timeout: float = getattr(owner.faults, deadline)
-        # The call that `send_early` started, and the references to its results.
+        # The call that `send_early` started, and what waits for its results.
         self._early_call: object = None
-        self._early_results: References = {}
+        self._early_results: Pending | None = None
 
     def all(self, call: Callable[[RoleT], R]) -> list[R]:
         """Make `call` on every worker, and return the results in rank order.
@@ -59,7 +57,7 @@ class Handle(Generic[RoleT]):
             early_results = self._early_results
             self.forget_early()
             if early_results and early_call == call:
-                return wait_for(early_results, self._timeout, self._owner.stop_flag)
+                return early_results()
             return group.run(call, self._timeout)
 
     def first(self, call: Callable[[RoleT], R]) -> R:
@@ -75,18 +73,19 @@ class Handle(Generic[RoleT]):
     def send_early(self, call: Callable[[RoleT], object]) -> None:
         """Start the call that `all` is going to make, if the workers have their own processes."""
         if self._early_call != call:
-            self._early_results = self._group().send(call)
+            self._early_results = self._group().send(call, self._timeout)
             self._early_call = call
 
     def wait_for_early(self) -> None:
         """Wait until the early call has ended. Its errors are left to whoever takes its results."""
-        with contextlib.suppress(Exception):
-            wait_for(self._early_results, self._timeout, self._owner.stop_flag)
+        if self._early_results:
+            with contextlib.suppress(Exception):
+                self._early_results()
 
     def forget_early(self) -> None:
         """Drop the early call, so that `all` makes it again."""
         self._early_call = None
-        self._early_results = {}
+        self._early_results = None
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[RoleGroup[RoleT]]:

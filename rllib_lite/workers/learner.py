@@ -1,8 +1,8 @@
 """The learner role: it makes a run's first weights, filters groups, and updates the policy.
 
-A run has one learner for each of `learner.workers`, or one in the flow's own process. The stages in
-`pipeline/` call it with references to files. Several learners average their gradients, and only
-rank 0 writes the result.
+A run has one learner, unless `learner.workers` asks for more. The stages in `pipeline/` call it
+with references to files. Several learners average their gradients, and only rank 0 writes the
+result.
 """
 
 import time

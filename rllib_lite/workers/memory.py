@@ -1,6 +1,6 @@
 """Settings of the garbage collector and of glibc's allocator that make a worker faster.
 
-They affect the whole process, so they are only for processes that are wholly ours: a Ray worker or
+They affect the whole process, so they are only for processes that are wholly ours: a worker or
 the command. A program that calls the library keeps its own.
 """
 

@@ -1,24 +1,24 @@
 """Building a run's collectors and learners, and the Ray cluster that they run on.
 
-`Workers` builds them when a stage first needs them, and again after any loss. A role whose
-`workers` setting is 0 runs in the flow's own process, and if both do, Ray is never started.
+`Workers` builds them when a stage first needs them, and again after any loss. `placement.py` says
+where. Ray is started only if a role runs on it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rllib_lite.arguments.placeholders import read_secret, secret_names
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from rllib_lite.cluster.embedded import EMBEDDED
-from rllib_lite.cluster.nodes import gpu_count
+from rllib_lite.cluster.nodes import cpu_count, free_cpu_count, gpu_count
 from rllib_lite.cluster.providers import Needs, Provider, SharedCluster, choose_provider
 from rllib_lite.cluster.stopping import StopFlag
-from rllib_lite.cluster.waiting import wait_for
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import Error, InputError
@@ -28,15 +28,28 @@ from rllib_lite.user_code.modules import Code
 from rllib_lite.user_code.named_files import NamedPath
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.assignment import Assignment
-from rllib_lite.workers.groups import CLOSE_SECONDS, LocalGroup, RemoteGroup, RoleGroup
 from rllib_lite.workers.handles import Handle, guarding
+from rllib_lite.workers.hosts.base import CLOSE_SECONDS, Pending, RoleGroup
+from rllib_lite.workers.hosts.child_process import ChildProcess
+from rllib_lite.workers.hosts.flow_process import LocalGroup
+from rllib_lite.workers.hosts.ray_actors import RemoteGroup
+from rllib_lite.workers.hosts.worker_process import ProcessGroup, begin_roles
+from rllib_lite.workers.placement import Placement, choose_placement
 from rllib_lite.workers.preflight import check_nodes
-from rllib_lite.workers.roles import Caller, RoleT, RoleWorker, make_collector, make_learner
+from rllib_lite.workers.roles import (
+    Caller,
+    MakeRole,
+    RoleT,
+    RoleWorker,
+    make_collector,
+    make_learner,
+)
 
 if TYPE_CHECKING:
     from rllib_lite.workers.collector import CollectorRole
     from rllib_lite.workers.learner import LearnerRole
 
+_Group = LocalGroup[RoleT] | RemoteGroup[RoleT]
 _PLACEMENT_SECONDS = 10
 """How long to wait for the cluster to have CPUs and GPUs free."""
 
@@ -51,20 +64,15 @@ class Reservation(NamedTuple):
 
 
 def reservation_of(config: Config, *, apart: bool) -> Reservation:
-    """What a training run takes. `apart` keeps every role out of the flow's process."""
-    collectors = _process_count(config.rollout.workers, apart)
-    learners = _process_count(config.learner.workers, apart)
-    return _reservation(config, collectors, learners)
+    """The least that a training run takes. `apart` keeps every role on Ray."""
+    placement = choose_placement(config, apart=apart)
+    return _reservation(config, placement)
 
 
-def _process_count(workers: int, apart: bool) -> int:
-    return max(workers, 1) if apart else workers
-
-
-def _reservation(config: Config, collectors: int, learners: int) -> Reservation:
-    cpus = max(collectors, learners)
+def _reservation(config: Config, placement: Placement) -> Reservation:
+    cpus = max(placement.collectors, placement.learners)
     # Only a large model's collectors use a GPU.
-    gpus = cpus if agent_for(config).is_large else learners
+    gpus = cpus if agent_for(config).is_large else placement.learners
     return Reservation(cpus, gpus)
 
 
@@ -100,11 +108,13 @@ class Workers:
         config: The run's settings.
         storage: The run directory.
         factory: Makes the environments.
+        placement: Where the roles run.
         cluster: A cluster that is shared with other runs. By default the config chooses one.
         code: The user's modules, for nodes that lack them.
         watched: The paths among the user's arguments, which are watched for writes.
-        evaluators: For a job that only evaluates: build that many collectors, and no learner.
-        apart: Keep every role out of the flow's process.
+        has_learner: False for a job that only evaluates.
+        apart: Whether other runs go on beside this one, which then keeps to its own cores.
+        launched: A process that the command has launched already, to be the worker process.
     """
 
     def __init__(
@@ -112,12 +122,14 @@ class Workers:
         config: Config,
         storage: Storage,
         factory: EnvFactory,
+        placement: Placement,
         cluster: Provider | None = None,
         *,
         code: Code,
         watched: Sequence[NamedPath] = (),
-        evaluators: int | None = None,
+        has_learner: bool = True,
         apart: bool = False,
+        launched: ChildProcess | None = None,
     ) -> None:
         self._config = config
         self._storage = storage
@@ -129,15 +141,11 @@ class Workers:
         self.resolved: Resolved = {}
         """What the run's earlier workers chose, such as thread counts. The run keeps it current."""
 
-        # These count Ray actors. With 0, the role runs in this process.
-        self._has_learner = evaluators is None
-        if evaluators is None:
-            self._collector_count = _process_count(config.rollout.workers, apart)
-            self._learner_count = _process_count(config.learner.workers, apart)
-        else:
-            self._collector_count = evaluators
-            self._learner_count = 0
-        self._reserved = _reservation(config, self._collector_count, self._learner_count)
+        self.placement = placement
+        self._has_learner = has_learner
+        self._launched = launched
+        if launched and not placement.in_worker_process:
+            launched.close()
 
         self._shared_cluster = cluster
         self._provider = cluster
@@ -146,24 +154,43 @@ class Workers:
 
         self._collectors: RoleGroup[CollectorRole] | None = None
         self._learners: RoleGroup[LearnerRole] | None = None
+        self._starting: list[Pending] = []
+        """What waits for the roles that are still being built."""
         self.collectors = Handle(self, self._collector_group, "collect_seconds")
         self.evaluators = Handle(self, self._collector_group, "evaluate_seconds")
         self.learners = Handle(self, self._learner_group, "train_seconds")
 
-    def provision(self) -> None:
-        """Connect to the cluster and build the workers, unless they are there."""
+    @property
+    def collector_count(self) -> int:
+        """The number of collectors that share out each round, wherever they run."""
+        return max(self.placement.collectors, 1)
+
+    def start(self) -> None:
+        """Connect to the cluster and have the workers start, unless they are there."""
         if self._collectors:
             return
         with guarding(self, "provision_seconds", always_dismiss=True):
-            if self._reserved.cpus:  # Otherwise every role runs in this process.
+            if self.placement.in_worker_process:
+                self._start_worker_process()
+                return
+            if self.placement.uses_ray:
                 self._connect()
-            self._build()
+            self._start_groups()
+
+    def provision(self) -> None:
+        """Like `start`, but also wait until the workers are ready."""
+        self.start()
+        while self._starting:
+            wait = self._starting.pop(0)
+            with guarding(self, "provision_seconds", always_dismiss=True):
+                wait()
 
     def dismiss(self) -> None:
         """End all workers, but keep the cluster. The next call builds new ones."""
         groups = (self._collectors, self._learners)
         self._collectors = None
         self._learners = None
+        self._starting = []
         self.collectors.forget_early()
         for group in groups:
             if group:
@@ -201,52 +228,79 @@ class Workers:
     def _connect(self) -> None:
         storage = self._storage
         if not self._provider:
-            cpus, gpus = self._reserved
+            cpus, gpus = _reservation(self._config, self.placement)
             needs = Needs(str(storage.root), cpus, gpus, self._caller.code, storage.is_lost)
             self._provider = choose_provider(self._config, needs)
         self._provider.connect()
         if not EMBEDDED.running:  # The embedded cluster's one node is this machine.
             timeout = self.faults.provision_seconds
             check_nodes(storage, self.factory, self._caller, timeout, self.stop_flag)
+        if self.placement.is_estimate:
+            room = cpu_count() if EMBEDDED.running else free_cpu_count()
+            collectors = min(self.placement.collectors, max(room, 1))
+            self.placement = self.placement._replace(collectors=collectors, is_estimate=False)
 
-    def _build(self) -> None:
+    def _assignment(self, may_use_gpu: bool) -> Assignment:
+        """What the roles are given. In its config, `rollout.workers` is a number."""
         config = self._config
-        reserves_gpus = self._can_reserve_gpus()
-        # The two roles take turns, so they share a pool. A worker on a GPU reserves no CPU.
-        cpu_pool = self._pool(max(self._reserved.cpus, 1), use_gpu=False)
-        learner_pool = self._pool(self._reserved.gpus, use_gpu=True) if reserves_gpus else cpu_pool
-        collector_pool = learner_pool if agent_for(config).is_large else cpu_pool
-
-        # A role in this process needs no reservation to use a GPU.
-        may_use_local_gpu = not self._reserved.gpus and config.learner.device != "cpu"
-        assignment = Assignment(
-            config=config,
+        rollout = config.rollout.model_copy(update={"workers": self.collector_count})
+        return Assignment(
+            config=config.model_copy(update={"rollout": rollout}),
             storage=self._storage,
             factory=self.factory,
-            may_use_gpu=reserves_gpus or may_use_local_gpu,
+            may_use_gpu=may_use_gpu,
             key=secrets.token_hex(32),
             resolved=self.resolved,
             watched=self._watched,
+            has_single_env=config.rollout.envs == config.rollout.collectors,
         )
+
+    def _start_worker_process(self) -> None:
+        process = self._launched or ChildProcess()
+        self._launched = None
+        roles: dict[str, MakeRole[Any]] = {"collector": make_collector}
+        self._collectors = ProcessGroup("collector", process)
+        if self._has_learner:
+            roles["learner"] = make_learner
+            self._learners = ProcessGroup("learner", process)
+        # The process may have been launched before the user's code set a variable.
+        caller = dataclasses.replace(self._caller, variables=dict(os.environ))
+        assignment = self._assignment(may_use_gpu=self._config.learner.device != "cpu")
+        self._starting = [begin_roles(process, roles, caller, assignment, self.stop_flag)]
+
+    def _start_groups(self) -> None:
+        """Start each role on Ray or in this process, as the placement has it."""
+        config = self._config
+        reserved = _reservation(config, self.placement)
+        reserves_gpus = self._can_reserve_gpus(reserved.gpus)
+        # The two roles take turns, so they share a pool. A worker on a GPU reserves no CPU.
+        cpu_pool = self._pool(max(reserved.cpus, 1), use_gpu=False)
+        learner_pool = self._pool(reserved.gpus, use_gpu=True) if reserves_gpus else cpu_pool
+        collector_pool = learner_pool if agent_for(config).is_large else cpu_pool
+
+        # A role in this process needs no reservation to use a GPU.
+        may_use_local_gpu = not reserved.gpus and config.learner.device != "cpu"
+        assignment = self._assignment(may_use_gpu=reserves_gpus or may_use_local_gpu)
 
         # Beside other runs, a second process would import torch on a core that is not this run's.
         # So one process hosts both roles, if they never work at the same time.
         shared_process = None
-        has_one_core = self._is_apart and self._reserved.cpus == 1
+        has_one_core = self._is_apart and reserved.cpus == 1
         if has_one_core and not reserves_gpus and not config.rollout.overlap:
             shared_process = self._start_processes("member", cpu_pool, 1)
 
         # Not waited for until both have begun, so that all workers import torch at the same time.
-        self._collectors = self._group(
-            "collector", collector_pool, self._collector_count, shared_process
+        collectors: _Group[CollectorRole] = self._group(
+            "collector", collector_pool, self.placement.collectors, shared_process
         )
-        starting = dict(self._collectors.begin(make_collector, assignment))
+        self._collectors = collectors
+        self._starting = [collectors.begin(make_collector, assignment)]
         if self._has_learner:
-            self._learners = self._group(
-                "learner", learner_pool, self._learner_count, shared_process
+            learners: _Group[LearnerRole] = self._group(
+                "learner", learner_pool, self.placement.learners, shared_process
             )
-            starting |= self._learners.begin(make_learner, assignment)
-        wait_for(starting, self.faults.provision_seconds, self.stop_flag)
+            self._learners = learners
+            self._starting.append(learners.begin(make_learner, assignment))
 
     def _pool(self, processes: int, *, use_gpu: bool) -> RayResourcePool:
         """A GPU or a CPU for each process, on any nodes. It is reserved when a group uses it."""
@@ -261,7 +315,7 @@ class Workers:
 
     def _group(
         self, name: str, pool: RayResourcePool, size: int, shared_process: RayWorkerGroup | None
-    ) -> RoleGroup[RoleT]:
+    ) -> _Group[RoleT]:
         if not size:
             return LocalGroup(name)
         processes = shared_process or self._start_processes(name, pool, size)
@@ -278,10 +332,9 @@ class Workers:
         timeout = self.faults.provision_seconds
         return RayWorkerGroup(pool, worker, name, world_size=size, timeout=timeout)
 
-    def _can_reserve_gpus(self) -> bool:
-        """Whether GPUs are wanted and the cluster has enough. Raises if they are demanded."""
+    def _can_reserve_gpus(self, needed: int) -> bool:
+        """Whether the `needed` GPUs are wanted and there. Raises if they are demanded, and not."""
         device = self._config.learner.device
-        needed = self._reserved.gpus
         if not needed or device == "cpu":
             return False
         available = gpu_count()

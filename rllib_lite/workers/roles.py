@@ -1,4 +1,4 @@
-"""`RoleWorker`, which hosts a collector or a learner in a Ray actor or in the flow's process.
+"""`RoleWorker`, which hosts a collector or a learner, in whichever process that is.
 
 It does what both roles need round every call: it finds the user's code, sets torch's threads,
 watches which files that code writes, and turns any failure into one of the package's errors.
@@ -107,7 +107,7 @@ class Caller:
 class RoleWorker(Worker, Generic[RoleT]):
     """The host of one role, or of two that take turns. Each is known by its name.
 
-    `caller` is given in a Ray actor, and is None in the flow's own process.
+    `caller` is given in a Ray actor and the worker process, and is None in the flow's own process.
     """
 
     def __init__(self, caller: Caller | None = None) -> None:

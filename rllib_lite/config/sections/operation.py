@@ -7,15 +7,15 @@ from typing import Literal
 
 from pydantic import Field
 
-from rllib_lite.config.section import Section
+from rllib_lite.config.section import Section, WorkerCount
 
 
 class LearnerConfig(Section):
     """The `learner` section: the processes and devices that compute updates."""
 
-    workers: int = Field(1, ge=0)
-    """The number of learner processes, which divide each minibatch among them. 0 trains in the
-    flow's own process."""
+    workers: WorkerCount = "auto"
+    """The number of learners on Ray, which divide each minibatch among them. auto is one, which
+    runs where the collectors do. 0 trains in the flow's own process."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The device to train on. auto takes a GPU for each learner if the cluster has enough, else the
     CPU."""
@@ -30,6 +30,11 @@ class LearnerConfig(Section):
     fast_path: bool = True
     """Use compiled kernels, CUDA graphs and shared prefixes where they apply. false computes
     everything in plain torch, where a debugger reaches."""
+
+    @property
+    def learners(self) -> int:
+        """Among how many learners `workers` divides a minibatch."""
+        return 1 if self.workers == "auto" else max(self.workers, 1)
 
 
 class StorageConfig(Section):

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from rllib_lite.config.section import Section
+from rllib_lite.config.kinds import Operating
+from rllib_lite.config.section import Section, WorkerCount
 
 DEFAULT_GROUPS = 8
 DEFAULT_GROUP_SIZE = 8
@@ -19,9 +20,9 @@ class RolloutConfig(Section):
 
     mode: Literal["steps", "groups"] = "steps"
     """Collect a fixed number of steps, or groups of whole episodes that share a reset seed."""
-    workers: int = Field(1, ge=0)
-    """The number of collector processes. 0 collects in the flow's own process, where a debugger
-    reaches."""
+    workers: Operating[WorkerCount] = "auto"
+    """The number of collectors on Ray. auto takes as many as shorten the run, and no Ray for a
+    cheap environment. 0 collects in the flow's own process, where a debugger reaches."""
     envs: int = Field(8, ge=1)
     """The number of parallel environments, over all collectors together."""
     steps: int = Field(128, ge=1)
@@ -33,6 +34,18 @@ class RolloutConfig(Section):
     overlap: bool = False
     """Collect the next batch while the present one is trained on, with weights that are one version
     behind."""
+
+    @property
+    def most_collectors(self) -> int:
+        """How many collectors can be kept busy. Each needs an environment, and a whole group."""
+        return min(self.envs, self.groups) if self.mode == "groups" else self.envs
+
+    @property
+    def collectors(self) -> int:
+        """Among how many collectors `workers` shares out a round. auto counts as one."""
+        if self.workers == "auto":
+            return 1
+        return min(max(self.workers, 1), self.most_collectors)
 
     def policy_version(self, iteration: int) -> int:
         """The checkpoint whose weights collect the batch of `iteration`."""

@@ -50,7 +50,7 @@ def estimate(
     }
     if collector_has_model:
         rollout = config.rollout
-        slots = min(rollout.envs, rollout.groups * rollout.group_size) // max(rollout.workers, 1)
+        slots = min(rollout.envs, rollout.groups * rollout.group_size) // rollout.collectors
         cache_bytes = _cache_bytes_per_token(text_config, value_bytes)
         parts["a collector's weights"] = weight_bytes
         parts["its key-value cache"] = slots * episode_tokens * cache_bytes

@@ -11,6 +11,7 @@ from typing import Any
 from rllib_lite.agents.base import Traits
 from rllib_lite.config import Config
 from rllib_lite.config.defaults import value_at
+from rllib_lite.config.kinds import Kind, kind_at
 from rllib_lite.config.loading import with_defaults
 from rllib_lite.pipeline.checks.trial import Trial, try_out
 from rllib_lite.pipeline.origins import starting_spec
@@ -75,6 +76,7 @@ def _warn_of_old_defaults(requested: Config, config: Config, traits: Traits) -> 
     )
     # env.inner_action_bounds matters to so few runs that naming it would only puzzle.
     keys = [change.key for change in changes if not change.key.startswith("env.")]
+    keys = [key for key in keys if kind_at(config, key) != Kind.OPERATING]
     if keys:
         _log.warning(
             "This run keeps the defaults that it began with, which are no longer today's: %s. For "

@@ -11,6 +11,7 @@ from rllib_lite.errors import BusyError, redacting_errors
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.checks.admission import admit, checked_history
 from rllib_lite.pipeline.checks.defaults import settle_and_try_out
+from rllib_lite.pipeline.checks.placing import placement_of_run
 from rllib_lite.pipeline.checks.trial import try_baseline_rule, try_episode
 from rllib_lite.pipeline.datasets import (
     prepare_data,
@@ -38,6 +39,8 @@ class DryRun(TypedDict):
     steps_per_iteration: int | None
     episodes_per_iteration: int | None
     updates_per_iteration: int | None
+    workers: dict[str, object]
+    """The counts `collectors` and `learners`, `uses_ray`, and the texts `where` and `reason`."""
     memory: dict[str, int]
     """Estimated bytes on a language model's device, by what takes them."""
     paths: dict[str, dict[str, str]]
@@ -76,7 +79,8 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
         else:
             data_storage = storage_at(folder)
             data = prepare_data(data_storage, config, trial.env_spaces, None, trial.columns)
-        try_episode(config, trial.factory, training_table(data_storage, data), strict=True)
+        problems = training_table(data_storage, data)
+        step_cost = try_episode(config, trial.factory, problems, strict=True)
         try_baseline_rule(config, trial.factory, data_storage, data)
     source = source_for(config)
     plan = source.plan()
@@ -85,6 +89,7 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
     else:
         updates = source.planned_steps  # None if the steps are unknown, and 0 if there are none.
     agent = agent_for(config)
+    placement = placement_of_run(config, trial.traits, step_cost, history.progress())
     return DryRun(
         config=config.model_dump(mode="json"),
         run_dir=str(run_dir.absolute()),
@@ -92,6 +97,13 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
         steps_per_iteration=plan.steps,
         episodes_per_iteration=plan.episodes,
         updates_per_iteration=updates,
+        workers={
+            "collectors": max(placement.collectors, 1),
+            "learners": max(placement.learners, 1),
+            "uses_ray": placement.uses_ray,
+            "where": str(placement),
+            "reason": placement.reason,
+        },
         memory=agent.checks.memory(),
         paths={
             work: {"method": path.method.value, "reason": path.reason}

@@ -4,13 +4,9 @@
 nothing which fits is refused.
 """
 
-import contextlib
-import os
-from pathlib import Path
-
 from rllib_lite.agents.base import Sizes
-from rllib_lite.cluster.connecting import is_connected
-from rllib_lite.cluster.embedded import EMBEDDED
+from rllib_lite.cluster.embedded import machine_memory
+from rllib_lite.cluster.providers import is_on_a_cluster
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError
 
@@ -23,8 +19,6 @@ RESULT_BYTES = 100
 """The least memory that the result of an evaluation episode takes."""
 WORKER_BYTES = 150 * 2**20
 """The least memory that a worker process takes."""
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-"""The files that hold a container's memory limit, under cgroup v2 and v1."""
 
 
 def check_sizes(config: Config, sizes: Sizes) -> None:
@@ -35,10 +29,10 @@ def check_sizes(config: Config, sizes: Sizes) -> None:
     """
     rollout = config.rollout
     evaluation = config.evaluation
-    sizes = sizes | {
-        f"rollout.workers is {rollout.workers:,}": rollout.workers * WORKER_BYTES,
-        f"learner.workers is {config.learner.workers:,}": config.learner.workers * WORKER_BYTES,
-    }
+    sizes = dict(sizes)
+    for name, workers in (("rollout", rollout.workers), ("learner", config.learner.workers)):
+        if workers != "auto":
+            sizes[f"{name}.workers is {workers:,}"] = workers * WORKER_BYTES
     if rollout.mode == "groups":
         names = (
             f"rollout.groups is {rollout.groups:,} and rollout.group_size is {rollout.group_size:,}"
@@ -56,11 +50,7 @@ def check_sizes(config: Config, sizes: Sizes) -> None:
 
 def check_total(config: Config, sizes: Sizes) -> None:
     """Raise an `InputError` that names the largest of `sizes`, if their sum does not fit."""
-    is_elsewhere = (
-        config.cluster.address
-        or config.cluster.kuberay
-        or (is_connected() and not EMBEDDED.running)
-    )
+    is_elsewhere = is_on_a_cluster(config)
     limit = max(_ON_A_CLUSTER, machine_memory()) if is_elsewhere else machine_memory()
     total = sum(sizes.values())
     if total <= limit:
@@ -72,12 +62,3 @@ def check_total(config: Config, sizes: Sizes) -> None:
         f"{largest}, with which the run needs at least {total_gib:,} GiB of memory, and "
         f"{limit_phrase} {limit / _GIB:,.1f} GiB; give less"
     )
-
-
-def machine_memory() -> int:
-    """Return this machine's memory in bytes, or its container's limit if that is lower."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)

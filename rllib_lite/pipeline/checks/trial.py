@@ -11,7 +11,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from rllib_lite.agents.base import Traits
+from rllib_lite.agents.base import StepCost, Traits, TrialEpisode
 from rllib_lite.base.spaces import Spaces, space_to_json
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
@@ -101,21 +101,28 @@ def try_out(
 
 def try_episode(
     config: Config, factory: EnvFactory, problems: ProblemTable | None, *, strict: bool = False
-) -> None:
+) -> StepCost | None:
     """Play the start of an episode and replay it, and warn if its seed does not decide it.
 
-    With `strict`, an exception from the environment is raised. The evaluation's environment is then
-    tried too, unless it has its own problems.
+    Returns what a step took, if one was taken. With `strict`, an exception from the environment is
+    raised. The evaluation's environment is then tried too, unless it has its own problems.
     """
     if strict and factory.for_evaluation and not config.evaluation.problems:
-        _repeats(config, factory.for_evaluation, problems, strict)
-    if not config.env.exists or _repeats(config, factory, problems, strict):
-        return
-    # Take the wrappers off from the outside in, to find the one that is to blame.
+        _replays(config, factory.for_evaluation, problems, strict)
+    if not config.env.exists:
+        return None
+    episodes = _replays(config, factory, problems, strict)
+    if not _are_alike(episodes):
+        _warn_of_the_cause(config, factory, problems)
+    return episodes[-1].step_cost if episodes else None
+
+
+def _warn_of_the_cause(config: Config, factory: EnvFactory, problems: ProblemTable | None) -> None:
+    """Take the wrappers off from the outside in, to find what makes an episode's replays differ."""
     wrappers = config.env.wrappers
     for count in reversed(range(len(wrappers))):
         with contextlib.suppress(InputError):  # The environment may be unplayable without it.
-            if _repeats(config, factory.with_first_wrappers(count), problems, strict=False):
+            if _are_alike(_replays(config, factory.with_first_wrappers(count), problems, False)):
                 _warn_of_wrapper(wrappers[count].id)
                 return
     _warn_of_ignored_seed(config)
@@ -137,20 +144,24 @@ def _env_errors_ignored_unless(strict: bool) -> contextlib.AbstractContextManage
     return contextlib.nullcontext() if strict else contextlib.suppress(EnvError)
 
 
-def _repeats(
+def _replays(
     config: Config, factory: EnvFactory, problems: ProblemTable | None, strict: bool
-) -> bool:
-    """Whether the same seed and actions give the same episode. An ignored error counts as yes."""
+) -> list[TrialEpisode]:
+    """An episode and its replays, with the same seed and actions. An ignored error ends them."""
+    played = []
     episodes = agent_for(config).checks.trial_episodes(factory, problems)
     with _TRYING, _env_errors_ignored_unless(strict), contextlib.closing(episodes):
-        first = next(episodes)
+        played.append(next(episodes))
         deadline = time.monotonic() + _REPEAT_SECONDS
         for replay in itertools.islice(episodes, _REPEATS):
-            if replay != first:
-                return False
-            if time.monotonic() > deadline:
+            played.append(replay)
+            if not _are_alike(played) or time.monotonic() > deadline:
                 break
-    return True
+    return played
+
+
+def _are_alike(episodes: list[TrialEpisode]) -> bool:
+    return all(episode.shown == episodes[0].shown for episode in episodes[1:])
 
 
 def _warn_of_wrapper(name: str) -> None:

@@ -6,13 +6,13 @@ dyna.py calls it. This file reads and writes the files, and fitting.py and imagi
 from collections.abc import Sequence
 
 from rllib_lite.base.seeds import derive_seed
-from rllib_lite.data.batch import Batch
 from rllib_lite.pipeline.sources.fitting import RealSteps, fit
 from rllib_lite.pipeline.sources.imagination import imagine
 from rllib_lite.policies.policy import Policy, seeded
 from rllib_lite.storage.checkpoints import read_weights
 from rllib_lite.storage.layout import fitted_names, imagined_name
 from rllib_lite.storage.records import File, Imagined, Trained
+from rllib_lite.workers.batches import load_batch
 from rllib_lite.workers.learner import LearnerRole
 
 
@@ -54,6 +54,6 @@ class DynaWorker:
             if file in self._transitions:
                 transitions[file] = self._transitions[file]
             else:
-                transitions[file] = RealSteps.of(Batch.read(self._storage.fetch(file)), policy)
+                transitions[file] = RealSteps.of(load_batch(self._storage, [file]), policy)
         self._transitions = transitions
         return RealSteps.join([transitions[file] for file in batches])

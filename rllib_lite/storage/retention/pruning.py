@@ -1,6 +1,6 @@
 """Deleting what a run no longer needs: old checkpoints, old batches and scratch files.
 
-`RunStore` prunes after each iteration. Only files whose names a run writes are ever deleted.
+`RunStore` prunes after each commit. Only files whose names a run writes are ever deleted.
 """
 
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def batches_kept(keep: StorageConfig, reread: int) -> int | None:
 
 def prune(
     storage: Storage,
-    iteration: int,
+    finished: range,
     keep: StorageConfig,
     reread: int,
     pins: Mapping[int, list[str]],
@@ -35,17 +35,18 @@ def prune(
 
     Args:
         storage: The run directory.
-        iteration: The iteration that the run has just finished.
+        finished: The iterations that the run has finished since it was last pruned.
         keep: How many checkpoints and batches to keep.
         reread: How many earlier iterations' batches training reads again.
         pins: The iterations whose checkpoints stay, as `pin_reasons` gives them.
     """
+    iteration = finished[-1]
     needless = _files_until(storage, layout.SCRATCH, iteration)
     needless += _files_until(storage, layout.IMAGINED, iteration - keep.keep_checkpoints)
     iterations_kept = batches_kept(keep, reread)
     # Listing thousands of batches takes longer than a quick iteration, so it is done less often
     # the more of them are kept.
-    if iterations_kept and iteration % (iterations_kept // 100 + 1) == 0:
+    if iterations_kept and any(number % (iterations_kept // 100 + 1) == 0 for number in finished):
         needless += _files_until(storage, layout.ROLLOUTS, iteration - iterations_kept)
     folders = []
     for name in storage.names(layout.CHECKPOINTS):
@@ -62,6 +63,21 @@ def prune(
     storage.remove(*needless)
     for folder in folders:
         storage.remove_if_empty(folder)
+
+
+def remove_uncommitted(storage: Storage, last: int) -> None:
+    """Delete the batches and checkpoints after the iteration `last`, which a crash has left."""
+    for folder in (layout.ROLLOUTS, layout.CHECKPOINTS):
+        for name in storage.names(folder):
+            iteration = layout.iteration_of(name)
+            if iteration is None or iteration <= last:
+                continue
+            path = f"{folder}/{name}"
+            if layout.is_run_file(path):
+                storage.remove(path)
+            else:
+                remove_run_files(storage, path)
+                storage.remove_if_empty(path)
 
 
 def remove_run_files(storage: Storage, folder: str) -> None:
