@@ -1,6 +1,6 @@
 """What durability and orchestration cost, and how collection and batches scale.
 
-Name any of startup, share, collectors and batches to run those alone.
+Name any of startup, share, collectors, auto and batches to run those alone.
 """
 
 import os
@@ -49,6 +49,7 @@ def share() -> bool:
     met = True
     for steps in (14, 48):
         config = (*SLOW, "env.kwargs.busy=0.001", f"rollout.steps={steps}", "iterations=13")
+        config += ("rollout.workers=1",)
         lines = train(*config)["metrics"][1:]
         total = sum(line["seconds"] for line in lines)
         part = 1 - sum(line["work_seconds"] for line in lines) / total
@@ -69,6 +70,28 @@ def collectors() -> bool:
             for run in (train(*config, f"rollout.workers={count}") for count in (1, workers))
         )
         met &= check(what, f"{one / many:.2f} times", f"at least {least}", one / many >= least)
+    return met
+
+
+def auto() -> bool:
+    """The default number of collectors against every other that could be the best."""
+    met = True
+    for what, setting, iterations, counts in (
+        ("1 ms of CPU a step", "busy=0.001", 40, (0, 1, 2, 3, 4)),
+        ("10 ms of waiting a step", "idle=0.01", 20, (2, 4, 8)),
+    ):
+        config = ("env.id=slow_envs:Slow", f"env.kwargs.{setting}", f"iterations={iterations}")
+        chosen = train(*config, *BRIEF)
+        by_count = {count: train(*config, *BRIEF, f"rollout.workers={count}") for count in counts}
+        for part, name in (("the command", "command_seconds"), ("training", "train_seconds")):
+            best = min(by_count, key=lambda count, name=name: by_count[count][name])
+            ratio = chosen[name] / by_count[best][name]
+            figure = (
+                f"{ratio:.2f} times: {chosen[name]:.1f} s with {chosen['collectors']} collectors, "
+                f"against {by_count[best][name]:.1f} s with {best}"
+            )
+            row = f"`auto` against the best number at {what}, for {part}"
+            met &= check(row, figure, "at most 1.15", ratio <= 1.15)
     return met
 
 
@@ -130,7 +153,7 @@ if __name__ == "__main__":
     print("| | figure | target |\n|---|---|---|")
     parts = [
         part
-        for part in (startup, share, collectors, batches)
+        for part in (startup, share, collectors, auto, batches)
         if part.__name__ in (sys.argv[1:] or [part.__name__])
     ]
     outcomes = [part() for part in parts]

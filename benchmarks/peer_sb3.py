@@ -12,10 +12,24 @@ from typing import Any
 
 import stable_baselines3
 import torch
-from sb3_contrib import RecurrentPPO
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, sync_envs_normalization
+
+
+class RolloutStarts(BaseCallback):
+    """Notes when each collection begins. The second begins when the first iteration has ended."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: list[float] = []
+
+    def _on_rollout_start(self) -> None:
+        self.times.append(time.time())
+
+    def _on_step(self) -> bool:
+        return True
 
 
 def make_envs(config: dict[str, Any], count: int, seed: int, training: bool) -> Any:
@@ -43,6 +57,8 @@ def on_policy(config: dict[str, Any], library: Any, policy: dict[str, Any], **co
     policy["log_std_init"] = network["initial_log_std"]
     kind, name = library.PPO, "CnnPolicy" if network["cnn"] == "nature" else "MlpPolicy"
     if network["memory"]:
+        from sb3_contrib import RecurrentPPO
+
         kind, name = RecurrentPPO, "MlpLstmPolicy"
         policy["lstm_hidden_size"] = network["memory_size"]
     return kind(
@@ -112,8 +128,9 @@ def main() -> None:
         seed=config["seed"],
         device="cpu",
     )
+    starts = RolloutStarts()
     started = time.perf_counter()
-    model.learn(config["iterations"] * rollout["envs"] * rollout["steps"])
+    model.learn(config["iterations"] * rollout["envs"] * rollout["steps"], starts)
     seconds = time.perf_counter() - started
     episodes = config["evaluation"]["final_episodes"]
     envs = make_envs(config, min(episodes, 25), 2**30, training=False)
@@ -121,6 +138,8 @@ def main() -> None:
         sync_envs_normalization(model.env, envs)
     mean, _ = evaluate_policy(model, envs, episodes)
     result = {"env_steps": model.num_timesteps, "train_seconds": seconds, "eval_return": mean}
+    if len(starts.times) > 1:
+        result["first_iteration_at"] = starts.times[1]
     print(json.dumps({name: float(value) for name, value in result.items()}))
 
 

@@ -49,17 +49,18 @@ def train(
             "bytes": sum(path.stat().st_size for path in Path(folder).rglob("*")),
             "command_seconds": seconds,
             "first_iteration_seconds": history.iterations[1]["time"] - started,
+            "collectors": history.progress().resolved["collectors"],
             "metrics": history.metrics(),
         }
 
 
 @contextlib.contextmanager
-def peak_memory() -> Iterator[list[int]]:
+def peak_memory(every_seconds: float = 5) -> Iterator[list[int]]:
     """The largest sum of the proportional set sizes of all that this process starts."""
     peak, over = [0], threading.Event()
 
     def watch() -> None:
-        while not over.wait(5):  # A look stalls the processes for some 60 ms.
+        while not over.wait(every_seconds):  # A look stalls the processes for some 60 ms.
             total = 0
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):

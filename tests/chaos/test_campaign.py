@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import pytest
 from below_flow import train, train_to
-from faults import FAULTS, flow_run_id, rides_out, small_disk
+from faults import FAULTS, ONLY_ON_RAY, flow_run_id, rides_out, small_disk
 from ray_nodes import free_port, listens
 from runs import IN_PROCESS, eventually
 from talk import warm_up, with_tools
@@ -25,6 +25,7 @@ from victims import Victim
 from rllib_lite import load_config
 from rllib_lite.config.loading import config_text
 from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer
+from rllib_lite.storage.history import History
 
 pytestmark = pytest.mark.slow
 SEED = int(os.environ.get("CHAOS_SEED", 0))
@@ -35,42 +36,54 @@ COMMON = (
     "evaluation.every=2",
     "evaluation.episodes=2",
 )
-RECIPES = {
-    "cartpole-ppo": ("CartPole-v1", "iterations=400"),
-    "cartpole-grpo": ("CartPole-v1", "iterations=150", "rollout.groups=8", "filter.max_skips=150"),
-    "lunarlander-ppo": ("LunarLander-v3", "iterations=120", "rollout.envs=8", "learner.workers=2"),
-    "pendulum-sac": (
-        "Pendulum-v1",
-        "iterations=120",
-        "rollout.steps=16",
-        "algorithm.replay_steps=400",
-    ),
-    "cartpole-dqn": (
-        "CartPole-v1",
-        "iterations=200",
-        "rollout.steps=64",
-        "storage.keep_rollouts=1",
-    ),
+ON_RAY = ("rollout.workers=1",)
+# Constant schedules, so that a length which is chosen at the end changes nothing before it.
+OPEN_ENDED = ("iterations=99999", "algorithm.learning_rate_schedule=constant")
+PPO = ("algorithm.clip_schedule=constant",)
+GRPO = (*PPO, "rollout.groups=8", "filter.max_skips=99999")
+SAC = ("rollout.steps=16", "algorithm.replay_steps=400")
+DQN = ("rollout.steps=64", "algorithm.replay_steps=2000", "storage.keep_rollouts=1")
+ENVS = {
+    "cartpole-ppo": "CartPole-v1",
+    "cartpole-grpo": "CartPole-v1",
+    "lunarlander-ppo": "LunarLander-v3",
+    "pendulum-sac": "Pendulum-v1",
+    "cartpole-dqn": "CartPole-v1",
+}
+IN_ONE_PROCESS = ("rollout.workers=auto", "rollout.envs=1")
+"""With one environment there is one collector, however slow the machine makes its steps."""
+RUNS = {
+    "one process": {
+        "cartpole-ppo": (*PPO, *IN_ONE_PROCESS),
+        "cartpole-grpo": (*GRPO, *IN_ONE_PROCESS),
+        "pendulum-sac": (*SAC, *IN_ONE_PROCESS),
+    },
+    "Ray": {
+        "cartpole-grpo": (*GRPO, "rollout.workers=2"),
+        "lunarlander-ppo": (*PPO, "rollout.envs=8", "rollout.workers=2", "learner.workers=2"),
+        "cartpole-dqn": (*DQN, *ON_RAY),
+    },
 }
 # As a share of the run, which must not end before a slow fault lands.
 LAST_MOMENT = 0.6
 
 
-def suits(fault, recipe):
+def suits(fault, place, recipe):
     unsuited = "open episodes" if recipe == "cartpole-grpo" else "the verdicts"
+    if place != "Ray" and fault in ONLY_ON_RAY:
+        return False
     return unsuited not in fault and (fault != "disk full" or os.geteuid() == 0)
 
 
 def plan():
-    """Every fault once and those at random moments twice, dealt out over the recipes."""
+    """Every fault once in one process and once on Ray, dealt out over the recipes."""
     rng = random.Random(SEED)
-    hands = {recipe: [] for recipe in RECIPES}
-    deck = [*FAULTS, *(name for name in FAULTS if "writing" not in name and "disk" not in name)]
-    rng.shuffle(deck)
-    for fault in deck:
-        able = [recipe for recipe in RECIPES if suits(fault, recipe)]
-        if able:
-            hands[min(able, key=lambda r: (hands[r].count(fault), len(hands[r])))].append(fault)
+    hands = {(place, recipe): [] for place in RUNS for recipe in RUNS[place]}
+    for place, recipes in RUNS.items():
+        for fault in rng.sample(list(FAULTS), len(FAULTS)):
+            able = [hands[place, recipe] for recipe in recipes if suits(fault, place, recipe)]
+            if able:
+                min(able, key=len).append(fault)
     return hands
 
 
@@ -84,9 +97,15 @@ def undisturbed(tmp_path_factory, prefect):
     return digest
 
 
-def arguments_of(recipe):
-    env, *overrides = RECIPES[recipe]
-    return recipe, *COMMON, *overrides, "env.id=toy_envs:Trapped", f"env.kwargs.id={env}"
+def arguments_of(recipe, *overrides):
+    return recipe, *COMMON, "env.id=toy_envs:Trapped", f"env.kwargs.id={ENVS[recipe]}", *overrides
+
+
+def inflict_one(fault, victim):
+    iteration = victim.iteration
+    started = time.monotonic()
+    FAULTS[fault](victim)
+    print(f"\n  {fault}, after iteration {iteration}: {time.monotonic() - started:.0f} s", end="")
 
 
 def inflict(faults, victim, iterations):
@@ -95,25 +114,35 @@ def inflict(faults, victim, iterations):
     for fault, moment in zip(faults, moments, strict=True):
         victim.reach(moment)
         time.sleep(rng.random() * 0.1)
-        iteration = victim.iteration
-        started = time.monotonic()
-        FAULTS[fault](victim)
-        print(
-            f"\n  {fault}, after iteration {iteration}: {time.monotonic() - started:.0f} s", end=""
-        )
+        inflict_one(fault, victim)
 
 
-@pytest.mark.parametrize(("recipe", "faults"), plan().items(), ids=list(RECIPES))
-def test_campaign(tmp_path, prefect, undisturbed, recipe, faults):
-    assert sum(map(len, plan().values())) >= 50
-    arguments = arguments_of(recipe)
+def finish_after(faults, victim):
+    """Inflict `faults` on an open-ended run, and end it soon after. Returns its summary."""
+    rng = random.Random(SEED)
+    for fault in faults:
+        victim.reach(victim.iteration + 1)
+        time.sleep(rng.random())
+        inflict_one(fault, victim)
+    if victim.process.poll() is None:
+        FAULTS["SIGTERM"](victim)
+    victim.arguments.append(f"iterations={History.of(victim.run_dir).furthest + 5}")
+    return victim.finish()
+
+
+@pytest.mark.parametrize(("place", "recipe"), plan())
+def test_campaign(tmp_path, prefect, undisturbed, place, recipe):
+    assert sum(map(len, plan().values())) >= 70
+    faults = plan()[place, recipe]
+    arguments = arguments_of(recipe, *RUNS[place][recipe], *OPEN_ENDED)
     disk = tmp_path / "disk"
     with (
         small_disk(disk) if "disk full" in faults else contextlib.nullcontext(),
         Victim(tmp_path, arguments, prefect, disk / "run") as victim,
     ):
-        inflict(faults, victim, int(RECIPES[recipe][1].partition("=")[2]))
-        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+        summary = finish_after(faults, victim)
+        length = f"iterations={summary['iteration']}"
+        assert summary["weights_digest"] == undisturbed(*arguments, length)
         assert "Traceback" not in victim.said
         assert "(raylet)" not in victim.said
         victim.leaves_nothing()
@@ -180,17 +209,18 @@ def test_a_steered_run_is_killed_and_resumed(tmp_path, prefect):
         assert victim.finish()["weights_digest"] == whole["weights_digest"]
 
 
-def test_a_few_faults(tmp_path, prefect, undisturbed):
-    faults = ["learner killed", "environment raises", "kill -9", "Ctrl-C"]
-    arguments = (
-        *arguments_of("cartpole-ppo"),
-        "iterations=100",
-        "evaluation={every: null, final_episodes: 2}",
-        "rollout.envs=4",
-    )
-    with Victim(tmp_path, arguments, prefect) as victim:
-        inflict(faults, victim, 50)
-        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+def test_the_flow_is_killed_while_it_trains_ahead_of_its_server(tmp_path, undisturbed):
+    arguments = arguments_of("cartpole-ppo", *PPO, *IN_ONE_PROCESS, *OPEN_ENDED)
+    own_server = {"PREFECT_API_URL": "", "PREFECT_HOME": str(tmp_path / "prefect")}
+    with Victim(tmp_path, arguments, own_server) as victim:
+        for stop in (victim.kill, lambda: FAULTS["Ctrl-C"](victim)):
+            victim.reach(1)
+            stop()
+            assert victim.summary()["status"] == "interrupted"
+        summary = finish_after([], victim)
+        length = f"iterations={summary['iteration']}"
+        assert summary["weights_digest"] == undisturbed(*arguments, length)
+        victim.leaves_nothing()
 
 
 def test_a_users_algorithm_learns_cartpole_and_is_killed_on_the_way(tmp_path, prefect, undisturbed):
@@ -224,7 +254,7 @@ def test_the_prefect_server_is_away_for_a_minute(tmp_path, undisturbed):
             return server
 
         server = serve()
-        arguments = arguments_of("cartpole-ppo")
+        arguments = arguments_of("cartpole-ppo", *IN_ONE_PROCESS, "iterations=1500")
         victim = stack.enter_context(
             Victim(tmp_path / "victim", arguments, {"PREFECT_API_URL": api})
         )
@@ -240,7 +270,7 @@ def test_the_prefect_server_is_away_for_a_minute(tmp_path, undisturbed):
 
 
 def test_the_embedded_prefect_server_is_killed(tmp_path, undisturbed):
-    arguments = arguments_of("cartpole-ppo")
+    arguments = arguments_of("cartpole-ppo", *ON_RAY, "iterations=400")
     with Victim(tmp_path, arguments, {}) as victim:
         victim.reach(20)
         (server,) = (
@@ -257,7 +287,8 @@ def test_sigterm_does_not_wait_for_a_server_that_is_gone(tmp_path):
     with EmbeddedServer(HEADLESS) as server:
         server.wait_until_ready()
         access = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.password}
-        with Victim(tmp_path, arguments_of("cartpole-ppo"), access) as victim:
+        arguments = arguments_of("cartpole-ppo", *IN_ONE_PROCESS, *OPEN_ENDED)
+        with Victim(tmp_path, arguments, access) as victim:
             victim.reach(5)
             server.close()
             victim.process.terminate()

@@ -12,7 +12,7 @@ import time
 
 import pytest
 from below_flow import train
-from faults import FAULTS
+from faults import FAULTS, ONLY_ON_RAY
 from ray_nodes import RayNodes
 from runs import IN_PROCESS, SMALL, cli, eventually
 from served import Served
@@ -103,6 +103,9 @@ def at_request(pattern, when):
                 forward()
             victim.signal_all(signal.SIGKILL)
 
+        if ".scratch" in pattern:  # Of quick iterations, only an attempt's first writes one.
+            FAULTS["SIGTERM"](victim)
+            victim.start()
         with victim.proxy.meddling(killing):
             assert victim.process.wait(60) == -signal.SIGKILL
 
@@ -154,12 +157,13 @@ IN_A_BUCKET = {
 }
 
 
-def test_campaign(machine, tmp_path, monkeypatch):
-    victim = machine("only", *RUN, "iterations=9999")
+@pytest.mark.parametrize("place", ["one process", "Ray"])
+def test_campaign(machine, tmp_path, monkeypatch, place):
+    arguments = (*RUN, "rollout.workers=2" if place == "Ray" else "rollout.envs=1")
+    victim = machine("only", *arguments, "iterations=99999")
+    names = [name for name in IN_A_BUCKET if place == "Ray" or name not in ONLY_ON_RAY]
     monkeypatch.setenv("RLLIB_LITE_CACHE_DIR", victim.env["RLLIB_LITE_CACHE_DIR"])
-    for name in random.Random(os.environ.get("CHAOS_SEED", 0)).sample(
-        [*IN_A_BUCKET], len(IN_A_BUCKET)
-    ):
+    for name in random.Random(os.environ.get("CHAOS_SEED", 0)).sample(names, len(names)):
         victim.reach(victim.iteration + 1)
         iteration = victim.iteration
         started = time.monotonic()
@@ -171,7 +175,7 @@ def test_campaign(machine, tmp_path, monkeypatch):
         FAULTS["SIGTERM"](victim)
     length = f"iterations={History.of(victim.run_dir).furthest + 5}"
     victim.arguments.append(length)
-    assert victim.finish()["weights_digest"] == undisturbed(tmp_path, *RUN, length)
+    assert victim.finish()["weights_digest"] == undisturbed(tmp_path, *arguments, length)
     assert "Traceback" not in victim.said
     assert SECRET not in victim.said
     assert not any(SECRET.encode() in content for content in contents(victim.run_dir).values())

@@ -12,6 +12,7 @@ from prefect.states import Cancelling
 from runs import cli, eventually
 
 from rllib_lite.storage.history import History
+from rllib_lite.storage.store import GROUP_SECONDS
 
 
 def flow_run_id(victim):
@@ -70,12 +71,23 @@ def freezing(title):
     return lambda victim: rides_out(victim, victim.child(title).suspend, "gave no answer")
 
 
+def kill_9_inside_a_group(victim):
+    """Kill the run halfway between two commits, when finished iterations are only in memory."""
+    victim.reach(victim.iteration + 1)
+    victim.reach(victim.iteration + 1)
+    time.sleep(GROUP_SECONDS / 2)
+    kill_9(victim)
+
+
 def springing(what, warning):
     return lambda victim: rides_out(victim, lambda: victim.order("trap", what), warning)
 
 
 def at_write(pattern, when):
     def fault(victim):
+        if ".scratch" in pattern:  # Of quick iterations, only an attempt's first writes one.
+            victim.kill()
+            victim.start()
         victim.descendants()
         victim.order("boundary", json.dumps([pattern, when, victim.process.pid]))
         assert victim.process.wait(60) == -signal.SIGKILL, victim.said
@@ -125,6 +137,7 @@ def small_disk(folder):
 
 FAULTS = {
     "kill -9": kill_9,
+    "kill -9 inside a group": kill_9_inside_a_group,
     "Ctrl-C": ctrl_c,
     "SIGTERM": sigterm,
     "Cancel": cancel,
@@ -137,6 +150,8 @@ FAULTS = {
     "GCS killed": killing("gcs_server"),
     "environment raises": springing("raise", "the simulator hiccuped"),
     "environment gives NaN": springing("nan", "reward holds NaN"),
+    "simulator crashes its process": springing("crash", "was lost"),
+    "simulator freezes in native code": springing("freeze", "gave no answer"),
     "disk full": full_disk,
     **{
         f"{what} {how}": damaging(what, how)
@@ -160,3 +175,5 @@ FAULTS = {
     },
     "kill -9 while pruning": at_write("*/checkpoints/??????", "before"),
 }
+ONLY_ON_RAY = ("learner killed", "learner frozen", "raylet killed", "GCS killed")
+"""In the worker process, the learner's fate is the collector's."""

@@ -11,6 +11,7 @@ from rllib_lite import load_config
 
 COMMAND = [str(Path(sys.executable).with_name("rllib-lite"))]
 IN_PROCESS = ("rollout.workers=0", "learner.workers=0")
+AUTO = ("rollout.workers=auto", "learner.workers=auto")
 SMALL = (
     "iterations=6",
     "rollout.envs=4",

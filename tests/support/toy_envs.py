@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import ctypes
 import os
 import random
+import signal
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -160,6 +163,11 @@ class Trapped(gym.Wrapper):
                 what = self.trap.replace(self.trap.with_suffix(".sprung")).read_text()
                 if what == "raise":
                     raise ConnectionError("the simulator hiccuped")
+                if what == "crash":
+                    ctypes.string_at(0)
+                if what == "freeze":  # In native code that holds the GIL, and that no signal ends.
+                    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+                    ctypes.PyDLL(None).sleep(3600)
                 reward = np.nan
         return obs, reward, *rest
 
@@ -328,3 +336,15 @@ class OneAtATime(Counter):
 
     def close(self):
         OneAtATime.is_open = False
+
+
+class Waiting(Counter):
+    """Each step waits for `seconds`, as for a simulator on another machine."""
+
+    def __init__(self, seconds=0.01):
+        super().__init__(length=20)
+        self.seconds = seconds
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)

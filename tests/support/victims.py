@@ -74,9 +74,12 @@ class Victim(contextlib.AbstractContextManager):
         return children
 
     def child(self, title):
+        """The process whose command has `title`. The worker process stands for either role."""
         for process in self.descendants():
             with contextlib.suppress(psutil.Error, IndexError):
-                if is_alive(process) and title in process.cmdline()[0]:
+                command = process.cmdline()
+                hosts_role = title.startswith("ray::") and "child_main.py" in " ".join(command)
+                if is_alive(process) and (title in command[0] or hosts_role):
                     return process
         raise LookupError(title)
 
