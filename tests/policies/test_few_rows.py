@@ -12,7 +12,8 @@ from rllib_lite.language.model.few_rows import FewRowsLinear, tune_for_few_rows
 def test_tuned_layers_give_what_plain_ones_do(shape):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(200, 400), nn.Linear(400, 300, bias=False), nn.Linear(300, 2))
-    tune_for_few_rows(tuned := copy.deepcopy(plain))
+    tuned = copy.deepcopy(plain)
+    tune_for_few_rows(tuned, range(8, 65))
     assert [type(layer) for layer in tuned] == [FewRowsLinear, FewRowsLinear, nn.Linear]
     inputs = torch.randn(*shape, 200)
     torch.testing.assert_close(tuned(inputs), plain(inputs))

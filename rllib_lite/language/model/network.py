@@ -15,10 +15,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from rllib_lite.base.cpu import is_intel
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.language.chat.template import Tokens
-from rllib_lite.language.model.few_rows import tune_for_few_rows
+from rllib_lite.language.model.few_rows import rows_that_gain, tune_for_few_rows
 from rllib_lite.language.model.loading import context_limit
 from rllib_lite.language.model.packing import PackedTokens, as_tree, side_by_side
 
@@ -50,8 +49,7 @@ class LanguageNetwork:
     def __init__(self, model: Any, config: LanguageConfig) -> None:
         self.model = model
         self._config = config
-        if is_intel():
-            tune_for_few_rows(model)
+        tune_for_few_rows(model, rows_that_gain())
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._head = base.get_output_embeddings()
         self._text_config = base.config.get_text_config()
