@@ -159,7 +159,7 @@ class PPOSettings(AlgorithmSettings):
         "model.normalize_observations"
     )
 
-    suits_language = {"algorithm": _LANGUAGE_PPO, "iterations": 30}  # noqa: RUF012
+    suits_language = {"algorithm": _LANGUAGE_PPO, "iterations": 20}  # noqa: RUF012
 
     estimator: str = "gae"
     """The advantage estimator: gae (PPO with a critic), grpo, dr_grpo, rloo, reinforce++,

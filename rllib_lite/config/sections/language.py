@@ -20,7 +20,7 @@ _TEMPLATE_CALL = {"messages", "conversation", "tools", "tokenize", "chat_templat
 """The arguments of a chat template's call that `chat_template_kwargs` may not set."""
 _PROMPTS = "rllib_lite.envs.text.prompts:Prompts"
 """The default environment of a language run that has `env.problems`."""
-_LORA_LEARNING_RATE = 3e-4
+_LORA_LEARNING_RATE = 5e-4
 _FULL_LEARNING_RATE = 1e-5
 
 
