@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from functools import cache
 from typing import Any
 
@@ -48,10 +49,11 @@ def tickets() -> list[dict[str, str]]:
 
 
 def names_the_team(answer: str, problem: dict[str, Any]) -> bool:
-    """Whether the first team that the answer names is the right one."""
-    text = answer.lower()
-    named = [team for team in _COMPLAINTS if team in text]
-    return bool(named) and min(named, key=text.index) == problem["team"]
+    """Whether the answer is the right team's name and no other word, as the prompt asks.
+
+    A reward for naming the team anywhere teaches the model to write on until it has named one.
+    """
+    return re.findall("[a-z]+", answer.lower()) == [problem["team"]]
 
 
 @cache
