@@ -76,8 +76,8 @@ packaging: install
 	$(BIN)/pytest -m slow -s tests/test_packaging.py
 
 chaos: install
-	$(BIN)/pytest -m slow -s tests/algorithms tests/chaos tests/cli tests/envs tests/hosting tests/flows tests/workers \
-		tests/pipeline tests/cluster/test_lost_ray.py tests/cluster/test_many_nodes.py
+	$(BIN)/pytest -m slow -s tests/algorithms tests/chaos tests/cli tests/envs tests/hosting tests/flows \
+		tests/pipeline tests/workers tests/cluster/test_lost_ray.py tests/cluster/test_many_nodes.py
 
 # Needs kube-apiserver and etcd. If they are not on the PATH, micromamba fetches them.
 kuberay: install

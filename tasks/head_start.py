@@ -15,6 +15,7 @@ from typing import Concatenate
 
 from prefect import get_run_logger
 
+from rllib_lite.hosting.embedded_server import EmbeddedServer
 from rllib_lite.hosting.messages import show_warnings, warnings_kept
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.run import Run
@@ -48,8 +49,8 @@ class HeadStart(contextlib.ExitStack):
         self._warnings: list[logging.LogRecord] = []
         self._error: Exception | None = None
 
-    def train(self, is_server_ready: Callable[[], bool]) -> None:
-        """Start the workers, and train until the server is ready or no iteration is left."""
+    def train(self, server: EmbeddedServer) -> None:
+        """Start the workers, and train until `server` is ready or no iteration is left."""
         run = self._run
         if run.is_over:
             return
@@ -61,13 +62,14 @@ class HeadStart(contextlib.ExitStack):
         if run.agent.is_large or not run.workers.placement.in_worker_process:
             return
 
+        server.give_way()
         with warnings_kept(self._warnings):
             run.store.set_status("running", flow_run_id=run.store.status.get("flow_run_id"))
             self.enter_context(run.logging_metrics())
             run.listeners.append(self.metrics.append)
             try:
-                while run.has_iterations_left and not is_server_ready():
-                    self._advance(is_server_ready)
+                while run.has_iterations_left and not server.has_answered():
+                    self._advance(server.has_answered)
             except Exception as error:
                 if not pass_on_to_tasks(run, error):
                     self._error = error

@@ -34,11 +34,10 @@ from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config
 from rllib_lite.errors import Error, InputError, did_you_mean
 from rllib_lite.hosting.embedded_server import EmbeddedServer, launched_early, may_name_a_server
-from rllib_lite.pipeline.folders import default_run_dir, runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import HISTORY, JOURNAL
-from rllib_lite.storage.places import Place, place
+from rllib_lite.storage.places import Place, place, runs_folder
 from rllib_lite.storage.retention.pins import checkpoint_choice
 from rllib_lite.workers.hosts.child_process import ChildProcess
 from rllib_lite.workers.memory import loading
@@ -91,6 +90,7 @@ def _print_plan(
     out: Terminal, config: Config, run_dir: Place | None, from_run: Place | None
 ) -> None:
     from rllib_lite.pipeline.checks.dry_run import dry_run
+    from rllib_lite.pipeline.folders import default_run_dir
 
     root = run_dir or default_run_dir(config, from_run)
     plan = dry_run(config, root, from_run, bool(run_dir))
@@ -159,10 +159,10 @@ def _run_training_flow(
 def show(run_dir: RunDir, as_json: Json = False) -> None:
     """Print where a run stands, or a retraining job's history. Safe while either goes on."""
     with terminal(as_json) as out:
-        from rllib_lite.jobs.champions import Job
-
         folder = place(run_dir)
         if (folder / HISTORY).is_file() and not (folder / JOURNAL).is_file():
+            from rllib_lite.jobs.champions import Job
+
             out.result(Job.of(run_dir).summary(), history_text)
             return
         history = History.of(run_dir)

@@ -17,8 +17,7 @@ from rllib_lite.cli.terminal import running_flow, terminal
 from rllib_lite.config.schedules import check_comparable, load_schedules, promotion
 from rllib_lite.errors import InputError
 from rllib_lite.hosting.embedded_server import launched_early
-from rllib_lite.pipeline.folders import RUNS_VARIABLE, runs_folder
-from rllib_lite.storage.places import place
+from rllib_lite.storage.places import RUNS_VARIABLE, place, runs_folder
 
 
 def serve(

@@ -28,7 +28,7 @@ class TimedEnv(gym.Wrapper[Any, Any, Any, Any]):
         self._seconds: dict[int, float] = {}
         self._cpu_seconds: dict[int, float] = {}
 
-    def reset(self, **options: Any) -> Any:  # type: ignore[override]
+    def reset(self, **options: Any) -> Any:
         """Reset the environment, and note how long that took."""
         self._steps = 0
         return self._timed(partial(self.env.reset, **options))

@@ -93,6 +93,11 @@ class EmbeddedServer(contextlib.ExitStack):
         """Whether `wait_until_ready` would return, or raise, at once."""
         return self._start_is_over.is_set()
 
+    def give_way(self) -> None:
+        """Lower the priority of a server that is still loading, since training has begun."""
+        with contextlib.suppress(OSError):  # It has ended, or its priority is lower already.
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, 10)
+
     def wait_until_ready(self) -> None:
         """Wait until the server answers. Raises if it does not start."""
         self._start_is_over.wait()

@@ -14,7 +14,7 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 
 from rllib_lite.errors.redaction import redacted
-from rllib_lite.pipeline.folders import runs_folder
+from rllib_lite.storage.places import runs_folder
 
 _FIELDS = {
     "a --run-dir inside": "`serve` a runs folder inside",

@@ -18,10 +18,10 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.runtime import flow_run
 
 from rllib_lite.errors import InputError, did_you_mean
-from rllib_lite.pipeline.folders import inside_runs_folder, runs_folder
+from rllib_lite.pipeline.folders import inside_runs_folder
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CHAMPION, CHECKPOINTS, HISTORY, JOURNAL, checkpoint_folder
-from rllib_lite.storage.places import Place, followed, inside, modified, place
+from rllib_lite.storage.places import Place, followed, inside, modified, place, runs_folder
 
 _LABEL = "rllib-lite.run-dir"
 _MOST_LISTED = 20

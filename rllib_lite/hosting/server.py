@@ -33,8 +33,8 @@ _DRAIN_SECONDS = 3
 _USUAL_PORT = 4200
 
 
-Meanwhile = Callable[[Callable[[], bool]], object]
-"""Work to do while an embedded server starts. It is given a test of whether that is ready."""
+Meanwhile = Callable[[EmbeddedServer], object]
+"""Work to do while an embedded server starts."""
 
 
 class _KeptServer:
@@ -77,7 +77,7 @@ def any_server(
         if not settings.api.url:
             server = launched or _KEPT_SERVER.get()
             if meanwhile:
-                meanwhile(server.has_answered)
+                meanwhile(server)
             stack.enter_context(using(server))
         yield
 

@@ -19,9 +19,6 @@ _GRACE_SECONDS = 3
 
 def main() -> None:
     """Serve Prefect's API on the socket whose descriptor is the first argument."""
-    headless = "RLLIB_LITE_HEADLESS" in os.environ
-    if headless:
-        os.nice(10)  # Recording can wait for a free core; training cannot.
     gc.disable()  # Loading makes millions of objects and next to no garbage.
     migrating = threading.Lock()
     started_server: Any = None
@@ -41,6 +38,7 @@ def main() -> None:
     settings = get_current_settings()
     if settings.api.url and "RLLIB_LITE_UNLESS_PROFILE_HAS_SERVER" in os.environ:
         return
+    headless = "RLLIB_LITE_HEADLESS" in os.environ
     import uvicorn
     from prefect.server.api.server import create_app
 
@@ -54,6 +52,8 @@ def main() -> None:
                 started_server = self
             gc.freeze()
             gc.enable()
+            if headless:
+                os.nice(max(10 - os.nice(0), 0))  # Recording can wait for a free core.
 
     _lock_before_reading()
     app = create_app(ephemeral=headless, final=True)

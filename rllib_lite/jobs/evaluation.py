@@ -101,7 +101,7 @@ class EvaluationJob:
             video=self._video,
         )
 
-    def start_workers(self, is_server_ready: object = None) -> None:
+    def start_workers(self, starting_server: object) -> None:
         """Start the workers while the Prefect server starts. A failure is left to a later try."""
         with contextlib.suppress(Exception):
             self.workers.provision()

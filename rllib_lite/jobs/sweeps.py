@@ -25,18 +25,13 @@ from rllib_lite.jobs.outputs import is_our_output
 from rllib_lite.pipeline.checks.trial import try_out
 from rllib_lite.pipeline.datasets import data_digests
 from rllib_lite.pipeline.dependencies import Dependencies
-from rllib_lite.pipeline.folders import (
-    folders_matching,
-    run_to_continue,
-    runs_folder,
-    unused_folder,
-)
+from rllib_lite.pipeline.folders import folders_matching, run_to_continue, unused_folder
 from rllib_lite.pipeline.identity import member_digest, request_digest
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import Entry, History, read_entries
 from rllib_lite.storage.layout import HISTORY, JOURNAL
 from rllib_lite.storage.ownership import check_lock_file
-from rllib_lite.storage.places import Place
+from rllib_lite.storage.places import Place, runs_folder
 
 Grid = Mapping[str, Sequence[Any]]
 _MOST_MEMBERS = 10_000

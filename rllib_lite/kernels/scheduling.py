@@ -19,8 +19,18 @@ from rllib_lite.kernels.vectors import (
 _CLAIMED = 0  # How many jobs have been claimed.
 _DONE = 16  # How many jobs are done.
 _HALTED = 32  # Above zero if no further update is to begin.
+_WAITS_BEFORE_YIELDING = 20_000
+"""About 0.2 ms. Another process on the core, however nice, would keep it ten times as long."""
 COUNTERS = 48
 """The length of the int64 array of zeros that the threads of one call share."""
+
+
+@inner
+def _wait(waits: int) -> int:
+    """Wait a moment for other threads, after so many earlier `waits`. Returns their new number."""
+    if waits >= _WAITS_BEFORE_YIELDING:
+        sched_yield()
+    return waits + 1
 
 
 @inner
@@ -32,6 +42,7 @@ def next_job(
     Returns the job's update, its phase, and its number within the phase. The update is -1 once all
     `updates` are done, or the work has been halted.
     """
+    waits = 0
     while True:
         done = atomic_read(counters, _DONE)
         claimed = atomic_read(counters, _CLAIMED)
@@ -40,7 +51,7 @@ def next_job(
             # No job is left, but other threads may still be busy with theirs.
             if done == claimed:
                 return -1, 0, 0
-            sched_yield()
+            waits = _wait(waits)
             continue
 
         phase = 0
@@ -49,7 +60,7 @@ def next_job(
             phase += 1
         jobs_before_phase = claimed - job
         if done < jobs_before_phase:
-            sched_yield()
+            waits = _wait(waits)
         elif compare_and_increment(counters, _CLAIMED, claimed):
             return update, phase, job
 

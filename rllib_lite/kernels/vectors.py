@@ -5,6 +5,7 @@ operation is a Numba intrinsic, whose `generate` function emits instructions at 
 Arrays are flat, and each comes with the position of its first entry. Nothing checks bounds.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -58,7 +59,34 @@ def _vector_pointer(
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     """A vector of the given `lanes`, which count through `first` and then through `second`."""
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT32, LANES), lanes))
+    mask = ir.Constant(ir.VectorType(_INT32, len(lanes)), lanes)
+    return builder.shuffle_vector(first, second, mask)
+
+
+def _has_avx512(context: Any) -> bool:
+    """Whether the CPU that Numba compiles for has AVX-512, with its 32 registers of 16 floats."""
+    return "+avx512f" in context.codegen().magic_tuple()[2]
+
+
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """The rows of the transpose of a square, whose side is a power of two.
+
+    Each round swaps one bit of the row's index with the same bit of the column's.
+    """
+    side = len(rows)
+    rows = list(rows)
+    bit = 1
+    while bit < side:
+        upper_lanes = [side + lane - bit if lane & bit else lane for lane in range(side)]
+        lower_lanes = [side + lane if lane & bit else lane + bit for lane in range(side)]
+        for i in range(side):
+            if not i & bit:
+                upper = rows[i]
+                lower = rows[i + bit]
+                rows[i] = _shuffle(builder, upper, lower, upper_lanes)
+                rows[i + bit] = _shuffle(builder, upper, lower, lower_lanes)
+        bit *= 2
+    return rows
 
 
 def _broadcast(builder: Any, scalar: Any) -> Any:
@@ -85,8 +113,7 @@ def _product_block(vectors: int) -> Any:
         zeros = ir.Constant(_VECTOR, None)
 
         # AVX-512 holds the whole block in registers, and other CPUs one column of vectors.
-        cpu_features = context.codegen().magic_tuple()[2]
-        columns_per_pass = vectors if "+avx512f" in cpu_features else 1
+        columns_per_pass = vectors if _has_avx512(context) else 1
         for first in range(0, vectors, columns_per_pass):
             columns = range(first, first + columns_per_pass)
             cells = [(i, j) for i in range(ROWS) for j in columns]
@@ -150,23 +177,20 @@ def transpose_square(
 
     def generate(context: Any, builder: Any, *operands: Any) -> None:
         a, a_start, a_stride, b, b_start, b_stride = operands
-        rows = [
-            builder.load(_vector_pointer(builder, a, a_start, _INT64(i), a_stride), align=4)
-            for i in range(LANES)
-        ]
-        half = LANES // 2
-        interleaving = []  # 0, LANES, 1, LANES + 1, ...
-        for lane in range(LANES):
-            interleaving += [lane, LANES + lane]
-        # Each round is a perfect shuffle, which moves one bit from the row's index to the column's.
-        for _ in range(half.bit_length()):
-            shuffled = []
-            for i in range(half):
-                shuffled.append(_shuffle(builder, rows[i], rows[i + half], interleaving[:LANES]))
-                shuffled.append(_shuffle(builder, rows[i], rows[i + half], interleaving[LANES:]))
-            rows = shuffled
-        for i, row in enumerate(rows):
-            builder.store(row, _vector_pointer(builder, b, b_start, _INT64(i), b_stride), align=4)
+        # A square must fit in the registers, so without AVX-512 it is moved in four quarters.
+        side = LANES if _has_avx512(context) else LANES // 2
+        row_type = ir.VectorType(ir.FloatType(), side)
+
+        def pointer(array: Any, start: Any, stride: Any, row: int, column: int) -> Any:
+            offset = builder.add(builder.mul(stride, _INT64(row)), _INT64(column))
+            entry = builder.gep(array, [builder.add(start, offset)])
+            return builder.bitcast(entry, row_type.as_pointer())
+
+        for top, left in itertools.product(range(0, LANES, side), repeat=2):
+            sources = [pointer(a, a_start, a_stride, top + i, left) for i in range(side)]
+            rows = [builder.load(source, align=4) for source in sources]
+            for i, row in enumerate(_transposed(builder, rows)):
+                builder.store(row, pointer(b, b_start, b_stride, left + i, top), align=4)
 
     return _definition(numba.void, (a, a_start, a_stride, b, b_start, b_stride), generate)
 

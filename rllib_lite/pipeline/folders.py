@@ -6,7 +6,6 @@ run and continues it, unless its data or code has changed in a way that calls fo
 
 import itertools
 import logging
-import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,10 +23,9 @@ from rllib_lite.pipeline.origins import has_start_of, is_origin
 from rllib_lite.pipeline.steering import setting_changes
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History, read_entries
-from rllib_lite.storage.places import Place, followed, inside, place
+from rllib_lite.storage.places import Place, followed, inside, runs_folder
 
 _log = logging.getLogger(__name__)
-RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
 _IF_NO_DATA = " If that is no data, write its path in the config as ${literal:PATH}."
 
 
@@ -37,11 +35,6 @@ class _OutdatedRun(NamedTuple):
     history: History
     changed: list[str]
     has_other_data: bool
-
-
-def runs_folder() -> Place:
-    """Return the folder that holds runs by default: `$RLLIB_LITE_RUNS_DIR`, or else ./runs."""
-    return place(os.environ.get(RUNS_VARIABLE) or "runs")
 
 
 def inside_runs_folder(name: str, key: str) -> Place:

@@ -18,6 +18,7 @@ from rllib_lite.storage.layout import CHAMPION, CHAMPIONS, HISTORY
 Place = Path | Address
 Location = str | os.PathLike[str] | Address
 """What a user may give for a `Place`."""
+RUNS_VARIABLE = "RLLIB_LITE_RUNS_DIR"
 _BUCKET_NAME = re.compile(r"[\w.-]{3,}", re.ASCII)
 _UNSAFE_IN_KEY = re.compile(r"[\0-\x1f\\{}^%`\[\]\"<>~#|*?]")
 
@@ -81,3 +82,8 @@ def followed(run: Place) -> Place:
             tick = job_history["history"][-1]["champion"]
             return run.parent / f"{CHAMPIONS}/{tick:06}"
     return run
+
+
+def runs_folder() -> Place:
+    """Return the folder that holds runs by default: `$RLLIB_LITE_RUNS_DIR`, or else ./runs."""
+    return place(os.environ.get(RUNS_VARIABLE) or "runs")

@@ -32,7 +32,7 @@ def line_of(value: object) -> bytes:
 class Record(BaseModel):
     """The base of all records, which are immutable."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class File(Record):

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from rllib_lite.config.sections.operation import StorageConfig
 from rllib_lite.errors import DamagedFileError, Error, counted
+from rllib_lite.migrations import JOURNAL_VERSION
 from rllib_lite.storage import layout
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import Entry, History, read_entries, stored_iterations
@@ -99,7 +100,7 @@ class RunStore:
 
     def declare(self, **facts: object) -> None:
         """Record the settings and inputs with which the run goes on from here."""
-        self._append("run", **facts)
+        self._append("run", (), version=JOURNAL_VERSION, **facts)
         self.status = self.status | {"status": "running"}
 
     def rewind(self, iteration: int) -> None:
@@ -258,7 +259,7 @@ class RunStore:
 
     def set_status(self, status: Status, **facts: object) -> None:
         """Record the run's status, with `facts` such as the reason or the final evaluation."""
-        self.status = self._append("status", status=status, **facts)
+        self.status = self._append("status", (), status=status, **facts)
 
     def _append(self, kind: str, named: Sequence[File] = (), **facts: object) -> Entry:
         self.write_waiting()

@@ -22,7 +22,15 @@ from rllib_lite.storage.checkpoints import (
     write_state,
 )
 from rllib_lite.storage.layout import state_names
-from rllib_lite.storage.records import Checkpoint, File, Metrics, RunInputs, Selection, Trained
+from rllib_lite.storage.records import (
+    Checkpoint,
+    File,
+    Metrics,
+    Notices,
+    RunInputs,
+    Selection,
+    Trained,
+)
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.feeds import feed_for
@@ -63,6 +71,8 @@ class LearnerRole:
         self._trainer: Trainer | None = None
         self._state: tuple[File, ...] = ()
         """The files that `_trainer` equals, the weights first. Empty if it has changed since."""
+        self._notices: Notices | None = None
+        """The warnings about the hardware, which are the same in every iteration."""
         self._helpers: dict[object, object] = {}
 
     def initialize(self, inputs: RunInputs) -> Trained:
@@ -107,10 +117,11 @@ class LearnerRole:
             return None
         seconds = time.perf_counter() - started
 
-        notices = thread_notices(self.config, torch.get_num_threads())
-        notices = notices | device_notices(self.config, self._device, trainer.learner.policy)
+        if self._notices is None:
+            self._notices = thread_notices(self.config, torch.get_num_threads())
+            self._notices |= device_notices(self.config, self._device, trainer.learner.policy)
         trained = self.save(state_names(iteration), iteration, metrics)
-        return trained.model_copy(update={"work_seconds": seconds, "notices": notices})
+        return trained.model_copy(update={"work_seconds": seconds, "notices": self._notices})
 
     def adopt(self, state: tuple[File, ...]) -> None:
         """Note that this learner equals the files `state`, which rank 0 has written."""

@@ -307,7 +307,7 @@ def test_defaults_suit_the_algorithm_and_give_way():
     sac = config_for("any", "algorithm.type=sac")
     assert (sac.model.hidden, sac.model.activation, sac.rollout.envs) == ((256, 256), "relu", 1)
     own = config_for("any", "algorithm.type=dqn", "model.hidden=[8]", "rollout.workers=3")
-    assert (own.model.hidden, own.model.activation, own.rollout.envs) == ((8,), "relu", 3)
+    assert (own.model.hidden, own.model.activation, own.rollout.envs) == ((8,), "relu", 1)
     assert load_config(own) == own
 
 

@@ -15,7 +15,7 @@ from rllib_lite import load_config
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A run as a newcomer makes it: on an embedded Prefect and Ray, from a folder of their own."""
+    """A run as a newcomer makes it: on an embedded Prefect server, from a folder of their own."""
     folder = tmp_path_factory.mktemp("project")
     (folder / "flows").mkdir()
     for name in ("flows/__init__.py", "tasks.py"):

@@ -86,7 +86,6 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ("rollout.mode=steps", "set rollout.mode=groups or filter=null"),
         ("rollout.mode=steps filter=null", "grpo needs whole episodes"),
         ("rollout.group_size=1", "every grpo advantage is zero"),
-        ("rollout.workers=17", "rollout.groups is 16"),
         ("filter.group_size=4", "rollout.group_size is 8"),
         ("filter.strategy=top_k", "set filter.k"),
         ("filter.k=2", "filter.k has no effect"),

@@ -40,6 +40,7 @@ def test_an_update_that_fails_half_way_is_not_applied_twice(tmp_path, monkeypatc
 
 
 def test_a_stage_that_could_not_be_flushed_is_run_again(tmp_path, monkeypatch, digest):
+    monkeypatch.setattr("rllib_lite.pipeline.run.QUICK_SECONDS", 0)
     flush = LocalStorage.make_durable
     flushed = []
 
@@ -52,4 +53,4 @@ def test_a_stage_that_could_not_be_flushed_is_run_again(tmp_path, monkeypatch, d
 
     monkeypatch.setattr(LocalStorage, "make_durable", failing_once)
     assert train(small(), tmp_path)["weights_digest"] == digest
-    assert flushed.count("rollouts/000004.arrow") == 2
+    assert flushed.count("rollouts/000004.arrow") == 3  # Twice by its stage, and at the commit.

@@ -26,7 +26,9 @@ def machine(monkeypatch):
 
 
 def placed(cost, *overrides, **options):
-    return choose_placement(load_config("env.id=Pendulum-v1", *overrides), cost, **options)
+    return choose_placement(
+        load_config({"env": {"id": "Pendulum-v1"}}, *overrides), cost, **options
+    )
 
 
 def counts(chosen):
@@ -83,7 +85,7 @@ def test_a_count_that_is_none_is_refused_in_one_line(value):
 
 
 def test_the_trial_times_the_environment_and_the_plan_says_why(tmp_path):
-    config = load_config("env.id=toy_envs:Waiting", "env.kwargs.seconds=0.01")
+    config = load_config({"env": {"id": "toy_envs:Waiting"}})
     slow = dry_run(config, tmp_path, None)["workers"]
     assert (slow["collectors"], slow["uses_ray"]) == (8, True)
     assert "mostly waiting" in slow["reason"]

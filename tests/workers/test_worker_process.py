@@ -50,7 +50,8 @@ FREEZING = """
 import functools, pickle, sys
 from rllib_lite.workers.hosts.child_process import ChildProcess
 freeze = "import ctypes, os, subprocess; "
-freeze += "print(os.getpid(), subprocess.Popen(['sleep', '600']).pid); ctypes.PyDLL(None).sleep(600)"
+freeze += "print(os.getpid(), subprocess.Popen(['sleep', '600']).pid); "
+freeze += "ctypes.PyDLL(None).sleep(600)"
 ChildProcess().start(pickle.dumps(functools.partial(exec, freeze)), 600)()
 """
 

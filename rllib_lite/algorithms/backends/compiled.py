@@ -57,6 +57,8 @@ _MAX_SLABS = 8
 
 _MIN_WORK_FOR_THREADS = 2**21
 """A smaller update is done before another thread would be of help."""
+_MIN_CRITIC_WORK_FOR_THREADS = 2**25
+"""The same for the critic's values, where the other threads have to be waited for."""
 _MAX_WORK_PER_CALL = 2**32
 """This takes a fraction of a second, after which Python can handle signals again."""
 _MAX_FEATURES_PER_CALL = 2**22
@@ -243,11 +245,26 @@ class CompiledBackend(AutogradBackend):
     def _critic(self, obs: list[Tensor]) -> Tensor:
         packed = self._packed
         critic_layers = packed.layout.layers[1]
-        activations = self._scratches[0].activations
-        values = np.empty(len(obs[0]), np.float32)
-        kernel.critic_values(
-            critic_layers, packed.weights, activations, packed.is_tanh, packed.features(obs), values
-        )
+        features = packed.features(obs)
+        values = np.empty(len(features), np.float32)
+        work = len(features) * packed.layout.size
+        threads = self._kernel_threads if work >= _MIN_CRITIC_WORK_FOR_THREADS else 1
+
+        def compute_share(thread: int) -> None:
+            rows = slice(len(values) * thread // threads, len(values) * (thread + 1) // threads)
+            activations = self._scratches[thread].activations
+            kernel.critic_values(
+                critic_layers,
+                packed.weights,
+                activations,
+                packed.is_tanh,
+                features[rows],
+                values[rows],
+            )
+
+        other_shares = self._thread_pool.map(compute_share, range(1, threads))
+        compute_share(0)
+        list(other_shares)
         return torch.from_numpy(values)
 
 

@@ -5,10 +5,11 @@ check it. The stages do not use a group directly, but through a `Handle`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from rllib_lite.workers.roles import R, RoleT
+from rllib_lite.workers.roles import R, Role
 
+RoleT = TypeVar("RoleT", bound=Role, covariant=True)
 CLOSE_SECONDS = 5
 """How long a role may take to close its environments."""
 Pending = Callable[[], list[Any]]
