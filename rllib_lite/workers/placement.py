@@ -19,11 +19,13 @@ from rllib_lite.errors import counted
 COLLECTORS = "collectors"
 """The key under which a run's `Progress.resolved` has its number of collectors."""
 
-# What Ray costs beyond the worker process, as measured on two cores. docs/speed.md has the method.
+# Rough costs of Ray beyond the worker process. `make bench-overheads` checks what they choose.
 _RAY_START_SECONDS = 3.0
 _ACTOR_START_SECONDS = 2.5
 """The CPU time that one more worker needs to load torch and the kernels."""
 _RAY_ITERATION_SECONDS = 0.008
+_MERGE_SECONDS = 0.005
+"""Joining the parts of several collectors, in each iteration."""
 _COLLECTOR_ITERATION_SECONDS = 0.002
 """The CPU time that one more collector adds to each iteration."""
 
@@ -166,7 +168,10 @@ def _run_seconds(
         return iterations * iteration_seconds
 
     iteration_seconds += _RAY_ITERATION_SECONDS + collectors * _COLLECTOR_ITERATION_SECONDS / cores
-    start_seconds = _RAY_START_SECONDS + collectors * _ACTOR_START_SECONDS / min(cores, collectors)
+    if collectors > 1:
+        iteration_seconds += _MERGE_SECONDS
+    actors = collectors + 1  # The learner starts too.
+    start_seconds = _RAY_START_SECONDS + actors * _ACTOR_START_SECONDS / min(cores, actors)
     return start_seconds + iterations * iteration_seconds
 
 
