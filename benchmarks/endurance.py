@@ -15,7 +15,13 @@ import psutil
 
 from rllib_lite.base.intervals import mean_interval
 
-ITERATIONS, WINDOW, STRETCH, RESUMES = 5000, 500, 25, 3
+ITERATIONS = 5000
+WINDOW = 1000
+STRETCH = 100
+"""About the iterations of one commit, which is as finely as a run can be watched from outside."""
+SPARE = 1000
+"""So many more iterations, that the run does not end while it is being watched."""
+RESUMES = 3
 # Episodes of one length, so that the last iterations have the same work to do as the first.
 WORKLOAD = (
     "pendulum-ppo",
@@ -47,9 +53,9 @@ def memory(process: subprocess.Popen[bytes]) -> dict[str, int]:
     sizes = {"flow": flow.memory_info().rss}
     for child in flow.children(recursive=True):
         with contextlib.suppress(psutil.Error, IndexError):
-            role = child.cmdline()[0].removeprefix("ray::").partition(".")[0]
-            if role in ("collector", "learner"):
-                sizes[role] = child.memory_info().rss
+            if any(word.endswith("child_main.py") for word in child.cmdline()):
+                sizes["worker process"] = child.memory_info().rss
+    assert len(sizes) == 2, "the run has no worker process"
     return sizes
 
 
@@ -71,17 +77,17 @@ def take_turns(runs: dict[Path, tuple[subprocess.Popen[bytes], int]]) -> None:
 
 
 def stretches(run_dir: Path, begin: int) -> np.ndarray:
-    """The seconds of each stretch, without the iterations at its ends, which a pause may be in."""
+    """The seconds of each stretch, without its three longest iterations, which hold the pauses."""
     seconds = [json.loads(line)["seconds"] for line in (run_dir / "metrics.jsonl").open()]
     starts = range(begin, begin + WINDOW, STRETCH)
-    return np.array([sum(seconds[start + 3 : start + STRETCH - 2]) for start in starts])
+    return np.array([sum(sorted(seconds[start : start + STRETCH])[:-3]) for start in starts])
 
 
 def main(folder: Path) -> bool:
     long, fresh, short = folder / "long", folder / "fresh", folder / "short"
     # A machine's speed drifts over minutes. So the long run's last iterations take turns with the
     # first ones of the same run begun again, which are the very same work as its own first.
-    total, begin = ITERATIONS + STRETCH, ITERATIONS - WINDOW
+    total, begin = ITERATIONS + SPARE, ITERATIONS - WINDOW
     with start(long, total) as process:
         wait_for(long, WINDOW, process)
         early = memory(process)

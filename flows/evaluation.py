@@ -39,7 +39,7 @@ def supervised_evaluation(job: EvaluationJob) -> EvaluationSummary:
 @contextlib.contextmanager
 def _prepared(**request: Any) -> Iterator[Callable[[], EvaluationSummary]]:
     """Refuse bad input before anything slow starts, then start Prefect and the workers together."""
-    with open_evaluation(**request) as job, prefect_server(job.start_workers):
+    with open_evaluation(**request) as job, prefect_server(job.workers.provision):
         yield partial(supervised_evaluation, job)
 
 

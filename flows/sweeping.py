@@ -92,7 +92,7 @@ def run_sweep(
     with warnings_shown():
         members = members_of(config, grid, seeds, folder)
     check_any_member_can_train(members)
-    configs = [member.config for member in members]
+    configs = [member.sized_config for member in members]
     first_seed = configs[0].seed  # The other seeds need the same code.
     code = code_for(member.config for member in members if member.config.seed == first_seed)
     at_once = min(parallel, len(members))
@@ -140,7 +140,7 @@ class _Members:
             return [job() for job in jobs]
         self._cluster.connect()
         room = Room(self._parallel, cpu_count(), gpu_count())
-        needs = [_needs(member.config, room) for member in self._members]
+        needs = [_needs(member.sized_config, room) for member in self._members]
         most_that_fit = room.cpus // min(need.cpus for need in needs)
         if most_that_fit < min(room.runs, len(jobs)):
             _log.warning(

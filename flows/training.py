@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rllib_lite.config import Config, load_config
 from rllib_lite.hosting.hosted_flow import hosted_flow
-from rllib_lite.hosting.server import prefect_server
+from rllib_lite.hosting.server import any_server
 from rllib_lite.hosting.supervision import Cancellation, cancelled, supervised
 from rllib_lite.pipeline.loop import Iteration, advance
 from rllib_lite.pipeline.opening import open_run
@@ -62,7 +62,7 @@ def _prepared(
     with (
         open_run(load_config(config), run_dir, from_run) as run,
         HeadStart(run) as head_start,
-        prefect_server(meanwhile=head_start.train),
+        any_server(None, meanwhile=head_start.train),
     ):
         yield partial(_supervised, run, head_start)
 

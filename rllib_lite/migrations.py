@@ -103,6 +103,10 @@ def _left_at_defaults_1(settings: Json) -> list[str]:
         section = upgraded[name] if name else upgraded
         if section[field] == default:
             keys.append(key)
+    rollout = settings.get("rollout", {})
+    # The environments of SAC and DQN used to follow the collectors.
+    if rollout.get("envs") == rollout.get("workers", 1) > 1:
+        keys.append("rollout.envs")
     # The recipe pendulum-ppo set this discount, and now leaves it to the default.
     is_pendulum = (
         upgraded.get("name") == "pendulum-ppo" or upgraded["env"].get("id") == "Pendulum-v1"

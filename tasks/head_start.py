@@ -54,12 +54,10 @@ class HeadStart(contextlib.ExitStack):
         run = self._run
         if run.is_over:
             return
-        try:
-            run.workers.provision()
-        except Exception:  # The task that repeats this has the retries.
-            return
+        run.workers.provision()
         # A stage is not interrupted, so a long one would keep the run off Prefect's pages.
-        if run.agent.is_large or not run.workers.placement.in_worker_process:
+        placement = run.workers.placement
+        if not (placement.in_worker_process and placement.has_cheap_steps):
             return
 
         server.give_way()

@@ -14,10 +14,12 @@ import pytest
 from below_flow import evaluate, retrain, train
 from stores.objects import upload
 
-from rllib_lite import load_config, load_policy
+from rllib_lite import load_config, load_policy, migrations
+from rllib_lite.config.loading import stored_config
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.champions import Job
+from rllib_lite.pipeline.checks.defaults import with_stored_defaults
 from rllib_lite.storage.history import History
 from rllib_lite.storage.s3 import lease
 
@@ -182,3 +184,14 @@ def test_a_stored_offline_run_goes_on_with_its_own_copy(tmp_path, monkeypatch):
     assert sum(Batch.read(path).num_steps for path in Path("offline").iterdir()) == 32
     after = train(load_config("config.yaml", "iterations=3"), ".")
     assert (after["iteration"], after["held_out_loss"]) == (3, pytest.approx(before, abs=0.05))
+
+
+@pytest.mark.parametrize(("envs", "is_unset"), [(4, True), (8, False)])
+def test_environments_that_followed_the_collectors_count_as_unset(envs, is_unset):
+    config = {"env": {"id": "Pendulum-v1"}, "algorithm": {"type": "sac"}}
+    config["rollout"] = {"workers": 4, "envs": envs}
+    (entry,) = migrations.current_entries([{"kind": "run", "version": 2, "config": config}])
+    assert ("rollout.envs" in entry["unset"]) == is_unset
+    stored = stored_config(config | {"version": 1}).model_dump(mode="json")
+    continued = with_stored_defaults(load_config("pendulum-sac"), stored, entry["unset"])
+    assert (continued.rollout.workers, continued.rollout.envs == envs) == (4, is_unset)

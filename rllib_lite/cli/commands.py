@@ -228,7 +228,10 @@ def evaluate(
         with out.waiting("evaluating"), launched_early() as server:
             from rllib_lite.jobs.evaluation import open_evaluation
 
-            with open_evaluation(*request) as job, running_flow(server, job.start_workers):
+            with (
+                open_evaluation(*request) as job,
+                running_flow(server, lambda starting: job.workers.provision()),
+            ):
                 from rllib_lite.flows.evaluation import evaluate, supervised_evaluation
 
                 # The flow records the request, but plays the job that is open already.

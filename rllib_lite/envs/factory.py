@@ -130,7 +130,7 @@ class EnvFactory:
                     raise
                 raise EnvError(
                     f"{error}\nThat was instance {len(envs) + 1} in one process. If it allows only "
-                    "one, set rollout.envs equal to rollout.workers"
+                    "one, give rollout.envs and rollout.workers the same number"
                 ) from error.__cause__
             undo.pop_all()
         return envs

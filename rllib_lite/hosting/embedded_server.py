@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -100,9 +99,9 @@ class EmbeddedServer(contextlib.ExitStack):
 
     def wait_until_ready(self) -> None:
         """Wait until the server answers. Raises if it does not start."""
-        self._start_is_over.wait()
-        if not self.has_failed:
+        if self._start_is_over.wait(_START_SECONDS) and not self.has_failed:
             return
+        self._process.kill()
         self._log.seek(0)
         log_lines = self._log.read().decode(errors="replace").strip().splitlines()
         tail = "\n".join(log_lines[-5:])
@@ -114,15 +113,12 @@ class EmbeddedServer(contextlib.ExitStack):
     def _watch(self) -> None:
         """See the server start, and keep it alive from then on."""
         self.has_failed = not self._comes_up()
-        if self.has_failed and not self._closing.is_set():
-            self._process.kill()
         self._start_is_over.set()
         if not self.has_failed:
             self._keep_alive()
 
     def _comes_up(self) -> bool:
-        deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while self._process.poll() is None:
             connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=1)
             no_answer = contextlib.suppress(OSError, http.client.HTTPException)
             with no_answer, contextlib.closing(connection):

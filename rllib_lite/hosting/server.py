@@ -59,9 +59,9 @@ _KEPT_SERVER = _KeptServer()
 
 
 @contextlib.contextmanager
-def prefect_server(meanwhile: Meanwhile | None = None) -> Iterator[None]:
+def prefect_server(meanwhile: Callable[[], object] | None = None) -> Iterator[None]:
     """Have a server for the flows called inside. `meanwhile` runs while an embedded one starts."""
-    with any_server(None, meanwhile):
+    with any_server(None, lambda server: meanwhile and meanwhile()):
         yield
 
 
@@ -77,7 +77,8 @@ def any_server(
         if not settings.api.url:
             server = launched or _KEPT_SERVER.get()
             if meanwhile:
-                meanwhile(server)
+                with contextlib.suppress(Exception):  # The task that repeats it has the retries.
+                    meanwhile(server)
             stack.enter_context(using(server))
         yield
 

@@ -101,11 +101,6 @@ class EvaluationJob:
             video=self._video,
         )
 
-    def start_workers(self, starting_server: object) -> None:
-        """Start the workers while the Prefect server starts. A failure is left to a later try."""
-        with contextlib.suppress(Exception):
-            self.workers.provision()
-
     def film(self, factory: EnvFactory) -> None:
         """Record the plan's first episode, in this process."""
         # Imported here, since the flow's process otherwise does without torch.

@@ -32,6 +32,7 @@ from rllib_lite.storage.history import Entry, History, read_entries
 from rllib_lite.storage.layout import HISTORY, JOURNAL
 from rllib_lite.storage.ownership import check_lock_file
 from rllib_lite.storage.places import Place, runs_folder
+from rllib_lite.workers.placement import COLLECTORS
 
 Grid = Mapping[str, Sequence[Any]]
 _MOST_MEMBERS = 10_000
@@ -57,6 +58,16 @@ class Member:
         except InputError:
             return identity | {"status": "waiting", "reason": None, "eval_return": None}
         return {**summary, **identity}
+
+    @property
+    def sized_config(self) -> Config:
+        """The config to reserve CPUs by. A run that has begun may keep its number of collectors."""
+        progress = History(storage_at(self.run_dir)).progress()
+        if self.config.rollout.workers != "auto" or not progress:
+            return self.config
+        workers = {"workers": progress.resolved.get(COLLECTORS, 1)}
+        rollout = self.config.rollout.model_copy(update=workers)
+        return self.config.model_copy(update={"rollout": rollout})
 
     @property
     def is_done(self) -> bool:

@@ -108,19 +108,19 @@ def open_run(
             inputs = inputs.model_copy(update={"judged_with": judged_with, "baseline": baseline})
             _adopt(store, history, config, inputs)
 
-        progress = history.progress()
         workers = Workers(
             config,
             storage,
             trial.factory,
-            placement_of_run(config, trial.traits, step_cost, progress, apart=apart),
+            placement_of_run(config, trial.traits, step_cost, store.progress, apart=apart),
             cluster,
             code=dependencies.modules | baseline_modules,
             watched=dependencies.paths,
             apart=apart,
             launched=launched,
         )
-        workers.resolved = progress.resolved if progress else {}
+        last_progress = history.progress()
+        workers.resolved = last_progress.resolved if last_progress else {}
         code = fingerprint(dependencies.code_fingerprint(), trial.spaces)
         user_files = dependencies.whole_fingerprint(storage)
         restore_data = partial(prepare_data, storage, config, inputs.env_spaces)

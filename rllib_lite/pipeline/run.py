@@ -6,7 +6,6 @@ achieve: the first weights (`begin`), each iteration (`commit`) and the end (`fi
 
 import contextlib
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from rllib_lite.pipeline.outcome import Outcome, evaluation_metrics, metrics_of,
 from rllib_lite.pipeline.steering import config_at
 from rllib_lite.pipeline.stopping import has_iterations_left, why_finished, why_unscored
 from rllib_lite.storage.history import History
-from rllib_lite.storage.journal import QUICK_SECONDS
 from rllib_lite.storage.layout import behind_name
 from rllib_lite.storage.records import (
     Checkpoint,
@@ -47,6 +45,10 @@ from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
 
+QUICK_SECONDS = 3.0
+"""After an iteration whose stages took less than this, the next ones count as quick. They are
+committed in groups, and share one Prefect task. A task for each stage costs up to 0.12 s an
+iteration, which is to stay under 5%."""
 _NO_RETURN = "it has no environment to be evaluated on, and so no return"
 _RESTARTED = (
     "{} cannot be restored: replaying an open episode from its seed and actions led elsewhere. "
@@ -104,10 +106,10 @@ class Run:
             inputs.judged_with,
         )
         self.listeners: list[Callable[[Metrics], None]] = []
-        """Functions that are called with the metrics of each committed iteration."""
+        """Functions that get the metrics of each finished iteration, durable or not yet."""
         self._loggers = loggers
-        self._unlogged: deque[tuple[int, Metrics]] = deque()
-        """Iterations and their metrics, which the loggers get only once they are durable."""
+        self._unlogged: dict[int, Metrics] = {}
+        """Metrics by iteration, which the loggers get only once they are durable."""
         self._code = code
         self._restore_data = restore_data
         self._logged_notices: Notices = {}
@@ -229,9 +231,12 @@ class Run:
         agent_metrics = self.agent.monitor.metrics(statistics)
         metrics = metrics_of(after, outcome, evaluation, statistics, seconds, agent_metrics)
         metrics |= before.start  # The first line also holds the evaluation of the first weights.
+        if self.requested.loggers:
+            self._unlogged[after.iteration] = metrics
         self.store.commit(after, metrics, wait=self.cache.waits_for_disk)
-        self._unlogged.append((after.iteration, metrics))
-        self._log_committed()
+        if self._unlogged:
+            self.store.catch_up()  # A kill must not come between a commit and its logging.
+            self._log_committed()
         self.cache.waits_for_disk = sum(outcome.seconds.values()) >= QUICK_SECONDS
 
         self._say_iteration_notices(outcome, evaluation, statistics)
@@ -244,9 +249,9 @@ class Run:
         )
 
     def _log_committed(self) -> None:
-        while self._unlogged and self._unlogged[0][0] <= self.store.committed:
-            _, metrics = self._unlogged.popleft()
-            self._loggers.log(metrics)
+        for iteration in sorted(self._unlogged):
+            if iteration <= self.store.committed:
+                self._loggers.log(self._unlogged.pop(iteration))
 
     def warn_once(self, notices: Notices) -> None:
         """Log each notice as a warning, unless one on the same subject has been logged."""
@@ -285,7 +290,7 @@ class Run:
         """
         before = self.workers.resolved
         collectors: Resolved = {COLLECTORS: self.workers.collector_count}
-        if self.workers.placement.count_alters_rounding and self.iteration:
+        if self.workers.placement.count_alters_rounding and self.store.progress:
             now = now | collectors
         changes = [
             f"{name} was {before[name]}, now {value}"
@@ -349,7 +354,7 @@ class Run:
             if any(self.storage.damage(file) for file in self.data.files):
                 self.data = self._restore_data(self.data)
                 self.scorer.problems = self.data.evaluation
-            self.store.write_waiting()
+            self.store.settle()
             self._log_committed()
             self.store.recover()
             self.slow_down()

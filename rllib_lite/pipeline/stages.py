@@ -162,7 +162,7 @@ def _already_persisted(cache: StageCache, key: str) -> Collected | None:
 def persist(
     iteration: int, cache: StageCache, collectors: Handle[CollectorRole], collected: Collected
 ) -> Persisted:
-    """Join the collectors' parts into one durable batch."""
+    """Join the collectors' parts into one batch, which the journal makes durable."""
     name = batch_name(iteration, collected.round)
     parts = collected.parts
 

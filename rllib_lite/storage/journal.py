@@ -13,17 +13,13 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from rllib_lite.errors import DamagedFileError
 from rllib_lite.migrations import JOURNAL_VERSION
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.held import make_durable
 from rllib_lite.storage.history import PROVISIONAL, Entry
 from rllib_lite.storage.layout import JOURNAL, METRICS
 from rllib_lite.storage.records import File, Progress, line_of
-
-QUICK_SECONDS = 3.0
-"""After an iteration whose stages took less than this, the next ones count as quick. They are
-committed in groups, and share one Prefect task. A task for each stage costs up to 0.12 s an
-iteration, which is to stay under 5%."""
 
 
 def entry_of(kind: str, **facts: object) -> Entry:
@@ -47,6 +43,8 @@ class CommitGroup:
         self.iterations: list[Entry] = []
         self._batches: list[File] = []
         self._checkpoints: dict[int, Sequence[File]] = {}
+        self.was_tried = False
+        """Whether writing the group has been begun before."""
 
     def __bool__(self) -> bool:
         return bool(self._stages or self.iterations)
@@ -87,8 +85,9 @@ class CommitGroup:
     def lines(self) -> bytes:
         """The group's lines. Its iterations count only once the last of them has been read."""
         entries = [stage.entry for stage in self._stages]
-        entries += [entry | {PROVISIONAL: True} for entry in self.iterations[:-1]]
-        entries += self.iterations[-1:]
+        written = {"written": time.time()}  # A batch that is newer than this has been touched.
+        entries += [entry | written | {PROVISIONAL: True} for entry in self.iterations[:-1]]
+        entries += [entry | written for entry in self.iterations[-1:]]
         return b"".join(line_of(entry) for entry in entries)
 
     def metrics_lines(self) -> bytes:
@@ -107,6 +106,7 @@ class Journal:
         self._storage = storage
         self._unwritten: deque[CommitGroup] = deque()
         """Closed groups. One that fails stays here, so that no later line overtakes it."""
+        self._unwritten_metrics = b""
         self._writer = ThreadPoolExecutor(1, "journal")
         self._pending: list[Future[None]] = []
 
@@ -157,6 +157,7 @@ class Journal:
         """Drop what could not be written, as a kill would have."""
         self.group = CommitGroup()
         self._unwritten.clear()
+        self._unwritten_metrics = b""
 
     def close(self) -> None:
         """Wait for the background work, and end the thread."""
@@ -170,10 +171,23 @@ class Journal:
     def _write_groups(self) -> None:
         while self._unwritten:
             group = self._unwritten[0]
+            if group.was_tried:
+                self._check_stored_files(group)
+            group.was_tried = True
             make_durable(self._storage, group.files())
             self._storage.append(JOURNAL, group.lines(), flush=bool(group.iterations))
+            self._unwritten.popleft()
             if group.iterations:
                 self.committed = group.iterations[-1]["iteration"]
-                # A copy for people and their tools, which `RunStore.recover` rebuilds.
-                self._storage.append(METRICS, group.metrics_lines(), flush=False)
-            self._unwritten.popleft()
+                self._unwritten_metrics += group.metrics_lines()
+        if self._unwritten_metrics:
+            # A copy for people and their tools, which `RunStore.recover` rebuilds.
+            self._storage.append(METRICS, self._unwritten_metrics, flush=False)
+            self._unwritten_metrics = b""
+
+    def _check_stored_files(self, group: CommitGroup) -> None:
+        """Raise unless the files that are not held are intact. A failed copy is not repeated."""
+        stored_files = [file for file in group.files() if file.content is None]
+        for damage in self._storage.each(self._storage.damage, stored_files):
+            if damage:
+                raise DamagedFileError(damage)

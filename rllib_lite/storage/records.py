@@ -1,7 +1,8 @@
 """The small records that pass between the stages of a run and are kept in its journal.
 
-They hold counts and references to files, never tensors or trajectories. Their field names are keys
-of the stored JSON, so renaming one takes a migration in `migrations.py`.
+They hold counts and references to files. A reference may carry the bytes of a small file, which are
+never part of the journal. Field names are keys of the stored JSON, so renaming one takes a
+migration in `migrations.py`.
 """
 
 import json

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from rllib_lite.errors import InputError
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import History, damaged_journal, stored_iterations
-from rllib_lite.storage.journal import QUICK_SECONDS
-from rllib_lite.storage.layout import ROLLOUTS
+from rllib_lite.storage.layout import METRICS, ROLLOUTS
 from rllib_lite.storage.records import Checkpoint, File
 
 
@@ -45,14 +44,16 @@ def check_journal(history: History) -> None:
 
 
 def _ends_before_a_group(history: History, stored: Sequence[int]) -> bool:
-    """Whether a crash may have come between the files of a group of iterations and their lines.
+    """Whether a crash came between the files of a commit group and its lines.
 
-    Such a group follows a quick iteration, whose checkpoint is kept until the lines are there.
+    Until the lines are written, nothing is pruned and metrics.jsonl gets none of the group's
+    iterations. If either has happened, the journal itself has lost lines.
     """
-    last_entry = history.iterations.get(history.furthest)
-    if not last_entry or not last_entry["metrics"] or history.furthest not in stored:
+    last = max(history.iterations, default=0)
+    if last == 0 or last not in stored or history.status["status"] in ("finished", "stopped"):
         return False
-    return last_entry["metrics"].get("work_seconds", 0) < QUICK_SECONDS
+    metrics_lines = sum(1 for _ in history.storage.lines(METRICS))
+    return metrics_lines <= history.furthest and METRICS in history.storage.names()
 
 
 def last_sound_iteration(history: History, trains_on: bool) -> tuple[int, list[str]]:
@@ -114,9 +115,10 @@ def damaged_batches(history: History, iterations: range, trusted_until: int) -> 
     suspects = []
     for iteration in iterations:
         entry = history.iterations[iteration]
+        written_at = entry.get("written", entry["time"])
         for round, batch in enumerate(entry["progress"]["batches"]):
             size, changed_at = stats.get(batch["path"], (-1, 0))
-            is_untouched = changed_at <= max(entry["time"], history.checked_at)
+            is_untouched = changed_at <= max(written_at, history.checked_at)
             if iteration > trusted_until or size != batch["size"] or not is_untouched:
                 suspects.append((iteration, round, File(**batch)))
     damages = storage.each(storage.damage, [file for _, _, file in suspects])

@@ -84,6 +84,10 @@ class RunStore:
         if progress and self._pruned_after < progress.iteration == self.committed:
             self.storage.housekeep(self._pruning(progress), self._journal.afterwards)
 
+    def catch_up(self) -> None:
+        """Wait for the commit that a thread is writing, if there is one."""
+        self._journal.catch_up()
+
     def settle(self) -> None:
         """Write what waits if that is possible, and otherwise give it up, as a kill would."""
         with contextlib.suppress(Error):
@@ -228,7 +232,8 @@ class RunStore:
     def commit(self, progress: Progress, metrics: Metrics | None = None, *, wait: bool) -> None:
         """Finish an iteration. What it makes needless is deleted only after that is durable.
 
-        Without `wait`, the iteration joins a group, which a thread writes once it is a second old.
+        Without `wait`, the iteration joins a commit group. If the last commit is over a second ago,
+        a thread now writes that group.
         """
         iteration = progress.iteration
         stored_files = [file for file in progress.checkpoint.files if file.content is None]

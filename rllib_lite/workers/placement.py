@@ -49,6 +49,8 @@ class Placement(NamedTuple):
     """Whether the number of collectors is only our estimate, and may yield to a small cluster."""
     count_alters_rounding: bool = False
     """Whether another number of collectors would give other weights."""
+    has_cheap_steps: bool = False
+    """Whether the trial has shown steps so quick that no stage is likely to take long."""
 
     @property
     def uses_ray(self) -> bool:

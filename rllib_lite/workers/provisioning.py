@@ -265,7 +265,9 @@ class Workers:
             self._learners = ProcessGroup("learner", process)
         # The process may have been launched before the user's code set a variable.
         caller = dataclasses.replace(self._caller, variables=dict(os.environ))
-        assignment = self._assignment(may_use_gpu=self._config.learner.device != "cpu")
+        # In case torch finds a GPU that `choose_placement` could not see.
+        may_use_gpu = self._config.learner.device != "cpu" and self._config.cluster.gpus != 0
+        assignment = self._assignment(may_use_gpu)
         self._starting = [begin_roles(process, roles, caller, assignment, self.stop_flag)]
 
     def _start_groups(self) -> None:

@@ -37,10 +37,7 @@ COMMON = (
     "evaluation.episodes=2",
 )
 ON_RAY = ("rollout.workers=1",)
-# Constant schedules, so that a length which is chosen at the end changes nothing before it.
-OPEN_ENDED = ("iterations=99999", "algorithm.learning_rate_schedule=constant")
-PPO = ("algorithm.clip_schedule=constant",)
-GRPO = (*PPO, "rollout.groups=8", "filter.max_skips=99999")
+GRPO = ("rollout.groups=8", "filter.max_skips=99999")
 SAC = ("rollout.steps=16", "algorithm.replay_steps=400")
 DQN = ("rollout.steps=64", "algorithm.replay_steps=2000", "storage.keep_rollouts=1")
 ENVS = {
@@ -54,18 +51,16 @@ IN_ONE_PROCESS = ("rollout.workers=auto", "rollout.envs=1")
 """With one environment there is one collector, however slow the machine makes its steps."""
 RUNS = {
     "one process": {
-        "cartpole-ppo": (*PPO, *IN_ONE_PROCESS),
+        "cartpole-ppo": IN_ONE_PROCESS,
         "cartpole-grpo": (*GRPO, *IN_ONE_PROCESS),
         "pendulum-sac": (*SAC, *IN_ONE_PROCESS),
     },
     "Ray": {
         "cartpole-grpo": (*GRPO, "rollout.workers=2"),
-        "lunarlander-ppo": (*PPO, "rollout.envs=8", "rollout.workers=2", "learner.workers=2"),
+        "lunarlander-ppo": ("rollout.envs=8", "rollout.workers=2", "learner.workers=2"),
         "cartpole-dqn": (*DQN, *ON_RAY),
     },
 }
-# As a share of the run, which must not end before a slow fault lands.
-LAST_MOMENT = 0.6
 
 
 def suits(fault, place, recipe):
@@ -101,116 +96,116 @@ def arguments_of(recipe, *overrides):
     return recipe, *COMMON, "env.id=toy_envs:Trapped", f"env.kwargs.id={ENVS[recipe]}", *overrides
 
 
-def inflict_one(fault, victim):
-    iteration = victim.iteration
-    started = time.monotonic()
-    FAULTS[fault](victim)
-    print(f"\n  {fault}, after iteration {iteration}: {time.monotonic() - started:.0f} s", end="")
+def open_ended(recipe, *overrides):
+    """A run with no end in sight, whose length can be chosen later without changing its past."""
+    settings = [setting for setting in overrides if "=" in setting]
+    names = type(load_config(recipe, *settings).algorithm).model_fields
+    schedules = [f"algorithm.{name}=constant" for name in names if name.endswith("_schedule")]
+    return recipe, *overrides, *schedules, "iterations=99999"
 
 
-def inflict(faults, victim, iterations):
-    rng = random.Random(SEED)
-    moments = sorted(rng.randrange(1, int(iterations * LAST_MOMENT)) for _ in faults)
-    for fault, moment in zip(faults, moments, strict=True):
-        victim.reach(moment)
-        time.sleep(rng.random() * 0.1)
-        inflict_one(fault, victim)
-
-
-def finish_after(faults, victim):
+def finish_after(faults, victim, at_least=0):
     """Inflict `faults` on an open-ended run, and end it soon after. Returns its summary."""
     rng = random.Random(SEED)
     for fault in faults:
         victim.reach(victim.iteration + 1)
         time.sleep(rng.random())
-        inflict_one(fault, victim)
+        iteration = victim.iteration
+        started = time.monotonic()
+        FAULTS[fault](victim)
+        seconds = time.monotonic() - started
+        print(f"\n  {fault}, after iteration {iteration}: {seconds:.0f} s", end="")
     if victim.process.poll() is None:
         FAULTS["SIGTERM"](victim)
-    victim.arguments.append(f"iterations={History.of(victim.run_dir).furthest + 5}")
+    length = max(History.of(victim.run_dir).furthest + 2, at_least)
+    victim.arguments.append(f"iterations={length}")
     return victim.finish()
 
 
+@pytest.fixture
+def survives(tmp_path, prefect, undisturbed):
+    """Checks that a run with `faults` ends as one without. Gives its summary and its output."""
+
+    def check(faults, *arguments, at_least=0, run_dir=None):
+        arguments = open_ended(*arguments)
+        with Victim(tmp_path / "victim", arguments, prefect, run_dir) as victim:
+            summary = finish_after(faults, victim, at_least)
+            length = f"iterations={summary['iteration']}"
+            assert summary["weights_digest"] == undisturbed(*arguments, length)
+            assert "Traceback" not in victim.said
+            assert "(raylet)" not in victim.said
+            victim.leaves_nothing()
+        return summary, victim.said
+
+    return check
+
+
 @pytest.mark.parametrize(("place", "recipe"), plan())
-def test_campaign(tmp_path, prefect, undisturbed, place, recipe):
+def test_campaign(tmp_path, survives, place, recipe):
     assert sum(map(len, plan().values())) >= 70
     faults = plan()[place, recipe]
-    arguments = arguments_of(recipe, *RUNS[place][recipe], *OPEN_ENDED)
     disk = tmp_path / "disk"
-    with (
-        small_disk(disk) if "disk full" in faults else contextlib.nullcontext(),
-        Victim(tmp_path, arguments, prefect, disk / "run") as victim,
-    ):
-        summary = finish_after(faults, victim)
-        length = f"iterations={summary['iteration']}"
-        assert summary["weights_digest"] == undisturbed(*arguments, length)
-        assert "Traceback" not in victim.said
-        assert "(raylet)" not in victim.said
-        victim.leaves_nothing()
+    with small_disk(disk) if "disk full" in faults else contextlib.nullcontext():
+        survives(faults, *arguments_of(recipe, *RUNS[place][recipe]), run_dir=disk / "run")
 
 
 @pytest.mark.parametrize(
-    "recipe", ["cartpole-novel-lstm", "cartpole-dyna", "pendulum-dyna", "bandit-llm"]
+    "arguments",
+    [
+        "cartpole-novel-lstm rollout.workers=1",
+        "cartpole-dyna",
+        "pendulum-dyna rollout.workers=1",
+        "bandit-llm",
+        "pendulum-sac rollout.workers=1",
+        "cartpole-dqn",
+    ],
 )
-def test_other_recipes_are_killed_and_resumed(tmp_path, prefect, undisturbed, recipe):
-    iterations = 8 if recipe == "bandit-llm" else 30
-    arguments = (recipe, f"iterations={iterations}", "evaluation.final_episodes=2")
-    with Victim(tmp_path, arguments, prefect) as victim:
-        inflict(["kill -9", "learner killed"], victim, iterations)
-        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+def test_other_recipes_are_killed_and_resumed(survives, arguments):
+    survives(["kill -9", "learner killed"], *arguments.split(), "evaluation.final_episodes=2")
 
 
-def test_a_run_with_tools_and_async_rewards_is_killed(tmp_path, prefect, undisturbed, tiny):
+def test_an_offline_run_is_killed_and_resumed(tmp_path, survives):
+    train(load_config("pendulum-ppo", "iterations=2", *IN_PROCESS), tmp_path / "logs")
+    settings = (f"offline.data={tmp_path / 'logs'}", "algorithm.updates=30")
+    survives(
+        ["kill -9", "learner killed"], "pendulum-iql", *settings, "evaluation.final_episodes=1"
+    )
+
+
+def test_a_run_with_tools_and_async_rewards_is_killed(tmp_path, survives, tiny):
     train(warm_up(tiny()), tmp_path / "start")
-    (tmp_path / "run.yaml").write_text(config_text(with_tools(tiny(), "iterations=60")))
+    (tmp_path / "run.yaml").write_text(config_text(with_tools(tiny())))
     arguments = (str(tmp_path / "run.yaml"), "--from", str(tmp_path / "start"))
-    with Victim(tmp_path / "victim", arguments, prefect) as victim:
-        inflict(["kill -9", "collector killed", "kill -9"], victim, 60)
-        summary = victim.finish()
-    assert summary["weights_digest"] == undisturbed(*arguments)
+    summary, _ = survives(["kill -9", "collector killed", "kill -9"], *arguments)
     assert summary["eval_info"]["info.tool_calls"] == 1
 
 
 SIMULATORS = {
-    "pong": "pong-ppo iterations=10 rollout.steps=32 evaluation.max_episode_steps=9",
-    "halfcheetah": "halfcheetah-ppo iterations=12",
-    "masks and a wrapper": "taxi-ppo iterations=30 env.wrappers=simulators:Scaled",
+    "pong": "pong-ppo rollout.workers=2 rollout.steps=32 evaluation.max_episode_steps=9",
+    "halfcheetah": "halfcheetah-ppo",
+    "masks and a wrapper": "taxi-ppo env.wrappers=simulators:Scaled",
 }
 
 
 @pytest.mark.parametrize("name", SIMULATORS)
-def test_real_simulators_are_killed_and_resumed(tmp_path, prefect, undisturbed, name):
-    arguments = (*SIMULATORS[name].split(), "evaluation.final_episodes=1")
-    with Victim(tmp_path, arguments, prefect) as victim:
-        inflict(["kill -9"], victim, 10)
-        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
-        assert "cannot be restored" not in victim.said
-
-
-@pytest.mark.parametrize("recipe", ["pendulum-sac", "cartpole-dqn", "pendulum-iql"])
-def test_runs_on_stored_steps_are_killed_and_resumed(tmp_path, prefect, undisturbed, recipe):
-    arguments = (recipe, "iterations=40", "evaluation.final_episodes=1")
-    if recipe == "pendulum-iql":
-        train(load_config("pendulum-ppo", "iterations=2", *IN_PROCESS), tmp_path / "logs")
-        arguments += (f"offline.data={tmp_path / 'logs'}", "algorithm.updates=30")
-    with Victim(tmp_path / "victim", arguments, prefect) as victim:
-        inflict(["kill -9", "learner killed"], victim, 40)
-        assert victim.finish()["weights_digest"] == undisturbed(*arguments)
+def test_real_simulators_are_killed_and_resumed(survives, name):
+    _, said = survives(["kill -9"], *SIMULATORS[name].split(), "evaluation.final_episodes=1")
+    assert "cannot be restored" not in said
 
 
 def test_a_steered_run_is_killed_and_resumed(tmp_path, prefect):
-    first = ("cartpole-ppo", "iterations=200", "evaluation.final_episodes=1")
+    first = open_ended("cartpole-ppo", "evaluation.final_episodes=1")
     steered = (*first, "algorithm.entropy_coef=0.05")
-    with Victim(tmp_path, steered, prefect) as victim:
+    with Victim(tmp_path, (*steered, *IN_PROCESS), prefect) as victim:
         train_to(3, load_config(*first, *IN_PROCESS), victim.run_dir)
         shutil.copytree(victim.run_dir, tmp_path / "whole")
-        victim.arguments.append("rollout.workers=0")
-        inflict(["kill -9"], victim, 50)
-        whole = train(load_config(*steered, *IN_PROCESS), tmp_path / "whole")
-        assert victim.finish()["weights_digest"] == whole["weights_digest"]
+        summary = finish_after(["kill -9"], victim)
+    config = load_config(*steered, *IN_PROCESS, f"iterations={summary['iteration']}")
+    assert summary["weights_digest"] == train(config, tmp_path / "whole")["weights_digest"]
 
 
 def test_the_flow_is_killed_while_it_trains_ahead_of_its_server(tmp_path, undisturbed):
-    arguments = arguments_of("cartpole-ppo", *PPO, *IN_ONE_PROCESS, *OPEN_ENDED)
+    arguments = open_ended(*arguments_of("cartpole-ppo", *IN_ONE_PROCESS))
     own_server = {"PREFECT_API_URL": "", "PREFECT_HOME": str(tmp_path / "prefect")}
     with Victim(tmp_path, arguments, own_server) as victim:
         for stop in (victim.kill, lambda: FAULTS["Ctrl-C"](victim)):
@@ -223,12 +218,10 @@ def test_the_flow_is_killed_while_it_trains_ahead_of_its_server(tmp_path, undist
         victim.leaves_nothing()
 
 
-def test_a_users_algorithm_learns_cartpole_and_is_killed_on_the_way(tmp_path, prefect, undisturbed):
-    arguments = (str(Path(__file__).parents[2] / "examples/a2c.yaml"),)
-    with Victim(tmp_path, arguments, prefect) as victim:
-        inflict(["kill -9", "learner killed", "kill -9"], victim, 200)
-        summary = victim.finish()
-    assert summary["weights_digest"] == undisturbed(*arguments)
+def test_a_users_algorithm_learns_cartpole_and_is_killed_on_the_way(survives):
+    path = str(Path(__file__).parents[2] / "examples/a2c.yaml")
+    faults = ["kill -9", "learner killed", "kill -9"]
+    summary, _ = survives(faults, path, at_least=load_config(path).iterations)
     assert summary["eval_return"] >= 475
 
 
@@ -287,7 +280,7 @@ def test_sigterm_does_not_wait_for_a_server_that_is_gone(tmp_path):
     with EmbeddedServer(HEADLESS) as server:
         server.wait_until_ready()
         access = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.password}
-        arguments = arguments_of("cartpole-ppo", *IN_ONE_PROCESS, *OPEN_ENDED)
+        arguments = open_ended(*arguments_of("cartpole-ppo", *IN_ONE_PROCESS))
         with Victim(tmp_path, arguments, access) as victim:
             victim.reach(5)
             server.close()

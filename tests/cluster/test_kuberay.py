@@ -217,7 +217,7 @@ def on_kuberay(folder, *overrides):
 @pytest.mark.slow
 def test_a_run_creates_its_cluster_finds_it_again_and_deletes_it(kube, tmp_path, prefect):
     arguments = on_kuberay(
-        tmp_path, "iterations=150", "evaluation.every=null", "cluster.kuberay.token_auth=false"
+        tmp_path, "iterations=500", "evaluation.every=null", "cluster.kuberay.token_auth=false"
     )
     with (
         RayNodes(token=False) as nodes,
@@ -242,7 +242,7 @@ def test_a_lost_pod_is_waited_for_on_a_cluster_with_a_token_and_a_bucket(
     kube, tmp_path, prefect, bucket, monkeypatch
 ):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "not the cluster's")
-    arguments = ("cartpole-ppo", *SMALL, "iterations=60", "rollout.workers=2")
+    arguments = ("cartpole-ppo", *SMALL, "iterations=300", "rollout.workers=2")
     overrides = f"cluster.kuberay={json.dumps(EVERYTHING)}", "faults.retries=3"
     with (
         RayNodes() as nodes,

@@ -63,7 +63,7 @@ def test_an_address_where_nothing_listens_is_bad_input(tmp_path, prefect):
 @pytest.mark.slow
 @pytest.mark.parametrize("client", [False, True], ids=["address", "ray-client"])
 def test_a_run_finishes_though_its_node_is_removed(nodes, tmp_path, prefect, client):
-    arguments = (*TWO, "iterations=300", "evaluation.every=null")
+    arguments = (*TWO, "iterations=500", "evaluation.every=null")
     with Victim(tmp_path / "embedded", arguments, prefect) as undisturbed:
         digest = undisturbed.finish()["weights_digest"]
     nodes.head(cpus=0)

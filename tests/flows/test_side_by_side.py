@@ -114,7 +114,7 @@ def test_members_overlap_and_end_as_they_would_alone(tmp_path, prefect, ray_clus
 
 @pytest.mark.slow
 def test_a_sweep_that_is_stopped_and_killed_continues(tmp_path, prefect):
-    arguments = ("cartpole-ppo", *SMALL, "iterations=400")
+    arguments = ("cartpole-ppo", *SMALL, "iterations=1000")
     with Victim(tmp_path, (), prefect) as victim:
         victim.arguments = [
             "sweep",

@@ -182,7 +182,7 @@ def test_campaign(machine, tmp_path, monkeypatch, place):
 
 
 def test_of_two_that_race_one_wins(machine, tmp_path):
-    arguments = (*RUN, "iterations=150")
+    arguments = (*RUN, "iterations=2000")
     pair = [machine(name, *arguments) for name in "ab"]
     for racer in pair:
         racer.start()
@@ -195,7 +195,7 @@ def test_of_two_that_race_one_wins(machine, tmp_path):
 
 
 def test_a_frozen_owner_wakes_after_a_takeover(machine, tmp_path):
-    arguments = (*RUN, "iterations=250")
+    arguments = (*RUN, "iterations=1000")
     old, new = (machine(name, *arguments) for name in ("old", "new"))
     old.reach(10)
     old.signal_all(signal.SIGSTOP)
@@ -226,7 +226,7 @@ def test_two_nodes_that_share_nothing_are_lost_with_all_they_hold(
         "import gymnasium\ndef pole(): return gymnasium.make('CartPole-v1')\n"
     )
     monkeypatch.chdir(project)
-    arguments = ("cartpole-ppo", *SMALL, "iterations=60", "env.id=mine:pole")
+    arguments = ("cartpole-ppo", *SMALL, "iterations=300", "env.id=mine:pole")
     arguments += ("rollout.workers=2", "learner.workers=2", "learner.device=cpu")
     for is_last in (False, True):
         with (

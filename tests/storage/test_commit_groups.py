@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 from below_flow import train, train_to
-from runs import metrics, small
+from runs import files_in, metrics, small
 
+from rllib_lite import load_config
 from rllib_lite.errors import InputError, RunError
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.opening import open_run
@@ -90,11 +91,13 @@ def test_a_group_whose_files_are_written_and_whose_lines_are_torn_does_not_count
         patch.setattr(store, "prune", lambda *arguments: None)  # That comes after the lines.
         advance_to(run, 5)
         before = journal.read_bytes()
+        metrics_before = (tmp_path / "metrics.jsonl").read_bytes()
         advance_to(run, 10)
         run.store.write_waiting()
     group = journal.read_bytes().removeprefix(before).splitlines(keepends=True)
     assert [json.loads(line)["kind"] for line in group] == ["stage"] * 8 + ["iteration"] * 5
     journal.write_bytes(before + b"".join(group[:lines_kept]) + group[lines_kept][:20])
+    (tmp_path / "metrics.jsonl").write_bytes(metrics_before)
 
     assert History.of(tmp_path).summary()["iteration"] == 5
     train_to(6, small(*LONG), tmp_path)
@@ -105,13 +108,39 @@ def test_a_group_whose_files_are_written_and_whose_lines_are_torn_does_not_count
     assert "Falling back" not in caplog.text
 
 
-def test_a_journal_that_has_lost_a_whole_group_after_its_pruning_is_refused(tmp_path):
-    train_to(4, small(*LONG), tmp_path)
-    before = (tmp_path / "journal.jsonl").read_bytes()
-    train_to(10, small(*LONG), tmp_path)
-    (tmp_path / "journal.jsonl").write_bytes(before)
+@pytest.mark.parametrize("kept_by", ["nothing", "a pin", "keep_checkpoints"])
+def test_an_older_copy_of_the_journal_is_refused_and_costs_no_file(tmp_path, kept_by):
+    kept = 9 if kept_by == "keep_checkpoints" else 2
+    config = small(*LONG, f"storage.keep_checkpoints={kept}")
+    if kept_by == "a pin":
+        train(load_config(config, "iterations=4"), tmp_path)
+    else:
+        train_to(4, config, tmp_path)
+    older_copy = (tmp_path / "journal.jsonl").read_bytes()
+    train_to(10, config, tmp_path)
+    (tmp_path / "journal.jsonl").write_bytes(older_copy)
+    files = files_in(tmp_path)
     with pytest.raises(InputError, match="it ends at iteration 4, but there is a checkpoint of 10"):
+        train(config, tmp_path)
+    assert files_in(tmp_path) == files
+
+
+def test_a_large_batch_that_was_lost_before_its_commit_is_never_named(tmp_path, whole, monkeypatch):
+    monkeypatch.setattr("rllib_lite.storage.held.MOST_HELD_BYTES", 0)
+    make_durable = LocalStorage.make_durable
+
+    def losing(storage, files):
+        if (tmp_path / "rollouts/000005.arrow").exists():
+            (tmp_path / "rollouts/000005.arrow").unlink()
+            raise RunError("the copy failed")
+        make_durable(storage, files)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="the copy failed"):
+        patch.setattr(LocalStorage, "make_durable", losing)
         train(small(*LONG), tmp_path)
+    assert History.of(tmp_path).furthest == 1
+    assert train(small(*LONG), tmp_path)["weights_digest"] == whole
+    assert len(list(tmp_path.glob("rollouts/*"))) == 12
 
 
 def test_a_group_that_cannot_be_written_is_not_overtaken_and_prunes_nothing(

@@ -89,7 +89,8 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
     else:
         updates = source.planned_steps  # None if the steps are unknown, and 0 if there are none.
     agent = agent_for(config)
-    placement = placement_of_run(config, trial.traits, step_cost, history.progress())
+    progress = history.progress() if history.has_begun else None
+    placement = placement_of_run(config, trial.traits, step_cost, progress)
     return DryRun(
         config=config.model_dump(mode="json"),
         run_dir=str(run_dir.absolute()),

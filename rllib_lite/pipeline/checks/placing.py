@@ -10,6 +10,7 @@ from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.placement import COLLECTORS, Placement, choose_placement
 
 _log = logging.getLogger(__name__)
+_CHEAP_STEP_SECONDS = 0.001
 
 
 def placement_of_run(
@@ -34,11 +35,16 @@ def placement_of_run(
     _warn_of_idle_collectors(config)
     done = progress.iteration if progress else 0
     count_alters_rounding = not agent_for(config).checks.plays_alike_on_any_collectors(traits)
+    has_cheap_steps = step_cost is not None and step_cost.seconds < _CHEAP_STEP_SECONDS
     kept = None
-    if progress and done and count_alters_rounding:
+    if progress and count_alters_rounding:
         kept = int(progress.resolved.get(COLLECTORS, 0))
+    if config.algorithm.reads == "offline data":  # Its environment serves only to evaluate.
+        step_cost = None
     placement = choose_placement(config, step_cost, done=done, kept_collectors=kept, apart=apart)
-    return placement._replace(count_alters_rounding=count_alters_rounding)
+    return placement._replace(
+        count_alters_rounding=count_alters_rounding, has_cheap_steps=has_cheap_steps
+    )
 
 
 def _warn_of_idle_collectors(config: Config) -> None:

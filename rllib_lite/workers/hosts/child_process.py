@@ -25,6 +25,18 @@ _POLL_SECONDS = 0.2
 _BUFFER_BYTES = 2**22
 """With this much room in the socket, a batch or a checkpoint is sent without taking turns."""
 
+_lifelines: set[int] = set()
+"""Our ends of the pipes whose closing tells each child that this process has ended."""
+
+
+def _close_lifelines() -> None:
+    """In a fork that a user's code makes, which would otherwise keep our children alive."""
+    while _lifelines:
+        os.close(_lifelines.pop())
+
+
+os.register_at_fork(after_in_child=_close_lifelines)
+
 
 @dataclass
 class _Call:
@@ -43,6 +55,7 @@ class ChildProcess(contextlib.AbstractContextManager["ChildProcess"]):
         for end in (self._socket, childs_socket):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         lifeline, self._lifeline = os.pipe()
+        _lifelines.add(self._lifeline)
         descriptors = [childs_socket.fileno(), lifeline]
         script = Path(__file__).with_name("child_main.py")
         self._process = subprocess.Popen(
@@ -87,8 +100,9 @@ class ChildProcess(contextlib.AbstractContextManager["ChildProcess"]):
 
     def close(self) -> None:
         """Kill the child, and all that it has started."""
-        if self._replies.closed:
+        if self._lifeline not in _lifelines or self._replies.closed:  # In a fork, it is not ours.
             return
+        _lifelines.remove(self._lifeline)
         self._failure = self._failure or ClusterError("the worker process has been ended")
         with contextlib.suppress(ProcessLookupError, PermissionError):  # All are gone already.
             os.killpg(self._process.pid, signal.SIGKILL)
