@@ -100,11 +100,11 @@ def test_the_worker_group(run_examples, ray_cluster):
     assert run_examples("worker-groups.md")["group"].world_size == 2
 
 
-def test_the_readme_trains(run_examples, prefect, ray_cluster):
+def test_the_readme_trains(run_examples, prefect):
     assert run_examples("README.md")["summary"]["eval_return"] >= 475
 
 
-def test_the_move_from_stable_baselines3(run_examples, prefect, ray_cluster):
+def test_the_move_from_stable_baselines3(run_examples, prefect):
     summary = run_examples("stable-baselines3.md")["summary"]
     assert (summary["status"], "stop.eval_return" in summary["reason"]) == ("finished", True)
 

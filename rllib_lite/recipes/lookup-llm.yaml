@@ -1,5 +1,5 @@
 # A 135M language model learns which tool answers a question. Start it --from lookup-warmup.
-iterations: 20
+iterations: 30
 env:
   id: rllib_lite.envs.text.prompts:Prompts
   problems: rllib_lite.envs.text.lookup:training
@@ -25,6 +25,7 @@ algorithm:
   minibatch_size: 4096
   learning_rate: 4e-4
   max_grad_norm: 1.0
+  entropy_coef: 0.1  # Without it, one of the three tools may stop being tried.
 evaluation:
   problems: rllib_lite.envs.text.lookup:held_out
   every: 10

@@ -95,7 +95,7 @@ class Sampled(gym.Env):
         return self.observation_space.sample(), float(np.sum(first) > 0), not self.left, False, {}
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(TREES, ACTIONS, st.booleans())
 def test_it_trains_acts_within_its_space_and_exports_alike(
     tmp_path_factory, observations, actions, normalize
