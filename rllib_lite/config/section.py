@@ -55,7 +55,7 @@ class Section(BaseModel):
 
     model_config = ConfigDict(
         frozen=True,
-        defer_build=True,  # A command such as --help validates nothing.
+        defer_build=True,  # A command that only prints its help validates nothing.
         extra="forbid",
         allow_inf_nan=False,
         use_attribute_docstrings=True,

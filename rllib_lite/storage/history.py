@@ -52,7 +52,8 @@ _log = logging.getLogger(__name__)
 Entry = dict[str, Any]
 """One line of the journal. Its `kind` says which other keys it has."""
 PROVISIONAL = "provisional"
-"""The key that marks all but the last of the iterations that were committed together."""
+"""The key that marks an iteration whose checkpoint was never written. No run can resume there, so
+it counts only once a later iteration of its commit has been read."""
 _ITERATION = re.compile(rb'"iteration": (\d+)')
 
 
@@ -179,7 +180,7 @@ class History:
         """The iterations whose checkpoints the user has released for pruning."""
         self._flow_run_id: str | None = None
         self._group: list[Entry] = []
-        """The iterations of a commit whose last line has not been read, and may have been torn."""
+        """The provisional iterations that were read last. A crash may have torn their commit."""
         with self._readable():
             for entry in read_entries(storage, "run", "status", "iteration", "rewind", "unpin"):
                 self._apply(entry)

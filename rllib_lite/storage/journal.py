@@ -83,11 +83,12 @@ class CommitGroup:
         return files
 
     def lines(self) -> bytes:
-        """The group's lines. Its iterations count only once the last of them has been read."""
+        """The group's lines. An iteration without a checkpoint is marked as provisional."""
         entries = [stage.entry for stage in self._stages]
         written = {"written": time.time()}  # A batch that is newer than this has been touched.
-        entries += [entry | written | {PROVISIONAL: True} for entry in self.iterations[:-1]]
-        entries += [entry | written for entry in self.iterations[-1:]]
+        for entry in self.iterations:
+            has_checkpoint = entry["iteration"] in self._checkpoints
+            entries.append(entry | written | ({} if has_checkpoint else {PROVISIONAL: True}))
         return b"".join(line_of(entry) for entry in entries)
 
     def metrics_lines(self) -> bytes:

@@ -115,7 +115,7 @@ def damaged_batches(history: History, iterations: range, trusted_until: int) -> 
     suspects = []
     for iteration in iterations:
         entry = history.iterations[iteration]
-        written_at = entry.get("written", entry["time"])
+        written_at: float = entry.get("written") or entry["time"]
         for round, batch in enumerate(entry["progress"]["batches"]):
             size, changed_at = stats.get(batch["path"], (-1, 0))
             is_untouched = changed_at <= max(written_at, history.checked_at)
