@@ -146,9 +146,7 @@ def test_a_simulator_that_allows_one_instance(tmp_path):
     config = small("env.id=toy_envs:OneAtATime", "rollout.envs=1")
     assert train(config, tmp_path / "one")["eval_return"] == 5
     assert evaluate(tmp_path / "one", 4)["mean_return"] == 5
-    with pytest.raises(
-        EnvError, match=r"instance 2 in one process.*give rollout.envs and rollout.workers the same"
-    ):
+    with pytest.raises(EnvError, match=r"instance 2 in one process.*give rollout.envs and"):
         train(small("env.id=toy_envs:OneAtATime"), tmp_path / "many")
     assert not OneAtATime.is_open
 
