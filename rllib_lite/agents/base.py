@@ -258,6 +258,7 @@ class Policies(Protocol[PolicyT]):
         slots: int,
         limit: int | None = None,
         stand_in: StandIn | None = None,
+        training_problems: int = 0,
     ) -> Player:
         """A player of whole episodes, which are all sure to end.
 
@@ -267,6 +268,7 @@ class Policies(Protocol[PolicyT]):
             slots: How many episodes are played side by side.
             limit: The number of steps after which an episode is cut off, if any.
             stand_in: Random actions or a user's rule, to act in the policy's place.
+            training_problems: How many problems the run trains on, if it has a data set.
         """
 
     def collector(

@@ -13,6 +13,7 @@ from typing import Any
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
+from rllib_lite.errors import counted
 from rllib_lite.reports import wording
 from rllib_lite.storage.layout import CONFIG, CURVE
 from rllib_lite.storage.places import Place, inside, place
@@ -196,7 +197,7 @@ def _iteration_lines(config: Config, updates: int | None) -> list[str]:
     step_name = agent_for(config).step_name
     lines = [source_for(config).plan().text]
     if updates is not None:
-        lines.append(f"{updates:,} updates")
+        lines.append(counted(updates, "update"))
         return lines
     steps = config.algorithm.steps_per_update
     if steps:

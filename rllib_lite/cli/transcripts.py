@@ -17,6 +17,9 @@ def transcripts(
     iteration: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Only this one. 0 is the first weights.")
     ] = None,
+    latest: Annotated[
+        bool, typer.Option("--latest", help="Only the last iteration that has episodes.")
+    ] = False,
     problem: Annotated[str | None, typer.Option(metavar="ID", help="Only this problem.")] = None,
     min_reward: Annotated[float | None, typer.Option(metavar="X", help="At least this.")] = None,
     max_reward: Annotated[float | None, typer.Option(metavar="X", help="At most this.")] = None,
@@ -37,6 +40,8 @@ def transcripts(
         from rllib_lite.jobs.transcripts import Search, find_transcripts
         from rllib_lite.reports.transcripts import found_text
 
-        search = Search(evaluation, iteration, problem, min_reward, max_reward, failed, text)
+        search = Search(
+            evaluation, iteration, problem, min_reward, max_reward, failed, text, latest
+        )
         result = find_transcripts(History.of(run_dir), search, limit, rendered)
         out.result(result, found_text)

@@ -100,6 +100,7 @@ class ControlPolicies:
         slots: int,
         limit: int | None = None,
         stand_in: StandIn | None = None,
+        training_problems: int = 0,
     ) -> Player:
         """A player of whole episodes, with `slots` environments of its own."""
         return self._player(policy, factory, limit, self._config.rollout.envs, slots, stand_in)

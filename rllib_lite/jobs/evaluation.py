@@ -187,7 +187,14 @@ def open_evaluation(
             has_learner=False,
         )
         stack.callback(team.release)
-        scorer = Scorer(team.evaluators, storage, problem_set, config, history.inputs.judged_with)
+        scorer = Scorer(
+            team.evaluators,
+            storage,
+            problem_set,
+            config,
+            history.inputs.judged_with,
+            history.data.training_count,
+        )
         default_count = problem_set.count if problem_set else _DEFAULT_EPISODES
         plan = scorer.plan(played.iteration, weights, episodes or default_count)
         # Never the name of one of the run's own evaluations, whose digests its journal holds.
@@ -196,6 +203,8 @@ def open_evaluation(
 
         judge = Judge(config, storage, scorer, dependencies.whole_fingerprint(history.storage))
         references = {} if rival else _references(history, config, storage, scratch)
+        if played.iteration == 0:
+            references.pop("start", None)  # These are the first weights.
         job = EvaluationJob(
             config, storage, team, scorer, played.iteration, plan, judge, references
         )
@@ -260,7 +269,7 @@ def _problems_to_play(
         data_set = DataSet.find(str(problems), "problems", encoding)
         (imported,) = import_problems(storage, data_set, f"{scratch}/problems")
         training = history.data.training
-        if training and not history.storage.damage(training.file):
+        if training and history.metrics() and not history.storage.damage(training.file):
             warn_of_overlap(history.storage.fetch(training.file), storage.fetch(imported.file))
         return imported
 

@@ -54,6 +54,8 @@ class Search:
     max_reward: float | None = None
     failed: bool = False
     text: str | None = None
+    latest: bool = False
+    """Whether to search only the last iteration that has episodes."""
 
     def accepts(self, episode: Transcript) -> bool:
         """Whether `episode` meets every condition. One without a reward fails any bound on it."""
@@ -93,6 +95,9 @@ def find_transcripts(
         episodes = _evaluation_episodes(history, search.iteration)
     else:
         episodes = _training_episodes(history, search.iteration, rendered)
+    if search.latest:
+        by_iteration = itertools.groupby(episodes, lambda episode: episode["iteration"])
+        episodes = next((group for _, group in by_iteration), iter(()))
     # One more than the limit is read, to learn whether there are more.
     matches = list(itertools.islice(filter(search.accepts, episodes), limit + 1))
     if not rendered:

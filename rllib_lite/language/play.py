@@ -251,7 +251,8 @@ class Play:
             if not is_passed_over and self._config.invalid_reward != "exclude":
                 raise EnvError(
                     f"the reward is None, NaN or infinite in episode {episode.id}, with "
-                    f"{session.name}. Return a number, or set language.invalid_reward=exclude"
+                    f"{session.name}. A function that ends without `return` gives None. Return a "
+                    "number, or set language.invalid_reward=exclude"
                 )
             self._stop_reason = "invalid_reward"
             episode.total = math.nan

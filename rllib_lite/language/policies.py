@@ -112,12 +112,18 @@ class LanguagePolicies:
         slots: int,
         limit: int | None = None,
         stand_in: StandIn | None = None,
+        training_problems: int = 0,
     ) -> Player:
         """A player of whole episodes. It ignores `limit`, since `language.max_turns` ends them."""
         from rllib_lite.language.player import TextPlayer
 
         # Every evaluation is told that the run is at its end, so that their rewards compare.
-        at_the_end = TrainerState(self._config.iterations, max(self._config.iterations, 1))
+        iterations = self._config.iterations
+        at_the_end = TrainerState(
+            global_step=iterations,
+            max_steps=max(iterations, 1),
+            epoch=self._epochs_after(iterations, training_problems),
+        )
         return TextPlayer(
             policy,
             factory,
@@ -126,6 +132,10 @@ class LanguagePolicies:
             trainer_state=lambda version: at_the_end,
             keeps_rendered=True,
         )
+
+    def _epochs_after(self, iterations: int, problems: int) -> float:
+        """How many passes over so many `problems` the `iterations` make. 0 without a data set."""
+        return iterations * self._config.rollout.groups / problems if problems else 0.0
 
     def collector(
         self, policy: LanguagePolicy, factory: EnvFactory, rank: int, problems: ProblemTable | None
@@ -137,11 +147,10 @@ class LanguagePolicies:
         config = self._config
 
         def trainer_state(version: int) -> TrainerState:
-            epoch = version * config.rollout.groups / len(problems) if problems else 0.0
             return TrainerState(
                 global_step=version,
                 max_steps=config.iterations,
-                epoch=epoch,
+                epoch=self._epochs_after(version, len(problems) if problems else 0),
                 is_world_process_zero=rank == 0,
                 is_local_process_zero=rank == 0,
             )

@@ -118,7 +118,7 @@ def _import_all(storage: Storage, config: Config) -> RunData:
     if training and not evaluation:
         _log.warning(
             "Evaluation plays the problems that are trained on. For an honest score, set "
-            "evaluation.holdout or evaluation.problems."
+            "evaluation.holdout=0.2 or evaluation.problems."
         )
     if training and evaluation:
         warn_of_overlap(storage.fetch(training.file), storage.fetch(evaluation.file))

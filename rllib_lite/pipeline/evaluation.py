@@ -72,6 +72,7 @@ class Scorer:
         problems: The problems to evaluate on, if there is a data set.
         config: The run's settings.
         files_digest: A digest of the user's files that only evaluation reads.
+        training_problems: How many problems the run trains on, which gives a reward its `epoch`.
     """
 
     def __init__(
@@ -81,8 +82,10 @@ class Scorer:
         problems: ProblemSet | None,
         config: Config,
         files_digest: str = "",
+        training_problems: int = 0,
     ) -> None:
         self._evaluators = evaluators
+        self._training_problems = training_problems
         self._storage = storage
         self.problems = problems
         settings = config.evaluation
@@ -148,7 +151,10 @@ class Scorer:
         numbers = plan.numbers[start : start + _CHUNK]
         problems = self.problems.file if self.problems else None
         stand_in = plan.stand_in
-        return lambda collector: collector.evaluate(weights, numbers, problems, stand_in)
+        trained_on = self._training_problems
+        return lambda collector: collector.evaluate(
+            weights, numbers, problems, stand_in, trained_on
+        )
 
 
 def _has_failed(columns: Chunk) -> np.ndarray:
@@ -293,7 +299,8 @@ def _notices(columns: Chunk, limit: int) -> Notices:
     invalid = (unscored & ~unanswered & ~failed).sum()
     if invalid:
         notices["invalid"] = (
-            f"{invalid} evaluation episodes had an invalid reward and do not count."
+            f"The reward was None, NaN or infinite in {invalid} of {count} evaluation episodes. "
+            "Those do not count."
         )
     if failed.any():
         score = columns["return"][failed][0]

@@ -104,6 +104,7 @@ class Run:
             self.data.evaluation,
             config,
             inputs.judged_with,
+            self.data.training_count,
         )
         self.listeners: list[Callable[[Metrics], None]] = []
         """Functions that get the metrics of each finished iteration, durable or not yet."""

@@ -129,6 +129,9 @@ def _verdicts(settings: Sequence[Setting]) -> Iterator[str]:
             sentence = verdict_sentence(verdict.compared_with, verdict.figure)
             if sentence:
                 text = f"{sentence} {advice(verdict.diagnosis)}".strip()
+                failed = run.final_evaluation.failed_episodes if run.final_evaluation else 0
+                if failed:
+                    text += f" {counted(failed, 'episode')} of the final evaluation failed."
                 rows.append((setting.label, run.config.seed, text))
     if rows:
         yield _tag("h3", "Did it work?")

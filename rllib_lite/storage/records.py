@@ -85,6 +85,11 @@ class RunData(Record):
     """If the logs are tables, the columns of the `obs` and of the `action`, in order."""
 
     @property
+    def training_count(self) -> int:
+        """How many problems are trained on. 0 without a data set."""
+        return self.training.count if self.training else 0
+
+    @property
     def files(self) -> tuple[File, ...]:
         """All files of the problems and of the logged steps, each once."""
         problem_files = []

@@ -126,6 +126,7 @@ class CollectorRole:
         numbers: Sequence[int],
         problems: File | None,
         stand_in: StandIn | None = None,
+        training_problems: int = 0,
     ) -> dict[str, np.ndarray]:
         """Play evaluation episodes to their end. The outcome does not depend on the worker.
 
@@ -134,6 +135,7 @@ class CollectorRole:
             numbers: Which episodes or problems to play, each `evaluation.samples` times.
             problems: The data set that `numbers` refer to, if there is one.
             stand_in: What acts in the policy's place, to play a reference.
+            training_problems: How many problems the run trains on, if it has a data set.
         """
         config = self._config
         policy = self._load_policy(weights)
@@ -148,7 +150,7 @@ class CollectorRole:
         is_greedy = config.evaluation.deterministic and samples == 1 and not stand_in
         noise_key = None if is_greedy else derive_seed(config.seed, "evaluation sampling")
         with self._closing_on_failure(), taking_turns(self._device, policy):
-            evaluator = self._evaluator_for(policy, slots, stand_in)
+            evaluator = self._evaluator_for(policy, slots, stand_in, training_problems)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
                 return play_to_the_end(evaluator, episodes, noise_key)
 
@@ -184,7 +186,9 @@ class CollectorRole:
         restarted = self._collector.restore(open_episodes)
         return self._collector, restarted
 
-    def _evaluator_for(self, policy: nn.Module, slots: int, stand_in: StandIn | None) -> Player:
+    def _evaluator_for(
+        self, policy: nn.Module, slots: int, stand_in: StandIn | None, training_problems: int
+    ) -> Player:
         """A player with that many environment slots: the last one, if it was built alike."""
         if self._single_env:
             self._close_collector()
@@ -194,7 +198,9 @@ class CollectorRole:
             self._close_evaluator()
             limit = self._config.evaluation.max_episode_steps
             factory = self._evaluation_factory or self._factory
-            self._evaluator = self._agent.policies.player(policy, factory, slots, limit, stand_in)
+            self._evaluator = self._agent.policies.player(
+                policy, factory, slots, limit, stand_in, training_problems
+            )
             self._evaluator_built_for = (slots, stand_in)
         return self._evaluator
 

@@ -94,7 +94,7 @@ def test_a_run_in_parts_ends_on_the_same_weights_and_counts_exclusions(tiny, tmp
     stored = ds.dataset(tmp_path / "whole/rollouts", format="arrow").to_table(["transcript"])
     assert len(stored) == sum(line["episodes"] for line in lines) < 18
     assert json.loads(stored["transcript"][0].as_py())[0]["content"].startswith("Pick a door.")
-    assert "evaluation episodes had an invalid reward" in caplog.text
+    assert "of 20 evaluation episodes. Those do not count." in caplog.text
 
     weights = safetensors.torch.load_file(model / "model.safetensors")
     safetensors.torch.save_file({k: v + 1 for k, v in weights.items()}, model / "model.safetensors")

@@ -2,6 +2,7 @@
 
 import json
 
+import graders
 import pytest
 from below_flow import train
 from runs import IN_PROCESS, cli, small
@@ -9,6 +10,7 @@ from talk import PROMPTS
 from tiny_models import text_config
 
 from rllib_lite.errors import InputError
+from rllib_lite.jobs.evaluation import open_evaluation
 from rllib_lite.jobs.transcripts import Search, find_transcripts
 from rllib_lite.reports.html_report import write_report
 from rllib_lite.storage.history import History
@@ -46,6 +48,7 @@ def found(run_dir, rendered=False, **search):
         ({"iteration": 1, "problem": "dear"}, {"dear"}, [1] * 3),
         ({"min_reward": 1, "max_reward": 2}, {"cheap"}, [2] * 3 + [1] * 3),
         ({"failed": True, "evaluation": True}, {"broken"}, [2, 0]),
+        ({"failed": True, "evaluation": True, "latest": True}, {"broken"}, [2]),
         ({"text": "hello", "iteration": 0}, {"cheap"}, [0]),
     ],
 )
@@ -87,3 +90,17 @@ def test_the_report_shows_the_same_problems_before_and_after(run_dir, tmp_path):
     assert "Before: return 5</p>" in page
     assert "After: return 0, failed</p>" in page
     assert "Say &lt;b&gt;Hello" in page
+    assert "1 episode of the final evaluation failed." in page
+
+
+def test_the_first_weights_are_not_compared_with_themselves(run_dir):
+    with open_evaluation(run_dir, workers=0, checkpoint="first") as job:
+        assert job.score()["compared_with"] == {}
+
+
+def test_an_evaluation_tells_a_reward_the_last_step_and_epoch(run_dir, tiny, tmp_path):
+    problems = f"env.problems={run_dir.parent / 'a.jsonl'}"
+    settings = (problems, "env.kwargs.reward=graders:any_trl", "iterations=3", "rollout.groups=2")
+    train(text_config(tiny(), *IN_PROCESS, *settings, env=PROMPTS), tmp_path)
+    state = graders.SEEN[-1]["trainer_state"]
+    assert (state.global_step, state.epoch) == (3, 2)

@@ -6,6 +6,8 @@ from builders import config_for
 from runs import IN_PROCESS
 
 from rllib_lite import load_config
+from rllib_lite.pipeline.verdict.diagnosis import diagnose
+from rllib_lite.storage.records import Verdict
 
 TASKS = "small_tasks.ailing"
 QUICK = (
@@ -68,3 +70,19 @@ def test_too_few_episodes_are_all_that_is_said(tmp_path):
     config = config_for(f"{TASKS}:Dose", *QUICK, "iterations=1", "evaluation.final_episodes=4")
     causes = train(config, tmp_path)["diagnosis"]
     assert [cause["setting"] for cause in causes] == ["evaluation.final_episodes=100"]
+
+
+@pytest.mark.parametrize(
+    ("line", "causes"),
+    [
+        ({"cut_rate": 0.75, "failed_episodes": 0}, ["cut_answers"]),
+        ({"cut_rate": 0.25, "failed_episodes": 2}, ["failed_episodes"]),
+        ({"cut_rate": 0.25, "failed_episodes": 1}, ["unknown"]),
+        ({"cut_rate": 1, "rewarded_share": 0}, ["cut_answers", "no_reward"]),
+    ],
+)
+def test_cut_off_answers_and_failed_episodes_are_named(line, causes):
+    unclear = {"score": 0, "difference_interval": [-1, 1], "result": "unclear"}
+    verdict = Verdict(compared_with={"start": unclear})
+    found = diagnose(load_config("bandit-llm"), [line | {"episodes": 12}] * 2, verdict)
+    assert [cause["cause"] for cause in found] == causes

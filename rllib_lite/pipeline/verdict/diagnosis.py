@@ -29,6 +29,10 @@ _LEAST_EXPLAINED = 0.25
 explains some of its targets just by the number of steps that are left."""
 _MOSTLY_AT_BOUNDS = 0.8
 """The share of actions at their bounds from which the policy counts as saturated."""
+_MOSTLY_CUT = 0.5
+"""The share of episodes with a cut-off answer from which the limit on tokens is a likely cause."""
+_OFTEN_FAILING = 0.1
+"""The share of failed episodes from which the failures are a likely cause."""
 _RISING_STANDARD_ERRORS = 3
 """The slope of a rising return must be more than this many standard errors above zero."""
 _RISING_SHARE = 0.1
@@ -66,9 +70,11 @@ def diagnose(
         return [rising] if rising else []
 
     no_signal = symptoms.no_reward() or symptoms.same_returns()
+    spoiled = [cause for cause in (symptoms.cut_answers(), symptoms.failed_episodes()) if cause]
     if no_signal:
-        return [no_signal]
+        return [*spoiled, no_signal]
     candidates = (
+        *spoiled,
         symptoms.large_updates(),
         symptoms.actions_at_bounds(),
         None if fall else symptoms.still_rising(),
@@ -131,6 +137,29 @@ class _Symptoms:
             "room."
         )
         return Cause(cause="same_returns", text=text, setting=self._more_exploration())
+
+    def cut_answers(self) -> Cause | None:
+        """Most of a language model's episodes had a cut-off answer in the last half of the run."""
+        shares = _last_half(self._series("cut_rate"))
+        if not len(shares) or shares.mean() < _MOSTLY_CUT:
+            return None
+        text = (
+            f"{shares.mean():.0%} of the episodes had an answer that was cut off, so the reward "
+            "may never have seen its end. Raise language.max_new_tokens."
+        )
+        return Cause(cause="cut_answers", text=text, setting=None)
+
+    def failed_episodes(self) -> Cause | None:
+        """The reward or the text environment raised in many training episodes."""
+        failed = self._series("failed_episodes").sum()
+        played = self._series("episodes").sum() + self._series("excluded_episodes").sum()
+        if not failed or failed < _OFTEN_FAILING * played:
+            return None
+        text = (
+            f"The reward or the environment raised in {failed:,.0f} of {played:,.0f} training "
+            "episodes. `rllib-lite transcripts` lists the failed ones with their errors."
+        )
+        return Cause(cause="failed_episodes", text=text, setting=None)
 
     def large_updates(self) -> Cause | None:
         """The updates moved the policy too far, by their KL divergence."""
