@@ -104,7 +104,9 @@ def at_request(pattern, when):
             victim.signal_all(signal.SIGKILL)
 
         if ".scratch" in pattern:  # Of quick iterations, only an attempt's first writes one.
-            FAULTS["SIGTERM"](victim)
+            # A gentler stop might record the collection under way, which then is not repeated.
+            victim.signal_all(signal.SIGKILL)
+            victim.process.wait()
             victim.start()
         with victim.proxy.meddling(killing):
             assert victim.process.wait(60) == -signal.SIGKILL
