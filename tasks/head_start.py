@@ -15,7 +15,7 @@ from typing import Concatenate
 
 from prefect import get_run_logger
 
-from rllib_lite.hosting.embedded_server import EmbeddedServer
+from rllib_lite.hosting.embedded_server import TO_TRAINING, EmbeddedServer
 from rllib_lite.hosting.messages import show_warnings, warnings_kept
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.run import Run
@@ -55,12 +55,10 @@ class HeadStart(contextlib.ExitStack):
         if run.is_over:
             return
         run.workers.provision()
-        # A stage is not interrupted, so a long one would keep the run off Prefect's pages.
-        placement = run.workers.placement
-        if not (placement.in_worker_process and placement.has_cheap_steps):
+        if not run.workers.placement.suits_head_start:
             return
 
-        server.give_way()
+        server.give_way(TO_TRAINING)
         with warnings_kept(self._warnings):
             run.store.set_status("running", flow_run_id=run.store.status.get("flow_run_id"))
             self.enter_context(run.logging_metrics())

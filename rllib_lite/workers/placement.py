@@ -57,6 +57,14 @@ class Placement(NamedTuple):
         """Whether any role runs on Ray."""
         return bool(self.collectors or self.learners)
 
+    @property
+    def suits_head_start(self) -> bool:
+        """Whether the run may train before Prefect's server is up.
+
+        A stage is not interrupted, so a long one would keep the run off Prefect's pages.
+        """
+        return self.in_worker_process and self.has_cheap_steps
+
     def __str__(self) -> str:
         if self.in_worker_process:
             return "one worker process, without Ray"

@@ -8,7 +8,7 @@ weights.
 import itertools
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rllib_lite.algorithms.backend import Descent, NonFiniteMinibatch
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
+from rllib_lite.algorithms.backends.helper_threads import HelperThreads
 from rllib_lite.algorithms.optimizer import BETAS, EPSILON, FlatAdam
 from rllib_lite.algorithms.ppo import ClippedLoss
 from rllib_lite.algorithms.samples import Loss, Samples, Steps
@@ -74,7 +75,7 @@ class CompiledBackend(AutogradBackend):
         super().__init__(policy, config, device)
         self.threads = 1  # For torch. The learner's share of the cores goes to the kernels.
         self._kernel_threads = min(torch.get_num_threads(), usable_cores())
-        self._thread_pool = ThreadPoolExecutor(max(self._kernel_threads - 1, 1), "kernel")
+        self._helpers = HelperThreads(self._kernel_threads - 1)
 
         self._packed = PackedNetwork(policy, with_critic=True)
         self._places = _optimizer_places(policy, self._packed)
@@ -238,9 +239,10 @@ class CompiledBackend(AutogradBackend):
             entropy_coef=float(loss.entropy_coef),
         )
         threads = min(self._kernel_threads, gradient_jobs) if work >= _MIN_WORK_FOR_THREADS else 1
-        for scratch in self._scratches[1:threads]:  # A thread that comes late finds nothing to do.
-            self._thread_pool.submit(kernel.descend, networks, data, coefficients, rules, scratch)
-        kernel.descend(networks, data, coefficients, rules, self._scratches[0])
+        descend = partial(kernel.descend, networks, data, coefficients, rules)
+        # A helper that comes late finds nothing to do, so none is waited for.
+        self._helpers.start([partial(descend, scratch) for scratch in self._scratches[1:threads]])
+        descend(self._scratches[0])
 
     def _critic(self, obs: list[Tensor]) -> Tensor:
         packed = self._packed
@@ -262,9 +264,11 @@ class CompiledBackend(AutogradBackend):
                 values[rows],
             )
 
-        other_shares = self._thread_pool.map(compute_share, range(1, threads))
+        other_shares = [partial(compute_share, thread) for thread in range(1, threads)]
+        under_way = self._helpers.start(other_shares)
         compute_share(0)
-        list(other_shares)
+        for share in under_way:
+            share.result()
         return torch.from_numpy(values)
 
 

@@ -6,7 +6,6 @@ torch, and only the dense layers are compiled: see `off_policy/compiled_layers.p
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rllib_lite.algorithms.backends.autograd import AutogradBackend
+from rllib_lite.algorithms.backends.helper_threads import HelperThreads
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.compiled_layers import CompiledLayers, adam_settings
 from rllib_lite.algorithms.off_policy.dqn import DQN
@@ -205,8 +205,8 @@ class _Runner:
                 counters=np.zeros(COUNTERS, int),
             )
             kernel = kernel_for(rows, steps)
-            for scratch in self._scratches[1:]:  # A thread that comes late finds nothing to do.
-                _thread_pool().submit(kernel, scratch)
+            # A helper that comes late finds nothing to do, so none is waited for.
+            _helpers().start([partial(kernel, scratch) for scratch in self._scratches[1:]])
             kernel(self._scratches[0])
             for optimizer in self._optimizers:
                 optimizer.steps_taken += count
@@ -229,5 +229,5 @@ def _layers_of(network: Network) -> CompiledLayers:
 
 
 @cache
-def _thread_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MAX_SLABS - 1, "kernel")
+def _helpers() -> HelperThreads:
+    return HelperThreads(_MAX_SLABS - 1)
