@@ -15,7 +15,7 @@ from typing import Concatenate
 
 from prefect import get_run_logger
 
-from rllib_lite.hosting.embedded_server import TO_TRAINING, EmbeddedServer
+from rllib_lite.hosting.embedded_server import EmbeddedServer
 from rllib_lite.hosting.messages import show_warnings, warnings_kept
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.run import Run
@@ -58,7 +58,7 @@ class HeadStart(contextlib.ExitStack):
         if not run.workers.placement.suits_head_start:
             return
 
-        server.give_way(TO_TRAINING)
+        server.give_way()
         with warnings_kept(self._warnings):
             run.store.set_status("running", flow_run_id=run.store.status.get("flow_run_id"))
             self.enter_context(run.logging_metrics())

@@ -96,6 +96,7 @@ def test_the_exported_policy_acts(run_examples):
     assert run_examples("export.md")["actions"].tolist() in ([0], [1])
 
 
+@pytest.mark.slow
 def test_the_worker_group(run_examples, ray_cluster):
     assert run_examples("worker-groups.md")["group"].world_size == 2
 

@@ -34,7 +34,6 @@ from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config
 from rllib_lite.errors import Error, InputError, did_you_mean
 from rllib_lite.hosting.embedded_server import (
-    TO_LOADING,
     EmbeddedServer,
     launched_early,
     may_name_a_server,
@@ -147,7 +146,7 @@ def _run_training_flow(
             if run.workers.placement.in_worker_process:
                 run.workers.start()  # It loads the kernels while this process imports Prefect.
             if server and run.workers.placement.suits_head_start:
-                server.give_way(TO_LOADING)
+                server.give_way()
             with loading():
                 from rllib_lite.flows.training import train_open_run
                 from rllib_lite.tasks.head_start import HeadStart

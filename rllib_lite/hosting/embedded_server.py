@@ -33,10 +33,8 @@ HEADLESS = {
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
 }
 """The settings of a server that only records runs."""
-TO_LOADING = 5
-"""The niceness with which a server gives way to a worker process that is loading."""
-TO_TRAINING = 10
-"""The niceness with which it gives way to one that trains."""
+_NICENESS = 5
+"""How far a loading server gives way. At 10, it would take half a minute on a busy machine."""
 
 
 def new_password() -> str:
@@ -96,10 +94,10 @@ class EmbeddedServer(contextlib.ExitStack):
         """Whether `wait_until_ready` would return, or raise, at once."""
         return self._start_is_over.is_set()
 
-    def give_way(self, niceness: int) -> None:
+    def give_way(self) -> None:
         """Lower the priority of a server that is still loading, for a run that does not wait."""
         with contextlib.suppress(OSError):  # It has ended, or its priority is lower already.
-            os.setpriority(os.PRIO_PROCESS, self._process.pid, niceness)
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, _NICENESS)
 
     def wait_until_ready(self) -> None:
         """Wait until the server answers. Raises if it does not start."""

@@ -7,6 +7,8 @@ from toy_workers import SharedUpdate, update_alone
 
 from rllib_lite.cluster import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def learners(ray_cluster):

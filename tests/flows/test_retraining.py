@@ -18,6 +18,7 @@ def events_of(job_dir):
     return [event["event"].removeprefix("rllib-lite.retrain.") for event in events]
 
 
+@pytest.mark.slow
 def test_a_failure_is_announced_and_blocks_no_corrected_config(tmp_path):
     job_dir = tmp_path / "{failing}"
     with pytest.raises(InputError, match="Gymnasium does not know"):

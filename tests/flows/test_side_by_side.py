@@ -76,6 +76,7 @@ def test_ctrl_c_reaches_every_member(interrupt):
     assert stopped_by == [interrupt, interrupt]
 
 
+@pytest.mark.slow
 def test_a_member_that_waits_for_a_frozen_worker_ends_as_interrupted(tmp_path, ray_cluster):
     config = small()
     frozen = tmp_path / "frozen"

@@ -175,6 +175,7 @@ def test_what_the_code_writes_makes_no_run_new(price, log, how, after, exists):
     assert train(config(0))["eval_return"] == 2
 
 
+@pytest.mark.slow
 def test_a_worker_records_what_it_writes_before_any_kill(ray_cluster):
     Path("log.csv").write_text("from before")
     config = brief(PRICES, "rollout.workers=1", log="log.csv", after=10)

@@ -40,7 +40,7 @@ def test_the_references_play_the_same_episodes_and_every_view_says_so(tmp_path):
     assert 1 < low < 1.5 < high < 2
     first = evaluate(tmp_path / "run", checkpoint="first")
     assert compared["start"]["score"] == pytest.approx(first["mean_return"])
-    assert first["compared_with"]["start"]["difference_interval"] == [0, 0]
+    assert "start" not in first["compared_with"]  # They are not compared with themselves.
     assert evaluate(tmp_path / "run")["compared_with"] == compared
 
     sentence = "Better than the baseline by 1 (95% interval 1 to 1)"

@@ -46,6 +46,7 @@ def test_an_environment_that_cannot_render_is_not_filmed(tmp_path):
         evaluate(tmp_path, video=True)
 
 
+@pytest.mark.slow
 def test_the_export_command(recurrent, tmp_path):
     done = cli("export", recurrent, tmp_path / "policy.onnx")
     assert (done.returncode, done.stderr) == (0, "")

@@ -19,6 +19,7 @@ def worker_processes():
     return [child for child in children if "child_main.py" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_a_simulator_that_crashes_or_freezes_its_process_costs_no_iteration(
     tmp_path, prefect, monkeypatch, caplog
 ):
