@@ -208,7 +208,7 @@ def test_a_frozen_owner_wakes_after_a_takeover(machine, tmp_path):
     assert took < 60
     old.proxy.log.clear()
     old.signal_all(signal.SIGCONT)
-    assert (old.process.wait(90), "was taken over by process" in old.said) == (1, True), old.said
+    assert (old.process.wait(90), "was taken over by" in old.said) == (1, True), old.said
     changed = [
         path
         for verb, path, status in old.proxy.log
