@@ -128,6 +128,18 @@ def test_episodes_that_do_not_replay_are_replaced_by_fresh_ones():
     assert (rows["episode_id"].tolist(), rows["episode_length"].tolist()) == ([2, 3], [2, 2])
 
 
+def test_nan_during_a_replay_is_a_fault_to_retry_and_costs_no_episode(monkeypatch):
+    config = config_for("toy_envs:Scripted", "rollout.steps=3")
+    healthy = collector_for(config)
+    healthy.collect(1, 0)
+    ailing = collector_for(config)
+    monkeypatch.setattr(
+        "toy_envs.Scripted.step", lambda env, _: (env.obs, np.nan, False, False, {})
+    )
+    with pytest.raises(EnvError, match="reward holds NaN"):
+        ailing.restore(healthy.save())
+
+
 def test_evaluation_does_not_favour_short_episodes():
     player = collector_for(config_for("toy_envs:Uneven", "rollout.envs=3")).player
     results = play_to_the_end(player, [Episode(n, n, seed=n) for n in range(40)], None)

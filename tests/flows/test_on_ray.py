@@ -69,7 +69,7 @@ def test_overlap_is_one_version_behind_and_does_not_depend_on_timing(tmp_path, m
         iteration = outcome.collected[0].iteration
         if iteration < 6:
             ahead.append(iteration)
-            eventually((tmp_path / f"run/.scratch/{iteration + 1:06}-0-0.arrow").exists)
+            run.workers.collectors.wait_for_early()  # The next batch is done before this commit.
         if ahead == [1, 2, 3]:
             raise RuntimeError("the flow dies with a batch under way")
         commit(run, outcome, evaluation)

@@ -75,6 +75,7 @@ def _replay(
     """Start each slot's episode and take its actions. Returns whether that failed, by slot.
 
     It fails if the actions were not saved, if the episode ends, or if its return is another one.
+    NaN raises, as it does in any step: a retry may then restore the episode after all.
     """
     distribution = player.policy.distribution
     action_counts = np.array([len(actions) for actions in actions_by_slot])
@@ -96,6 +97,7 @@ def _replay(
             live = (start_times <= time) & ~failed
             env_actions = distribution.for_env(actions_by_time[time])
             rewards, terminated, truncated = player.slots.step(env_actions, live)
+            player.check_finite(live, rewards)
             returns += rewards.astype(np.float32)
             failed |= terminated | truncated
 

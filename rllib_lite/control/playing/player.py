@@ -88,7 +88,7 @@ class ControlPlayer:
             self._open_segment(slot, 0, initial_state)
         segment_starts = [0] * len(live)
         segments = []
-        self._check_finite(live)
+        self.check_finite(live)
 
         # This loop runs once for every step, so each call or allocation in it slows collecting.
         time = 0
@@ -102,7 +102,7 @@ class ControlPlayer:
 
             rewards, terminated, truncated = slots.step(distribution.for_env(actions), live)
             buffer.rewards[time] = rewards
-            self._check_finite(live, buffer.rewards[time])
+            self.check_finite(live, buffer.rewards[time])
             time += 1
 
             ended = terminated | truncated
@@ -115,7 +115,7 @@ class ControlPlayer:
                     segment_starts[slot] = time
                     live[slot] = self.episodes[slot] is not None
                     self._open_segment(slot, time, initial_state)
-                self._check_finite(live)
+                self.check_finite(live)
                 is_playing = live.any()
 
         for slot in np.flatnonzero(live).tolist():
@@ -171,7 +171,7 @@ class ControlPlayer:
         final_obs = [leaf[slot].copy() for leaf in self.slots.obs]
         return Segment(episode, slot, start, stop, end, final_obs, info, self._state_in[slot])
 
-    def _check_finite(self, live: np.ndarray, rewards: np.ndarray | None = None) -> None:
+    def check_finite(self, live: np.ndarray, rewards: np.ndarray | None = None) -> None:
         """Raise `EnvError` if a `live` slot has NaN or infinity in its observation or reward."""
         for index, values in enumerate((*self.slots.obs, rewards)):
             if values is None or values.dtype.kind != "f":
