@@ -77,7 +77,7 @@ packaging: install
 
 chaos: install
 	$(BIN)/pytest -m slow -s tests/algorithms tests/chaos tests/cli tests/envs tests/hosting tests/flows \
-		tests/keeping tests/pipeline tests/workers tests/test_docs.py \
+		tests/keeping tests/learning tests/pipeline tests/workers tests/test_docs.py \
 		tests/cluster/test_lost_ray.py tests/cluster/test_many_nodes.py
 
 # Needs kube-apiserver and etcd. If they are not on the PATH, micromamba fetches them.

@@ -105,6 +105,7 @@ def test_the_readme_trains(run_examples, prefect):
     assert run_examples("README.md")["summary"]["eval_return"] >= 475
 
 
+@pytest.mark.slow
 def test_the_move_from_stable_baselines3(run_examples, prefect):
     summary = run_examples("stable-baselines3.md")["summary"]
     assert (summary["status"], "stop.eval_return" in summary["reason"]) == ("finished", True)
@@ -158,6 +159,7 @@ def test_the_algorithm(importable):
     assert all(line["grad_norm"] > 0 for line in metrics(Path("run")))
 
 
+@pytest.mark.slow
 def test_the_flow_of_ones_own_and_its_test(run_examples, prefect, ray_cluster, tmp_path):
     found = run_examples("testing.md")
     found["test_it_trains"](None, tmp_path / "ours")

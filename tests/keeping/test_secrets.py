@@ -185,6 +185,7 @@ def test_a_credential_in_a_form_is_refused_and_taken_out_of_the_flow_run(prefect
     assert stored["overrides"] == ["seed=1", "env.kwargs.api_key=***"]
 
 
+@pytest.mark.slow
 def test_a_marker_reaches_no_file_database_or_output(
     marker, prefect, ray_cluster, tmp_path, monkeypatch, capfd, caplog
 ):

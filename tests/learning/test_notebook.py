@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from jupyter_client import KernelManager
 
 CELL = """
@@ -19,6 +20,7 @@ summary = train(config)
 """
 
 
+@pytest.mark.slow
 def test_a_cell_shows_progress_the_curve_and_the_verdict(tmp_path, prefect, monkeypatch):
     for name, value in prefect.items():
         monkeypatch.setenv(name, value)
