@@ -33,11 +33,7 @@ from rllib_lite.cli.printing import (
 from rllib_lite.cli.terminal import Terminal, running_flow, terminal
 from rllib_lite.config import Config
 from rllib_lite.errors import Error, InputError, did_you_mean
-from rllib_lite.hosting.embedded_server import (
-    EmbeddedServer,
-    launched_early,
-    may_name_a_server,
-)
+from rllib_lite.hosting.embedded_server import EmbeddedServer, launched_early, may_name_a_server
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import HISTORY, JOURNAL

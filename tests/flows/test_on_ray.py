@@ -69,7 +69,10 @@ def test_overlap_is_one_version_behind_and_does_not_depend_on_timing(tmp_path, m
         iteration = outcome.collected[0].iteration
         if iteration < 6:
             ahead.append(iteration)
-            run.workers.collectors.wait_for_early()  # The next batch is done before this commit.
+            # The next batch is under way before this commit.
+            collectors = run.workers.collectors
+            assert collectors._early_call.checkpoint.next_iteration == iteration + 1
+            collectors.wait_for_early()
         if ahead == [1, 2, 3]:
             raise RuntimeError("the flow dies with a batch under way")
         commit(run, outcome, evaluation)

@@ -59,7 +59,7 @@ _MAX_SLABS = 8
 _MIN_WORK_FOR_THREADS = 2**21
 """A smaller update is done before another thread would be of help."""
 _MIN_CRITIC_WORK_FOR_THREADS = 2**25
-"""The same for the critic's values, where the other threads have to be waited for."""
+"""With less work, one thread computes the critic's values sooner than several that it awaits."""
 _MAX_WORK_PER_CALL = 2**32
 """This takes a fraction of a second, after which Python can handle signals again."""
 _MAX_FEATURES_PER_CALL = 2**22

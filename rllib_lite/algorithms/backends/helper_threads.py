@@ -20,6 +20,7 @@ class HelperThreads:
     """Up to `count` threads, each of which is started when it is first needed."""
 
     def __init__(self, count: int) -> None:
+        # The threads hold this list and not `self`, so they end once `self` is dropped.
         thread_ids: list[int] = []
         self._thread_ids = thread_ids
         self._pool = ThreadPoolExecutor(
