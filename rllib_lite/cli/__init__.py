@@ -4,8 +4,6 @@
 here. A command's docstring is its --help text.
 """
 
-import gc
-
 from rllib_lite.cli import jobs, transcripts
 from rllib_lite.cli.commands import app
 
@@ -17,7 +15,4 @@ for _command in (transcripts.transcripts, jobs.serve, jobs.retrain, jobs.rollbac
 
 def main() -> None:
     """Run the command that the process's arguments name."""
-    try:
-        app(prog_name="rllib-lite")
-    finally:
-        gc.freeze()  # The process is about to end, and need not search its objects for garbage.
+    app(prog_name="rllib-lite")

@@ -20,9 +20,10 @@ COLLECTORS = "collectors"
 """The key under which a run's `Progress.resolved` has its number of collectors."""
 
 # Rough costs of Ray beyond the worker process. `make bench-overheads` checks what they choose.
-_RAY_START_SECONDS = 3.0
-_ACTOR_START_SECONDS = 2.5
-"""The CPU time that one more worker needs to load torch and the kernels."""
+_RAY_START_SECONDS = 6.0
+"""Starting and stopping Ray, and waiting for Prefect's server instead of training meanwhile."""
+_ACTOR_START_SECONDS = 7.0
+"""The CPU time that one more worker needs to load Ray, torch and the kernels."""
 _RAY_ITERATION_SECONDS = 0.008
 _MERGE_SECONDS = 0.005
 """Joining the parts of several collectors, in each iteration."""

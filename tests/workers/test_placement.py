@@ -43,7 +43,7 @@ def counts(chosen):
         (None, [], "worker process"),
         (COMPUTING, [], (4, 1)),
         (COMPUTING, ["iterations=3"], "worker process"),
-        (COMPUTING, ["rollout.envs=2"], (2, 1)),
+        (COMPUTING, ["rollout.envs=2", "iterations=200"], (2, 1)),
         (COMPUTING, ["cluster.cpus=2"], (2, 1)),
         (WAITING, [], (8, 1)),
         (WAITING, ["rollout.envs=200"], (20, 1)),  # Half of the memory.
@@ -63,6 +63,15 @@ def counts(chosen):
 )
 def test_where_the_roles_run(cost, overrides, expected):
     assert counts(placed(cost, *overrides)) == expected
+
+
+def test_ray_is_not_started_to_save_less_time_than_its_start_takes(monkeypatch):
+    monkeypatch.setattr(placement, "usable_cores", lambda: 2)
+    acrobot = StepCost(60e-6, 60e-6, 100)
+    batch = ("rollout.envs=64", "rollout.steps=128")
+    # A second collector saves at most a quarter of a second an iteration, and costs 16 s to start.
+    assert counts(placed(acrobot, *batch, "iterations=50")) == "worker process"
+    assert counts(placed(acrobot, *batch, "iterations=200")) == (2, 1)
 
 
 def test_only_the_iterations_that_are_left_count():
