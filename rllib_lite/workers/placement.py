@@ -20,8 +20,8 @@ COLLECTORS = "collectors"
 """The key under which a run's `Progress.resolved` has its number of collectors."""
 
 # Rough costs of Ray beyond the worker process. `make bench-overheads` checks what they choose.
-_RAY_START_SECONDS = 6.0
-"""Starting and stopping Ray, and waiting for Prefect's server instead of training meanwhile."""
+_RAY_START_SECONDS = 1.0
+"""Starting and stopping Ray takes this much longer than starting the worker process does."""
 _ACTOR_START_SECONDS = 7.0
 """The CPU time that one more worker needs to load Ray, torch and the kernels."""
 _RAY_ITERATION_SECONDS = 0.008
@@ -46,6 +46,8 @@ class Placement(NamedTuple):
     reason: str
     in_worker_process: bool = False
     """Whether both roles share one child of the flow's process."""
+    learner_joins_collector: bool = False
+    """Whether the one learner runs in the first collector's Ray actor, since they take turns."""
     is_estimate: bool = False
     """Whether the number of collectors is only our estimate, and may yield to a small cluster."""
     count_alters_rounding: bool = False
@@ -121,7 +123,13 @@ def choose_placement(
     if why_ray:
         reason = f"{why_ray}, and {reason}" if step_cost or kept_collectors else why_ray
     learners = 1 if learners == "auto" else learners
-    return Placement(count, learners, reason, is_estimate=not kept_collectors)
+    return Placement(
+        count,
+        learners,
+        reason,
+        learner_joins_collector=not why_ray,
+        is_estimate=not kept_collectors,
+    )
 
 
 def _why_ray(config: Config) -> str | None:
@@ -181,7 +189,7 @@ def _run_seconds(
     iteration_seconds += _RAY_ITERATION_SECONDS + collectors * _COLLECTOR_ITERATION_SECONDS / cores
     if collectors > 1:
         iteration_seconds += _MERGE_SECONDS
-    actors = collectors + 1  # The learner starts too.
+    actors = collectors + 1 if has_ray else collectors  # Or else the learner joins a collector.
     start_seconds = _RAY_START_SECONDS + actors * _ACTOR_START_SECONDS / min(cores, actors)
     return start_seconds + iterations * iteration_seconds
 

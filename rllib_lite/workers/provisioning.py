@@ -284,22 +284,24 @@ class Workers:
         may_use_local_gpu = not reserved.gpus and config.learner.device != "cpu"
         assignment = self._assignment(may_use_gpu=reserves_gpus or may_use_local_gpu)
 
-        # Beside other runs, a second process would import torch on a core that is not this run's.
-        # So one process hosts both roles, if they never work at the same time.
-        shared_process = None
+        # Each further process takes seconds to import torch, and beside other runs it does so on
+        # a core that is not this run's. So the learner joins the first collector, where it may.
+        shared_processes = None
         has_one_core = self._is_apart and reserved.cpus == 1
-        if has_one_core and not reserves_gpus and not config.rollout.overlap:
-            shared_process = self._start_processes("member", cpu_pool, 1)
+        may_join = has_one_core or self.placement.learner_joins_collector
+        if may_join and not reserves_gpus and not config.rollout.overlap:
+            name = "member" if self._is_apart else "collector"
+            shared_processes = self._start_processes(name, cpu_pool, self.placement.collectors)
 
         # Not waited for until both have begun, so that all workers import torch at the same time.
         collectors: _Group[CollectorRole] = self._group(
-            "collector", collector_pool, self.placement.collectors, shared_process
+            "collector", collector_pool, self.placement.collectors, shared_processes
         )
         self._collectors = collectors
         self._starting = [collectors.begin(make_collector, assignment)]
         if self._has_learner:
             learners: _Group[LearnerRole] = self._group(
-                "learner", learner_pool, self.placement.learners, shared_process
+                "learner", learner_pool, self.placement.learners, shared_processes
             )
             self._learners = learners
             self._starting.append(learners.begin(make_learner, assignment))
@@ -316,12 +318,12 @@ class Workers:
         return pool
 
     def _group(
-        self, name: str, pool: RayResourcePool, size: int, shared_process: RayWorkerGroup | None
+        self, name: str, pool: RayResourcePool, size: int, shared_processes: RayWorkerGroup | None
     ) -> _Group[RoleT]:
         if not size:
             return LocalGroup(name)
-        processes = shared_process or self._start_processes(name, pool, size)
-        return RemoteGroup(name, processes, self.stop_flag)
+        processes = shared_processes or self._start_processes(name, pool, size)
+        return RemoteGroup(name, processes, size, self.stop_flag)
 
     def _start_processes(self, name: str, pool: RayResourcePool, size: int) -> RayWorkerGroup:
         caller = self._caller

@@ -118,8 +118,10 @@ class RoleWorker(Worker, Generic[RoleT]):
             caller.follow()
             keep_freed_memory()
 
-    def begin(self, name: str, make: MakeRole[RoleT], assignment: Assignment) -> None:
-        """Build the role `name` with `make`.
+    def begin(
+        self, name: str, make: MakeRole[RoleT], assignment: Assignment, size: int = 1
+    ) -> None:
+        """Build the role `name` with `make`, as one of `size` workers that have it.
 
         This is not part of `__init__`, since unpickling the assignment may import the user's code,
         which only works once the import path is set.
@@ -131,7 +133,7 @@ class RoleWorker(Worker, Generic[RoleT]):
             self._watch.watching(),
             loading() if self._has_own_process else contextlib.nullcontext(),
         ):
-            self._roles[name] = make(assignment, self.rank, self.world_size)
+            self._roles[name] = make(assignment, self.rank, size)
 
     def run(self, name: str, call: Callable[[RoleT], R]) -> R:
         """Return `call(role)` for the role `name`."""

@@ -42,7 +42,7 @@ def counts(chosen):
         (CHEAP, ["iterations=100000"], "worker process"),
         (None, [], "worker process"),
         (COMPUTING, [], (4, 1)),
-        (COMPUTING, ["iterations=3"], "worker process"),
+        (COMPUTING, ["iterations=2"], "worker process"),
         (COMPUTING, ["rollout.envs=2", "iterations=200"], (2, 1)),
         (COMPUTING, ["cluster.cpus=2"], (2, 1)),
         (WAITING, [], (8, 1)),
@@ -69,9 +69,15 @@ def test_ray_is_not_started_to_save_less_time_than_its_start_takes(monkeypatch):
     monkeypatch.setattr(placement, "usable_cores", lambda: 2)
     acrobot = StepCost(60e-6, 60e-6, 100)
     batch = ("rollout.envs=64", "rollout.steps=128")
-    # A second collector saves at most a quarter of a second an iteration, and costs 16 s to start.
-    assert counts(placed(acrobot, *batch, "iterations=50")) == "worker process"
-    assert counts(placed(acrobot, *batch, "iterations=200")) == (2, 1)
+    # A second collector saves at most a quarter of a second an iteration, and costs 8 s to start.
+    assert counts(placed(acrobot, *batch, "iterations=25")) == "worker process"
+    assert counts(placed(acrobot, *batch, "iterations=100")) == (2, 1)
+
+
+def test_the_learner_joins_a_collector_only_if_nothing_calls_for_its_own_process():
+    assert placed(WAITING).learner_joins_collector
+    for override in ("rollout.overlap=true", "learner.workers=1", "cluster.gpus=1"):
+        assert not placed(WAITING, override).learner_joins_collector
 
 
 def test_only_the_iterations_that_are_left_count():

@@ -1,5 +1,7 @@
 """The worker process gives the weights of any other placement, and is replaced when it is lost."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -45,6 +47,30 @@ def test_a_simulator_that_crashes_or_freezes_its_process_costs_no_iteration(
     assert summary["eval_return"] == undisturbed["eval_return"]
     assert [line["iteration"] for line in metrics(tmp_path / "run")] == list(range(1, 8))
     assert worker_processes() == []
+
+
+@pytest.mark.slow
+def test_a_learner_that_shares_a_lost_collectors_process_is_rebuilt_with_it(
+    tmp_path, prefect, monkeypatch, caplog
+):
+    config = small("env.id=toy_envs:Waiting", "env.kwargs.seconds=0.002", "evaluation.every=null")
+    undisturbed = below_flow.train(config, tmp_path / "undisturbed")
+    commit = Run.commit
+    actors = []
+
+    def commit_and_kill(run, outcome, evaluation):
+        commit(run, outcome, evaluation)
+        if run.iteration == 2 and not actors:
+            family = psutil.Process().children(recursive=True)
+            actors.extend(child for child in family if child.name().startswith("ray::"))
+            learners_process = run.workers.learners.first(lambda learner: os.getpid())
+            os.kill(learners_process, signal.SIGKILL)
+
+    monkeypatch.setattr(Run, "commit", commit_and_kill)
+    monkeypatch.setattr("rllib_lite.workers.placement._best_count", lambda *_: 2)
+    summary = train(load_config(config, *AUTO, "learner.device=cpu"), tmp_path / "run")
+    assert (len(actors), "was lost" in caplog.text) == (2, True)
+    assert summary["weights_digest"] == undisturbed["weights_digest"]
 
 
 FREEZING = """

@@ -14,18 +14,23 @@ from rllib_lite.workers.roles import MakeRole, R, RoleT, RoleWorker
 
 
 class RemoteGroup(Generic[RoleT]):
-    """The role called `name`, in the Ray actors `processes`. Another role may share those."""
+    """The role called `name`, in the Ray actors `processes`. Another role may share those.
 
-    def __init__(self, name: str, processes: RayWorkerGroup, stop_flag: StopFlag) -> None:
+    `size` is the number of those actors, or 1 for a role that only the first of them has.
+    """
+
+    def __init__(
+        self, name: str, processes: RayWorkerGroup, size: int, stop_flag: StopFlag
+    ) -> None:
         self._name = name
         self._processes = processes
         self._stop_flag = stop_flag
-        self.size = processes.world_size
+        self.size = size
 
     def begin(self, make: MakeRole[RoleT], assignment: Assignment) -> Pending:
-        """Have every actor start building the role."""
+        """Have the role's actors start building it."""
         timeout = assignment.config.faults.provision_seconds
-        return self._send_to_all(timeout, RoleWorker.begin, make, assignment)
+        return self._send_to_all(timeout, RoleWorker.begin, make, assignment, self.size)
 
     def run(
         self, call: Callable[[RoleT], R], timeout: float, *, first_only: bool = False
@@ -55,6 +60,10 @@ class RemoteGroup(Generic[RoleT]):
         self._processes.close()
 
     def _send_to_all(self, timeout: float, method: Callable[..., object], *args: object) -> Pending:
-        references = self._processes.execute_all_async(method.__name__, self._name, *args)
+        call = (method.__name__, self._name, *args)
+        if self.size == 1:
+            references = [self._processes.execute_rank_zero_async(*call)]
+        else:
+            references = self._processes.execute_all_async(*call)
         named = {f"{self._name} rank {rank}": ref for rank, ref in enumerate(references)}
         return partial(wait_for, named, timeout, self._stop_flag)
