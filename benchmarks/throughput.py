@@ -93,7 +93,7 @@ PEERS: dict[str, tuple[str, list[tuple[object, ...]]]] = {
 
 def run_peer(python: str, name: str, choice: Sequence[object], *config: str) -> Run:
     """Train with the peer `name`, and return what it reports, with its command's times."""
-    script = Path(__file__).with_name(PEERS[name][0])
+    script = Path(__file__).with_name("peers") / PEERS[name][0]
     command = [python, script, load_config(*config).model_dump_json(), *map(str, choice)]
     started = time.time()
     done = subprocess.run(command, capture_output=True, text=True)

@@ -60,10 +60,10 @@ class RemoteGroup(Generic[RoleT]):
         self._processes.close()
 
     def _send_to_all(self, timeout: float, method: Callable[..., object], *args: object) -> Pending:
-        call = (method.__name__, self._name, *args)
+        processes = self._processes
         if self.size == 1:
-            references = [self._processes.execute_rank_zero_async(*call)]
+            references = [processes.execute_rank_zero_async(method.__name__, self._name, *args)]
         else:
-            references = self._processes.execute_all_async(*call)
+            references = processes.execute_all_async(method.__name__, self._name, *args)
         named = {f"{self._name} rank {rank}": ref for rank, ref in enumerate(references)}
         return partial(wait_for, named, timeout, self._stop_flag)

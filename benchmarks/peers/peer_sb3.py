@@ -40,7 +40,7 @@ def make_envs(config: dict[str, Any], count: int, seed: int, training: bool) -> 
         return VecFrameStack(games, 4)
     if ":" in source:  # One of ours, from a file that imports only Gymnasium.
         module, name = source.split(":")
-        path = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
+        path = Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py")
         source = runpy.run_path(str(path))[name]
     envs, algorithm = make_vec_env(source, count, seed), config["algorithm"]
     which = config["model"]["normalize_observations"], algorithm.get("normalize_rewards", False)
