@@ -14,6 +14,8 @@ import site
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from rllib_lite.cluster.connecting import environment, init, is_connected, shutdown
 from rllib_lite.errors import ClusterError
 
@@ -49,6 +51,22 @@ def machine_memory() -> int:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def _shut_down(home: Path) -> None:
+    """End the cluster whose daemons were started with the temporary folder `home` as HOME.
+
+    After an interrupted start, Ray's agents would outlive its shutdown by up to a minute.
+    """
+    family = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if child.environ().get("HOME") == str(home):
+                family += [child, *child.children()]
+    shutdown()
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 class EmbeddedRay:
@@ -93,7 +111,7 @@ class EmbeddedRay:
     ) -> None:
         import ray  # noqa: F401
 
-        undo.callback(shutdown)
+        undo.callback(_shut_down, folder)
         # After importing Ray, so that this runs before Ray's own exit handler.
         atexit.register(self.stop)
         undo.callback(atexit.unregister, self.stop)
