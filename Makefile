@@ -6,7 +6,7 @@ LANGUAGE := PYTHONPATH=$(CURDIR)/benchmarks $(BIN)/python benchmarks/language
 
 .PHONY: install demo test lint format learning learning-llm packaging chaos kuberay ui schedules infra
 .PHONY: endurance scaling bench bench-overheads bench-learner bench-llm bench-pixels bench-replay
-.PHONY: trl vllm gpu-check filter-trial s3 bench-s3 bench-sweep
+.PHONY: trl vllm gpu-check filter-trial s3 bench-s3 bench-sweep bench-ranking
 
 install: $(INSTALLED)
 
@@ -99,10 +99,13 @@ bench-s3: install .tools/s3
 bench-sweep: install
 	$(BIN)/python benchmarks/sweep.py
 
+bench-ranking: install
+	$(BIN)/python benchmarks/ranking.py
+
 # Needs chromium on the PATH. SCREENSHOTS=docs replaces the manual's pictures.
 ui: install
 	$(BIN)/pip install --quiet -c constraints.txt playwright
-	$(BIN)/pytest -m slow tests/serving/test_ui.py
+	$(BIN)/pytest -m slow tests/serving/test_ui*.py
 
 schedules: install
 	$(BIN)/pytest -m slow -s tests/serving/test_schedules.py

@@ -8,7 +8,7 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
@@ -20,24 +20,26 @@ from pydantic import Field
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import promotion
 from rllib_lite.errors import BusyError, Error
-from rllib_lite.flows.evaluation import run_evaluation
+from rllib_lite.flows.evaluation import supervised_evaluation
 from rllib_lite.flows.retraining import announcing_failure, run_retraining
 from rllib_lite.flows.sweeping import run_sweep
-from rllib_lite.flows.training import run_name, run_training
+from rllib_lite.flows.training import run_name, train_to_completion
 from rllib_lite.hosting.forms import mask_credentials_in_form
 from rllib_lite.hosting.messages import in_a_forms_words, warnings_shown
 from rllib_lite.hosting.run_names import (
     FoundRun,
     find_run,
     flow_runs_own_folder,
-    latest_run,
     name_flow_run,
 )
 from rllib_lite.hosting.server import patience
+from rllib_lite.hosting.supervision import whole_flow_run
 from rllib_lite.jobs.evaluation import open_evaluation
+from rllib_lite.jobs.stored_runs import latest_run
 from rllib_lite.jobs.sweeps import default_sweep_dir, parse_grid
 from rllib_lite.pipeline.folders import inside_runs_folder
 from rllib_lite.recipes import recipe_paths
+from rllib_lite.storage.places import name_in_runs_folder
 from rllib_lite.tasks.page import clear_earlier_attempt
 
 _AS_IS = "as in the config"
@@ -49,19 +51,23 @@ Recipe = Annotated[
     RecipeName, Field(description="A ready config. Unused if a config file is given.")
 ]
 ConfigPath = Annotated[str, Field(description="A YAML file on the machine that runs the flow.")]
+Rows = list[str | None]
+"""A list in a form. Prefect sends a row that was left blank as None."""
 Overrides = Annotated[
-    list[str], Field(description="Any other settings, each as key=value: algorithm.epochs=8.")
+    Rows, Field(description="Any other settings, each as key=value: algorithm.epochs=8.")
 ]
 
 
 def _deployed(function: Callable[..., Any]) -> Flow[..., Any]:
     """Make `function` a flow whose errors are worded for a form, and shown without a traceback."""
 
+    @whole_flow_run
     @functools.wraps(function)
     def explained(*args: Any, **kwargs: Any) -> Any:
         try:
             with patience(), warnings_shown(in_a_forms_words):
                 mask_credentials_in_form()
+                get_run_logger().info("Checking the form, and the files and code that it names.")
                 clear_earlier_attempt()
                 return function(*args, **kwargs)
         except Error as error:
@@ -93,9 +99,14 @@ def _telling_its_default(field: inspect.Parameter) -> inspect.Parameter:
     return field.replace(annotation=Annotated[value_type, Field(description=text)])
 
 
-def _config(recipe: str, config_path: str, *overrides: str) -> Config:
-    """The config that a form describes. Blank fields and lines are ignored."""
-    config = load_config(config_path.strip() or recipe, *filter(str.strip, overrides))
+def _filled(rows: Iterable[str | None]) -> list[str]:
+    """The rows of a list in a form, without the blank ones."""
+    return [row for row in rows if row and row.strip()]
+
+
+def _config(recipe: str, config_path: str, *overrides: str | None) -> Config:
+    """The config that a form describes. Blank fields and rows are ignored."""
+    config = load_config(config_path.strip() or recipe, *_filled(overrides))
     address = os.environ.get("RLLIB_LITE_RAY_ADDRESS")  # Set on a Prefect worker with a cluster.
     if address and not (config.cluster.address or config.cluster.kuberay):
         return load_config(config, f"cluster.address={json.dumps(address)}")
@@ -136,10 +147,10 @@ def train(
     name_flow_run(name.replace("/", "-") or Path(config_path.strip() or recipe).stem)
     config = _config(recipe, config_path, *from_fields, *overrides)
     if not name:
-        name_flow_run(run_name(config))
+        name_flow_run(run_name(config), unique=True)
         run_dir = flow_runs_own_folder(config.name)
     origin = find_run(from_run.strip(), "`from_run`").weights if from_run.strip() else None
-    return run_training(config, run_dir, origin)
+    return train_to_completion(config, run_dir, origin)
 
 
 @_deployed
@@ -168,8 +179,7 @@ def evaluate(
     """Score a run's policy on episodes that training never saw."""
     name = name.strip()
     run_dir, iteration = find_run(name, "`name`") if name else FoundRun(latest_run())
-    name_flow_run(f"evaluate-{name.replace('/', '-') or run_dir.name}")
-    get_run_logger().info("Evaluating %s", run_dir)
+    name_flow_run(f"evaluate-{name or name_in_runs_folder(run_dir)}".strip("/").replace("/", "-"))
     default_checkpoint = None if best else iteration
     with open_evaluation(
         run_dir,
@@ -179,7 +189,7 @@ def evaluate(
         encoding=encoding.strip() or None,
         checkpoint=checkpoint.strip() or default_checkpoint,
     ) as job:
-        return run_evaluation(job)
+        return supervised_evaluation(job)
 
 
 @_deployed
@@ -221,13 +231,11 @@ def sweep(
     recipe: Recipe = "cartpole-ppo",
     config_path: ConfigPath = "",
     grid: Annotated[
-        list[str], Field(description="Each a key and its values: algorithm.epochs=[4, 10].")
+        Rows, Field(description="Each a key and its values: algorithm.epochs=[4, 10].")
     ] = [],
-    seeds: Annotated[list[int], Field(description="Every combination runs with each of them.")] = [
-        0,
-        1,
-        2,
-    ],
+    seeds: Annotated[
+        list[int | None], Field(description="Every combination runs with each of them.")
+    ] = [0, 1, 2],
     name: Annotated[
         str, Field(description="Its folder inside the runs folder, or else NAME-sweep.")
     ] = "",
@@ -241,11 +249,9 @@ def sweep(
     name = name.strip()
     folder = inside_runs_folder(name, "`name`") if name else None
     name_flow_run((folder or default_sweep_dir(config)).name)
-    grid_lines = [line for line in grid if line.strip()]
-    result = run_sweep(config, parse_grid(grid_lines), tuple(seeds), folder, parallel)
-    if isinstance(result, dict) and result["failed"]:
-        return Failed(message=f"{result['failed']} of {len(result['members'])} members failed.")
-    return result
+    given_seeds = tuple(seed for seed in seeds if seed is not None)
+    state = run_sweep(config, parse_grid(_filled(grid)), given_seeds, folder, parallel)
+    return Failed(message=state.message) if state.data["failed"] else state
 
 
 ALL = (train, evaluate, retrain, sweep)

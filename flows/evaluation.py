@@ -9,31 +9,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from prefect import get_run_logger
+
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.server import prefect_server
-from rllib_lite.hosting.supervision import Cancellation, cancelled, obeying_cancel
+from rllib_lite.hosting.supervision import completed, obeying_the_ui
 from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
+from rllib_lite.reports import headlines
 from rllib_lite.reports.artifacts import evaluation_summary
 from rllib_lite.storage.records import EvaluationSummary
 from rllib_lite.tasks import stages as tasks
-from rllib_lite.tasks.page import publish
+from rllib_lite.tasks.page import conclude
 
 
 def run_evaluation(job: EvaluationJob) -> EvaluationSummary:
-    """Run the tasks of an opened evaluation in the current flow run, and show its summary."""
+    """Run the tasks of an opened evaluation in the current flow run."""
+    get_run_logger().info("Evaluating %s, at iteration %d.", job.owner, job.iteration)
     tasks.provision(job.workers)
-    summary = tasks.score(job)
-    publish("evaluation", evaluation_summary(summary))
-    return summary
+    return tasks.score(job)
 
 
-def supervised_evaluation(job: EvaluationJob) -> EvaluationSummary:
-    """`run_evaluation` as the whole of a flow run, which a Cancel ends as Cancelled."""
-    try:
-        with obeying_cancel():
-            return run_evaluation(job)
-    except Cancellation:
-        return cancelled()
+def supervised_evaluation(job: EvaluationJob) -> Any:
+    """`run_evaluation` as the whole of a flow run. Returns the state Completed with its result."""
+    with obeying_the_ui(job.workers.stop_flag):
+        summary = run_evaluation(job)
+    headline = headlines.of_evaluation(summary, job.owner)
+    conclude(headline, {"evaluation": evaluation_summary(summary, job.owner)})
+    return completed(summary, headline)
 
 
 @contextlib.contextmanager

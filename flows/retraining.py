@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from prefect import get_run_logger
 from prefect.events import emit_event
 from prefect.runtime import flow_run
 
@@ -19,14 +20,19 @@ from rllib_lite.errors.redaction import redacted
 from rllib_lite.flows.evaluation import run_evaluation
 from rllib_lite.flows.training import train_open_run
 from rllib_lite.hosting import supervision
+from rllib_lite.hosting.abandoned import close_dead_flow_run
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.server import prefect_server
 from rllib_lite.jobs.champions import Job
+from rllib_lite.jobs.evaluation import EvaluationJob
 from rllib_lite.jobs.retraining import run_tick
 from rllib_lite.pipeline.run import Run
-from rllib_lite.reports.artifacts import tick_summary
+from rllib_lite.reports import headlines
+from rllib_lite.reports.artifacts import evaluation_summary, summary_card, tick_summary
+from rllib_lite.reports.headlines import Headline
 from rllib_lite.storage.places import Location, Place, place
-from rllib_lite.tasks.page import publish
+from rllib_lite.storage.records import EvaluationSummary
+from rllib_lite.tasks.page import conclude, publish, unrank_pruned_runs
 
 
 @contextlib.contextmanager
@@ -63,17 +69,30 @@ def retrain(
         return run_retraining(load_config(config), job_dir, rules)
 
 
-def run_retraining(config: Config, job_dir: Location, rules: Promotion) -> dict[str, Any]:
-    """The body of `retrain`: one tick in the current flow run, which then shows its outcome."""
+def run_retraining(config: Config, job_dir: Location, rules: Promotion) -> Any:
+    """The body of `retrain`: one tick in the current flow run. Returns the state Completed."""
     job = Job(job_dir)
     try:
-        with supervision.obeying_cancel():
-            outcome = run_tick(config, job, rules, _PrefectHost(job_dir))
-            event = job.describe(outcome)
-    except supervision.Cancellation:
-        return supervision.cancelled("The next tick continues the candidate.")
-    publish("summary", tick_summary(event))
-    return event
+        with supervision.obeying_the_ui():
+            tick = job.describe(run_tick(config, job, rules, _PrefectHost(job_dir)))
+    except supervision.STOPS as stop:
+        headline = _interrupted(job, supervision.advice_after(stop))
+        conclude(headline, {"summary": summary_card(headline)})
+        raise
+    if rules.keep_runs:
+        unrank_pruned_runs(job.root)
+    headline = headlines.of_tick(tick)
+    conclude(headline, {"summary": tick_summary(tick)})
+    return supervision.completed(tick, headline)
+
+
+def _interrupted(job: Job, advice: str) -> Headline:
+    """Where `job` stands after its tick was cut short, which may be just after the decision."""
+    ledger = job.read()
+    champion = f"The champion is that of tick {ledger.champion}." if ledger.champion else ""
+    if not ledger.pending:
+        return Headline(f"Interrupted, with no candidate left to judge. {champion}".strip())
+    return Headline(f"Interrupted before tick {ledger.pending.number} was judged. {advice}")
 
 
 @contextlib.contextmanager
@@ -91,8 +110,7 @@ def announcing_failure(job_dir: Location) -> Iterator[None]:
 class _PrefectHost:
     """What a tick needs of Prefect, which `jobs/` does not import."""
 
-    evaluate = staticmethod(run_evaluation)
-    close_dead_flow_run = staticmethod(supervision.close_dead_flow_run)
+    close_dead_flow_run = staticmethod(close_dead_flow_run)
 
     def __init__(self, job_dir: Location) -> None:
         self._name = place(job_dir).name
@@ -100,8 +118,15 @@ class _PrefectHost:
 
     def train(self, run: Run, name: str, start: Place | None) -> None:
         """Train the candidate as a subflow called `name`. `start` is where its weights are from."""
+        get_run_logger().info("Training the candidate, in the subflow %s.", name)
         with supervision.in_subflow():
             train_open_run(run, start, name)
+
+    def evaluate(self, job: EvaluationJob) -> EvaluationSummary:
+        """Have the champion play the candidate's episodes, and show its score."""
+        summary = run_evaluation(job)
+        publish({"evaluation": evaluation_summary(summary, job.owner)})
+        return summary
 
     def announce(self, event: str, payload: Mapping[str, object]) -> None:
         """Emit a Prefect event about the job, which an automation can act on."""

@@ -16,12 +16,18 @@ from prefect import get_run_logger
 from rllib_lite.cluster.nodes import cpu_count, gpu_count
 from rllib_lite.cluster.providers import SharedCluster
 from rllib_lite.config import Config, load_config
-from rllib_lite.errors import InputError, LeaseLostError, in_brief
+from rllib_lite.errors import InputError, LeaseLostError, counted, in_brief
 from rllib_lite.flows.training import train_open_run
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.messages import warnings_shown
-from rllib_lite.hosting.server import prefect_server
-from rllib_lite.hosting.supervision import Cancellation, cancelled, in_subflow, obeying_cancel
+from rllib_lite.hosting.server import is_our_server, prefect_server
+from rllib_lite.hosting.supervision import (
+    STOPS,
+    advice_after,
+    completed,
+    in_subflow,
+    obeying_the_ui,
+)
 from rllib_lite.jobs.side_by_side import Room, side_by_side
 from rllib_lite.jobs.sweeps import (
     Grid,
@@ -35,11 +41,13 @@ from rllib_lite.jobs.sweeps import (
 )
 from rllib_lite.pipeline.dependencies import code_for
 from rllib_lite.pipeline.opening import open_run
-from rllib_lite.reports.artifacts import sweep_summary
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports import artifacts, headlines
+from rllib_lite.reports.comparing import Setting, find_runs, gather, winners
+from rllib_lite.reports.html_report import write_report_on
+from rllib_lite.reports.labels import without_sections
 from rllib_lite.storage import Storage
-from rllib_lite.storage.places import Location, place
-from rllib_lite.tasks.page import publish
+from rllib_lite.storage.places import Location, Place, place
+from rllib_lite.tasks.page import conclude, progress_shown
 from rllib_lite.workers.provisioning import reservation_of, shared_cluster
 
 _log = logging.getLogger(__name__)
@@ -79,8 +87,8 @@ def sweep(
 
 def run_sweep(
     config: Config, grid: Grid, seeds: tuple[int, ...], named: Location | None, parallel: int = 1
-) -> dict[str, Any]:
-    """The body of `sweep`, in the current flow run.
+) -> Any:
+    """The body of `sweep`, in the current flow run. Returns the state Completed with its result.
 
     `named` is the folder that the user gave. Sweeps without one share their config's default
     folder, and so their finished members.
@@ -96,26 +104,56 @@ def run_sweep(
     first_seed = configs[0].seed  # The other seeds need the same code.
     code = code_for(member.config for member in members if member.config.seed == first_seed)
     at_once = min(parallel, len(members))
+    get_run_logger().info("Sweeping %s in %s", counted(len(members), "member"), folder)
     sharing = shared_cluster(storage, configs, code, at_once)
     try:
-        with storage.hold(), warnings_shown(), obeying_cancel(), sharing as cluster:
-            results = _Members(members, storage, cluster, at_once).run()
+        with (
+            storage.hold(),
+            warnings_shown(),
+            sharing as cluster,
+            obeying_the_ui(cluster.stop_flag),
+        ):
+            trainer = _Members(members, storage, cluster, at_once)
+            results = trainer.run()
             _stop_if_lost(storage)
-            done = [place(result["run_dir"]) for result in results if result["status"] != "failed"]
             report_file = report_path(folder, members, is_shared=not named)
-            report = write_report(done, report_file) if done else {}
-    except Cancellation:
-        return cancelled("Start it again to continue the sweep.")
+            settings = _write_report(results, report_file)
+    except STOPS as stop:
+        _show_how_far(folder, members, advice_after(stop))
+        raise
+
     summary = {
         "sweep_dir": str(folder),
-        "report": report.get("report"),
-        "failed": len(results) - len(done),
-        "winners": report.get("winners", []),
+        "report": str(report_file) if settings else None,
+        "failed": sum(result["status"] == "failed" for result in results),
+        "winners": winners(settings),
         "members": results,
     }
-    publish("progress", 100.0)
-    publish("summary", sweep_summary(summary))
-    return summary
+    headline = headlines.of_sweep(summary)
+    if not (trainer.has_trained or summary["failed"]):
+        headline = headlines.with_nothing_trained(headline, "To train more, add values or seeds.")
+    summary_card = artifacts.sweep_summary(summary, headline, settings, is_our_server())
+    conclude(headline, {"summary": summary_card} | artifacts.sweep_curves(settings))
+    return completed(summary, headline)
+
+
+def _write_report(results: Sequence[dict[str, Any]], out: Place) -> list[Setting]:
+    """Compare the members that have not failed on the page `out`, and return their settings."""
+    run_dirs = [place(result["run_dir"]) for result in results if result["status"] != "failed"]
+    if not run_dirs:
+        return []
+    settings, differing = gather(find_runs(run_dirs))
+    write_report_on(settings, differing, out)
+    return settings
+
+
+def _show_how_far(folder: Place, members: Sequence[Member], advice: str) -> None:
+    """Give an interrupted sweep its summary. `advice` says how to continue it."""
+    results = [member.result() for member in members]
+    finished = sum(result["status"] in ("finished", "stopped") for result in results)
+    headline = headlines.of_unfinished_sweep(finished, len(members), advice)
+    sweep = {"sweep_dir": str(folder), "report": None, "members": results}
+    conclude(headline, {"summary": artifacts.sweep_summary(sweep, headline, [], False)})
 
 
 class _Members:
@@ -128,16 +166,24 @@ class _Members:
         self._storage = storage
         self._cluster = cluster
         self._parallel = parallel
-        self._ended = 0
+        self.has_trained = False
+        """Whether any member had something left to do."""
+        self._ended: set[int] = set()
+        """The numbers of the members that have finished or failed."""
 
     def run(self) -> list[dict[str, Any]]:
         """Train every member that is not done, and return each member's result."""
+        with progress_shown(lambda: len(self._ended) / len(self._members)):
+            return self._run_all()
+
+    def _run_all(self) -> list[dict[str, Any]]:
         jobs = [
             partial(self._run_member, number, member)
             for number, member in enumerate(self._members, 1)
         ]
         if self._parallel == 1 or all(member.is_done for member in self._members):
             return [job() for job in jobs]
+        get_run_logger().info("Starting Ray, which the members share.")
         self._cluster.connect()
         room = Room(self._parallel, cpu_count(), gpu_count())
         needs = [_needs(member.sized_config, room) for member in self._members]
@@ -154,7 +200,6 @@ class _Members:
         """Train one member and return its result. Its failure is a result too."""
         self._cluster.stop_flag.check()
         _stop_if_lost(self._storage)
-        publish("progress", 100 * self._ended / len(self._members))
         note = f"{number}/{len(self._members)}  {member.label}  seed {member.config.seed}"
         _log.info("%s", note, extra={"news": True})
         get_run_logger().info("member %s", note)
@@ -163,13 +208,12 @@ class _Members:
                 self._train(member)
         except Exception as error:
             _stop_if_lost(self._storage)
-            _log.warning(
-                "%s failed, and the sweep goes on: %s", member.run_dir.name, in_brief(error)
-            )
-            return member.result() | {"status": "failed", "reason": in_brief(error)}
-        finally:
-            self._ended += 1
-        return member.result()
+            _log.warning("%s failed, and the sweep goes on: %s", _name_of(member), in_brief(error))
+            result = member.result() | {"status": "failed", "reason": in_brief(error)}
+        else:
+            result = member.result()
+        self._ended.add(number)
+        return result
 
     def _train(self, member: Member) -> None:
         # Members in one process would share its random generators, so parallel ones stay out of it.
@@ -178,7 +222,14 @@ class _Members:
             open_run(member.config, member.run_dir, cluster=self._cluster, apart=apart) as run,
             in_subflow(),
         ):
-            train_open_run(run, name=member.run_dir.name)
+            if not run.is_over:
+                self.has_trained = True
+                train_open_run(run, name=_name_of(member))
+
+
+def _name_of(member: Member) -> str:
+    """The Run Name of a member, such as "learning_rate=0.001 seed=2"."""
+    return f"{without_sections(member.label)} seed={member.config.seed}"
 
 
 def _stop_if_lost(storage: Storage) -> None:

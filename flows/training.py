@@ -7,11 +7,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rllib_lite.config import Config, load_config
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.server import any_server
-from rllib_lite.hosting.supervision import Cancellation, cancelled, supervised
+from rllib_lite.hosting.supervision import Cancellation, cancelled, completed, supervised
 from rllib_lite.pipeline.loop import Iteration, advance
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
@@ -20,7 +21,7 @@ from rllib_lite.storage.places import Location
 from rllib_lite.storage.records import Summary
 from rllib_lite.tasks import stages as tasks
 from rllib_lite.tasks.head_start import HeadStart
-from rllib_lite.tasks.page import run_page
+from rllib_lite.tasks.page import RunPage
 
 
 def _train(run: Run, head_start: HeadStart, custom_iteration: Iteration | None) -> None:
@@ -41,17 +42,14 @@ def _train(run: Run, head_start: HeadStart, custom_iteration: Iteration | None) 
 
 def _supervised(
     run: Run, head_start: HeadStart | None = None, custom_iteration: Iteration | None = None
-) -> Summary:
-    """Train `run` as the whole of a flow run: keep its page current, and obey Cancel."""
+) -> Any:
+    """Train `run` as the whole of a flow run, and return the state Completed with its summary."""
     head_start = head_start or HeadStart(run)
-    with shown_in_notebook(run), run_page(run, head_start.metrics):
-        try:
-            if not run.is_over:
-                with supervised(run):
-                    _train(run, head_start, custom_iteration)
-        except Cancellation:
-            return cancelled("Start it again to continue the run.")
-        return run.summary()
+    with shown_in_notebook(run), RunPage(run, head_start.metrics) as page:
+        if not run.is_over:
+            with supervised(run):
+                _train(run, head_start, custom_iteration)
+    return completed(page.summary, page.headline)
 
 
 @contextlib.contextmanager
@@ -80,7 +78,18 @@ def train(
 
     `config` may also name a recipe or a file. A new run starts from the weights of `from_run`.
     """
-    return run_training(config, run_dir, from_run)
+    return train_to_completion(config, run_dir, from_run)
+
+
+def train_to_completion(
+    config: Config | str,
+    run_dir: Location | None,
+    from_run: Location | None,
+    iteration: Iteration | None = None,
+) -> Any:
+    """Open the run and train it. Returns the state Completed, which holds its summary."""
+    with open_run(load_config(config), run_dir, from_run) as run:
+        return _supervised(run, custom_iteration=iteration)
 
 
 def run_training(
@@ -95,8 +104,10 @@ def run_training(
     `iteration` replaces the stages from collect to train. Provisioning, resuming, evaluation,
     the flow run's page and the release of the cluster stay as they are.
     """
-    with open_run(load_config(config), run_dir, from_run) as run:
-        return _supervised(run, custom_iteration=iteration)
+    try:
+        return train_to_completion(config, run_dir, from_run, iteration).data
+    except Cancellation:
+        return cancelled()
 
 
 def train_open_run(

@@ -1,8 +1,8 @@
 """Training while the embedded Prefect server is still starting, and recording that afterwards.
 
 No flow run can exist until the server answers, which takes longer than a short run does. So the
-first stages are plain calls. Once the flow run is there, each of them gets its task run, whose log
-says when the work was really done.
+first stages are plain calls. Once the flow run is there, each of them gets its task run. The
+log says when that work was really done.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from typing import Concatenate
 
 from prefect import get_run_logger
 
+from rllib_lite.errors import counted
 from rllib_lite.hosting.embedded_server import EmbeddedServer
 from rllib_lite.hosting.messages import show_warnings, warnings_kept
 from rllib_lite.pipeline.loop import advance
@@ -73,6 +74,13 @@ class HeadStart(contextlib.ExitStack):
 
     def record(self) -> None:
         """Add the early work to the current flow run. Raises the error that ended it, if any."""
+        if self._tasks:
+            get_run_logger().info(
+                "The next %s ran while the Prefect server was starting: from %s, for %.2f s.",
+                counted(len(self._tasks), "task"),
+                self._tasks[0].began.isoformat(" ", "milliseconds"),
+                sum(early.seconds for early in self._tasks),
+            )
         for early in self._tasks:
             task = StoppableTask(_report, name=early.task, task_run_name=early.run_name, **PLAIN)
             task(early)
@@ -116,10 +124,6 @@ class HeadStart(contextlib.ExitStack):
 
 
 def _report(early: _EarlyTask) -> None:
-    get_run_logger().info(
-        "This ran while the Prefect server was starting: from %s, for %.2f s.",
-        early.began.isoformat(" ", "milliseconds"),
-        early.seconds,
-    )
+    get_run_logger().debug("This ran from %s, for %.2f s.", early.began, early.seconds)
     if early.result:
         reported(early.result)

@@ -52,13 +52,13 @@ def _should_retry(task: Task[..., Any], task_run: TaskRun, state: State[Any]) ->
 
 
 def reported(result: R) -> R:
-    """Tell Prefect the stage's cache key, and end the task as Cached if the key was a hit.
+    """End the task as Cached if the stage's key was a hit. The key is logged at the level DEBUG.
 
     The cache is the run's journal, not Prefect's result storage: that would call a deleted file
     a hit, and would not move with the run directory.
     """
     if result.key:
-        get_run_logger().info("Cache key %s: %s", result.key, "hit" if result.cached else "miss")
+        get_run_logger().debug("Cache key %s: %s", result.key, "hit" if result.cached else "miss")
     transaction = get_transaction()
     if result.cached and transaction:
         transaction.state = TransactionState.COMMITTED

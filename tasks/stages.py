@@ -67,6 +67,9 @@ def provision(workers: Workers) -> None:
     """Connect to the cluster and build the workers, as a task with retries."""
 
     def provision() -> None:
+        if not workers.have_started:
+            where = " on Ray" if workers.placement.uses_ray else ""
+            get_run_logger().info("Starting the workers%s.", where)
         workers.provision()
         get_run_logger().info(
             "It uses %s, because %s.", workers.placement, workers.placement.reason

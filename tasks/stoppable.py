@@ -1,4 +1,4 @@
-"""A task that a Cancel ends as Cancelled. Prefect's own would log it as a crash."""
+"""A task that a Cancel or a Pause ends as Cancelled. Prefect's own would log it as a crash."""
 
 import copy
 import functools
@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
-from prefect.exceptions import TerminationSignal
+from prefect.exceptions import Pause, TerminationSignal
+from prefect.states import Cancelled
 
-from rllib_lite.hosting.supervision import Cancellation, cancelled
+from rllib_lite.hosting.supervision import Cancellation
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,9 +25,9 @@ class StoppableTask(Task[P, R]):
         def catching_cancel(*args: Any, **kwargs: Any) -> Any:
             try:
                 return self.fn(*args, **kwargs)
-            except (Cancellation, TerminationSignal) as stop:
+            except (Cancellation, Pause, TerminationSignal) as stop:
                 stops.append(stop)
-                return cancelled("Its flow run was stopped.")
+                return Cancelled(message="Its flow run was stopped.")
 
         task = copy.copy(self)  # Other threads may be calling this task too.
         task.fn = catching_cancel

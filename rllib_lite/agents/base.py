@@ -208,6 +208,9 @@ class Checks(Protocol):
             problem: A problem to reset that with, if the run has a data set.
         """
 
+    def export_example(self) -> str:
+        """A name to which this kind of policy can be exported, for a command that we suggest."""
+
     def check_export(self, out: Path, adapter: bool) -> None:
         """Refuse an export that this kind of policy cannot make.
 

@@ -35,6 +35,7 @@ from rllib_lite.config import Config
 from rllib_lite.errors import Error, InputError, did_you_mean
 from rllib_lite.hosting.embedded_server import EmbeddedServer, launched_early, may_name_a_server
 from rllib_lite.recipes import recipe_paths
+from rllib_lite.reports.wording import how_to_train_on
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import HISTORY, JOURNAL
 from rllib_lite.storage.places import Place, place, runs_folder
@@ -114,19 +115,10 @@ def _train(out: Terminal, config: Config, run_dir: Place | None, from_run: Place
         with open_run(config, run_dir, from_run, launched=worker_process) as run:
             root = run_dir or runs_folder() / run.storage.root.name
             if run.is_over:
-                out.say(f"{root} has nothing left to do. {_how_to_go_on(run, config)}")
+                out.say(f"{root} has nothing left to do. {how_to_train_on(run.summary())}")
             else:
                 _run_training_flow(out, run, root, from_run, server)
             out.result(run.summary(), summary_text)
-
-
-def _how_to_go_on(run: "Run", config: Config) -> str:
-    """Advice for a user who asks to train a run that is over."""
-    if run.progress.stop_reason:
-        return "It stopped early; to try again, change the filter or the task."
-    if run.iteration < config.iterations:
-        return "To train on, change `stop`."
-    return "To train on, raise `iterations`."
 
 
 def _run_training_flow(

@@ -9,9 +9,9 @@ class StopFlag:
     """A request to stop, which stays set. A flag that nobody sets has no effect."""
 
     def __init__(self) -> None:
-        self._interrupt: type[KeyboardInterrupt] | None = None
+        self._interrupt: BaseException | None = None
 
-    def set(self, interrupt: type[KeyboardInterrupt]) -> None:
+    def set(self, interrupt: BaseException) -> None:
         """Make `check` raise `interrupt` from now on, in whichever thread calls it."""
         self._interrupt = interrupt
 

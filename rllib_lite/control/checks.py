@@ -6,6 +6,7 @@ is in the modules beside this one: `trial.py`, `model_trial.py`, `sizes.py` and 
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -149,6 +150,10 @@ class ControlChecks:
     def try_rule(self, rule: Rule, factory: EnvFactory, problem: Problem | None) -> None:
         """Refuse a user's rule that gives no valid action for a first observation."""
         try_rule(rule, factory, problem)
+
+    def export_example(self) -> str:
+        """An ONNX file, or one for torch.export if the extra `onnx` is not installed."""
+        return "policy.onnx" if importlib.util.find_spec("onnx") else "policy.pt2"
 
     def check_export(self, out: Path, adapter: bool) -> None:
         """Refuse any export but to a file that ends in .onnx or .pt2."""

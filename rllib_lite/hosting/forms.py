@@ -25,7 +25,7 @@ def mask_credentials_in_form() -> None:
     parameters: dict[str, Any] = dict(flow_run.parameters)
     for field in ("overrides", "grid"):
         if field in parameters:
-            parameters[field] = [_masked(line) for line in parameters[field]]
+            parameters[field] = [line and _masked(line) for line in parameters[field]]
     if parameters != flow_run.parameters:
         with contextlib.suppress(Exception), get_client(sync_client=True) as client:
             client.update_flow_run(UUID(flow_run.id), parameters=parameters)

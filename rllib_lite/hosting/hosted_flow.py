@@ -8,12 +8,16 @@ password that loses task runs at exit and outlives a killed client. The flows in
 import copy
 import functools
 import inspect
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from prefect import Flow
+from prefect.exceptions import Abort, CancelledRun
 from prefect.runtime import flow_run
+
+from rllib_lite.hosting.supervision import whole_flow_run
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,9 +51,23 @@ class HostedFlow(Flow[P, R]):
         That is how a flow gets an open run. As a parameter, Prefect would show and store it.
         """
         flow = copy.copy(self)
-        if work:
-            flow.fn = functools.wraps(self.fn)(lambda *args, **kwargs: work())
-        return super(HostedFlow, flow).__call__
+
+        @functools.wraps(self.fn)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return whole_flow_run(work)() if work else self.fn(*args, **kwargs)
+
+        # After Resume or Retry, Prefect takes the nth subflow of a function for the nth of the
+        # attempt before, and skips it if that has ended. It knows a function by its `__qualname__`.
+        function.__qualname__ += f"-{secrets.token_hex(4)}"
+        flow.fn = function
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            try:
+                return super(HostedFlow, flow).__call__(*args, **kwargs)
+            except Abort as abort:
+                raise CancelledRun(str(abort)) from None
+
+        return call
 
     def with_options(self, **options: Any) -> Self:
         """Like `Flow.with_options`, which would return a plain `Flow`."""
@@ -71,7 +89,9 @@ def hosted_flow(
 
     def decorate(function: Callable[P, R]) -> HostedFlow[P, R]:
         flow = HostedFlow(
-            function, flow_run_name=lambda: run_name(flow_run.parameters), persist_result=False
+            whole_flow_run(function),
+            flow_run_name=lambda: run_name(flow_run.parameters),
+            persist_result=False,
         )
         flow.prepare = prepare
         return flow

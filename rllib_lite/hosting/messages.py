@@ -10,6 +10,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 
+from prefect.client.schemas import FlowRun
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 
@@ -40,6 +41,15 @@ def in_a_forms_words(message: str) -> str:
     folders = (runs_folder().absolute(), runs_folder())
     folder_prefixes = "|".join(re.escape(f" {folder}/") for folder in folders)
     return re.sub(rf"({flags})(?![\w-])({folder_prefixes})?", reword, message)
+
+
+def how_to_continue(flow_run: FlowRun) -> str:
+    """A sentence on how to go on with the work of `flow_run`, after it has been cut short."""
+    if flow_run.deployment_id:
+        return "Retry continues it."
+    if flow_run.parent_task_run_id:
+        return "To continue it, start the flow run that it belongs to again."
+    return "The same command, or the same call, continues it."
 
 
 class _WarningsHandler(APILogHandler):

@@ -5,8 +5,10 @@ is labelled with its run directory, so a later form can name a run by its folder
 """
 
 import contextlib
+import difflib
 import functools
 import re
+from collections import defaultdict
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -14,16 +16,26 @@ from coolname.data import config as word_lists
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import FlowRun
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.runtime import flow_run
 
-from rllib_lite.errors import InputError, did_you_mean
+from rllib_lite.errors import InputError
+from rllib_lite.jobs.stored_runs import stored_runs
 from rllib_lite.pipeline.folders import inside_runs_folder
 from rllib_lite.storage.history import History
-from rllib_lite.storage.layout import CHAMPION, CHECKPOINTS, HISTORY, JOURNAL, checkpoint_folder
-from rllib_lite.storage.places import Place, followed, inside, modified, place, runs_folder
+from rllib_lite.storage.layout import CHECKPOINTS, checkpoint_folder, iteration_of
+from rllib_lite.storage.places import (
+    Place,
+    followed,
+    inside,
+    name_in_runs_folder,
+    place,
+    runs_folder,
+)
 
 _LABEL = "rllib-lite.run-dir"
+_MOST_SUGGESTED = 3
 _MOST_LISTED = 20
 """How many runs the error about an unknown name lists."""
 _OFFERED_BY_THE_FORM = re.compile(
@@ -52,8 +64,11 @@ def _words(list_name: str) -> set[str]:
     return words
 
 
-def name_flow_run(name: str) -> None:
-    """Rename the current flow run, unless a person has named it. A later call renames it again."""
+def name_flow_run(name: str, *, unique: bool = False) -> None:
+    """Rename the current flow run, unless a person has named it. A later call renames it again.
+
+    With `unique`, a name that another flow run has gets a number, as in "cartpole-ppo-seed-0-2".
+    """
     original_name = flow_run.name or ""
     if not is_made_up(original_name):
         return
@@ -61,7 +76,22 @@ def name_flow_run(name: str) -> None:
         # A person may have typed such a name after all, so it stays as a tag for `find_run`.
         if original_name.islower() and "auto-scheduled" not in flow_run.tags:
             client.update_flow_run(UUID(flow_run.id), tags=[*flow_run.tags, original_name])
-        client.set_flow_run_name(flow_run.id, name)
+        client.set_flow_run_name(flow_run.id, _unused(client, name) if unique else name)
+
+
+def _unused(client: SyncPrefectClient, name: str) -> str:
+    """`name`, or else `name` with a number that no other flow run has."""
+
+    def count_others(condition: dict[str, Any]) -> int:
+        others = {"name": condition, "id": {"not_any_": [flow_run.id]}}
+        return client.count_flow_runs(flow_run_filter=FlowRunFilter.model_validate(others))
+
+    if not count_others({"any_": [name]}):
+        return name
+    number = count_others({"like_": f"{name}-"}) + 2
+    while count_others({"any_": [f"{name}-{number}"]}):
+        number += 1
+    return f"{name}-{number}"
 
 
 def record_run_dir(client: SyncPrefectClient, root: Place) -> None:
@@ -69,12 +99,18 @@ def record_run_dir(client: SyncPrefectClient, root: Place) -> None:
     client.update_flow_run_labels(UUID(flow_run.id), {_LABEL: str(root)})
 
 
+def run_dir_of(trained: FlowRun) -> Place | None:
+    """The run directory in which the flow run `trained` has trained, if it has."""
+    label = trained.labels.get(_LABEL)
+    return place(str(label)) if label else None
+
+
 def flow_runs_own_folder(config_name: str) -> Place:
     """A folder that only this flow run trains in. Retry keeps the flow run, and so the folder."""
     with get_client(sync_client=True) as client:
-        recorded = client.read_flow_run(UUID(flow_run.id)).labels.get(_LABEL)
+        recorded = run_dir_of(client.read_flow_run(UUID(flow_run.id)))
     if recorded and flow_run.run_count > 1:
-        return place(str(recorded))
+        return recorded
     # The end of the id, since its start is a time. It is longer than the digest in a default run
     # directory's name, so that no command takes this folder for its own.
     return runs_folder() / f"{config_name[:60]}-{flow_run.id[-12:]}"
@@ -96,82 +132,101 @@ class FoundRun(NamedTuple):
 
 
 def find_run(name: str, key: str) -> FoundRun:
-    """The run called `name`: a path inside the runs folder, or else a flow run that trained.
+    """The run called `name`: a path inside the runs folder, or the Run Name of a flow run.
 
-    `key` is the form's field that holds the name, for error messages.
+    A name that fits several runs is refused. `key` is the form's field that holds the name, for
+    error messages.
     """
+    folder = None
     path_error = None
     try:
-        path = inside_runs_folder(name, key)
-        if followed(path).exists():
-            return FoundRun(path)
+        folder = inside_runs_folder(name.removesuffix("/"), key)
     except InputError as error:
         path_error = error
 
-    flow_runs = _flow_runs_called(name)
-    run_dirs = _run_dirs_of(flow_runs)
-    if len(run_dirs) == 1:
-        return _result_of(run_dirs[0], {str(run.id) for run in flow_runs})
-    if run_dirs:
+    fitting = _results_of(_flow_runs_called(name))
+    if folder and followed(folder).exists():
+        # A flow run is named after its folder, and that name means the folder as it is now.
+        others = [run for run in fitting if run.run_dir.resolve() != folder.resolve()]
+        fitting = [_in_folder(folder), *others]
+    if len(fitting) == 1:
+        return fitting[0]
+    if fitting:
+        choices = _listed([_way_to_name(run) for run in fitting])
         raise InputError(
-            f"{key} is {name!r}, the name of flow runs in {len(run_dirs)} folders; give one of "
-            + ", ".join(_as_name(run_dir) for run_dir in run_dirs)
+            f"{key} is {name!r}, which fits {len(fitting)} runs; give one of {choices}"
         )
-    names = [_as_name(run) for run in _runs()]
-    unknown = f"{key} is {name!r}, which is neither a run in {runs_folder()} nor a flow run"
-    raise InputError(f"{path_error or unknown}.{did_you_mean(name, names)} {_listing(names)}")
+    if path_error and re.search(r"^[./~]|/\.", name):  # It was meant as a path.
+        raise path_error
+    raise _unknown(name, key)
 
 
-def latest_run() -> Place:
-    """The run that was written to last, of those in the runs folder that have a checkpoint."""
-    for run in _runs():
-        if any(followed(run).glob(f"{CHECKPOINTS}/*")):
-            return run
-    raise InputError(f"no run in {runs_folder()} has a checkpoint; train one first")
+def _in_folder(folder: Place) -> FoundRun:
+    """The run in `folder`, which may also be the folder of one of its checkpoints."""
+    iteration = iteration_of(folder.name) if folder.parent.name == CHECKPOINTS else None
+    return FoundRun(folder) if iteration is None else FoundRun(folder.parent.parent, iteration)
+
+
+def _way_to_name(run: FoundRun) -> str:
+    """What to type for `run` and no other. The closing slash says that a folder is meant."""
+    name = inside(run.weights.absolute(), runs_folder().absolute())
+    return f"{name}/" if name else f"{run.weights} (outside the runs folder: use the command line)"
+
+
+def _unknown(name: str, key: str) -> InputError:
+    """The error for a name that fits no run. It suggests the nearest names that do."""
+    folders = [name_in_runs_folder(run) for run in stored_runs()]
+    run_names = list(dict.fromkeys([*_recent_run_names(), *folders]))
+    message = f"{key} is {name!r}, which is neither a Run Name nor a run in {runs_folder()}."
+    by_lower_case = {other.lower(): other for other in run_names}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, _MOST_SUGGESTED)
+    if nearest:
+        message += f" Did you mean {' or '.join(repr(by_lower_case[near]) for near in nearest)}?"
+    listing = f"The runs are {_listed(run_names)}" if run_names else "There is no run"
+    return InputError(f"{message} {listing}")
+
+
+def _listed(names: list[str]) -> str:
+    text = ", ".join(names[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        text += f", and {len(names) - _MOST_LISTED:,} more"
+    return text
+
+
+def _recent_run_names() -> list[str]:
+    """The Run Names of the latest flow runs that trained, the latest first."""
+    with get_client(sync_client=True) as client:
+        flow_runs = client.read_flow_runs(
+            flow_filter=FlowFilter.model_validate({"name": {"any_": ["train"]}}),
+            flow_run_filter=FlowRunFilter.model_validate({"start_time": {"is_null_": False}}),
+            sort=FlowRunSort.START_TIME_DESC,
+        )
+    return [run.name for run in flow_runs if run_dir_of(run)]
 
 
 def _flow_runs_called(name: str) -> list[FlowRun]:
     """The flow runs that have `name` as their name, or as a tag from before they were renamed."""
+    condition: dict[str, Any] = {"operator": "or_", "name": {"any_": [name]}}
+    if is_made_up(name):
+        condition["tags"] = {"all_": [name]}
     with get_client(sync_client=True) as client:
-        name_or_tag = {"operator": "or_", "name": {"any_": [name]}, "tags": {"all_": [name]}}
-        return client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(name_or_tag))
+        return client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(condition))
 
 
-def _run_dirs_of(flow_runs: list[FlowRun]) -> list[Place]:
-    """The folders that `flow_runs` trained in and that still exist."""
-    labels = {str(run.labels[_LABEL]) for run in flow_runs if run.labels.get(_LABEL)}
-    run_dirs = [place(label) for label in sorted(labels)]
-    return [run_dir for run_dir in run_dirs if run_dir.exists()]
+def _results_of(flow_runs: list[FlowRun]) -> list[FoundRun]:
+    """The distinct weights that `flow_runs` have ended on, in the folders that still exist."""
+    ids_by_run_dir: dict[Place, set[str]] = defaultdict(set)
+    for trained in flow_runs:
+        run_dir = run_dir_of(trained)
+        if run_dir and run_dir.exists():
+            ids_by_run_dir[run_dir].add(str(trained.id))
 
-
-def _result_of(run_dir: Place, flow_run_ids: set[str]) -> FoundRun:
-    """The run in `run_dir`, as the last of those flow runs left it."""
-    history = History.of(run_dir)
-    ends = [ending.iteration for ending in history.endings if ending.flow_run_id in flow_run_ids]
-    if ends and ends[-1] != max(history.iterations, default=0):
-        return FoundRun(run_dir, ends[-1])
-    return FoundRun(run_dir)
-
-
-def _listing(names: list[str]) -> str:
-    if not names:
-        return "There is no run"
-    text = f"The runs are {', '.join(names[:_MOST_LISTED])}"
-    if len(names) > _MOST_LISTED:
-        text += f", and {len(names) - _MOST_LISTED:,} older"
-    return text
-
-
-def _runs() -> list[Place]:
-    """The runs and the jobs' champions in the runs folder, the last to be written first."""
-    runs = [journal.parent for journal in runs_folder().glob(f"*/{JOURNAL}")]
-    for job_history in runs_folder().glob(f"*/{HISTORY}"):
-        champion = job_history.parent / CHAMPION
-        if (followed(champion) / JOURNAL).is_file():
-            runs.append(champion)
-    return sorted(runs, key=lambda run: -modified(followed(run) / JOURNAL))
-
-
-def _as_name(run: Place) -> str:
-    """The path of `run` inside the runs folder, or its full path if it lies elsewhere."""
-    return inside(run.absolute(), runs_folder().absolute()) or str(run.absolute())
+    results = []
+    for run_dir in sorted(ids_by_run_dir, key=str):
+        history = History.of(run_dir)
+        last = max(history.iterations, default=0)
+        ids = ids_by_run_dir[run_dir]
+        ends = {ending.iteration for ending in history.endings if ending.flow_run_id in ids}
+        for end in sorted(ends or {last}):
+            results.append(FoundRun(run_dir, None if end == last else end))
+    return results

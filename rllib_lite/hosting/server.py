@@ -31,6 +31,8 @@ from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer, new_pas
 
 _DRAIN_SECONDS = 3
 _USUAL_PORT = 4200
+_OUR_SERVER = "RLLIB_LITE_SERVER"
+"""The variable with the address of our own server. A deployment's process inherits it."""
 
 
 Meanwhile = Callable[[EmbeddedServer], object]
@@ -129,6 +131,11 @@ def server_with_ui(port: int | None) -> Iterator[tuple[str, Path | None]]:
         yield server.url.removesuffix("/api"), password_file
 
 
+def is_our_server() -> bool:
+    """Whether the current server's database is one that `rllib-lite serve` shows, with reports."""
+    return get_current_settings().api.url == os.environ.get(_OUR_SERVER)
+
+
 def _settings_as_variables() -> dict[str, str]:
     return get_current_settings().to_environment_variables(exclude_unset=True)
 
@@ -138,6 +145,7 @@ def using(server: EmbeddedServer) -> Iterator[None]:
     """Wait for `server`, and point Prefect's client at it inside the block."""
     server.wait_until_ready()
     access: dict[Any, Any] = {PREFECT_API_URL: server.url, PREFECT_API_AUTH_STRING: server.password}
+    os.environ[_OUR_SERVER] = server.url
     with temporary_settings(access):
         try:
             yield

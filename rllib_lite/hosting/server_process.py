@@ -57,8 +57,15 @@ def main() -> None:
 
     _lock_before_reading()
     app = create_app(ephemeral=headless, final=True)
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    if not headless:
+        from rllib_lite.hosting.own_pages import own_routes
+
+        api_url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        password = os.environ["PREFECT_SERVER_API_AUTH_STRING"]
+        app.router.routes[:0] = own_routes(api_url, password)
     config = uvicorn.Config(app, log_level="error", lifespan="on")
-    Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+    Server(config).run([listener])
 
 
 def _lock_before_reading() -> None:

@@ -1,13 +1,15 @@
 """The body of `rllib-lite serve`: registering the deployments, and running their flow runs.
 
-Prefect's `Runner` starts a process for each flow run that is due. Beside it, two background tasks
-skip overlapping ticks and print a line when a flow run starts or ends.
+Prefect's `Runner` starts a process for each flow run that is due. Beside it, background tasks skip
+overlapping ticks, print a line when a flow run starts or ends, and do the `housekeeping`.
 """
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import signal
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 from uuid import UUID
@@ -21,6 +23,7 @@ from prefect.deployments.runner import EntrypointType, RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 
+from rllib_lite.hosting.housekeeping import keep_house
 from rllib_lite.hosting.scheduling import Ticks, follow_file
 
 _log = logging.getLogger(__name__)
@@ -71,10 +74,14 @@ async def _serve(
             asyncio.create_task(_keep_thinning(ticks)),
             asyncio.create_task(_log_state_changes(client, list(ids.values()))),
         ]
+        stopped = threading.Event()
+        arguments = [keep_house, stopped]
+        threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
         ready()
         try:
             await runner.start()
         finally:
+            stopped.set()
             for task in background:
                 task.cancel()
 

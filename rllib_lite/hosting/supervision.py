@@ -1,37 +1,134 @@
-"""Keeping a run's status and its Prefect flow run in step.
+"""Obeying what a person does to a flow run in Prefect, and ending it in a state that says so.
 
-Left alone, Prefect shows a killed flow run as Running for ever, and its Cancel does nothing to a
-flow that was called directly. This module closes such flow runs, and makes Cancel an interrupt.
+Cancel, Pause and Delete only change the server's record. A deployment's runner acts on a Cancel,
+and Prefect's engine on a Pause once a task ends. Nothing acts on the rest. So a thread watches the
+record, and interrupts the flow as Ctrl-C would.
 """
 
 import contextlib
 import contextvars
+import functools
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec
 from uuid import UUID
 
-from prefect import State, get_client
-from prefect.exceptions import CancelledRun
-from prefect.runtime import deployment, flow_run
-from prefect.states import Cancelled, Crashed
+from prefect import get_client, get_run_logger
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import FlowRun
+from prefect.context import FlowRunContext
+from prefect.exceptions import Abort, CancelledRun, ObjectNotFound, Pause, TerminationSignal
+from prefect.states import Cancelled, Completed
 
-from rllib_lite.hosting.messages import warnings_shown
+from rllib_lite.cluster.stopping import StopFlag
+from rllib_lite.errors import Error
+from rllib_lite.hosting.abandoned import close_dead_flow_run, marked_alive
+from rllib_lite.hosting.messages import how_to_continue, warnings_shown
+from rllib_lite.hosting.pages.log import keep_log_about_the_run
+from rllib_lite.hosting.pauses import is_paused_in_the_ui, keep_from_expiring
 from rllib_lite.pipeline.run import Run
+from rllib_lite.reports.headlines import Headline
 
+P = ParamSpec("P")
 _POLL_SECONDS = 2
 
 
 class Cancellation(KeyboardInterrupt):
-    """The flow run was cancelled in Prefect. It unwinds the run as Ctrl-C does."""
+    """The flow run was cancelled or deleted in Prefect. It unwinds the run as Ctrl-C does."""
+
+
+STOPS = (KeyboardInterrupt, Pause, TerminationSignal)
+"""All that interrupts a flow: Ctrl-C or a `Cancellation`, a Pause, and a runner's Cancel."""
+
+
+def current_flow_run() -> FlowRun:
+    """The flow run that this code runs in, as it was when it began."""
+    context = FlowRunContext.get()
+    assert context is not None
+    assert context.flow_run is not None
+    return context.flow_run
+
+
+def whole_flow_run(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Decorate the function of one of our flows, to give every way of ending its proper state."""
+
+    @functools.wraps(function)
+    def supervising(*args: P.args, **kwargs: P.kwargs) -> Any:
+        keep_log_about_the_run()
+        with marked_alive():
+            try:
+                return function(*args, **kwargs)
+            except Cancellation:
+                return cancelled()
+            except TerminationSignal:
+                # A runner announces a Cancel before it sends SIGTERM. A busy process may miss
+                # that, and Prefect would then record a crash.
+                if not _is_being_cancelled():
+                    raise
+                return cancelled()
+            except Pause:
+                _settle_pause()
+                raise
+            except Error as error:
+                get_run_logger().error("%s", error)
+                raise
+
+    return supervising
+
+
+def completed(result: object, headline: Headline) -> Any:
+    """The state that a flow returns to end as Completed. Its caller still gets `result`."""
+    return Completed(message=headline.sentence, data=result)
+
+
+def cancelled() -> Any:
+    """The state that a flow returns after a `Cancellation`, in place of its result."""
+    flow_run = current_flow_run()
+    with get_client(sync_client=True) as client:
+        try:
+            client.read_flow_run(flow_run.id)
+        except ObjectNotFound:
+            # It can take no state. On this signal, Prefect's engine ends without setting one.
+            raise Abort("its flow run was deleted; its files are kept") from None
+    return Cancelled(message=f"It was stopped. {how_to_continue(flow_run)}")
+
+
+def _is_being_cancelled() -> bool:
+    """Whether the current flow run, or one that it is a subflow of, has been cancelled."""
+    with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+        flow_run_id: UUID | None = current_flow_run().id
+        while flow_run_id:
+            flow_run = client.read_flow_run(flow_run_id)
+            if flow_run.state and flow_run.state.is_cancelling():
+                return True
+            parent_task = flow_run.parent_task_run_id
+            flow_run_id = client.read_task_run(parent_task).flow_run_id if parent_task else None
+    return False
+
+
+def _settle_pause() -> None:
+    flow_run = current_flow_run()
+    with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+        keep_from_expiring(client, flow_run.id)
+        if flow_run.parent_task_run_id:  # Prefect would leave a subflow Running for ever.
+            state: Any = Cancelled(message="The flow run that it belongs to was paused.")
+            client.set_flow_run_state(flow_run.id, state, force=True)
+
+
+def advice_after(interrupt: BaseException) -> str:
+    """How to continue the work of the current flow run, after `interrupt` has ended it."""
+    if isinstance(interrupt, Pause):
+        return "It was paused, and goes on from there when it is resumed."
+    return how_to_continue(current_flow_run())
 
 
 @contextlib.contextmanager
 def supervised(run: Run) -> Iterator[None]:
-    """Record how the run ends, obey Cancel, and show the run's warnings in Prefect's logs."""
+    """Record how the run ends, obey the UI, and show the run's warnings in Prefect's logs."""
     close_dead_flow_run(run.store.status.get("flow_run_id"))
-    with warnings_shown(), run.attempt(flow_run.id), obeying_cancel():
+    flow_run_id = str(current_flow_run().id)
+    with warnings_shown(), run.attempt(flow_run_id), obeying_the_ui(run.workers.stop_flag):
         yield
 
 
@@ -44,62 +141,77 @@ def in_subflow() -> Iterator[None]:
         raise Cancellation from None
 
 
-def cancelled(message: str | None = None) -> Any:
-    """The state that a flow returns, in place of its result, to end as Cancelled."""
-    return Cancelled(message=message)
-
-
-def close_dead_flow_run(dead: str | None) -> None:
-    """Mark the flow run with the id `dead` as Crashed, if it still seems to be running.
-
-    After kill -9 it would stay Running for ever. Call this only while holding the lock that its
-    process held, which proves that process gone.
-    """
-    if dead and dead != flow_run.id:
-        # It may have been on another server, or in a database that is gone.
-        with contextlib.suppress(Exception), get_client(sync_client=True) as client:
-            state = client.read_flow_run(UUID(dead)).state
-            if state and (state.is_running() or state.is_cancelling()):
-                message = f"Its process died. The flow run {flow_run.name} continues the run."
-                client.set_flow_run_state(UUID(dead), Crashed(message=message), force=True)
-
-
 @contextlib.contextmanager
-def obeying_cancel() -> Iterator[None]:
-    """Raise `Cancellation` inside the block if the flow run is cancelled in Prefect.
+def obeying_the_ui(stop_flag: StopFlag | None = None) -> Iterator[None]:
+    """Interrupt the block if the current flow run is cancelled, paused or deleted in Prefect.
 
-    Cancel only sets a state. A deployment's runner acts on it, but a direct call has no runner, so
-    a thread polls the state and sends a signal. That works only for a flow in the main thread.
+    The main thread is interrupted by a signal. Any other must check `stop_flag` while it waits.
     """
-    if deployment.id or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    flow_run_id = UUID(flow_run.id)
+    flow_run = current_flow_run()
     finished = threading.Event()
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    interrupt = _MAIN_THREAD.interrupt if is_main_thread else (stop_flag or StopFlag()).set
 
     def watch() -> None:
         while not finished.wait(_POLL_SECONDS):
             # A new client loads all root certificates, so one is kept until a call fails.
             with contextlib.suppress(Exception), get_client(sync_client=True) as client:
-                while not _is_cancelled(client.read_flow_run(flow_run_id).state):
-                    if finished.wait(_POLL_SECONDS):
-                        return
-                if not finished.is_set():
-                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+                request = _request_to_stop(client, flow_run)
+                while not request and not finished.wait(_POLL_SECONDS):
+                    request = _request_to_stop(client, flow_run)
+                if request and not finished.is_set():
+                    interrupt(request)
                 return
 
-    def interrupt(number: int, frame: object) -> None:
-        if not finished.is_set():
-            raise Cancellation
+    with _MAIN_THREAD.interruptible() if is_main_thread else contextlib.nullcontext():
+        threading.Thread(target=contextvars.copy_context().run, args=[watch], daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
 
-    previous_handler = signal.signal(signal.SIGUSR2, interrupt)
-    threading.Thread(target=contextvars.copy_context().run, args=[watch], daemon=True).start()
+
+def _request_to_stop(client: SyncPrefectClient, flow_run: FlowRun) -> BaseException | None:
+    """The interrupt that the server's record of `flow_run` calls for, if any."""
     try:
-        yield
-    finally:
-        finished.set()
-        signal.signal(signal.SIGUSR2, previous_handler)
+        state = client.read_flow_run(flow_run.id).state
+    except ObjectNotFound:
+        return Cancellation()
+    if state is None:
+        return None
+    if not flow_run.deployment_id:
+        return Cancellation() if state.is_cancelling() or state.is_cancelled() else None
+    if is_paused_in_the_ui(state):
+        keep_from_expiring(client, flow_run.id)
+        return Pause(state=state)
+    return None  # Its runner acts on a Cancel.
 
 
-def _is_cancelled(state: State[Any] | None) -> bool:
-    return state is not None and (state.is_cancelling() or state.is_cancelled())
+class _MainThread:
+    """Raises an exception in the main thread on behalf of another, by way of SIGUSR2."""
+
+    def __init__(self) -> None:
+        self._requested: BaseException | None = None
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let `interrupt` reach the block. A subflow's block lies inside its parent's."""
+        previous_handler = signal.signal(signal.SIGUSR2, self._raise_requested)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGUSR2, previous_handler)
+
+    def interrupt(self, exception: BaseException) -> None:
+        """Raise `exception` in the main thread, wherever that is."""
+        self._requested = exception
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+
+    def _raise_requested(self, number: int, frame: object) -> None:
+        requested = self._requested
+        self._requested = None
+        if requested:
+            raise requested
+
+
+_MAIN_THREAD = _MainThread()

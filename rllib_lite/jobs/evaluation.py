@@ -36,8 +36,8 @@ from rllib_lite.pipeline.verdict.judge import Judge, Reference, references_for
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import History
-from rllib_lite.storage.layout import EVALUATIONS
-from rllib_lite.storage.places import Location, Place
+from rllib_lite.storage.layout import CHAMPIONS, EVALUATIONS
+from rllib_lite.storage.places import Location, Place, name_in_runs_folder, place
 from rllib_lite.storage.records import EvaluationSummary, File, ProblemSet
 from rllib_lite.storage.retention.pins import checkpoint_choice
 from rllib_lite.storage.state_files import PolicySpec, read_policy_spec
@@ -67,8 +67,11 @@ class EvaluationJob:
         plan: Plan,
         judge: Judge,
         references: dict[str, Reference],
+        owner: str,
     ) -> None:
         self.config = config
+        self.owner = owner
+        """Whose policy plays, such as "team/alice" or "the champion from tick 3"."""
         self.workers = workers
         self.iteration = iteration
         self._storage = storage
@@ -149,7 +152,7 @@ def open_evaluation(
         encoding: The text encoding of `problems`.
         samples: How often to sample each problem, for pass@k.
         checkpoint: "first", "best", "last" or an iteration. By default the last.
-        rival: Another run, whose weights then play this run's episodes.
+        rival: A retraining job's champion, whose weights then play this run's episodes.
         cluster: A cluster that the caller already has, to run the workers on.
     """
     _check_arguments(episodes, problems, workers, samples)
@@ -205,13 +208,22 @@ def open_evaluation(
         references = {} if rival else _references(history, config, storage, scratch)
         if played.iteration == 0:
             references.pop("start", None)  # These are the first weights.
+        owner = _owner(policy_run.storage.root, None if rival else place(run_dir))
         job = EvaluationJob(
-            config, storage, team, scorer, played.iteration, plan, judge, references
+            config, storage, team, scorer, played.iteration, plan, judge, references, owner
         )
         if video:
             job.film(trial.factory.for_evaluation or trial.factory)
         yield job
         team.release(gently=True)
+
+
+def _owner(root: Place, named: Place | None) -> str:
+    """Whose policy the run in `root` has. `named` is the path that the user gave, if any."""
+    if root.parent.name != CHAMPIONS or not root.name.isdecimal():
+        return name_in_runs_folder(named or root)
+    champion = f"the champion from tick {int(root.name)}"
+    return f"{name_in_runs_folder(named)}, {champion}" if named else champion
 
 
 def _placement(config: Config, history: History, workers: int | None) -> Placement:

@@ -224,6 +224,12 @@ class _Retraining:
                     ledger.pending = tick.model_copy(update={"failed": True})
                 ledger.history.append(self._failure(tick, ledger.champion, in_brief(error)))
             raise
+        except BaseException:
+            # Stopped in good order, as by Pause or Cancel, so this attempt says nothing against it.
+            with job.editing() as ledger:
+                if ledger.pending:
+                    ledger.pending = tick.model_copy(update={"attempts": tick.attempts - 1})
+            raise
         self._host.announce(event.event, job.describe(event))
         if self._rules.keep_runs:
             job.prune(self._rules.keep_runs)

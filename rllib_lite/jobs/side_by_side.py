@@ -64,10 +64,9 @@ def side_by_side(
             while running:
                 wait_for_a_job()
         except BaseException as error:
-            # A Cancel is a subclass of KeyboardInterrupt, and must reach the jobs as a Cancel.
-            stop_flag.set(
-                type(error) if isinstance(error, KeyboardInterrupt) else KeyboardInterrupt
-            )
+            # A Cancel or a Pause must reach the jobs as what it is. An error must not, since
+            # they would take it for their own.
+            stop_flag.set(KeyboardInterrupt() if isinstance(error, Exception) else error)
             pool.shutdown(wait=False, cancel_futures=True)
             # The pool would not wait for a thread that it was starting when the interrupt came.
             for thread in threads:

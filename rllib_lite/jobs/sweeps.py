@@ -104,7 +104,7 @@ class Point(NamedTuple):
 
     label: str
     folder_prefix: str
-    """The values, as the start of a folder's name."""
+    """The settings, as the start of a folder's name."""
     config: Config
     data: dict[str, str]
     """The digests of its data sets."""
@@ -151,14 +151,16 @@ def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Poi
 
         identity = request_digest(point_config, digests, point_config.iterations)
         label = " ".join(overrides) or point_config.name
-        points.setdefault(identity, Point(label, _folder_prefix(values), point_config, digests))
+        points.setdefault(
+            identity, Point(label, _folder_prefix(grid, values), point_config, digests)
+        )
     return points
 
 
-def _folder_prefix(values: Sequence[object]) -> str:
-    """A point's values as a short text that is safe in a folder's name."""
-    text = " ".join(str(value) for value in values)
-    return re.sub(r"[^\w.]+", "-", text).strip("-.")[:40]
+def _folder_prefix(grid: Grid, values: Sequence[object]) -> str:
+    """A point's settings as a short text that is safe in a folder's name, such as "epochs-4"."""
+    parts = [f"{key.rpartition('.')[2]} {value}" for key, value in zip(grid, values, strict=True)]
+    return re.sub(r"[^\w.]+", "-", " ".join(parts))[:56].strip("-.")
 
 
 def members_of(config: Config, grid: Grid, seeds: Sequence[int], folder: Place) -> list[Member]:

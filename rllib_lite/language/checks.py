@@ -156,6 +156,10 @@ class LanguageChecks:
             "model's place; give a run directory"
         )
 
+    def export_example(self) -> str:
+        """A folder, since a language model is exported as one."""
+        return "exported-model"
+
     def check_export(self, out: Path, adapter: bool) -> None:
         """Refuse a file's name as `out`, and `adapter` for a run that trained all weights."""
         if adapter and not self._language.lora_rank:

@@ -5,12 +5,12 @@ them, and `winners` names the best setting. `html_report.py` shows the results.
 """
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -163,6 +163,26 @@ def ranked(settings: Sequence[Setting]) -> list[Setting]:
     return sorted(scored, key=lambda setting: -(setting.score or 0))
 
 
+class Rank(NamedTuple):
+    """A place in a ranking, from 1. Those that tie share the best of their places."""
+
+    place: int
+    is_tie: bool
+
+    def __str__(self) -> str:
+        return f"{self.place} (tie)" if self.is_tie else str(self.place)
+
+
+def ranks_of(scores: Sequence[float]) -> list[Rank]:
+    """The rank of each score, where higher is better. Scores that differ by rounding alone tie."""
+    rounded = [float(f"{score:.12g}") for score in scores]
+    counts = Counter(rounded)
+    places: dict[float, int] = {}
+    for place, score in enumerate(sorted(rounded, reverse=True), 1):
+        places.setdefault(score, place)
+    return [Rank(places[score], counts[score] > 1) for score in rounded]
+
+
 def by_task(settings: Sequence[Setting]) -> dict[str, list[Setting]]:
     """The settings, grouped by the environment in which they are evaluated."""
     groups: dict[str, list[Setting]] = {}
@@ -193,29 +213,66 @@ def _ranking_metric(settings: Sequence[Setting]) -> tuple[str, int]:
     return choices.pop() if len(choices) == 1 else ("return", 1)
 
 
-def _winner(settings: Sequence[Setting]) -> dict[str, Any] | None:
-    """Describe the best of `settings`. None if fewer than two have a score."""
+@dataclass(frozen=True)
+class Standing:
+    """How one setting did among those that are evaluated in the same environment."""
+
+    setting: Setting
+    rank: Rank
+    metric: str
+    mean: float
+    """The mean of `metric` over the seeds."""
+    by_seed: dict[int, np.ndarray]
+    """The values of `metric` in each seed's final evaluation."""
+
+    def interval(self) -> tuple[float, float]:
+        """A 95% interval for the mean."""
+        return bootstrap_interval(list(self.by_seed.values()))
+
+    def seed_means(self, sign: int) -> dict[int, float]:
+        """Each seed's mean, times `sign`."""
+        return {seed: sign * float(scores.mean()) for seed, scores in self.by_seed.items()}
+
+
+def standings(settings: Sequence[Setting]) -> list[Standing]:
+    """Rank those of one environment's `settings` that have a score, the best first."""
     metric, sign = _ranking_metric(settings)
-    episodes: dict[Setting, list[np.ndarray]] = {}
-    means: dict[Setting, dict[int, float]] = {}  # By seed, and signed so that higher is better.
+    episodes = {}
+    means = {}
     for setting in settings:
         by_seed = setting.by_seed(metric)
         if by_seed:
-            episodes[setting] = list(by_seed.values())
-            means[setting] = {seed: sign * float(scores.mean()) for seed, scores in by_seed.items()}
-    if len(means) < 2:
-        return None
+            episodes[setting] = by_seed
+            means[setting] = fmean(scores.mean() for scores in by_seed.values())
+    ranks = ranks_of([sign * mean for mean in means.values()])
+    unsorted = [
+        Standing(setting, rank, metric, means[setting], episodes[setting])
+        for setting, rank in zip(means, ranks, strict=True)
+    ]
+    return sorted(unsorted, key=lambda standing: standing.rank.place)
 
-    best, *others = sorted(means, key=lambda setting: -fmean(means[setting].values()))
-    env_rules = {setting.judged_on.model_dump_json(include=_ENV_RULES) for setting in means}
+
+def _winner(settings: Sequence[Setting]) -> dict[str, Any] | None:
+    """Describe the best of `settings`. None if fewer than two have a score."""
+    best_first = standings(settings)
+    if len(best_first) < 2:
+        return None
+    best, *others = best_first
+    _, sign = _ranking_metric(settings)
+    best_means = best.seed_means(sign)
+    close_rivals = [other for other in others if not leads(best_means, other.seed_means(sign))]
+    env_rules = {
+        standing.setting.judged_on.model_dump_json(include=_ENV_RULES) for standing in best_first
+    }
     return {
-        "env": best.task,
-        "label": best.name,
-        "figure": metric,
-        "mean": sign * fmean(means[best].values()),
-        "interval": list(bootstrap_interval(episodes[best])),
-        "seeds": len(means[best]),
-        "within_noise_of": [other.name for other in others if not leads(means[best], means[other])],
+        "env": best.setting.task,
+        "label": best.setting.name,
+        "figure": best.metric,
+        "mean": best.mean,
+        "interval": list(best.interval()),
+        "seeds": len(best.by_seed),
+        "tied_with": [other.setting.name for other in others if other.rank == best.rank],
+        "within_noise_of": [other.setting.name for other in close_rivals],
         "judged_alike": len(env_rules) == 1,
     }
 
@@ -279,7 +336,7 @@ def _runs_inside(folder: Place) -> list[History]:
 
 def gather(runs: Sequence[History]) -> tuple[list[Setting], list[str]]:
     """Group `runs` into settings. Also returns the dotted keys in which the settings differ."""
-    run_values = [_values_of(run) for run in runs]
+    run_values = [values_of(run) for run in runs]
     _add_fingerprints_if_needed(runs, run_values)
     settings_by_values: dict[str, Setting] = {}
     for run, values in zip(runs, run_values, strict=True):
@@ -306,7 +363,7 @@ def _add_fingerprints_if_needed(runs: Sequence[History], run_values: list[dict[s
             values["code_and_files"] = fingerprint
 
 
-def _values_of(run: History) -> dict[str, str]:
+def values_of(run: History) -> dict[str, str]:
     """What a run was trained with, as text by dotted key, with any credential masked."""
     config = without_credentials(run.config.model_dump(mode="json", exclude=_IGNORED_KEYS))
     data = {key: digest[:8] for key, digest in run.data.digests.items()}

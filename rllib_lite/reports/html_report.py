@@ -22,6 +22,7 @@ from rllib_lite.reports.comparing import (
     find_runs,
     gather,
     ranked,
+    ranks_of,
     winners,
 )
 from rllib_lite.reports.verdicts import advice, verdict_sentence
@@ -63,8 +64,22 @@ def write_report(folders: Sequence[Place], out: Place, force: bool = False) -> d
     check_replaceable(out, force)
     runs = find_runs(folders)
     settings, differing = gather(runs)
-    parts = [_tag("h1", f"{counted(len(runs), 'run')}, {counted(len(settings), 'setting')}")]
+    write_report_on(settings, differing, out, force)
+    return {
+        "report": str(out.absolute()),
+        "runs": len(runs),
+        "settings": len(settings),
+        "winners": winners(settings),
+    }
+
+
+def write_report_on(
+    settings: Sequence[Setting], differing: Sequence[str], out: Place, force: bool = False
+) -> None:
+    """Write the page `out`, from the settings and the differing keys that `gather` has found."""
     repeats = sum(len(setting.repeats) for setting in settings)
+    runs = sum(len(setting.runs) for setting in settings) + repeats
+    parts = [_tag("h1", f"{counted(runs, 'run')}, {counted(len(settings), 'setting')}")]
     if repeats:
         note = f"Left out of every figure: {counted(repeats, 'run')} with the settings and seed"
         parts.append(_tag("p", f"{note} of another. The last table has them."))
@@ -81,12 +96,6 @@ def write_report(folders: Sequence[Place], out: Place, force: bool = False) -> d
     page = _HEAD + REPORT_TITLE + _STYLE + "\n".join(parts) + "\n"
     with replacing(out.absolute(), force) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
-    return {
-        "report": str(out.absolute()),
-        "runs": len(runs),
-        "settings": len(settings),
-        "winners": winners(settings),
-    }
 
 
 def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
@@ -109,7 +118,9 @@ def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
 def _ranking(settings: Sequence[Setting]) -> str:
     """A table of the settings by final return, with those that have none at the end."""
     rows: list[Sequence[object]] = []
-    for rank, setting in enumerate(ranked(settings), 1):
+    best_first = ranked(settings)
+    ranks = ranks_of([setting.score or 0 for setting in best_first])
+    for rank, setting in zip(ranks, best_first, strict=True):
         low, high = bootstrap_interval(setting.returns)
         interval = f"{low:.5g} to {high:.5g}"
         seed_means = ", ".join(f"{returns.mean():.4g}" for returns in setting.returns)

@@ -1,5 +1,6 @@
 """Short labels that tell the settings of a report apart, such as "learning_rate=0.001"."""
 
+import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ Values = Mapping[str, str]
 """The config of one setting, as text by dotted key. A missing key counts as "null"."""
 _LONGEST_LABEL = 70
 _LONGEST_VALUE = 32
+_KEY_IN_LABEL = re.compile(r"(?<!\S)[\w.]+(?==)")
 
 
 def differing_keys(rows: Sequence[Values]) -> list[str]:
@@ -42,6 +44,13 @@ def labels_of(rows: Sequence[Values], names: Sequence[str]) -> list[str]:
                 parts.append(f"{short_keys[key]}={value}")
             labels[index] = " ".join(parts)
     return labels
+
+
+def without_sections(label: str) -> str:
+    """Shorten "algorithm.epochs=4" to "epochs=4". A key stays whole if another ends alike."""
+    keys = _KEY_IN_LABEL.findall(label)
+    short_keys = _short_keys(keys)
+    return _KEY_IN_LABEL.sub(lambda match: short_keys[match[0]], label)
 
 
 def _full_label(row: Values, keys: Sequence[str]) -> str:

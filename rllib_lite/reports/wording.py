@@ -1,6 +1,6 @@
 """Results as named lines of text, for the terminal and for a flow run's page alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rllib_lite.errors import counted
@@ -57,6 +57,15 @@ def run_lines(summary: Summary) -> Lines:
         "weights": (summary["weights_digest"] or "")[:16],
         "pinned": "; ".join(_pin(pin) for pin in summary["pinned"]),
     }
+
+
+def how_to_train_on(summary: Summary) -> str:
+    """Advice for a user who asks to train a run that is over."""
+    if summary["status"] == "stopped":
+        return "It stopped early; to try again, change the filter or the task."
+    if summary["iteration"] < summary["iterations"]:
+        return "To train on, change `stop`."
+    return "To train on, raise `iterations`."
 
 
 def _failed(count: int) -> str | None:
@@ -141,15 +150,31 @@ def winner(best: Mapping[str, Any]) -> str:
     low, high = best["interval"]
     result = f"{best['figure']} {best['mean']:.5g} (95% interval {low:.5g} to {high:.5g})"
     seeds = counted(best["seeds"], "seed")
+    if best["tied_with"]:
+        return _tie(best, seeds)
     text = f"Best on {best['env']}: {best['label']}, with {result} over {seeds}. "
     if not best["judged_alike"]:
         text += "The environment differs between settings, which may be all that this shows. "
     if best["seeds"] < 2:
         return text + "One seed cannot tell its lead from noise; run more seeds."
-    close_rivals = best["within_noise_of"]
-    if not close_rivals:
+    if not best["within_noise_of"]:
         return text + "Its lead over each other setting is beyond noise."
-    names = "; ".join(close_rivals[:_MOST_RIVALS_NAMED])
-    if len(close_rivals) > _MOST_RIVALS_NAMED:
-        names += f"; and {len(close_rivals) - _MOST_RIVALS_NAMED:,} more"
-    return text + f"Its lead is within noise over {names}."
+    return text + f"Its lead is within noise over {_named(best['within_noise_of'])}."
+
+
+def _tie(best: Mapping[str, Any], seeds: str) -> str:
+    tied = [best["label"], *best["tied_with"]]
+    score = f"{best['figure']} {best['mean']:.5g}"
+    text = f"A tie on {best['env']}: {_named(tied)}. Each has {score} over {seeds}."
+    close_rivals = [name for name in best["within_noise_of"] if name not in tied]
+    if close_rivals:
+        text += f" Their lead is within noise over {_named(close_rivals)}."
+    return text
+
+
+def _named(settings: Sequence[str]) -> str:
+    """The first few of `settings`, and how many more there are."""
+    names = "; ".join(settings[:_MOST_RIVALS_NAMED])
+    if len(settings) > _MOST_RIVALS_NAMED:
+        names += f"; and {len(settings) - _MOST_RIVALS_NAMED:,} more"
+    return names

@@ -163,7 +163,8 @@ class History:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         # First, so that a run which ends during the reading is not taken for interrupted.
-        self._live = storage.is_held()
+        self.is_live = storage.is_held()
+        """Whether a process has the run open."""
         self.settings: Entry = {}
         """The latest `run` entry, with the config and the inputs. Empty if there is none."""
         self.status: Entry = {"status": "running"}
@@ -421,7 +422,7 @@ class History:
         """The run's status and results, as `train` returns and `show` prints them."""
         progress = self.progress()
         status = self.status["status"]
-        if status == "running" and not self._live:
+        if status == "running" and not self.is_live:
             status = "interrupted"
         last_entry = self.iterations.get(self._last_iteration, {})
         last_metrics = last_entry.get("metrics") or {}

@@ -87,3 +87,8 @@ def followed(run: Place) -> Place:
 def runs_folder() -> Place:
     """Return the folder that holds runs by default: `$RLLIB_LITE_RUNS_DIR`, or else ./runs."""
     return place(os.environ.get(RUNS_VARIABLE) or "runs")
+
+
+def name_in_runs_folder(run: Place) -> str:
+    """The path of `run` inside the runs folder, or its full path if it lies elsewhere."""
+    return inside(run.absolute(), runs_folder().absolute()) or str(run.absolute())

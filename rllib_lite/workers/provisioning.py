@@ -165,9 +165,14 @@ class Workers:
         """The number of collectors that share out each round, wherever they run."""
         return max(self.placement.collectors, 1)
 
+    @property
+    def have_started(self) -> bool:
+        """Whether there are workers, ready or not."""
+        return self._collectors is not None
+
     def start(self) -> None:
         """Connect to the cluster and have the workers start, unless they are there."""
-        if self._collectors:
+        if self.have_started:
             return
         with guarding(self, "provision_seconds", always_dismiss=True):
             if self.placement.in_worker_process:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from prefect import get_client
+from prefect import flow, get_client, tags
 from prefect.utilities.names import generate_slug
 from runs import GROUPS, IN_PROCESS, SMALL, metrics, small
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -13,12 +13,13 @@ from tiny_models import text_config
 
 import rllib_lite
 from rllib_lite.errors import InputError
-from rllib_lite.flows import deployments, train
+from rllib_lite.flows import deployments, run_training, train
 from rllib_lite.hosting.messages import in_a_forms_words
-from rllib_lite.hosting.run_names import is_made_up
+from rllib_lite.hosting.pages.page import Page
+from rllib_lite.hosting.pages.ranking import stored_entries
+from rllib_lite.hosting.run_names import find_run, is_made_up
 from rllib_lite.reports import markdown
 from rllib_lite.reports.html_report import write_report
-from rllib_lite.tasks import page
 
 pytestmark = pytest.mark.usefixtures("prefect")
 HOSTILE = "```</pre><img src=x onerror=alert(1)>[a](b)"
@@ -30,9 +31,13 @@ def runs_folder(tmp_path, monkeypatch):
     return tmp_path / "runs"
 
 
+def latest(client):
+    return client.read_artifacts(sort="CREATED_DESC", limit=30)
+
+
 def artifacts_of(state):
     with get_client(sync_client=True) as client:
-        artifacts = client.read_artifacts()
+        artifacts = latest(client)
     return {
         artifact.key: artifact.data
         for artifact in artifacts
@@ -41,7 +46,7 @@ def artifacts_of(state):
 
 
 def test_a_form_trains_and_its_page_is_filled(runs_folder):
-    overrides = [*SMALL[1:], *GROUPS, *IN_PROCESS, " "]
+    overrides = [*SMALL[1:], *GROUPS, *IN_PROCESS, " ", None]
     state = deployments.train(
         "cartpole-grpo", "", "mine", 3, 7, "cpu", overrides, return_state=True
     )
@@ -62,7 +67,7 @@ def test_a_form_trains_and_its_page_is_filled(runs_folder):
 
 
 @pytest.mark.parametrize(
-    ("flow", "fields", "message"),
+    ("deployment", "fields", "message"),
     [
         ("train", {"iterations": -1}, "iterations is -1; give 0 or more"),
         ("train", {"overrides": ["sed=1"]}, "Did you mean seed?"),
@@ -76,10 +81,10 @@ def test_a_form_trains_and_its_page_is_filled(runs_folder):
         ("sweep", {"name": "~"}, "name a folder inside"),
     ],
 )
-def test_a_bad_value_fails_the_flow_run_with_our_message(runs_folder, flow, fields, message):
+def test_a_bad_value_fails_the_flow_run_with_our_message(runs_folder, deployment, fields, message):
     runs_folder.mkdir()
     (runs_folder / "link").symlink_to(runs_folder.parent)
-    state = getattr(deployments, flow)(**fields, return_state=True)
+    state = getattr(deployments, deployment)(**fields, return_state=True)
     assert state.is_failed()
     assert message in state.message
     assert [path.name for path in runs_folder.parent.iterdir()] == ["runs"]
@@ -91,7 +96,7 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
         in_a_forms_words(advice) == "give another `name` and `from_run` a/champion, not --from-here"
     )
     package = Path(rllib_lite.__file__).parent
-    only_of_commands = {"--port", "--dry-run", "--adapter", "--force"}
+    only_of_commands = {"--port", "--dry-run", "--adapter", "--force", "--checkpoint"}
     only_of_commands |= {
         "--enable-lora",
         "--max-lora-rank",
@@ -121,8 +126,8 @@ def test_a_typed_name_that_looks_drawn_still_finds_its_run(runs_folder):
 
 
 def submit(run_name, **fields):
-    flow = deployments.train.with_options(flow_run_name=run_name)
-    return flow(overrides=[*SMALL[1:], *IN_PROCESS], **fields)
+    named = deployments.train.with_options(flow_run_name=run_name)
+    return named(overrides=[*SMALL[1:], *IN_PROCESS], **fields)
 
 
 @pytest.mark.parametrize("name", ["", pytest.param("shared", marks=pytest.mark.slow)])
@@ -135,9 +140,65 @@ def test_a_second_submit_leaves_the_result_of_the_first(name):
     assert deployments.evaluate(f"Second{name}", 1, checkpoint="first")["iteration"] == 0
 
 
+def test_a_name_that_fits_several_runs_is_refused_and_a_mistyped_one_gets_the_nearest():
+    submit("Twins", name="left", iterations=1)
+    submit("Twins", name="right", iterations=1)
+    submit("left", name="other", iterations=1)
+
+    def refusal(name):
+        return deployments.evaluate(name, return_state=True).message
+
+    assert "fits 2 runs; give one of left/, right/" in refusal("Twins")
+    assert "fits 2 runs; give one of left/, other/" in refusal("left")
+    assert "Did you mean 'Twins'?" in refusal("twin s")
+    assert find_run("left/", "name").run_dir.name == "left"
+    submit("Twins", name="left", iterations=2)
+    assert "one of left/checkpoints/000001/, left/, right/" in refusal("Twins")
+    assert deployments.evaluate("left/checkpoints/000001/", 1)["iteration"] == 1
+
+
+def test_a_second_submit_of_a_finished_run_says_that_nothing_was_trained(caplog):
+    overrides = [*SMALL[1:], *IN_PROCESS]
+    first, again = (
+        deployments.train(name="a", iterations=1, overrides=overrides, return_state=True)
+        for _ in range(2)
+    )
+    assert again.message.startswith("Nothing was trained")
+    assert first.message in again.message
+    assert first.result() == again.result()
+    assert caplog.messages[-1] == again.message
+    assert not re.search("Finished in state|Cache key", caplog.text)
+
+
+def test_a_copy_of_a_flow_run_does_not_keep_its_outcome():
+    def tags_of(state):
+        with get_client(sync_client=True) as client:
+            return client.read_flow_run(state.state_details.flow_run_id).tags
+
+    with tags("nightly"):
+        first = submit("Original", iterations=1, return_state=True)
+    with tags(*tags_of(first)):
+        refused = submit("Copy", iterations=-1, return_state=True)
+    assert (len(tags_of(first)), tags_of(refused)) == (3, ["nightly"])
+
+
+def test_a_flow_of_the_users_own_keeps_prefects_log_and_a_summary_for_each_run(tmp_path, caplog):
+    @flow
+    def two_runs():
+        return [run_training(small("iterations=1"), tmp_path / name)["iteration"] for name in "ab"]
+
+    assert two_runs() == [1, 1]
+    assert caplog.messages[-1] == "Finished in state Completed()"
+    with get_client(sync_client=True) as client:
+        summaries = {str(artifact.id): artifact.data for artifact in latest(client)}
+        entries = {entry["run_dir"]: entry for entry in stored_entries(client).values()}
+    for run_dir in (str(tmp_path / name) for name in "ab"):
+        assert f"rllib-lite export {run_dir} " in summaries[entries[run_dir]["summary_id"]]
+
+
 def test_every_field_is_described_and_shows_its_default():
-    for flow in deployments.ALL:
-        for field in flow.parameters.properties.values():
+    for deployment in deployments.ALL:
+        for field in deployment.parameters.properties.values():
             assert {"description", "default", "type"} <= field.keys()
     fields = deployments.retrain.parameters.properties
     assert fields["from_champion"]["description"].endswith("weights. Default: on.")
@@ -158,7 +219,7 @@ def test_a_models_text_stays_text_on_the_page_and_in_the_report(tmp_path, tiny):
 
 
 def test_a_page_that_cannot_be_written_costs_no_run(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(page._Page, "show", lambda *_: 1 / 0)
+    monkeypatch.setattr(Page, "show", lambda *_: 1 / 0)
     assert train(small("iterations=1"), tmp_path)["status"] == "finished"
     assert "artifacts could not be updated" in caplog.text
 

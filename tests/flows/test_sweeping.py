@@ -31,7 +31,7 @@ def test_a_sweep_goes_past_a_failure_and_redoes_nothing(tmp_path, prefect):
     with get_client(sync_client=True) as client:
         children = FlowRunFilter(parent_flow_run_id={"any_": [state.state_details.flow_run_id]})
         names = {run.name for run in client.read_flow_runs(flow_run_filter=children)}
-    assert names >= {Path(member["run_dir"]).name for member in first["members"][::2]}
+    assert names >= {f'kwargs={{"reward": 1}} seed={seed}' for seed in (0, 1)}
     journals = {path: path.read_bytes() for path in tmp_path.glob("*/journal.jsonl")}
 
     second = sweep(CONFIG, {"env.kwargs.reward": [1, 2]}, [0, 1], tmp_path)
@@ -51,6 +51,9 @@ def test_a_sweep_goes_past_a_failure_and_redoes_nothing(tmp_path, prefect):
         "2 seeds. The environment differs between settings, which may be all that this shows. "
         "Its lead over each other setting is beyond noise."
     )
+
+    third = sweep(CONFIG, {"env.kwargs.reward": [1, 2]}, [0, 1], tmp_path, return_state=True)
+    assert third.message.startswith("Nothing was trained")
 
     shutil.copytree(second["members"][0]["run_dir"], tmp_path / "again")
     settings, _ = gather(find_runs([tmp_path]))

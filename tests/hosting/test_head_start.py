@@ -41,12 +41,14 @@ def test_the_flow_run_has_the_tasks_warnings_and_artifacts_of_the_early_work(hom
     assert set(tasks.values()) == {"Completed"}
 
     log = "\n".join(message for (message,) in rows(home, "select message from log"))
-    assert "This ran while the Prefect server was starting" in log
+    assert "tasks ran while the Prefect server was starting" in log
     assert "one worker process, without Ray" in log
     assert "had not ended after 3 steps" in log
     assert "iteration 1/6" in log
     assert "iteration 6/6" in log
-    artifacts = {key for (key,) in rows(home, "select key from artifact")}
+    artifacts = {
+        key for (key,) in rows(home, "select key from artifact where flow_run_id not null")
+    }
     assert artifacts == {"progress", "summary", "learning-curve"}
 
 

@@ -123,3 +123,15 @@ def test_a_reader_never_sees_the_champion_switch(tmp_path, monkeypatch):
     while switching.is_alive():
         load_policy(job.root / "champion")
     assert len(job.read().history) == 62
+
+
+def test_stopping_a_tick_in_good_order_costs_it_no_attempt(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("below_flow.Host.train", interrupt)
+        for _ in range(4):
+            with pytest.raises(KeyboardInterrupt):
+                retrain(dial(tmp_path), tmp_path / "job")
+    assert retrain(dial(tmp_path), tmp_path / "job")["tick"] == 1

@@ -14,6 +14,7 @@ from rllib_lite.cli.printing import history_text, summary_text
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.champions import Job
 from rllib_lite.reports import artifacts
+from rllib_lite.reports.headlines import Headline
 from rllib_lite.reports.html_report import write_report
 from rllib_lite.storage.history import History
 
@@ -45,7 +46,7 @@ def test_the_references_play_the_same_episodes_and_every_view_says_so(tmp_path):
 
     sentence = "Better than the baseline by 1 (95% interval 1 to 1)"
     assert sentence in summary_text(summary)
-    page = artifacts.of_run(History.of(tmp_path / "run"), brief=True)["summary"]
+    page = artifacts.run_summary(History.of(tmp_path / "run"), Headline("")).data
     assert sentence in page.replace("\\", "")
     write_report([tmp_path / "run"], tmp_path / "report.html")
     assert sentence in (tmp_path / "report.html").read_text()

@@ -15,9 +15,10 @@ from stores.servers import SECRET, arrow_client
 
 from rllib_lite import flows, load_policy
 from rllib_lite.errors import InputError, LeaseLostError
-from rllib_lite.hosting.run_names import find_run, latest_run
+from rllib_lite.hosting.run_names import find_run
 from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.exports import export_run
+from rllib_lite.jobs.stored_runs import latest_run
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.reports.html_report import write_report
 from rllib_lite.storage.history import History
@@ -114,13 +115,13 @@ def test_champions(bucket, tmp_path, monkeypatch, prefect):
     second = retrain(dial(tmp_path, "iterations=12"), job, keep_runs=1)
     assert (first["event"], second["event"]) == ("promoted", "promoted")
     assert str(History.of(second["champion_path"]).storage.root) == f"{job}/champions/000002"
+    monkeypatch.setenv("RLLIB_LITE_RUNS_DIR", bucket)
+    assert str(latest_run()) == f"{job}/champion"
     Job.of(f"{job}/champion").roll_back(None)
     for champion in (f"{job}/champion", download(job, tmp_path / "copy") / "champion"):
         assert History.of(champion).storage.root.name == "000001"
-    monkeypatch.setenv("RLLIB_LITE_RUNS_DIR", bucket)
-    assert (
-        str(latest_run()) == str(find_run("nightly/champion", "name").run_dir) == f"{job}/champion"
-    )
+    assert str(find_run("nightly/champion", "name").run_dir) == f"{job}/champion"
+    assert str(latest_run()) == f"{job}/candidates/000002"
 
 
 @pytest.mark.slow

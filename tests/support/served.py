@@ -29,18 +29,24 @@ class Api:
     def deployment(self, name):
         return self.http.get(f"/deployments/name/{name}/{name}").json()
 
-    def start(self, deployment, **parameters):
-        deployment_id = self.deployment(deployment)["id"]
-        return self.post(f"/deployments/{deployment_id}/create_flow_run", parameters=parameters)[
-            "id"
-        ]
+    def start(self, deployment, run_name=None, **parameters):
+        path = f"/deployments/{self.deployment(deployment)['id']}/create_flow_run"
+        named = {"name": run_name} if run_name else {}
+        return self.post(path, parameters=parameters, **named)["id"]
+
+    def subflows(self, flow_run):
+        return self.post(
+            "/flow_runs/filter", flow_runs={"parent_flow_run_id": {"any_": [flow_run]}}
+        )
 
     def flow_run(self, flow_run):
         return self.http.get(f"/flow_runs/{flow_run}").json()
 
     def logs(self, flow_run):
-        lines = self.post("/logs/filter", logs={"flow_run_id": {"any_": [flow_run]}})
-        return "\n".join(line["message"] for line in lines)
+        return "\n".join(line["message"] for line in self.log_lines(flow_run))
+
+    def log_lines(self, flow_run):
+        return self.post("/logs/filter", logs={"flow_run_id": {"any_": [flow_run]}})
 
     def artifacts(self, flow_run):
         artifacts = self.post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [flow_run]}})
@@ -88,6 +94,20 @@ class Served(contextlib.AbstractContextManager):
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def flow_processes(self):
+        """The processes in which the runner executes flow runs."""
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if self._is_of_a_flow(child)]
+
+    @staticmethod
+    def _is_of_a_flow(process):
+        with contextlib.suppress(psutil.Error):
+            return "PREFECT__FLOW_RUN_ID" in process.environ()
+
+    def wait_until_idle(self, seconds=30):
+        """Wait until no flow run has a process, by when its log and its page are complete."""
+        eventually(lambda: not self.flow_processes(), seconds, 0.2)
 
     def press_ctrl_c(self):
         family = self.family()

@@ -37,6 +37,13 @@ class Counter(gym.Env):
         return obs, self.reward, over and not self.truncates, over and self.truncates, self.info
 
 
+class Noted(Counter):
+    """Takes any text as a setting, and ignores it."""
+
+    def __init__(self, note=""):
+        super().__init__()
+
+
 class Uneven(Counter):
     """Lasts 1 step or 50, by the seed."""
 
