@@ -127,11 +127,17 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
+def nearest_names(word: str, names: Iterable[str], most: int) -> list[str]:
+    """Up to `most` of `names` that are near to `word` in any letter case, the nearest first."""
+    by_lower_case = {name.lower(): name for name in names}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=most)
+    return [by_lower_case[match] for match in matches]
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence naming the entry of `known` nearest to `word`, or nothing if none is near."""
-    by_lower_case = {name.lower(): name for name in known}
-    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""
+    nearest = nearest_names(word, known, most=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def own_traceback(error: BaseException) -> str:

@@ -5,7 +5,6 @@ is labelled with its run directory, so a later form can name a run by its folder
 """
 
 import contextlib
-import difflib
 import functools
 import re
 from collections import defaultdict
@@ -20,7 +19,7 @@ from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.runtime import flow_run
 
-from rllib_lite.errors import InputError
+from rllib_lite.errors import InputError, nearest_names
 from rllib_lite.jobs.stored_runs import stored_runs
 from rllib_lite.pipeline.folders import inside_runs_folder
 from rllib_lite.storage.history import History
@@ -178,10 +177,9 @@ def _unknown(name: str, key: str) -> InputError:
     folders = [name_in_runs_folder(run) for run in stored_runs()]
     run_names = list(dict.fromkeys([*_recent_run_names(), *folders]))
     message = f"{key} is {name!r}, which is neither a Run Name nor a run in {runs_folder()}."
-    by_lower_case = {other.lower(): other for other in run_names}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, _MOST_SUGGESTED)
+    nearest = nearest_names(name, run_names, _MOST_SUGGESTED)
     if nearest:
-        message += f" Did you mean {' or '.join(repr(by_lower_case[near]) for near in nearest)}?"
+        message += f" Did you mean {' or '.join(repr(near) for near in nearest)}?"
     listing = f"The runs are {_listed(run_names)}" if run_names else "There is no run"
     return InputError(f"{message} {listing}")
 

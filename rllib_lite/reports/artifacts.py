@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rllib_lite.jobs.transcripts import best_and_worst
 from rllib_lite.reports import charts, headlines, links, markdown, transcripts, wording
-from rllib_lite.reports.comparing import Setting, by_task, standings
+from rllib_lite.reports.comparing import Setting, Standing, by_task, standings
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.reports.headlines import Headline
 from rllib_lite.reports.labels import without_sections
@@ -192,9 +192,10 @@ def sweep_summary(
     if sweep["report"] and links_report:
         sections.append(markdown.link("Open the whole report", links.report(sweep["report"])))
     for task, task_settings in by_task(settings).items():
-        if standings(task_settings):
+        best_first = standings(task_settings)[:_MOST_ROWS]
+        if best_first:
             sections.append(f"### {markdown.plain(task)}")
-            sections.append(_sweep_ranking(task_settings))
+            sections.append(_sweep_ranking(best_first))
 
     rows = []
     for member in sweep["members"][:_MOST_ROWS]:
@@ -211,8 +212,7 @@ def sweep_summary(
     return summary_card(headline, *sections)
 
 
-def _sweep_ranking(settings: Sequence[Setting]) -> str:
-    best_first = standings(settings)[:_MOST_ROWS]
+def _sweep_ranking(best_first: Sequence[Standing]) -> str:
     rows = []
     for standing in best_first:
         low, high = standing.interval()
