@@ -6,7 +6,7 @@ LANGUAGE := PYTHONPATH=$(CURDIR)/benchmarks $(BIN)/python benchmarks/language
 
 .PHONY: install demo test lint format learning learning-llm packaging chaos kuberay ui schedules infra
 .PHONY: endurance scaling bench bench-overheads bench-learner bench-llm bench-pixels bench-replay
-.PHONY: trl vllm gpu-check filter-trial s3 bench-s3 bench-sweep bench-ranking
+.PHONY: programs bench-programs trl vllm gpu-check filter-trial s3 bench-s3 bench-sweep bench-ranking
 
 install: $(INSTALLED)
 
@@ -51,6 +51,13 @@ trl: $(VENV)/.language-peers
 learning-llm: $(VENV)/.language-peers
 	$(LANGUAGE)/defaults.py
 	$(LANGUAGE)/recipes.py
+
+# Needs iproute2, and permission to make a network namespace.
+programs: install
+	$(BIN)/pytest -m slow -s tests/programs/test_on_loopback.py
+
+bench-programs: install
+	$(LANGUAGE)/programs.py
 
 filter-trial: install
 	$(LANGUAGE)/filter_trial.py

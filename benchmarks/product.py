@@ -20,7 +20,13 @@ STAGES = ("collect", "persist", "filter", "update")
 # So that a config can name the modules of this folder and of the examples.
 _FOLDERS = [
     str(Path(__file__).parents[1] / name)
-    for name in ("benchmarks", "benchmarks/language", "examples", "examples/business")
+    for name in (
+        "benchmarks",
+        "benchmarks/language",
+        "examples",
+        "examples/business",
+        "examples/programs",
+    )
 ]
 _PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *_FOLDERS]))
 

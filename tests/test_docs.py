@@ -48,7 +48,8 @@ def stored_run(sample, name):
 
 
 def test_every_page_with_an_example_is_run():
-    source = Path(__file__).read_text() + (ROOT / "tests/cli/test_tutorials.py").read_text()
+    tests = ("test_docs.py", "cli/test_tutorials.py", "programs/with_sdks.py")
+    source = "".join((ROOT / "tests" / name).read_text() for name in tests)
     assert [p.name for p in PAGES if examples(p.name) and f'"{p.name}"' not in source] == []
 
 

@@ -83,3 +83,9 @@ def _with_only(info_names: Collection[str], chunk: Chunk) -> Chunk:
         left_out = left_out + np.isfinite(chunk[name])
     remaining = {name: values for name, values in chunk.items() if name not in dropped}
     return remaining | {INFO + KEYS_LEFT_OUT: left_out}
+
+
+def has_no_model_calls(columns: Chunk) -> bool:
+    """Whether these are episodes of an agent program, and the model has answered in none."""
+    counts = (f"{INFO}model_calls", f"{INFO}answer_tokens")
+    return all(name in columns and not columns[name].any() for name in counts)

@@ -34,7 +34,7 @@ def as_batch(
     """
     rows = []
     for episode in played:
-        sequences = episode.dialogue.sequences
+        sequences = episode.record.sequences
         rows += [_Row(episode, sequence, sequence is sequences[-1]) for sequence in sequences]
 
     lengths = [len(row.sequence.tokens) for row in rows]
@@ -44,7 +44,7 @@ def as_batch(
     infos = [_info(row) for row in rows]
     count_names = {"unreadable"}
     for episode in played:
-        count_names.update(episode.dialogue.counts)
+        count_names.update(episode.record.counts)
     ends = [row.played.end if row.is_last else End.CUT for row in rows]
     fields: dict[Key, Any] = {
         **episode_fields([row.played.episode for row in rows]),
@@ -91,8 +91,8 @@ def _text_columns(rows: Sequence[_Row], keeps_rendered: bool) -> dict[str, np.nd
     problems = [row.played.episode.problem for row in rows]
     columns: dict[str, Sequence[str | None]] = {
         "problem_id": [problem.id if problem else None for problem in problems],
-        "transcript": on_last_rows(lambda played: json.dumps(played.dialogue.transcript())),
-        "answer": on_last_rows(lambda played: played.dialogue.last_answer()),
+        "transcript": on_last_rows(lambda played: json.dumps(played.record.transcript())),
+        "answer": on_last_rows(lambda played: played.record.last_answer()),
         "error": on_last_rows(lambda played: str(played.error) if played.error else None),
         "stop_reason": on_last_rows(lambda played: played.stop_reason),
         "allowed_tokens": [json.dumps(row.sequence.allowed) for row in rows],
@@ -103,4 +103,4 @@ def _text_columns(rows: Sequence[_Row], keeps_rendered: bool) -> dict[str, np.nd
 
 
 def _rendered(played: PlayedEpisode) -> str:
-    return json.dumps([sequence.text for sequence in played.dialogue.sequences])
+    return json.dumps([sequence.text for sequence in played.record.sequences])

@@ -17,6 +17,7 @@ from rllib_lite.agents.stand_ins import Rule
 from rllib_lite.config import Config
 from rllib_lite.config.sections.language import LanguageConfig, learning_rate_default
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.text.programs import makes_programs
 from rllib_lite.envs.text.prompts import Prompts, is_plain_prompts
 from rllib_lite.envs.text.session import Session
 from rllib_lite.errors import InputError, StartingWeightsError
@@ -53,7 +54,12 @@ class LanguageChecks:
         check_adapter(self._language)
         self._engine.check_settings()
         Toolbox(self._language.tools, most_chars=1)  # Making it checks each tool.
-        if factory.config.exists:
+        if makes_programs(factory):
+            from rllib_lite.language.programs import checks
+
+            checks.check_settings(self._language)
+            checks.program_of(factory)
+        elif factory.config.exists:
             factory.make().close()
         return Traits()
 
@@ -62,8 +68,15 @@ class LanguageChecks:
     ) -> Generator[TrialEpisode, None, None]:
         """Reset the environment again and again, and yield each first observation.
 
-        No step is taken: what answer to give is not known, and scoring one may be expensive.
+        No step is taken: what answer to give is not known, and scoring one may be expensive. An
+        agent program is run once, up to its first call of the model.
         """
+        if makes_programs(factory):
+            from rllib_lite.language.programs import checks
+
+            checks.try_program(checks.program_of(factory), self._language, problems)
+            yield TrialEpisode(shown=None)
+            return
         with contextlib.closing(factory.make()) as env:
             if isinstance(env.unwrapped, Prompts) and problems:
                 _check_rewards(env.unwrapped, factory, problems)

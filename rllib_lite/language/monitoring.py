@@ -78,10 +78,11 @@ class LanguageMonitor:
 
     def notices(self, policy: TextGenerator, played: Batch) -> Notices:
         """Warnings of unanswered, failed and cut episodes, and of a template without tools."""
+        from rllib_lite.language.programs.notices import program_notices
         from rllib_lite.language.tools.plain_form import PlainForm
 
         config = policy.chat_setup.config
-        notices = {}
+        notices = program_notices(played, config)
         unanswered = (played.rows["episode_length"] == 0).numpy()
         if unanswered.any():
             problems = played.text["problem_id"][unanswered]
@@ -95,7 +96,7 @@ class LanguageMonitor:
             fates = {"lowest": "score below the others of their group", "exclude": "are left out"}
             fate = fates.get(str(config.failed_reward), f"score {config.failed_reward}")
             notices["failed"] = (
-                f"{counted(len(errors), 'episode')} failed in every try. Such episodes {fate}, and "
+                f"{counted(len(errors), 'episode')} failed. Such episodes {fate}, and "
                 f"metrics.jsonl counts them as failed_episodes. {_FIRST_ERROR}{errors[0]}"
             )
 

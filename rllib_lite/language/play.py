@@ -7,20 +7,25 @@ side by side.
 
 import contextlib
 import math
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from rllib_lite.agents.episodes import Episode, row_info
 from rllib_lite.base.seeds import derive_seed
+from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.data.fields import End
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.slots import episode_name
 from rllib_lite.envs.text.grading import Grading, Submission
+from rllib_lite.envs.text.messages import Message
 from rllib_lite.envs.text.response import Response, TrainerState
 from rllib_lite.envs.text.session import Session
 from rllib_lite.errors import FAILURES, EnvError
 from rllib_lite.language.conversation.dialogue import ContextFull, Dialogue
+from rllib_lite.language.conversation.sequence import TokenSequence
 from rllib_lite.language.conversation.setup import ChatSetup
 from rllib_lite.language.engines.rounds import Talking
 
@@ -29,18 +34,31 @@ _USUAL_PENALTY = 0.1
 """The default penalty for an unreadable answer. `Prompts` has none: its functions decide."""
 
 
+class EpisodeRecord(Protocol):
+    """What a batch keeps of an episode's conversation. A `Dialogue` is one."""
+
+    sequences: list[TokenSequence]
+    counts: Counter[str]
+
+    def transcript(self) -> list[Message]:
+        """The conversation, with each answer as the text that was sampled."""
+
+    def last_answer(self) -> str | None:
+        """The episode's final answer, if it has one."""
+
+
 @dataclass
 class PlayedEpisode:
     """An episode that is over, with its conversation and its outcome."""
 
     episode: Episode
-    dialogue: Dialogue
+    record: EpisodeRecord
     end: End = End.TERMINATED
     stop_reason: str = "environment"
     """What ended the episode: environment, turns, context, failed or invalid_reward."""
     info: dict[str, float] = field(default_factory=dict)
     error: EnvError | None = None
-    """What its reward function or its environment raised in every try."""
+    """What its reward function or environment raised in every try, or how its program failed."""
 
 
 class EnvSlot:
@@ -244,16 +262,8 @@ class Play:
             reward -= self._penalty()
         episode.length += 1
         episode.total += reward
-        is_valid = abs(reward) <= np.finfo(np.float32).max  # False for NaN.
-        if not is_valid:
-            may_pass_over = session.prompts is not None and session.prompts.rewards.may_pass_over
-            is_passed_over = may_pass_over and math.isnan(reward)
-            if not is_passed_over and self._config.invalid_reward != "exclude":
-                raise EnvError(
-                    f"the reward is None, NaN or infinite in episode {episode.id}, with "
-                    f"{session.name}. A function that ends without `return` gives None. Return a "
-                    "number, or set language.invalid_reward=exclude"
-                )
+        may_pass_over = session.prompts is not None and session.prompts.rewards.may_pass_over
+        if not is_valid_reward(reward, episode, self._config, may_pass_over):
             self._stop_reason = "invalid_reward"
             episode.total = math.nan
             return
@@ -270,6 +280,25 @@ class Play:
         if self._config.unreadable_penalty is not None:
             return self._config.unreadable_penalty
         return 0.0 if self._session.prompts else _USUAL_PENALTY
+
+
+def is_valid_reward(
+    reward: float, episode: Episode, config: LanguageConfig, may_pass_over: bool
+) -> bool:
+    """Whether `reward` is finite. If not, this raises unless `episode` may be left out.
+
+    With `may_pass_over`, NaN means that no reward function applies to the episode, as in TRL.
+    """
+    if abs(reward) <= np.finfo(np.float32).max:  # False for NaN.
+        return True
+    is_passed_over = may_pass_over and math.isnan(reward)
+    if is_passed_over or config.invalid_reward == "exclude":
+        return False
+    raise EnvError(
+        f"the reward is None, NaN or infinite in episode {episode.id}, with "
+        f"{episode_name(episode.seed, episode.problem)}. A function that ends without `return` "
+        "gives None. Return a number, or set language.invalid_reward=exclude"
+    )
 
 
 def _latest_text(obs: str | list[dict[str, Any]]) -> str:

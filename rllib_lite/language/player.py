@@ -134,7 +134,7 @@ def score_failures(played: Sequence[PlayedEpisode], setting: FailedReward) -> No
         others = valid_returns.get(episode.group, all_valid_returns)
         episode.total = _below(others) if setting == "lowest" else float(setting)
         # The last token gets whatever makes the episode's rewards add up to that return.
-        sequences = outcome.dialogue.sequences
+        sequences = outcome.record.sequences
         earned = sum(reward for sequence in sequences for reward in sequence.rewards.values())
         last = sequences[-1]
         last.rewards[len(last.tokens) - 1] = episode.total - earned

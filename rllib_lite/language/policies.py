@@ -18,6 +18,7 @@ from rllib_lite.config import Config
 from rllib_lite.config.kinds import Kind, kind_of
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.envs.factory import EnvFactory
+from rllib_lite.envs.text.programs import makes_programs
 from rllib_lite.envs.text.response import TrainerState
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.language.engine_kinds import EngineKind, engine_for
@@ -92,6 +93,7 @@ class LanguagePolicies:
         for name, field in LanguageConfig.model_fields.items():
             if kind_of(field) != Kind.DEFINING:
                 settings[name] = getattr(self._language, name)
+        settings["program"] = self._language.program
         settings["model"] = locate(state.spec["language"]["model"])
         return LanguageConfig(**settings)
 
@@ -115,8 +117,6 @@ class LanguagePolicies:
         training_problems: int = 0,
     ) -> Player:
         """A player of whole episodes. It ignores `limit`, since `language.max_turns` ends them."""
-        from rllib_lite.language.player import TextPlayer
-
         # Every evaluation is told that the run is at its end, so that their rewards compare.
         iterations = self._config.iterations
         at_the_end = TrainerState(
@@ -124,7 +124,7 @@ class LanguagePolicies:
             max_steps=max(iterations, 1),
             epoch=self._epochs_after(iterations, training_problems),
         )
-        return TextPlayer(
+        return _player_class(factory)(
             policy,
             factory,
             slots,
@@ -142,7 +142,6 @@ class LanguagePolicies:
     ) -> Collector:
         """Collector number `rank`, which plays groups of episodes for training."""
         from rllib_lite.agents.collectors import GroupCollector
-        from rllib_lite.language.player import TextPlayer
 
         config = self._config
 
@@ -156,7 +155,11 @@ class LanguagePolicies:
             )
 
         make_player = partial(
-            TextPlayer, policy, factory, bf16=config.learner.bf16, trainer_state=trainer_state
+            _player_class(factory),
+            policy,
+            factory,
+            bf16=config.learner.bf16,
+            trainer_state=trainer_state,
         )
         return GroupCollector(config, make_player, rank, problems)
 
@@ -187,3 +190,14 @@ def _policy_class() -> type[LanguagePolicy]:
     from rllib_lite.language.policy import LanguagePolicy
 
     return LanguagePolicy
+
+
+def _player_class(factory: EnvFactory) -> Callable[..., Player]:
+    """The player of an agent program if `factory` makes one, and else that of text environments."""
+    if makes_programs(factory):
+        from rllib_lite.language.programs.player import ProgramPlayer
+
+        return ProgramPlayer
+    from rllib_lite.language.player import TextPlayer
+
+    return TextPlayer

@@ -24,6 +24,7 @@ from rllib_lite.agents.chunks import (
     Chunk,
     concat_chunks,
     cut_answers_notice,
+    has_no_model_calls,
     info_columns,
 )
 from rllib_lite.agents.stand_ins import StandIn
@@ -207,6 +208,11 @@ def _stored(
     """
     excluded = np.isnan(columns["return"])
     notices = _notices(columns, limit)
+    if has_no_model_calls(columns) and not _has_failed(columns).any():
+        raise InputError(
+            "the program called the model in no evaluation episode, so its score is not the "
+            "model's. Check that its client uses the endpoint and the key that it is given"
+        )
     if excluded.all():
         if "unanswered" in notices:
             raise InputError(f"no evaluation episode has a score. {notices['unanswered']}")

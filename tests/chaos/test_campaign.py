@@ -14,9 +14,11 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from below_flow import train, train_to
 from faults import FAULTS, ONLY_ON_RAY, flow_run_id, rides_out, small_disk
+from program_runs import program_config
 from ray_nodes import free_port, listens
 from runs import IN_PROCESS, eventually
 from talk import warm_up, with_tools
@@ -178,6 +180,19 @@ def test_a_run_with_tools_and_async_rewards_is_killed(tmp_path, survives, tiny):
     arguments = (str(tmp_path / "run.yaml"), "--from", str(tmp_path / "start"))
     summary, _ = survives(["kill -9", "collector killed", "kill -9"], *arguments)
     assert summary["eval_info"]["info.tool_calls"] == 1
+
+
+def test_an_agent_programs_run_is_killed_and_leaves_no_process(tmp_path, survives, tiny):
+    train(warm_up(tiny()), tmp_path / "start")
+    settings = ("language.lora_rank=null", "rollout.envs=4", "evaluation.final_episodes=2")
+    config = program_config(tiny(), "leaves_a_daemon", *settings, reward="agent_programs:letters")
+    (tmp_path / "run.yaml").write_text(config_text(config))
+    arguments = (str(tmp_path / "run.yaml"), "--from", str(tmp_path / "start"))
+    faults = ["kill -9", "collector killed", "Ctrl-C", "kill -9"]
+    for place in ("rollout.workers=auto", "rollout.workers=2"):
+        summary, _ = survives(faults, *arguments, place, run_dir=tmp_path / place)
+        assert summary["eval_info"]["info.tool_calls"] == 1
+        assert not any("daemon-of-a-program" in p.cmdline() for p in psutil.process_iter())
 
 
 SIMULATORS = {

@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 import pytest
-from templates import chat_setup_with, learned, replayed, sampled, tokenizer_with
+from templates import Says, chat_setup_with, learned, replayed, sampled, tokenizer_with
 
+from rllib_lite.language.programs.answering import Answering
+from rllib_lite.language.programs.api.chat import ChatRequest
 from rllib_lite.language.tools.template_form import TemplateForm
 
 pytestmark = pytest.mark.slow
@@ -225,3 +227,28 @@ def test_tagged_answers_are_read_after_the_templates_own_thoughts(tokenizer):
             chat_setup, replayed(chat_setup, [QUESTION, ANSWER | {"content": content}])
         )
     assert sampled(chat_setup, [said.partition("</answer>")[0] + "</answer>"])[1] == [["4"]]
+
+
+@each_template
+@pytest.mark.parametrize("thought", ["", "THOUGHT"])
+def test_a_program_is_shown_what_a_dialogue_is_shown(tokenizer, thought):
+    chat_setup = chat_setup_with(tokenizer, **TOOLS)
+    example = [QUESTION, thinking(CALL, thought), TOOL, thinking(ANSWER, thought)]
+    call, answer = learned(chat_setup, replayed(chat_setup, example))
+    (plain,) = learned(chat_setup, replayed(chat_setup, [QUESTION, ANSWER]))
+    dialogue, _ = sampled(chat_setup, [call, answer, plain], ["QUESTION", "AGAIN"])
+
+    answering = Answering(chat_setup, episode_id=0, noise_key=None)
+    engine = Says(chat_setup.chat, [call, answer, plain])
+    messages = []
+    for entry in (QUESTION, TOOL, {"role": "user", "content": "AGAIN"}):
+        messages.append(entry)
+        request = ChatRequest({"messages": messages, "tools": chat_setup.toolbox.schemas}, "any")
+        prompt = answering.prompt_for(request.call)
+        completion = answering.complete(prompt, engine.generate(answering.requests(prompt)))
+        message = request.response(completion)["choices"][0]["message"]
+        for made in message.get("tool_calls", ()):
+            made["id"] = TOOL["tool_call_id"]
+        message.pop("reasoning_content", None)
+        messages.append(message)
+    assert answering.record.sequences[-1].text == dialogue.sequences[-1].text

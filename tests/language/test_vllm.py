@@ -2,10 +2,12 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 from below_flow import train
+from program_runs import QUICK, program_config
 from runs import COMMAND, IN_PROCESS, eventually, metrics
 from tiny_models import text_config
 from vllm_servers import Real, StandIn
@@ -16,6 +18,7 @@ from rllib_lite.errors import InputError, RunError
 from rllib_lite.language.engines.vllm_settings import serve_command
 
 SHORT = (*IN_PROCESS, "iterations=2", "evaluation.every=null", "evaluation.final_episodes=1")
+PROGRAMS = Path(__file__).parents[2] / "examples/programs"
 PROOF_REQUESTS = 4 * 8  # Two adapters of zeros and one for each kind of layer, on eight prompts.
 
 
@@ -38,6 +41,15 @@ def test_each_adapter_is_served_and_a_restart_is_survived(tiny, tmp_path, legal)
         assert 1e-4 < line["log_prob_gap"] < 0.1
         assert line["approx_kl"] < 1e-9 < line["staleness"]
     assert isinstance(load_policy(tmp_path / "run").act("Room", {"legal_actions": ["a"]}), str)
+
+
+def test_an_agent_program_is_answered_by_the_server(tiny, tmp_path):
+    with StandIn(tiny()) as server:
+        own = ("language.engine=vllm", f"language.vllm.url={server.url}", "iterations=1", QUICK)
+        train(program_config(tiny(), "one_call", *SHORT, *own), tmp_path)
+    (line,) = metrics(tmp_path)
+    assert line["info.model_calls"] == 1
+    assert 1e-4 < line["log_prob_gap"] < 0.1
 
 
 def test_importance_weights_are_truncated(tiny, tmp_path):
@@ -146,3 +158,23 @@ def test_a_run_learns_through_a_real_server_that_is_killed_on_the_way(tmp_path):
     # The server rounds to bfloat16. Before the first update, that is all that differs.
     assert gaps[0] < 0.06
     assert max(gaps) < 0.25
+
+
+@pytest.mark.slow
+def test_the_lookup_program_learns_through_a_real_server(tmp_path):
+    def trained(*arguments):
+        command = [*COMMAND, "train", *arguments, "--json"]
+        return json.loads(subprocess.check_output(command, cwd=PROGRAMS))
+
+    start, run = tmp_path / "start", tmp_path / "run"
+    trained("lookup-warmup", "--run-dir", start)
+    server = Real(load_config("lookup-llm").language.model, tmp_path / "vllm.log")
+    own = ("language.engine=vllm", f"language.vllm.url={server.url}", "iterations=12")
+    server.start()
+    try:
+        summary = trained("tool_loop.yaml", *own, "--from", start, "--run-dir", run)
+    finally:
+        server.kill()
+    before = metrics(run)[0]["start_eval_success"]
+    print(f"held out: {before:.0%} to {summary['eval_success']:.0%}")
+    assert summary["eval_success"] >= before + 0.25

@@ -20,6 +20,8 @@ _TEMPLATE_CALL = {"messages", "conversation", "tools", "tokenize", "chat_templat
 """The arguments of a chat template's call that `chat_template_kwargs` may not set."""
 _PROMPTS = "rllib_lite.envs.text.prompts:Prompts"
 """The default environment of a language run that has `env.problems`."""
+_PROGRAM = "rllib_lite.envs.text.programs:Program"
+"""The default environment instead, if `env.kwargs` names a function or a command."""
 _LORA_LEARNING_RATE = 5e-4
 _FULL_LEARNING_RATE = 1e-5
 
@@ -35,6 +37,27 @@ class CallsConfig(Section):
     for each answer."""
     retries: int = Field(2, ge=0, le=20)
     """How often a failed call of a reward function or tool is retried."""
+
+
+class ProgramConfig(Section):
+    """The `language.program` section: an agent program's limits, and how its calls are batched."""
+
+    timeout_seconds: Operating[float] = Field(300, gt=0, le=10**6)
+    """An episode fails if its program takes longer, not counting its waits for the model."""
+    max_calls: Steering[int] = Field(100, ge=1)
+    """An episode fails if its program calls the model more often. A call for n choices counts as
+    n."""
+    max_tokens: Steering[int] = Field(32_768, ge=1)
+    """An episode fails if more tokens are sampled for its program."""
+    exact: Operating[bool] = True
+    """Answer the programs' calls in rounds that wait for all of them, so that a run resumes
+    exactly. false answers whatever calls are waiting."""
+    gather_seconds: Operating[float] = Field(0.25, ge=0, le=3600)
+    """How long a program must be idle after a call for its round to begin. Calls that it makes
+    within this time count as made at once."""
+    patience_seconds: Operating[float] = Field(10, gt=0)
+    """How long a round waits for slow programs after the others have called. They then go on after
+    the others have ended."""
 
 
 class VLLMConfig(Section):
@@ -86,6 +109,8 @@ class LanguageConfig(Section):
     """A tool's result is cut off at this length."""
     calls: Operating[CallsConfig] = CallsConfig()
     """How reward functions and tools are called."""
+    program: ProgramConfig = ProgramConfig()
+    """How an agent program is run, if the environment is `Program`."""
     think: bool = False
     """Answers take the form `<think>...</think><answer>...</answer>`."""
     actions_per_turn: int = Field(1, ge=1)
@@ -178,7 +203,10 @@ def with_language_defaults(
             settings[name] = {key: default, **section}
 
     has_problems = user_value("env", "problems", None) is not None
-    if has_problems:
+    arguments = user_value("env", "kwargs", None)
+    if isinstance(arguments, Mapping) and ("function" in arguments or "command" in arguments):
+        set_default("env", "id", _PROGRAM)
+    elif has_problems:
         set_default("env", "id", _PROMPTS)
     set_default("evaluation", "episodes", None)
     groups = user_value("rollout", "groups", DEFAULT_GROUPS)

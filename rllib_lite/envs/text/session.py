@@ -18,6 +18,7 @@ from rllib_lite.envs.text.calls import Failure
 from rllib_lite.envs.text.grading import Submission, reward_of
 from rllib_lite.envs.text.messages import Message, as_prompt
 from rllib_lite.envs.text.prompts import Prompts
+from rllib_lite.envs.text.rewards import Rewards
 from rllib_lite.errors import FAILURES, InputError
 from rllib_lite.problems.table import Problem
 
@@ -69,14 +70,7 @@ class Session:
         assert prompts is not None
         self._steps = 1
         self.terminated = True
-        try:
-            outcome = reward_of(prompts.rewards, submission)
-        except ContractViolation as breach:
-            raise breach.in_episode("step", self.name, self._steps) from None
-        if isinstance(outcome, Failure):
-            doing = f"scoring the episode with {self.name}"
-            raise env_error(doing, outcome.error, "the reward function")
-        self.reward, self.info = outcome
+        self.reward, self.info = grade_of(prompts.rewards, submission, self.name)
         return self.reward
 
     def replayed_in(self, env: Any) -> "Session | None":
@@ -125,3 +119,14 @@ class Session:
                 f"gave info['legal_actions'] as {legal!r:.80}; give a list of strings"
             )
         self.legal = list(legal)
+
+
+def grade_of(rewards: Rewards, submission: Submission, episode: str) -> tuple[float, Info]:
+    """A graded submission's reward and info. Its errors name the `episode`."""
+    try:
+        outcome = reward_of(rewards, submission)
+    except ContractViolation as breach:
+        raise breach.in_episode("step", episode, 1) from None
+    if isinstance(outcome, Failure):
+        raise env_error(f"scoring the episode with {episode}", outcome.error, "the reward function")
+    return outcome

@@ -89,20 +89,38 @@ class ChatFormat:
 
         It begins with the token that ends the answer. None if the template hides earlier answers.
         """
-        real_calls = answer.get("tool_calls", ())
-        names = [call["function"]["name"] for call in real_calls]
-        if not names:  # A malformed call has its result too, which says so.
-            names = [result.get("name") or _UNKNOWN_TOOL for result in results]
         if isinstance(self.tool_form, TemplateForm):
-            # The trial has the answer's names and ids, and ends in a value that can be found.
-            trial_calls: list[tuple[str, dict[str, str]]] = [(name, {}) for name in names[:-1]]
-            trial_calls.append((names[-1], probes.ARGUMENTS))
-            trial = probes.calling(trial_calls)
-            for trial_call, call in zip(trial["tool_calls"], real_calls, strict=False):
-                trial_call["id"] = call.get("id", trial_call["id"])
             with contextlib.suppress(InputError):
-                return self._text_after(probes.LAST_VALUE, trial, results)
+                return self._text_after(probes.LAST_VALUE, _trial_calls(answer, results), results)
         return self._text_after(probes.ANSWER, probes.PLAIN_ANSWER, results)
+
+    def text_after_answer(
+        self, before: Sequence[Message], answer: Message, after: Sequence[Message], tools: Schemas
+    ) -> str | None:
+        """What the template writes from the end of `answer` on: `after`, and the next prompt.
+
+        It begins with the token that ends the answer. None if the later messages make the template
+        write the answer, or the messages `before` it, in another way than the model saw them.
+        """
+        if after and all(message["role"] == "tool" for message in after):
+            return self.text_after_calls(answer, after)
+        word = probes.ANSWER
+        trial = probes.PLAIN_ANSWER
+        if "tool_calls" in answer and isinstance(self.tool_form, TemplateForm):
+            word = probes.LAST_VALUE
+            trial = _trial_calls(answer, ())
+        if "reasoning_content" in answer:
+            trial = trial | {"reasoning_content": probes.THOUGHT}
+        try:
+            prompt = self.chat.render(self._for_template(before), tools=tools)
+            text = self.chat.render(self._for_template([*before, trial, *after]), tools=tools)
+        except InputError:
+            return None
+        written, is_shown, rest = text.removeprefix(prompt).partition(word)
+        drops_thoughts = "reasoning_content" in trial and probes.THOUGHT not in written
+        if not (text.startswith(prompt) and is_shown) or drops_thoughts:
+            return None
+        return rest.removeprefix(self.layout.write(trial).text.partition(word)[2])
 
     def without_end(self, text: str) -> str:
         """`text` less the token that ends an answer, if it begins with one."""
@@ -188,6 +206,20 @@ class ChatFormat:
             return message
         content = _with_calls_as_text(message)["content"]
         return {"role": "assistant", "content": self.chat.as_text(content).strip() or "..."}
+
+
+def _trial_calls(answer: Message, results: Sequence[Message]) -> Message:
+    """A trial with the names and ids of the calls of `answer`, whose last value can be found."""
+    real_calls = answer.get("tool_calls", ())
+    names = [call["function"]["name"] for call in real_calls]
+    if not names:  # A malformed call has its result too, which says so.
+        names = [result.get("name") or _UNKNOWN_TOOL for result in results]
+    calls: list[tuple[str, dict[str, str]]] = [(name, {}) for name in names[:-1]]
+    calls.append((names[-1], probes.ARGUMENTS))
+    trial = probes.calling(calls)
+    for trial_call, call in zip(trial["tool_calls"], real_calls, strict=False):
+        trial_call["id"] = call.get("id", trial_call["id"])
+    return trial
 
 
 def _assistant_message(message: Message) -> Message:

@@ -74,7 +74,7 @@ def _with_names(call: ToolCall | None, tools: Schemas) -> ToolCall | None:
 
 def _type_of(schema: dict[str, Any]) -> str:
     """Python's name for a simple type, and the whole schema as JSON for any other."""
-    is_simple = schema.keys() <= {"type", "description", "default"}
+    is_simple = schema.keys() <= {"type", "title", "description", "default"}
     json_type = str(schema.get("type"))
     if is_simple and json_type in _PYTHON_TYPES:
         return _PYTHON_TYPES[json_type]
