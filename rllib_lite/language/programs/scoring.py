@@ -9,6 +9,7 @@ import math
 
 from rllib_lite.agents.episodes import row_info
 from rllib_lite.data.fields import End
+from rllib_lite.envs.contract import Info
 from rllib_lite.envs.slots import episode_name
 from rllib_lite.envs.text.grading import Grading, Submission
 from rllib_lite.envs.text.programs import Program
@@ -79,7 +80,7 @@ class EndedProgram:
         episode.length = max(record.counts["model_calls"], 1)
         episode.total = math.nan
         stop_reason = "failed"
-        reward_info = {}
+        reward_info: Info = {}
         if self._submission:
             try:
                 reward, reward_info = grade_of(rewards, self._submission, self._name)

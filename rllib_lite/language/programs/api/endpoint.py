@@ -9,6 +9,7 @@ import json
 import socket
 import threading
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -165,7 +166,8 @@ async def _completion_of(ticket: Ticket, request: Request) -> Completion:
     """Wait for the ticket's answer. If the client hangs up first, leave it for a retry."""
     answered = asyncio.shield(asyncio.wrap_future(ticket.outcome))
     hung_up = asyncio.ensure_future(request.receive())
-    await asyncio.wait([answered, hung_up], return_when=asyncio.FIRST_COMPLETED)
+    either: list[asyncio.Future[Any]] = [answered, hung_up]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     if not hung_up.cancel():
         ticket.is_abandoned = True
         raise ClientDisconnect

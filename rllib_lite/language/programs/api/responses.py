@@ -80,7 +80,7 @@ class ResponsesRequest:
     def events(self, completion: Completion) -> Iterator[str]:
         """The server-sent events that answer the request, if it is streamed."""
         response = self.response(completion)
-        begun = response | {"status": "in_progress", "output": [], "usage": None}
+        begun: Item = response | {"status": "in_progress", "output": [], "usage": None}
         events = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for index, item in enumerate(response["output"]):
             events += _events_of(item, index)
