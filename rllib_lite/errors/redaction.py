@@ -45,11 +45,16 @@ def hide(value: str) -> None:
 
 def redacted(text: str) -> str:
     """`text` with a mask in place of every hidden value, and of the password in any address."""
+    return URL_PASSWORD.sub(rf"\g<user>{MASK}", without_secrets(text))
+
+
+def without_secrets(text: str) -> str:
+    """`text` with a mask in place of every hidden value."""
     # The longest first, since one secret may be part of another.
     for spelling in sorted(_patterns, key=len, reverse=True):
         if spelling in text:
             text = _patterns[spelling].sub(MASK, text)
-    return URL_PASSWORD.sub(rf"\g<user>{MASK}", text)
+    return text
 
 
 def _redact_python_warnings() -> None:

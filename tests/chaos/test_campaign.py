@@ -182,6 +182,12 @@ def test_a_run_with_tools_and_async_rewards_is_killed(tmp_path, survives, tiny):
     assert summary["eval_info"]["info.tool_calls"] == 1
 
 
+def processes_of_programs():
+    """Programs, their keepers and launchers, and the daemons that they leave."""
+    commands = [" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])]
+    return [each for each in commands if "daemon-of-a-" in each or "/launcher_main.py" in each]
+
+
 def test_an_agent_programs_run_is_killed_and_leaves_no_process(tmp_path, survives, tiny):
     train(warm_up(tiny()), tmp_path / "start")
     settings = ("language.lora_rank=null", "rollout.envs=4", "evaluation.final_episodes=2")
@@ -192,7 +198,7 @@ def test_an_agent_programs_run_is_killed_and_leaves_no_process(tmp_path, survive
     for place in ("rollout.workers=auto", "rollout.workers=2"):
         summary, _ = survives(faults, *arguments, place, run_dir=tmp_path / place)
         assert summary["eval_info"]["info.tool_calls"] == 1
-        assert not any("daemon-of-a-program" in p.cmdline() for p in psutil.process_iter())
+        eventually(lambda: not processes_of_programs(), 10)
 
 
 SIMULATORS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from templates import Says, chat_setup_with, learned, replayed, sampled, tokenizer_with
 
-from rllib_lite.language.programs.answering import Answering
+from rllib_lite.language.programs.answering import CallAnswerer
 from rllib_lite.language.programs.api.chat import ChatRequest
 from rllib_lite.language.tools.template_form import TemplateForm
 
@@ -238,17 +238,17 @@ def test_a_program_is_shown_what_a_dialogue_is_shown(tokenizer, thought):
     (plain,) = learned(chat_setup, replayed(chat_setup, [QUESTION, ANSWER]))
     dialogue, _ = sampled(chat_setup, [call, answer, plain], ["QUESTION", "AGAIN"])
 
-    answering = Answering(chat_setup, episode_id=0, noise_key=None)
+    answerer = CallAnswerer(chat_setup, episode_id=0, noise_key=None)
     engine = Says(chat_setup.chat, [call, answer, plain])
     messages = []
     for entry in (QUESTION, TOOL, {"role": "user", "content": "AGAIN"}):
         messages.append(entry)
         request = ChatRequest({"messages": messages, "tools": chat_setup.toolbox.schemas}, "any")
-        prompt = answering.prompt_for(request.call)
-        completion = answering.complete(prompt, engine.generate(answering.requests(prompt)))
+        prompt = answerer.prompt_for(request.call)
+        completion = answerer.complete(prompt, engine.generate(answerer.requests(prompt)))
         message = request.response(completion)["choices"][0]["message"]
         for made in message.get("tool_calls", ()):
             made["id"] = TOOL["tool_call_id"]
         message.pop("reasoning_content", None)
         messages.append(message)
-    assert answering.record.sequences[-1].text == dialogue.sequences[-1].text
+    assert answerer.record.sequences[-1].text == dialogue.sequences[-1].text

@@ -11,7 +11,7 @@ from program_runs import Scripted
 from talk import template
 from templates import chat_setup_with, tokenizer_with
 
-from rllib_lite.language.programs.answering import Answering
+from rllib_lite.language.programs.answering import CallAnswerer
 from rllib_lite.language.programs.api.chat import ChatRequest
 
 OWN_CALLS = template("<call>{{ c | tojson }}</call>")
@@ -27,20 +27,20 @@ class Model:
 
     def __init__(self, chat_setup):
         self.chat = chat_setup.chat
-        self.answering = Answering(chat_setup, episode_id=0, noise_key=1)
-        self.sequences = self.answering.record.sequences
+        self.answerer = CallAnswerer(chat_setup, episode_id=0, noise_key=1)
+        self.sequences = self.answerer.record.sequences
         self.sampled = Counter()
 
     def ask(self, say, **body):
         """The prompt's tokens, and each choice's message with its tokens."""
         request = ChatRequest(body, "any")
-        prompt = self.answering.prompt_for(request.call)
+        prompt = self.answerer.prompt_for(request.call)
         engine = Scripted(self.chat, lambda _: say() if callable(say) else say)
-        answers = engine.generate(self.answering.requests(prompt))
+        answers = engine.generate(self.answerer.requests(prompt))
         for answer in answers:
             whole = (*prompt.tokens, *answer.tokens)
             self.sampled.update(whole[: end + 1] for end in range(len(prompt.tokens), len(whole)))
-        choices = request.response(self.answering.complete(prompt, answers))["choices"]
+        choices = request.response(self.answerer.complete(prompt, answers))["choices"]
         pairs = zip(choices, answers, strict=True)
         return prompt.tokens, [(choice["message"], answer.tokens) for choice, answer in pairs]
 

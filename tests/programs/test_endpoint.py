@@ -16,9 +16,10 @@ from templates import tokenizer_with
 from tiny_models import KINDS
 
 from rllib_lite.config.sections.language import LanguageConfig
+from rllib_lite.errors.redaction import hide
 from rllib_lite.language.chat.template import Chat
 from rllib_lite.language.conversation.setup import ChatSetup
-from rllib_lite.language.programs.answering import Answering
+from rllib_lite.language.programs.answering import CallAnswerer
 from rllib_lite.language.programs.api.endpoint import MOST_BODY_BYTES, Endpoint
 from rllib_lite.language.programs.running import RunningProgram
 
@@ -44,15 +45,15 @@ class Client:
     def __init__(self, endpoint, chat_setup, pool):
         self.inbox = endpoint.open_inbox()
         self.llm = SimpleNamespace(base_url=endpoint.base_url, api_key=self.inbox.key)
-        answering = Answering(chat_setup, episode_id=0, noise_key=1)
-        self.program = RunningProgram(None, None, self.inbox, answering, chat_setup.config.program)
-        self.counts = answering.record.counts
+        answerer = CallAnswerer(chat_setup, episode_id=0, noise_key=1)
+        self.program = RunningProgram(None, None, self.inbox, answerer, chat_setup.config.program)
+        self.counts = answerer.record.counts
         self.engine = Scripted(chat_setup.chat, None)
         self.pool = pool
 
     def answer_waiting(self, text):
         self.engine.say = lambda prompt: text
-        self.program.take(iter(self.engine.generate(self.program.requests())))
+        self.program.deliver(iter(self.engine.generate(self.program.requests())))
 
     def text(self, body, says="Fine", **options):
         sent = self.pool.submit(send, self.llm, body, **options)
@@ -148,6 +149,7 @@ STRICT = TOOL | {"function": TOOL["function"] | {"strict": True}}
     [
         ({"tools": [TOOL]}, "CALL f(", 1),
         ({"tools": [TOOL]}, "CALL g()", 1),
+        ({"tools": [TOOL]}, "CALL f(x=1e999)", 1),
         ({"tools": [TOOL]}, "CALL f(1, 2)", 1),
         ({"tools": [STRICT]}, "CALL f(x=1)", 1),
         ({"tools": [TOOL], "parallel_tool_calls": False}, f"{CALL}\n{CALL}", 2),
@@ -158,6 +160,35 @@ def test_a_call_that_the_program_must_not_get_stays_text(client, fields, says, m
     choice = client.choice(GO | fields, says)
     assert choice["message"] == {"role": "assistant", "content": says}
     assert client.counts["malformed_calls"] == malformed
+
+
+def tool_with(schema, **fields):
+    parameters = {"properties": {"x": schema}}
+    return TOOL | {"function": {"name": "f", "parameters": parameters, **fields}}
+
+
+@pytest.mark.parametrize(
+    ("tool", "says", "arguments"),
+    [
+        (TOOL, "CALL f(x={1: (2,), 'a': 3})", '{"x": {"1": [2], "a": 3}}'),
+        (tool_with({"pattern": r"\p{L}"}, strict=True), CALL, '{"x": "a"}'),
+        (tool_with({"$ref": "other.json"}, strict=True), CALL, '{"x": "a"}'),
+    ],
+)
+def test_no_odd_call_or_schema_stops_the_run(client, tool, says, arguments):
+    (call,) = client.choice(GO | {"tools": [tool]}, says)["message"]["tool_calls"]
+    assert call["function"]["arguments"] == arguments
+
+
+def test_results_are_shown_in_the_order_of_their_calls_and_without_secrets(client):
+    hide("key-of-a-tool")
+    answer = client.choice(GO | {"tools": [TOOL]}, f"{CALL}\n{CALL}")["message"]
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": text}
+        for call, text in zip(answer["tool_calls"], ["one", "two key-of-a-tool"], strict=True)
+    ]
+    client.json({"messages": [user("Go"), answer, *reversed(results)], "tools": [TOOL]})
+    assert "Result: one\nResult: two ***<EOS>" in client.last_prompt
 
 
 def test_a_stream_has_the_answer_its_end_and_its_usage(client):
@@ -201,6 +232,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         (GO | {"top_k": 5}, "does not support top_k=5"),
         (GO | {"n": 0}, "Invalid n"),
         (GO | {"stop": ""}, "Invalid stop"),
+        (GO | {"tools": [tool_with(True)]}, "needs an object as its schema"),
         ({"messages": []}, "Invalid messages"),
         ({"messages": [{"role": "robot"}]}, "Invalid role"),
         ({"messages": [{"role": "tool", "tool_call_id": "1"}]}, "does not follow an answer"),

@@ -24,7 +24,7 @@ ALONE = ("rollout.group_size=1", "rollout.groups=1", QUICK)
 def test_an_async_function_gets_its_llm_and_a_group_draws_alike(tiny):
     batch, _ = collected(program_config(tiny(), "one_call_async", QUICK), say=lambda _: "Yes")
     answers = [json.loads(answer) for answer in batch.text["answer"]]
-    assert {(answer["said"], answer["model"]) for answer in answers} == {("Yes", str(tiny()))}
+    assert {(answer["said"], answer["model"]) for answer in answers} == {("Yes", tiny().name)}
     drawn = [answer["drawn"] for answer in answers]
     assert drawn == [drawn[0]] * 3 + [drawn[3]] * 3 != [drawn[0]] * 6
     assert batch.rows["episode_return"].tolist() == [4] * 6  # The reward gets the dict itself.
@@ -43,7 +43,7 @@ def test_a_command_gets_its_problem_as_data_and_never_the_real_key(tiny, tmp_pat
     [[(_, log), (_, answer)]] = transcripts(batch)
     assert answer == json.dumps(row, ensure_ascii=False) + "\n$HOME"
     assert log.startswith("rllib-lite-")
-    assert log.endswith(str(tiny()))
+    assert log.endswith(f" {tiny().name}")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -106,6 +106,13 @@ def test_a_round_waits_for_every_program_unless_one_is_slow(tiny, setting, round
     assert rounds_of(engine) == rounds
     assert batch.rows["info", "model_calls"].tolist() == [3, 3, 3]
     assert ("set aside" in program_notices(batch, config.language)) == (len(rounds) > 3)
+
+
+def test_a_round_waits_if_most_programs_are_slow(tiny):
+    config = program_config(tiny(), "waits", *ONE_EACH, "language.program.patience_seconds=0.4")
+    rows = [{"id": name, "waits": [0 if name == "a" else 1]} for name in "abc"]
+    _, engine = collected(config, rows, say=lambda _: "Yes")
+    assert rounds_of(engine) == ["abc"]
 
 
 def test_without_exactness_no_program_waits_for_another(tiny):

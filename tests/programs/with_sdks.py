@@ -30,13 +30,13 @@ def says(prompt):
         ("streams_and_gathers", [{"x": "a"}, 14, ["Yes", "Yes"], ["MODEL"]], 3, 2),
         ("times_out_once", "Yes", 1, 1),
         ("catches_errors", ["context_length_exceeded", "invalid_api_key"], 0, 1),
-        ("streams_an_agent", ["Yes", "Yes"], 2, 1),
+        ("streams_an_agent", ["Yes", "Yes"], 3, 2),
     ],
 )
 def test_what_the_sdks_make_of_the_endpoint(tiny, program, answer, calls, sequences):
     batch, _ = collected(program_config(tiny(), f"sdk_programs:{program}", *ALONE), say=says)
     assert batch.text["error"][-1] is None, batch.text["error"][-1]
-    given = batch.text["answer"][-1].replace(str(tiny()), "MODEL")
+    given = batch.text["answer"][-1].replace(tiny().name, "MODEL")
     assert given == (answer if isinstance(answer, str) else json.dumps(answer))
     assert (batch.rows["info", "model_calls"][-1], len(batch)) == (calls, sequences)
 

@@ -101,13 +101,15 @@ class ChatFormat:
 
         It begins with the token that ends the answer. None if the later messages make the template
         write the answer, or the messages `before` it, in another way than the model saw them.
+
+        A trial answer is rendered in the place of `answer`, and the text is cut at its marker.
         """
         if after and all(message["role"] == "tool" for message in after):
             return self.text_after_calls(answer, after)
-        word = probes.ANSWER
+        marker = probes.ANSWER
         trial = probes.PLAIN_ANSWER
         if "tool_calls" in answer and isinstance(self.tool_form, TemplateForm):
-            word = probes.LAST_VALUE
+            marker = probes.LAST_VALUE
             trial = _trial_calls(answer, ())
         if "reasoning_content" in answer:
             trial = trial | {"reasoning_content": probes.THOUGHT}
@@ -116,11 +118,11 @@ class ChatFormat:
             text = self.chat.render(self._for_template([*before, trial, *after]), tools=tools)
         except InputError:
             return None
-        written, is_shown, rest = text.removeprefix(prompt).partition(word)
+        written, is_shown, rest = text.removeprefix(prompt).partition(marker)
         drops_thoughts = "reasoning_content" in trial and probes.THOUGHT not in written
         if not (text.startswith(prompt) and is_shown) or drops_thoughts:
             return None
-        return rest.removeprefix(self.layout.write(trial).text.partition(word)[2])
+        return rest.removeprefix(self.layout.write(trial).text.partition(marker)[2])
 
     def without_end(self, text: str) -> str:
         """`text` less the token that ends an answer, if it begins with one."""

@@ -11,7 +11,7 @@ from rllib_lite.language.programs.record import ProgramRecord
 from rllib_lite.language.programs.replies import read_answer
 
 
-class Answering:
+class CallAnswerer:
     """Call `prompt_for` and `requests` for each call, and `complete` with the engine's answers.
 
     Args:

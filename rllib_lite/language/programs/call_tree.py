@@ -127,7 +127,7 @@ class CallTree:
         """The tokens of `continued` and of what follows it, if the template goes on from them."""
         shown, tools = self._shown(messages, tools)
         if continued:
-            first_new += len(shown) - len(messages)
+            first_new += len(shown) - len(messages)  # A system prompt may have been put in.
             *before, answer = shown[:first_new]
             text = self._format.text_after_answer(before, answer, shown[first_new:], tools)
             if text is not None:

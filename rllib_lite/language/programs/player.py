@@ -21,7 +21,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.language.batches import as_batch
 from rllib_lite.language.player import score_failures
 from rllib_lite.language.policy import TextGenerator
-from rllib_lite.language.programs.answering import Answering
+from rllib_lite.language.programs.answering import CallAnswerer
 from rllib_lite.language.programs.api.endpoint import Endpoint
 from rllib_lite.language.programs.checks import NEEDS_PROBLEMS, program_of
 from rllib_lite.language.programs.processes.launcher import Launcher
@@ -126,8 +126,8 @@ class ProgramPlayer:
         # A group's episodes draw the same random numbers, so that luck is not taken for skill.
         seed = derive_seed(episode.seed, "program")
         process = self._launcher.launch(episode.problem.row, inbox.key, seed)
-        answering = Answering(chat_setup, episode.id, noise_key)
-        running = RunningProgram(episode, process, inbox, answering, chat_setup.config.program)
+        answerer = CallAnswerer(chat_setup, episode.id, noise_key)
+        running = RunningProgram(episode, process, inbox, answerer, chat_setup.config.program)
         self._running.add(running)
         return running
 

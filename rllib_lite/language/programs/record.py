@@ -23,7 +23,7 @@ COUNTS = (
     "cut_answers",
     "set_aside",
 )
-"""The counts of an episode, which become its `info`. docs/programs.md explains them."""
+"""The counts of an episode, which become its `info`. See the metrics in docs/programs.md."""
 REFUSED = "refused"
 """The role of a transcript's entry that says why a call was refused."""
 _NEW_CONVERSATION = {"role": "note", "content": "Another conversation of this episode:"}

@@ -5,12 +5,12 @@ The program then sees an answer without calls, and the reward judges that.
 """
 
 import hashlib
+import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jsonschema
 import referencing
-import referencing.exceptions
 
 from rllib_lite.envs.text.messages import Message
 from rllib_lite.language.chat.template import Chat, Tokens
@@ -58,6 +58,7 @@ def read_answer(
         message = reply.as_message()
     for position, entry in enumerate(message.get("tool_calls", ())):
         entry["id"] = hashlib.sha256(f"{name}/{position}".encode()).hexdigest()[:_CALL_ID_LENGTH]
+        entry["function"]["arguments"] = _as_json(entry["function"]["arguments"])
     return ReadAnswer(message, text, len(reply.calls), malformed)
 
 
@@ -81,12 +82,26 @@ def _is_well_formed(tool_call: ToolCall | None, call: ModelCall) -> bool:
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in call.tools}
     if tool_call is None or tool_call.positional or tool_call.name not in schemas:
         return False
-    if tool_call.name not in call.strict_tools:
-        return True
-    # With an empty registry, a schema's reference to a URL is not fetched.
-    schema = schemas[tool_call.name]
-    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
     try:
-        return validator.is_valid(tool_call.arguments)
-    except (referencing.exceptions.Unresolvable, jsonschema.exceptions.UnknownType):
+        arguments = _as_json(tool_call.arguments)
+    except ValueError:
         return False
+    return tool_call.name not in call.strict_tools or _fits(arguments, schemas[tool_call.name])
+
+
+def _as_json(arguments: dict[str, Any]) -> dict[str, Any]:
+    """`arguments` as the program reads them. Python's notation allows tuples, and numbers as keys.
+
+    Raises `ValueError` for an infinite number, which JSON does not have.
+    """
+    return json.loads(json.dumps(arguments, allow_nan=False))
+
+
+def _fits(arguments: dict[str, Any], schema: dict[str, Any]) -> bool:
+    """Whether `arguments` fit `schema`. If that cannot be evaluated, the program has to check."""
+    try:
+        # With an empty registry, a schema's reference to a URL is not fetched.
+        validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+        return validator.is_valid(arguments)
+    except Exception:  # As with a pattern in JavaScript's notation.
+        return True

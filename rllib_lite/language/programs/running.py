@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rllib_lite.agents.episodes import Episode
 from rllib_lite.config.sections.language import ProgramConfig
 from rllib_lite.language.engines.base import Answer, Request
-from rllib_lite.language.programs.answering import Answering
+from rllib_lite.language.programs.answering import CallAnswerer
 from rllib_lite.language.programs.api.exchange import Refusal
 from rllib_lite.language.programs.api.inbox import Inbox, Ticket
 from rllib_lite.language.programs.call_tree import Prompt
@@ -14,7 +14,7 @@ from rllib_lite.language.programs.processes.process import ProgramProcess
 
 
 class RunningProgram:
-    """In each round of answers, call `requests`, and then `take` with the engine's answers.
+    """In each round of answers, call `requests`, and then `deliver` with the engine's answers.
 
     A program that passes one of `limits` is killed, and `passed_limit` then says which.
     """
@@ -24,15 +24,15 @@ class RunningProgram:
         episode: Episode,
         process: ProgramProcess,
         inbox: Inbox,
-        answering: Answering,
+        answerer: CallAnswerer,
         limits: ProgramConfig,
     ) -> None:
         self.episode = episode
         self.process = process
         self.inbox = inbox
-        self.record = answering.record
+        self.record = answerer.record
         self.passed_limit: str | None = None
-        self._answering = answering
+        self._answerer = answerer
         self._limits = limits
         self._answers_asked_for = 0
         self._in_round: list[tuple[Prompt, Ticket]] = []
@@ -65,20 +65,20 @@ class RunningProgram:
         requests = []
         for call, ticket in waiting:
             try:
-                prompt = self._answering.prompt_for(call)
+                prompt = self._answerer.prompt_for(call)
             except Refusal as refusal:
                 ticket.outcome.set_result(refusal)
                 continue
             self._in_round.append((prompt, ticket))
-            requests += self._answering.requests(prompt)
+            requests += self._answerer.requests(prompt)
         return requests
 
-    def take(self, answers: Iterator[Answer]) -> None:
+    def deliver(self, answers: Iterator[Answer]) -> None:
         """Take an answer for each of the last `requests`, and hand them to the program."""
         completions = []
         for prompt, ticket in self._in_round:
             own_answers = [next(answers) for _ in range(prompt.call.choice_count)]
-            completions.append((ticket, self._answering.complete(prompt, own_answers)))
+            completions.append((ticket, self._answerer.complete(prompt, own_answers)))
         self._in_round = []
         self._clock_read_at = time.monotonic()
         if self.record.counts["answer_tokens"] > self._limits.max_tokens:

@@ -16,6 +16,7 @@ from rllib_lite.envs.text.programs import Program
 from rllib_lite.envs.text.response import Response, TrainerState
 from rllib_lite.envs.text.session import grade_of
 from rllib_lite.errors import EnvError
+from rllib_lite.errors.redaction import without_secrets
 from rllib_lite.language.conversation.sequence import TokenSequence
 from rllib_lite.language.conversation.setup import ChatSetup
 from rllib_lite.language.play import PlayedEpisode, is_valid_reward
@@ -105,4 +106,4 @@ def _as_text(answer: object) -> str:
             answer = json.dumps(answer, default=str, ensure_ascii=False)
         except (TypeError, ValueError):
             answer = str(answer)
-    return answer.encode(errors="replace").decode()
+    return without_secrets(answer.encode(errors="replace").decode())

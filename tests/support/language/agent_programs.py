@@ -146,6 +146,8 @@ def takes_no_llm(problem):
 
 
 KEY_AT_IMPORT = os.environ.get("OPENAI_API_KEY")
+if KEY_AT_IMPORT == "no-episode-has-begun":  # As a .env file does that overrides variables.
+    os.environ["OPENAI_BASE_URL"] = "the user's own address"
 
 
 def length(answer, problem):

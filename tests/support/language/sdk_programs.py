@@ -51,7 +51,8 @@ def f(x: str) -> str:
 
 
 async def streams_an_agent(problem, llm):
-    result = Runner.run_streamed(Agent(name="A", model="gpt-5", tools=[f]), "Go")
+    await Runner.run(Agent(name="B", model="gpt-5"), "Go")
+    result = Runner.run_streamed(Agent(name="A", model=llm.model, tools=[f]), "Go")
     deltas = [
         event.data.delta
         async for event in result.stream_events()

@@ -29,6 +29,8 @@ class _Message(pydantic.BaseModel):
     reasoning_content: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
 
 
 class _Fields(reading.CommonFields):
@@ -111,7 +113,7 @@ def _conversation(entries: list[dict[str, Any]]) -> list[Message]:
     for entry in entries:
         fields = reading.validated(_Message, entry)
         if fields.role == "tool":
-            messages.append(reading.tool_result(messages, fields.tool_call_id, fields.content))
+            reading.add_tool_result(messages, fields.tool_call_id, fields.content)
             continue
         message = reading.text_message(fields.role, fields.content)
         message |= reading.given_values(

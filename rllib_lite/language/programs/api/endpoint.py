@@ -9,6 +9,7 @@ import json
 import socket
 import threading
 from collections.abc import Awaitable, Callable
+from pathlib import PurePath
 from typing import Any
 
 import uvicorn
@@ -35,10 +36,11 @@ _Handler = Callable[[Request, Inbox], Awaitable[Response]]
 
 
 class Endpoint:
-    """Serves from a thread of its own, from now until `close`. `model` is the model's name."""
+    """Serves from a thread of its own, from now until `close`. `model` is `language.model`."""
 
     def __init__(self, model: str) -> None:
-        self.model = model
+        self.model = PurePath(model).name
+        """The name that programs get. Frameworks take what precedes a slash for a provider."""
         self.wrong_keys = 0
         """How many requests have come without a live key."""
         self._inboxes: dict[str, Inbox] = {}
@@ -164,13 +166,15 @@ async def _json_body(request: Request) -> object:
 
 async def _completion_of(ticket: Ticket, request: Request) -> Completion:
     """Wait for the ticket's answer. If the client hangs up first, leave it for a retry."""
+    # Shielded, so that the end of this request cannot cancel what a retry is going to wait for.
     answered = asyncio.shield(asyncio.wrap_future(ticket.outcome))
     hung_up = asyncio.ensure_future(request.receive())
     either: list[asyncio.Future[Any]] = [answered, hung_up]
     await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-    if not hung_up.cancel():
+    if hung_up.done():
         ticket.is_abandoned = True
         raise ClientDisconnect
+    hung_up.cancel()
     outcome = answered.result()
     if isinstance(outcome, Refusal):
         raise outcome

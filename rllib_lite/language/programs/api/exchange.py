@@ -68,7 +68,7 @@ class ModelCall:
     def digest(self) -> str:
         """Equal for two calls that ask for the same."""
         limits = [self.most_tool_calls, self.stop, self.max_tokens, self.choice_count]
-        return _digest_of([self.history_digests[-1], limits])
+        return _digest_of([self.history_digests[-1], limits, self.sampling])
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,12 @@ def continued_digest(history: str, message: Message) -> str:
     its thoughts, the ids of its tool calls, and how their arguments are serialised.
     """
     content = message["content"]
+    speaker = [message["role"], message.get("name"), message.get("call_position")]
     if message["role"] == "assistant":
         content = content.strip()
+        speaker = ["assistant"]
     calls = [_in_one_spelling(call["function"]) for call in message.get("tool_calls", ())]
-    return _digest_of([history, message["role"], content, calls, message.get("call_position")])
+    return _digest_of([history, speaker, content, calls])
 
 
 def _in_one_spelling(value: Any) -> Any:

@@ -3,6 +3,7 @@
 Whatever the endpoint cannot honour raises a `Refusal`, so that nothing is silently ignored.
 """
 
+import bisect
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, Literal, TypeVar
 import pydantic
 
 from rllib_lite.envs.text.messages import Message
+from rllib_lite.errors.redaction import without_secrets
 from rllib_lite.language.programs.api.exchange import Refusal
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -27,7 +29,6 @@ _WITHOUT_EFFECT = {
 _NEUTRAL_VALUES: dict[str, object] = {
     "background": False,
     "frequency_penalty": 0,
-    "include": [],
     "logit_bias": {},
     "logprobs": False,
     "modalities": ["text"],
@@ -43,6 +44,7 @@ _WAYS_OUT = {
     "text.format": _ASK_IN_THE_PROMPT,
     "previous_response_id": "Send the whole conversation in each request.",
     "conversation": "Send the whole conversation in each request.",
+    "input.type": "Send messages, function calls and their outputs whole, as with store=false.",
     "functions": "Give them as tools.",
     "tool_choice": "A call cannot be forced, so give auto or none.",
 }
@@ -55,6 +57,15 @@ class Function(pydantic.BaseModel):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    @pydantic.field_validator("parameters")
+    @classmethod
+    def _has_schemas(cls, parameters: dict[str, Any] | None) -> dict[str, Any] | None:
+        properties = (parameters or {}).get("properties") or {}
+        schemas = properties.values() if isinstance(properties, dict) else [None]
+        if not all(isinstance(schema, dict) for schema in schemas):
+            raise ValueError("each of a tool's properties needs an object as its schema")
+        return parameters
 
     def for_template(self) -> dict[str, Any]:
         """The tool as chat templates take it."""
@@ -136,7 +147,10 @@ def text_of(content: object) -> str:
 
 def text_message(role: str, content: object) -> Message:
     """A message of `role`. Chat templates know a developer's message as the system's."""
-    return {"role": "system" if role == "developer" else role, "content": text_of(content)}
+    text = text_of(content)
+    if role != "assistant":  # What the model is shown is stored with the run.
+        text = without_secrets(text)
+    return {"role": "system" if role == "developer" else role, "content": text}
 
 
 def tool_call(call_id: object, name: object, arguments: object) -> Message:
@@ -152,22 +166,26 @@ def tool_call(call_id: object, name: object, arguments: object) -> Message:
     return {"id": str(call_id or ""), "type": "function", "function": function}
 
 
-def tool_result(earlier: Sequence[Message], call_id: object, content: object) -> Message:
-    """The message with a tool's result. It says which call of the last answer it belongs to."""
-    answers = (message for message in reversed(earlier) if message["role"] != "tool")
-    calls = next(answers, {}).get("tool_calls", ())
+def add_tool_result(messages: list[Message], call_id: object, content: object) -> None:
+    """Add a tool's result to `messages`, which end with its call and perhaps with other results.
+
+    Results are kept in the order of their calls, since many templates do not show their ids.
+    """
+    first_result = len(messages)
+    while first_result and messages[first_result - 1]["role"] == "tool":
+        first_result -= 1
+    calls = messages[first_result - 1].get("tool_calls", ()) if first_result else ()
     ids = [call["id"] for call in calls]
     if str(call_id or "") not in ids:
         message = f"The tool's result for {call_id} does not follow an answer with that call."
         raise Refusal(message, "tool_call_id")
     position = ids.index(str(call_id or ""))
-    return {
-        "role": "tool",
-        "content": text_of(content),
+    result = text_message("tool", content) | {
         "name": calls[position]["function"]["name"],
         "tool_call_id": ids[position],
         "call_position": position,
     }
+    bisect.insort(messages, result, lo=first_result, key=lambda other: other["call_position"])
 
 
 def given_values(**values: object) -> dict[str, object]:

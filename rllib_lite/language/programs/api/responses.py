@@ -7,7 +7,7 @@ conversation.
 import json
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -23,6 +23,8 @@ Item = dict[str, Any]
 class _Fields(reading.CommonFields):
     input: str | list[Item]
     instructions: str | None = None
+    include: list[Literal["reasoning.encrypted_content"]] | None = None
+    """Clients ask for that to send thoughts back. The run keeps them by itself."""
     max_output_tokens: pydantic.PositiveInt | None = None
     reasoning: dict[str, Any] | None = None
     text: dict[str, Any] | None = None
@@ -108,9 +110,9 @@ def _conversation(fields: _Fields) -> list[Message]:
             call = reading.tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
             messages[-1].setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
-            messages.append(reading.tool_result(messages, item.get("call_id"), item.get("output")))
+            reading.add_tool_result(messages, item.get("call_id"), item.get("output"))
         elif kind != "reasoning":  # The run has kept the thoughts of its own answers.
-            raise reading.unsupported("input", item)
+            raise reading.unsupported("input.type", kind)
     return messages
 
 

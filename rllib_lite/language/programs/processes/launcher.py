@@ -36,6 +36,7 @@ class Launcher:
 
     def __init__(self, program: Program, base_url: str, model: str, timeout_seconds: float) -> None:
         self._program = program
+        self._variables = _variables(base_url, model)
         self._to_preload: dict[str, None] = {}
         _allow_many_files()
         look_in_working_directory()
@@ -49,7 +50,8 @@ class Launcher:
             [sys.executable, "-u", "-P", str(script), *map(str, descriptors)],
             stdin=subprocess.DEVNULL,
             stdout=_STANDARD_ERROR,
-            env=_environment(base_url, model),
+            # With a fixed hash seed, sets keep their order from one run to the next.
+            env={"PYTHONHASHSEED": "0", **os.environ, **self._variables},
             pass_fds=descriptors,
             process_group=0,
         )
@@ -66,7 +68,8 @@ class Launcher:
         job = {
             "command": self._program.command,
             "problem": dict(problem),
-            "api_key": api_key,
+            # All are set again, since the user's module may have loaded a .env file over them.
+            "variables": self._variables | {"OPENAI_API_KEY": api_key},
             "seed": seed,
             "preload": list(self._to_preload),
         }
@@ -116,10 +119,9 @@ class Launcher:
             raise InputError(refusal)
 
 
-def _environment(base_url: str, model: str) -> dict[str, str]:
-    """The collector's variables, with those that point OpenAI's clients at the endpoint."""
-    variables = {"PYTHONHASHSEED": "0"} | dict(os.environ)  # So that sets keep their order.
-    variables |= {
+def _variables(base_url: str, model: str) -> dict[str, str]:
+    """The environment variables that point OpenAI's clients at the endpoint."""
+    variables = {
         "OPENAI_BASE_URL": base_url,
         "OPENAI_API_BASE": base_url,  # As LangChain and LiteLLM name it.
         # Each episode replaces it. The user's real key never reaches the program.

@@ -19,6 +19,7 @@ import json
 import os
 import pickle
 import random
+import re
 import signal
 import socket
 import sys
@@ -34,6 +35,7 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
+_CLIENT_PACKAGES = ("openai", "httpx", "httpx2", "httpcore", "httpcore2", "h11", "anyio", "certifi")
 Function = Callable[..., Any]
 Job = dict[str, Any]
 """What `Launcher.launch` sends for one episode."""
@@ -43,7 +45,8 @@ def main() -> None:
     """Import the function, if the program is one, and then start a keeper for each episode."""
     control = socket.socket(fileno=int(sys.argv[1]))
     lifeline = int(sys.argv[2])
-    # Linux ends this process when the pipe closes, even in the middle of a frozen import.
+    # When the pipe closes, Linux sends SIGIO to its owner, which a negative id makes our whole
+    # process group. That ends it, even in the middle of a frozen import.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     with control.makefile("rb") as settings:
@@ -59,10 +62,13 @@ def main() -> None:
     control.sendall(pickle.dumps(None))
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Linux then reaps the keepers.
-    while descriptors := socket.recv_fds(control, 1, 3)[1]:
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(control, bufsize=1, maxfds=3)
+        if not descriptors:
+            return
         with open(descriptors[0], "rb", closefd=False) as channel:
             job = pickle.load(channel)
-        _preload(job["preload"])
+        _preload(job["preload"], function_name)
         gc.freeze()  # Or a fork's first collection would copy every page.
         if os.fork() == 0:
             control.close()
@@ -87,11 +93,19 @@ def _import_function(name: str) -> Function:
     return function
 
 
-def _preload(modules: Iterable[str]) -> None:
-    """Import what earlier episodes had to import by themselves, so that later ones need not."""
+def _preload(modules: Iterable[str], function_name: str | None) -> None:
+    """Import what earlier episodes had to import by themselves, so that later ones need not.
+
+    That is only done for further parts of libraries that are loaded, and for OpenAI's client. Other
+    modules may keep the key that they find when they are imported.
+    """
+    own_package = re.split("[.:]", function_name or "")[0]
     for name in modules:
-        with contextlib.suppress(Exception):
-            importlib.import_module(name)
+        package = name.partition(".")[0]
+        is_harmless = package in _CLIENT_PACKAGES or package in sys.stdlib_module_names
+        if is_harmless or (package in sys.modules and package != own_package):
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
 
 
 def _keep(function: Function | None, job: Job, channel: int, answer: int, log: int) -> NoReturn:
@@ -129,7 +143,7 @@ def _keep(function: Function | None, job: Job, channel: int, answer: int, log: i
 def _kill_descendants() -> None:
     """Kill what the program has left behind, also in other process groups and sessions."""
     with contextlib.suppress(ChildProcessError):  # Raised once no child is left.
-        os.waitpid(-1, os.WNOHANG)
+        os.waitpid(-1, os.WNOHANG)  # Usually none is, and the slow search is not needed.
         while True:
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
@@ -147,7 +161,7 @@ def _become_program(function: Function | None, job: Job, answer: int, log: int) 
         os.dup2(log if function else answer, 1)
         os.set_inheritable(answer, False)
         os.set_inheritable(log, False)
-        os.environ["OPENAI_API_KEY"] = job["api_key"]
+        os.environ.update(job["variables"])
         if function is None:
             _run_command(job["command"], job["problem"])
         else:
@@ -188,7 +202,7 @@ def _call_function(function: Function, job: Job, answer: int) -> None:
         sys.modules["numpy"].random.seed(job["seed"] % 2**32)
     llm = SimpleNamespace(
         base_url=os.environ["OPENAI_BASE_URL"],
-        api_key=job["api_key"],
+        api_key=os.environ["OPENAI_API_KEY"],
         model=os.environ["OPENAI_MODEL"],
     )
     loaded_before = set(sys.modules)
@@ -205,7 +219,7 @@ def _call_function(function: Function, job: Job, answer: int) -> None:
 
 
 def _is_library(name: str, module: object) -> bool:
-    """Whether a module is Python's or is installed. The user's own may keep an episode's key."""
+    """Whether a module is Python's or is installed."""
     is_installed = "-packages/" in str(getattr(module, "__file__", ""))
     return is_installed or name.partition(".")[0] in sys.stdlib_module_names
 
