@@ -9,7 +9,7 @@ from prefect import Task
 from prefect.exceptions import Pause, TerminationSignal
 from prefect.states import Cancelled
 
-from rllib_lite.hosting.supervision import Cancellation
+from rllib_lite.hosting.supervision import STOPS, Cancellation
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,6 +33,11 @@ class StoppableTask(Task[P, R]):
         task.fn = catching_cancel
         try:
             return super(StoppableTask, task).__call__(*args, **kwargs)
+        except Exception as error:
+            # Prefect raises an error of its own if it is stopped while it creates the task run.
+            if isinstance(error.__context__, STOPS):
+                raise error.__context__ from None
+            raise
         finally:
             if stops:
                 raise stops[0] from None

@@ -171,6 +171,7 @@ def _stopping_on_signals() -> Iterator[list[int]]:
             number = os.read(reader, 1)[0]
             if number in _STOP_SIGNALS:
                 break
+        received.append(number)  # Prefect may have taken it, and not passed it on.
         time.sleep(_STOP_SECONDS)
         # Ray and the embedded server end by themselves after this.
         os._exit(_SIGNAL_STATUS_BASE + number)

@@ -1,5 +1,7 @@
 """Which run trained last, wherever in the runs folder it lies."""
 
+import errno
+import os
 import shutil
 
 import pytest
@@ -34,3 +36,17 @@ def test_a_promoted_candidate_is_the_champion_and_a_rejected_one_is_not(runs):
     assert latest_run() == runs / "job/champion"
     assert retrain(CONFIG, runs / "job")["event"] == "rejected"
     assert latest_run() == runs / "job/candidates/000002"
+
+
+def test_a_folder_that_cannot_be_read_is_passed_over(runs, monkeypatch):
+    train(CONFIG, runs / "mine")
+    (runs / "lost+found").mkdir()
+    stat = os.stat
+
+    def refusing(path, **options):  # No permission stops root, as whom the tests may run.
+        if "lost+found/" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", refusing)
+    assert latest_run() == runs / "mine"
