@@ -62,6 +62,7 @@ class Setting:
         """One run for each seed."""
         self.repeats: list[History] = []
         """Further runs of a seed that is in `runs`. They add no evidence, and do not count."""
+        self._scores: dict[str, dict[int, np.ndarray]] = {}
 
     def add(self, run: History) -> None:
         """Add a run. If its seed is there already, the run that has come further counts."""
@@ -75,6 +76,7 @@ class Setting:
                 self.repeats.append(run)
             return
         self.runs.append(run)
+        self._scores.clear()
 
     @property
     def judged_on(self) -> EnvConfig:
@@ -94,6 +96,11 @@ class Setting:
 
     def by_seed(self, metric: str) -> dict[int, np.ndarray]:
         """The finite values of `metric` in each run's final evaluation, by the run's seed."""
+        if metric not in self._scores:
+            self._scores[metric] = self._read_scores(metric)
+        return self._scores[metric]
+
+    def _read_scores(self, metric: str) -> dict[int, np.ndarray]:
         scores_by_seed = {}
         for run in self.runs:
             evaluation = run.final_evaluation
