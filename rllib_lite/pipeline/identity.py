@@ -9,6 +9,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pydantic import BaseModel
+
 from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config import Config
 from rllib_lite.config.defaults import value_at, with_values
@@ -61,10 +63,18 @@ def identity_of(config: Config, digests: Mapping[str, str], *more: object) -> st
     """Return a digest of what a run computes: its non-operating settings, data and `more`."""
     # Without defaults, so that a setting added in a later release does not move the run.
     settings = config.model_dump(mode="json", exclude=operating(config), exclude_defaults=True)
-    for name, field in Config.model_fields.items():
-        if settings.get(name) == {} and field.default is not None:
-            del settings[name]  # Only operating settings in it differ from their defaults.
+    _drop_default_sections(settings, config)
     return fingerprint(comparable(_with_data(settings, digests)), *more)
+
+
+def _drop_default_sections(settings: dict[str, Any], section: BaseModel) -> None:
+    """Remove the sections in which only operating settings differ from their defaults, in place."""
+    for name, field in type(section).model_fields.items():
+        inner = getattr(section, name)
+        if name in settings and isinstance(inner, BaseModel):
+            _drop_default_sections(settings[name], inner)
+            if settings[name] == {} and field.default is not None:
+                del settings[name]
 
 
 def request_digest(config: Config, digests: Mapping[str, str], *more: object) -> str:
