@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from rllib_lite.config.sections.language import CallsConfig
-from rllib_lite.envs.text.alarms import can_set_alarm
 from rllib_lite.envs.text.calls import Calls, UserCall
+from rllib_lite.user_code.alarms import can_set_alarm
 
 
 def touch_handler():

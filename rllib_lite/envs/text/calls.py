@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import tenacity
 
 from rllib_lite.config.sections.language import CallsConfig
-from rllib_lite.envs.text.alarms import can_set_alarm
 from rllib_lite.errors import FAILURES
+from rllib_lite.user_code.alarms import can_set_alarm
 
 _FIRST_WAIT_SECONDS = 0.25
 """The wait before the first retry. It doubles with each further one."""

@@ -1,8 +1,8 @@
 """Finding out, without calling it, whether a user's function can set an alarm with `signal`.
 
-Python lets only the main thread set a signal handler, so `calls.py` keeps such a function out of
-its threads. The scan follows what the function's bytecode refers to. It cannot see names that are
-computed at run time, and it goes only a few calls deep into installed libraries.
+Python lets only the main thread set a signal handler, so `envs/text/calls.py` keeps such a function
+out of its threads. The scan follows what the function's bytecode refers to. It cannot see names
+that are computed at run time, and it goes only a few calls deep into installed libraries.
 """
 
 import contextlib
