@@ -18,6 +18,8 @@ from rllib_lite.kernels import why_unavailable
 
 _UPDATE_KERNELS = {"ppo": "descent", "sac": "sac", "dqn": "dqn", "bc": "passes", "iql": "passes"}
 """For each built-in `algorithm.type`, the module of `kernels` that makes its updates on a CPU."""
+UPDATE_PATH = "update path"
+"""The key under which a run's `Progress.resolved` has the `Method` that made its updates."""
 
 
 class Method(StrEnum):

@@ -8,7 +8,7 @@ log says when that work was really done.
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Concatenate
@@ -27,15 +27,16 @@ from rllib_lite.tasks.stages import advance_quickly, name_of_task, pass_on_to_ta
 from rllib_lite.tasks.stoppable import StoppableTask
 
 
-@dataclass(frozen=True)
+@dataclass
 class _EarlyTask:
     """Work that would have been one task run, had there been a server."""
 
     task: str
     run_name: str
     began: datetime
-    seconds: float
+    seconds: float = 0
     result: Result | None = None
+    error: Exception | None = None
 
 
 class HeadStart(contextlib.ExitStack):
@@ -83,7 +84,7 @@ class HeadStart(contextlib.ExitStack):
             )
         for early in self._tasks:
             task = StoppableTask(_report, name=early.task, task_run_name=early.run_name, **PLAIN)
-            task(early)
+            task(early, return_state=True)
         show_warnings(self._warnings)
         error = self._error
         self._tasks = []
@@ -97,13 +98,8 @@ class HeadStart(contextlib.ExitStack):
         if not run.is_quick:
             advance(run, self._call)
             return
-        run_name = f"iterations from {run.checkpoint.next_iteration}"
-        began = datetime.now().astimezone()
-        started = time.perf_counter()
-        try:
+        with self._noting("block", f"iterations from {run.checkpoint.next_iteration}"):
             advance_quickly(run, until=is_server_ready)
-        finally:
-            self._tasks.append(_EarlyTask("block", run_name, began, time.perf_counter() - started))
 
     def _call(
         self,
@@ -114,16 +110,29 @@ class HeadStart(contextlib.ExitStack):
         **kwargs: P.kwargs,
     ) -> R:
         """The `StageCaller` that calls a stage directly, and notes it for `record`."""
-        began = datetime.now().astimezone()
-        started = time.perf_counter()
-        result = stage(iteration, *args, **kwargs)
-        seconds = time.perf_counter() - started
-        run_name = name_of_task(stage).format(iteration=iteration)
-        self._tasks.append(_EarlyTask(stage.__name__, run_name, began, seconds, result))
+        with self._noting(stage.__name__, name_of_task(stage).format(iteration=iteration)) as early:
+            result = stage(iteration, *args, **kwargs)
+            early.result = result
         return result
+
+    @contextlib.contextmanager
+    def _noting(self, task: str, run_name: str) -> Iterator[_EarlyTask]:
+        """Note the block's work for `record`, with its duration and any error."""
+        early = _EarlyTask(task, run_name, datetime.now().astimezone())
+        self._tasks.append(early)
+        started = time.perf_counter()
+        try:
+            yield early
+        except Exception as error:
+            early.error = error
+            raise
+        finally:
+            early.seconds = time.perf_counter() - started
 
 
 def _report(early: _EarlyTask) -> None:
     get_run_logger().debug("This ran from %s, for %.2f s.", early.began, early.seconds)
+    if early.error:
+        raise early.error
     if early.result:
         reported(early.result)

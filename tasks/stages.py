@@ -31,7 +31,7 @@ _BLOCK_SECONDS = 5
 
 
 class AsTasks:
-    """The `Call` that makes each stage a task, named by its function and its iteration."""
+    """The `StageCaller` that makes each stage a task, named by its function and its iteration."""
 
     def __init__(self, faults: FaultsConfig) -> None:
         self._options = retried(faults)

@@ -98,6 +98,8 @@ class ControlChecks:
 
     def plays_alike_on_any_collectors(self, traits: Traits) -> bool:
         """Only with the kernels. Torch rounds by a batch's size, and EnvPool has its own seeds."""
+        if traits.observation_space is None:  # The trial has failed, so there may be a CNN.
+            return False
         is_compiled = self.compute_paths(traits)["acting"].method == Method.KERNELS
         return is_compiled and self._config.env.backend != "envpool"
 

@@ -79,7 +79,7 @@ class EmbeddedServer(contextlib.ExitStack):
     def _launch(self) -> subprocess.Popen[bytes]:
         script = Path(__file__).with_name("server_process.py")
         descriptor = self._socket.fileno()
-        return subprocess.Popen(
+        process = subprocess.Popen(
             # -P keeps the script's folder, and so our module names, off its import path.
             [sys.executable, "-P", str(script), str(descriptor)],
             stdin=subprocess.PIPE,  # The server ends when this closes.
@@ -89,6 +89,10 @@ class EmbeddedServer(contextlib.ExitStack):
             pass_fds=[descriptor],
             process_group=0,  # Ctrl-C must leave it up to record the interruption.
         )
+        assert process.stdin is not None
+        # A fork that the user's code makes would otherwise keep the server alive.
+        os.register_at_fork(after_in_child=process.stdin.close)
+        return process
 
     def has_answered(self) -> bool:
         """Whether `wait_until_ready` would return, or raise, at once."""
@@ -139,10 +143,11 @@ class EmbeddedServer(contextlib.ExitStack):
 
     def _stop(self) -> None:
         self._closing.set()
-        # `communicate` closes the server's input. One that is migrating its database ends by
-        # itself as soon as it safely can.
+        # A server that is migrating its database ends by itself as soon as it safely can.
         with self._replacing, contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=5)
+            assert self._process.stdin is not None
+            self._process.stdin.close()
+            self._process.wait(timeout=5)
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ from rllib_lite.agents.stand_ins import StandIn
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.base.intervals import mean_interval, pass_at
 from rllib_lite.config import Config
-from rllib_lite.config.sections.evaluation import EvaluationConfig
+from rllib_lite.config.sections.evaluation import EPISODES_PER_CHUNK, EvaluationConfig
 from rllib_lite.config.sections.language import FailedReward
 from rllib_lite.config.sections.rollout import LONGEST_EPISODE
 from rllib_lite.errors import EnvError, InputError
@@ -45,7 +45,6 @@ if TYPE_CHECKING:
 
 # Fixed, because a forward pass can round differently in a batch of another size, and results
 # must not depend on the number of workers.
-_CHUNK = 25
 _METADATA = {"rllib_lite": json.dumps({"format": "evaluation", "version": 3})}
 
 
@@ -133,7 +132,7 @@ class Scorer:
         if plan != self._plan:
             self._plan = plan
             self._chunks = {}
-        starts = range(0, len(plan.numbers), _CHUNK)
+        starts = range(0, len(plan.numbers), EPISODES_PER_CHUNK)
         unplayed = [start for start in starts if start not in self._chunks]
         calls = (self._call(plan, start) for start in unplayed)
         for index, chunk in self._evaluators.as_free(calls):
@@ -149,7 +148,7 @@ class Scorer:
     def _call(self, plan: Plan, start: int) -> Callable[[CollectorRole], Chunk]:
         """The call that has a worker play the chunk of `plan` that begins at `start`."""
         weights = plan.weights
-        numbers = plan.numbers[start : start + _CHUNK]
+        numbers = plan.numbers[start : start + EPISODES_PER_CHUNK]
         problems = self.problems.file if self.problems else None
         stand_in = plan.stand_in
         trained_on = self._training_problems

@@ -14,6 +14,7 @@ from torch import nn
 
 from rllib_lite.algorithms.trainer import Trainer
 from rllib_lite.base.seeds import derive_seed
+from rllib_lite.fast_paths import UPDATE_PATH
 from rllib_lite.storage.checkpoints import (
     State,
     read_state,
@@ -157,7 +158,7 @@ class LearnerRole:
         digest = weights_digest(state.weights)
         resolved = self._hardware | {
             "learner threads": self.threads,
-            "update path": self._trainer.backend.method,
+            UPDATE_PATH: self._trainer.backend.method,
         }
         return Trained(
             weights=self._state[0],

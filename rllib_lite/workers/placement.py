@@ -14,6 +14,7 @@ from rllib_lite.agents.base import StepCost
 from rllib_lite.cluster.embedded import machine_memory, usable_cores
 from rllib_lite.cluster.providers import is_on_a_cluster
 from rllib_lite.config import Config
+from rllib_lite.config.sections.evaluation import EPISODES_PER_CHUNK
 from rllib_lite.errors import counted
 
 COLLECTORS = "collectors"
@@ -29,6 +30,9 @@ _MERGE_SECONDS = 0.005
 """Joining the parts of several collectors, in each iteration."""
 _COLLECTOR_ITERATION_SECONDS = 0.002
 """The CPU time that one more collector adds to each iteration."""
+
+_FINAL_PLAYERS = 3
+"""The policy, its first weights and random actions each play the final evaluation's episodes."""
 
 _COLLECTOR_BYTES = 400 * 2**20
 """About the memory of a collector. Together they get at most half of the machine's."""
@@ -170,28 +174,35 @@ def _best_count(config: Config, cost: StepCost, iterations: int, has_ray: bool) 
 def _run_seconds(
     config: Config, cost: StepCost, iterations: int, collectors: int, has_ray: bool
 ) -> float:
-    """An estimate of the time for starting `collectors`, and for all that they collect."""
+    """An estimate of the time for starting `collectors`, and for all that they play."""
     rollout = config.rollout
     cores = usable_cores()
     # What is shared out among the collectors is environments, or else whole groups.
     if rollout.mode == "steps":
-        shares = rollout.envs
-        steps_per_share = rollout.steps
+        iteration_seconds = _playing_seconds(cost, rollout.envs, rollout.steps, collectors)
     else:
-        shares = rollout.groups
-        steps_per_share = rollout.group_size * cost.episode_steps
-    slowest_collector = math.ceil(shares / collectors) * steps_per_share * cost.seconds
-    all_cores_busy = shares * steps_per_share * cost.cpu_seconds / cores
-    iteration_seconds = max(slowest_collector, all_cores_busy)
+        group_steps = rollout.group_size * cost.episode_steps
+        iteration_seconds = _playing_seconds(cost, rollout.groups, group_steps, collectors)
+    episodes = config.evaluation.final_episodes
+    chunks = math.ceil(episodes / EPISODES_PER_CHUNK)
+    chunk_steps = episodes / chunks * cost.episode_steps
+    ending_seconds = _FINAL_PLAYERS * _playing_seconds(cost, chunks, chunk_steps, collectors)
     if collectors == 1 and not has_ray:
-        return iterations * iteration_seconds
+        return iterations * iteration_seconds + ending_seconds
 
     iteration_seconds += _RAY_ITERATION_SECONDS + collectors * _COLLECTOR_ITERATION_SECONDS / cores
     if collectors > 1:
         iteration_seconds += _MERGE_SECONDS
     actors = collectors + 1 if has_ray else collectors  # Or else the learner joins a collector.
     start_seconds = _RAY_START_SECONDS + actors * _ACTOR_START_SECONDS / min(cores, actors)
-    return start_seconds + iterations * iteration_seconds
+    return start_seconds + iterations * iteration_seconds + ending_seconds
+
+
+def _playing_seconds(cost: StepCost, shares: int, steps_per_share: float, collectors: int) -> float:
+    """The time that `collectors` take for `shares` pieces of work, none of which can be divided."""
+    slowest_collector = math.ceil(shares / collectors) * steps_per_share * cost.seconds
+    all_cores_busy = shares * steps_per_share * cost.cpu_seconds / usable_cores()
+    return max(slowest_collector, all_cores_busy)
 
 
 def _describe_cost(cost: StepCost, count: int) -> str:

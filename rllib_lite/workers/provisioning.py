@@ -257,6 +257,7 @@ class Workers:
             key=secrets.token_hex(32),
             resolved=self.resolved,
             watched=self._watched,
+            # By the settings, since auto may as well put all environments into one process.
             has_single_env=config.rollout.envs == config.rollout.collectors,
         )
 

@@ -2,12 +2,18 @@
 
 import contextlib
 import json
+import multiprocessing
 import sqlite3
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
-from runs import AUTO, SMALL, cli
+from runs import AUTO, SMALL, cli, eventually
+from victims import is_alive
+
+from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +68,8 @@ def test_an_error_in_the_early_work_fails_the_flow_run(home, tmp_path):
     )
     assert state == "FAILED"
     assert "observation_space says" in message
+    assert len(rows(home, "select name from task_run where state_name = 'Failed'")) == 1
+    assert not any("Traceback" in line for (line,) in rows(home, "select message from log"))
 
 
 TWICE = f"""
@@ -82,3 +90,17 @@ def test_a_second_train_in_one_process_reuses_the_server(home, tmp_path):
     assert len(first.split()) == 1
     assert rows(home, "select state_name from flow_run") == [("Completed",)] * 2
     assert rows(home, "select count(*) from task_run where name = 'report'") == [(2,)]
+
+
+def test_a_fork_of_the_users_does_not_keep_the_server_alive(home):
+    before = set(psutil.Process().children())
+    with EmbeddedServer(HEADLESS) as server:
+        (process,) = set(psutil.Process().children()) - before
+        server.wait_until_ready()
+        helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        helper.start()
+    try:
+        eventually(lambda: not is_alive(process), 10)
+    finally:
+        helper.kill()
+        helper.join()

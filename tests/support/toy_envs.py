@@ -170,10 +170,12 @@ class Trapped(gym.Wrapper):
                 what = self.trap.replace(self.trap.with_suffix(".sprung")).read_text()
                 if what == "raise":
                     raise ConnectionError("the simulator hiccuped")
+                if what == "sleep":
+                    time.sleep(3600)
                 if what == "crash":
                     ctypes.string_at(0)
                 if what == "freeze":  # In native code that holds the GIL, and that no signal ends.
-                    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+                    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                     ctypes.PyDLL(None).sleep(3600)
                 reward = np.nan
         return obs, reward, *rest

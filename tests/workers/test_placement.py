@@ -5,10 +5,12 @@ from below_flow import train, train_to
 from runs import AUTO, off_policy, small
 
 from rllib_lite import load_config
-from rllib_lite.agents.base import StepCost
+from rllib_lite.agents.base import StepCost, Traits
 from rllib_lite.errors import InputError
 from rllib_lite.pipeline.checks.dry_run import dry_run
+from rllib_lite.pipeline.checks.placing import placement_of_run
 from rllib_lite.pipeline.opening import open_run
+from rllib_lite.storage.records import Checkpoint, File, Progress
 from rllib_lite.workers import placement
 from rllib_lite.workers.placement import choose_placement
 
@@ -42,7 +44,8 @@ def counts(chosen):
         (CHEAP, ["iterations=100000"], "worker process"),
         (None, [], "worker process"),
         (COMPUTING, [], (4, 1)),
-        (COMPUTING, ["iterations=2"], "worker process"),
+        (COMPUTING, ["iterations=2", "evaluation.final_episodes=10"], "worker process"),
+        (COMPUTING, ["iterations=0"], (4, 1)),  # The final evaluation has four chunks.
         (COMPUTING, ["rollout.envs=2", "iterations=200"], (2, 1)),
         (COMPUTING, ["cluster.cpus=2"], (2, 1)),
         (WAITING, [], (8, 1)),
@@ -81,7 +84,8 @@ def test_the_learner_joins_a_collector_only_if_nothing_calls_for_its_own_process
 
 
 def test_only_the_iterations_that_are_left_count():
-    assert counts(placed(COMPUTING, "iterations=100", done=98)) == "worker process"
+    chosen = placed(COMPUTING, "iterations=100", "evaluation.final_episodes=10", done=98)
+    assert counts(chosen) == "worker process"
 
 
 def test_a_kept_number_holds_whatever_the_trial_says():
@@ -108,13 +112,29 @@ def test_the_trial_times_the_environment_and_the_plan_says_why(tmp_path):
     assert cheap["where"] == "one worker process, without Ray"
 
 
-@pytest.mark.parametrize(("memory", "collectors"), [("null", 8), ("lstm", 1)])
-def test_auto_keeps_the_first_number_only_if_it_alters_the_rounding(tmp_path, memory, collectors):
+@pytest.mark.parametrize(
+    ("memory", "has_numba", "collectors"),
+    [("null", True, 8), ("lstm", True, 1), ("null", False, 1)],
+)
+def test_auto_keeps_the_first_number_only_if_it_alters_the_rounding(
+    tmp_path, monkeypatch, memory, has_numba, collectors
+):
+    if not has_numba:
+        monkeypatch.setattr("rllib_lite.fast_paths.why_unavailable", lambda _: "it is broken")
     config = small("env.id=toy_envs:Waiting", f"model.memory={memory}", "rollout.envs=8")
     config = load_config(config, "rollout.steps=2", "evaluation.every=null", "iterations=9999")
     train_to(1, config, tmp_path)
     with open_run(load_config(config, *AUTO), tmp_path) as run:
         assert run.workers.collector_count == collectors
+
+
+def test_a_failed_trial_keeps_the_first_number_since_it_has_not_seen_the_images():
+    checkpoint = Checkpoint(
+        iteration=1, weights=File(path="", digest="", size=0), weights_digest=""
+    )
+    progress = Progress(checkpoint=checkpoint, resolved={placement.COLLECTORS: 4})
+    config = load_config({"env": {"id": "toy_envs:Spot"}})
+    assert counts(placement_of_run(config, Traits(), None, progress)) == (4, 1)
 
 
 def test_the_environments_do_not_follow_the_collectors(tmp_path, caplog):

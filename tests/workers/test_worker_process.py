@@ -1,9 +1,12 @@
 """The worker process gives the weights of any other placement, and is replaced when it is lost."""
 
 import os
+import pickle
 import signal
+import socket
 import subprocess
 import sys
+import time
 
 import below_flow
 import psutil
@@ -14,6 +17,7 @@ from victims import is_alive
 from rllib_lite import load_config
 from rllib_lite.flows import train
 from rllib_lite.pipeline.run import Run
+from rllib_lite.workers.hosts.child_process import ChildProcess
 
 
 def worker_processes():
@@ -124,3 +128,15 @@ def test_another_number_of_collectors_is_a_warning_where_it_alters_the_rounding(
     below_flow.train_to(2, config, tmp_path)
     below_flow.train(load_config(config, "rollout.workers=2"), tmp_path)
     assert "collectors was 1, now 2" in caplog.text
+
+
+def test_a_default_socket_timeout_of_the_users_does_not_end_the_worker_process():
+    socket.setdefaulttimeout(5)
+    try:
+        child = ChildProcess()
+    finally:
+        socket.setdefaulttimeout(None)
+    with child:
+        assert child.start(pickle.dumps(len), 120)() == 0
+        time.sleep(0.2)  # The child now waits for the next call.
+        assert child.start(pickle.dumps(len), 120)() == 0

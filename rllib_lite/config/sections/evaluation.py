@@ -12,6 +12,8 @@ from rllib_lite.config.sections.environment import Encoding, EnvOverrides
 
 Yardstick = dict[str, Any]
 """The settings that decide a periodic evaluation's score: see `EvaluationConfig.yardstick`."""
+EPISODES_PER_CHUNK = 25
+"""An evaluation is shared out among the collectors in chunks of this many episodes."""
 
 # `holdout: auto` holds out this share, up to about this many problems, of a large enough data set.
 _AUTO_SHARE = 0.2

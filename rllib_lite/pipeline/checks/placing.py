@@ -5,6 +5,7 @@ import logging
 from rllib_lite.agents.base import StepCost, Traits
 from rllib_lite.config import Config
 from rllib_lite.errors import counted
+from rllib_lite.fast_paths import UPDATE_PATH, Method
 from rllib_lite.storage.records import Progress
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.placement import COLLECTORS, Placement, choose_placement
@@ -37,7 +38,9 @@ def placement_of_run(
     count_alters_rounding = not agent_for(config).checks.plays_alike_on_any_collectors(traits)
     has_cheap_steps = step_cost is not None and step_cost.seconds < _CHEAP_STEP_SECONDS
     kept = None
-    if progress and count_alters_rounding:
+    # Only the workers find out if Numba fails. They then act in plain torch too.
+    has_run_plain = progress is not None and progress.resolved.get(UPDATE_PATH) == Method.PLAIN
+    if progress and (count_alters_rounding or has_run_plain):
         kept = int(progress.resolved.get(COLLECTORS, 0))
     if config.algorithm.reads == "offline data":  # Its environment serves only to evaluate.
         step_cost = None

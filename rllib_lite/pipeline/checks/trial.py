@@ -5,17 +5,20 @@ to this machine, so it is ignored here unless `strict` is set. The workers will 
 """
 
 import contextlib
+import faulthandler
 import itertools
 import logging
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rllib_lite.agents.base import StepCost, Traits, TrialEpisode
 from rllib_lite.base.spaces import Spaces, space_to_json
+from rllib_lite.cluster.waiting import DeadlineError
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
-from rllib_lite.errors import EnvError, InputError
+from rllib_lite.errors import EnvError, InputError, RunError
 from rllib_lite.offline.columns import PolicyColumns
 from rllib_lite.pipeline.checks.limits import check_sizes
 from rllib_lite.pipeline.sources import source_for
@@ -24,6 +27,7 @@ from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage
 from rllib_lite.storage.records import RunData
 from rllib_lite.workers.agents import agent_for
+from rllib_lite.workers.hosts.deadlines import in_main_thread, signal_deadline
 
 _log = logging.getLogger(__name__)
 _REPEATS = 3
@@ -33,6 +37,10 @@ _REPEAT_SECONDS = 1
 _TRYING = threading.Lock()
 """Lets one trial run at a time. An environment may allow only one instance in a process, and a
 sweep opens runs in threads."""
+_GRACE_SECONDS = 10
+"""A trial that is still frozen this long after its deadline ends the process."""
+_LONGEST_SECONDS = 10**8
+"""A longer deadline would overflow the timer."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,7 @@ def look_at_environment(config: Config) -> Trial:
     factory = EnvFactory.of_run(config)
     traits = Traits()
     with (
+        _trying(config),
         contextlib.suppress(EnvError),
         contextlib.closing((factory.for_evaluation or factory).make()) as env,
     ):
@@ -92,7 +101,7 @@ def try_out(
     source = source_for(config)
     factory = source.environment(spaces, columns or {})
     traits = Traits()
-    with _TRYING, _env_errors_ignored_unless(strict):
+    with _trying(config), _env_errors_ignored_unless(strict):
         traits = agent_for(config).checks.try_out(factory)
         source.check(traits)
     check_sizes(config, agent_for(config).checks.sizes(traits) | source.sizes(traits))
@@ -136,8 +145,33 @@ def try_baseline_rule(config: Config, factory: EnvFactory, storage: Storage, dat
     problem = None
     if data.evaluation:
         problem = ProblemTable(storage.fetch(data.evaluation.file))[0]
-    with _TRYING, contextlib.suppress(EnvError):
+    with _trying(config), contextlib.suppress(EnvError):
         agent_for(config).checks.try_rule(rule, factory.for_evaluation or factory, problem)
+
+
+@contextlib.contextmanager
+def _trying(config: Config) -> Iterator[None]:
+    """Run a block of the user's code alone, and see that it cannot hang for ever.
+
+    It has as long as a worker has for starting and for one collection. Then a signal interrupts it.
+    That reaches neither native code nor another thread, so faulthandler's timer stands behind it,
+    which prints where the code is stuck and ends the process.
+    """
+    seconds = config.faults.provision_seconds + config.faults.collect_seconds
+    seconds = min(seconds, _LONGEST_SECONDS)
+    with _TRYING, contextlib.ExitStack() as stack:
+        faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True, file=2)
+        stack.callback(faulthandler.cancel_dump_traceback_later)
+        if not in_main_thread():
+            yield
+            return
+        try:
+            with signal_deadline(seconds, "the trial of the environment"):
+                yield
+        except DeadlineError as error:
+            raise RunError(
+                f"{error} of {seconds:g} s. If it is only slow, raise faults.provision_seconds"
+            ) from None
 
 
 def _env_errors_ignored_unless(strict: bool) -> contextlib.AbstractContextManager[None]:
@@ -150,7 +184,7 @@ def _replays(
     """An episode and its replays, with the same seed and actions. An ignored error ends them."""
     played = []
     episodes = agent_for(config).checks.trial_episodes(factory, problems)
-    with _TRYING, _env_errors_ignored_unless(strict), contextlib.closing(episodes):
+    with _trying(config), _env_errors_ignored_unless(strict), contextlib.closing(episodes):
         played.append(next(episodes))
         deadline = time.monotonic() + _REPEAT_SECONDS
         for replay in itertools.islice(episodes, _REPEATS):

@@ -20,6 +20,7 @@ def main() -> None:
     """Load the roles' libraries, and then answer calls until the socket closes."""
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
+    connection.setblocking(True)  # It is not, if the user's code has set a default timeout.
     _end_with_parent(lifeline=int(sys.argv[2]))
     faulthandler.enable()  # If a simulator crashes, this prints the line that called it.
     requests = connection.makefile("rb")
@@ -41,9 +42,9 @@ def _end_with_parent(lifeline: int) -> None:
 
     A thread could not do that while a frozen simulator holds the GIL.
     """
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    signal.signal(signal.SIGIO, signal.SIG_DFL)  # By default, this signal ends a process.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())  # A negative owner is a process group.
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)  # Sends the owner SIGIO when the pipe closes.
 
 
 def _answer(pickled_call: bytes, state: dict[str, Any]) -> bytes:

@@ -40,7 +40,7 @@ class LocalGroup(Generic[RoleT]):
         else:
             self._thread.call(build, timeout)
         self._is_built = True
-        return list
+        return lambda: []
 
     def run(
         self, call: Callable[[RoleT], R], timeout: float, *, first_only: bool = False
