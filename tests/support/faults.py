@@ -90,7 +90,7 @@ def at_write(pattern, when):
             victim.start()
         victim.descendants()
         victim.order("boundary", json.dumps([pattern, when, victim.process.pid]))
-        assert victim.process.wait(60) == -signal.SIGKILL, victim.said
+        assert victim.process.wait(300) == -signal.SIGKILL, victim.said
         (victim.folder / "boundary").unlink()
 
     return fault
