@@ -19,8 +19,11 @@ import psutil
 from rllib_lite.cluster.connecting import environment, init, is_connected, shutdown
 from rllib_lite.errors import ClusterError
 
-# Only references pass through the object store; its default is 30% of the machine's memory.
+# A run's calls do not pass through the object store; its default is 30% of the machine's memory.
 _OBJECT_STORE_BYTES = 512 * 2**20
+_INLINE_BYTES = 128 * 2**20
+"""Arguments and results up to this size travel inside the call, and not only up to 100 KiB. Larger
+ones go through the object store, and Ray ends a process that touches that of a dead raylet."""
 # Socket paths are capped at 107 bytes, and Ray adds up to 64 to its folder's.
 _LONGEST_TEMP_ROOT = 22
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -140,6 +143,10 @@ class EmbeddedRay:
                 object_store_memory=_OBJECT_STORE_BYTES,
                 runtime_env=for_workers,
                 _temp_dir=str(folder),
+                _system_config={
+                    "max_direct_call_object_size": _INLINE_BYTES,
+                    "task_rpc_inlined_bytes_limit": _INLINE_BYTES,
+                },
             )
 
     def check(self) -> None:
