@@ -66,6 +66,7 @@ def test_what_an_environment_prints_stays_out_of_the_json(tmp_path, prefect):
     assert "hello from C" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_failed_run_exits_1_with_the_users_traceback_alone(tmp_path, prefect):
     broken = ("env.id=toy_envs:Broken", "env.kwargs.how=raises", "faults.retries=0")
     done = cli(
@@ -132,6 +133,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+@pytest.mark.slow
 def test_a_prefect_server_that_does_not_answer_is_named(tmp_path, flags):
     url = "http://127.0.0.1:9/api"
     done = cli("train", "cartpole-ppo", "--run-dir", tmp_path, *flags, env={"PREFECT_API_URL": url})

@@ -140,6 +140,7 @@ def test_a_second_submit_leaves_the_result_of_the_first(name):
     assert deployments.evaluate(f"Second{name}", 1, checkpoint="first")["iteration"] == 0
 
 
+@pytest.mark.slow
 def test_a_name_that_fits_several_runs_is_refused_and_a_mistyped_one_gets_the_nearest():
     submit("Twins", name="left", iterations=1)
     submit("Twins", name="right", iterations=1)
@@ -182,6 +183,7 @@ def test_a_copy_of_a_flow_run_does_not_keep_its_outcome():
     assert (len(tags_of(first)), tags_of(refused)) == (3, ["nightly"])
 
 
+@pytest.mark.slow
 def test_a_flow_of_the_users_own_keeps_prefects_log_and_a_summary_for_each_run(tmp_path, caplog):
     @flow
     def two_runs():

@@ -122,6 +122,7 @@ def test_a_flow_run_is_in_the_ranking_until_it_is_deleted(tmp_path, prefect):
         assert not ranking.shows_a_deleted_run(client)
 
 
+@pytest.mark.slow
 def test_a_candidate_that_its_job_prunes_leaves_the_ranking(tmp_path, prefect):
     for _ in range(3):
         retrain(brief("toy_envs:Counter"), tmp_path, keep_runs=1)

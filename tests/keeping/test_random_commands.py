@@ -124,7 +124,9 @@ class User:
             self.files[path.resolve()] = content
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 3, 4, 5))]
+)
 def test_nothing_is_lost(seed):
     user = User(seed)
     commands = [user.train] * 5 + [user.add_a_file] * 5 + [user.retrain] * 2

@@ -95,6 +95,7 @@ def in_three_attempts(logger, folder):
     return [(line["env_steps"], line["info.cost.fuel"]) for line in metrics(folder)]
 
 
+@pytest.mark.slow
 def test_mlflow_has_one_run_with_each_step_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.chdir(tmp_path)

@@ -81,6 +81,7 @@ def test_their_figures_reach_metrics_evaluations_and_reports(car, tmp_path):
     assert "<td>info.cost.fuel</td><td>3</td>" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_figure_chooses_the_best_checkpoint_and_the_champion(tmp_path):
     thrifty = ("evaluation.best_by=info.cost.fuel", "evaluation.lower_is_better=true")
     for seed in range(9):  # One whose first policy is not yet in the highest gear.

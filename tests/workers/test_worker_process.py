@@ -130,6 +130,7 @@ def test_another_number_of_collectors_is_a_warning_where_it_alters_the_rounding(
     assert "collectors was 1, now 2" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_default_socket_timeout_of_the_users_does_not_end_the_worker_process():
     socket.setdefaulttimeout(5)
     try:
