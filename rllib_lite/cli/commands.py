@@ -126,8 +126,10 @@ def _run_training_flow(
 ) -> None:
     """Train `run` and show its progress. `root` is its folder, as the user would write it."""
     from rllib_lite.cli.progress import showing_progress
+    from rllib_lite.storage.history import History
 
-    out.on_failure = run.summary
+    # This only reads, since after a signal another thread may call it.
+    out.on_failure = lambda: History(run.storage).summary()
     out.on_interrupt = f"The same command continues the run in {shlex.quote(str(root))}."
     try:
         with showing_progress(out, run, root):

@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from rllib_lite.hosting.server import Meanwhile
 
 ResultT = TypeVar("ResultT", bound=Mapping[str, Any])
-_STOP_SECONDS = 9
+_STOP_SECONDS = 8.5
 """How long a command has to unwind after a signal, before it is ended by force."""
+_LAST_WORDS_SECONDS = 0.7
+"""How long it then has to say so. Its JSON is read from the run, which may be out of reach."""
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SIGNAL_STATUS_BASE = 128
 """By the shells' convention, a process that signal N ends has the exit status 128 + N."""
@@ -45,6 +47,7 @@ class Terminal(logging.Handler):
         """Returns more fields for the JSON object of a command that fails."""
         self.on_interrupt = ""
         """Advice that is printed if the command is interrupted."""
+        self._has_ended = False
 
     def print(self, text: str) -> None:
         """Write to standard output, with control characters spelled out."""
@@ -64,14 +67,32 @@ class Terminal(logging.Handler):
 
     def result(self, result: ResultT, as_text: Callable[[ResultT], str]) -> None:
         """Print the command's result: as JSON under --json, and otherwise through `as_text`."""
+        self._has_ended = True
         self.print(json.dumps(result) if self._as_json else as_text(result))
 
     def fail(self, message: str, code: int) -> typer.Exit:
         """Print `message`, and return the exception that ends the command with status `code`."""
+        self._has_ended = True
         self.say(message, "red")
         if self._as_json:
             self.print(json.dumps({**self.on_failure(), "error": message.removeprefix("error: ")}))
         return typer.Exit(code)
+
+    @property
+    def interrupted(self) -> str:
+        """The message of a command that has been interrupted."""
+        return f"Interrupted. {self.on_interrupt}".strip()
+
+    def say_last_words(self) -> None:
+        """Report the interruption of a command that is about to be ended by force."""
+        if self._has_ended:
+            return
+        self.say(self.interrupted, "red")
+        if self._as_json:
+            fields = dict(self.on_failure())
+            if fields.get("status") == "running":  # Only for as long as this process lives.
+                fields["status"] = "interrupted"
+            self.print(json.dumps(fields | {"error": self.interrupted}))
 
 
 @contextlib.contextmanager
@@ -85,8 +106,9 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_INTERNAL_LOGGING_LEVEL", "CRITICAL")
     logger = logging.getLogger("rllib_lite")
-    with _own_stdout() as stdout, _stopping_on_signals() as signals:
-        out = Terminal(stdout, as_json)
+    with contextlib.ExitStack() as stack:
+        out = Terminal(stack.enter_context(_own_stdout()), as_json)
+        signals = stack.enter_context(_stopping_on_signals(out.say_last_words))
         logger.addHandler(out)
         logger.propagate = False
         try:
@@ -94,7 +116,7 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
         except BaseException as error:
             if signals or isinstance(error, KeyboardInterrupt):
                 code = _SIGNAL_STATUS_BASE + signals[0] if signals else 1
-                raise out.fail(f"Interrupted. {out.on_interrupt}".strip(), code) from None
+                raise out.fail(out.interrupted, code) from None
             cause = _our_error_behind(error)
             if cause is None:
                 raise
@@ -154,7 +176,7 @@ def _own_stdout() -> Iterator[TextIO]:
 
 
 @contextlib.contextmanager
-def _stopping_on_signals() -> Iterator[list[int]]:
+def _stopping_on_signals(say_last_words: Callable[[], None]) -> Iterator[list[int]]:
     """Make SIGINT and SIGTERM unwind the command, and end it by force if that takes too long.
 
     Yields a list to which the number of each such signal is added.
@@ -173,6 +195,9 @@ def _stopping_on_signals() -> Iterator[list[int]]:
                 break
         received.append(number)  # Prefect may have taken it, and not passed it on.
         time.sleep(_STOP_SECONDS)
+        speaker = threading.Thread(target=say_last_words, daemon=True)
+        speaker.start()
+        speaker.join(_LAST_WORDS_SECONDS)
         # Ray and the embedded server end by themselves after this.
         os._exit(_SIGNAL_STATUS_BASE + number)
 

@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import random
 import shutil
@@ -307,5 +308,7 @@ def test_sigterm_does_not_wait_for_a_server_that_is_gone(tmp_path):
             server.close()
             victim.process.terminate()
             assert victim.process.wait(10) == 143
+            assert "Interrupted. The same command continues" in victim.said
+            assert json.loads((tmp_path / "out").read_text())["status"] == "interrupted"
             assert victim.summary()["status"] == "interrupted"
             victim.leaves_nothing()
