@@ -66,7 +66,8 @@ def test_a_learner_that_shares_a_lost_collectors_process_is_rebuilt_with_it(
         commit(run, outcome, evaluation)
         if run.iteration == 2 and not actors:
             family = psutil.Process().children(recursive=True)
-            actors.extend(child for child in family if child.name().startswith("ray::"))
+            names = [child.name() for child in family]
+            actors.extend(name for name in names if name.startswith(("ray::coll", "ray::learn")))
             learners_process = run.workers.learners.first(lambda learner: os.getpid())
             os.kill(learners_process, signal.SIGKILL)
 
