@@ -66,6 +66,7 @@ class Setting:
 
     def add(self, run: History) -> None:
         """Add a run. If its seed is there already, the run that has come further counts."""
+        self._scores.clear()
         for index, existing in enumerate(self.runs):
             if existing.config.seed != run.config.seed:
                 continue
@@ -76,7 +77,6 @@ class Setting:
                 self.repeats.append(run)
             return
         self.runs.append(run)
-        self._scores.clear()
 
     @property
     def judged_on(self) -> EnvConfig:
