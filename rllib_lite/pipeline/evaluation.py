@@ -43,8 +43,6 @@ from rllib_lite.workers.handles import Handle
 if TYPE_CHECKING:
     from rllib_lite.workers.collector import CollectorRole
 
-# Fixed, because a forward pass can round differently in a batch of another size, and results
-# must not depend on the number of workers.
 _METADATA = {"rllib_lite": json.dumps({"format": "evaluation", "version": 3})}
 
 

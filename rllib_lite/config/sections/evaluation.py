@@ -13,7 +13,9 @@ from rllib_lite.config.sections.environment import Encoding, EnvOverrides
 Yardstick = dict[str, Any]
 """The settings that decide a periodic evaluation's score: see `EvaluationConfig.yardstick`."""
 EPISODES_PER_CHUNK = 25
-"""An evaluation is shared out among the collectors in chunks of this many episodes."""
+"""An evaluation is shared out among the collectors in chunks of this many episodes. It is fixed,
+because a forward pass can round differently in a batch of another size, and results must not depend
+on the number of workers."""
 
 # `holdout: auto` holds out this share, up to about this many problems, of a large enough data set.
 _AUTO_SHARE = 0.2

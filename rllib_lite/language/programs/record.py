@@ -35,7 +35,7 @@ class _Conversation:
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.as_sampled: list[Message] = []
-        """The same messages, with each answer as its sampled text."""
+        """The conversation for the transcript, with each answer as its sampled text."""
 
 
 class ProgramRecord:

@@ -43,7 +43,10 @@ class Rounds:
 
     def run(self) -> None:
         """Answer round after round."""
-        while calling := self._gather():
+        while True:
+            calling = self._gather()
+            if not calling:
+                return
             calling.sort(key=lambda program: program.episode.id)
             requests = [request for program in calling for request in program.requests()]
             answers = iter(self._engine.generate(requests) if requests else ())

@@ -106,9 +106,9 @@ def validated(kind: type[Fields], value: object) -> Fields:
         finding = error.errors()[0]
         param = str(finding["loc"][0]) if finding["loc"] else None
         raise Refusal(f"Invalid {param or 'request'}: {finding['msg']}.", param) from None
-    for name, given in (fields.model_extra or {}).items():
-        if name not in _WITHOUT_EFFECT and given not in (None, _NEUTRAL_VALUES.get(name)):
-            raise unsupported(name, given)
+    for name, extra_value in (fields.model_extra or {}).items():
+        if name not in _WITHOUT_EFFECT and extra_value not in (None, _NEUTRAL_VALUES.get(name)):
+            raise unsupported(name, extra_value)
     return fields
 
 
@@ -189,5 +189,5 @@ def add_tool_result(messages: list[Message], call_id: object, content: object) -
 
 
 def given_values(**values: object) -> dict[str, object]:
-    """Those of `values` that are not None."""
+    """Return the keyword arguments as a dict, without those that are None."""
     return {name: value for name, value in values.items() if value is not None}

@@ -12,7 +12,7 @@ _BUSY_STATES = (b"R", b"D")
 
 
 def computing_groups(groups: Collection[int]) -> set[int]:
-    """Those of the process `groups` in which some thread has work to do at this moment."""
+    """Return the ids in `groups` of the process groups that have a busy thread right now."""
     computing: set[int] = set()
     for pid in psutil.pids() if groups else ():
         with contextlib.suppress(OSError):  # The process has ended meanwhile.

@@ -121,7 +121,11 @@ class ProgramProcess:
             for descriptor in buffers:
                 selector.register(descriptor, selectors.EVENT_READ)
             # Once the keeper is gone, only what the pipes still hold is read.
-            while ready := selector.select(None if channel in selector.get_map() else 0):
+            while True:
+                timeout = None if channel in selector.get_map() else 0
+                ready = selector.select(timeout)
+                if not ready:
+                    break
                 for key, _ in ready:
                     data = _next_bytes(key.fd)
                     buffers[key.fd] += data
