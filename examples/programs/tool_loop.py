@@ -4,7 +4,7 @@ import json
 
 from openai import OpenAI
 
-from rllib_lite.envs.text.lookup import price, shelf, stock
+from rllib_lite.envs.text.lookup import is_right, price, shelf, stock
 
 FUNCTIONS = {function.__name__: function for function in (price, stock, shelf)}
 PARAMETERS = {"type": "object", "properties": {"item": {"type": "string"}}, "required": ["item"]}
@@ -16,6 +16,7 @@ TOOLS = [
     for name, function in FUNCTIONS.items()
 ]
 MOST_ANSWERS = 2
+GIVING_UP = "I do not know."
 
 
 def solve(problem, llm):
@@ -32,7 +33,7 @@ def solve(problem, llm):
         messages.append(message)
         for call in message.tool_calls:
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result_of(call)})
-    return "I do not know."
+    return GIVING_UP
 
 
 def result_of(call):
@@ -40,3 +41,8 @@ def result_of(call):
         return str(FUNCTIONS[call.function.name](**json.loads(call.function.arguments)))
     except (LookupError, TypeError) as error:
         return f"Error: {error}"
+
+
+def grade(answer, problem):
+    """The reward of lookup-llm, in which no answer at all costs more than a wrong one."""
+    return -0.1 if answer == GIVING_UP else float(is_right(answer, problem))

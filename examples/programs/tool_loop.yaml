@@ -7,7 +7,8 @@ env:
   problems: rllib_lite.envs.text.lookup:training
   kwargs:
     function: tool_loop:solve
-    reward: rllib_lite.envs.text.lookup:is_right
+    reward: tool_loop:grade
+  success_return: 1
 rollout: {groups: 9, group_size: 8}
 language:
   model: HuggingFaceTB/SmolLM2-135M-Instruct

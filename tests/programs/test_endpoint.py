@@ -260,6 +260,21 @@ def test_neutral_values_and_half_a_character_are_taken(client):
     assert client.counts["overruled_calls"] == 1
 
 
+def test_no_part_of_a_request_brings_a_secret_or_half_a_character_to_the_model(client):
+    secret = "open-sesame-1234"
+    hide(secret)
+    arguments = json.dumps({"x": f"{secret} \ud83d"})
+    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+    written = {"role": "assistant", "content": secret, "tool_calls": [call]}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Done"}
+    tool = {"type": "function", "function": {"name": "f", "description": secret}}
+    client.json({"messages": [user("Go"), written, result], "tools": [tool], "max_tokens": 1})
+    client.json(GO | {"api_key": secret}, status=400)
+    ((prompt,),) = client.engine.rounds
+    assert (secret in prompt, prompt.count("***")) == (False, 3)
+    assert 'api_key="***"' in client.inbox.refusals[0]
+
+
 def test_the_limits_on_a_context_a_body_and_the_paths(client):
     error = client.json({"messages": [user("x" * 300)]}, status=400)["error"]
     assert error["code"] == "context_length_exceeded"

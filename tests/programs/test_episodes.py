@@ -1,6 +1,7 @@
 """Real programs in real processes: what they get, how they are batched, and how they fail."""
 
 import json
+import socket
 
 import psutil
 import pytest
@@ -84,6 +85,30 @@ def test_a_program_that_fails_scores_below_its_group_and_leaves_no_process(
     assert not any(psutil.pid_exists(pid) for pid in pids)
     children = filter(is_alive, psutil.Process().children())
     assert not any("launcher_main" in " ".join(child.cmdline()) for child in children)
+
+
+def test_a_default_socket_timeout_of_the_users_does_not_end_a_program(tiny):
+    socket.setdefaulttimeout(5)
+    try:
+        batch, _ = collected(program_config(tiny(), ["sh", "-c", "sleep 0.2; echo hi"], *ALONE))
+    finally:
+        socket.setdefaulttimeout(None)
+    assert list(batch.text["answer"]) == ["hi"]
+
+
+def test_what_an_import_starts_is_ended_and_a_long_error_is_kept(tiny, tmp_path, monkeypatch):
+    (tmp_path / "with_server.py").write_text(
+        "import subprocess\n"
+        "SERVER = subprocess.Popen(['sleep', '600'], start_new_session=True)\n"
+        "def solve(problem, llm):\n"
+        "    raise ValueError(f'{\"x\" * 50_000} from {SERVER.pid}')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    batch, _ = collected(program_config(tiny(), "with_server:solve", *ALONE))
+    (error,) = batch.text["error"]
+    _, _, server_id = transcripts(batch)[0][-1][1].rpartition("x from ")
+    assert "did not return" in error
+    assert not psutil.pid_exists(int(server_id))
 
 
 def rounds_of(engine):

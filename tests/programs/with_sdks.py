@@ -6,13 +6,14 @@ import time
 from pathlib import Path
 
 import pytest
-from below_flow import train
+from below_flow import retrain, train
 from program_runs import collected, program_config
-from runs import IN_PROCESS, metrics
+from runs import IN_PROCESS, cli, metrics
 
 from rllib_lite import load_config
 from rllib_lite.envs.text import lookup
 from rllib_lite.jobs.exports import export_run
+from rllib_lite.storage.history import History
 
 EXAMPLES = Path(__file__).parents[2] / "examples/programs"
 ALONE = ("rollout.groups=1", "rollout.group_size=1")
@@ -82,7 +83,28 @@ def test_the_guides_agent_is_scored_trained_and_exported(tiny, tmp_path, monkeyp
     for name, text in re.findall(r"(?s)Save this as `(.*?)`.*?```\w+\n(.*?)```", guide):
         Path(name).write_text(text)
     small = ("rollout={groups: 2, group_size: 2}", "evaluation.final_episodes=2", "iterations=1")
-    summary = train(load_config("agent.yaml", f"language.model={tiny()}", *small, *IN_PROCESS))
+    config = load_config("agent.yaml", f"language.model={tiny()}", *small, *IN_PROCESS)
+    train(load_config(config, "iterations=0"), "untrained")
+    assert (
+        "Now give only the number."
+        in cli("transcripts", "untrained", "--evaluation", cwd=tmp_path).stdout
+    )
+    summary = train(config)
     assert (summary["eval_info"]["info.model_calls"], summary["failed_episodes"]) == (2, 0)
     export_run(summary["run_dir"], Path("my-model"))
     assert Path("my-model/model.safetensors").exists()
+
+
+def test_a_program_is_filtered_judged_and_retrained(tiny, tmp_path, caplog):
+    rows = [{"id": number, "fields": {"temperature": 0}} for number in range(30)]
+    problems = tmp_path / "problems.jsonl"
+    problems.write_text("\n".join(map(json.dumps, rows)))
+    settings = (f"env.problems={problems}", "evaluation.holdout=0.3", "filter.ratio=0.5")
+    settings += ("iterations=2", *IN_PROCESS)
+    for tick, program in enumerate(("one_call", "everything"), 1):
+        config = program_config(tiny(), program, *settings, reward="agent_programs:letters")
+        entry = retrain(config, tmp_path / "job")
+        assert (entry["tick"], entry["verdict"]["champion_return"] is None) == (tick, tick == 1)
+        assert [line["groups_kept"] for line in metrics(Path(entry["run"]))] == [1, 1]
+        assert "start" in History.of(entry["run"]).summary()["compared_with"]
+    assert sum("temperature" in record.getMessage() for record in caplog.records) == 1

@@ -21,6 +21,7 @@ from starlette.routing import Route
 from rllib_lite.language.programs.api.chat import ChatRequest
 from rllib_lite.language.programs.api.exchange import Completion, Refusal
 from rllib_lite.language.programs.api.inbox import Inbox, Ticket
+from rllib_lite.language.programs.api.reading import cleaned
 from rllib_lite.language.programs.api.responses import ResponsesRequest
 
 MOST_BODY_BYTES = 8 * 2**20
@@ -160,8 +161,7 @@ async def _json_body(request: Request) -> object:
         parsed = json.loads(body)
     except ValueError:
         raise Refusal("The request's body is not JSON.") from None
-    # JavaScript can cut a character in half, and no tokenizer takes the half.
-    return json.loads(json.dumps(parsed, ensure_ascii=False).encode(errors="replace"))
+    return cleaned(parsed)
 
 
 async def _completion_of(ticket: Ticket, request: Request) -> Completion:

@@ -98,6 +98,20 @@ class CommonFields(pydantic.BaseModel, extra="allow"):
 Fields = TypeVar("Fields", bound=pydantic.BaseModel)
 
 
+def cleaned(value: Any) -> Any:
+    """A JSON value with every text in it fit to be shown to the model, and so to be stored.
+
+    Secrets are masked. JavaScript can cut a character in half, and no tokenizer takes the half.
+    """
+    if isinstance(value, str):
+        return without_secrets(value.encode(errors="replace").decode())
+    if isinstance(value, list):
+        return [cleaned(item) for item in value]
+    if isinstance(value, dict):
+        return {cleaned(key): cleaned(item) for key, item in value.items()}
+    return value
+
+
 def validated(kind: type[Fields], value: object) -> Fields:
     """`value` as a `kind`. If that keeps unknown fields, they must ask for nothing."""
     try:
@@ -147,17 +161,14 @@ def text_of(content: object) -> str:
 
 def text_message(role: str, content: object) -> Message:
     """A message of `role`. Chat templates know a developer's message as the system's."""
-    text = text_of(content)
-    if role != "assistant":  # What the model is shown is stored with the run.
-        text = without_secrets(text)
-    return {"role": "system" if role == "developer" else role, "content": text}
+    return {"role": "system" if role == "developer" else role, "content": text_of(content)}
 
 
 def tool_call(call_id: object, name: object, arguments: object) -> Message:
     """An entry of a message's `tool_calls`, with its JSON `arguments` parsed."""
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments or "{}")
+            arguments = cleaned(json.loads(arguments or "{}"))
         except ValueError:
             arguments = None
     if not (isinstance(name, str) and isinstance(arguments, dict)):

@@ -8,12 +8,10 @@ import os
 import pickle
 import resource
 import socket
-import subprocess
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from rllib_lite.base.children import blocking_socket_pair, keep_from_forks, start_child
 from rllib_lite.base.import_strings import look_in_working_directory
 from rllib_lite.envs.text.programs import Program
 from rllib_lite.errors import EnvError, InputError
@@ -40,23 +38,12 @@ class Launcher:
         self._to_preload: dict[str, None] = {}
         _allow_many_files()
         look_in_working_directory()
-        self._control, launchers_control = socket.socketpair()
-        lifeline, lifeline_to_hold = os.pipe()
-        self._lifeline = os.fdopen(lifeline_to_hold, "wb")
-        descriptors = [launchers_control.fileno(), lifeline]
-        script = Path(__file__).with_name("launcher_main.py")
-        self._process = subprocess.Popen(
-            # -P keeps the script's folder, and so our module names, off its import path.
-            [sys.executable, "-u", "-P", str(script), *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
+        self._process, self._control, self._lifeline = start_child(
+            f"{__package__}.launcher_main",
             stdout=_STANDARD_ERROR,
             # With a fixed hash seed, sets keep their order from one run to the next.
             env={"PYTHONHASHSEED": "0", **os.environ, **self._variables},
-            pass_fds=descriptors,
-            process_group=0,
         )
-        launchers_control.close()
-        os.close(lifeline)
         try:
             self._import(max(timeout_seconds, _LEAST_IMPORT_SECONDS))
         except BaseException:
@@ -74,7 +61,8 @@ class Launcher:
             "preload": list(self._to_preload),
         }
         self._to_preload = {}
-        channel, keepers_channel = socket.socketpair()
+        channel, keepers_channel = blocking_socket_pair()
+        keep_from_forks(channel)
         answer, programs_answer = os.pipe()
         log, programs_log = os.pipe()
         sent = [keepers_channel.detach(), programs_answer, programs_log]
@@ -95,17 +83,16 @@ class Launcher:
         self._to_preload.update(dict.fromkeys(libraries))
 
     def close(self) -> None:
-        """End the launcher. A program that is still running ends with its `ProgramProcess`."""
+        """End the launcher, and every process that it or a program has started."""
         self._lifeline.close()
         self._control.close()
-        self._process.kill()
         self._process.wait()
 
     def _import(self, seconds: float) -> None:
         name = self._program.name
         self._control.settimeout(seconds)
         try:
-            self._control.sendall(pickle.dumps((sys.path, self._program.function)))
+            self._control.sendall(pickle.dumps(self._program.function))
             with self._control.makefile("rb") as replies:
                 refusal = pickle.load(replies)
         except TimeoutError:

@@ -1,17 +1,14 @@
-"""The launcher's program. `launcher.py` runs it by path, with two descriptors.
-
-The first is a socket, on which it is told what to import and is then sent one episode after
-another. The second is a pipe that closes when the collector ends.
+"""The launcher's program. A `Launcher` tells it what to import, and then sends it episodes.
 
 The launcher imports the user's function once, and forks a keeper for each episode. The keeper forks
 the program, reports how it ended, and kills all that it has started. A keeper runs none of the
-user's code, so it cannot be frozen by it.
+user's code, so it cannot be frozen by it. The launcher has a keeper of its own, since importing the
+function may start processes too.
 """
 
 import asyncio
 import contextlib
 import ctypes
-import fcntl
 import gc
 import importlib
 import inspect
@@ -32,6 +29,9 @@ from typing import Any, NoReturn
 import cloudpickle
 import psutil
 
+from rllib_lite.base.import_strings import import_callable
+from rllib_lite.errors import InputError
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
@@ -41,19 +41,11 @@ Job = dict[str, Any]
 """What `Launcher.launch` sends for one episode."""
 
 
-def main() -> None:
+def main(control: socket.socket) -> None:
     """Import the function, if the program is one, and then start a keeper for each episode."""
-    control = socket.socket(fileno=int(sys.argv[1]))
-    lifeline = int(sys.argv[2])
-    # When the pipe closes, Linux sends SIGIO to its owner, which a negative id makes our whole
-    # process group. That ends it, even in the middle of a frozen import.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    _go_on_under_a_keeper(control)
     with control.makefile("rb") as settings:
-        sys.path[:], function_name = pickle.load(settings)
-
-    from rllib_lite.errors import InputError
-
+        function_name = pickle.load(settings)
     try:
         function = _import_function(function_name) if function_name else None
     except InputError as error:
@@ -72,16 +64,27 @@ def main() -> None:
         gc.freeze()  # Or a fork's first collection would copy every page.
         if os.fork() == 0:
             control.close()
-            os.close(lifeline)
             _keep(function, job, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
-def _import_function(name: str) -> Function:
-    from rllib_lite.base.import_strings import import_callable
-    from rllib_lite.errors import InputError
+def _go_on_under_a_keeper(control: socket.socket) -> None:
+    """Return in a fork. This process waits for the collector's end, and then kills all below it."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # The fork's orphans become our children.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])  # `start_child` has it sent then.
+    if os.fork() == 0:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGIO])
+        return
+    control.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Linux then reaps the orphans.
+    signal.sigwait([signal.SIGIO])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _kill_descendants()
+    os._exit(0)
 
+
+def _import_function(name: str) -> Function:
     function = import_callable(name, "env.kwargs.function")
     signature = inspect.signature(function)
     try:
@@ -141,7 +144,7 @@ def _keep(function: Function | None, job: Job, channel: int, answer: int, log: i
 
 
 def _kill_descendants() -> None:
-    """Kill what the program has left behind, also in other process groups and sessions."""
+    """Kill all processes below this one, also in other process groups and sessions."""
     with contextlib.suppress(ChildProcessError):  # Raised once no child is left.
         os.waitpid(-1, os.WNOHANG)  # Usually none is, and the slow search is not needed.
         while True:
@@ -226,8 +229,3 @@ def _is_library(name: str, module: object) -> bool:
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
-
-
-if __name__ == "__main__":
-    main()
-    os._exit(0)  # The threads of the user's module must not keep the process alive.

@@ -15,6 +15,7 @@ from rllib_lite.errors.redaction import redacted
 
 MOST_ANSWER_BYTES = 8 * 2**20
 _LOG_BYTES_KEPT = 16 * 2**10
+_LONGEST_SECRET = 4096
 _LOG_LINES_IN_ERRORS = 20
 _READ_BYTES = 2**16
 
@@ -107,7 +108,8 @@ class ProgramProcess:
     def _log_text(self) -> str:
         text = self._log.decode(errors="replace")
         if self._is_log_cut:  # The first line may begin in the middle of a secret.
-            text = "[cut off]\n" + text.partition("\n")[2]
+            first_line, _, _ = text[:_LONGEST_SECRET].partition("\n")
+            text = "[cut off]\n" + text[len(first_line) + 1 :]
         return redacted(text.rstrip())
 
     def _read(self) -> None:
