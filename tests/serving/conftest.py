@@ -45,7 +45,7 @@ class Ui:
     def submit(self, recipe, name, *rows, deployment="train", fields=(), picture=None):
         """Fill a deployment's form, and return the new flow run's id.
 
-        Each of `rows` is an override, or the pair ("grid", line). "" is a row that is left blank.
+        Each of `rows` is an override, or a pair such as ("grid", line). "" is a blank row.
         """
         page = self.page
         self.open("deployments")
@@ -61,7 +61,7 @@ class Ui:
             page.get_by_role(role, name=label).first.fill(text)
         for row in rows:
             key, text = row if isinstance(row, tuple) else ("overrides", row)
-            add = page.get_by_role("button", name="Add item").nth(0 if key == "grid" else -1)
+            add = page.get_by_role("button", name="Add item").nth(-1 if key == "overrides" else 0)
             group = add.locator("xpath=ancestor::*[@role='group' or self::fieldset][1]")
             items = group.get_by_role("textbox")
             count = items.count()
@@ -121,6 +121,8 @@ class Ui:
         """The text of the flow run's entry in the list of runs."""
         self.open("runs")
         link = self.page.locator(f"a[href$='{flow_run}']").first
+        link.wait_for()
+        self.page.wait_for_timeout(1500)  # Until the row is laid out, tags may be folded into "+1".
         return link.locator("xpath=ancestor::li[last()]").inner_text()
 
     def picture(self, name):

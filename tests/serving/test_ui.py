@@ -58,6 +58,7 @@ def test_the_form_starts_a_run_that_completes_with_its_artifacts(served, ui):
         ("evaluate", "frist", [], "Did you mean 'first'?"),
         ("retrain", "bad", ["algorithm.epoch=3"], "Did you mean algorithm.epochs?"),
         ("sweep", "bad", [("grid", "seed=[1]"), ("grid", "")], "give the seeds on their own"),
+        ("tune", "bad", [("space", "algorithm.epochs=log(0, 4)")], "must be above 0"),
     ],
 )
 def test_a_refusal_shows_our_message_alone(served, ui, deployment, name, rows, message):

@@ -79,7 +79,8 @@ def test_a_tick_says_whether_it_promoted_and_whose_each_score_is(served, ui):
     assert re.match("Tick 2 (promoted|rejected)", served.api.log_lines(tick)[-1]["message"])
     text = ui.artifact(tick, "summary")
     assert re.search(r"candidate\s+return .*champion\s+return .*same 10 unseen", text, re.S)
-    assert f"rllib-lite export {served.folder}/runs/job/champion policy.onnx" in text
+    champion = re.search(r"The champion, from tick (\d)", text)[1]
+    assert f"export {served.folder}/runs/job/champions/00000{champion} policy.onnx" in text
     assert "Score of the champion from tick 1" in ui.cards(tick)["evaluation"]
     assert re.search(r"policy of\s+the champion from tick 1", ui.artifact(tick, "evaluation"))
 
@@ -147,6 +148,7 @@ def test_the_best_policy_of_many_runs_is_one_click_from_the_home_page(served, ui
     table = page.get_by_role("heading", name="CartPole-v1").locator("xpath=following::table[1]")
     best_row = table.get_by_role("row").nth(1)
     assert f"{best_score:.5g}" in best_row.inner_text()
+    assert re.search(r"\d\d:\d\d UTC.*\(\S+ to \S+\).*beats random", best_row.inner_text(), re.S)
     ui.look("ranking")
     ui.picture("ui-ranking")
     ranking_address = page.url.partition("?")[0]
@@ -205,3 +207,24 @@ def test_a_deleted_flow_run_leaves_the_ranking(served, ui):
 
     eventually(lambda: flow_run not in ranking(), 20, 0.5)
     assert "CartPole" in ranking()
+
+
+def test_a_search_shows_its_best_so_far_and_then_its_confirmed_result(served, ui):
+    space = "space", "algorithm.learning_rate=log(1e-3, 3e-3)"
+    rows = space, "algorithm.learning_rate=1e-8", "iterations=12", "evaluation.final_episodes=10"
+    search = ui.submit(None, "search", *rows, deployment="tune", fields={"trials": "3"})
+    eventually(lambda: "finished with return" in str(served.api.artifacts(search)), 200, 1)
+    assert "Best so far, not confirmed: trial" in ui.cards(search)["summary"]
+    completed(served, search)
+    assert "beats your own" in ui.entry_in_list(search)
+    cards = ui.cards(search)
+    assert (set(cards), "100%" in cards["progress"]) == ({"progress", "summary", "trials"}, True)
+    assert "is better than your own settings" in cards["summary"]
+    ui.artifact(search, "trials")
+    text = ui.artifact(search, "summary")
+    assert re.search(r"rllib-lite train \S+/search/best.yaml.*rllib-lite export", text, re.S)
+
+    address = ui.page.get_by_role("link", name="Open the whole report").get_attribute("href")
+    ui.page.goto(served.api.address + address)
+    ui.page.frame_locator("iframe").get_by_text("Hyperparameter search").wait_for()
+    ui.look("report of a search")

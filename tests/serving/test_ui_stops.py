@@ -177,7 +177,7 @@ def test_cancel_while_ray_starts_on_a_busy_machine(served, delay):
             time.sleep(delay)
             started = set(served.family()) - idle
             served.api.post(f"/flow_runs/{flow_run}/set_state", state={"type": "CANCELLING"})
-            state = served.api.ended(flow_run)
+            state = served.api.ended(flow_run, 20)
         finally:
             load.kill()
     assert state["type"] == "CANCELLED"
