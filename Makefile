@@ -6,7 +6,7 @@ LANGUAGE := PYTHONPATH=$(CURDIR)/benchmarks $(BIN)/python benchmarks/language
 
 .PHONY: install demo test lint format learning learning-llm packaging chaos kuberay ui schedules infra
 .PHONY: endurance scaling bench bench-overheads bench-learner bench-llm bench-pixels bench-replay
-.PHONY: programs bench-programs trl vllm gpu-check filter-trial s3 bench-s3 bench-sweep bench-ranking
+.PHONY: estimates programs bench-programs trl vllm gpu-check filter-trial s3 bench-s3 bench-sweep bench-ranking bench-tune
 
 install: $(INSTALLED)
 
@@ -59,6 +59,10 @@ programs: install
 bench-programs: install
 	$(LANGUAGE)/programs.py
 
+estimates: install
+	$(BIN)/pytest -m slow tests/estimates
+	PYTHONPATH=$(CURDIR)/benchmarks:$(CURDIR)/examples/business $(BIN)/python benchmarks/estimates/accuracy.py
+
 filter-trial: install
 	$(LANGUAGE)/filter_trial.py
 
@@ -84,7 +88,7 @@ packaging: install
 
 chaos: install
 	$(BIN)/pytest -m slow -s tests/algorithms tests/chaos tests/cli tests/envs tests/hosting tests/flows \
-		tests/keeping tests/learning tests/pipeline tests/workers tests/test_docs.py \
+		tests/keeping tests/learning tests/pipeline tests/tuning tests/workers tests/test_docs.py \
 		tests/cluster/test_lost_ray.py tests/cluster/test_many_nodes.py
 
 # Needs kube-apiserver and etcd. If they are not on the PATH, micromamba fetches them.
@@ -139,6 +143,9 @@ scaling: install
 # make bench BENCH='--workloads wide --json bench.json'
 bench: install .venv-peers/.installed
 	$(BIN)/python benchmarks/throughput.py --peer-python .venv-peers/bin/python $(BENCH)
+
+bench-tune: install .venv-peers/.installed
+	$(BIN)/python benchmarks/tuning.py --peer-python .venv-peers/bin/python
 
 bench-overheads: install
 	$(BIN)/python benchmarks/overheads.py

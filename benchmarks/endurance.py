@@ -53,7 +53,7 @@ def memory(process: subprocess.Popen[bytes]) -> dict[str, int]:
     sizes = {"flow": flow.memory_info().rss}
     for child in flow.children(recursive=True):
         with contextlib.suppress(psutil.Error, IndexError):
-            if any(word.endswith("child_main.py") for word in child.cmdline()):
+            if any(word.endswith("child_main") for word in child.cmdline()):
                 sizes["worker process"] = child.memory_info().rss
     assert len(sizes) == 2, "the run has no worker process"
     return sizes

@@ -31,25 +31,30 @@ _FOLDERS = [
 _PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *_FOLDERS]))
 
 
+def command_result(*arguments: str) -> dict[str, Any]:
+    """What the command prints under --json. If it fails, this process ends with its message."""
+    done = subprocess.run(
+        [sys.executable, "-m", "rllib_lite", *arguments, "--json"],
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": _PATH},
+    )
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return json.loads(done.stdout)
+
+
 def train(
-    recipe: str, *overrides: str, measure: Callable[[dict[str, Any]], float] | None = None
+    recipe: str, *overrides: str, measure: Callable[[dict[str, Any]], Any] | None = None
 ) -> dict[str, Any]:
     """The summary of a whole run in a new folder, with its metrics and the command's seconds.
 
     `measure` sees the summary while the folder still exists, and gives the `figure`.
     """
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as folder:
-        command = [sys.executable, "-m", "rllib_lite", "train", recipe, *overrides]
         started = time.time()
-        done = subprocess.run(
-            [*command, "--run-dir", folder, "--json"],
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": _PATH},
-        )
+        summary = command_result("train", recipe, *overrides, "--run-dir", folder)
         seconds = time.time() - started
-        if done.returncode:
-            sys.exit(done.stderr.decode())
-        summary, history = json.loads(done.stdout), History.of(folder)
+        history = History.of(folder)
         return summary | {
             "figure": measure and measure(summary),
             "bytes": sum(path.stat().st_size for path in Path(folder).rglob("*")),

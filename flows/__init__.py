@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from rllib_lite.flows.retraining import retrain
     from rllib_lite.flows.sweeping import sweep
     from rllib_lite.flows.training import run_training, train
+    from rllib_lite.flows.tuning import tune
     from rllib_lite.hosting.server import prefect_server
 
-__all__ = ["evaluate", "prefect_server", "retrain", "run_training", "sweep", "train"]
+__all__ = ["evaluate", "prefect_server", "retrain", "run_training", "sweep", "train", "tune"]
 
 _MODULES = {
     "evaluate": "rllib_lite.flows.evaluation",
@@ -24,6 +25,7 @@ _MODULES = {
     "run_training": "rllib_lite.flows.training",
     "sweep": "rllib_lite.flows.sweeping",
     "train": "rllib_lite.flows.training",
+    "tune": "rllib_lite.flows.tuning",
 }
 
 

@@ -1,4 +1,4 @@
-"""The flows behind the four deployments: a flat form each, round the flow of the same name.
+"""The flows behind the deployments: a flat form each, round the flow of the same name.
 
 Prefect's form ignores unions and nested defaults, so fields are plain values and choices. What
 the form cannot check fails the flow run with our own message.
@@ -24,6 +24,7 @@ from rllib_lite.flows.evaluation import supervised_evaluation
 from rllib_lite.flows.retraining import announcing_failure, run_retraining
 from rllib_lite.flows.sweeping import run_sweep
 from rllib_lite.flows.training import run_name, train_to_completion
+from rllib_lite.flows.tuning import run_search
 from rllib_lite.hosting.forms import mask_credentials_in_form
 from rllib_lite.hosting.messages import in_a_forms_words, warnings_shown
 from rllib_lite.hosting.run_names import (
@@ -37,6 +38,8 @@ from rllib_lite.hosting.supervision import whole_flow_run
 from rllib_lite.jobs.evaluation import open_evaluation
 from rllib_lite.jobs.stored_runs import latest_run
 from rllib_lite.jobs.sweeps import default_sweep_dir, parse_grid
+from rllib_lite.jobs.tuning.search import Budget
+from rllib_lite.jobs.tuning.space import split_lines
 from rllib_lite.pipeline.folders import inside_runs_folder
 from rllib_lite.recipes import recipe_paths
 from rllib_lite.storage.places import name_in_runs_folder
@@ -175,6 +178,9 @@ def evaluate(
     checkpoint: Annotated[
         str, Field(description="first, best, last or an iteration. Without one, the run's result.")
     ] = "",
+    data: Annotated[
+        str, Field(description="A log of steps to estimate the policy from, with no simulator.")
+    ] = "",
 ) -> Any:
     """Score a run's policy on episodes that training never saw."""
     name = name.strip()
@@ -188,6 +194,7 @@ def evaluate(
         best,
         encoding=encoding.strip() or None,
         checkpoint=checkpoint.strip() or default_checkpoint,
+        data=data.strip() or None,
     ) as job:
         return supervised_evaluation(job)
 
@@ -254,4 +261,38 @@ def sweep(
     return Failed(message=state.message) if state.data["failed"] else state
 
 
-ALL = (train, evaluate, retrain, sweep)
+@_deployed
+def tune(
+    recipe: Recipe = "cartpole-ppo",
+    config_path: ConfigPath = "",
+    space: Annotated[
+        Rows,
+        Field(
+            description="Each a key and its range: algorithm.learning_rate=log(1e-5, 1e-2), or "
+            "linear(a, b), or a list. Without any, the algorithm's own space."
+        ),
+    ] = [],
+    trials: Annotated[
+        int, Field(description="How many combinations to try. Raise it to extend a search.")
+    ] = 30,
+    minutes: Annotated[
+        float, Field(description="No more trials begin once it would take longer. 0 is no limit.")
+    ] = 0,
+    name: Annotated[
+        str, Field(description="Its folder inside the runs folder, or else NAME-tune.")
+    ] = "",
+    overrides: Overrides = [],
+    parallel: Annotated[
+        int, Field(description="Most runs at a time, as far as there is room.")
+    ] = 1,
+) -> Any:
+    """Search for better settings, and confirm the winner on fresh seeds. Retry continues it."""
+    config = _config(recipe, config_path, *overrides)
+    name = name.strip()
+    folder = inside_runs_folder(name, "`name`") if name else None
+    name_flow_run(folder.name if folder else f"{config.name}-tune")
+    budget = Budget(trials, parallel, minutes or None)
+    return run_search(config, split_lines(_filled(space)), budget, folder)
+
+
+ALL = (train, evaluate, retrain, sweep, tune)

@@ -14,7 +14,8 @@ from prefect import get_run_logger
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.server import prefect_server
 from rllib_lite.hosting.supervision import completed, obeying_the_ui
-from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
+from rllib_lite.jobs.evaluation import open_evaluation
+from rllib_lite.jobs.scoring import ScoringJob
 from rllib_lite.reports import headlines
 from rllib_lite.reports.artifacts import evaluation_summary
 from rllib_lite.storage.records import EvaluationSummary
@@ -22,14 +23,14 @@ from rllib_lite.tasks import stages as tasks
 from rllib_lite.tasks.page import conclude
 
 
-def run_evaluation(job: EvaluationJob) -> EvaluationSummary:
+def run_evaluation(job: ScoringJob) -> EvaluationSummary:
     """Run the tasks of an opened evaluation in the current flow run."""
     get_run_logger().info("Evaluating %s, at iteration %d.", job.owner, job.iteration)
     tasks.provision(job.workers)
     return tasks.score(job)
 
 
-def supervised_evaluation(job: EvaluationJob) -> Any:
+def supervised_evaluation(job: ScoringJob) -> Any:
     """`run_evaluation` as the whole of a flow run. Returns the state Completed with its result."""
     with obeying_the_ui(job.workers.stop_flag):
         summary = run_evaluation(job)
@@ -56,6 +57,8 @@ def evaluate(
     encoding: str | None = None,
     samples: int | None = None,
     checkpoint: str | int | None = None,
+    data: Path | str | None = None,
+    columns: dict[str, Any] | str | None = None,
 ) -> EvaluationSummary:
     """Score one checkpoint of a run, playing each problem exactly once.
 
@@ -64,8 +67,20 @@ def evaluate(
     Without `problems` it plays the run's held-out ones or, if it has none, 100 `episodes`.
     `workers` is by default the run's `rollout.workers`. `video` adds a GIF of the first episode.
     `encoding` is that of `problems`. `samples` replaces the run's `evaluation.samples`.
+    With a log as `data`, or if the run has no environment, the policy is estimated and not played.
+    `columns` replaces the run's `offline.columns` for reading `data`.
     """
     with open_evaluation(
-        run_dir, episodes, problems, best, workers, video, encoding, samples, checkpoint
+        run_dir,
+        episodes,
+        problems,
+        best,
+        workers,
+        video,
+        encoding,
+        samples,
+        checkpoint,
+        data,
+        columns,
     ) as job:
         return supervised_evaluation(job)

@@ -24,8 +24,8 @@ from rllib_lite.hosting.abandoned import close_dead_flow_run
 from rllib_lite.hosting.hosted_flow import hosted_flow
 from rllib_lite.hosting.server import prefect_server
 from rllib_lite.jobs.champions import Job
-from rllib_lite.jobs.evaluation import EvaluationJob
 from rllib_lite.jobs.retraining import run_tick
+from rllib_lite.jobs.scoring import ScoringJob
 from rllib_lite.pipeline.run import Run
 from rllib_lite.reports import headlines
 from rllib_lite.reports.artifacts import evaluation_summary, summary_card, tick_summary
@@ -92,7 +92,8 @@ def _interrupted(job: Job, advice: str) -> Headline:
     champion = f"The champion is that of tick {ledger.champion}." if ledger.champion else ""
     if not ledger.pending:
         return Headline(f"Interrupted, with no candidate left to judge. {champion}".strip())
-    return Headline(f"Interrupted before tick {ledger.pending.number} was judged. {advice}")
+    tick = f"tick {ledger.pending.number}"
+    return Headline(f"Interrupted before {tick} was judged. {advice}", (f"{tick} not judged",))
 
 
 @contextlib.contextmanager
@@ -122,7 +123,7 @@ class _PrefectHost:
         with supervision.in_subflow():
             train_open_run(run, start, name)
 
-    def evaluate(self, job: EvaluationJob) -> EvaluationSummary:
+    def evaluate(self, job: ScoringJob) -> EvaluationSummary:
         """Have the champion play the candidate's episodes, and show its score."""
         summary = run_evaluation(job)
         publish({"evaluation": evaluation_summary(summary, job.owner)})

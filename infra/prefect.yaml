@@ -39,3 +39,6 @@ deployments:
   - name: sweep
     entrypoint: rllib_lite.flows.deployments.sweep
     work_pool: *pool
+  - name: tune
+    entrypoint: rllib_lite.flows.deployments.tune
+    work_pool: *pool

@@ -63,6 +63,8 @@ def _changed_defaults_1(settings: Json) -> Json:
         defaults |= _LANGUAGE_DEFAULTS_1
     else:
         defaults["model.normalize_observations"] = False
+    if settings.get("dynamics") is not None:
+        defaults["dynamics.stochastic"] = False
     algorithm = settings.get("algorithm")
     if not isinstance(algorithm, Mapping):
         algorithm = {}
@@ -267,6 +269,8 @@ def _policy_2_to_3(policy: Json) -> Json:
         was_rounded = policy.pop("rounded", False)
         return policy | {"base_dtype": "bfloat16" if was_rounded else "float32"}
     policy.pop("compiled", None)
+    if policy.get("dynamics"):
+        policy["dynamics"] = policy["dynamics"] | {"stochastic": False}
     used_bounds = policy.pop("uses_bounds", False)
     scaling = {
         "boxes": "floats",

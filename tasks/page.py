@@ -206,6 +206,8 @@ class RunPage:
             headline = headlines.of_unfinished_run(summary, f"The cause: {cause}. {advice}")
         elif error:
             headline = headlines.of_unfinished_run(summary, advice_after(error))
+        elif summary["status"] == "interrupted":  # By its `EarlyStopping`.
+            headline = headlines.of_unfinished_run(summary, f"The cause: {summary['reason']}.")
         else:
             headline = headlines.of_ended_run(summary)
         if self._was_over:

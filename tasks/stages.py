@@ -14,7 +14,7 @@ from prefect import Task, get_run_logger
 
 from rllib_lite.config.sections.operation import FaultsConfig
 from rllib_lite.errors import in_brief
-from rllib_lite.jobs.evaluation import EvaluationJob
+from rllib_lite.jobs.scoring import ScoringJob
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.stages import P, R, directly, initialize
@@ -79,7 +79,7 @@ def provision(workers: Workers) -> None:
     task()
 
 
-def score(job: EvaluationJob) -> EvaluationSummary:
+def score(job: ScoringJob) -> EvaluationSummary:
     """Play and score the episodes of an evaluation, as a task with retries."""
     options = retried(job.config.faults)
     task = StoppableTask(job.score, task_run_name=f"score {job.iteration}", **options)

@@ -48,7 +48,12 @@ def stored_run(sample, name):
 
 
 def test_every_page_with_an_example_is_run():
-    tests = ("test_docs.py", "cli/test_tutorials.py", "programs/with_sdks.py")
+    tests = (
+        "test_docs.py",
+        "cli/test_tutorials.py",
+        "programs/with_sdks.py",
+        "estimates/test_guide.py",
+    )
     source = "".join((ROOT / "tests" / name).read_text() for name in tests)
     assert [p.name for p in PAGES if examples(p.name) and f'"{p.name}"' not in source] == []
 

@@ -18,6 +18,7 @@ from rllib_lite import load_config, load_policy, migrations
 from rllib_lite.config.loading import stored_config
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
+from rllib_lite.estimates.results import read_returns
 from rllib_lite.jobs.champions import Job
 from rllib_lite.pipeline.checks.defaults import with_stored_defaults
 from rllib_lite.storage.history import History
@@ -73,6 +74,7 @@ def test_a_released_run_continues_under_its_command_in_its_folder(tmp_path, monk
         "eval_info": {},
         "failed_episodes": 0,
         "held_out_loss": None,
+        "estimate": None,
         "columns": {},
         "compared_with": {},
         "compared_by": "return",
@@ -124,6 +126,14 @@ def surface_now():
     return json.loads(subprocess.check_output([sys.executable, "-m", "surface"]))
 
 
+def test_a_new_run_starts_from_a_model_whose_members_were_deterministic(tmp_path):
+    config = load_config(SAMPLES / "v1/dyna/config.yaml").model_dump(mode="json")
+    del config["dynamics"]["stochastic"]
+    summary = train(load_config(config), tmp_path / "run", SAMPLES / "v1/dyna")
+    assert summary["status"] == "finished"
+    assert History.of(tmp_path / "run").config.dynamics.stochastic
+
+
 def test_a_stored_job_is_rolled_back_and_ticks_on(tmp_path):
     job = Job.of(shutil.copytree(SAMPLES / "job-v1", tmp_path / "job", symlinks=True))
     assert [entry.event for entry in job.read().history] == ["promoted", "promoted"]
@@ -137,6 +147,18 @@ def test_a_stored_job_keeps_the_figure_that_it_was_judged_by():
     (entry,) = Job.of(SAMPLES / "job-v2").read().history
     assert (entry.verdict.figure, entry.verdict.lower_is_better) == ("info.cost.fuel", True)
     assert "gear" in load_policy(SAMPLES / "job-v2/champion").act({"speed": [0]})
+
+
+def test_a_stored_job_with_no_simulator_keeps_its_estimate_and_its_model(tmp_path):
+    job = Job.of(shutil.copytree(SAMPLES / "job-v3", tmp_path / "job", symlinks=True))
+    (entry,) = job.read().history
+    assert (entry.verdict.against, entry.verdict.figure) == ("log", "estimated return")
+    champion = History.of(job.root / "champion")
+    returns = read_returns(champion.storage.fetch(champion.estimate.results))
+    assert returns.mean() == pytest.approx(champion.summary()["estimate"]["return"])
+    assert returns.mean() == pytest.approx(10.892, abs=1e-3)
+    estimate = evaluate(job.root / "champion")["estimate"]  # Played anew, in the stored model.
+    assert (estimate["return"], estimate["result"]) == (pytest.approx(10.9, abs=0.1), "better")
 
 
 def test_a_stored_language_run_opens_and_goes_on(tmp_path, monkeypatch):

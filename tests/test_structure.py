@@ -24,7 +24,10 @@ SOURCE = {
             ("workers/agents", "language/", "migrations"),
         ),
         # The policy holds the ensemble, since `load_policy` gives it as `dynamics_model`.
-        (r"config\.dynamics|[\"']dynamics[\"']", ("pipeline/sources/", "policies/policy")),
+        (
+            r"config\.dynamics|[\"']dynamics[\"']",
+            ("pipeline/sources/", "policies/policy", "migrations"),
+        ),
         (
             r"(if|not|and|or) (self\._?)?config\.offline\b",
             ("pipeline/sources/__init__",),

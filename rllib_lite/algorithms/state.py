@@ -19,13 +19,13 @@ from torch import Tensor
 from rllib_lite.errors import InputError
 from rllib_lite.errors.redaction import redacted
 
-ConfigFields = list[Any]
+Outline = list[Any]
 """The kind of a value, followed by whatever restoring that kind needs."""
 
 _OUTLINE_KEY = "@outline"
-_CONSTANT: ConfigFields = ["constant"]
+_CONSTANT: Outline = ["constant"]
 """A value that is not saved, since the algorithm's `__init__` makes it again."""
-_FLAT_STATE: ConfigFields = ["stateful", ["tensors"]]
+_FLAT_STATE: Outline = ["stateful", ["tensors"]]
 """An object whose `state_dict` is tensors by name. This is assumed where no outline is stored."""
 _SEQUENCES = {"list": list, "tuple": tuple, "deque": deque}
 _CONSTANT_TYPES = (BaseModel, Space, torch.device, torch.dtype)
@@ -75,7 +75,7 @@ class AlgorithmState:
             current = getattr(self._algorithm, name, None)
             setattr(self._algorithm, name, self._restored(outline, path, current))
 
-    def _outline(self, value: Any, path: str) -> ConfigFields:
+    def _outline(self, value: Any, path: str) -> Outline:
         """The outline of `value`. The tensors in it are added to `_tensors`."""
         if id(value) in self._skipped_ids:
             return _CONSTANT
@@ -106,7 +106,7 @@ class AlgorithmState:
             "generator, which are seeded before each update"
         )
 
-    def _outline_state(self, state: Any, path: str) -> ConfigFields:
+    def _outline_state(self, state: Any, path: str) -> Outline:
         """The outline of the `state_dict` of the object at `path`."""
         if self._is_new:
             self._stateful_paths.add(path)
@@ -121,7 +121,7 @@ class AlgorithmState:
             return ["tensors"]
         return self._outline(state, path)
 
-    def _restored(self, outline: ConfigFields, path: str, current: Any) -> Any:
+    def _restored(self, outline: Outline, path: str, current: Any) -> Any:
         """The saved value that `outline` describes.
 
         `current` is the new instance's value at `path`. A tensor, a dict or an object with a
@@ -176,7 +176,7 @@ class AlgorithmState:
         mapping.update(restored)
         return mapping
 
-    def _restored_sequence(self, outline: ConfigFields, path: str, current: Any) -> Any:
+    def _restored_sequence(self, outline: Outline, path: str, current: Any) -> Any:
         kind, item_outlines, max_length = outline
         is_sequence = isinstance(current, list | tuple | deque)
         current_items = dict(enumerate(current)) if is_sequence else {}

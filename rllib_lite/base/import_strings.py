@@ -3,11 +3,15 @@
 import importlib
 import importlib.util
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rllib_lite.errors import FAILURES, InputError, did_you_mean, own_traceback
+
+_CHANGING_IMPORT_PATH = threading.Lock()
+"""A sweep opens runs in threads, and `invalidate_caches` raises KeyError if two are in it."""
 
 
 def is_import_string(text: str) -> bool:
@@ -21,9 +25,10 @@ def is_import_string(text: str) -> bool:
 def look_in_working_directory() -> str:
     """Make modules in the working directory importable, and return that directory."""
     directory = str(Path.cwd())
-    if directory not in sys.path:
-        sys.path.insert(0, directory)
-    importlib.invalidate_caches()
+    with _CHANGING_IMPORT_PATH:
+        if directory not in sys.path:
+            sys.path.insert(0, directory)
+        importlib.invalidate_caches()
     return directory
 
 

@@ -9,7 +9,8 @@ from rllib_lite.cli.commands import app
 
 __all__ = ["main"]
 
-for _command in (transcripts.transcripts, jobs.serve, jobs.retrain, jobs.rollback, jobs.sweep):
+_MANY_RUNS = (jobs.serve, jobs.retrain, jobs.rollback, jobs.sweep, jobs.tune)
+for _command in (transcripts.transcripts, *_MANY_RUNS):
     app.command()(_command)
 
 

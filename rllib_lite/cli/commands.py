@@ -194,14 +194,22 @@ def evaluate(
     ] = False,
     as_json: Json = False,
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The encoding of --problems, such as cp1251.")
+        str | None, typer.Option(metavar="NAME", help="That of --problems or --data, as cp1251.")
     ] = None,
     samples: Annotated[
         int | None, typer.Option(metavar="K", help="Sample each problem K times, for pass@k.")
     ] = None,
     checkpoint: CheckpointName = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="LOG", help="Estimate the policy from this log, with no simulator."),
+    ] = None,
+    columns: Annotated[
+        str | None,
+        typer.Option(metavar="YAML", help="The offline.columns of --data. By default the run's."),
+    ] = None,
 ) -> None:
-    """Score a run's policy on episodes that training never saw."""
+    """Score a run's policy on episodes that training never saw, or estimate it from a log."""
     with terminal(as_json) as out:
         if run_dir.suffix.lower() in (".yaml", ".yml") and not run_dir.is_dir():
             raise InputError(
@@ -220,8 +228,12 @@ def evaluate(
             encoding,
             samples,
             checkpoint,
+            data,
+            columns,
         )
-        with out.waiting("evaluating"), launched_early() as server:
+        from rllib_lite.cli.progress import showing_runs
+
+        with out.waiting("evaluating"), showing_runs(out), launched_early() as server:
             from rllib_lite.jobs.evaluation import open_evaluation
 
             with (
@@ -308,7 +320,7 @@ def report(
         if path.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"--out is {path}; give a name that ends in .html")
         with out.waiting("drawing"):
-            from rllib_lite.reports.html_report import write_report
+            from rllib_lite.reports.html.comparison import write_report
 
             folders = [place(run_dir) for run_dir in run_dirs]
             written = write_report(folders, place(path), force)

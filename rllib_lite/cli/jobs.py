@@ -1,4 +1,4 @@
-"""The commands that look after many runs: serve, retrain, rollback and sweep.
+"""The commands that look after many runs: serve, retrain, rollback, sweep and tune.
 
 Each checks its input before it imports Prefect, so that a mistake is reported at once.
 """
@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from rllib_lite.cli.arguments import Json, Overrides, RecipeOrFile, config_from
-from rllib_lite.cli.printing import history_text, schedule_text, sweep_text, tick_text
+from rllib_lite.cli.printing import history_text, schedule_text, search_text, sweep_text, tick_text
 from rllib_lite.cli.progress import showing_runs
 from rllib_lite.cli.terminal import running_flow, terminal
 from rllib_lite.config.schedules import check_comparable, load_schedules, promotion
@@ -54,7 +54,7 @@ def serve(
                 if password_file:
                     out.print(f"password     the line in {password_file}")
                 out.print(f"runs folder  {folder}")
-                out.print("deployments  train, evaluate, retrain, sweep")
+                out.print("deployments  train, evaluate, retrain, sweep, tune")
                 for schedule in schedules:
                     out.print(f"schedule     {schedule_text(schedule)}")
                 out.say("Ctrl-C stops it all. An unfinished run continues on Retry.")
@@ -149,6 +149,53 @@ def sweep(
             result = flows.sweep(config, grid_values, seed_numbers, folder, parallel)
         out.result(result, sweep_text)
     raise typer.Exit(1 if result["failed"] else 0)
+
+
+def tune(
+    source: RecipeOrFile,
+    overrides: Overrides = None,
+    space: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=RANGE",
+            help="A setting with log(A,B), linear(A,B) or a list. May be repeated. By default, "
+            "the algorithm's own space.",
+        ),
+    ] = None,
+    trials: Annotated[
+        int, typer.Option(metavar="N", help="How many to try. Raise it to extend a search.")
+    ] = 30,
+    minutes: Annotated[
+        float | None,
+        typer.Option(metavar="M", help="Begin no more trials once it would take longer."),
+    ] = None,
+    tune_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Holds the search. By default runs/NAME-tune."),
+    ] = None,
+    parallel: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Most runs at a time. It changes no trial.")
+    ] = 1,
+    as_json: Json = False,
+) -> None:
+    """Search for better settings, and confirm the winner. The same command again continues it."""
+    with terminal(as_json) as out:
+        from rllib_lite.jobs.tuning.folder import tune_folder, tune_storage
+        from rllib_lite.jobs.tuning.search import Budget, check_search
+        from rllib_lite.jobs.tuning.space import space_of, split_lines
+
+        config = config_from(source, overrides)
+        check_search(config, Budget(trials, parallel, minutes))
+        ranges: dict[str, str | list[object]] = dict(split_lines(space or ()))
+        checked_space = space_of(config, ranges)
+        folder = tune_folder(config, checked_space, tune_dir)
+        tune_storage(folder, config, checked_space)  # Raises if the folder holds something else.
+        out.on_interrupt = "The same command continues the search."
+        with launched_early() as server, showing_runs(out), running_flow(server):
+            from rllib_lite import flows
+
+            result = flows.tune(config, ranges, trials, str(folder), parallel, minutes)
+        out.result(result, search_text)
 
 
 def _parse_seeds(text: str) -> tuple[int, ...]:

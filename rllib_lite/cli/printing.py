@@ -19,7 +19,7 @@ from rllib_lite.storage.layout import CONFIG, CURVE
 from rllib_lite.storage.places import Place, inside, place
 from rllib_lite.storage.records import EvaluationSummary, Summary
 
-_PROSE = ("verdict", "diagnosis", "columns")
+_PROSE = ("verdict", "baseline", "why", "result", "trials", "diagnosis", "columns")
 """The rows that are wrapped. Others stay on one line, so that they can be copied whole."""
 _LABEL_WIDTH = 12
 _PROSE_WIDTH = 88
@@ -77,7 +77,10 @@ def _next_command(summary: Summary, root: Place) -> str | None:
 
 def evaluation_text(evaluation: EvaluationSummary) -> str:
     """The result of `evaluate`."""
-    paths = {"results": _short(evaluation["results"]), "video": _short_if_any(evaluation["video"])}
+    paths = {
+        "results": _short_if_any(evaluation["results"]),
+        "video": _short_if_any(evaluation["video"]),
+    }
     return _table(wording.evaluation_lines(evaluation) | paths)
 
 
@@ -118,13 +121,34 @@ def sweep_text(sweep: Mapping[str, Any]) -> str:
     lines = []
     for member in sweep["members"]:
         label = member["label"].ljust(width)
-        result = member["reason"] or wording.score(member["eval_return"], None, None) or ""
+        result = wording.member_result(member)
         lines.append(f"{label}  seed {member['seed']}  {member['status']:9}{result}")
     lines.append("")
     lines += [wording.winner(best) for best in sweep["winners"]]
     paths = {"files": _short(sweep["sweep_dir"]), "report": _short_if_any(sweep["report"])}
     lines.append(_table(paths))
     return "\n".join(lines)
+
+
+def search_text(search: Mapping[str, Any]) -> str:
+    """The result of `tune`: what the confirmation has shown, the best settings, and their files."""
+    # Imported late, so that commands which only print start quickly.
+    from rllib_lite.jobs.sweeps import overrides_of
+    from rllib_lite.reports.search import words
+
+    best = search["best"]
+    config = _short(best["config"])
+    return _table(
+        {
+            "trials": words.trials_line(search),
+            "result": words.result_sentence(search),
+            "best": _NEXT_LINE.join(overrides_of(best["settings"])),
+            "config": config,
+            "best run": _short_if_any(best["run_dir"]),
+            "report": _short(search["report"]),
+            "next": shlex.join(["rllib-lite", "train", config]),
+        }
+    )
 
 
 def export_text(exported: Mapping[str, Any]) -> str:

@@ -49,6 +49,10 @@ class _OneRunDisplay(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         """Update the bar, or print a line if there is no bar and one is due."""
+        if getattr(record, "news", False):
+            self.bar.update(self._task, description=record.getMessage())
+            if self.bar.disable:
+                self._out.say(record.getMessage())
         metrics = getattr(record, "metrics", None)
         if not metrics:
             return

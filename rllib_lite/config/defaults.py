@@ -19,6 +19,7 @@ _OPEN_KEYS = (
     "rollout.envs",
     "rollout.steps",
     "env.inner_action_bounds",
+    "dynamics.stochastic",
     "evaluation.episodes",
     "evaluation.holdout",
 )
@@ -30,7 +31,7 @@ def unset_keys(config: BaseModel, user_settings: Mapping[str, Any]) -> Iterator[
 
     `user_settings` is the unvalidated input from which `config` was made.
     """
-    keys = list(_OPEN_KEYS)
+    keys = [key for key in _OPEN_KEYS if getattr(config, key.partition(".")[0]) is not None]
     for name in _OPEN_SECTIONS:
         section = getattr(config, name)
         if section is not None:

@@ -74,6 +74,22 @@ class ConfigFields(Section):
         return self.evaluation.env.applied_to(self.env).exists
 
     @property
+    def can_estimate(self) -> bool:
+        """Whether the policy has no environment, and logged steps to be estimated from."""
+        has_plain_steps = not self.language and not self.env.action_mask
+        return bool(self.offline) and has_plain_steps and not self.can_evaluate
+
+    @property
+    def guesses_action_space(self) -> bool:
+        """Whether nothing but the logged actions says which actions there are."""
+        return self.can_estimate and not (self.offline and self.offline.action_space)
+
+    @property
+    def ends_with_estimate(self) -> bool:
+        """Whether the run ends by estimating its policy from its logs."""
+        return self.can_estimate and bool(self.offline and self.offline.estimate)
+
+    @property
     def is_off_policy(self) -> bool:
         """Whether the policy that samples a batch differs from the one that is trained on it."""
         return self.rollout.overlap or bool(self.language and self.language.is_served)
@@ -87,6 +103,14 @@ class ConfigFields(Section):
     def base_model(self) -> str | None:
         """The name or the folder of a pretrained model that the run builds on."""
         return self.language.model if self.language else None
+
+    @property
+    def default_space(self) -> dict[str, str]:
+        """What a search varies unless it is told: the range of each dotted key."""
+        space = self.algorithm.default_space()
+        if self.language and space:  # Its runs are long, so few trials go to what matters most.
+            space = {"learning_rate": self.language.learning_rate_range}
+        return {f"algorithm.{name}": values for name, values in space.items()}
 
     def algorithm_class(self) -> type:
         """Import and return the class of the algorithm that `algorithm.type` names."""

@@ -117,8 +117,16 @@ def promotion(**settings: Any) -> Promotion:
 def check_comparable(config: Config) -> None:
     """Refuse a config whose candidates cannot be compared on episodes they did not train on."""
     evaluation = config.evaluation
+    if config.ends_with_estimate:
+        if evaluation.best_by != "return" or evaluation.lower_is_better:
+            raise InputError(
+                "with no environment, the candidate with the higher estimated return wins; leave "
+                "evaluation.best_by and evaluation.lower_is_better out"
+            )
+        return
     if not config.can_evaluate:
-        raise InputError("a candidate is judged by its return, which needs an env.id")
+        way_out = "an env.id or offline.estimate" if config.can_estimate else "an env.id"
+        raise InputError(f"a candidate is judged by its return, which needs {way_out}")
     if config.env.problems and not (evaluation.stated_holdout or evaluation.problems):
         raise InputError(
             "a candidate must be judged on problems that it was not trained on; set "

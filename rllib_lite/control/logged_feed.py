@@ -23,7 +23,7 @@ from rllib_lite.filters.scores import Episodes, score_groups
 from rllib_lite.filters.selection import KEPT, judge
 from rllib_lite.policies.policy import Policy
 from rllib_lite.storage import Storage
-from rllib_lite.storage.layout import HELD_OUT
+from rllib_lite.storage.layout import is_held_out_log
 from rllib_lite.storage.records import Checkpoint, File, Metrics, Selection
 
 _KeptLengths = dict[File, np.ndarray]
@@ -66,8 +66,8 @@ class LoggedFeed:
         """The logged steps for the update after `checkpoint`. `batches` are all files of logs."""
         iteration = checkpoint.next_iteration
         if self._kept_lengths is None:
-            held_out_files = [file for file in batches if file.path.startswith(HELD_OUT)]
-            training_files = [file for file in batches if not file.path.startswith(HELD_OUT)]
+            held_out_files = [file for file in batches if is_held_out_log(file.path)]
+            training_files = [file for file in batches if not is_held_out_log(file.path)]
             self._held_out = self._load_held_out(held_out_files)
             self._kept_lengths, self._filter_metrics = self._apply_filter(training_files)
 

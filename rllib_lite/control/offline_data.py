@@ -59,7 +59,9 @@ class LoggedSteps:
             spaces = EnvFactory.of_run(config).spaces()
         needs_rewards = config.algorithm.reads_rewards or config.filter is not None
         read_columns = columns_of(self._offline, columns)
-        wanted = LogRequirements(spaces, config.env.action_mask, needs_rewards)
+        wanted = LogRequirements(
+            spaces, config.env.action_mask, needs_rewards, config.guesses_action_space
+        )
         return import_logs(storage, self._offline, wanted, read_columns), read_columns
 
     def feed(self, storage: Storage, learner: Learner[Policy]) -> Feed:

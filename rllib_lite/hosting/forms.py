@@ -23,7 +23,7 @@ def mask_credentials_in_form() -> None:
     The run is then refused when its config is loaded.
     """
     parameters: dict[str, Any] = dict(flow_run.parameters)
-    for field in ("overrides", "grid"):
+    for field in ("overrides", "grid", "space"):
         if field in parameters:
             parameters[field] = [line and _masked(line) for line in parameters[field]]
     if parameters != flow_run.parameters:

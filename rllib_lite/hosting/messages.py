@@ -21,6 +21,8 @@ _FIELDS = {
     "a --run-dir inside": "`serve` a runs folder inside",
     " (--no-from-champion)": "",
     "--run-dir": "`name`",
+    "--tune-dir": "`name`",
+    "--space": "`space`",
     "--from": "`from_run`",
     "--encoding": "`encoding`",
 }
@@ -53,10 +55,16 @@ def how_to_continue(flow_run: FlowRun) -> str:
 
 
 class _WarningsHandler(APILogHandler):
-    """Sends warnings to the Prefect server, reworded and with secrets masked."""
+    """Sends warnings to the Prefect server, reworded and with secrets masked.
+
+    A record that is marked as `progress` is sent too.
+    """
 
     def __init__(self, reword: Callable[[str], str]) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
+        self.addFilter(
+            lambda record: record.levelno >= logging.WARNING or hasattr(record, "progress")
+        )
         self._reword = reword
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -46,7 +46,7 @@ def serve(
         flows: Each becomes a deployment of the same name.
         schedules: The schedules file's entries, for the retrain deployment.
         limit: The most flow runs at a time.
-        ready: Is called once the deployments are registered.
+        ready: Is called once the runner has started. From then on, a signal ends it gracefully.
     """
     asyncio.run(_serve(flows, schedules, limit, ready))
 
@@ -71,13 +71,13 @@ async def _serve(
         await ticks.skip_missed()
         signal.signal(signal.SIGINT, runner.handle_sigterm)  # The runner takes SIGTERM itself.
         background = [
+            asyncio.create_task(_call_once_started(runner, ready)),
             asyncio.create_task(_keep_thinning(ticks)),
             asyncio.create_task(_log_state_changes(client, list(ids.values()))),
         ]
         stopped = threading.Event()
         arguments = [keep_house, stopped]
         threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
-        ready()
         try:
             await runner.start()
         finally:
@@ -107,6 +107,12 @@ async def _deployment(client: PrefectClient, flow: Flow[..., Any]) -> RunnerDepl
     )
     deployment.model_fields_set.difference_update(_SET_IN_THE_UI)  # What is unset is left alone.
     return deployment
+
+
+async def _call_once_started(runner: Runner, ready: Callable[[], None]) -> None:
+    while not runner.started:
+        await asyncio.sleep(0.05)
+    ready()
 
 
 async def _keep_thinning(ticks: Ticks) -> None:

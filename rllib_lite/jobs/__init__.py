@@ -1,1 +1,1 @@
-"""Work on stored runs: champions, sweeps, evaluating and exporting."""
+"""Work on stored runs: champions, sweeps, searches, evaluating and exporting."""

@@ -31,7 +31,7 @@ from rllib_lite.storage.records import File, Record
 from rllib_lite.storage.retention.pruning import remove_run
 from rllib_lite.storage.state_files import copy_weights
 
-HISTORY_VERSION = 2
+HISTORY_VERSION = 3
 _HISTORY_LOCK = ".history.lock"
 
 
@@ -242,9 +242,10 @@ class Job:
         It gets the last checkpoint, which is the one that was judged, and the other pinned ones.
         """
         history = History.of(self.candidate(tick))
-        assert history.final_evaluation
+        score = history.final_evaluation or history.estimate
+        assert score
         folder = f"{CHAMPIONS}/{tick:06}"
-        files = [history.final_evaluation.results]
+        files = list(score.files)
         if history.data.evaluation:
             files.append(history.data.evaluation.file)
         if history.inputs.baseline and history.inputs.baseline.weights:

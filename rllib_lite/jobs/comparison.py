@@ -1,4 +1,7 @@
-"""Whether a retraining job's candidate beats its champion: a paired, one-sided t-test."""
+"""Whether a retraining job's candidate beats its champion: a paired, one-sided t-test.
+
+The two are compared on the same episodes, or without an environment in the same model of a log.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -17,20 +20,24 @@ class Comparison(Record):
 
     episodes: int
     confidence: float
-    against: Literal["champion", "baseline"] = "champion"
-    """A job's first candidate is compared with `evaluation.baseline`, if there is one."""
+    against: Literal["champion", "baseline", "log"] = "champion"
+    """A job's first candidate is compared with `evaluation.baseline`, if there is one. If it is
+    estimated, it must beat the logging policy too."""
     figure: str = "return"
     """The metric that was compared. Despite their names, the two means below are of this metric."""
     lower_is_better: bool = False
-    candidate_return: float
+    candidate_return: float | None
+    """None if the log could not support an estimate."""
     champion_return: float | None = None
     lower_bound: float | None = None
     """The lower confidence bound of the candidate's mean gain. None if it had no opponent."""
+    doubt: str | None = None
+    """Why an estimate that the comparison needs is not to be trusted."""
 
     @property
     def promotes(self) -> bool:
         """Whether the candidate becomes the champion."""
-        return self.lower_bound is None or self.lower_bound > 0
+        return not self.doubt and (self.lower_bound is None or self.lower_bound > 0)
 
 
 def compare_by(
@@ -53,6 +60,7 @@ def compare_by(
         raise InputError(f"evaluation.best_by is {metric}, which no episode has; give another")
 
     comparison = compare(candidate_scores, champion_scores, confidence, metric)
+    assert comparison.candidate_return is not None
     changes = {
         "figure": metric,
         "lower_is_better": sign < 0,

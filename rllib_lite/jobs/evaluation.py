@@ -1,7 +1,8 @@
 """Evaluating a stored run, which may still be training in another process.
 
 `open_evaluation` checks a request and prepares an `EvaluationJob`, whose `score` plays the
-episodes. The `evaluate` command uses it, and so does a retraining job to score its champion.
+episodes. The `evaluate` command uses it, and so does a retraining job to score its champion. A
+policy that is to be scored from a log is passed on to `estimation.py`.
 """
 
 import contextlib
@@ -9,40 +10,37 @@ import dataclasses
 import logging
 import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import (
-    DamagedFileError,
     InputError,
-    RunError,
     StartingWeightsError,
-    in_brief,
     redacting_errors,
 )
+from rllib_lite.jobs import scoring
+from rllib_lite.jobs.estimation import open_estimation, other_log
 from rllib_lite.pipeline.checks.limits import RESULT_BYTES, WORKER_BYTES, check_total
 from rllib_lite.pipeline.checks.trial import Trial, look_at_environment
 from rllib_lite.pipeline.datasets import import_problems, warn_of_overlap
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.evaluation import Plan, Scorer
-from rllib_lite.pipeline.verdict.baseline import baseline_code, rule_digest, rule_of
 from rllib_lite.pipeline.verdict.ending import sound_weights
 from rllib_lite.pipeline.verdict.judge import Judge, Reference, references_for
 from rllib_lite.problems.table import ProblemTable
-from rllib_lite.storage import Storage, storage_at
+from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
-from rllib_lite.storage.layout import CHAMPIONS, EVALUATIONS
-from rllib_lite.storage.places import Location, Place, name_in_runs_folder, place
-from rllib_lite.storage.records import EvaluationSummary, File, ProblemSet
+from rllib_lite.storage.layout import EVALUATIONS
+from rllib_lite.storage.places import Location, Place, place
+from rllib_lite.storage.records import EvaluationSummary, ProblemSet
 from rllib_lite.storage.retention.pins import checkpoint_choice
 from rllib_lite.storage.state_files import PolicySpec, read_policy_spec
 from rllib_lite.tables.data_set import DataSet
-from rllib_lite.user_code.modules import Code
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.placement import COLLECTORS, Placement, choose_placement
 from rllib_lite.workers.provisioning import Workers
@@ -52,10 +50,7 @@ _DEFAULT_EPISODES = 100
 
 
 class EvaluationJob:
-    """One checkpoint's evaluation, ready to be played.
-
-    This is not a dataclass, because Prefect walks the fields of one that a task is given.
-    """
+    """The `ScoringJob` that plays a checkpoint's episodes in the environment."""
 
     def __init__(
         self,
@@ -71,7 +66,6 @@ class EvaluationJob:
     ) -> None:
         self.config = config
         self.owner = owner
-        """Whose policy plays, such as "team/alice" or "the champion from tick 3"."""
         self.workers = workers
         self.iteration = iteration
         self._storage = storage
@@ -98,6 +92,7 @@ class EvaluationJob:
             success_rate=evaluation.success_rate,
             info=evaluation.info,
             failed_episodes=evaluation.failed_episodes,
+            estimate=None,
             compared_with=verdict.compared_with,
             compared_by=verdict.figure,
             results=str(self._storage.root / evaluation.results.path),
@@ -136,10 +131,12 @@ def open_evaluation(
     encoding: str | None = None,
     samples: int | None = None,
     checkpoint: str | int | None = None,
+    data: Location | None = None,
+    columns: Mapping[str, Any] | str | None = None,
     *,
     rival: Place | None = None,
     cluster: Provider | None = None,
-) -> Iterator[EvaluationJob]:
+) -> Iterator[scoring.ScoringJob]:
     """Check the request and read its problems, before anything slow starts.
 
     Args:
@@ -149,9 +146,11 @@ def open_evaluation(
         best: Short for `checkpoint="best"`.
         workers: The number of Ray workers. By default as in training, and 0 needs no Ray.
         video: Whether to save a GIF of the first episode.
-        encoding: The text encoding of `problems`.
+        encoding: The text encoding of `problems` or `data`.
         samples: How often to sample each problem, for pass@k.
         checkpoint: "first", "best", "last" or an iteration. By default the last.
+        data: A log to estimate the policy from, in place of playing it.
+        columns: The `offline.columns` of `data`, also as YAML. By default those of the run.
         rival: A retraining job's champion, whose weights then play this run's episodes.
         cluster: A cluster that the caller already has, to run the workers on.
     """
@@ -159,6 +158,17 @@ def open_evaluation(
     history = History.of(run_dir)
     policy_run = History.of(rival) if rival else history
     played = policy_run.checkpoint(checkpoint_choice(checkpoint, best))
+    named = None if rival else place(run_dir)
+    log = other_log(history.config, data, columns, encoding)
+    if log or history.config.can_estimate:
+        unused = {"episodes": episodes, "problems": problems, "samples": samples, "video": video}
+        for name, value in unused.items():
+            if value:
+                raise InputError(f"{name} does not apply to an estimate from a log; leave it out")
+        with open_estimation(history, policy_run, played, log, named) as estimation:
+            yield estimation
+        return
+
     config = _evaluation_config(history.config, problems, samples)
     _check_memory(config, episodes, workers, samples)
     if policy_run.config.env.action_mask and not config.env.action_mask:
@@ -171,7 +181,7 @@ def open_evaluation(
             _warn_of_changes(history, dependencies)
 
         scratch = f"{EVALUATIONS}/.{secrets.token_hex(8)}"
-        storage = _writable(history.storage, scratch)
+        storage = scoring.writable(history.storage, scratch)
         stack.callback(storage.remove, scratch)
         # The weights are copied, because a live run deletes its older checkpoints.
         weights = storage.write(
@@ -186,7 +196,7 @@ def open_evaluation(
             trial.factory,
             _placement(config, history, workers),
             cluster,
-            code=dependencies.modules | _code_of_baseline(config),
+            code=dependencies.modules | scoring.code_of_baseline(config),
             has_learner=False,
         )
         stack.callback(team.release)
@@ -208,7 +218,7 @@ def open_evaluation(
         references = {} if rival else _references(history, config, storage, scratch)
         if played.iteration == 0:
             references.pop("start", None)  # These are the first weights.
-        owner = _owner(policy_run.storage.root, None if rival else place(run_dir))
+        owner = scoring.owner_of(policy_run.storage.root, named)
         job = EvaluationJob(
             config, storage, team, scorer, played.iteration, plan, judge, references, owner
         )
@@ -216,14 +226,6 @@ def open_evaluation(
             job.film(trial.factory.for_evaluation or trial.factory)
         yield job
         team.release(gently=True)
-
-
-def _owner(root: Place, named: Place | None) -> str:
-    """Whose policy the run in `root` has. `named` is the path that the user gave, if any."""
-    if root.parent.name != CHAMPIONS or not root.name.isdecimal():
-        return name_in_runs_folder(named or root)
-    champion = f"the champion from tick {int(root.name)}"
-    return f"{name_in_runs_folder(named)}, {champion}" if named else champion
 
 
 def _placement(config: Config, history: History, workers: int | None) -> Placement:
@@ -299,44 +301,11 @@ def _references(
 
     If `storage` is not the run's own, their weights are copied to `folder` in it.
     """
-
-    def in_storage(weights: File | None, name: str) -> File | None:
-        if weights is None or storage is history.storage:
-            return weights
-        return storage.write(f"{folder}/{name}", history.storage.read(weights), flush=False)
-
-    baseline = history.inputs.baseline
-    try:
-        if baseline and baseline.weights:
-            history.storage.fetch(baseline.weights)  # Raises if they are damaged.
-            changes: dict[str, object] = {"weights": in_storage(baseline.weights, "baseline")}
-            baseline = baseline.model_copy(update=changes)
-        elif baseline and rule_of(config):
-            baseline = baseline.model_copy(update={"digest": rule_digest(config)})
-    except (InputError, DamagedFileError) as error:
-        _log.warning("There is no comparison with the baseline: %s", in_brief(error))
-        baseline = None
-    first_weights = in_storage(sound_weights(history, 0), "start")
+    first_weights = sound_weights(history, 0)
+    if first_weights:
+        first_weights = scoring.within(storage, history, first_weights, f"{folder}/start")
+    baseline = scoring.stored_baseline(history, storage, folder)
     return references_for(config, first_weights, baseline)
-
-
-def _code_of_baseline(config: Config) -> Code:
-    try:
-        return baseline_code(config)
-    except InputError:  # The comparison with it is left out, with a warning.
-        return {}
-
-
-def _writable(storage: Storage, folder: str) -> Storage:
-    """The run's own directory or, if that is read-only, a new one for the results."""
-    try:
-        storage.write(f"{folder}/weights", b"", flush=False)
-    except RunError:
-        storage = storage_at(tempfile.mkdtemp(prefix="rllib-lite-evaluation-"))
-        _log.warning(
-            "The run directory cannot be written to, so the results go to %s.", storage.root
-        )
-    return storage
 
 
 def _check_fit(policy_run: History, spec: PolicySpec, trial: Trial, rival: Place | None) -> None:

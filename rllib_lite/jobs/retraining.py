@@ -23,7 +23,9 @@ from rllib_lite.errors import (
 from rllib_lite.errors.redaction import redacted
 from rllib_lite.jobs.champions import Event, Job, Tick
 from rllib_lite.jobs.comparison import Comparison, compare_by
-from rllib_lite.jobs.evaluation import EvaluationJob, open_evaluation
+from rllib_lite.jobs.estimated_comparison import EstimatedCandidate
+from rllib_lite.jobs.evaluation import open_evaluation
+from rllib_lite.jobs.scoring import ScoringJob
 from rllib_lite.pipeline.datasets import data_digests
 from rllib_lite.pipeline.dependencies import (
     Dependencies,
@@ -60,7 +62,7 @@ class TickHost(Protocol):
     def train(self, run: Run, name: str, start: Place | None) -> None:
         """Train `run` to its end, in a flow run called `name`. `start` has its first weights."""
 
-    def evaluate(self, job: EvaluationJob) -> EvaluationSummary:
+    def evaluate(self, job: ScoringJob) -> EvaluationSummary:
         """Play the episodes of `job`."""
 
     def announce(self, event: str, payload: Mapping[str, object]) -> None:
@@ -257,9 +259,10 @@ class _Retraining:
         """Promote or reject the trained candidate. `run` is its folder, relative to the job's."""
         job = self._job
         history = History.of(job.candidate(tick.number))
+        compare = self._compare if history.final_evaluation else self._compare_estimates
         while True:
             champion = job.read().champion
-            comparison = self._compare(history, job.champion(champion) if champion else None)
+            comparison = compare(history, job.champion(champion) if champion else None)
             if comparison.promotes:
                 job.copy_out(tick.number)
             with job.editing() as ledger:
@@ -292,6 +295,7 @@ class _Retraining:
             count = len(read_scores(results))
             with open_evaluation(root, count, rival=champion, cluster=self._cluster) as evaluation:
                 summary = self._host.evaluate(evaluation)
+                assert summary["results"]
                 storage, champion_results = file_at(summary["results"])
                 return compare_by(settings, results, storage.fetch(champion_results), confidence)
 
@@ -306,6 +310,15 @@ class _Retraining:
         if candidate.verdict.compared_with["baseline"]["result"] != "better":
             changes["lower_bound"] = min(comparison.lower_bound or 0, 0)
         return comparison.model_copy(update=changes)
+
+    def _compare_estimates(self, history: History, champion: Place | None) -> Comparison:
+        """Compare a candidate that has no environment with the champion, or else with the log."""
+        candidate = EstimatedCandidate(history, self._rules.confidence)
+        if not champion or not candidate.is_trusted:
+            return candidate.against_log()
+        root = history.storage.root
+        with open_evaluation(root, rival=champion) as estimation:
+            return candidate.against_champion(self._host.evaluate(estimation))
 
 
 def _pending_config(settings: Mapping[str, Any]) -> Config:

@@ -1,7 +1,7 @@
-"""Running the members of a parallel sweep at the same time, as far as the cluster has room.
+"""Running the members of a sweep or a search at the same time, as far as there is room.
 
 Each member is a thread of the flow's process. The threads mostly wait, since the collecting and
-the training happen in the members' Ray workers.
+the training happen in the members' workers.
 """
 
 import concurrent.futures

@@ -29,7 +29,7 @@ from rllib_lite.pipeline.folders import folders_matching, run_to_continue, unuse
 from rllib_lite.pipeline.identity import member_digest, request_digest
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.history import Entry, History, read_entries
-from rllib_lite.storage.layout import HISTORY, JOURNAL
+from rllib_lite.storage.layout import HISTORY, JOURNAL, REPORT, SEARCH
 from rllib_lite.storage.ownership import check_lock_file
 from rllib_lite.storage.places import Place, runs_folder
 from rllib_lite.workers.placement import COLLECTORS
@@ -42,7 +42,7 @@ _MEMBER_IN_REPORT = re.compile(r"/([^/<]*seed-\d+-[0-9a-f]{8})</td>")
 
 @dataclass(frozen=True)
 class Member:
-    """One run of a sweep, which may or may not have begun."""
+    """One run of a sweep or a search, which may or may not have begun."""
 
     label: str
     config: Config
@@ -81,6 +81,17 @@ class Member:
             return False
         ended_early = bool(result["reason"])
         return result["iteration"] >= self.config.iterations or ended_early
+
+
+def overrides_of(values: Mapping[str, Any]) -> list[str]:
+    """The overrides KEY=VALUE that give each dotted key in `values` its value."""
+    texts = {key: json.dumps(each, ensure_ascii=False, default=str) for key, each in values.items()}
+    return [f"{key}={text}" for key, text in texts.items()]
+
+
+def label_of(values: Mapping[str, Any]) -> str:
+    """`values` on one line, such as "algorithm.epochs=4 model.hidden=[64]"."""
+    return " ".join(overrides_of(values))
 
 
 def parse_grid(lines: Sequence[str]) -> dict[str, list[Any]]:
@@ -131,10 +142,7 @@ def points_of(config: Config, grid: Grid, seeds: Sequence[int]) -> dict[str, Poi
     checked_envs: set[str] = set()
     # Seed by seed, so that a sweep which is cut short has tried every combination.
     for seed, *values in itertools.product(seeds, *grid.values()):
-        overrides = [
-            f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
-            for key, value in zip(grid, values, strict=True)
-        ]
+        overrides = overrides_of(dict(zip(grid, values, strict=True)))
         point_config = load_config(config, *overrides, f"seed={seed}")
         if point_config.env.id not in checked_envs:
             factory = EnvFactory.find(point_config.env)  # Raises for an unknown environment.
@@ -244,22 +252,21 @@ class _BegunRuns:
 
 
 @redacting_errors()
-def check_any_member_can_train(members: Sequence[Member]) -> None:
-    """Raise the first member's InputError if every combination of the grid would be refused.
+def check_any_can_train(configs: Sequence[Config]) -> None:
+    """Raise the InputError of the first of `configs` if every one of them would be refused.
 
-    A fault that no value of the grid cures is so reported once, and not for each member.
+    A fault that no value of a grid or a range cures is so reported once, and not for each run.
     """
     refusals = []
-    for member in members:
-        if member.config.seed != members[0].config.seed:  # One seed stands for all.
-            continue
+    for config in configs:
         try:
-            try_out(member.config)
+            try_out(config)
         except InputError as error:
             refusals.append(error)
         else:
             return
-    raise refusals[0]
+    if refusals:
+        raise refusals[0]
 
 
 def default_sweep_dir(config: Config) -> Place:
@@ -275,7 +282,7 @@ def report_path(folder: Place, members: Sequence[Member], *, is_shared: bool) ->
     """
     names = {member.run_dir.name for member in members}
     for number in itertools.count(1):
-        path = folder / ("report.html" if number == 1 else f"report-{number}.html")
+        path = folder / (REPORT if number == 1 else f"report-{number}.html")
         if not path.exists():
             break
         if is_our_output(path):
@@ -286,9 +293,11 @@ def report_path(folder: Place, members: Sequence[Member], *, is_shared: bool) ->
 
 
 def sweep_storage(folder: Place) -> Storage:
-    """Open a sweep's folder. Refuses one that holds a single run or a retraining job."""
-    if (folder / JOURNAL).exists() or (folder / HISTORY).exists():
-        raise InputError(f"{folder} holds a run or a job; give the sweep a folder of its own")
+    """Open a sweep's folder. Refuses one that holds a single run, a retraining job or a search."""
+    if any((folder / name).exists() for name in (JOURNAL, HISTORY, SEARCH)):
+        raise InputError(
+            f"{folder} holds a run, a job or a search; give the sweep a folder of its own"
+        )
     storage = storage_at(folder)
     check_lock_file(storage)
     return storage

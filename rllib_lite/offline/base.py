@@ -34,6 +34,9 @@ class Piece:
     """The episode's return, if it is logged from its start to its end."""
     where: Callable[[int], str]
     """Names the place of a step, for a message."""
+    split_key: int | None = None
+    """Decides whether the episode is held out, and stays the same as the log grows. None stands
+    for `episode`."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class LogRequirements:
     """Whether each observation must come with an action mask."""
     rewards: bool
     """Whether the algorithm needs rewards."""
+    bounds_are_guessed: bool = False
+    """Whether the actions' bounds are only the extremes of a log, and no environment's limits."""
 
 
 class Logs(Protocol):

@@ -31,10 +31,18 @@ _FILE_BYTES = 2**23
 """The size at which a batch is written, unless a 16th of `offline.memory_mib` is less."""
 _PIECE_BYTES = 1024
 """The memory that a trajectory segment takes beside its steps."""
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
-"""The multiples of this number spread the held-out episodes evenly, and with no period."""
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+"""0.618... times 2**64. Its multiples spread the held-out episodes evenly, and with no period."""
 _BEYOND_BOUNDS = "with an action beyond its bounds"
 """The only fault that gets a warning and not an error."""
+_BEYOND_GUESS = "with an action far beyond those that the policy first learned from"
+"""Clipping it would credit a small action with what a large one did."""
+_GUESS_TOLERANCE = 0.1
+"""The share of their range by which actions may pass bounds that are guessed."""
+_NAME_THE_ACTIONS = (
+    ". If they are right, give all possible actions as offline.action_space, and train from new "
+    "weights"
+)
 
 
 def import_logs(
@@ -42,6 +50,7 @@ def import_logs(
     offline: OfflineConfig,
     wanted: LogRequirements,
     columns: PolicyColumns | None = None,
+    prefix: str = "",
 ) -> tuple[File, ...]:
     """Copy `offline.data` into a run, and return the training files and then the held-out ones.
 
@@ -52,51 +61,63 @@ def import_logs(
         offline: The run's `offline` settings.
         wanted: The run's spaces, and whether it needs action masks and rewards.
         columns: The columns that an earlier policy was trained on, as for `logs_of`.
+        prefix: What the files' names begin with, for a copy that is not the run's own.
     """
     observation_space, action_space = wanted.spaces
     mask_size = mask_length(action_space) if wanted.masks else 0
     obs_leaves = SpaceTree(observation_space, mask_size).leaves
     action_leaves = SpaceTree(action_space).leaves
-    checks = _SpaceChecks(obs_leaves, action_leaves)
+    checks = _SpaceChecks(obs_leaves, action_leaves, wanted.bounds_are_guessed)
     file_bytes = min(_FILE_BYTES, offline.memory_mib * 2**20 // 16)
-    training = _BatchWriter(storage, obs_leaves, action_leaves, file_bytes, is_held_out=False)
-    held_out = _BatchWriter(storage, obs_leaves, action_leaves, file_bytes, is_held_out=True)
-    remove_run_files(storage, OFFLINE)
+    new_writer = partial(_BatchWriter, storage, prefix, obs_leaves, action_leaves, file_bytes)
+    training = new_writer(is_held_out=False)
+    held_out = new_writer(is_held_out=True)
+    remove_run_files(storage, prefix + OFFLINE)
 
     piece_numbers = itertools.count()
-    episode_numbers = itertools.count(1)
     for logs in logs_of(offline, columns):
-        # All segments of an episode go to one writer, so it is noted for those that may have more.
-        writer_of_episode: dict[int, _BatchWriter] = {}
-        with storage.draft(OFFLINE) as scratch:
+        with storage.draft(prefix + OFFLINE) as scratch:
             for piece in logs.pieces(wanted, scratch):
-                writer = writer_of_episode.get(piece.episode)
-                if writer is None:
-                    is_held_out = next(episode_numbers) * _GOLDEN_RATIO % 1 < offline.holdout
-                    writer = held_out if is_held_out else training
-                if piece.total is None:
-                    writer_of_episode[piece.episode] = writer
+                writer = held_out if _is_held_out(piece, offline.holdout) else training
                 writer.add(next(piece_numbers), checks.fitted(piece))
     checks.report()
 
     training.flush()
     held_out.flush()
+    if held_out.files and not training.files:
+        warn(_too_few_to_hold_out(offline))
+        return import_logs(
+            storage, offline.model_copy(update={"holdout": 0}), wanted, columns, prefix
+        )
     if not training.files:
         raise InputError(
             "offline.data has no step whose outcome is known: none is terminated, or has a "
             "next_obs, or a row after it. Check offline.columns"
         )
     if offline.holdout and not held_out.files:
-        warn(f"offline.data has too few episodes to hold {offline.holdout:.0%} of them out")
+        warn(_too_few_to_hold_out(offline))
     return (*training.files, *held_out.files)
+
+
+def _is_held_out(piece: Piece, share: float) -> bool:
+    """Whether the episode of `piece` is held out. No other episode has a say in that."""
+    key = piece.episode if piece.split_key is None else piece.split_key
+    return (int(key) + 1) * _GOLDEN_RATIO % 2**64 < share * 2**64
+
+
+def _too_few_to_hold_out(offline: OfflineConfig) -> str:
+    return f"offline.data has too few episodes to hold {offline.holdout:.0%} of them out"
 
 
 class _SpaceChecks:
     """Fits segments to the spaces, and counts the steps that do not fit, to report them at once."""
 
-    def __init__(self, obs_leaves: Sequence[Leaf], action_leaves: Sequence[Leaf]) -> None:
+    def __init__(
+        self, obs_leaves: Sequence[Leaf], action_leaves: Sequence[Leaf], bounds_are_guessed: bool
+    ) -> None:
         self._obs_leaves = obs_leaves
         self._action_leaves = action_leaves
+        self._bounds_are_guessed = bounds_are_guessed
         # For each fault, as a message words it: how many steps have it, and where the first is.
         self._counts: Counter[str] = Counter()
         self._first_places: dict[str, str] = {}
@@ -111,7 +132,12 @@ class _SpaceChecks:
         for leaf, values in zip(self._action_leaves, piece.actions, strict=True):
             if not leaf.is_choice and values.shape[1:] == leaf.space.shape:
                 self._count(piece, _BEYOND_BOUNDS, leaf.outside(_rounded_like_bounds(leaf, values)))
-                values = np.clip(values, *leaf.bounds)
+                clipped = np.clip(values, *leaf.bounds)
+                if self._bounds_are_guessed:
+                    low, high = leaf.bounds
+                    is_far = np.abs(values - clipped) > _GUESS_TOLERANCE * (high - low)
+                    self._count(piece, _BEYOND_GUESS, is_far)
+                values = clipped
             actions.append(self._cast(piece, "an action", leaf, values, steps))
         with np.errstate(over="ignore"):
             rewards = piece.rewards.astype(np.float32)
@@ -123,6 +149,8 @@ class _SpaceChecks:
         for fault, count in self._counts.items():
             if fault != _BEYOND_BOUNDS:
                 way_out = "; correct or remove those"
+                if self._bounds_are_guessed and fault.startswith("with an action"):
+                    way_out += _NAME_THE_ACTIONS
                 raise InputError(finding(count, "step", fault, self._first_places[fault], way_out))
         clipped = self._counts[_BEYOND_BOUNDS]
         if clipped:
@@ -165,6 +193,7 @@ class _BatchWriter:
     def __init__(
         self,
         storage: Storage,
+        prefix: str,
         obs_leaves: Sequence[Leaf],
         action_leaves: Sequence[Leaf],
         file_bytes: int,
@@ -172,6 +201,7 @@ class _BatchWriter:
     ) -> None:
         self.files: list[File] = []
         self._storage = storage
+        self._prefix = prefix
         self._obs_leaves = obs_leaves
         self._action_leaves = action_leaves
         self._file_bytes = file_bytes
@@ -190,7 +220,7 @@ class _BatchWriter:
         """Write the gathered segments, if there are any, as one more of `files`."""
         if not self._pieces:
             return
-        name = logs_name(len(self.files) + 1, self._is_held_out)
+        name = self._prefix + logs_name(len(self.files) + 1, self._is_held_out)
         batch = self._batch()
         self.files.append(self._storage.write(name, partial(batch.write, compression="auto")))
         self._pieces = {}

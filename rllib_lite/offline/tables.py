@@ -9,6 +9,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from rllib_lite.offline.column_names import VECTORS
 from rllib_lite.offline.columns import PolicyColumns, Roles, find_roles
 from rllib_lite.offline.flags import FLAGS, boundaries, endings, minari_padding, unknown_flags
 from rllib_lite.offline.ordering import Ordering, Rows, Segment
+from rllib_lite.offline.split_keys import KeysByFile, key_of_id
 from rllib_lite.tables.data_set import DataSet
 from rllib_lite.tables.ids import whole_number
 
@@ -134,7 +136,7 @@ class TableLogs:
         self._say_what_is_assumed(matched)
         roles = matched.columns
         widths = _role_widths(wanted.spaces, roles)
-        rows, lines = self._spill(roles, widths, scratch)
+        rows, lines, id_keys = self._spill(roles, widths, scratch)
         record_type = [(role, float, (width,)) for role, width in widths.items()]
         records = np.asarray(np.memmap(scratch, record_type, "r"))
         self._check_t_is_time(roles, rows)
@@ -142,9 +144,19 @@ class TableLogs:
         def place(number: int) -> str:
             return self._blocks.place(rows.file[number], lines[number])
 
+        keys_by_file = KeysByFile()
         reader = _SegmentReader(records, wanted.spaces, place)
         for segment in Ordering(set(roles), place).segments(rows):
-            yield from reader.pieces(segment)
+            first_row = segment.steps[0]
+            for piece in reader.pieces(segment):
+                file = rows.file[first_row]
+                if "episode" not in roles:
+                    key = keys_by_file.key_of(piece, file)
+                elif "step" in roles or not self._data_set.is_folder:
+                    key = id_keys[int(rows.episode[first_row])]
+                else:  # An id holds only within its file, and every file may have the same few.
+                    key = id_keys[int(rows.episode[first_row])] + keys_by_file.hash_of(piece, file)
+                yield replace(piece, split_key=key)
         reader.report()
 
     def _check_t_is_time(self, roles: dict[str, list[str]], rows: Rows) -> None:
@@ -201,10 +213,10 @@ class TableLogs:
 
     def _spill(
         self, roles: dict[str, list[str]], widths: dict[str, int], scratch: Path
-    ) -> tuple[Rows, np.ndarray]:
+    ) -> tuple[Rows, np.ndarray, list[int]]:
         """Write the values of the roles in `widths` to `scratch`, one record for each row.
 
-        Returns the rest of each row, and each row's line.
+        Returns the rest of each row, each row's line, and the split key of each id by its rank.
         """
         numeric_roles = {role: names for role, names in roles.items() if role != "episode"}
         episode_column = roles["episode"][0] if "episode" in roles else ""
@@ -227,7 +239,8 @@ class TableLogs:
                 ]
                 summaries.append(_summarize(block, values, widths, flags, episode_codes))
         summary = _RowSummary(*[np.concatenate(parts) for parts in zip(*summaries, strict=True)])
-        return self._rows(summary, roles, code_of_id), summary.lines
+        id_keys = [key_of_id(episode_id) for episode_id in _sorted_ids(code_of_id)]
+        return self._rows(summary, roles, code_of_id), summary.lines, id_keys
 
     def _check_widths(
         self, values: Values, roles: dict[str, list[str]], widths: dict[str, int]
@@ -304,10 +317,15 @@ def _summarize(
     )
 
 
-def _ranks_by_code(code_of_id: dict[object, int]) -> np.ndarray:
-    """For each code, its id's rank, with numbers before text. A missing id gets NaN."""
+def _sorted_ids(code_of_id: dict[object, int]) -> list[object]:
+    """The episode ids in order, with numbers before text."""
     ids = [episode_id for episode_id in code_of_id if episode_id is not None]
-    ids.sort(key=lambda episode_id: (isinstance(episode_id, str), episode_id))
+    return sorted(ids, key=lambda episode_id: (isinstance(episode_id, str), episode_id))
+
+
+def _ranks_by_code(code_of_id: dict[object, int]) -> np.ndarray:
+    """For each code, its id's rank. A missing id gets NaN."""
+    ids = _sorted_ids(code_of_id)
     ranks = np.full(len(code_of_id), np.nan)
     ranks[[code_of_id[episode_id] for episode_id in ids]] = range(len(ids))
     return ranks

@@ -4,7 +4,7 @@ The stages run in this order, as Prefect tasks or as plain calls:
 
     1. initialize, and evaluate the first weights
     2. in each iteration: produce data, train, evaluate if that is due, and commit
-    3. evaluate the last weights, and judge the run
+    3. evaluate the last weights, and judge the run; or fit a model to the logs, and estimate them
 """
 
 import logging
@@ -16,7 +16,9 @@ from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.stages import Collection, StageCaller
 from rllib_lite.pipeline.verdict.ending import judge, keep_as_start
+from rllib_lite.pipeline.verdict.estimating import estimate, fit_log
 from rllib_lite.storage.records import Evaluation, File
+from rllib_lite.storage.records.estimates import Estimate
 
 _log = logging.getLogger(__name__)
 
@@ -42,11 +44,12 @@ def advance(run: Run, call: StageCaller, user_iteration: Iteration | None = None
         elif run.store.damaged_batches:
             _remake_batches(run, call)
         elif run.has_iterations_left:
-            _iterate(run, call, user_iteration)
-        elif not run.config.can_evaluate:
-            run.finish(None)
-        else:
+            if not run.stop_if_told():
+                _iterate(run, call, user_iteration)
+        elif run.config.can_evaluate:
             _finish_with_a_verdict(run, call)
+        else:
+            run.finish_unplayed(_estimate_if_possible(run, call))
 
 
 def _finish_with_a_verdict(run: Run, call: StageCaller) -> None:
@@ -57,6 +60,14 @@ def _finish_with_a_verdict(run: Run, call: StageCaller) -> None:
     plan = run.scorer.plan(run.iteration, weights, count)
     verdict = call(judge, run.iteration, run, plan, final)
     run.finish(final, verdict)
+
+
+def _estimate_if_possible(run: Run, call: StageCaller) -> Estimate | None:
+    if not run.config.ends_with_estimate:
+        return None
+    run.slow_down()
+    fitted = call(fit_log, run.iteration, run)
+    return call(estimate, run.iteration, run, fitted) if fitted.has_rewards else None
 
 
 def _remake_batches(run: Run, call: StageCaller) -> None:
@@ -116,7 +127,9 @@ def _evaluate_if_due(
 ) -> Evaluation | None:
     settings = run.config.evaluation
     is_due = settings.every is not None and iteration % settings.every == 0
-    if not is_due or not run.config.can_evaluate:
+    stopping = run.early_stopping
+    is_reported = stopping is not None and stopping.needs_evaluation(iteration)
+    if not (is_due or is_reported) or not run.config.can_evaluate:
         return None
     # A collection that was sent early counts as training time, so wait before pausing the clock.
     run.workers.collectors.wait_for_early()
@@ -125,4 +138,6 @@ def _evaluate_if_due(
         evaluation = call(stages.evaluate, iteration, run.cache, run.scorer, weights, count)
         if iteration == 0:
             keep_as_start(run, run.scorer.plan(iteration, weights, count), evaluation)
-    return evaluation
+        if stopping and is_reported:
+            stopping.report(iteration, evaluation)
+    return evaluation if is_due else None  # One that was only reported must not change the run.

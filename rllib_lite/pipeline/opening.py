@@ -37,7 +37,7 @@ from rllib_lite.storage.records import File, RunInputs
 from rllib_lite.storage.retention.pruning import batches_kept, remove_run
 from rllib_lite.storage.store import RunStore
 from rllib_lite.user_code.writes import WriteWatch
-from rllib_lite.workers.hosts.child_process import ChildProcess
+from rllib_lite.workers.hosts.base import WorkerProcess
 from rllib_lite.workers.provisioning import Workers
 
 _log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def open_run(
     use_stored_data: bool = False,
     cluster: Provider | None = None,
     apart: bool = False,
-    launched: ChildProcess | None = None,
+    launched: WorkerProcess | None = None,
 ) -> Iterator[Run]:
     """Lock a run directory, and yield its run at the last sound checkpoint.
 
@@ -64,8 +64,8 @@ def open_run(
         from_run: A run, checkpoint or weights file that a new run starts from.
         use_stored_data: Go on with the run's copy of a data set, even if the original has changed.
         cluster: A cluster that other runs share.
-        apart: Put every collector and learner on Ray, as a member of a parallel sweep needs.
-        launched: A process that the command has launched already, to be the worker process.
+        apart: Keep the workers out of this process, as a run that goes on beside others needs.
+        launched: A process that the caller has launched already, to be the worker process.
     """
     with redacting_errors(), contextlib.ExitStack() as stack:
         origin = place(from_run) if from_run else None

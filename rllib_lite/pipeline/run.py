@@ -19,7 +19,12 @@ from rllib_lite.pipeline.evaluation import Scorer
 from rllib_lite.pipeline.identity import identity_of
 from rllib_lite.pipeline.outcome import Outcome, evaluation_metrics, metrics_of, progress_after
 from rllib_lite.pipeline.steering import config_at
-from rllib_lite.pipeline.stopping import has_iterations_left, why_finished, why_unscored
+from rllib_lite.pipeline.stopping import (
+    EarlyStopping,
+    has_iterations_left,
+    why_finished,
+    why_unscored,
+)
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import behind_name
 from rllib_lite.storage.records import (
@@ -38,6 +43,7 @@ from rllib_lite.storage.records import (
     Trained,
     Verdict,
 )
+from rllib_lite.storage.records.estimates import Estimate
 from rllib_lite.storage.store import RunStore
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.placement import COLLECTORS
@@ -108,6 +114,8 @@ class Run:
         )
         self.listeners: list[Callable[[Metrics], None]] = []
         """Functions that get the metrics of each finished iteration, durable or not yet."""
+        self.early_stopping: EarlyStopping | None = None
+        self._is_cut_short = False
         self._loggers = loggers
         self._unlogged: dict[int, Metrics] = {}
         """Metrics by iteration, which the loggers get only once they are durable."""
@@ -145,12 +153,14 @@ class Run:
     @property
     def has_iterations_left(self) -> bool:
         """Whether the run is short of `iterations`, and nothing has stopped it early."""
+        if self._is_cut_short:
+            return False
         return has_iterations_left(self.store.progress, self.requested, self.store.ending)
 
     @property
     def is_over(self) -> bool:
         """Whether the run has recorded its end, and has nothing more to train."""
-        ended = self.store.status["status"] in ("finished", "stopped")
+        ended = self._is_cut_short or self.store.status["status"] in ("finished", "stopped")
         return ended and not self.has_iterations_left
 
     @property
@@ -307,19 +317,36 @@ class Run:
         self.workers.resolved = before | now | collectors
         return self.workers.resolved
 
-    def finish(self, evaluation: Evaluation | None, verdict: Verdict | None = None) -> None:
-        """Record the run's end, with its final evaluation and verdict if it has an environment.
+    def stop_if_told(self) -> bool:
+        """Record the run as interrupted if its `early_stopping` says so. Returns whether it did."""
+        if not self.early_stopping:
+            return False
+        with self.clock.paused():
+            reason = self.early_stopping.why_stop(self.iteration)
+        if reason:
+            self.workers.collectors.wait_for_early()
+            self.store.set_status("interrupted", reason=reason)
+            self._is_cut_short = True
+        return self._is_cut_short
+
+    def finish_unplayed(self, estimate: Estimate | None) -> None:
+        """Record the end of a run that has no environment, with its `estimate` if it has one."""
+        reason = why_finished(self.progress, self.requested, self.store.ending)
+        if estimate:
+            self.store.set_status("finished", reason=reason, estimate=estimate.model_dump())
+            return
+        reason = reason or _NO_RETURN
+        if _NO_RETURN not in reason:
+            reason += f"; {_NO_RETURN}"
+        self.store.set_status("finished", reason=reason)
+
+    def finish(self, evaluation: Evaluation, verdict: Verdict) -> None:
+        """Record the run's end, with its final evaluation and verdict.
 
         The status is "stopped" if the run could not go on, as when no group passes the filter.
         Otherwise it is "finished".
         """
         stop_rule_reason = why_finished(self.progress, self.requested, self.store.ending)
-        if evaluation is None:
-            reason = stop_rule_reason or _NO_RETURN
-            if _NO_RETURN not in reason:
-                reason += f"; {_NO_RETURN}"
-            self.store.set_status("finished", reason=reason)
-            return
         for notice in evaluation.notices.values():
             # An earlier evaluation may have had the same notice.
             if notice not in self._logged_notices.values():
@@ -333,7 +360,7 @@ class Run:
             "stopped" if stuck_reason else "finished",
             reason=stuck_reason or stop_rule_reason,
             evaluation=evaluation.model_dump(),
-            verdict=verdict.model_dump() if verdict else {},
+            verdict=verdict.model_dump(),
         )
 
     @contextlib.contextmanager

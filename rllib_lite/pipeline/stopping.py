@@ -3,10 +3,25 @@
 Both follow from the progress and the present config, so a run goes on if its rule is lifted.
 """
 
+from typing import Protocol
+
 from rllib_lite.config import Config
 from rllib_lite.config.sections.evaluation import EvaluationConfig
 from rllib_lite.errors import InputError, counted, did_you_mean
 from rllib_lite.storage.records import Best, Ending, Evaluation, Progress
+
+
+class EarlyStopping(Protocol):
+    """What lets the owner of a run, such as a search, cut it short. `train` can continue it."""
+
+    def needs_evaluation(self, iteration: int) -> bool:
+        """Whether `iteration` is to be evaluated and reported, even if no evaluation is due."""
+
+    def report(self, iteration: int, evaluation: Evaluation) -> None:
+        """Take note of that evaluation. The iteration is committed only afterwards."""
+
+    def why_stop(self, iteration: int) -> str | None:
+        """The reason not to go on after `iteration`, if there is one. It may take its time."""
 
 
 def _metrics_of(evaluation: Evaluation) -> dict[str, float]:

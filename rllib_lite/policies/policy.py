@@ -96,9 +96,7 @@ class Policy(nn.Module):
         with seeded(seed):
             self.model = build_model(config, self.spaces, self.distribution.size, critic)
             if dynamics:
-                self.dynamics_model = DynamicsModel(
-                    observation_space, action_space, dynamics.members, dynamics.hidden
-                )
+                self.dynamics_model = DynamicsModel(observation_space, action_space, dynamics)
             else:
                 self.dynamics_model = None
         for module in self.model.modules():  # A user's model may hold our encoders too.

@@ -12,10 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rllib_lite.jobs.transcripts import best_and_worst
-from rllib_lite.reports import charts, headlines, links, markdown, transcripts, wording
+from rllib_lite.reports import headlines, links, markdown, transcripts, wording
 from rllib_lite.reports.comparing import Setting, Standing, by_task, standings
 from rllib_lite.reports.curve import draw_curve
 from rllib_lite.reports.headlines import Headline
+from rllib_lite.reports.html import charts
 from rllib_lite.reports.labels import without_sections
 from rllib_lite.storage import layout
 from rllib_lite.storage.history import History
@@ -58,7 +59,7 @@ def summary_card(headline: Headline, *sections: str) -> Card:
 def run_under_way(name: str, root: Place) -> Card:
     """The first summary of the run `name`, which is training in `root`."""
     lines: wording.Lines = {"status": "running", "run directory": str(root)}
-    return summary_card(Headline("Training. The Logs tab follows it."), _named_values(name, lines))
+    return summary_card(Headline("Training. The Logs tab follows it."), named_values(name, lines))
 
 
 def run_summary(history: History, headline: Headline, reword: Callable[[str], str] = str) -> Card:
@@ -74,25 +75,24 @@ def run_summary(history: History, headline: Headline, reword: Callable[[str], st
     lines["inside it"] = (
         f"{layout.CONFIG}, {layout.METRICS}, {layout.ROLLOUTS}/, {layout.CHECKPOINTS}/"
     )
-    sections = [_named_values(history.config.name, lines)]
+    sections = [named_values(history.config.name, lines)]
     # The checkpoint of a running run would be pruned before anyone could use it.
     if summary["iteration"] and summary["status"] != "running":
         sections.insert(0, policy_section(history))
     return summary_card(headline, *sections)
 
 
-def policy_section(history: History, champion: str | None = None) -> str:
+def policy_section(history: History) -> str:
     """The file of a run's last policy, and the commands that export it and load it.
 
-    The commands name the checkpoint if it is a result, which is kept when the run trains on. For
-    a retraining job they name the path `champion`, which always leads to the present champion.
+    The commands name the checkpoint if it is a result, which is kept when the run trains on.
     """
-    run_dir = champion or str(history.storage.root)
+    run_dir = str(history.storage.root)
     checkpoint = history.checkpoint()
     out = agent_for(history.config).checks.export_example()
     command = ["rllib-lite", "export", run_dir, out]
     arguments = json.dumps(run_dir, ensure_ascii=False)
-    if history.ending and not champion:
+    if history.ending:
         command += ["--checkpoint", str(checkpoint.iteration)]
         arguments += f", checkpoint={checkpoint.iteration}"
     parts = [
@@ -137,7 +137,7 @@ def _learning_curve(history: History) -> Card:
     if returns:
         description += f" The return in training went from {returns[0][1]:.4g} to "
         description += f"{returns[-1][1]:.4g}."
-    return Card(_picture("Return against steps", "png", png), description)
+    return Card(picture("Return against steps", "png", png), description)
 
 
 def _groups(metrics: Sequence[Mapping[str, Any]]) -> Card:
@@ -163,17 +163,17 @@ def evaluation_summary(evaluation: EvaluationSummary, owner: str) -> Card:
     """The result of an evaluation. `owner` says whose policy played."""
     lines: wording.Lines = {"policy of": owner, **wording.evaluation_lines(evaluation)}
     headline = headlines.of_evaluation(evaluation, owner)
-    return summary_card(headline, _named_values("Evaluation", lines))
+    return summary_card(headline, named_values("Evaluation", lines))
 
 
 def tick_summary(tick: Mapping[str, Any]) -> Card:
     """The outcome of a retraining tick, from `Job.describe`, and how to use the champion."""
     champion = tick["champion_path"]
-    paths = {"candidate's run": tick["run"], "champion now": champion}
-    sections = [_named_values("Retraining", wording.tick_lines(tick) | paths)]
+    paths = {"candidate's run": tick["run"], "link to the job's latest champion": champion}
+    sections = [named_values("Retraining", wording.tick_lines(tick) | paths)]
     if champion:
         sections.append(f"### The champion, from tick {tick['champion']}")
-        sections.append(policy_section(History.of(champion), champion))
+        sections.append(policy_section(History.of(champion)))
     return summary_card(headlines.of_tick(tick), *sections)
 
 
@@ -186,7 +186,7 @@ def sweep_summary(
         sweep: What the sweep's flow returns.
         headline: Its winners, or how far it came.
         settings: Its finished members, grouped. Empty if it was interrupted.
-        links_report: Whether the Prefect server is one of ours, and so can show the report.
+        links_report: Whether the Prefect server can show the report.
     """
     sections = []
     if sweep["report"] and links_report:
@@ -199,7 +199,7 @@ def sweep_summary(
 
     rows = []
     for member in sweep["members"][:_MOST_ROWS]:
-        result = member["reason"] or wording.score(member["eval_return"], None, None)
+        result = wording.member_result(member)
         if member["status"] == "interrupted":
             result = f"at iteration {member['iteration']:,} of {member['iterations']:,}"
         rows.append((without_sections(member["label"]), member["seed"], member["status"], result))
@@ -208,7 +208,7 @@ def sweep_summary(
     if len(sweep["members"]) > _MOST_ROWS:
         sections.append(f"These are the first {_MOST_ROWS} of {len(sweep['members']):,}.")
     paths = {"files": sweep["sweep_dir"], "report": sweep["report"]}
-    sections.append(_named_values("Sweep", paths))
+    sections.append(named_values("Sweep", paths))
     return summary_card(headline, *sections)
 
 
@@ -230,7 +230,7 @@ def sweep_curves(settings: Sequence[Setting]) -> Cards:
         best = [standing.setting for standing in standings(task_settings)[:_MOST_CURVES]]
         if best:
             sections.append(f"### {markdown.plain(task)}")
-            sections.append(_picture("Learning curves", "svg+xml", charts.curves(best, titles)))
+            sections.append(picture("Learning curves", "svg+xml", charts.curves(best, titles)))
     if not sections:
         return {}
     which = "each setting" if len(settings) <= _MOST_CURVES else f"the best {_MOST_CURVES} settings"
@@ -238,12 +238,12 @@ def sweep_curves(settings: Sequence[Setting]) -> Cards:
     return {"learning-curve": Card("\n\n".join(sections), description)}
 
 
-def _picture(title: str, image_type: str, content: bytes) -> str:
+def picture(title: str, image_type: str, content: bytes) -> str:
     """An image in Markdown. An image artifact would print its data URL as well."""
     return f"![{title}](data:image/{image_type};base64,{base64.b64encode(content).decode()})"
 
 
-def _named_values(title: str, lines: wording.Lines) -> str:
+def named_values(title: str, lines: wording.Lines) -> str:
     """A table of two columns, without the lines that have no value."""
     rows = [(name, value) for name, value in lines.items() if value]
     return markdown.table((title, ""), rows)

@@ -1,7 +1,7 @@
 """Grouping runs into settings, and the statistics that compare settings.
 
 A `Setting` is the runs that differ only in their seed. `find_runs` reads the runs, `gather` groups
-them, and `winners` names the best setting. `html_report.py` shows the results.
+them, and `winners` names the best setting. `html/comparison.py` shows the results.
 """
 
 import json
@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -19,13 +20,16 @@ from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.base.intervals import mean_interval
 from rllib_lite.config.sections.environment import EnvConfig
 from rllib_lite.errors import InputError
+from rllib_lite.estimates.results import read_returns
 from rllib_lite.pipeline.dependencies import stored_fingerprint
+from rllib_lite.pipeline.identity import fingerprint
 from rllib_lite.pipeline.verdict.pairing import read_scores
 from rllib_lite.reports.labels import differing_keys, labels_of
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CANDIDATES, JOURNAL
 from rllib_lite.storage.places import Place
+from rllib_lite.storage.records.estimates import ESTIMATED_RETURN
 
 _RESAMPLES = 2000
 _MOST_EPISODES = 1000
@@ -86,19 +90,56 @@ class Setting:
 
     @property
     def task(self) -> str:
-        """The evaluation environment's id. Only settings that share it are ranked together."""
-        return self.judged_on.id
+        """The evaluation environment's id. Only settings that share it are ranked together.
+
+        Estimates compare only if they are from the same log, so those have that in its place.
+        """
+        return log_of(self.runs[0]) if self.is_estimated else self.judged_on.id
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether the runs' returns are estimates from a log."""
+        return self.runs[0].config.ends_with_estimate
 
     @cached_property
     def returns(self) -> list[np.ndarray]:
-        """The episode returns of the final evaluation, for each run that has one."""
-        return list(self.by_seed("return").values())
+        """The episode returns of the final evaluation or the estimate, for each run with one."""
+        return list(self.by_seed(ESTIMATED_RETURN if self.is_estimated else "return").values())
+
+    def interval(self, metric: str) -> tuple[float, float]:
+        """A 95% interval for the mean of `metric`, over the seeds and their episodes."""
+        low, high = bootstrap_interval(list(self.by_seed(metric).values()))
+        if metric != ESTIMATED_RETURN:
+            return low, high
+        # All seeds share one log, so more of them do not narrow what that leaves open.
+        own_low, own_high = np.mean(
+            [each.return_interval for each in self._estimates().values()], 0
+        )
+        return min(low, own_low), max(high, own_high)
+
+    def _estimates(self) -> dict[History, Any]:
+        """The estimates that can be trusted, by their runs."""
+        return {run: run.estimate for run in self.runs if run.estimate and not run.estimate.doubt}
 
     def by_seed(self, metric: str) -> dict[int, np.ndarray]:
         """The finite values of `metric` in each run's final evaluation, by the run's seed."""
         if metric not in self._scores:
-            self._scores[metric] = self._read_scores(metric)
+            is_estimate = metric == ESTIMATED_RETURN
+            self._scores[metric] = (
+                self._read_estimates() if is_estimate else self._read_scores(metric)
+            )
         return self._scores[metric]
+
+    def _read_estimates(self) -> dict[int, np.ndarray]:
+        """Each start's estimated return. A policy that leaves the log must not win by that."""
+        returns_by_seed = {}
+        for run, estimate in self._estimates().items():
+            if run.storage.damage(estimate.results):  # The journal still has the mean.
+                returns = np.array([estimate.mean_return])
+            else:
+                returns = read_returns(run.storage.fetch(estimate.results)).mean(0)
+            returns_by_seed[run.config.seed] = returns
+        return returns_by_seed
 
     def _read_scores(self, metric: str) -> dict[int, np.ndarray]:
         scores_by_seed = {}
@@ -159,9 +200,19 @@ class Setting:
         return total / len(self.runs)
 
 
+def log_of(run: History) -> str:
+    """A name for the log that `run` is estimated from. It changes with what a return means."""
+    offline = run.config.offline
+    assert offline
+    names = ", ".join(PurePosixPath(name).name for name in offline.names[:3])
+    columns = offline.columns.model_dump(mode="json", exclude={"obs", "next_obs", "action"})
+    version = fingerprint(run.data.digests["offline.data"], columns, offline.holdout)
+    return f"{names} (version {version[:8]})"
+
+
 def _how_far(run: History) -> tuple[bool, int]:
     """A sort key: a run with a final evaluation is ahead, and next a run with more iterations."""
-    return bool(run.final_evaluation), len(run.iterations)
+    return bool(run.final_evaluation or run.estimate), len(run.iterations)
 
 
 def ranked(settings: Sequence[Setting]) -> list[Setting]:
@@ -211,8 +262,11 @@ def winners(settings: Sequence[Setting]) -> list[dict[str, Any]]:
 def _ranking_metric(settings: Sequence[Setting]) -> tuple[str, int]:
     """The metric to rank by, and the sign that makes higher better.
 
-    It is `evaluation.best_by` if all settings agree on that, and otherwise the return.
+    It is `evaluation.best_by` if all settings agree on that, and otherwise the return or its
+    estimate.
     """
+    if settings[0].is_estimated:
+        return ESTIMATED_RETURN, 1
     choices = set()
     for setting in settings:
         evaluation = setting.runs[0].config.evaluation
@@ -234,7 +288,7 @@ class Standing:
 
     def interval(self) -> tuple[float, float]:
         """A 95% interval for the mean."""
-        return bootstrap_interval(list(self.by_seed.values()))
+        return self.setting.interval(self.metric)
 
     def seed_means(self, sign: int) -> dict[int, float]:
         """Each seed's mean, times `sign`."""
@@ -363,11 +417,11 @@ def _add_fingerprints_if_needed(runs: Sequence[History], run_values: list[dict[s
     """Add a digest of code and files to each run's values, if two runs differ in nothing else."""
     fingerprints = [stored_fingerprint(run)[:8] for run in runs]
     fingerprints_by_values: dict[str, set[str]] = defaultdict(set)
-    for fingerprint, values in zip(fingerprints, run_values, strict=True):
-        fingerprints_by_values[json.dumps(values)].add(fingerprint)
+    for digest, values in zip(fingerprints, run_values, strict=True):
+        fingerprints_by_values[json.dumps(values)].add(digest)
     if any(len(versions) > 1 for versions in fingerprints_by_values.values()):
-        for fingerprint, values in zip(fingerprints, run_values, strict=True):
-            values["code_and_files"] = fingerprint
+        for digest, values in zip(fingerprints, run_values, strict=True):
+            values["code_and_files"] = digest
 
 
 def values_of(run: History) -> dict[str, str]:

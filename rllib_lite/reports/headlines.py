@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from rllib_lite.errors import counted
-from rllib_lite.reports import wording
+from rllib_lite.reports import estimates, wording
 from rllib_lite.reports.labels import without_sections
 from rllib_lite.reports.verdicts import verdict_sentence
-from rllib_lite.storage.records import Compared, EvaluationSummary, Summary
+from rllib_lite.storage.records import Compared, EstimateSummary, EvaluationSummary, Summary
 
 _REFERENCES = {"baseline": "baseline", "random": "random", "start": "its start"}
 """What a tag calls each reference. A tag has room for about 22 characters."""
@@ -48,6 +48,9 @@ def of_ended_run(summary: Summary) -> Headline:
         sentences.append(f"Stopped early, at iteration {summary['iteration']:,}.")
         tags.append("stopped early")
 
+    if summary["estimate"]:
+        return _of_estimate(summary["estimate"], summary["compared_with"], "From the log alone")
+
     mean = summary["eval_return"]
     loss = summary["held_out_loss"]
     if mean is not None:
@@ -62,6 +65,20 @@ def of_ended_run(summary: Summary) -> Headline:
         tags.append("no score")
     headline = Headline(" ".join(sentences), tuple(tags))
     return _with_verdict(headline, summary["compared_with"], summary["compared_by"])
+
+
+def _of_estimate(
+    estimate: EstimateSummary, compared_with: Mapping[str, Compared], opening: str
+) -> Headline:
+    sentences = [
+        f"{opening}: {estimates.estimated_return(estimate) or 'no estimate'}.",
+        estimates.result_sentence(estimate),
+        estimates.baseline_sentence(estimate, compared_with),
+    ]
+    tags = [estimates.short_result(estimate)]
+    if estimate["trusted"]:
+        tags.insert(0, f"estimate {estimate['return']:.5g}")
+    return Headline(" ".join(filter(None, sentences)), tuple(tags))
 
 
 def of_unfinished_run(summary: Summary, advice: str) -> Headline:
@@ -84,6 +101,9 @@ def with_nothing_trained(headline: Headline, way_on: str) -> Headline:
 
 def of_evaluation(evaluation: EvaluationSummary, owner: str) -> Headline:
     """The score and the verdict of an evaluation. `owner` says whose policy played."""
+    if evaluation["estimate"]:
+        opening = f"For {owner}, at iteration {evaluation['iteration']:,}, from the log alone"
+        return _of_estimate(evaluation["estimate"], evaluation["compared_with"], opening)
     mean = evaluation["mean_return"]
     score = wording.score(mean, evaluation["return_interval"], evaluation["success_rate"])
     episodes = counted(evaluation["episodes"], "episode")
@@ -109,7 +129,10 @@ def of_tick(entry: Mapping[str, Any]) -> Headline:
     if entry["event"] == "skipped":  # Its number is that of the tick which it would repeat.
         return Headline(f"Nothing was trained: {entry['reason']}.", ("nothing trained",))
     outcome = f"tick {entry['tick']} {entry['event']}"
-    return Headline(f"{outcome.capitalize()}. In {wording.comparison(entry)}.", (outcome,))
+    why = wording.comparison(entry)
+    if entry["verdict"] and entry["verdict"]["doubt"]:
+        return Headline(f"{outcome.capitalize()}, since {why}.", (outcome,))
+    return Headline(f"{outcome.capitalize()}. In {why}.", (outcome,))
 
 
 def of_sweep(sweep: Mapping[str, Any]) -> Headline:
@@ -123,13 +146,14 @@ def of_sweep(sweep: Mapping[str, Any]) -> Headline:
     for best in sweep["winners"]:
         sentences.append(wording.winner(best))
         tags += _winner_tags(best)
-    scored = [member for member in sweep["members"] if _has_score(member)]
+    scored = [member for member in sweep["members"] if _score(member) is not None]
     if len({member["label"] for member in scored}) == 1:
-        mean = fmean(member["eval_return"] for member in scored)
+        mean = fmean(_score(member) or 0 for member in scored)
+        metric = scored[0]["compared_by"] if scored[0]["estimate"] else "return"
         seeds = counted(len(scored), "seed")
         label = scored[0]["label"]
-        sentences.append(f"Only {label} has a score: a mean return of {mean:.5g} over {seeds}.")
-        tags.append(f"return {mean:.5g}")
+        sentences.append(f"Only {label} has a score: a mean {metric} of {mean:.5g} over {seeds}.")
+        tags.append(f"{metric} {mean:.5g}")
     elif not sweep["winners"]:
         sentences.append(
             "There is no winner, since no two settings have a score in one environment."
@@ -138,8 +162,12 @@ def of_sweep(sweep: Mapping[str, Any]) -> Headline:
     return Headline(" ".join(sentences), tuple(dict.fromkeys(tags)))
 
 
-def _has_score(member: Mapping[str, Any]) -> bool:
-    return member["status"] != "failed" and member["eval_return"] is not None
+def _score(member: Mapping[str, Any]) -> float | None:
+    """A member's mean return, or its estimate if that can be trusted."""
+    if member["status"] == "failed":
+        return None
+    estimate = member.get("estimate")
+    return estimate["return"] if estimate and estimate["trusted"] else member["eval_return"]
 
 
 def _winner_tags(best: Mapping[str, Any]) -> list[str]:

@@ -18,11 +18,11 @@ def differing_keys(rows: Sequence[Values]) -> list[str]:
     return [key for key in keys if _count_distinct(rows, [key]) > 1]
 
 
-def labels_of(rows: Sequence[Values], names: Sequence[str]) -> list[str]:
+def labels_of(rows: Sequence[Values], names: Sequence[str], *, in_full: bool = False) -> list[str]:
     """A label for each row. `names` has the name of each row's config.
 
     A label lists all that differs, if that is short. Otherwise it has the config's name, and the
-    fewest keys that tell the rows of that name apart.
+    fewest keys that tell the rows of that name apart, or `in_full` all that differ among them.
     """
     keys = differing_keys(rows)
     full_labels = [_full_label(row, keys) for row in rows]
@@ -30,11 +30,12 @@ def labels_of(rows: Sequence[Values], names: Sequence[str]) -> list[str]:
         return full_labels
 
     short_keys = _short_keys(keys)
+    choose_keys = differing_keys if in_full else _fewest_keys
     labels = list(names)
     has_several_names = len(set(names)) > 1
     for name in set(names):
         indices = [index for index, row_name in enumerate(names) if row_name == name]
-        telling_keys = _fewest_keys([rows[index] for index in indices])
+        telling_keys = choose_keys([rows[index] for index in indices])
         for index in indices:
             parts = []
             if has_several_names or not telling_keys:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from rllib_lite.base.intervals import mean_interval
 from rllib_lite.errors import counted
 from rllib_lite.pipeline.verdict.pairing import read_scores
 from rllib_lite.reports import links, markdown
-from rllib_lite.reports.comparing import ranks_of, values_of
+from rllib_lite.reports.comparing import log_of, ranks_of, values_of
+from rllib_lite.reports.estimates import short_result
 from rllib_lite.reports.headlines import short_verdict
 from rllib_lite.reports.labels import labels_of, without_sections
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Evaluation
+from rllib_lite.storage.records.estimates import ESTIMATED_RETURN
 
 VERSION = 1
 """The version of `Entry`. docs/formats.md describes it."""
@@ -60,13 +62,9 @@ class Entry(TypedDict):
 
 def entry_of(history: History, flow_run_id: str, run_name: str, summary_id: str) -> Entry | None:
     """The entry of a run that the named flow run has finished. None if the run has no score."""
-    evaluation = history.final_evaluation
-    if not evaluation:
-        return None
     config = history.config
-    metric = config.evaluation.best_by
-    score, interval = _score(history, evaluation, metric)
-    if not np.isfinite(score):
+    scored = _scored(history)
+    if not scored or not np.isfinite(scored.score):
         return None
     return Entry(
         version=VERSION,
@@ -76,15 +74,48 @@ def entry_of(history: History, flow_run_id: str, run_name: str, summary_id: str)
         run_dir=str(history.storage.root),
         iteration=history.checkpoint().iteration,
         time=history.status["time"],
-        task=_task(history),
-        metric=metric,
-        lower_is_better=config.evaluation.lower_is_better,
-        score=score,
-        interval=list(interval) if interval else None,
-        verdict=short_verdict(history.verdict.compared_with),
+        task=scored.task,
+        metric=scored.metric,
+        lower_is_better=scored.lower_is_better,
+        score=scored.score,
+        interval=list(scored.interval) if scored.interval else None,
+        verdict=scored.verdict,
         config_name=config.name,
         seed=config.seed,
         settings=values_of(history),
+    )
+
+
+class _Scored(NamedTuple):
+    """The fields of an `Entry` that say how a run did."""
+
+    task: str
+    metric: str
+    lower_is_better: bool
+    score: float
+    interval: Sequence[float] | None
+    verdict: str | None
+
+
+def _scored(history: History) -> _Scored | None:
+    """How a run did in its final evaluation, or in an estimate that can be trusted."""
+    estimate = history.estimate
+    if estimate and estimate.mean_return is not None and not estimate.doubt:
+        return _Scored(
+            task=f"Estimates from {log_of(history)}",
+            metric=ESTIMATED_RETURN,
+            lower_is_better=False,
+            score=estimate.mean_return,
+            interval=estimate.return_interval,
+            verdict=short_result(estimate.summary()),
+        )
+    if not history.final_evaluation:
+        return None
+    settings = history.config.evaluation
+    score, interval = _score(history, history.final_evaluation, settings.best_by)
+    verdict = short_verdict(history.verdict.compared_with)
+    return _Scored(
+        _task(history), settings.best_by, settings.lower_is_better, score, interval, verdict
     )
 
 
@@ -154,7 +185,7 @@ def _section(latest_first: Sequence[Entry]) -> str:
 def _labels(entries: Sequence[Entry]) -> list[str]:
     """For each entry, the settings in which it differs from the others."""
     names = [entry["config_name"] for entry in entries]
-    labels = labels_of([entry["settings"] for entry in entries], names)
+    labels = labels_of([entry["settings"] for entry in entries], names, in_full=True)
     seeds_differ = len({entry["seed"] for entry in entries}) > 1
     if seeds_differ:
         labels = [

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rllib_lite.errors import counted
+from rllib_lite.reports.estimates import estimate_lines
 from rllib_lite.reports.verdicts import advice, verdict_sentence
 from rllib_lite.storage.records import EvaluationSummary, Pin, Summary
+from rllib_lite.storage.records.estimates import ESTIMATED_RETURN
 
 Lines = dict[str, str | None]
 """Text by label, in the order in which it is shown. Lines that are None or empty are left out."""
@@ -50,13 +52,29 @@ def run_lines(summary: Summary) -> Lines:
         ),
         "failed": _failed(summary["failed_episodes"]),
         "info": _info_metrics(summary["eval_info"]),
-        "verdict": verdict_sentence(summary["compared_with"], summary["compared_by"]),
+        **_verdict_lines(summary),
         "diagnosis": advice(summary["diagnosis"]),
         "held out": None if held_out_loss is None else f"loss {held_out_loss:.4g}",
         "columns": columns(summary["columns"]),
         "weights": (summary["weights_digest"] or "")[:16],
         "pinned": "; ".join(_pin(pin) for pin in summary["pinned"]),
     }
+
+
+def _verdict_lines(summary: Summary | EvaluationSummary) -> Lines:
+    if summary["estimate"]:
+        return estimate_lines(summary["estimate"], summary["compared_with"])
+    return {"verdict": verdict_sentence(summary["compared_with"], summary["compared_by"])}
+
+
+def member_result(member: Mapping[str, Any]) -> str:
+    """The score of a sweep's member, or why it has ended without one."""
+    estimate = member.get("estimate")
+    if not estimate:
+        return member["reason"] or score(member["eval_return"], None, None) or ""
+    if not estimate["trusted"]:
+        return f"no estimate to trust. {estimate['reason']}"
+    return f"{ESTIMATED_RETURN} {estimate['return']:.5g}"
 
 
 def how_to_train_on(summary: Summary) -> str:
@@ -87,13 +105,13 @@ def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
     """The result of evaluating a stored run."""
     return {
         "checkpoint": f"iteration {evaluation['iteration']}",
-        "episodes": f"{evaluation['episodes']:,}",
+        "episodes": None if evaluation["estimate"] else f"{evaluation['episodes']:,}",
         "mean": score(
             evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
         ),
         "failed": _failed(evaluation["failed_episodes"]),
         "info": _info_metrics(evaluation["info"]),
-        "verdict": verdict_sentence(evaluation["compared_with"], evaluation["compared_by"]),
+        **_verdict_lines(evaluation),
         "results": evaluation["results"],
         "video": evaluation["video"],
     }
@@ -105,12 +123,14 @@ def tick_lines(entry: Mapping[str, Any]) -> Lines:
     verdict = entry["verdict"]
     if not verdict:
         return lines
+    if verdict["doubt"]:
+        return lines | {"why": _doubt(verdict)}
     metric = verdict["figure"]
     lines["candidate"] = f"{metric} {verdict['candidate_return']:.5g}, from tick {entry['tick']}"
     if verdict["champion_return"] is None:
         return lines | {"why": "there was no champion to beat", "played on": _played(entry)}
     rival = verdict["against"]
-    rival_score = f"{metric} {verdict['champion_return']:.5g}"
+    rival_score = f"{'return' if rival == 'log' else metric} {verdict['champion_return']:.5g}"
     if rival == "champion":
         rival_score += ", before this tick"
     return lines | {
@@ -125,6 +145,8 @@ def comparison(entry: Mapping[str, Any]) -> str:
     verdict = entry["verdict"]
     if not verdict:
         return entry["reason"] or ""
+    if verdict["doubt"]:
+        return _doubt(verdict)
     candidate = f"{verdict['figure']}: candidate {verdict['candidate_return']:.5g}"
     if verdict["champion_return"] is None:
         return f"{candidate} on {_played(entry)}, with no champion to beat"
@@ -132,8 +154,14 @@ def comparison(entry: Mapping[str, Any]) -> str:
     return f"{candidate}, {rival} on {_played(entry)}; {_gain(verdict)}"
 
 
+def _doubt(verdict: Mapping[str, Any]) -> str:
+    return f"the estimates allow no decision. {verdict['doubt'].removesuffix('.')}"
+
+
 def _played(entry: Mapping[str, Any]) -> str:
     noun = "held-out problem" if entry["data"] else "unseen episode"
+    if entry["verdict"]["figure"] == ESTIMATED_RETURN:
+        noun = "held-out start"
     return counted(entry["verdict"]["episodes"], noun)
 
 

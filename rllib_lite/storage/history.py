@@ -46,6 +46,7 @@ from rllib_lite.storage.records import (
     Summary,
     Verdict,
 )
+from rllib_lite.storage.records.estimates import ESTIMATED_RETURN, Estimate
 from rllib_lite.storage.retention.pins import Choice, describe_yardstick, pin_reasons
 
 _log = logging.getLogger(__name__)
@@ -328,6 +329,13 @@ class History:
         with self._readable():
             return Verdict(**self.status.get("verdict", {}))
 
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        """The estimate from its log that ended the run, if it has ended with one."""
+        estimate = self.status.get("estimate")
+        with self._readable():
+            return Estimate(**estimate) if estimate else None
+
     def metrics(self) -> list[Metrics]:
         """The metrics of each iteration, from iteration 1 on."""
         return [entry["metrics"] for iteration, entry in self.iterations.items() if iteration != 0]
@@ -440,6 +448,7 @@ class History:
             eval_return = progress.eval_return
             eval_success = progress.eval_success
 
+        estimate = self.estimate
         return Summary(
             status=status,
             reason=self._reason(),
@@ -452,8 +461,9 @@ class History:
             eval_success=eval_success,
             eval_info=final.get("info", {}),
             failed_episodes=final.get("failed_episodes", 0),
-            compared_with=self.verdict.compared_with,
-            compared_by=self.verdict.figure,
+            estimate=estimate.summary() if estimate else None,
+            compared_with=(estimate or self.verdict).compared_with,
+            compared_by=ESTIMATED_RETURN if estimate else self.verdict.figure,
             diagnosis=self.verdict.diagnosis,
             held_out_loss=last_metrics.get("held_out_loss"),
             columns=self.data.columns,

@@ -16,6 +16,8 @@ WEIGHTS = "state.safetensors"
 """The file in a checkpoint's folder that holds the policy."""
 ROLLOUTS = "rollouts"
 EVALUATIONS = "evaluations"
+ESTIMATES = "estimates"
+LOG_MODEL = f"{ESTIMATES}/model.safetensors"
 IMAGINED = "imagined"
 PROBLEMS = "problems"
 OFFLINE = "offline"
@@ -31,6 +33,7 @@ OURS = {
     CHECKPOINTS,
     ROLLOUTS,
     EVALUATIONS,
+    ESTIMATES,
     IMAGINED,
     PROBLEMS,
     OFFLINE,
@@ -52,6 +55,11 @@ CHAMPION = "champion"
 CHAMPIONS = "champions"
 CANDIDATES = "candidates"
 
+# The names in the folder of a search. A sweep's has a report too.
+SEARCH = "search.json"
+BEST_CONFIG = "best.yaml"
+REPORT = "report.html"
+
 
 def journal_part_name(digest: str) -> str:
     """A file of older journal lines, in a run that has been in a bucket."""
@@ -68,6 +76,11 @@ def logs_name(number: int, is_held_out: bool) -> str:
     """One file of the logged steps that an offline run trains on, or holds out."""
     prefix = HELD_OUT if is_held_out else f"{OFFLINE}/training"
     return f"{prefix}-{number:06}.arrow"
+
+
+def is_held_out_log(name: str) -> bool:
+    """Whether the file of logged steps called `name`, in whichever folder, is a held-out one."""
+    return HELD_OUT in name
 
 
 def part_name(iteration: int, round: int, rank: int) -> str:
@@ -125,6 +138,11 @@ def reference_name(reference: str, digest: str) -> str:
     return f"{EVALUATIONS}/{reference}-{digest[:16]}.parquet"
 
 
+def estimate_name(label: str) -> str:
+    """The returns behind an estimate. `label` says whose they are."""
+    return f"{ESTIMATES}/{label}.parquet"
+
+
 def baseline_weights_name(digest: str) -> str:
     """The run's copy of the weights that `evaluation.baseline` names."""
     return f"{INPUTS}/baseline-{digest[:16]}.safetensors"
@@ -162,6 +180,8 @@ _LATER_FILES = rf"""
     | {EVALUATIONS}/champion-\d{{6,}}\.parquet
     | {EVALUATIONS}/\.[0-9a-f]{{16}}/(weights|problems|start|baseline)
     | {EVALUATIONS}/(start|random|baseline|best)-[0-9a-f]{{16}}\.parquet
+    | {ESTIMATES}/(model\.safetensors|(evaluate-|champion-)?\d{{6,}}(-[0-9a-f]{{8}})?\.parquet)
+    | {ESTIMATES}/\.[0-9a-f]{{16}}/(weights|baseline|model|{OFFLINE}/[-\w]+\.arrow)
     | \.scratch/\d{{6,}}(-\d+)*\.(arrow|safetensors)
     | tensorboard/events\.out\.tfevents\.\d+\.rllib-lite | loggers/\.?(mlflow|wandb|wandb-step)
     | wandb/.+

@@ -81,6 +81,11 @@ class DataSet:
             f"{key} is {name}, and {path.absolute()} does not exist.{did_you_mean(name, siblings)}"
         )
 
+    @property
+    def is_folder(self) -> bool:
+        """Whether it is a folder, to which files may be added."""
+        return Path(self.name).expanduser().is_dir()
+
     def digest(self) -> str:
         """The SHA-256 of the data, which does not depend on where the files lie."""
         digest = hashlib.sha256()

@@ -8,6 +8,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from torch import nn
@@ -21,6 +22,7 @@ from rllib_lite.base.seeds import derive_seed
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import OneInstance
 from rllib_lite.errors import FAILURES
+from rllib_lite.estimates.worker import Estimator
 from rllib_lite.policies.policy import seeded
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage.checkpoints import read_weights
@@ -153,6 +155,16 @@ class CollectorRole:
             evaluator = self._evaluator_for(policy, slots, stand_in, training_problems)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
                 return play_to_the_end(evaluator, episodes, noise_key)
+
+    @cached_property
+    def estimates(self) -> Estimator:
+        """What scores a policy where there is a log, and no environment to evaluate it in."""
+        policies = self._agent.policies
+        return Estimator(
+            self._config,
+            self._storage,
+            lambda weights: policies.stored_policy(read_weights(self._storage, weights)),
+        )
 
     def close(self) -> None:
         """Close all environments, even if closing one of them fails."""

@@ -98,13 +98,16 @@ def choose_placement(
         step_cost: What a step of the environment took in the trial, if it could be timed.
         done: The iterations that the run has finished already.
         kept_collectors: The number of collectors that auto stands for, if it has been chosen.
-        apart: Give each role at least one Ray actor, as a member of a parallel sweep needs.
+        apart: Keep the roles out of the flow's process, and take one collector for auto.
     """
     collectors = config.rollout.workers
     learners = config.learner.workers
     if apart:
         count = (kept_collectors or 1) if collectors == "auto" else config.rollout.collectors
-        return Placement(count, config.learner.learners, "it is a member of a parallel sweep")
+        reason = "it is one of many runs, which share the cores"
+        if collectors == "auto" and count == 1 and not _why_ray(config):
+            return Placement(0, 0, reason, in_worker_process=True)
+        return Placement(count, config.learner.learners, reason)
 
     if collectors != "auto":
         if learners == "auto":

@@ -29,7 +29,7 @@ from rllib_lite.user_code.named_files import NamedPath
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.handles import Handle, guarding
-from rllib_lite.workers.hosts.base import CLOSE_SECONDS, Pending, RoleGroup
+from rllib_lite.workers.hosts.base import CLOSE_SECONDS, Pending, RoleGroup, WorkerProcess
 from rllib_lite.workers.hosts.child_process import ChildProcess
 from rllib_lite.workers.hosts.flow_process import LocalGroup
 from rllib_lite.workers.hosts.ray_actors import RemoteGroup
@@ -64,7 +64,7 @@ class Reservation(NamedTuple):
 
 
 def reservation_of(config: Config, *, apart: bool) -> Reservation:
-    """The least that a training run takes. `apart` keeps every role on Ray."""
+    """The least that a training run takes. `apart` keeps every role out of the flow's process."""
     placement = choose_placement(config, apart=apart)
     return _reservation(config, placement)
 
@@ -114,7 +114,7 @@ class Workers:
         watched: The paths among the user's arguments, which are watched for writes.
         has_learner: False for a job that only evaluates.
         apart: Whether other runs go on beside this one, which then keeps to its own cores.
-        launched: A process that the command has launched already, to be the worker process.
+        launched: A process that the caller has launched already, to be the worker process.
     """
 
     def __init__(
@@ -129,7 +129,7 @@ class Workers:
         watched: Sequence[NamedPath] = (),
         has_learner: bool = True,
         apart: bool = False,
-        launched: ChildProcess | None = None,
+        launched: WorkerProcess | None = None,
     ) -> None:
         self._config = config
         self._storage = storage

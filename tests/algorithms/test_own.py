@@ -14,7 +14,7 @@ from tiny_models import text_config
 
 from rllib_lite import load_config, load_policy
 from rllib_lite.errors import InputError, NonFiniteError, RunError
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 A2C = "algorithm={type: a2c:A2C}"

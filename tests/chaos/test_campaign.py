@@ -186,7 +186,7 @@ def test_a_run_with_tools_and_async_rewards_is_killed(tmp_path, survives, tiny):
 def processes_of_programs():
     """Programs, their keepers and launchers, and the daemons that they leave."""
     commands = [" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])]
-    return [each for each in commands if "daemon-of-a-" in each or "/launcher_main.py" in each]
+    return [each for each in commands if "daemon-of-a-" in each or ".launcher_main" in each]
 
 
 def test_an_agent_programs_run_is_killed_and_leaves_no_process(tmp_path, survives, tiny):

@@ -19,7 +19,7 @@ from rllib_lite.hosting.pages.page import Page
 from rllib_lite.hosting.pages.ranking import stored_entries
 from rllib_lite.hosting.run_names import find_run, is_made_up
 from rllib_lite.reports import markdown
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 
 pytestmark = pytest.mark.usefixtures("prefect")
 HOSTILE = "```</pre><img src=x onerror=alert(1)>[a](b)"

@@ -147,3 +147,14 @@ def test_serve_ranks_the_runs_of_an_earlier_release_once(tmp_path, prefect):
         entries = ranking.stored_entries(client).values()
         assert [entry["run_name"] for entry in entries].count("earlier") == 1
         assert "return 3e+07" in client.read_flow_run(earlier.id).tags
+
+
+def test_every_setting_that_differs_is_named_however_long_the_labels_are():
+    def settings(rate, epochs):
+        return {"from": json.dumps("long/" * 20 + rate), "rate": rate, "epochs": epochs}
+
+    entries = [
+        entry("a", 2, settings=settings("0.1", "4")),
+        entry("b", 1, settings=settings("1", "8")),
+    ]
+    assert rows(ranking_page(entries))[0][2].endswith("rate=0.1 epochs=4")

@@ -13,7 +13,7 @@ from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.exports import export_run
 from rllib_lite.jobs.outputs import replacing
 from rllib_lite.jobs.sweeps import members_of, report_path, sweep_storage
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 
 CONFIG = brief("CartPole-v1")
 

@@ -16,7 +16,7 @@ from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.outputs import is_our_output
 from rllib_lite.jobs.sweeps import members_of
 from rllib_lite.migrations import current_config
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 from rllib_lite.storage.history import History
 
 RELEASE = Path(__file__).parents[1] / "samples/792ecfe"

@@ -20,7 +20,7 @@ from rllib_lite.errors import Error, InputError
 from rllib_lite.errors.redaction import hide, redacted
 from rllib_lite.flows import deployments
 from rllib_lite.jobs.exports import export_run
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 
 KEY = "${secret:SERVICE_KEY}"
 MODEL = f"model={{id: 'users_code:Licensed', kwargs: {{password: '{KEY}'}}}}"

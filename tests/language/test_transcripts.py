@@ -12,7 +12,7 @@ from tiny_models import text_config
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.evaluation import open_evaluation
 from rllib_lite.jobs.transcripts import Search, find_transcripts
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 from rllib_lite.storage.history import History
 
 PROBLEMS = [

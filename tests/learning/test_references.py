@@ -15,7 +15,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.jobs.champions import Job
 from rllib_lite.reports import artifacts
 from rllib_lite.reports.headlines import Headline
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 from rllib_lite.storage.history import History
 
 RULES = "small_tasks.rules"

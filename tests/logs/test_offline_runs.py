@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from below_flow import evaluate, retrain, train, train_to
+from below_flow import retrain, train, train_to
 from minari.data_collector import EpisodeBuffer
 from runs import cli, metrics, off_policy, offline, small
 
@@ -18,7 +18,7 @@ from rllib_lite.errors import InputError
 from rllib_lite.jobs.exports import export_rollouts
 from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.reports.curve import draw_curve
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 from rllib_lite.storage.history import History
 
 PENDULUM = "env={id: Pendulum-v1, max_episode_steps: 10}"
@@ -78,8 +78,6 @@ def test_without_an_environment_a_run_has_a_held_out_loss_and_no_return(source, 
     assert draw_curve(History.of(run)).startswith(b"\x89PNG")
     write_report([run], tmp_path / "report.html")
     assert "no environment, so no return" in (tmp_path / "report.html").read_text()
-    with pytest.raises(InputError, match="has no environment, so it has no return"):
-        evaluate(run)
     with pytest.raises(InputError, match=r"judged by its return, which needs an env\.id"):
         retrain(offline(source), tmp_path / "job")
     later = train(offline(source, "evaluation.env.id=Pendulum-v1"), run)
@@ -205,7 +203,8 @@ def test_minari_loads_our_export(source):
 def test_images_and_nested_spaces_go_through_minari_unchanged(tmp_path, env):
     train(small(f"env={{id: {env}}}", "iterations=1"), source := tmp_path / "source")
     export_rollouts(source, "mine-v0")
-    same = f"env={{id: {env}}}", "env.action_mask=false"
+    # Minari numbers the episodes anew, so others would be held out.
+    same = f"env={{id: {env}}}", "env.action_mask=false", "offline.holdout=0"
     runs = [
         train_to(2, offline(own, *same), tmp_path / str(n))
         for n, own in enumerate((source, "mine-v0"))

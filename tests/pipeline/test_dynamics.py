@@ -36,9 +36,8 @@ def test_the_ensemble_beats_predicting_no_change(env, device):
     config, policy, (data, fresh) = gathered(env, *settings)
     model = policy.dynamics_model.to(device)
     metrics = fit(model, data, config.dynamics, 0)
-    assert 0 < metrics["dynamics_train_loss"] < 0.15 > metrics["dynamics_validation_loss"] > 0
-    delta, reward, _ = model.predict(fresh.inputs.to(device))
-    predicted = torch.cat([delta.mean(0), reward.mean(0)[:, None]], 1).cpu()
+    assert max(metrics["dynamics_train_loss"], metrics["dynamics_validation_loss"]) < 0
+    predicted = model(fresh.inputs.to(device)).means.mean(0).cpu()
     assert ((predicted - fresh.targets).abs().mean(0) < 0.3 * fresh.targets.abs().mean(0)).all()
 
 
@@ -50,7 +49,7 @@ def test_a_fit_that_does_not_help_stops_early_and_is_undone():
 
 
 def test_imagined_rollouts_branch_from_real_steps_and_learn_reward_and_termination():
-    settings = ("dynamics.minibatch_size=32", "dynamics.horizon=4")
+    settings = ("dynamics.minibatch_size=32", "dynamics.horizon=4", "dynamics.stochastic=false")
     config, policy, (data, _) = gathered("toy_envs:Counter", *settings, length=6, reward=7.0)
     fit(policy.dynamics_model, data, config.dynamics, 0)
     batch = imagine(config, policy, data.obs.numpy(), 1)
@@ -61,6 +60,26 @@ def test_imagined_rollouts_branch_from_real_steps_and_learn_reward_and_terminati
         End.TERMINATED if s > 1 else End.TRUNCATED for s in starts
     ]
     np.testing.assert_allclose(batch.steps["reward"], 7, atol=0.1)
+
+
+def test_imagined_steps_have_the_noise_of_real_ones():
+    config, policy, _ = gathered("Pendulum-v1", "rollout.steps=2")
+    model = policy.dynamics_model
+    rng = torch.Generator().manual_seed(0)
+    inputs = torch.randn(4000, 4, generator=rng)
+    # A counter, a column with a little noise, one with much, and a reward.
+    targets = 1 + torch.tensor([0, 0.1, 5, 1]) * torch.randn(4000, 4, generator=rng)
+    terminated = (torch.rand(4000, generator=rng) < 0.2).float()
+    fit(
+        model,
+        RealSteps(inputs, inputs, targets, terminated, torch.arange(4000)),
+        config.dynamics,
+        0,
+    )
+    deltas, rewards, ends = model.sample(inputs, np.random.default_rng(0))
+    np.testing.assert_allclose(deltas.std(0), [0, 0.1, 5], rtol=0.1)
+    assert rewards.std() < 0.2
+    assert ends.float().mean() == pytest.approx(0.2, abs=0.04)
 
 
 def test_predictions_take_one_step_or_a_batch():

@@ -15,11 +15,11 @@ from runs import small
 from rllib_lite import load_config, load_policy
 from rllib_lite.config.kinds import Kind, kind_of
 from rllib_lite.errors import InputError
-from rllib_lite.jobs.sweeps import check_any_member_can_train, members_of
+from rllib_lite.jobs.sweeps import check_any_can_train, members_of
 from rllib_lite.pipeline.checks.dry_run import dry_run
 from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.pipeline.identity import computing_settings, identity_of
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 from rllib_lite.storage.history import History
 from rllib_lite.storage.local import LocalStorage
 
@@ -359,4 +359,5 @@ def test_a_sweep_that_no_member_of_could_run_is_refused_once(tmp_path):
     with pytest.raises(InputError, match="Did you mean CartPole-v1"):
         members_of(small("env.id=CartPol-v1"), grid, [0, 1], tmp_path)
     with pytest.raises(InputError, match=r"cannot be made with env.kwargs"):
-        check_any_member_can_train(members_of(small("env.kwargs.a=1"), grid, [0, 1], tmp_path))
+        members = members_of(small("env.kwargs.a=1"), grid, [0, 1], tmp_path)
+        check_any_can_train([member.config for member in members])

@@ -15,7 +15,7 @@ from rllib_lite.control.exporting import export_policy
 from rllib_lite.data import Batch
 from rllib_lite.errors import InputError
 from rllib_lite.reports import wording
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 from rllib_lite.storage.history import History
 
 CAR = ("env.id=simulators:Car", "algorithm.learning_rate=0.03", "evaluation.final_episodes=8")

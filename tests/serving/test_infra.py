@@ -102,7 +102,7 @@ def test_a_process_worker_completes_a_run_against_postgresql(tmp_path, postgres)
         ):
             subprocess.run([prefect, *command], env=client, cwd=tmp_path, check=True)
         api = Api(address, password)
-        assert len(api.post("/deployments/filter")) == 4
+        assert len(api.post("/deployments/filter")) == 5
         flow_run = api.start("train", name="pooled", iterations=3)
         with running(
             prefect, "worker", "start", "--pool", "rllib-lite", "--limit", "1", env=client

@@ -20,7 +20,7 @@ from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.exports import export_run
 from rllib_lite.jobs.stored_runs import latest_run
 from rllib_lite.pipeline.opening import open_run
-from rllib_lite.reports.html_report import write_report
+from rllib_lite.reports.html.comparison import write_report
 from rllib_lite.storage.history import History
 from rllib_lite.storage.places import place
 from rllib_lite.storage.s3 import tail
@@ -141,7 +141,7 @@ def test_a_sweep_that_has_lost_its_lease_begins_no_member(bucket, prefect, monke
     def frozen_meanwhile(run, name):
         client(bucket).put(".lock", b"{}")
 
-    monkeypatch.setattr("rllib_lite.flows.sweeping.train_open_run", frozen_meanwhile)
+    monkeypatch.setattr("rllib_lite.flows.members.train_open_run", frozen_meanwhile)
     with pytest.raises(LeaseLostError):
         flows.sweep(small(), {}, [0, 1], bucket)
     assert len({name.partition("/")[0] for name in contents(bucket)} - {".lock"}) == 1

@@ -1,9 +1,15 @@
 """What the flows do, without Prefect: the same stages, called directly and never retried."""
 
+from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.config.schedules import promotion
 from rllib_lite.jobs.champions import Job
 from rllib_lite.jobs.evaluation import open_evaluation
 from rllib_lite.jobs.retraining import run_tick
+from rllib_lite.jobs.side_by_side import Room, side_by_side
+from rllib_lite.jobs.tuning.folder import tune_folder, tune_storage
+from rllib_lite.jobs.tuning.running import SearchRunner
+from rllib_lite.jobs.tuning.search import Budget, Search
+from rllib_lite.jobs.tuning.space import space_of
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.stages import directly
@@ -53,3 +59,40 @@ class Host:
 
 def retrain(config, job_dir, **rules):
     return (job := Job(job_dir)).describe(run_tick(config, job, promotion(**rules), Host()))
+
+
+class SearchHost:
+    def __init__(self, parallel, stop_flag):
+        self.room = Room(parallel, parallel, 0)
+        self.stop_flag = stop_flag
+
+    def run_all(self, jobs):
+        if self.room.runs == 1:
+            return [job() for job, _ in jobs]
+        return side_by_side([(job, Room(1, 1, 0)) for job, _ in jobs], self.room, self.stop_flag)
+
+    def train_trial(self, trial, member, stopping):
+        with open_run(member.config, member.run_dir) as run:
+            run.early_stopping = stopping
+            finish(run)
+
+    def train_again(self, trial, member):
+        train(member.config, member.run_dir)
+
+    def check_machinery(self, error):
+        pass
+
+    def trial_ended(self, trial):
+        pass
+
+    def trials_ended(self):
+        pass
+
+
+def tune(config, space, tune_dir, trials=30, parallel=1, minutes=None, host=SearchHost):
+    space = space_of(config, space)
+    storage = tune_storage(tune_folder(config, space, tune_dir), config, space)
+    stop_flag = StopFlag()
+    with storage.hold():
+        search = Search(config, space, Budget(trials, parallel, minutes), storage, stop_flag.check)
+        return SearchRunner(search, host(parallel, stop_flag)).run()

@@ -95,7 +95,7 @@ def off_policy(name, *overrides):
 def offline(data, *overrides, name="bc"):
     settings = {
         "iterations": 2,
-        "offline": {"data": str(data)},
+        "offline": {"data": str(data), "estimate": False},
         "model": {"hidden": [16]},
         "algorithm": {"type": name, "updates": 4, "minibatch_size": 16},
         "evaluation": {"every": None, "final_episodes": 2},

@@ -78,7 +78,7 @@ class Victim(contextlib.AbstractContextManager):
         for process in self.descendants():
             with contextlib.suppress(psutil.Error, IndexError):
                 command = process.cmdline()
-                hosts_role = title.startswith("ray::") and "child_main.py" in " ".join(command)
+                hosts_role = title.startswith("ray::") and "child_main" in " ".join(command)
                 if is_alive(process) and (title in command[0] or hosts_role):
                     return process
         raise LookupError(title)

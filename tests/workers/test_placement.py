@@ -94,7 +94,7 @@ def test_a_kept_number_holds_whatever_the_trial_says():
 
 
 def test_a_member_of_a_parallel_sweep_takes_one_core_on_ray():
-    assert counts(placed(WAITING, apart=True)) == (1, 1)
+    assert placed(WAITING, apart=True).in_worker_process
 
 
 @pytest.mark.parametrize("value", ["many", "-1", "1.5", "true"])

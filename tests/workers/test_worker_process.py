@@ -22,7 +22,7 @@ from rllib_lite.workers.hosts.child_process import ChildProcess
 
 def worker_processes():
     children = psutil.Process().children()
-    return [child for child in children if "child_main.py" in " ".join(child.cmdline())]
+    return [child for child in children if "child_main" in " ".join(child.cmdline())]
 
 
 @pytest.mark.slow

@@ -22,6 +22,8 @@ Head = Literal["usual", "squashed", "values"]
 tanh squashes (squashed), or a Q-value for each action (values)."""
 _WIDE_NETWORK = {"hidden": [256, 256], "activation": "relu"}
 """The default network of the off-policy and offline algorithms."""
+_DISCOUNTS = "[0.9, 0.95, 0.98, 0.99, 0.995]"
+"""The values of gamma in the default space of a search."""
 _CAUTIOUS_PPO = {
     "learning_rate": 3e-4,
     "epochs": 4,
@@ -140,6 +142,10 @@ class AlgorithmSettings(Section):
         """Return the defaults of this section that differ for this kind of model, by field name."""
         return {}
 
+    def default_space(self) -> dict[str, str]:
+        """What `rllib-lite tune` searches if it is given no space: ranges, by field name."""
+        return {}
+
     def critic_layers(self) -> dict[str, tuple[int, tuple[int, ...]]]:
         """Map each setting that shapes critics to the number of networks and their layer widths."""
         return {}
@@ -250,6 +256,17 @@ class PPOSettings(AlgorithmSettings):
         max_scale = 0.25 if model.activation == "relu" else 1
         return {"learning_rate": 2e-3 * min(64 / model.width, max_scale)}
 
+    def default_space(self) -> dict[str, str]:
+        """Return the ranges of the step size, the reuse of a batch, exploration and the horizon."""
+        space = {
+            "learning_rate": "log(1e-4, 1e-2)",
+            "epochs": "log(3, 20)",
+            "entropy_coef": "[0.0, 0.001, 0.01]",
+        }
+        if self.has_critic:
+            space |= {"gamma": _DISCOUNTS, "gae_lambda": "linear(0.8, 0.99)"}
+        return space
+
     def scheduled_values(self, iteration: int, iterations: int) -> dict[str, float]:
         """Return the learning rate, clip bounds and entropy coefficient at `iteration`."""
         schedules = {
@@ -283,6 +300,10 @@ class SamplingSettings(AlgorithmSettings):
     def steps_per_update(self) -> int:
         """The number of steps in one minibatch."""
         return self.minibatch_size
+
+    def default_space(self) -> dict[str, str]:
+        """Return the ranges of the learning rate and the minibatch size."""
+        return {"learning_rate": "log(5e-5, 3e-3)", "minibatch_size": "[64, 128, 256]"}
 
 
 class ReplaySettings(SamplingSettings):
@@ -344,6 +365,10 @@ class SACSettings(ReplaySettings):
     """The policy entropy that the temperature is tuned to reach. By default -1 for each action
     dimension."""
 
+    def default_space(self) -> dict[str, str]:
+        """Add the horizon, and how fast the target critics follow."""
+        return super().default_space() | {"gamma": _DISCOUNTS, "tau": "log(0.002, 0.05)"}
+
     def critic_layers(self) -> dict[str, tuple[int, tuple[int, ...]]]:
         """Describe the two Q-networks."""
         return {"critic_hidden": (2, self.critic_hidden)}
@@ -386,6 +411,16 @@ class DQNSettings(ReplaySettings):
     `epsilon`."""
     max_grad_norm: Steering[float | None] = Field(10.0, gt=0)
     """Gradients are clipped to this norm. null turns clipping off."""
+
+    def default_space(self) -> dict[str, str]:
+        """Add the horizon, the targets and the final exploration."""
+        space = {
+            "gamma": _DISCOUNTS,
+            "n_step": "[1, 3, 5]",
+            "target_every": "log(16, 1000)",
+            "epsilon": "log(0.01, 0.2)",
+        }
+        return super().default_space() | space
 
     def scheduled_values(self, iteration: int, iterations: int) -> dict[str, float]:
         """Return the learning rate at `iteration`."""
@@ -435,6 +470,11 @@ class IQLSettings(OfflineSettings):
     sharpness: Steering[float] = Field(3.0, ge=0)
     """The inverse temperature of the advantage weights: how much more a better action is imitated,
     per standard deviation of the advantages."""
+
+    def default_space(self) -> dict[str, str]:
+        """Add the horizon, and how far the policy may depart from the logged one."""
+        space = {"gamma": _DISCOUNTS, "expectile": "linear(0.6, 0.95)", "sharpness": "log(0.5, 10)"}
+        return super().default_space() | space
 
     def critic_layers(self) -> dict[str, tuple[int, tuple[int, ...]]]:
         """Describe the two Q-networks and the value function."""

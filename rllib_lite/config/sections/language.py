@@ -152,6 +152,11 @@ class LanguageConfig(Section):
     """Compute tokens that episodes have in common once, if the architecture allows it."""
 
     @property
+    def learning_rate_range(self) -> str:
+        """The learning rates that a search tries by default."""
+        return "log(5e-5, 3e-3)" if self.lora_rank else "log(1e-6, 1e-4)"
+
+    @property
     def is_served(self) -> bool:
         """Whether a server generates the answers, and not a model in the collector's process."""
         return self.engine == "vllm"

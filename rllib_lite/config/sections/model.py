@@ -67,6 +67,9 @@ class DynamicsConfig(Section):
     """The number of networks in the dynamics ensemble."""
     hidden: Widths = (64, 64)
     """Widths of each member's hidden layers."""
+    stochastic: bool = True
+    """Each member predicts a normal distribution, from which imagined steps are drawn. Without it,
+    a member predicts one outcome."""
     history: int = Field(200, ge=1)
     """The ensemble is fitted to the batches of this many latest iterations."""
     validation_share: float = Field(0.2, gt=0, lt=1)

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from rllib_lite.config.kinds import Operating
 from rllib_lite.config.section import Section
 from rllib_lite.config.sections.environment import Encoding
 
@@ -74,7 +75,10 @@ class OfflineConfig(Section):
     """The action space of a table without an environment. By default the smallest that holds the
     table's actions."""
     holdout: float = Field(0.1, ge=0, le=0.5)
-    """The share of episodes that is never trained on, and gives `held_out_loss`."""
+    """The share of episodes that is never trained on. It gives `held_out_loss`, and the starts of
+    the estimate."""
+    estimate: Operating[bool] = True
+    """Without an environment, end the run with an estimate of the policy's return."""
     memory_mib: int = Field(1024, ge=1)
     """The most data to hold in memory, in MiB. If there is more, each iteration reads another
     random part of this size."""

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from rllib_lite.agents.base import Traits
+from rllib_lite.base.spaces import Spaces, space_from_json
 from rllib_lite.config import Config
 from rllib_lite.config.defaults import value_at
 from rllib_lite.config.kinds import Kind, kind_at
@@ -18,6 +19,7 @@ from rllib_lite.pipeline.origins import starting_spec
 from rllib_lite.pipeline.steering import differences
 from rllib_lite.storage.history import History
 from rllib_lite.storage.places import Place
+from rllib_lite.storage.state_files import PolicySpec
 from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
@@ -58,15 +60,31 @@ def settle_and_try_out(
     start_spec = starting_spec(history, origin)
     inherited = {}
     columns = None
+    spaces = None
     if start_spec:
         inherited = agent_for(requested).checks.starting_settings(start_spec)
         columns = start_spec.get("columns")
+        spaces = _inherited_spaces(requested, start_spec)
     config = with_defaults(requested, inherited)
     config = with_defaults(config, agent_for(config).checks.defaults(Traits()) | inherited)
-    trial = try_out(config, columns=columns, strict=strict)
+    trial = try_out(config, spaces, columns, strict=strict)
     # Choose again, since only the trial has shown what the environment observes.
     config = with_defaults(config, agent_for(config).checks.defaults(trial.traits) | inherited)
     return config, trial
+
+
+def _inherited_spaces(config: Config, start_spec: PolicySpec) -> Spaces | None:
+    """The spaces of the starting weights, if the run would otherwise guess its own from a table.
+
+    A guess follows the extremes of the logged actions, and so changes as the log grows.
+    """
+    offline = config.offline
+    if not (offline and config.can_estimate and start_spec.get("columns")):
+        return None
+    if offline.action_space or offline.observation_space:
+        return None
+    observation_space = space_from_json(start_spec["observation_space"])
+    return observation_space, space_from_json(start_spec["action_space"])
 
 
 def _warn_of_old_defaults(requested: Config, config: Config, traits: Traits) -> None:

@@ -31,7 +31,7 @@ def placement_of_run(
         traits: What the trial found out about the environment and the model.
         step_cost: What a step took in the trial.
         progress: Where the run stands, if it has its first weights.
-        apart: Whether the run is a member of a parallel sweep.
+        apart: Whether the run goes on beside others.
     """
     _warn_of_idle_collectors(config)
     done = progress.iteration if progress else 0

@@ -138,9 +138,15 @@ def _warn_of_the_cause(config: Config, factory: EnvFactory, problems: ProblemTab
 
 
 def try_baseline_rule(config: Config, factory: EnvFactory, storage: Storage, data: RunData) -> None:
-    """If `evaluation.baseline` is a function, call it on an episode of the evaluation."""
+    """If `evaluation.baseline` is a function, call it on a first observation."""
     rule = rule_of(config)
     if not rule:
+        return
+    if config.ends_with_estimate:
+        from rllib_lite.estimates.actors import try_rule_on_log  # Imports torch.
+
+        with _trying(config):
+            try_rule_on_log(rule, factory.spaces(), storage, data.logs[0])
         return
     problem = None
     if data.evaluation:

@@ -13,18 +13,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from rllib_lite.algorithms.optimizer import FlatAdam
+from rllib_lite.algorithms.fitting import EnsembleFitter
 from rllib_lite.config.sections.model import DynamicsConfig
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End
 from rllib_lite.errors import NonFiniteError
 from rllib_lite.policies.dynamics import DynamicsModel
+from rllib_lite.policies.ensemble import Targets
 from rllib_lite.policies.policy import Policy
-
-_PIECE = 8192
-"""The most transitions in one forward pass when a loss is only measured. It bounds the memory."""
 
 
 class RealSteps(NamedTuple):
@@ -83,7 +80,7 @@ def fit(
     `seed` decides the order of the minibatches. Returns the fit's metrics.
     """
     # Train a copy, so that `model` stays as it was if the loss diverges.
-    trainee = copy.deepcopy(model).requires_grad_()
+    trainee = copy.deepcopy(model)
     device = model.input_mean.device
     data = RealSteps._make(field.to(device) for field in data)
 
@@ -92,16 +89,20 @@ def fit(
         held_out = torch.zeros_like(held_out)
     training_steps = (~held_out).nonzero()[:, 0]
     validation_steps = held_out.nonzero()[:, 0]
-    _set_scaling(trainee.input_mean, trainee.input_std, data.inputs[training_steps])
-    _set_scaling(trainee.target_mean, trainee.target_std, data.targets[training_steps])
+    trainee.standardise_inputs(data.inputs[training_steps])
+    trainee.standardise_targets(data.targets[training_steps])
     # Until an episode is held out, the training loss has to decide when to stop.
     stopping_steps = validation_steps if len(validation_steps) else training_steps
 
-    optimizer = FlatAdam(trainee)
+    targets = Targets.of(numbers=data.targets, flags=data.terminated[:, None])
+    fitter = EnsembleFitter(trainee, data.inputs, targets)
+
+    def mean_loss(steps: Tensor) -> float:
+        return float(fitter.mean_losses(steps.expand(model.members, -1)).mean())
+
     rng = torch.Generator().manual_seed(seed)
     minibatch_count = math.ceil(len(training_steps) / config.minibatch_size)
-    best_loss = _mean_loss(trainee, data, stopping_steps)
-    best_weights = optimizer.weights.clone()
+    best_loss = mean_loss(stopping_steps)
     learning_rate = config.learning_rate
     epochs = 0
     epochs_without_gain = 0
@@ -109,21 +110,19 @@ def fit(
         orders = [torch.randperm(len(training_steps), generator=rng) for _ in range(model.members)]
         shuffled_steps = training_steps[torch.stack(orders).to(device)]  # [members, steps]
         for steps in shuffled_steps.tensor_split(minibatch_count, 1):
-            optimizer.gradient.zero_()
-            _losses(trainee, data, steps).mean(1).sum().backward()
-            optimizer.step(learning_rate)
+            fitter.update(steps, learning_rate)
         epochs += 1
-        loss = _mean_loss(trainee, data, stopping_steps)
+        loss = mean_loss(stopping_steps)
         if loss < best_loss:
             best_loss = loss
-            best_weights = optimizer.weights.clone()
+            fitter.keep()
             epochs_without_gain = 0
         else:
             learning_rate /= 2
             epochs_without_gain += 1
 
-    optimizer.weights.copy_(best_weights)
-    training_loss = _mean_loss(trainee, data, training_steps)
+    fitter.finish()
+    training_loss = mean_loss(training_steps)
     if not math.isfinite(best_loss + training_loss):
         raise NonFiniteError(
             "the dynamics' loss is NaN or infinite. No checkpoint holds it. Lower "
@@ -135,31 +134,3 @@ def fit(
         "dynamics_validation_loss": best_loss if len(validation_steps) else None,
         "dynamics_epochs": epochs,
     }
-
-
-def _set_scaling(mean: Tensor, std: Tensor, values: Tensor) -> None:
-    """Fill `mean` and `std` with those of `values`. A constant column gets a `std` of 1."""
-    values_std, values_mean = torch.std_mean(values.double(), 0, correction=0)
-    mean.copy_(values_mean)
-    std.copy_(torch.where(values_std > 1e-8, values_std, 1))
-
-
-def _losses(model: DynamicsModel, data: RealSteps, steps: Tensor) -> Tensor:
-    """The loss of each member at each of its `steps`, which are indices of shape [members, n].
-
-    It is the mean squared error of the standardised targets, plus termination's cross-entropy.
-    """
-    outputs = model(data.inputs[steps])
-    targets = (data.targets[steps] - model.target_mean) / model.target_std
-    squared_error = (outputs[..., :-1] - targets).square().mean(2)
-    termination_loss = functional.binary_cross_entropy_with_logits(
-        outputs[..., -1], data.terminated[steps], reduction="none"
-    )
-    return squared_error + termination_loss
-
-
-@torch.no_grad()
-def _mean_loss(model: DynamicsModel, data: RealSteps, steps: Tensor) -> float:
-    """The mean loss over all members, on the transitions at the indices `steps`."""
-    pieces = steps.expand(model.members, -1).split(_PIECE, 1)
-    return float(torch.cat([_losses(model, data, piece) for piece in pieces], 1).mean())

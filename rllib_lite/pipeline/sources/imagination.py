@@ -31,7 +31,7 @@ class ImaginedSlots:
         real: The real observations that rollouts start from.
         count: The number of slots.
         horizon: The number of steps after which a rollout is truncated.
-        rng: Draws the members.
+        rng: Draws the members and their noise.
     """
 
     def __init__(
@@ -58,14 +58,8 @@ class ImaginedSlots:
         """Predict a step of every slot. Only `live` slots get a reward or can end."""
         model = self._model
         obs = self.obs[0]
-        members = self._rng.integers(model.members, size=len(obs))
-        slots = np.arange(len(obs))
         inputs = model.inputs(torch.from_numpy(obs), torch.from_numpy(actions))
-        # Every member predicts every slot.
-        all_deltas, all_rewards, all_terminated = model.predict(inputs)
-        delta = all_deltas.numpy()[members, slots]
-        rewards = all_rewards.numpy()[members, slots]
-        terminated = all_terminated.numpy()[members, slots]
+        delta, rewards, terminated = (part.numpy() for part in model.sample(inputs, self._rng))
 
         obs[:] = (obs + delta.reshape(obs.shape)).clip(model.space.low, model.space.high)
         self._steps_left -= 1

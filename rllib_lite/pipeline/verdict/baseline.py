@@ -88,7 +88,7 @@ def check_baseline(config: Config, traits: Traits, stored: Baseline | None = Non
     Whether the code of a baseline's model is there is checked by `baseline_code`.
     """
     name = config.evaluation.baseline
-    if name and not config.can_evaluate:
+    if name and not (config.can_evaluate or config.ends_with_estimate):
         raise InputError(
             f"{BASELINE_SETTING} needs an environment to play in; set env.id or evaluation.env.id"
         )

@@ -36,3 +36,16 @@ class RoleGroup(Protocol[RoleT]):
 
     def close(self) -> None:
         """End the workers."""
+
+
+class WorkerProcess(Protocol):
+    """A process that runs pickled functions: a `ChildProcess`, or a `Fork` of one."""
+
+    check_stop: Callable[[], None]
+    """Is called now and then during a wait, which it may end by raising."""
+
+    def start(self, pickled_call: bytes, timeout: float) -> Callable[[], Any]:
+        """Send a pickled function, and return a function that waits for its result."""
+
+    def close(self) -> None:
+        """End the process, and all that it has started."""

@@ -11,31 +11,18 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from rllib_lite.base.children import start_child
 from rllib_lite.errors import ClusterError
 
 _POLL_SECONDS = 0.2
-_BUFFER_BYTES = 2**22
+SOCKET_BUFFER_BYTES = 2**22
 """With this much room in the socket, a batch or a checkpoint is sent without taking turns."""
-
-_lifelines: set[int] = set()
-"""Our ends of the pipes whose closing tells each child that this process has ended."""
-
-
-def _close_lifelines() -> None:
-    """In a fork that a user's code makes, which would otherwise keep our children alive."""
-    while _lifelines:
-        os.close(_lifelines.pop())
-
-
-os.register_at_fork(after_in_child=_close_lifelines)
 
 
 @dataclass
@@ -51,29 +38,18 @@ class ChildProcess(contextlib.AbstractContextManager["ChildProcess"]):
     """The child is launched at once. It ends with `close`, or else with this process."""
 
     def __init__(self) -> None:
-        self._socket, childs_socket = socket.socketpair()
-        for end in (self._socket, childs_socket):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        lifeline, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
-        descriptors = [childs_socket.fileno(), lifeline]
-        script = Path(__file__).with_name("child_main.py")
-        self._process = subprocess.Popen(
-            # -P keeps the script's folder, and so our module names, off its import path.
-            [sys.executable, "-u", "-P", str(script), *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            # Ctrl-C is for this process to handle, and a simulator's own children end with ours.
-            process_group=0,
-        )
-        childs_socket.close()
-        os.close(lifeline)
+        self._process, self._socket, self._lifeline = start_child(f"{__package__}.child_main")
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
         self._replies = self._socket.makefile("rb")
         self._awaited: _Call | None = None
         self._failure: BaseException | None = None
         self.check_stop: Callable[[], None] = lambda: None
         """Is called now and then during a wait, which it may end by raising."""
-        self._socket.sendall(pickle.dumps(sys.path))
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has answered all calls, and has not been given up."""
+        return not (self._awaited or self._failure)
 
     def start(self, pickled_call: bytes, timeout: float) -> Callable[[], Any]:
         """Send a pickled function, once the one before it has ended.
@@ -100,15 +76,14 @@ class ChildProcess(contextlib.AbstractContextManager["ChildProcess"]):
 
     def close(self) -> None:
         """Kill the child, and all that it has started."""
-        if self._lifeline not in _lifelines or self._replies.closed:  # In a fork, it is not ours.
+        if self._lifeline.closed:  # As it also is in a fork, whose child this is not.
             return
-        _lifelines.remove(self._lifeline)
         self._failure = self._failure or ClusterError("the worker process has been ended")
         with contextlib.suppress(ProcessLookupError, PermissionError):  # All are gone already.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._replies.close()
         self._socket.close()
-        os.close(self._lifeline)
+        self._lifeline.close()
         self._process.wait()
 
     def __exit__(self, *exception: object) -> None:

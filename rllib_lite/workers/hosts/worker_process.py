@@ -13,8 +13,7 @@ import cloudpickle
 from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.cluster.waiting import DeadlineError
 from rllib_lite.workers.assignment import Assignment
-from rllib_lite.workers.hosts.base import Pending
-from rllib_lite.workers.hosts.child_process import ChildProcess
+from rllib_lite.workers.hosts.base import Pending, WorkerProcess
 from rllib_lite.workers.roles import Caller, MakeRole, R, RoleT, RoleWorker
 
 _ChildState = dict[str, Any]
@@ -22,7 +21,7 @@ _ChildState = dict[str, Any]
 
 
 def begin_roles(
-    process: ChildProcess,
+    process: WorkerProcess,
     roles: Mapping[str, MakeRole[Any]],
     caller: Caller,
     assignment: Assignment,
@@ -47,7 +46,7 @@ class ProcessGroup(Generic[RoleT]):
 
     size = 1
 
-    def __init__(self, name: str, process: ChildProcess) -> None:
+    def __init__(self, name: str, process: WorkerProcess) -> None:
         self._name = name
         self._process = process
 
@@ -80,7 +79,7 @@ def _call_role(name: str, call: Callable[[Any], R], state: _ChildState) -> R:
 
 
 def _start(
-    process: ChildProcess, call: Callable[[_ChildState], object], timeout: float, who: str
+    process: WorkerProcess, call: Callable[[_ChildState], object], timeout: float, who: str
 ) -> Pending:
     result = process.start(cloudpickle.dumps(call), timeout)
 

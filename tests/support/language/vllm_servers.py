@@ -111,6 +111,8 @@ class Real:
         options = (
             f"--host 127.0.0.1 --port {self.port} --model {self.model} --enforce-eager "
             "--enable-lora --max-lora-rank 8 --logprobs-mode processed_logprobs --max-model-len 512"
+            # On a CPU the server crashes if it prefills a seeded request in chunks.
+            " --no-enable-chunked-prefill"
         )
         variables = dict(
             pair.split("=")

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from rllib_lite.reports.comparing import Curve, Setting
-from rllib_lite.reports.verdicts import REFERENCE_LINES, REFERENCE_NAMES
+from rllib_lite.reports.verdicts import REFERENCE_LINES, REFERENCE_NAMES, short_number
+from rllib_lite.storage.records.estimates import ActionDifference, Estimate
 
 _COLORS = 10
 """matplotlib's default cycle has this many. Further settings repeat them with other dashes."""
@@ -32,7 +33,7 @@ def curves(settings: Sequence[Setting], titles: Mapping[str, str]) -> bytes:
         metric_curves = [setting.curve(metric) for setting in settings]
         if any(metric_curves):
             curves_by_metric[metric] = metric_curves
-    figure, panels = _panel_grid(max(len(curves_by_metric), 1), row_inches=3.6)
+    figure, panels = panel_grid(max(len(curves_by_metric), 1), row_inches=3.6)
     styles = [_line_style(index) for index in range(len(settings))]
     for axes, metric in zip(panels, curves_by_metric, strict=False):
         for curve, style in zip(curves_by_metric[metric], styles, strict=True):
@@ -47,14 +48,14 @@ def curves(settings: Sequence[Setting], titles: Mapping[str, str]) -> bytes:
     handles = [Line2D([], [], **style) for style in styles]
     labels = [setting.label for setting in settings]
     figure.legend(handles, labels, loc="outside lower left", frameon=False)
-    return _svg(figure)
+    return svg(figure)
 
 
 def filter_decisions(settings: Sequence[Setting]) -> bytes:
     """Draw, for each setting, how many groups the filter kept and dropped in each iteration."""
     from matplotlib.ticker import MaxNLocator
 
-    figure, panels = _panel_grid(len(settings), row_inches=2.8)
+    figure, panels = panel_grid(len(settings), row_inches=2.8)
     for axes, setting in zip(panels, settings, strict=True):
         _draw_group_counts(axes, setting)
         axes.set(xlabel="iteration", ylabel="groups")
@@ -62,7 +63,45 @@ def filter_decisions(settings: Sequence[Setting]) -> bytes:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower left", ncols=3, frameon=False)
-    return _svg(figure)
+    return svg(figure)
+
+
+def estimates(by_label: Mapping[str, Estimate]) -> bytes:
+    """Draw each estimated return with its interval, beside the logged return and the baseline's."""
+    figure, (axes,) = panel_grid(1, row_inches=1.4 + 0.35 * len(by_label))
+    for row, estimate in enumerate(by_label.values()):
+        color = "0.6" if estimate.doubt else "C0"
+        label = "estimate, not to be trusted" if estimate.doubt else "estimate, with 95% interval"
+        axes.plot(estimate.return_interval, [row, row], color=color)
+        axes.plot(estimate.mean_return, row, "o", color=color, label=label)
+        axes.plot(estimate.fitted.logged_return, row, "|k", markersize=16, label="logged return")
+        if estimate.baseline:
+            axes.plot(estimate.baseline["score"], row, "xC2", label="the baseline's estimate")
+    axes.set_yticks(range(len(by_label)), list(by_label))
+    axes.set(xlabel="return", ylim=(len(by_label) - 0.5, -0.5))
+    handles, labels = axes.get_legend_handles_labels()
+    legend = dict(zip(labels, handles, strict=True))
+    figure.legend(legend.values(), legend, loc="outside lower left", ncols=4, frameon=False)
+    return svg(figure)
+
+
+def action_differences(differences: Sequence[ActionDifference]) -> bytes:
+    """Draw the mean action of the log and of the policy, along the column that sets them apart."""
+    figure, panels = panel_grid(len(differences), row_inches=3.2)
+    for axes, difference in zip(panels, differences, strict=True):
+        stretches = difference["stretches"]
+        ranges = []
+        for stretch in stretches:
+            ends = dict.fromkeys(short_number(end) for end in (stretch["low"], stretch["high"]))
+            ranges.append("\nto ".join(ends))
+        axes.plot([stretch["logged"] for stretch in stretches], "s-k", label="logged")
+        axes.plot([stretch["policy"] for stretch in stretches], "o-C0", label="policy")
+        axes.set_xticks(range(len(ranges)), ranges, fontsize=8)
+        axes.set(xlabel=difference["column"], ylabel=f"mean {difference['action']}")
+        share = f"{difference['share']:.0%} of the held-out steps"
+        axes.set_title(f"{difference['action']} differs in {share}", fontsize=10)
+        axes.legend(frameon=False)
+    return svg(figure)
 
 
 def _line_style(index: int) -> dict[str, Any]:
@@ -102,7 +141,7 @@ def _draw_group_counts(axes: Any, setting: Setting) -> None:
     axes.stackplot(edges, layers, labels=labels, colors=["C2", "C1", "0.8"], step="post")
 
 
-def _panel_grid(count: int, row_inches: float) -> tuple[Any, list[Any]]:
+def panel_grid(count: int, row_inches: float) -> tuple[Any, list[Any]]:
     """A figure with `count` panels in at most two columns, and the axes of those panels."""
     from matplotlib.figure import Figure
 
@@ -115,7 +154,8 @@ def _panel_grid(count: int, row_inches: float) -> tuple[Any, list[Any]]:
     return figure, panels
 
 
-def _svg(figure: Any) -> bytes:
+def svg(figure: Any) -> bytes:
+    """Render `figure`."""
     from matplotlib.text import Text
 
     # A user's text may hold dollar signs, which must not be read as formulas.

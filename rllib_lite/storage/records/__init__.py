@@ -523,6 +523,24 @@ class Pin(TypedDict):
     reasons: list[str]
 
 
+EstimateSummary = TypedDict(
+    "EstimateSummary",
+    {
+        "return": float | None,
+        "interval": list[float] | None,
+        "logged_return": float | None,
+        "outside_log": float | None,
+        "result": Literal["better", "worse", "unclear"],
+        "difference_interval": list[float] | None,
+        "episodes": int,
+        "trusted": bool,
+        "reason": str | None,
+        "baseline_reason": str | None,
+    },
+)
+"""A policy's estimate from a log, as the commands' JSON has it. docs/estimates.md has the keys."""
+
+
 class Summary(TypedDict):
     """What `train` returns and `show` prints."""
 
@@ -538,6 +556,7 @@ class Summary(TypedDict):
     eval_info: dict[str, float]
     failed_episodes: int
     """The episodes of the final evaluation whose reward function or environment failed."""
+    estimate: EstimateSummary | None
     compared_with: dict[str, Compared]
     compared_by: str
     """The metric in `compared_with`: the return, unless `evaluation.best_by` is set."""
@@ -555,13 +574,15 @@ class EvaluationSummary(TypedDict):
 
     iteration: int
     episodes: int
-    mean_return: float
+    mean_return: float | None
+    """None if the policy was estimated from a log."""
     return_interval: list[float] | None
     success_rate: float | None
     info: dict[str, float]
     failed_episodes: int
+    estimate: EstimateSummary | None
     compared_with: dict[str, Compared]
     compared_by: str
-    results: str
+    results: str | None
     """The path or address of the table of episodes."""
     video: str | None

@@ -1,0 +1,1 @@
+"""What is learned from a log: its dynamics, its behaviour, and which steps it covers."""

@@ -1,0 +1,1 @@
+"""A hyperparameter search as text, as artifacts and as an HTML report."""
