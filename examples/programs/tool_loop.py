@@ -16,11 +16,12 @@ TOOLS = [
     for name, function in FUNCTIONS.items()
 ]
 MOST_ANSWERS = 2
-GIVING_UP = "I do not know."
+# Made once, since a new client spends 30 ms on reading the certificates of this machine.
+CLIENT = OpenAI(api_key="given in each episode")
 
 
 def solve(problem, llm):
-    client = OpenAI(base_url=llm.base_url, api_key=llm.api_key)
+    client = CLIENT.with_options(base_url=llm.base_url, api_key=llm.api_key)
     messages = [
         {"role": "system", "content": "You work in a warehouse."},
         {"role": "user", "content": problem["prompt"]},
@@ -33,7 +34,7 @@ def solve(problem, llm):
         messages.append(message)
         for call in message.tool_calls:
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result_of(call)})
-    return GIVING_UP
+    return "I do not know."
 
 
 def result_of(call):
@@ -44,5 +45,11 @@ def result_of(call):
 
 
 def grade(answer, problem):
-    """The reward of lookup-llm, in which no answer at all costs more than a wrong one."""
-    return -0.1 if answer == GIVING_UP else float(is_right(answer, problem))
+    """The reward of lookup-llm, in which an answer that is no number costs more than a wrong one.
+
+    A call that cannot be parsed arrives as the answer. If it cost no more than calling the wrong
+    tool, the entropy bonus would wear the form of a call away.
+    """
+    if not answer.rstrip(".").isdigit():
+        return -0.1
+    return float(is_right(answer, problem))
