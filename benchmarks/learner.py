@@ -14,8 +14,8 @@ import torch
 
 from rllib_lite import load_config
 from rllib_lite.algorithms.backends.autograd import AutogradBackend
-from rllib_lite.algorithms.learner import Peers
 from rllib_lite.algorithms.trainer import Trainer
+from rllib_lite.base.peers import Peers
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import nest

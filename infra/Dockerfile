@@ -22,7 +22,10 @@ RUN if [ "$(uname -m)" = aarch64 ]; then EXTRAS="${EXTRAS#box2d,}"; fi \
     && echo '{}' > /home/runner/ray_bootstrap_config.yaml \
     && install -d -o runner /project
 
-ENV DO_NOT_TRACK=1 \
+# GKE mounts the GPU's driver at /usr/local/nvidia, and tells the loader nothing of it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH="${PATH}:/usr/local/nvidia/bin" \
+    DO_NOT_TRACK=1 \
     PREFECT_SERVER_ANALYTICS_ENABLED=false \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/

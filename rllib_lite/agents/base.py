@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.agents.feeds import Feed
+    from rllib_lite.agents.memory_plan import MemoryPlan
     from rllib_lite.agents.stand_ins import Rule, StandIn
     from rllib_lite.algorithms.backend import Backend
     from rllib_lite.algorithms.learner import Learner
+    from rllib_lite.base.peers import Peers
     from rllib_lite.base.spaces import Spaces
     from rllib_lite.data.batch import Batch
     from rllib_lite.envs.factory import EnvFactory
@@ -169,8 +171,8 @@ class Checks(Protocol):
     def sizes(self, traits: Traits) -> Sizes:
         """The least memory that the policy and its experience take."""
 
-    def memory(self) -> Sizes:
-        """An estimate of what a large model takes on its device. It may take seconds."""
+    def memory(self) -> MemoryPlan | None:
+        """An estimate of what a large model takes on each device. It may take seconds."""
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
         """How acting and updates are going to be computed, by the name of the work."""
@@ -230,7 +232,13 @@ class Policies(Protocol[PolicyT]):
         """
 
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
+        self,
+        factory: EnvFactory,
+        seed: int,
+        start: State | None,
+        inputs: RunInputs,
+        device: str,
+        peers: Peers | None = None,
     ) -> PolicyT:
         """The first policy of a run.
 
@@ -240,19 +248,23 @@ class Policies(Protocol[PolicyT]):
             start: Another run's weights to start from, if any.
             inputs: What the run depends on beside its config, such as its data.
             device: The kind of device that is going to train the policy.
+            peers: The learners that train it. If they shard it, this one gets only its own part,
+                on `device`. Any other policy is made on the CPU.
         """
 
-    def stored_policy(self, state: State, device: str = "cpu") -> PolicyT:
-        """The policy whose spec and weights `state` holds: on the CPU, in a form for `device`."""
+    def stored_policy(
+        self, state: State, device: str = "cpu", peers: Peers | None = None
+    ) -> PolicyT:
+        """The policy whose spec and weights `state` holds, made as by `new_policy`."""
 
-    def playing_policy(self, state: State, device: str) -> PolicyT:
-        """As much of the policy in `state` as a collector on `device` needs in order to act."""
+    def playing_policy(self, state: State, device: str, rank: int) -> PolicyT:
+        """As much of the policy in `state` as the collector `rank` needs to act on `device`."""
 
     def spec(self, policy: PolicyT) -> PolicySpec:
         """The policy spec: the JSON that is stored with the weights, to build `policy` again."""
 
-    def backend(self, policy: PolicyT, device: torch.device) -> Backend:
-        """The back end that computes the updates of `policy` on `device`."""
+    def backend(self, policy: PolicyT, device: torch.device, peers: Peers | None = None) -> Backend:
+        """The back end that computes the updates of `policy` on `device`, among its `peers`."""
 
     def player(
         self,
@@ -289,11 +301,11 @@ class Policies(Protocol[PolicyT]):
     def decoder(self, spec: PolicySpec) -> Callable[[list[int]], str] | None:
         """What turns the stored actions of the policy `spec` into text, if they are tokens."""
 
-    def export(self, policy: PolicyT, form: str, draft: Path) -> dict[str, object]:
-        """Write `policy` for use without this package. Returns what the command is to report.
+    def export(self, state: State, form: str, draft: Path) -> dict[str, object]:
+        """Write a policy for use without this package. Returns what the command is to report.
 
         Args:
-            policy: The policy to export.
+            state: The spec and the weights of the policy.
             form: `ADAPTER`, or the ending of the path that the user gave, such as .onnx.
             draft: Where to write. The caller then moves that to the user's path.
         """

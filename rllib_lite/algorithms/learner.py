@@ -5,7 +5,7 @@ summing over data-parallel learners, gradient clipping, and naming the cause of 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
@@ -14,8 +14,11 @@ from torch import Tensor, nn
 
 from rllib_lite.algorithms.backend import Backend, Descent, NonFiniteMinibatch, Sums
 from rllib_lite.algorithms.optimizer import FlatAdam
-from rllib_lite.algorithms.samples import Loss, Steps
+from rllib_lite.algorithms.samples import Loss, Samples, Steps
+from rllib_lite.algorithms.sharded_adam import ShardedAdam
+from rllib_lite.base.peers import Peers
 from rllib_lite.base.seeds import derive_seed
+from rllib_lite.base.sharding import is_sharded, local_part
 from rllib_lite.cluster.embedded import usable_cores
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
@@ -25,17 +28,6 @@ from rllib_lite.errors import NonFiniteError
 _MIN_PIECE_SIZE = 4096
 """A pass without gradients needs little memory, so it may take this many steps at least."""
 PolicyT = TypeVar("PolicyT", bound=nn.Module)
-
-
-@dataclass(frozen=True)
-class Peers:
-    """This learner's place among the data-parallel learners. By default it is alone."""
-
-    rank: int = 0
-    size: int = 1
-    """The number of learners, including this one."""
-    all_reduce: Callable[[Tensor], object] = lambda tensor: None
-    """The all-reduce: replaces a tensor, in place, by its sum over all learners."""
 
 
 class Optimizer(Protocol):
@@ -62,7 +54,8 @@ class Learner(Generic[PolicyT]):
 
     With several learners, each holds the whole batch and takes its share of each minibatch. A
     step's weight is divided by the minibatch's total before any sharing, so the summed gradient
-    is the same however the steps fall on learners and micro-batches.
+    is the same however the steps fall on learners and micro-batches. If the model is sharded, all
+    learners must call the same methods in the same order.
     """
 
     def __init__(
@@ -106,13 +99,20 @@ class Learner(Generic[PolicyT]):
     @torch.no_grad()
     def log_probs(self, steps: Steps) -> Tensor:
         """The present policy's log-probability of each step's action, without gradient."""
-        # A step that is in no unit keeps the log-probability with which it was collected.
-        log_probs = steps.samples.columns["log_prob"].clone()
-        step_numbers = torch.arange(len(log_probs), device=self.device)
+        collected = steps.samples.columns["log_prob"]
+        step_numbers = torch.arange(len(collected), device=self.device)
         samples = steps.with_columns(step=step_numbers).samples
-        for piece in samples.pieces(samples.units(), self._piece_size):
-            log_probs[piece.columns["step"]] = self._backend.predict(piece).log_probs
-        return log_probs
+        log_probs = torch.zeros_like(collected)
+        is_scored = torch.zeros_like(collected)
+        for piece, is_own in self._pieces(samples, samples.units(), self._piece_size):
+            predicted = self._backend.predict(piece).log_probs
+            if is_own:
+                log_probs[piece.columns["step"]] = predicted
+                is_scored[piece.columns["step"]] = 1
+        self._peers.all_reduce(log_probs)
+        self._peers.all_reduce(is_scored)
+        # A step that is in no unit keeps the log-probability with which it was collected.
+        return torch.where(is_scored > 0, log_probs, collected)
 
     def minibatches(
         self, steps: Steps, size: int | None = None, epochs: int = 1
@@ -158,22 +158,21 @@ class Learner(Generic[PolicyT]):
             self._add_up_gradients(parameters)
 
         gradients = [p.grad for p in parameters if p.grad is not None]
-        norms = [float(torch.linalg.vector_norm(gradient)) for gradient in gradients]
-        grad_norm = math.hypot(*norms)
+        grad_norm = self._norm(gradients)
         terms = dict(zip(names, sums.tolist(), strict=True))
         terms["grad_norm"] = grad_norm
         if not math.isfinite(terms["loss"] + grad_norm):
             self._raise_non_finite(loss, minibatch)
         if max_grad_norm and grad_norm > max_grad_norm:
             for gradient in gradients:
-                gradient.mul_(max_grad_norm / grad_norm)
+                local_part(gradient).mul_(max_grad_norm / grad_norm)
 
         for name in self._backend.first_update_terms:
             self._backend_metrics.setdefault(name, terms.pop(name))
         return terms
 
     def descend(
-        self, loss: Loss, steps: Steps, optimizer: FlatAdam, rules: Descent
+        self, loss: Loss, steps: Steps, optimizer: FlatAdam | ShardedAdam, rules: Descent
     ) -> list[dict[str, float]]:
         """Run the usual loop of `minibatches`, `backward` and the optimiser's step.
 
@@ -182,17 +181,18 @@ class Learner(Generic[PolicyT]):
         """
         seed = derive_seed(self._shuffle_generator.initial_seed(), "descent", self._descents)
         self._descents += 1
-        try:
-            history = self._backend.descend(loss, steps.samples, optimizer, rules, seed)
-        except NonFiniteMinibatch as error:
-            # Repeat the minibatch with autograd, whose gradients the message is made from.
-            minibatch = Minibatch(steps, error.units)
-            self.backward(loss, minibatch, optimizer)
-            self._raise_non_finite(loss, minibatch)
-        if history is not None:
-            return history
+        if isinstance(optimizer, FlatAdam):
+            try:
+                whole_history = self._backend.descend(loss, steps.samples, optimizer, rules, seed)
+            except NonFiniteMinibatch as error:
+                # Repeat the minibatch with autograd, whose gradients the message is made from.
+                minibatch = Minibatch(steps, error.units)
+                self.backward(loss, minibatch, optimizer)
+                self._raise_non_finite(loss, minibatch)
+            if whole_history is not None:
+                return whole_history
 
-        history = []
+        history: list[dict[str, float]] = []
         for minibatch in self.minibatches(steps, rules.size, rules.epochs):
             terms = self.backward(loss, minibatch, optimizer, rules.max_grad_norm)
             if rules.max_kl and history and terms["approx_kl"] > rules.max_kl:
@@ -205,6 +205,25 @@ class Learner(Generic[PolicyT]):
         permutation = torch.randperm(len(units), generator=self._shuffle_generator)
         return take_rows(units, permutation.to(self.device))
 
+    def _pieces(
+        self, samples: Samples, units: Tensor, size: int | None
+    ) -> Iterator[tuple[Samples, bool]]:
+        """The pieces of `units` that this learner computes, each with whether it is its own.
+
+        A sharded learner that has fewer than another makes up the number with one that is not.
+        """
+        peers = self._peers
+        own_pieces = samples.pieces(units, size, peers.rank, peers.size)
+        fillers = 0
+        if peers.mesh is not None:
+            listed = list(own_pieces)
+            fillers = peers.most(len(listed)) - len(listed)
+            own_pieces = iter(listed)
+        for piece in own_pieces:
+            yield piece, True
+        for _ in range(fillers):
+            yield next(samples.pieces(units, size)), False
+
     def _accumulate(self, loss: Loss, minibatch: Minibatch) -> Sums:
         """Backpropagate this learner's share of `minibatch`, one micro-batch at a time."""
         samples = minibatch.steps.samples
@@ -214,8 +233,9 @@ class Learner(Generic[PolicyT]):
         total_weight = float(take_rows(samples.columns["weight"], step_indices).sum())
 
         totals = None
-        for piece in samples.pieces(units, size, self._peers.rank, self._peers.size):
-            names, sums = self._backend.backward(loss, piece, total_weight)
+        for piece, is_own in self._pieces(samples, units, size):
+            # Dividing by infinity gives each step of another learner's piece the weight 0.
+            names, sums = self._backend.backward(loss, piece, total_weight if is_own else math.inf)
             # Adding also copies the first sums, which a CUDA graph would overwrite.
             earlier_sums = totals.values if totals else 0
             totals = Sums(names, sums + earlier_sums)
@@ -233,8 +253,23 @@ class Learner(Generic[PolicyT]):
         for parameter in parameters:
             if parameter.grad is None and parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
-            if parameter.grad is not None:
+            if parameter.grad is None:
+                continue
+            if is_sharded(parameter):  # FSDP2 has taken the mean over the learners.
+                local_part(parameter.grad).mul_(self._peers.size)
+            else:
                 self._peers.all_reduce(parameter.grad)
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        """The norm of all `gradients` together, with the other learners' rows of sharded ones."""
+        norms = [float(torch.linalg.vector_norm(g)) for g in gradients if not is_sharded(g)]
+        own_parts = [local_part(gradient) for gradient in gradients if is_sharded(gradient)]
+        if own_parts:
+            own_norms = torch.stack([torch.linalg.vector_norm(part) for part in own_parts])
+            sum_of_squares = own_norms.double().square().sum()
+            self._peers.all_reduce(sum_of_squares)
+            norms.append(float(sum_of_squares.sqrt()))
+        return math.hypot(*norms)
 
     @torch.no_grad()
     def _raise_non_finite(self, loss: Loss, minibatch: Minibatch) -> NoReturn:
@@ -252,7 +287,7 @@ class Learner(Generic[PolicyT]):
             non_finite = [
                 name
                 for name, parameter in self.policy.named_parameters()
-                if parameter.grad is not None and not parameter.grad.isfinite().all()
+                if parameter.grad is not None and not local_part(parameter.grad).isfinite().all()
             ]
             names = ", ".join(non_finite) or "the whole network"
             cause = f"the gradient of {names} is NaN or infinite; the largest loss is in {episode}"

@@ -3,6 +3,7 @@
 `kernels/adam.py` takes the same step on the fast path on a CPU.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,28 @@ from rllib_lite.kernels.layout import LINE, padded
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-5
+
+
+def adam_step(
+    weights: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, steps: Tensor, rate: float
+) -> None:
+    """Take one step of Adam. The weights, their two moments and the count `steps` are changed."""
+    adam(
+        params=[weights],
+        grads=[gradient],
+        exp_avgs=[mean],
+        exp_avg_sqs=[square],
+        max_exp_avg_sqs=[],
+        state_steps=[steps],
+        fused=True,
+        lr=rate,
+        beta1=BETAS[0],
+        beta2=BETAS[1],
+        weight_decay=0.0,
+        eps=EPSILON,
+        amsgrad=False,
+        maximize=False,
+    )
 
 
 class Place(NamedTuple):
@@ -92,28 +115,13 @@ class FlatAdam:
 
     def step(self, learning_rate: float) -> None:
         """Take one step of Adam on the present gradient."""
-        adam(
-            params=[self.weights],
-            grads=[self.gradient],
-            exp_avgs=[self._mean],
-            exp_avg_sqs=[self._square],
-            max_exp_avg_sqs=[],
-            state_steps=[self._steps],
-            fused=True,
-            lr=learning_rate,
-            beta1=BETAS[0],
-            beta2=BETAS[1],
-            weight_decay=0.0,
-            eps=EPSILON,
-            amsgrad=False,
-            maximize=False,
-        )
+        adam_step(self.weights, self.gradient, self._mean, self._square, self._steps, learning_rate)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Views of the moments by parameter name, so that the format outlives the flat layout."""
         return self._state
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Copy in the moments and the step count of an earlier `state_dict`."""
         for name, view in self._state.items():
             view.copy_(state[name])

@@ -13,9 +13,9 @@ from rllib_lite.algorithms.backend import Descent
 from rllib_lite.algorithms.base import Experience
 from rllib_lite.algorithms.learner import Learner, mean_terms
 from rllib_lite.algorithms.losses import approximate_kl, clipped_surrogate, step_weights
-from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.reward_scaling import ReturnScaler, RewardStatistics, terminating_steps
 from rllib_lite.algorithms.samples import Columns, Prediction, Steps
+from rllib_lite.algorithms.sharded_adam import adam_for
 from rllib_lite.config.sections.algorithms import PPOSettings
 from rllib_lite.data.batch import Batch
 
@@ -85,7 +85,7 @@ class PPO:
     def __init__(self, settings: PPOSettings, learner: Learner) -> None:
         self.settings = settings
         self.learner = learner
-        self.optimizer = FlatAdam(learner.policy)
+        self.optimizer = adam_for(learner.policy)
         self.reward_statistics = RewardStatistics()
         self.rewards = ReturnScaler(
             settings.gamma, learner.device, are_centred=settings.center_rewards

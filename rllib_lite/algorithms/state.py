@@ -7,7 +7,7 @@ as JSON in a tensor of bytes. An attribute whose `state_dict` is tensors by name
 
 import json
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,10 @@ from gymnasium import Space
 from pydantic import BaseModel
 from torch import Tensor
 
+from rllib_lite.base.sharding import copy_into, is_sharded
 from rllib_lite.errors import InputError
 from rllib_lite.errors.redaction import redacted
+from rllib_lite.storage.checkpoints import section
 
 Outline = list[Any]
 """The kind of a value, followed by whatever restoring that kind needs."""
@@ -43,7 +45,9 @@ class AlgorithmState:
         self._algorithm = algorithm
         self._skipped_ids = {id(skipped) for skipped in saved_elsewhere}
         self._tensors: dict[str, Tensor] = {}
-        """The tensors that are being saved or loaded."""
+        """The tensors that are being saved."""
+        self._stored: Mapping[str, Tensor] = {}
+        """The tensors that are being loaded."""
         self._stateful_paths: set[str] = set()
         """The paths of the objects with a `state_dict` that a new instance has.
 
@@ -63,9 +67,9 @@ class AlgorithmState:
                 self._tensors[f"{path}.{_OUTLINE_KEY}"] = torch.frombuffer(text, dtype=torch.uint8)
         return self._tensors
 
-    def load(self, tensors: dict[str, Tensor], device: torch.device) -> None:
+    def load(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         """Restore the attributes from a checkpoint's `tensors`. New tensors go to `device`."""
-        self._tensors = tensors
+        self._stored = tensors
         self._device = device
         paths = {key.partition(".")[0] for key in tensors} - {"policy"}
         for path in paths:
@@ -74,6 +78,7 @@ class AlgorithmState:
             outline = _FLAT_STATE if text is None else json.loads(text.numpy().tobytes())
             current = getattr(self._algorithm, name, None)
             setattr(self._algorithm, name, self._restored(outline, path, current))
+        self._stored = {}
 
     def _outline(self, value: Any, path: str) -> Outline:
         """The outline of `value`. The tensors in it are added to `_tensors`."""
@@ -135,16 +140,11 @@ class AlgorithmState:
             case ["numpy", dtype, value]:
                 return np.dtype(dtype).type(value)
             case ["array"]:
-                return self._tensors[path].cpu().numpy()
+                return self._stored[path].cpu().numpy()
             case ["tensor"]:
                 return self._restored_tensor(path, current)
             case ["tensors"]:
-                prefix = f"{path}."
-                return {
-                    key.removeprefix(prefix): tensor
-                    for key, tensor in self._tensors.items()
-                    if key.startswith(prefix)
-                }
+                return section(self._stored, path)
             case ["stateful", state_outline]:
                 if not hasattr(current, "load_state_dict"):
                     raise InputError(
@@ -152,15 +152,17 @@ class AlgorithmState:
                         "makes; restore the class, or start a new run with --from"
                     )
                 current.load_state_dict(self._restored(state_outline, path, None))
+                if isinstance(current, torch.optim.Optimizer):
+                    _shard_like_parameters(current)
                 return current
             case ["dict", items]:
                 return self._restored_dict(items, path, current)
         return self._restored_sequence(outline, path, current)
 
     def _restored_tensor(self, path: str, current: Any) -> Tensor:
-        saved = self._tensors[path]
+        saved = self._stored[path]
         if isinstance(current, Tensor) and current.shape == saved.shape:
-            current.detach().copy_(saved)
+            copy_into(current, saved)
             return current
         if saved.ndim == 0:  # A scalar works with tensors of any device.
             return saved
@@ -187,3 +189,13 @@ class AlgorithmState:
         if kind == "deque":
             return deque(items, max_length)
         return _SEQUENCES[kind](items)
+
+
+def _shard_like_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Shard the moments of sharded parameters, which are whole if a single learner stored them."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            is_moment = isinstance(value, Tensor) and value.shape == parameter.shape
+            if is_moment and is_sharded(parameter) and not is_sharded(value):
+                state[name] = torch.zeros_like(parameter)
+                copy_into(state[name], value)

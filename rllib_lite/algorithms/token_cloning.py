@@ -9,8 +9,8 @@ from typing import Protocol
 
 from rllib_lite.algorithms.backend import Descent
 from rllib_lite.algorithms.learner import Learner, mean_terms
-from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Prediction
+from rllib_lite.algorithms.sharded_adam import adam_for
 from rllib_lite.config.sections.algorithms import BCSettings
 from rllib_lite.data.batch import Batch
 
@@ -42,7 +42,7 @@ class TokenCloning:
     def __init__(self, settings: BCSettings, learner: Learner) -> None:
         self.settings = settings
         self.learner = learner
-        self.optimizer = FlatAdam(learner.policy)
+        self.optimizer = adam_for(learner.policy)
 
     def update(self, experience: Conversations, iteration: int) -> dict[str, float]:
         """Train on this iteration's minibatches, and then measure the held-out loss."""

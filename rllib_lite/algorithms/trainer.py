@@ -18,10 +18,12 @@ from torch import Tensor, nn
 
 from rllib_lite.algorithms.backend import Backend
 from rllib_lite.algorithms.base import Algorithm, Experience
-from rllib_lite.algorithms.learner import Learner, Peers
+from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.state import AlgorithmState
 from rllib_lite.arguments.placeholders import resolved
+from rllib_lite.base.peers import Peers
 from rllib_lite.base.seeds import derive_seed
+from rllib_lite.base.sharding import is_sharded, local_part
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import FAILURES, Error, InputError, NonFiniteError, RunError, own_traceback
@@ -84,6 +86,8 @@ class Trainer:
             settings = _with_secrets(config.algorithm)
             self.algorithm: Algorithm = backend.algorithm_class(settings, self.learner)
         self._state = AlgorithmState(self.algorithm, saved_elsewhere=(self.learner, policy))
+        self.algorithm_bytes = sum(tensor.nbytes for tensor in self._state.save().values())
+        """The size of the algorithm's own tensors when it is new, such as its optimiser's."""
         self._checked_state: dict[str, Tensor] | None = None
         """The state that was checked after the last update, until `state` has returned it."""
 
@@ -130,8 +134,8 @@ class Trainer:
         weights = self.learner.policy.state_dict()
         return {f"policy.{name}": tensor for name, tensor in weights.items()} | self._state.save()
 
-    def load(self, tensors: dict[str, Tensor]) -> None:
-        """Restore the policy and the algorithm from an earlier `state`."""
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Restore the policy, and what `tensors` has of the algorithm, from an earlier `state`."""
         self._checked_state = None
         self.learner.policy.load_state_dict(section(tensors, "policy"))
         self._state.load(tensors, self.learner.device)
@@ -163,10 +167,10 @@ class Trainer:
         state = self.state()
         self._checked_state = state
         with np.errstate(all="ignore"):
-            sums = {name: _sum(tensor) for name, tensor in state.items()}
+            sums = {name: _sum(local_part(tensor)) for name, tensor in state.items()}
         for name, total in sums.items():
             # The sum is a quick test. It may overflow by itself, so a failure is checked in full.
-            if not (math.isfinite(total) or state[name].isfinite().all()):
+            if not (math.isfinite(total) or local_part(state[name]).isfinite().all()):
                 raise NonFiniteError(
                     f"iteration {iteration} left NaN or infinity in {name}. "
                     + self._config.algorithm.divergence_advice
@@ -174,7 +178,8 @@ class Trainer:
         if self._peers.size > 1:
             device = self.learner.device
             checksums = torch.zeros(self._peers.size, dtype=torch.float64, device=device)
-            checksums[self._peers.rank] = sum(sums.values())
+            whole_sums = [total for name, total in sums.items() if not is_sharded(state[name])]
+            checksums[self._peers.rank] = sum(whole_sums)
             self._peers.all_reduce(checksums)
             if not checksums.allclose(checksums[0], rtol=1e-7, atol=0):
                 raise InputError(

@@ -10,14 +10,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from rllib_lite.agents.memory_plan import plan_lines
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
 from rllib_lite.errors import counted
 from rllib_lite.reports import wording
+from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CONFIG, CURVE
 from rllib_lite.storage.places import Place, inside, place
 from rllib_lite.storage.records import EvaluationSummary, Summary
+from rllib_lite.workers.agents import agent_for
 
 _PROSE = ("verdict", "baseline", "why", "result", "trials", "diagnosis", "columns")
 """The rows that are wrapped. Others stay on one line, so that they can be copied whole."""
@@ -71,7 +74,8 @@ def _next_command(summary: Summary, root: Place) -> str | None:
     if summary["status"] in ("interrupted", "failed"):
         return f"rllib-lite train {shlex.quote(str(root / CONFIG))} --run-dir {run_dir}"
     if summary["eval_return"] is None:
-        return f"rllib-lite export {run_dir} policy.pt2"
+        out = agent_for(History.of(root).config).checks.export_example()
+        return f"rllib-lite export {run_dir} {out}"
     return f"rllib-lite evaluate {run_dir}"
 
 
@@ -202,11 +206,8 @@ def plan_text(plan: Mapping[str, Any]) -> str:
     notes.append(f"It uses {plan['workers']['where']}, because {plan['workers']['reason']}")
     for work, path in plan["paths"].items():
         notes.append(f"For {work} it uses {path['method']}, because {path['reason']}")
-    memory = plan["memory"]
-    if memory:
-        device = "the CPU" if config.learner.device == "cpu" else "a GPU"
-        notes.append(f"On {device} it takes at most about {sum(memory.values()) / 2**30:.1f} GiB:")
-        notes += [f"  {size / 2**30:.1f} for {purpose}" for purpose, size in memory.items()]
+    if plan["memory_plan"]:
+        notes += plan_lines(plan["memory_plan"], config.learner.device)
     notes.append(f"The run directory is {_short(plan['run_dir'])!r}")
     comments = "\n".join(f"# {note}" for note in notes)
     return f"{dump_yaml(plan['config'])}\n{comments}"

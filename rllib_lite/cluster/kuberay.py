@@ -24,6 +24,7 @@ from rllib_lite.user_code.modules import Code
 
 _REQUEST_SECONDS = 20
 _POLL_SECONDS = 0.5
+_TYPES_WITH_NODE_PORTS = ("NodePort", "LoadBalancer")
 _DEFAULT_CLIENT_PORT = 10001
 _USERS_FAULT = (400, 401, 403, 404, 422)
 """The HTTP statuses that no retry can mend."""
@@ -246,8 +247,24 @@ def _client_address(cluster: dict[str, Any], nodes: int) -> str | None:
         return None
     if ":" in host:  # An IPv6 address.
         host = f"[{host}]"
-    port = status.get("endpoints", {}).get("client") or _DEFAULT_CLIENT_PORT
-    return f"ray://{host}:{port}"
+    return f"ray://{host}:{_client_port(cluster)}"
+
+
+def _client_port(cluster: dict[str, Any]) -> int:
+    """The port on which the head's service takes Ray's client, at the service's own address."""
+    head = cluster["spec"]["headGroupSpec"]
+    service = head.get("headService", {}).get("spec", {})
+    reported = cluster["status"].get("endpoints", {}).get("client")
+    # If the service has node ports, the operator reports those, which only the nodes answer on.
+    if reported and (head.get("serviceType") or service.get("type")) not in _TYPES_WITH_NODE_PORTS:
+        return int(reported)
+    for port in service.get("ports", ()):
+        if port.get("name") == "client":
+            return port["port"]
+    for port in head["template"]["spec"]["containers"][0].get("ports", ()):
+        if port.get("name") == "client":
+            return port["containerPort"]
+    return _DEFAULT_CLIENT_PORT
 
 
 def _waiting_for(cluster: dict[str, Any]) -> str:

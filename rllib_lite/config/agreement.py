@@ -48,7 +48,7 @@ def _check_sampling_algorithm(config: ConfigFields) -> None:
         "rollout.overlap": config.rollout.overlap and config.offline,
         "model.memory": config.model.memory,
         "model.initial_log_std": config.model.initial_log_std and config.algorithm.head != "usual",
-        "learner.workers above 1": config.learner.learners > 1,
+        "learner.workers above 1": config.learner.learners > 1 and not config.language,
         "learner.bf16": config.learner.bf16 and not config.language,
         "learner.micro_batch_size": config.learner.micro_batch_size,
     }
@@ -115,7 +115,17 @@ def _check_estimator(config: ConfigFields) -> None:
 
 def _check_language(config: ConfigFields) -> None:
     if not config.language:
+        only_for_language = {
+            "learner.sharding": config.learner.sharding != "none",
+            "rollout.gpus": config.rollout.gpus != "shared",
+        }
+        _refuse_unused(only_for_language, "a policy that is no language model")
         return
+    if config.learner.sharding != "none" and config.learner.workers == "auto":
+        raise ValueError(
+            "learner.sharding divides the model among learner.workers, which is auto; give the "
+            "number of GPUs that are to train"
+        )
     if config.rollout.mode != "groups" and not config.offline:
         raise ValueError("a language model plays whole episodes; set rollout.mode=groups")
     algorithm = config.algorithm

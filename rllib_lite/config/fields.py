@@ -94,6 +94,14 @@ class ConfigFields(Section):
         """Whether the policy that samples a batch differs from the one that is trained on it."""
         return self.rollout.overlap or bool(self.language and self.language.is_served)
 
+    def computes_in_bfloat16(self, device: str) -> bool:
+        """Whether the model runs in bfloat16 when it is trained on a `device` of this kind."""
+        language = self.language
+        # Rounding loses most of a small update, so a server and its learner must round alike.
+        serves_all_weights = bool(language and language.is_served and not language.lora_rank)
+        is_usual_on_a_gpu = self.learner.is_sharded or serves_all_weights
+        return self.learner.bf16 or (device == "cuda" and is_usual_on_a_gpu)
+
     @property
     def failed_reward(self) -> FailedReward:
         """What a failed episode scores. Only a language run keeps episodes that fail."""

@@ -80,9 +80,9 @@ class ControlChecks:
         """The least memory that the networks and a batch take."""
         return control_sizes(self._config, traits)
 
-    def memory(self) -> Sizes:
+    def memory(self) -> None:
         """No estimate, since `sizes` already covers a control policy."""
-        return {}
+        return None
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
         """The path for acting, and for updates on each device that `learner.device` allows."""

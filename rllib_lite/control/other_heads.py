@@ -16,7 +16,7 @@ _LOG_STD = "distribution.log_std"
 
 def for_head_of(policy: Policy, start: State) -> dict[str, Tensor]:
     """The weights of `start`, in the form that the head of `policy` needs."""
-    weights = start.weights
+    weights = dict(start.weights)
     new_weights = policy.state_dict()
     # A run that starts from weights plays its first batch with them, and not at random.
     weights.pop(_RANDOM_SHARE, None)

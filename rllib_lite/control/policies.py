@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rllib_lite.agents.base import Collector
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.algorithms.backend import Backend
+    from rllib_lite.base.peers import Peers
     from rllib_lite.policies.policy import Policy
     from rllib_lite.storage.checkpoints import State
     from rllib_lite.storage.state_files import PolicySpec
@@ -44,7 +45,13 @@ class ControlPolicies:
         choose_path(work, self._config, self._config.model, spaces=None).loaded()
 
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
+        self,
+        factory: EnvFactory,
+        seed: int,
+        start: State | None,
+        inputs: RunInputs,
+        device: str,
+        peers: Peers | None = None,
     ) -> Policy:
         """A run's first policy. With `start`, it has those weights, and keeps their scaling."""
         from rllib_lite.agents.starting_weights import take_weights
@@ -63,7 +70,9 @@ class ControlPolicies:
             take_weights(policy, weights, optional=("model.critic", "dynamics_model"))
         return policy
 
-    def stored_policy(self, state: State, device: str = "cpu") -> Policy:
+    def stored_policy(
+        self, state: State, device: str = "cpu", peers: Peers | None = None
+    ) -> Policy:
         """The policy of a checkpoint, on the CPU. Its form is the same for every `device`."""
         from rllib_lite.policies.policy import Policy
 
@@ -79,7 +88,7 @@ class ControlPolicies:
         policy.load_state_dict(state.weights)
         return policy
 
-    def playing_policy(self, state: State, device: str) -> Policy:
+    def playing_policy(self, state: State, device: str, rank: int) -> Policy:
         """The whole stored policy. A control policy always acts on the CPU."""
         return self.stored_policy(state)
 
@@ -87,7 +96,7 @@ class ControlPolicies:
         """The JSON from which `Policy.from_spec` builds `policy` again."""
         return policy.spec()
 
-    def backend(self, policy: Policy, device: torch.device) -> Backend:
+    def backend(self, policy: Policy, device: torch.device, peers: Peers | None = None) -> Backend:
         """The back end that computes updates on `device`: a fast path, or plain torch."""
         from rllib_lite.algorithms.backends import backend_for
 
@@ -146,10 +155,11 @@ class ControlPolicies:
         """No decoder, since a control policy's actions are not tokens."""
         return None
 
-    def export(self, policy: Policy, form: str, draft: Path) -> dict[str, object]:
-        """Write `policy` to `draft` as an .onnx or .pt2 program, and describe its signature."""
+    def export(self, state: State, form: str, draft: Path) -> dict[str, object]:
+        """Write the policy to `draft` as an .onnx or .pt2 program, and describe its signature."""
         from rllib_lite.control.exporting import export_policy
 
+        policy = self.stored_policy(state)
         content, description = export_policy(policy, form)
         draft.write_bytes(content)
         return {

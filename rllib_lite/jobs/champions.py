@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,7 +27,7 @@ from rllib_lite.storage.ownership import check_lock_file, has_our_journal
 from rllib_lite.storage.places import Location, Place, place
 from rllib_lite.storage.records import File, Record
 from rllib_lite.storage.retention.pruning import remove_run
-from rllib_lite.storage.state_files import copy_weights
+from rllib_lite.storage.state_files import copy_weights, copy_with_shards, renamed
 
 HISTORY_VERSION = 3
 _HISTORY_LOCK = ".history.lock"
@@ -254,8 +252,7 @@ class Job:
         iterations.add(history.checkpoint().iteration)
 
         for file in files:
-            copy = partial(shutil.copyfile, history.storage.fetch(file))
-            self.storage.write(f"{folder}/{file.path}", copy)
+            copy_with_shards(history.storage, file, self.storage, f"{folder}/{file.path}")
         config = (history.storage.root / layout.CONFIG).read_bytes()
         self.storage.write(f"{folder}/{layout.CONFIG}", config)
 
@@ -274,9 +271,8 @@ class Job:
     def _copy_weights(self, history: History, iteration: int, folder: str) -> File:
         """Copy a checkpoint's weights to `folder`. The returned path is relative to `folder`."""
         weights = history.checkpoint(iteration).weights
-        copy = partial(copy_weights, history.storage.fetch(weights))
-        written = self.storage.write(f"{folder}/{weights.path}", copy)
-        return written.model_copy(update={"path": weights.path})
+        copy = copy_weights(history.storage, weights, self.storage, f"{folder}/{weights.path}")
+        return renamed(copy, weights.path)
 
     def prune(self, keep: int) -> None:
         """Delete the runs of all but the latest `keep` candidates. Champions stay."""
@@ -303,7 +299,8 @@ class Job:
                     f"{self.root} has no {description}. The ticks that promoted: {promoted}"
                 )
             history = History.of(self.champion(wanted))
-            history.storage.fetch(history.checkpoint().weights)  # Raises if they are damaged.
+            for file in history.checkpoint().weights.parts:
+                history.storage.fetch(file)  # Raises if it is damaged.
             if wanted != ledger.champion:
                 reason = f"in place of tick {ledger.champion}"
                 ledger.history.append(

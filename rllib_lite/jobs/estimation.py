@@ -28,7 +28,7 @@ from rllib_lite.storage.layout import ESTIMATES, estimate_name
 from rllib_lite.storage.places import Location, Place
 from rllib_lite.storage.records import Baseline, Checkpoint, EvaluationSummary, File
 from rllib_lite.storage.records.estimates import ESTIMATED_RETURN, Fitted
-from rllib_lite.storage.state_files import PolicySpec, read_policy_spec
+from rllib_lite.storage.state_files import PolicySpec, copy_weights, read_policy_spec
 from rllib_lite.workers.placement import Placement
 from rllib_lite.workers.provisioning import Workers
 
@@ -129,8 +129,8 @@ def open_estimation(
         storage = scoring.writable(history.storage, scratch)
         stack.callback(storage.remove, scratch)
         # The weights are copied, because a live run deletes its older checkpoints.
-        content = policy_run.storage.read(checkpoint.weights)
-        weights = storage.write(f"{scratch}/weights", content, flush=False)
+        name = f"{scratch}/weights"
+        weights = copy_weights(policy_run.storage, checkpoint.weights, storage, name)
         spec = read_policy_spec(storage.fetch(weights))
         spaces = _spaces_of(spec)
         if is_rival:

@@ -39,7 +39,7 @@ from rllib_lite.storage.layout import EVALUATIONS
 from rllib_lite.storage.places import Location, Place, place
 from rllib_lite.storage.records import EvaluationSummary, ProblemSet
 from rllib_lite.storage.retention.pins import checkpoint_choice
-from rllib_lite.storage.state_files import PolicySpec, read_policy_spec
+from rllib_lite.storage.state_files import PolicySpec, copy_weights, read_policy_spec
 from rllib_lite.tables.data_set import DataSet
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.placement import COLLECTORS, Placement, choose_placement
@@ -184,9 +184,7 @@ def open_evaluation(
         storage = scoring.writable(history.storage, scratch)
         stack.callback(storage.remove, scratch)
         # The weights are copied, because a live run deletes its older checkpoints.
-        weights = storage.write(
-            f"{scratch}/weights", policy_run.storage.read(played.weights), flush=False
-        )
+        weights = copy_weights(policy_run.storage, played.weights, storage, f"{scratch}/weights")
         _check_fit(policy_run, read_policy_spec(storage.fetch(weights)), trial, rival)
         problem_set = _problems_to_play(history, storage, scratch, problems, encoding)
 

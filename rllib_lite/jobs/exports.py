@@ -48,10 +48,10 @@ def export_run(
     # Imported here, so that the errors above need not wait for torch.
     from rllib_lite.storage.checkpoints import read_weights
 
-    policy = agent.policies.stored_policy(read_weights(history.storage, checkpoint.weights))
+    state = read_weights(history.storage, checkpoint.weights)
     export_format = ADAPTER if adapter else out.suffix.lower()
     with replacing(out.absolute(), force) as draft:
-        description = agent.policies.export(policy, export_format, draft)
+        description = agent.policies.export(state, export_format, draft)
     return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **description}
 
 

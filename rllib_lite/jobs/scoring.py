@@ -12,6 +12,7 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CHAMPIONS
 from rllib_lite.storage.places import Place, name_in_runs_folder
 from rllib_lite.storage.records import Baseline, EvaluationSummary, File
+from rllib_lite.storage.state_files import copy_with_shards
 from rllib_lite.user_code.modules import Code
 from rllib_lite.workers.provisioning import Workers
 
@@ -58,7 +59,7 @@ def within(storage: Storage, history: History, file: File, name: str) -> File:
     """The run's `file` as one of `storage`. Unless that is the run's, it is copied to `name`."""
     if storage is history.storage:
         return file
-    return storage.write(name, history.storage.read(file), flush=False)
+    return copy_with_shards(history.storage, file, storage, name)
 
 
 def stored_baseline(history: History, storage: Storage, folder: str) -> Baseline | None:

@@ -9,7 +9,7 @@ from rllib_lite.storage.journal import Journal
 from rllib_lite.storage.layout import checkpoint_folder
 from rllib_lite.storage.places import Location
 from rllib_lite.storage.retention.pins import Choice
-from rllib_lite.storage.retention.pruning import remove_run_files
+from rllib_lite.storage.retention.pruning import latest_checkpoints, remove_run_files
 
 
 class Unpinned(TypedDict):
@@ -39,7 +39,7 @@ def unpin(run_dir: Location, choice: Choice) -> Unpinned:
             )
         journal.append("unpin", iteration=iteration)
         last = history.checkpoint().iteration
-        is_old = iteration <= last - history.config.storage.keep_checkpoints
+        is_old = iteration not in latest_checkpoints(storage, last, history.config.storage)
         if is_old:
             remove_run_files(storage, checkpoint_folder(iteration))
             storage.remove_if_empty(checkpoint_folder(iteration))

@@ -7,7 +7,7 @@ the model sampled, which an algorithm then treats like any other actions.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from rllib_lite.algorithms.backend import Descent, Sums, backpropagate, checked_
 from rllib_lite.algorithms.losses import approximate_kl
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.samples import Columns, Loss, Prediction, Samples, Steps, columns_of
+from rllib_lite.base.peers import Peers
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, Key, nest, offsets_of
@@ -155,24 +156,33 @@ class Answers:
         return torch.from_numpy(steps).to(self.device)
 
 
+_FILLER = Decisions(context=(0,), positions=[1], tokens=[0], allowed=[None])
+"""A row for a pass that a sharded learner makes only because the others need its weights."""
+
+
 def assess_all(
     network: LanguageNetwork,
     rows: Sequence[Decisions],
     budget: int,
+    peers: Peers,
     *,
     entropy_gradient: bool = False,
 ) -> Assessment:
-    """Do `LanguageNetwork.assess` in as many passes of `budget` tokens as `rows` need."""
-    parts = []
+    """Do `LanguageNetwork.assess` in as many passes of `budget` tokens as `rows` need.
+
+    Sharded learners each have their own `rows`, and all make as many passes as the busiest.
+    """
+    passes = []
     row_of_token = []
     for pack in packs([row.context for row in rows], budget, network.shares):
-        pack_rows = [rows[index] for index in pack]
-        parts.append(network.assess(pack_rows, entropy_gradient=entropy_gradient))
+        passes.append([rows[index] for index in pack])
         for index in pack:
             row_of_token += [index] * len(rows[index].tokens)
+    passes += [[_FILLER]] * (max(peers.most(len(passes)), 1) - len(passes))
+    parts = [network.assess(pass_rows, entropy_gradient=entropy_gradient) for pass_rows in passes]
 
-    # Packing has reordered the rows.
-    order = torch.tensor(row_of_token, device=network.device).argsort(stable=True)
+    # Packing has reordered the rows. The fillers are left out, but the backward pass visits them.
+    order = torch.tensor(row_of_token, dtype=torch.long, device=network.device).argsort(stable=True)
     return Assessment(
         log_probs=torch.cat([part.log_probs for part in parts]).index_select(0, order),
         entropy=torch.cat([part.entropy for part in parts]).index_select(0, order),
@@ -189,10 +199,13 @@ class TokenBackend:
     threads: int | None = None
     lacks_statistics = False
 
-    def __init__(self, policy: LanguagePolicy, config: Config, device: torch.device) -> None:
+    def __init__(
+        self, policy: LanguagePolicy, config: Config, device: torch.device, peers: Peers
+    ) -> None:
         self._policy = policy
+        self._peers = peers
         self._device = device
-        self._bf16 = config.learner.bf16
+        self._bf16 = config.computes_in_bfloat16(device.type)
         self.algorithm_class = config.algorithm_class()
         self.method = Method.SHARED_PREFIXES if policy.network.shares else Method.PLAIN
         self._budget = policy.config.token_budget
@@ -228,11 +241,14 @@ class TokenBackend:
         columns["episode"] = sampled.per_step(sampled.rows["episode_id"])
         with self._autocast():
             if rows and policy.value_head:
-                values = self._values(assess_all(policy.network, rows, self._budget).hidden)
+                values = self._scored_together(
+                    policy.network, rows, lambda assessed: self._values(assessed.hidden)
+                )
             if rows and policy.config.kl_coef:
                 with policy.reference() as untrained:
-                    reference_log_probs = assess_all(untrained, rows, self._budget).log_probs
-                columns["reference_log_prob"] = reference_log_probs
+                    columns["reference_log_prob"] = self._scored_together(
+                        untrained, rows, lambda assessed: assessed.log_probs
+                    )
 
         row_indices = list(decisions)
         episodes = None
@@ -245,10 +261,13 @@ class TokenBackend:
 
     def predict(self, samples: Samples[Answers], *, entropy_gradient: bool = False) -> Prediction:
         """The current policy's log-probability, entropy and value for each sampled token."""
-        network = self._policy.network
         with self._autocast():
             log_probs, entropy, hidden = assess_all(
-                network, samples.inputs.rows, self._budget, entropy_gradient=entropy_gradient
+                self._policy.network,
+                samples.inputs.rows,
+                self._budget,
+                self._peers,
+                entropy_gradient=entropy_gradient,
             )
             return Prediction(log_probs, entropy, self._values(hidden))
 
@@ -280,6 +299,25 @@ class TokenBackend:
 
     def observe(self, batch: Batch) -> None:
         """Do nothing, since tokens are not standardised."""
+
+    def _scored_together(
+        self,
+        network: LanguageNetwork,
+        rows: Sequence[Decisions],
+        score_of: Callable[[Assessment], Tensor],
+    ) -> Tensor:
+        """A score for each sampled token of `rows`. Each learner assesses only its share."""
+        peers = self._peers
+        all_packs = list(packs([row.context for row in rows], self._budget, network.shares))
+        own = sorted(index for pack in all_packs[peers.rank :: peers.size] for index in pack)
+        assessed = assess_all(network, [rows[index] for index in own], self._budget, peers)
+
+        is_own_row = np.isin(np.arange(len(rows)), own)
+        is_own_token = np.repeat(is_own_row, [len(row.tokens) for row in rows])
+        scores = torch.zeros(len(is_own_token), device=self._device)
+        scores[torch.from_numpy(is_own_token).to(self._device)] = score_of(assessed)
+        peers.all_reduce(scores)
+        return scores
 
     def _values(self, hidden: Tensor) -> Tensor:
         """The critic's value for each hidden state, or zeros if the policy has no critic."""

@@ -7,12 +7,14 @@ protocol of `agents/base.py`.
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import logging
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rllib_lite.agents.base import PROGRAM_ENDINGS, WEIGHT_BYTES, Sizes, Traits, TrialEpisode
+from rllib_lite.agents.memory_plan import MemoryPlan
 from rllib_lite.agents.stand_ins import Rule
 from rllib_lite.config import Config
 from rllib_lite.config.sections.language import LanguageConfig, learning_rate_default
@@ -34,6 +36,7 @@ _log = logging.getLogger(__name__)
 _LEAST_WEIGHTS_PER_RANK = 100_000
 """A lower bound on an adapter's weights for each unit of its rank. The adapter of a model of 135
 million weights has three times as many."""
+_TORCH_FOR_SHARDING = (2, 13)
 _ADAPTER_SHAPE = ("lora_rank", "lora_alpha", "lora_modules")
 """The settings under `language` that stored adapter weights depend on."""
 
@@ -52,7 +55,9 @@ class LanguageChecks:
         """Refuse a model, an adapter, a tool or an environment that cannot be used."""
         find_model(self._language.model)
         check_adapter(self._language)
-        self._engine.check_settings()
+        self._engine.check_settings(self._config.rollout.collectors)
+        if self._config.learner.is_sharded:
+            _check_torch_can_shard()
         Toolbox(self._language.tools, most_chars=1)  # Making it checks each tool.
         if makes_programs(factory):
             from rllib_lite.language.programs import checks
@@ -89,12 +94,11 @@ class LanguageChecks:
         rank = self._language.lora_rank or 0
         return {f"language.lora_rank is {rank:,}": rank * _LEAST_WEIGHTS_PER_RANK * WEIGHT_BYTES}
 
-    def memory(self) -> Sizes:
-        """An estimate of what the run takes on the learner's device. This imports torch."""
-        from rllib_lite.language.model.memory import estimate
+    def memory(self) -> MemoryPlan:
+        """An estimate of what the run takes on each of its devices. This imports torch."""
+        from rllib_lite.language.model.memory_advice import memory_plan
 
-        device = "cpu" if self._config.learner.device == "cpu" else "cuda"
-        return estimate(self._config, self._language, device, self._engine.runs_in_collector)
+        return memory_plan(self._config, is_served=not self._engine.runs_in_collector)
 
     def compute_paths(self, traits: Traits) -> dict[str, ComputePath]:
         """Whether updates are going to compute a prefix that answers share only once, and why."""
@@ -181,6 +185,13 @@ class LanguageChecks:
             raise InputError(
                 f"a language model is exported as a folder; give one in place of {out}"
             )
+
+
+def _check_torch_can_shard() -> None:
+    version = importlib.metadata.version("torch")
+    major, minor = version.split(".")[:2]
+    if (int(major), int(minor)) < _TORCH_FOR_SHARDING:
+        raise InputError(f"learner.sharding needs torch 2.13 or later, and {version} is installed")
 
 
 def _check_rewards(prompts: Prompts, factory: EnvFactory, problems: ProblemTable) -> None:

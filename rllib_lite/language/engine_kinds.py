@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from rllib_lite.config import Config
 from rllib_lite.config.sections.language import LanguageConfig
-from rllib_lite.language.engines.vllm_settings import check_servable
+from rllib_lite.language.engines.vllm.settings import check_servable, urls_of_collector
 from rllib_lite.language.model.finding import stated_shape
 from rllib_lite.storage.records import Resolved
 from rllib_lite.storage.state_files import PolicySpec
@@ -40,16 +41,19 @@ class EngineKind(Protocol):
     runs_in_collector: bool
     """Whether each collector loads the whole model."""
 
-    def check_settings(self) -> None:
-        """Refuse settings that this engine cannot work with."""
+    def check_settings(self, collectors: int) -> None:
+        """Refuse settings that this engine cannot work with, for so many `collectors`."""
 
     def check_room(self, policy: nn.Module, device: str) -> None:
         """Refuse a learner's device on which the engine leaves no room for `policy`."""
 
     def generator(
-        self, settings: LanguageConfig, spec: PolicySpec, device: str, collectors: int
+        self, config: Config, settings: LanguageConfig, spec: PolicySpec, device: str, rank: int
     ) -> nn.Module:
-        """A collector's `TextGenerator` for the checkpoint that `settings` and `spec` describe."""
+        """The `TextGenerator` of the collector `rank` in a run with `config`.
+
+        `settings` and `spec` describe the checkpoint that it is to play.
+        """
 
     def gap_limit(self, resolved: Resolved) -> GapLimit:
         """The largest `log_prob_gap` for the learner's device and precision in `resolved`."""
@@ -68,19 +72,21 @@ class _Transformers:
     def __init__(self, config: LanguageConfig) -> None:
         self._config = config
 
-    def check_settings(self) -> None:
+    def check_settings(self, collectors: int) -> None:
         """Accept any settings."""
 
     def check_room(self, policy: nn.Module, device: str) -> None:
         """Accept any device, since the collector leaves it while the learner works."""
 
     def generator(
-        self, settings: LanguageConfig, spec: PolicySpec, device: str, collectors: int
+        self, config: Config, settings: LanguageConfig, spec: PolicySpec, device: str, rank: int
     ) -> nn.Module:
-        """The whole policy, as the learner has it."""
+        """The whole policy, in the precision that the learner computes in."""
+        from rllib_lite.language.model.loading import plays_in_bfloat16
         from rllib_lite.language.policy import LanguagePolicy
 
-        return LanguagePolicy.from_spec(settings, spec, device)
+        is_half = plays_in_bfloat16(config, settings, device)
+        return LanguagePolicy.from_spec(settings, spec, device, all_in_bfloat16=is_half)
 
     def gap_limit(self, resolved: Resolved) -> GapLimit:
         """A tight limit for float32 on a CPU, and otherwise one that allows for bfloat16."""
@@ -102,9 +108,10 @@ class _VLLM:
     def __init__(self, config: LanguageConfig) -> None:
         self._config = config
 
-    def check_settings(self) -> None:
-        """Refuse an adapter or a temperature that no vLLM server takes."""
+    def check_settings(self, collectors: int) -> None:
+        """Refuse an adapter or a temperature that no vLLM server takes, and too few servers."""
         check_servable(self._config, stated_shape(self._config))
+        urls_of_collector(self._config, 0, collectors)
 
     def check_room(self, policy: nn.Module, device: str) -> None:
         """Refuse a GPU that has too little memory left, perhaps because the server is on it."""
@@ -114,12 +121,12 @@ class _VLLM:
             check_room_beside_vllm(policy)
 
     def generator(
-        self, settings: LanguageConfig, spec: PolicySpec, device: str, collectors: int
+        self, config: Config, settings: LanguageConfig, spec: PolicySpec, device: str, rank: int
     ) -> nn.Module:
-        """A policy that holds only the adapter."""
+        """A policy that passes the weights on to the servers."""
         from rllib_lite.language.served_policy import ServedPolicy
 
-        return ServedPolicy(settings, spec, collectors)
+        return ServedPolicy(settings, spec, config.rollout, rank)
 
     def gap_limit(self, resolved: Resolved) -> GapLimit:
         """A loose limit, which grows as `language.top_p` falls."""

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from rllib_lite.agents.base import Collector
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.algorithms.backend import Backend
+    from rllib_lite.base.peers import Peers
+    from rllib_lite.language.model.sharding import Sharding
     from rllib_lite.language.policy import LanguagePolicy
     from rllib_lite.storage.checkpoints import State
     from rllib_lite.storage.state_files import PolicySpec
@@ -48,7 +50,13 @@ class LanguagePolicies:
         """Do nothing, since the model is loaded with the policy."""
 
     def new_policy(
-        self, factory: EnvFactory, seed: int, start: State | None, inputs: RunInputs, device: str
+        self,
+        factory: EnvFactory,
+        seed: int,
+        start: State | None,
+        inputs: RunInputs,
+        device: str,
+        peers: Peers | None = None,
     ) -> LanguagePolicy:
         """The first policy of a run, with the weights of `start` if there is one."""
         from rllib_lite.agents.starting_weights import take_weights
@@ -59,6 +67,7 @@ class LanguagePolicies:
             seed=seed,
             device=device,
             like=start.spec if start else None,
+            sharding=self._sharding(device, peers),
         )
         self._engine.check_room(policy, device)
         if start:
@@ -67,23 +76,34 @@ class LanguagePolicies:
             take_weights(policy, start.weights, optional=("value_head",))
         return policy
 
-    def stored_policy(self, state: State, device: str = "cpu") -> LanguagePolicy:
-        """The whole policy of a checkpoint, on the CPU and in the precision that suits `device`."""
-        policy = _policy_class().from_spec(self._settings_for(state), state.spec, device)
+    def stored_policy(
+        self, state: State, device: str = "cpu", peers: Peers | None = None
+    ) -> LanguagePolicy:
+        """The policy of a checkpoint, in the precision that suits `device`."""
+        policy = _policy_class().from_spec(
+            self._settings_for(state), state.spec, device, sharding=self._sharding(device, peers)
+        )
         self._engine.check_room(policy, device)
         policy.load_state_dict(state.weights)
         return policy
 
-    def playing_policy(self, state: State, device: str) -> Any:
-        """What a collector needs to play a checkpoint: the model, or with vLLM only the adapter."""
+    def playing_policy(self, state: State, device: str, rank: int) -> Any:
+        """What a collector needs to play a checkpoint: the model, or a client of vLLM."""
         require_extra("llm", "transformers", "peft")
-        collectors = self._config.rollout.collectors
         # Another run's weights play by this run's rules, or the returns would not compare.
         rules = self._language.model_dump(include={"max_turns", "unreadable_penalty"})
         settings = self._settings_for(state).model_copy(update=rules)
-        policy = engine_for(settings).generator(settings, state.spec, device, collectors)
+        policy = engine_for(settings).generator(self._config, settings, state.spec, device, rank)
         policy.load_state_dict(state.weights)
         return policy
+
+    def _sharding(self, device: str, peers: Peers | None) -> Sharding | None:
+        """How a learner with these `peers` shards the model, if it does."""
+        if peers is None or peers.mesh is None:
+            return None
+        from rllib_lite.language.model.sharding import Sharding
+
+        return Sharding(peers.mesh, self._config.computes_in_bfloat16(device))
 
     def _settings_for(self, state: State) -> LanguageConfig:
         """The checkpoint's defining settings, with the others as they are now."""
@@ -99,13 +119,17 @@ class LanguagePolicies:
 
     def spec(self, policy: LanguagePolicy) -> PolicySpec:
         """The policy spec that is stored with a checkpoint's weights."""
-        return policy.spec()
+        is_half = self._config.computes_in_bfloat16(policy.device.type)
+        return policy.spec() | {"precision": "bfloat16" if is_half else "float32"}
 
-    def backend(self, policy: LanguagePolicy, device: torch.device) -> Backend:
+    def backend(
+        self, policy: LanguagePolicy, device: torch.device, peers: Peers | None = None
+    ) -> Backend:
         """The back end through which algorithms train `policy` on its sampled tokens."""
+        from rllib_lite.base.peers import ALONE
         from rllib_lite.language.backend import TokenBackend
 
-        return TokenBackend(policy, self._config, device)
+        return TokenBackend(policy, self._config, device, peers or ALONE)
 
     def player(
         self,
@@ -171,12 +195,12 @@ class LanguagePolicies:
         tokenizer = load_tokenizer(locate(spec["language"]["model"]))
         return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
-    def export(self, policy: LanguagePolicy, form: str, draft: Path) -> dict[str, object]:
+    def export(self, state: State, form: str, draft: Path) -> dict[str, object]:
         """Write the adapter alone, or the merged model, into the folder `draft`."""
-        if form == ADAPTER:
-            policy.export_adapter(draft)
-        else:
-            policy.export(draft)
+        require_extra("llm", "transformers", "peft")
+        from rllib_lite.language.model.writing import export_model
+
+        export_model(self._settings_for(state), state, draft, merged=form != ADAPTER)
         return {}
 
     def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:

@@ -7,7 +7,6 @@ what `load_policy` gives a user.
 from __future__ import annotations
 
 import contextlib
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rllib_lite.base.sharding import copy_into
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.envs.text.messages import Message, as_prompt
 from rllib_lite.errors import InputError
@@ -27,9 +27,10 @@ from rllib_lite.language.conversation.setup import ChatSetup
 from rllib_lite.language.engines.base import Engine
 from rllib_lite.language.engines.in_process import TransformersEngine
 from rllib_lite.language.engines.rounds import Talking, converse, with_seeds
-from rllib_lite.language.model import adapters, loading
+from rllib_lite.language.model import loading
+from rllib_lite.language.model.assembly import assemble, check_base, frozen_dtype
 from rllib_lite.language.model.network import LanguageNetwork
-from rllib_lite.policies.policy import seeded
+from rllib_lite.language.model.sharding import Sharding
 from rllib_lite.storage.state_files import PolicySpec
 
 
@@ -58,6 +59,8 @@ class LanguagePolicy(nn.Module):
         seed: Seeds the first weights of the adapter.
         device: Decides the precision of the weights. The policy is made on the CPU all the same.
         like: The policy spec of stored weights that are going to be loaded into it.
+        sharding: How the learners shard it. It is then made on their device, and cannot `act`.
+        all_in_bfloat16: Whether even the trained weights are bfloat16, for a policy that only acts.
     """
 
     def __init__(
@@ -67,39 +70,33 @@ class LanguagePolicy(nn.Module):
         seed: int = 0,
         device: str = "cpu",
         like: PolicySpec | None = None,
+        *,
+        sharding: Sharding | None = None,
+        all_in_bfloat16: bool = False,
     ) -> None:
         super().__init__()
         self.config = config
-        self._base_dtype: str = like["base_dtype"] if like else "bfloat16"
-        """The precision in which the base model's fingerprint is taken."""
-        stored_lora = like.get("lora") if like else None
-        self._lora: adapters.Lora | None = None
-        if config.lora_rank:
-            self._lora = stored_lora or adapters.lora_of(config)
-
-        base_dtype = getattr(torch, self._base_dtype)
-        dtype = torch.promote_types(loading.dtype_on(device, config), base_dtype)
-        if self._lora and adapters.trains_the_base(self._lora):
-            dtype = torch.float32
-        model = loading.load_model(config.model, dtype, config.max_context)
-        tokenizer = loading.load_tokenizer(config.model)
-        if self._lora and not stored_lora:
-            self._lora = adapters.with_layers_named(self._lora, model)
-        self._longrope_switch = loading.longrope_switch(model.config)
-        self.base = loading.fingerprint(model, tokenizer, base_dtype)
+        self._sharding = sharding
+        dtype = frozen_dtype(config, like, device)
+        if all_in_bfloat16 and (not like or like["base_dtype"] == "bfloat16"):
+            dtype = torch.bfloat16
+        assembled = assemble(config, like, None if sharding else dtype, seed)
+        self.model = assembled.model
+        self.base = assembled.base
         """The fingerprint of the base model, by which a checkpoint knows it again."""
-        self._end_tokens = getattr(model.generation_config, "eos_token_id", None)
-        self.chat = Chat(tokenizer, self._end_tokens, config.chat_template_kwargs)
+        self._base_dtype = assembled.base_dtype
+        self._lora = assembled.lora
+        self._longrope_switch = loading.longrope_switch(self.model.config)
+        self._end_tokens = getattr(self.model.generation_config, "eos_token_id", None)
+        self.chat = Chat(assembled.tokenizer, self._end_tokens, config.chat_template_kwargs)
 
-        with seeded(seed):
-            if self._lora:
-                model = adapters.with_adapter(model, self._lora, config.model)
-            self.model = model
-            self.network = LanguageNetwork(self.model, config)
-            self.value_head = nn.Linear(self.network.width, 1) if critic else None
-        if config.adapter and like is None:
-            adapters.take_adapter(self.model, config)
-        if self.value_head is not None:
+        sharded = sharding.apply(self.model, dtype) if sharding else None
+        self.network = LanguageNetwork(self.model, config, sharded)
+        self.value_head: nn.Linear | None = None
+        if critic:
+            self.value_head = nn.utils.skip_init(
+                nn.Linear, self.network.width, 1, device=self.device
+            )
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
 
@@ -168,25 +165,14 @@ class LanguagePolicy(nn.Module):
 
     @cached_property
     def _untrained(self) -> LanguageNetwork:
-        model = loading.load_model(self.config.model, max_context=self.config.max_context)
-        return LanguageNetwork(model.to(self.network.device), self.config)
-
-    def export(self, folder: Path) -> None:
-        """Write the model with its adapter merged in. The policy cannot be used afterwards."""
-        merged = self.model.merge_and_unload() if self.config.lora_rank else self.model
-        merged.save_pretrained(folder)
-        self._finish_export(folder)
-
-    def export_adapter(self, folder: Path) -> None:
-        """Write the adapter in PEFT's format, and the tokenizer."""
-        self.model.save_pretrained(folder, save_embedding_layers=False)
-        self._finish_export(folder)
-
-    def _finish_export(self, folder: Path) -> None:
-        """Add the tokenizer, and let whoever may read its files read the weights too."""
-        self.chat.tokenizer.save_pretrained(folder)
-        for weights in folder.glob("*.safetensors"):  # safetensors makes them private.
-            shutil.copymode(folder / "tokenizer_config.json", weights)
+        config = self.config
+        sharding = self._sharding
+        if sharding is None:
+            model = loading.load_model(config.model, torch.float32, config.max_context)
+            return LanguageNetwork(model.to(self.device), config)
+        model = loading.load_model(config.model, None, config.max_context).requires_grad_(False)
+        dtype = torch.bfloat16 if sharding.in_bfloat16 else torch.float32
+        return LanguageNetwork(model, config, sharding.apply(model, dtype))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """The parameters that are trained. The tensors share their memory with them."""
@@ -201,7 +187,7 @@ class LanguagePolicy(nn.Module):
         """Copy in the trained parameters. Without `strict`, those that `state` lacks are kept."""
         for name, parameter in self.state_dict().items():
             if strict or name in state:
-                parameter.copy_(state[name])
+                copy_into(parameter, state[name])
         self.engine.forget()
 
     def spec(self) -> dict[str, Any]:
@@ -221,12 +207,13 @@ class LanguagePolicy(nn.Module):
         }
 
     @classmethod
-    def from_spec(cls, config: LanguageConfig, spec: PolicySpec, device: str) -> LanguagePolicy:
-        """A policy for the weights that `spec` describes. Refuses a base model that has changed."""
-        policy = cls(config, spec["critic"], device=device, like=spec)
-        if policy.base != spec["base"]:
-            raise InputError(
-                f"{config.model} no longer has the weights or template that this run began with; "
-                "put those back, or start a new run"
-            )
+    def from_spec(
+        cls, config: LanguageConfig, spec: PolicySpec, device: str, **options: Any
+    ) -> LanguagePolicy:
+        """A policy for the weights that `spec` describes. Refuses a base model that has changed.
+
+        `options` are the keyword arguments of the class.
+        """
+        policy = cls(config, spec["critic"], device=device, like=spec, **options)
+        check_base(policy.base, config, spec)
         return policy

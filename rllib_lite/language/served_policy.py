@@ -1,46 +1,64 @@
-"""A collector's policy when a vLLM server generates the answers.
+"""A collector's policy when vLLM servers generate the answers.
 
-It takes the place of `LanguagePolicy` there, and passes each checkpoint's adapter on to the server.
+It takes the place of `LanguagePolicy` there, and passes each checkpoint's weights on to them.
 """
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from rllib_lite.config.sections.language import LanguageConfig
+from rllib_lite.config.sections.rollout import RolloutConfig
 from rllib_lite.errors import InputError
 from rllib_lite.language.chat.template import Chat
 from rllib_lite.language.conversation.setup import ChatSetup
-from rllib_lite.language.engines.vllm import VLLMEngine
-from rllib_lite.language.engines.vllm_server import VLLMServer
-from rllib_lite.language.engines.vllm_settings import serve_command
+from rllib_lite.language.engines.vllm.adapters import AdapterDelivery
+from rllib_lite.language.engines.vllm.delivery import Delivery
+from rllib_lite.language.engines.vllm.engine import VLLMEngine
+from rllib_lite.language.engines.vllm.server import VLLMServer
+from rllib_lite.language.engines.vllm.settings import serve_command, urls_of_collector
+from rllib_lite.language.engines.vllm.whole_weights import WholeWeightsDelivery
 from rllib_lite.language.model import loading
 from rllib_lite.storage.state_files import PolicySpec
 
 
 class ServedPolicy(nn.Module):
-    """A `TextGenerator` that holds only the tokenizer and the adapter, and never loads the model.
+    """A `TextGenerator` that never holds the model in memory.
 
-    `spec` is the checkpoint's policy spec. The number of `collectors` goes into the command that
-    error messages suggest for starting a server.
+    Args:
+        config: The section `language`, as the checkpoint is to be played.
+        spec: The checkpoint's policy spec.
+        rollout: Says how many collectors share the servers, and whether those have their own GPUs.
+        rank: This collector's number.
     """
 
     device = torch.device("cpu")
 
-    def __init__(self, config: LanguageConfig, spec: PolicySpec, collectors: int) -> None:
+    def __init__(
+        self, config: LanguageConfig, spec: PolicySpec, rollout: RolloutConfig, rank: int
+    ) -> None:
         super().__init__()
         lora = spec["lora"]
-        command = serve_command(config, lora["r"], spec["max_context"], collectors)
-        server = VLLMServer(config, command)
+        command = serve_command(config, spec, rollout)
+        urls = urls_of_collector(config, rank, rollout.collectors)
+        servers = [VLLMServer(config, url, command) for url in urls]
         tokenizer = loading.load_tokenizer(config.model)
         chat = Chat(tokenizer, spec["ends"], config.chat_template_kwargs)
-        self.chat_setup = ChatSetup(config, chat, _served_context(config, spec, server))
-        self.engine = VLLMEngine(config, chat, server, lora)
+        max_context = min(_served_context(config, spec, server) for server in servers)
+        self.chat_setup = ChatSetup(config, chat, max_context)
+        self._delivery: Delivery
+        if lora:
+            self._delivery = AdapterDelivery(config, servers, chat, lora)
+        else:
+            self._delivery = WholeWeightsDelivery(config, servers, spec)
+        self.engine = VLLMEngine(config, chat, self._delivery, len(servers))
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:  # type: ignore[override]
-        """Sample from the adapter weights in `state` from now on."""
-        self.engine.adopt(state)
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:  # type: ignore[override]
+        """Sample from the weights in `state` from now on."""
+        self._delivery.adopt(state)
 
 
 def _served_context(config: LanguageConfig, spec: PolicySpec, server: VLLMServer) -> int:

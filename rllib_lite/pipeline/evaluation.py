@@ -38,6 +38,7 @@ from rllib_lite.errors import EnvError, InputError
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import results_name
 from rllib_lite.storage.records import Evaluation, File, Notices, ProblemSet
+from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.handles import Handle
 
 if TYPE_CHECKING:
@@ -102,6 +103,7 @@ class Scorer:
             # Only a language model's episode can fail, and it then gets this metric's worst value.
             self.rules += (settings.best_by, settings.lower_is_better)
         self._samples = settings.samples
+        self._borrows_gpus = agent_for(config).is_large
         self._plan: Plan | None = None
         self._chunks: dict[int, Chunk] = {}
 
@@ -135,6 +137,8 @@ class Scorer:
         calls = (self._call(plan, start) for start in unplayed)
         for index, chunk in self._evaluators.as_free(calls):
             self._chunks[unplayed[index]] = chunk
+        if self._borrows_gpus:
+            self._evaluators.tell_all(lambda collector: collector.end_evaluation())
         chunks = [self._chunks[start] for start in starts]
         self._plan = None
         self._chunks = {}

@@ -43,6 +43,10 @@ def advance(run: Run, call: StageCaller, user_iteration: Iteration | None = None
             run.begin(first, evaluation)
         elif run.store.damaged_batches:
             _remake_batches(run, call)
+        elif run.must_save_learner:
+            learners = run.workers.learners
+            saved = call(stages.save_learner, run.iteration, run.cache, learners, run.checkpoint)
+            run.go_on_with(saved)
         elif run.has_iterations_left:
             if not run.stop_if_told():
                 _iterate(run, call, user_iteration)

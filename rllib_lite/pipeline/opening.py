@@ -23,7 +23,7 @@ from rllib_lite.pipeline.datasets import prepare_data, training_table
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.pipeline.identity import fingerprint
-from rllib_lite.pipeline.origins import starting_weights
+from rllib_lite.pipeline.origins import weights_at
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.steering import steering_after
@@ -35,6 +35,7 @@ from rllib_lite.storage.inputs import read_listing, read_outputs, record_output,
 from rllib_lite.storage.places import Location, Place, followed, place
 from rllib_lite.storage.records import File, RunInputs
 from rllib_lite.storage.retention.pruning import batches_kept, remove_run
+from rllib_lite.storage.state_files import copy_weights
 from rllib_lite.storage.store import RunStore
 from rllib_lite.user_code.writes import WriteWatch
 from rllib_lite.workers.hosts.base import WorkerProcess
@@ -176,11 +177,13 @@ def _new_inputs(
     start = history.inputs.start
     if origin:
         origin_name = str(followed(origin).resolve())
-        start = storage.write(layout.START, starting_weights(origin))
+        origin_storage, weights = weights_at(origin)
+        start = copy_weights(origin_storage, weights, storage, layout.START)
     elif history.status.get("start_refused"):
         origin_name = None
+        if start:
+            storage.remove(*[file.path for file in start.parts])
         start = None
-        storage.remove(layout.START)
     return RunInputs(
         origin=origin_name,
         start=start,

@@ -5,7 +5,6 @@ checkpoint's folder, or a weights file.
 """
 
 import contextlib
-import hashlib
 
 from rllib_lite.errors import Error
 from rllib_lite.storage import Storage, file_at
@@ -13,15 +12,15 @@ from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import WEIGHTS
 from rllib_lite.storage.places import Place, followed, place
 from rllib_lite.storage.records import File
-from rllib_lite.storage.state_files import PolicySpec, read_policy_spec, redacted_weights
+from rllib_lite.storage.state_files import PolicySpec, digest_of_copy, read_policy_spec, with_shards
 
 
 def weights_at(origin: Place) -> tuple[Storage, File]:
     """Return the weights file that `origin` stands for, with the storage that holds it."""
-    if origin.is_file():
-        return file_at(origin)
-    if (origin / WEIGHTS).is_file():
-        return file_at(origin / WEIGHTS)
+    for path in (origin, origin / WEIGHTS):
+        if path.is_file():
+            storage, weights = file_at(path)
+            return storage, with_shards(storage, weights)
     history = History.of(origin)
     return history.storage, history.checkpoint().weights
 
@@ -40,23 +39,17 @@ def starting_spec(history: History, origin: Place | None) -> PolicySpec | None:
     return None
 
 
-def starting_weights(origin: Place) -> bytes:
-    """Return the content of `origin`'s weights file, with secrets redacted, for a run to keep."""
-    storage, file = weights_at(origin)
-    return redacted_weights(storage.read(file), storage.root / file.path)
-
-
 def has_start_of(history: History, origin: Place) -> bool | None:
     """Whether the run began with the weights that `origin` has now. None if it has none."""
     with contextlib.suppress(Error):
         start = history.inputs.start
         if not start:
             return False
-        _, weights = weights_at(origin)
+        storage, weights = weights_at(origin)
         if start.digest == weights.digest:
             return True
         # Redacting may have made the run's copy differ from the file.
-        return start.digest == hashlib.sha256(starting_weights(origin)).hexdigest()
+        return start.digest == digest_of_copy(storage, weights)
     return None
 
 

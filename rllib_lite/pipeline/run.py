@@ -44,6 +44,7 @@ from rllib_lite.storage.records import (
     Verdict,
 )
 from rllib_lite.storage.records.estimates import Estimate
+from rllib_lite.storage.state_files import copy_with_shards, first_damage, renamed
 from rllib_lite.storage.store import RunStore
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.placement import COLLECTORS
@@ -168,12 +169,28 @@ class Run:
         """Whether the last iteration was fast enough for the next to run inside a block."""
         return not self.cache.waits_for_disk and self.has_iterations_left
 
+    @property
+    def must_save_learner(self) -> bool:
+        """Whether the settings are about to change, while the learner's state is not written.
+
+        It could not be rebuilt afterwards, since the updates would then have other settings.
+        """
+        if not (self.store.progress and self.checkpoint.rebuild and self.has_iterations_left):
+            return False
+        return any(steer.iteration == self.iteration + 1 for steer in self.inputs.steering)
+
+    def go_on_with(self, saved: Trained) -> None:
+        """Give the latest checkpoint the learner's state that has now been `saved`."""
+        checkpoint = self.checkpoint.with_state(saved)
+        self.store.progress = self.progress.model_copy(update={"checkpoint": checkpoint})
+
     def follow_steering(self) -> None:
         """Switch to the settings that hold for the next iteration.
 
         This matters after the run has gone back to a checkpoint from before a change of settings.
         """
-        config = config_at(self.iteration + 1, self.requested, self.inputs.steering)
+        iteration = self.iteration if self.must_save_learner else self.iteration + 1
+        config = config_at(iteration, self.requested, self.inputs.steering)
         if config is not self.config and config != self.config:
             self.config = config
             self.cache = StageCache(self.store, identity_of(config, self.data.digests, self._code))
@@ -199,9 +216,9 @@ class Run:
         behind = None
         if self.config.rollout.overlap:
             # The next batch is collected with the old weights. A copy outlasts pruning `last`.
-            behind = last.weights.model_copy(update={"path": behind_name(last.next_iteration)})
-            if behind.content is None and self.storage.damage(behind):
-                self.storage.write(behind.path, self.storage.read(last.weights), flush=False)
+            behind = renamed(last.weights, behind_name(last.next_iteration))
+            if behind.content is None and first_damage(self.storage, behind):
+                copy_with_shards(self.storage, last.weights, self.storage, behind.path)
         checkpoint = last.after(collected, behind=behind)
         return checkpoint.with_state(trained) if trained else checkpoint
 

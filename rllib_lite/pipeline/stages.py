@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
 
 from rllib_lite.agents.base import Agent
@@ -71,12 +72,20 @@ def initialize(
     """Make the first weights: random ones, or those that the run starts from with `--from`."""
     start = [inputs.start] if inputs.start else []
     key = cache.key("initialize", start, inputs.data.columns)
-    return cache.once(
-        Trained,
-        key,
-        iteration,
-        lambda: learners.first(lambda learner: learner.initialize(inputs)),
-    )
+    make = partial(_new_state, learners, lambda learner: learner.initialize(inputs))
+    return cache.once(Trained, key, iteration, make)
+
+
+def _new_state(
+    learners: Handle[LearnerRole], call: Callable[[LearnerRole], Trained | None]
+) -> Trained:
+    """Have all learners make a `call` that ends with a stored state, and return that."""
+    results = learners.all(call)
+    trained = results[0]
+    assert trained is not None
+    if None in results:  # Learners that each hold the whole model leave the writing to the first.
+        learners.all(lambda learner: learner.adopt(trained.state))
+    return trained
 
 
 @dataclass(frozen=True)
@@ -234,18 +243,26 @@ def train(
 
     `iterations` is the run's planned length, which the schedules span.
     """
-    inputs = (*checkpoint.state, *batches, *selection.files)
+    inputs = (*_learner_inputs(checkpoint), *batches, *selection.files)
     key = cache.key("train", inputs, iterations, checkpoint.first_batch)
-
-    def make() -> Trained:
-        results = learners.all(lambda learner: learner.train(checkpoint, batches, selection))
-        trained = results[0]  # Only the first learner writes the new state.
-        assert trained is not None
-        if len(results) > 1:
-            learners.all(lambda learner: learner.adopt(trained.files))
-        return trained
-
+    make = partial(
+        _new_state, learners, lambda learner: learner.train(checkpoint, batches, selection)
+    )
     return cache.once(Trained, key, iteration, make)
+
+
+def save_learner(
+    iteration: int, cache: StageCache, learners: Handle[LearnerRole], checkpoint: Checkpoint
+) -> Trained:
+    """Write the learner's state of a `checkpoint` that so far only says how to rebuild it."""
+    key = cache.key("save_learner", _learner_inputs(checkpoint))
+    make = partial(_new_state, learners, lambda learner: learner.complete(checkpoint))
+    return cache.once(Trained, key, iteration, make)
+
+
+def _learner_inputs(checkpoint: Checkpoint) -> tuple[File, ...]:
+    """The files from which a new learner gets the state of `checkpoint`."""
+    return checkpoint.state + (checkpoint.rebuild.files if checkpoint.rebuild else ())
 
 
 def evaluate(

@@ -14,6 +14,8 @@ START = "start.safetensors"
 CHECKPOINTS = "checkpoints"
 WEIGHTS = "state.safetensors"
 """The file in a checkpoint's folder that holds the policy."""
+LEARNER = "learner.safetensors"
+"""The file in a checkpoint's folder that holds the algorithm's state."""
 ROLLOUTS = "rollouts"
 EVALUATIONS = "evaluations"
 ESTIMATES = "estimates"
@@ -105,7 +107,12 @@ def weights_name(iteration: int) -> str:
 
 def state_names(iteration: int) -> tuple[str, str]:
     """The names of a checkpoint's weights and of its learner's state."""
-    return weights_name(iteration), f"{checkpoint_folder(iteration)}/learner.safetensors"
+    return weights_name(iteration), f"{checkpoint_folder(iteration)}/{LEARNER}"
+
+
+def shard_name(name: str, rank: int) -> str:
+    """The file beside the checkpoint file `name` that has the rows of the learner `rank`."""
+    return f"{name.removesuffix('.safetensors')}.shard-{rank}.safetensors"
 
 
 def behind_name(iteration: int) -> str:
@@ -164,21 +171,22 @@ def iteration_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+_TENSORS = r"(\.shard-\d+)?\.safetensors"
 _FILES_BEFORE_THE_JOURNAL = rf"""
-    \.lock | start\.safetensors
+    \.lock | start{_TENSORS}
     | {PROBLEMS}/(training|evaluation)\.arrow
     | {OFFLINE}/(training|held-out)-\d{{6,}}\.arrow
     | {INPUTS}/(files|written)-[0-9a-f]{{16}}\.json
-    | {INPUTS}/baseline-[0-9a-f]{{16}}\.safetensors
+    | {INPUTS}/baseline-[0-9a-f]{{16}}{_TENSORS}
     | \.scratch/(probe-)?[0-9a-f]{{16}}\.tmp
 """
 _LATER_FILES = rf"""
     journal\.jsonl | journal/[0-9a-f]{{32}}\.jsonl | config\.yaml | metrics\.jsonl | curve\.png
-    | {CHECKPOINTS}/\d{{6,}}/((state|learner|behind)\.safetensors|episodes-\d+\.arrow)
+    | {CHECKPOINTS}/\d{{6,}}/((state|learner|behind){_TENSORS}|episodes-\d+\.arrow)
     | {ROLLOUTS}/\d{{6,}}(-\d+)?\.arrow | {IMAGINED}/\d{{6,}}\.arrow | groups/\d{{6,}}\.parquet
     | {EVALUATIONS}/(evaluate-)?\d{{6,}}-\d+-(episodes|problems)[-\w]*\.(parquet|gif)
     | {EVALUATIONS}/champion-\d{{6,}}\.parquet
-    | {EVALUATIONS}/\.[0-9a-f]{{16}}/(weights|problems|start|baseline)
+    | {EVALUATIONS}/\.[0-9a-f]{{16}}/(problems|(weights|start|baseline)({_TENSORS})?)
     | {EVALUATIONS}/(start|random|baseline|best)-[0-9a-f]{{16}}\.parquet
     | {ESTIMATES}/(model\.safetensors|(evaluate-|champion-)?\d{{6,}}(-[0-9a-f]{{8}})?\.parquet)
     | {ESTIMATES}/\.[0-9a-f]{{16}}/(weights|baseline|model|{OFFLINE}/[-\w]+\.arrow)

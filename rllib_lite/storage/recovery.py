@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rllib_lite.errors import InputError
-from rllib_lite.storage.base import Storage
 from rllib_lite.storage.history import History, damaged_journal, stored_iterations
 from rllib_lite.storage.layout import METRICS, ROLLOUTS
 from rllib_lite.storage.records import Checkpoint, File
+from rllib_lite.storage.state_files import first_damage
 
 
 class DamagedBatch(NamedTuple):
@@ -75,23 +75,16 @@ def last_sound_iteration(history: History, trains_on: bool) -> tuple[int, list[s
         checkpoint = progress.checkpoint
         needed = checkpoint.files
         if iteration == last and iteration in results and not trains_on:
-            needed = (checkpoint.weights,)
-        damage = _first_damage(storage, needed)
+            needed = checkpoint.weights.parts
+        damage = first_damage(storage, *needed)
         if not damage:
             return iteration, findings
         is_pinned_result = iteration in results and iteration not in history.unpinned
-        if is_pinned_result and not storage.damage(checkpoint.weights):
+        if is_pinned_result and not first_damage(storage, checkpoint.weights):
             raise _would_lose_result(history, checkpoint, damage)
         if iteration > 0 or last == 0:  # Pruning leaves only the weights of the first.
             findings.append(damage)
     return -1, findings
-
-
-def _first_damage(storage: Storage, files: Sequence[File]) -> str | None:
-    for damage in storage.each(storage.damage, files):
-        if damage:
-            return damage
-    return None
 
 
 def _would_lose_result(history: History, checkpoint: Checkpoint, damage: str) -> InputError:

@@ -1,20 +1,27 @@
-"""The policy spec that a weights file carries in its header.
+"""What can be done with a weights file without torch: reading its policy spec, and copying it.
 
-The header is parsed here by hand, so reading it needs no torch. `checkpoints.py` has the tensors.
+The header is parsed here by hand. `checkpoints/` reads and writes the tensors.
 """
 
+import hashlib
 import io
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from rllib_lite.arguments.credentials import hide_credentials, without_credentials
 from rllib_lite.errors import InputError
 from rllib_lite.migrations import CHECKPOINT_VERSION, current_policy
+from rllib_lite.storage.base import Storage
+from rllib_lite.storage.layout import shard_name
+from rllib_lite.storage.records import File
 
 METADATA = "rllib_lite"
 """The key in a safetensors file's metadata under which we keep our description, as JSON."""
+LARGE_BYTES = 64 * 2**20
+"""Tensors that take more than this together are written and read one at a time."""
 _LENGTH_BYTES = 8
 """A safetensors file is the length of its header in 8 bytes, a JSON header, and the tensors."""
 _LONGEST_HEADER = 100_000_000  # As safetensors has it.
@@ -30,11 +37,10 @@ def spec_in(file: BinaryIO, path: object) -> PolicySpec:
     names it in the message.
     """
     try:
-        header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        header = json.loads(file.read(min(header_length, _LONGEST_HEADER)))
+        header = _read_header(file)
         description = json.loads(header.pop("__metadata__")[METADATA])
-        tensors_length = max(tensor["data_offsets"][1] for tensor in header.values())
-        expected_size = _LENGTH_BYTES + header_length + tensors_length
+        tensors_length = max((tensor["data_offsets"][1] for tensor in header.values()), default=0)
+        expected_size = file.tell() + tensors_length
         version = description["version"]
         spec = description["policy"]
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -58,25 +64,78 @@ def read_policy_spec(path: Path) -> PolicySpec:
         return spec_in(file, path)
 
 
-def redacted_weights(content: bytes, path: object) -> bytes:
-    """The weights file `content`, less any credential that an earlier release wrote into it."""
-    spec = spec_in(io.BytesIO(content), path)
-    if without_credentials(spec) == spec:
-        return content
-    tensors_start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
-    header = json.loads(content[_LENGTH_BYTES:tensors_start])
-    description = json.loads(header["__metadata__"][METADATA])
-    description["policy"] = without_credentials(description["policy"])
-    header["__metadata__"][METADATA] = json.dumps(description)
-    new_header = json.dumps(header).encode()
-    new_header += b" " * (-len(new_header) % 8)  # The tensors must stay aligned.
-    return len(new_header).to_bytes(_LENGTH_BYTES, "little") + new_header + content[tensors_start:]
+def header_bytes(header: dict[str, Any]) -> bytes:
+    """What comes before the tensors in a safetensors file with this `header`."""
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # The tensors must be aligned.
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def copy_weights(source: Path, target: Path) -> None:
-    """Copy a weights file, without any credential that an earlier release wrote into it."""
-    spec = read_policy_spec(source)
+def _read_header(file: BinaryIO) -> dict[str, Any]:
+    """The header of a file that is open at its start. Leaves it at the first tensor."""
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    return json.loads(file.read(min(length, _LONGEST_HEADER)))
+
+
+def with_shards(storage: Storage, weights: File) -> File:
+    """The record of a weights file that no journal names, with any shards that its header lists."""
+    with storage.local_path(weights).open("rb") as file:
+        spec_in(file, storage.root / weights.path)  # Refuses a file that is not ours.
+        file.seek(0)
+        description = json.loads(_read_header(file)["__metadata__"][METADATA])
+    shards = tuple(
+        File(path=shard_name(weights.path, rank), digest=shard["digest"], size=shard["size"])
+        for rank, shard in enumerate(description.get("shards", ()))
+    )
+    return weights.model_copy(update={"shards": shards})
+
+
+def first_damage(storage: Storage, *files: File) -> str | None:
+    """What is wrong with the first damaged one among `files` and their shards, if there is one."""
+    parts = dict.fromkeys(part for file in files for part in file.parts)
+    return next((damage for damage in storage.each(storage.damage, parts) if damage), None)
+
+
+def copy_with_shards(source: Storage, file: File, target: Storage, name: str) -> File:
+    """Copy the `file` in `source` to `name` in `target`, and any shards of it beside that."""
+    copy = renamed(file, name)
+    # The file itself comes last, since it stands for the whole.
+    for part, copied_part in reversed(list(zip(file.parts, copy.parts, strict=True))):
+        target.write(copied_part.path, partial(shutil.copyfile, source.fetch(part)))
+    return copy
+
+
+def renamed(file: File, name: str) -> File:
+    """The record of a copy of `file` under `name`, whose shards have the names that go with it."""
+    shards = tuple(
+        shard.model_copy(update={"path": shard_name(name, rank)})
+        for rank, shard in enumerate(file.shards)
+    )
+    return file.model_copy(update={"path": name, "shards": shards})
+
+
+def copy_weights(source: Storage, weights: File, target: Storage, name: str) -> File:
+    """Like `copy_with_shards`, less any credential that an earlier release wrote into the file."""
+    redacted = _redacted(source.fetch(weights))
+    if redacted:  # No such release had shards.
+        return target.write(name, redacted)
+    return copy_with_shards(source, weights, target, name)
+
+
+def digest_of_copy(storage: Storage, weights: File) -> str:
+    """The digest that the result of `copy_weights` has."""
+    redacted = _redacted(storage.fetch(weights))
+    return hashlib.sha256(redacted).hexdigest() if redacted else weights.digest
+
+
+def _redacted(path: Path) -> bytes | None:
+    """The weights file at `path` less the credentials in its spec. None if it has none."""
+    spec = read_policy_spec(path)
     if without_credentials(spec) == spec:
-        shutil.copyfile(source, target)
-    else:
-        target.write_bytes(redacted_weights(source.read_bytes(), source))
+        return None
+    with path.open("rb") as file:
+        header = _read_header(file)
+        description = json.loads(header["__metadata__"][METADATA])
+        description["policy"] = without_credentials(description["policy"])
+        header["__metadata__"][METADATA] = json.dumps(description)
+        return header_bytes(header) + file.read()

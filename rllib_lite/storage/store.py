@@ -34,6 +34,9 @@ _log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Result)
 GROUP_SECONDS = 1.0
 """How long quick iterations are gathered for one commit, and so about what a kill costs."""
+_LARGEST_CHECKED_AGAIN = 2**28
+"""A commit reads a checkpoint's files once more, up to this size. For the shards of a large model,
+that would take this one process longer than it took all learners to write them."""
 
 
 class RunStore:
@@ -236,7 +239,11 @@ class RunStore:
         a thread now writes that group.
         """
         iteration = progress.iteration
-        stored_files = [file for file in progress.checkpoint.files if file.content is None]
+        stored_files = [
+            file
+            for file in progress.checkpoint.own_files
+            if file.content is None and file.size <= _LARGEST_CHECKED_AGAIN
+        ]
         for damage in self.storage.each(self.storage.damage, stored_files):
             if damage:
                 raise DamagedFileError(damage)
@@ -283,7 +290,8 @@ class RunStore:
         finished = range(min(self._pruned_after + 1, iteration), iteration + 1)
         self._pruned_after = iteration
         pins = self._pins(progress)
-        return partial(prune, self.storage, finished, self._keep, self._reread, pins)
+        rebuild = progress.checkpoint.rebuild
+        return partial(prune, self.storage, finished, self._keep, self._reread, pins, rebuild)
 
 
 def _warn_of_falling_back(iteration: int, findings: Sequence[str]) -> None:

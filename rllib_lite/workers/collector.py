@@ -32,7 +32,7 @@ from rllib_lite.storage.state_files import PolicySpec
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.batches import load_batch, merge_batches, store_batch
-from rllib_lite.workers.hardware import device_of, taking_turns, threads_of
+from rllib_lite.workers.hardware import device_of, end_turn, taking_turns, threads_of
 
 
 class CollectorRole:
@@ -62,6 +62,7 @@ class CollectorRole:
         if self._agent.is_large:
             self.threads = threads_of(assignment, "collector", world_size)
             self._device = device_of(assignment)
+        self._has_own_gpu = self._config.rollout.gpus == "own"
 
         self._policy: nn.Module | None = None
         self._spec: PolicySpec = {}
@@ -85,7 +86,10 @@ class CollectorRole:
         """
         iteration = checkpoint.next_iteration
         policy = self._load_policy(checkpoint.weights)
-        with self._closing_on_failure(), taking_turns(self._device, policy):
+        with (
+            self._closing_on_failure(),
+            taking_turns(self._device, policy, stays=self._has_own_gpu),
+        ):
             collector, restarted = self._collector_at(checkpoint, policy, problems)
             started = time.perf_counter()
             with seeded(self._model_seed(iteration, round)):
@@ -110,7 +114,10 @@ class CollectorRole:
         """Play this rank's part of an earlier batch as `collect` did, but store only that part."""
         iteration = checkpoint.next_iteration
         policy = self._load_policy(checkpoint.weights)
-        with self._closing_on_failure(), taking_turns(self._device, policy):
+        with (
+            self._closing_on_failure(),
+            taking_turns(self._device, policy, stays=self._has_own_gpu),
+        ):
             collector, _ = self._collector_at(checkpoint, policy, problems)
             with seeded(self._model_seed(iteration, round)):
                 batch = collector.collect(iteration, checkpoint.rounds + round)
@@ -132,6 +139,8 @@ class CollectorRole:
     ) -> dict[str, np.ndarray]:
         """Play evaluation episodes to their end. The outcome does not depend on the worker.
 
+        The model stays on its device for the next episodes, until `end_evaluation`.
+
         Args:
             weights: The policy to play.
             numbers: Which episodes or problems to play, each `evaluation.samples` times.
@@ -151,10 +160,15 @@ class CollectorRole:
         )
         is_greedy = config.evaluation.deterministic and samples == 1 and not stand_in
         noise_key = None if is_greedy else derive_seed(config.seed, "evaluation sampling")
-        with self._closing_on_failure(), taking_turns(self._device, policy):
+        with self._closing_on_failure(), taking_turns(self._device, policy, stays=True):
             evaluator = self._evaluator_for(policy, slots, stand_in, training_problems)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
                 return play_to_the_end(evaluator, episodes, noise_key)
+
+    def end_evaluation(self) -> None:
+        """Leave a shared GPU to the learner."""
+        if not self._has_own_gpu:
+            end_turn(self._device, self._policy)
 
     @cached_property
     def estimates(self) -> Estimator:
@@ -258,7 +272,7 @@ class CollectorRole:
             self._close_collector()
             self._close_evaluator()
             self._policy = None  # A device may have no room for two.
-            self._policy = self._agent.policies.playing_policy(state, self._device)
+            self._policy = self._agent.policies.playing_policy(state, self._device, self._rank)
             self._spec = state.spec
         self._weights = weights
         return self._policy

@@ -60,6 +60,11 @@ class Handle(Generic[RoleT]):
                 return early_results()
             return group.run(call, self._timeout)
 
+    def tell_all(self, call: Callable[[RoleT], None]) -> None:
+        """Make `call` on every worker. The results of a call that was sent early are kept."""
+        with self._calling() as group:
+            group.run(call, self._timeout)
+
     def first(self, call: Callable[[RoleT], R]) -> R:
         """Make `call` on rank 0 alone."""
         with self._calling() as group:

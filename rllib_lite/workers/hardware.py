@@ -48,11 +48,13 @@ def threads_of(assignment: Assignment, role: str, world_size: int) -> int:
 def learner_hardware(config: Config, device: torch.device, learners: int) -> Resolved:
     """The facts that decide how an update rounds, apart from its threads and its back end."""
     cpu = ("Intel " if is_intel() else "") + torch.backends.cpu.get_cpu_capability()
+    is_half = config.computes_in_bfloat16(device.type)
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({cpu})",
         "torch": torch.__version__.partition("+")[0],
         "learners": learners,
-        "precision": "bfloat16" if config.learner.bf16 else "float32",
+        "sharding": "fsdp" if config.learner.is_sharded else "none",
+        "precision": "bfloat16" if is_half else "float32",
         "micro-batch": config.learner.micro_batch_size or "whole",
     }
 
@@ -87,17 +89,30 @@ def device_notices(config: Config, device: torch.device, policy: nn.Module) -> N
 
 
 @contextlib.contextmanager
-def taking_turns(device: str, borrowed: nn.Module | None = None) -> Iterator[None]:
+def taking_turns(
+    device: str, borrowed: nn.Module | None = None, *, stays: bool = False
+) -> Iterator[None]:
     """Free cached GPU memory after the block, since collectors and learners share a GPU.
 
-    `borrowed` is a model that is on `device` only during the block, and otherwise on the CPU.
+    Args:
+        device: The kind of device that the block computes on.
+        borrowed: A model that is on `device` during the block, and otherwise on the CPU.
+        stays: Leave the model and the cache there, unless the block fails.
     """
     try:
         if borrowed is not None and device != "cpu":
             borrowed.to(device)
         yield
-    finally:
-        if borrowed is not None and device != "cpu":
-            borrowed.to("cpu")
-        if device == "cuda":
-            torch.cuda.empty_cache()
+    except BaseException:
+        end_turn(device, borrowed)
+        raise
+    if not stays:
+        end_turn(device, borrowed)
+
+
+def end_turn(device: str, borrowed: nn.Module | None) -> None:
+    """Move the model `borrowed` off `device`, and free the memory that torch has cached there."""
+    if borrowed is not None and device != "cpu":
+        borrowed.to("cpu")
+    if device == "cuda":
+        torch.cuda.empty_cache()

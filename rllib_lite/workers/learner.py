@@ -1,10 +1,11 @@
 """The learner role: it makes a run's first weights, filters groups, and updates the policy.
 
 A run has one learner, unless `learner.workers` asks for more. The stages in `pipeline/` call it
-with references to files. Several learners average their gradients, and only rank 0 writes the
-result.
+with references to files. Several learners add up their gradients. If each has the whole model, only
+rank 0 writes the result, and if they shard it, each writes its own part.
 """
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar, cast
@@ -17,12 +18,13 @@ from rllib_lite.base.seeds import derive_seed
 from rllib_lite.fast_paths import UPDATE_PATH
 from rllib_lite.storage.checkpoints import (
     State,
+    StateWriter,
     read_state,
     read_weights,
     weights_digest,
-    write_state,
 )
-from rllib_lite.storage.layout import state_names
+from rllib_lite.storage.checkpoints.pacing import Pacing
+from rllib_lite.storage.layout import state_names, weights_name
 from rllib_lite.storage.records import (
     Checkpoint,
     File,
@@ -31,7 +33,9 @@ from rllib_lite.storage.records import (
     RunInputs,
     Selection,
     Trained,
+    Update,
 )
+from rllib_lite.storage.state_files import LARGE_BYTES
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.feeds import feed_for
@@ -45,6 +49,7 @@ from rllib_lite.workers.hardware import (
     threads_of,
 )
 from rllib_lite.workers.meeting import meet_peers
+from rllib_lite.workers.memory import return_large_blocks
 
 T = TypeVar("T")
 
@@ -67,7 +72,14 @@ class LearnerRole:
         self._factory = assignment.factory
         self._device = torch.device(device_of(assignment))
         peer_timeout = self.config.faults.train_seconds + _PEER_GRACE_SECONDS
-        self._peers = meet_peers(assignment.key, self._device.type, rank, world_size, peer_timeout)
+        shards = self.config.learner.is_sharded
+        self._peers = meet_peers(
+            assignment.key, self._device.type, rank, world_size, peer_timeout, shards=shards
+        )
+        if shards:
+            return_large_blocks()
+        self._writes = shards or rank == 0
+        self._pacing = Pacing(self.config.storage.checkpoint_share)
         self._hardware = learner_hardware(self.config, self._device, world_size)
         self._trainer: Trainer | None = None
         self._state: tuple[File, ...] = ()
@@ -76,16 +88,23 @@ class LearnerRole:
         """The warnings about the hardware, which are the same in every iteration."""
         self._helpers: dict[object, object] = {}
 
-    def initialize(self, inputs: RunInputs) -> Trained:
-        """Make the run's first policy, from `inputs.start` if given, and store it."""
+    def initialize(self, inputs: RunInputs) -> Trained | None:
+        """Make the run's first policy, from `inputs.start` if given, and store it.
+
+        Like `train`, this returns None on a learner that writes nothing.
+        """
+        self._trainer = None
+        if not self._writes:  # It is going to load what rank 0 makes.
+            return None
         seed = derive_seed(self.config.seed, "weights")
-        weights = read_weights(self.storage, inputs.start) if inputs.start else None
+        start = read_weights(self.storage, inputs.start, self._peers) if inputs.start else None
         policy = self.agent.policies.new_policy(
-            self._factory, seed, weights, inputs, self._device.type
+            self._factory, seed, start, inputs, self._device.type, self._peers
         )
         self._trainer = self._new_trainer(policy)
+        # A new algorithm makes its first state again, which is quicker than reading a large one.
+        trained = self.save(state_names(0), 0, {}, omits_learner=self._has_large_state())
         notices = device_notices(self.config, self._device, policy)
-        trained = self.save(state_names(0), 0, {})
         return trained.model_copy(update={"notices": notices})
 
     def select(self, iteration: int, batches: Sequence[File]) -> Selection:
@@ -98,31 +117,38 @@ class LearnerRole:
     ) -> Trained | None:
         """Make the update after `checkpoint`, on the groups of `batches` that `selection` kept.
 
-        Rank 0 stores the new state and returns it. The other ranks return None, and learn its
+        A learner that writes the new state returns it. Any other returns None, and learns its
         files through `adopt`.
         """
         iteration = checkpoint.next_iteration
-        trainer = self.change(checkpoint.state)
-        if trainer.backend.threads:
-            torch.set_num_threads(trainer.backend.threads)
-        batch, stored, metrics = self._feed.read(checkpoint, batches, selection)
-
-        started = time.perf_counter()
-        # A small network's CUDA graphs and cached blocks are in nobody's way, so they stay.
-        with taking_turns(self._device.type if self.agent.is_large else "cpu"):
-            if batch or stored:
-                metrics |= trainer.update(batch, iteration, stored)
-            else:
-                metrics |= {"updates": 0}
-        if self._peers.rank != 0:
+        trainer = self._trainer_at(checkpoint)
+        metrics, seconds = self._update(trainer, checkpoint, batches, selection)
+        if not self._writes:
             return None
-        seconds = time.perf_counter() - started
 
         if self._notices is None:
             self._notices = thread_notices(self.config, torch.get_num_threads())
             self._notices |= device_notices(self.config, self._device, trainer.learner.policy)
-        trained = self.save(state_names(iteration), iteration, metrics)
-        return trained.model_copy(update={"work_seconds": seconds, "notices": self._notices})
+        changes: dict[str, object] = {"work_seconds": seconds, "notices": self._notices}
+        omits_learner = self._has_large_state() and self._can_wait_after(checkpoint)
+        trained = self.save(state_names(iteration), iteration, metrics, omits_learner=omits_learner)
+        if omits_learner:
+            update = Update(batches=tuple(batches), verdicts=selection.verdicts)
+            changes["rebuild"] = checkpoint.rebuild_after(update)
+        return trained.model_copy(update=changes)
+
+    def complete(self, checkpoint: Checkpoint) -> Trained | None:
+        """Write the learner's state that `checkpoint` has so far only the means to rebuild."""
+        self._trainer_at(checkpoint)
+        if not self._writes:
+            return None
+        _, name = state_names(checkpoint.iteration)
+        writer = StateWriter(self.storage, self._current_state(), checkpoint.iteration, self._peers)
+        learner = writer.write_learner(name)
+        self._state = (checkpoint.weights, *learner)
+        return Trained(
+            weights=checkpoint.weights, learner=learner, weights_digest=checkpoint.weights_digest
+        )
 
     def adopt(self, state: tuple[File, ...]) -> None:
         """Note that this learner equals the files `state`, which rank 0 has written."""
@@ -133,37 +159,53 @@ class LearnerRole:
 
         Until then it counts as equal to no file, so a failure in between causes a reload.
         """
-        trainer = self._trainer
         is_loaded = state == self._state
         self._state = ()
-        if trainer is not None and is_loaded:
-            return trainer
+        if self._trainer is not None and is_loaded:
+            return self._trainer
 
-        stored = read_state(self.storage, state)
-        if trainer:
-            policy = trainer.learner.policy
+        stored = read_state(self.storage, state, self._peers)
+        if self._trainer:
+            policy = self._trainer.learner.policy
+            self._trainer = None
+            gc.collect()  # There may be no room for two optimisers.
         else:
-            policy = self.agent.policies.stored_policy(stored, self._device.type)
+            policy = self.agent.policies.stored_policy(stored, self._device.type, self._peers)
         # A new algorithm, since a failed update may have left attributes that no file has.
-        trainer = self._new_trainer(policy)
-        self._trainer = trainer
-        trainer.load(stored.tensors)
-        return trainer
+        self._trainer = self._new_trainer(policy)
+        self._trainer.load(stored.tensors)
+        return self._trainer
 
-    def save(self, names: tuple[str, str], iteration: int, metrics: Metrics) -> Trained:
-        """Store the trainer's state. `names` are the files for the weights and for the rest."""
+    def save(
+        self,
+        names: tuple[str, str],
+        iteration: int,
+        metrics: Metrics,
+        *,
+        omits_learner: bool = False,
+    ) -> Trained:
+        """Store the trainer's state. `names` are the files for the weights and for the rest.
+
+        With `omits_learner`, only the weights are written.
+        """
         assert self._trainer is not None
-        state = State(self._trainer.state(), self.agent.policies.spec(self._trainer.learner.policy))
-        self._state = write_state(self.storage, names, state, iteration)
-        digest = weights_digest(state.weights)
+        state = self._current_state()
+        writer = StateWriter(self.storage, state, iteration, self._peers)
+        weights_file, learner_file = names
+        weights = writer.write_weights(weights_file)
+        learner: tuple[File, ...] = ()
+        if not omits_learner:
+            with self._pacing.working():
+                learner = writer.write_learner(learner_file)
+        self._state = (weights, *learner)
         resolved = self._hardware | {
             "learner threads": self.threads,
             UPDATE_PATH: self._trainer.backend.method,
         }
         return Trained(
-            weights=self._state[0],
-            learner=self._state[1:],
-            weights_digest=digest,
+            weights=weights,
+            learner=learner,
+            weights_digest=weights_digest(state.weights, self._peers),
             metrics=metrics,
             resolved=resolved,
         )
@@ -179,7 +221,61 @@ class LearnerRole:
 
     def _new_trainer(self, policy: nn.Module) -> Trainer:
         """Build a trainer, and a feed with it: the old feed's data belongs to the old state."""
-        backend = self.agent.policies.backend(policy.to(self._device), self._device)
+        if self._peers.mesh is None:  # A sharded policy has been made on the device.
+            policy.to(self._device)
+        backend = self.agent.policies.backend(policy, self._device, self._peers)
         trainer = Trainer(self.config, policy, backend, self._device, self._peers)
         self._feed = feed_for(self.config, self.storage, trainer.learner)
         return trainer
+
+    def _current_state(self) -> State:
+        assert self._trainer is not None
+        spec = self.agent.policies.spec(self._trainer.learner.policy)
+        return State(self._trainer.state(), spec)
+
+    def _trainer_at(self, checkpoint: Checkpoint) -> Trainer:
+        """Like `change`. If the checkpoint lacks the learner's state, that is rebuilt."""
+        rebuild = checkpoint.rebuild
+        if rebuild is None or checkpoint.state == self._state:
+            return self.change(checkpoint.state)
+        trainer = self.change(rebuild.state)
+        for iteration, update in enumerate(rebuild.updates, rebuild.iteration):
+            earlier = checkpoint.model_copy(update={"iteration": iteration})
+            self._update(trainer, earlier, update.batches, Selection(verdicts=update.verdicts))
+        # A GPU does not round in the same way twice, and the stored weights are those that count.
+        trainer.load(read_weights(self.storage, checkpoint.weights, self._peers).tensors)
+        return trainer
+
+    def _update(
+        self,
+        trainer: Trainer,
+        checkpoint: Checkpoint,
+        batches: Sequence[File],
+        selection: Selection,
+    ) -> tuple[Metrics, float]:
+        """Make the update after `checkpoint`. Returns its metrics, and the seconds it computed."""
+        if trainer.backend.threads:
+            torch.set_num_threads(trainer.backend.threads)
+        batch, stored, metrics = self._feed.read(checkpoint, batches, selection)
+        started = time.perf_counter()
+        # A small network's CUDA graphs and cached blocks are in nobody's way, so they stay.
+        with taking_turns(self._device.type if self.agent.is_large else "cpu"):
+            if batch or stored:
+                metrics |= trainer.update(batch, checkpoint.next_iteration, stored)
+            else:
+                metrics |= {"updates": 0}
+        return metrics, time.perf_counter() - started
+
+    def _has_large_state(self) -> bool:
+        """Whether the algorithm's state takes long to write. A sharded one is taken to."""
+        assert self._trainer is not None
+        return self._peers.mesh is not None or self._trainer.algorithm_bytes > LARGE_BYTES
+
+    def _can_wait_after(self, checkpoint: Checkpoint) -> bool:
+        """Whether the learner's state need not be written after the update from `checkpoint`."""
+        # A source such as DYNA trains from a state of its own, which no checkpoint keeps.
+        is_kept = checkpoint.weights.path == weights_name(checkpoint.iteration)
+        can_rebuild = is_kept and self.config.algorithm.reads != "replay buffer"
+        is_last = checkpoint.next_iteration >= self.config.iterations
+        is_due = self._peers.most(int(self._pacing.is_due))  # Sharded learners must agree.
+        return can_rebuild and not (is_last or is_due)

@@ -10,12 +10,13 @@ import threading
 import time
 from datetime import timedelta
 from multiprocessing.managers import BaseManager
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
-from rllib_lite.algorithms.learner import Peers
+from rllib_lite.base.peers import ALONE, Peers
 
 _POLL_SECONDS = 0.02
 
@@ -84,7 +85,9 @@ def _remote_entries(manager: Any) -> Any:
     return manager.entries()
 
 
-def meet_peers(key: str, device: str, rank: int, size: int, timeout: float) -> Peers:
+def meet_peers(
+    key: str, device: str, rank: int, size: int, timeout: float, *, shards: bool = False
+) -> Peers:
     """Join the process group of all learners, at the address in MASTER_ADDR and MASTER_PORT.
 
     Args:
@@ -93,9 +96,10 @@ def meet_peers(key: str, device: str, rank: int, size: int, timeout: float) -> P
         rank: This learner's number, from 0.
         size: The number of learners.
         timeout: How many seconds to wait for the others, now and in each later exchange.
+        shards: Whether the learners are going to shard the model among them.
     """
     if size == 1:
-        return Peers()
+        return ALONE
     host = os.environ["MASTER_ADDR"]
     port = int(os.environ["MASTER_PORT"])
     # gloo and NCCL would otherwise go by the machine's name, which may stand for any address.
@@ -109,7 +113,10 @@ def meet_peers(key: str, device: str, rank: int, size: int, timeout: float) -> P
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
-    return Peers(rank, size, dist.all_reduce)
+    # Not `init_device_mesh`, which picks the GPU by LOCAL_RANK. Ray shows each learner only one.
+    world = cast(dist.ProcessGroup, dist.group.WORLD)
+    mesh = DeviceMesh.from_group(world, device) if shards else None
+    return Peers(rank, size, dist.all_reduce, mesh)
 
 
 def interface_towards(host: str) -> str | None:

@@ -10,9 +10,11 @@ import gc
 from collections.abc import Iterator
 
 _LIBC = ctypes.CDLL(None)
-# The numbers of two `mallopt` parameters, from glibc's malloc.h.
+# The numbers of three `mallopt` parameters, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
+_LARGE_BLOCK_BYTES = 2**17
 
 
 @contextlib.contextmanager
@@ -34,6 +36,17 @@ def keep_freed_memory() -> None:
     if hasattr(_LIBC, "malloc_trim"):  # Only glibc has it.
         _LIBC.mallopt(_M_MMAP_MAX, 0)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def return_large_blocks() -> None:
+    """Undo `keep_freed_memory`, for a worker that needs to be small more than to be fast.
+
+    Between the buffers that a sharded learner keeps fetching, the gaps would take as much again.
+    """
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.mallopt(_M_MMAP_MAX, 2**16)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, _LARGE_BLOCK_BYTES)
 
 
 def give_memory_back() -> None:

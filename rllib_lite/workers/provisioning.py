@@ -55,7 +55,7 @@ _PLACEMENT_SECONDS = 10
 
 
 class Reservation(NamedTuple):
-    """What one run takes from the cluster. Its two roles take turns, and so share it."""
+    """What one run takes from the cluster. Its two roles take turns, and by default share it."""
 
     cpus: int
     """The CPUs that the run reserves."""
@@ -71,9 +71,11 @@ def reservation_of(config: Config, *, apart: bool) -> Reservation:
 
 def _reservation(config: Config, placement: Placement) -> Reservation:
     cpus = max(placement.collectors, placement.learners)
-    # Only a large model's collectors use a GPU.
-    gpus = cpus if agent_for(config).is_large else placement.learners
-    return Reservation(cpus, gpus)
+    if not agent_for(config).is_large:  # Only a large model's collectors use a GPU.
+        return Reservation(cpus, gpus=placement.learners)
+    if config.rollout.gpus == "own":
+        return Reservation(cpus, gpus=placement.collectors + placement.learners)
+    return Reservation(cpus, gpus=cpus)
 
 
 @contextlib.contextmanager
@@ -281,10 +283,11 @@ class Workers:
         config = self._config
         reserved = _reservation(config, self.placement)
         reserves_gpus = self._can_reserve_gpus(reserved.gpus)
-        # The two roles take turns, so they share a pool. A worker on a GPU reserves no CPU.
-        cpu_pool = self._pool(max(reserved.cpus, 1), use_gpu=False)
-        learner_pool = self._pool(reserved.gpus, use_gpu=True) if reserves_gpus else cpu_pool
-        collector_pool = learner_pool if agent_for(config).is_large else cpu_pool
+        cpu_pool = self._pool(reserved.cpus, use_gpu=False)
+        collector_pool = cpu_pool
+        learner_pool = cpu_pool
+        if reserves_gpus:
+            collector_pool, learner_pool = self._pools_with_gpus(reserved, cpu_pool)
 
         # A role in this process needs no reservation to use a GPU.
         may_use_local_gpu = not reserved.gpus and config.learner.device != "cpu"
@@ -312,10 +315,22 @@ class Workers:
             self._learners = learners
             self._starting.append(learners.begin(make_learner, assignment))
 
+    def _pools_with_gpus(
+        self, reserved: Reservation, cpu_pool: RayResourcePool
+    ) -> tuple[RayResourcePool, RayResourcePool]:
+        """The pool of the collectors and that of the learners, if there are GPUs for all."""
+        if not agent_for(self._config).is_large:
+            return cpu_pool, self._pool(reserved.gpus, use_gpu=True)
+        if self._config.rollout.gpus == "own":
+            collector_pool = self._pool(self.placement.collectors, use_gpu=True)
+            return collector_pool, self._pool(self.placement.learners, use_gpu=True)
+        shared_pool = self._pool(reserved.gpus, use_gpu=True)
+        return shared_pool, shared_pool
+
     def _pool(self, processes: int, *, use_gpu: bool) -> RayResourcePool:
         """A GPU or a CPU for each process, on any nodes. It is reserved when a group uses it."""
         pool = RayResourcePool(
-            [1] * processes,
+            [1] * max(processes, 1),
             use_gpu,
             cpus_per_process=0 if use_gpu else 1,
             timeout=_PLACEMENT_SECONDS,

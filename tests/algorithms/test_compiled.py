@@ -18,10 +18,11 @@ from rllib_lite import kernels
 from rllib_lite.algorithms.backend import Descent
 from rllib_lite.algorithms.backends.autograd import AutogradBackend, Observations
 from rllib_lite.algorithms.backends.compiled import CompiledBackend
-from rllib_lite.algorithms.learner import Learner, Peers
+from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.optimizer import FlatAdam
 from rllib_lite.algorithms.ppo import ClippedLoss
 from rllib_lite.algorithms.samples import Samples, Steps
+from rllib_lite.base.peers import Peers
 
 CPU = torch.device("cpu")
 CHANGE_BOTH = "kernels/ppo.py no longer computes what ClippedLoss does. Change both"

@@ -23,6 +23,7 @@ from program_runs import program_config
 from ray_nodes import free_port, listens
 from runs import IN_PROCESS, eventually
 from talk import warm_up, with_tools
+from tiny_models import text_config
 from victims import Victim
 
 from rllib_lite import load_config
@@ -181,6 +182,33 @@ def test_a_run_with_tools_and_async_rewards_is_killed(tmp_path, survives, tiny):
     arguments = (str(tmp_path / "run.yaml"), "--from", str(tmp_path / "start"))
     summary, _ = survives(["kill -9", "collector killed", "kill -9"], *arguments)
     assert summary["eval_info"]["info.tool_calls"] == 1
+
+
+def test_a_sharded_learner_is_lost_in_an_update_and_in_a_save(
+    tmp_path, survives, tiny, monkeypatch
+):
+    def in_a_save(pattern):
+        order = json.dumps([pattern, "before", None])
+        return lambda victim: rides_out(victim, lambda: victim.order("boundary", order), "again")
+
+    def in_an_update(signal):
+        return lambda victim: rides_out(victim, lambda: victim.order("trap", signal), "again")
+
+    faults = {
+        "rank 1 killed in an update": in_an_update("SIGKILL"),
+        "rank 1 frozen in an update": in_an_update("SIGSTOP"),
+        "rank 1 killed as it saves its weights": in_a_save("*/state.shard-1.safetensors"),
+        "rank 0 killed as it saves the optimiser": in_a_save("*/learner.safetensors"),
+    }
+    for name, fault in faults.items():
+        monkeypatch.setitem(FAULTS, name, fault)
+    settings = ("learner.sharding=fsdp", "learner.workers=2", "language.lora_rank=null")
+    settings += ("algorithm.type=ranks:Trapped", "faults.train_seconds=30", "evaluation.every=null")
+    # Rare enough that most new learners have updates to make up.
+    settings += ("storage.checkpoint_share=0.01", "evaluation.final_episodes=2")
+    (tmp_path / "run.yaml").write_text(config_text(text_config(tiny(), *settings)))
+    survives([*faults, "kill -9"], str(tmp_path / "run.yaml"))
+    assert '"rebuild"' in (tmp_path / "victim/run/journal.jsonl").read_text()
 
 
 def processes_of_programs():

@@ -13,7 +13,8 @@ import pytest
 from rllib_lite.config.sections.language import CallsConfig, LanguageConfig
 from rllib_lite.envs.text.calls import Calls, UserCall
 from rllib_lite.errors import RunError
-from rllib_lite.language.engines.vllm_server import VLLMServer
+from rllib_lite.language.engines.vllm.adapter_slot import AdapterSlot
+from rllib_lite.language.engines.vllm.server import VLLMServer
 
 
 @pytest.fixture
@@ -77,13 +78,14 @@ def server_that_answers(monkeypatch, statuses):
         return io.BytesIO(json.dumps({"choices": [choice]}).encode())
 
     monkeypatch.setattr(urllib.request, "urlopen", urlopen)
-    return VLLMServer(LanguageConfig(model="tiny"), "vllm serve")
+    config = LanguageConfig(model="tiny")
+    return AdapterSlot(config, VLLMServer(config, config.vllm.url, "vllm serve"))
 
 
 def test_a_server_that_is_away_is_asked_every_second(monkeypatch, waits):
     server = server_that_answers(monkeypatch, [500, 503, 404, 200])
     assert server.complete(prompt=[1]) == ([7], [-1.0])
-    assert waits == [1, 1, 0]  # A lost adapter is loaded again at once.
+    assert waits == [1, 1]  # A lost adapter is loaded again at once.
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from builders import CUDA, batch_of, trainer_for
 from tiny_models import text_collector, text_config
 
 from rllib_lite.algorithms.advantages import gae
-from rllib_lite.algorithms.learner import Peers
+from rllib_lite.base.peers import Peers
 from rllib_lite.data.fields import End
 from rllib_lite.language.backend import sampled_steps
 
@@ -29,6 +29,8 @@ class Iteration:
             module.register_forward_hook(
                 lambda m, a, out, own=sizes: own.append(out[..., 0].numel())
             )
+        assert policy.network.has_known_logits  # Its trial is not to be counted.
+        tokens.clear()
         self.batch = collector.collect(1, 0)
         self.generated = sum(tokens)
         tokens.clear(), logits.clear()

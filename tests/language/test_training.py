@@ -18,6 +18,7 @@ from talk import PROMPTS, SEEN, prompted
 from tiny_models import CHAT, save_model, text_collector, text_config
 
 from rllib_lite import load_config, load_policy
+from rllib_lite.agents.memory_plan import fullest
 from rllib_lite.algorithms.ppo import SequenceLoss
 from rllib_lite.algorithms.samples import Prediction
 from rllib_lite.base.intervals import pass_at, variance_ratio
@@ -323,6 +324,6 @@ def test_a_gpu_that_a_server_has_filled_is_named(monkeypatch):
 
 def test_the_estimate_of_a_7b_model(tmp_path):
     transformers.LlamaConfig().save_pretrained(tmp_path)  # 6.74 billion weights.
-    memory = agent_for(text_config(tmp_path, "language.max_context=100")).checks.memory()
+    memory = fullest(agent_for(text_config(tmp_path, "language.max_context=100")).checks.memory())
     assert memory["a collector's weights"] == pytest.approx(2 * 6.74e9 + 4 * 20e6, rel=1e-3)
     assert memory["its key-value cache"] == 5 * 100 * 32 * 2 * 4096 * 2

@@ -14,11 +14,13 @@ from vllm_servers import Real, StandIn
 
 from rllib_lite import load_config, load_policy
 from rllib_lite.config.sections.language import LanguageConfig
+from rllib_lite.config.sections.rollout import RolloutConfig
 from rllib_lite.errors import InputError, RunError
-from rllib_lite.language.engines.vllm_settings import serve_command
+from rllib_lite.language.engines.vllm.settings import serve_command, urls_of_collector
 
 SHORT = (*IN_PROCESS, "iterations=2", "evaluation.every=null", "evaluation.final_episodes=1")
 PROGRAMS = Path(__file__).parents[2] / "examples/programs"
+ALL_WEIGHTS = ("language.lora_rank=null", "algorithm.learning_rate=0.02", "learner.bf16=true")
 PROOF_REQUESTS = 4 * 8  # Two adapters of zeros and one for each kind of layer, on eight prompts.
 
 
@@ -113,21 +115,87 @@ def test_what_the_server_would_reject_is_refused_at_the_start(tiny, tmp_path, se
 
 
 def test_the_command_for_a_server_leaves_the_learner_room_and_suits_the_run():
-    command = serve_command(LanguageConfig(model="my model"), 12, 4096, collectors=3)
+    spec = {"lora": {"r": 12}, "max_context": 4096, "precision": "bfloat16"}
+    command = serve_command(LanguageConfig(model="my model"), spec, RolloutConfig(workers=3))
     assert "serve 'my model' " in command
     assert "--max-lora-rank 16 --max-loras 3 " in command
     assert "--gpu-memory-utilization 0.4" in command
+    command = serve_command(
+        LanguageConfig(model="m"), spec | {"lora": None}, RolloutConfig(gpus="own")
+    )
+    assert command.startswith(
+        "VLLM_SERVER_DEV_MODE=1 vllm serve m --host 127.0.0.1 --dtype bfloat16"
+    )
+    assert "--gpu-memory-utilization 0.92" in command
+
+
+def test_whole_weights_reach_several_servers_and_one_that_restarts(tiny, tmp_path):
+    with (
+        StandIn(tiny(), dev_mode=True) as first,
+        StandIn(tiny(), dev_mode=True, restart_at=7) as second,
+    ):
+        shared = f"language.vllm.adapter_dir={tmp_path / 'weights'}"
+        train(served(tiny(), f"[{first.url}, {second.url}]", shared, *ALL_WEIGHTS), tmp_path / "a")
+        # The probe, then the weights of two collections and of two evaluations.
+        assert (first.reloads, second.reloads) == (5, 6)
+        assert min(first.count, second.count) > 7
+        assert not any((tmp_path / "weights").iterdir())
+        with pytest.raises(InputError, match="an adapter needs the base model's"):
+            train(served(tiny(), first.url), tmp_path / "b")
+    # The restart comes in the second collection, where the base model would be far off.
+    assert all(1e-4 < line["log_prob_gap"] < 0.1 for line in metrics(tmp_path / "a"))
+
+
+@pytest.mark.parametrize(
+    ("server_settings", "message"),
+    [
+        ({}, r"(?s)cannot be given new weights.*VLLM_SERVER_DEV_MODE=1"),
+        ({"dev_mode": True, "ignores": ["up_proj"]}, r"keeps 2 of its own, such as \S*up_proj"),
+        ({"dev_mode": True, "offset": -1}, "then samples from others"),
+    ],
+)
+def test_whole_weights_that_do_not_arrive_are_found_out(tiny, tmp_path, server_settings, message):
+    with StandIn(tiny(), **server_settings) as server, pytest.raises(InputError, match=message):
+        train(served(tiny(), server.url, *ALL_WEIGHTS), tmp_path)
+    assert not (tmp_path / "rollouts").exists()
+
+
+def test_a_server_and_its_learner_round_whole_weights_alike(tiny, tmp_path):
+    config = served(tiny(), "http://127.0.0.1:1", *ALL_WEIGHTS, "learner.bf16=false")
+    assert [config.computes_in_bfloat16(device) for device in ("cpu", "cuda")] == [False, True]
+    message = r"(?s)holds its weights as bfloat16.*--dtype float32"
+    with StandIn(tiny(), dev_mode=True) as server, pytest.raises(InputError, match=message):
+        train(load_config(config, f"language.vllm.url={server.url}"), tmp_path)
+
+
+def test_an_adapter_is_served_by_several_servers(tiny, tmp_path):
+    with StandIn(tiny()) as first, StandIn(tiny()) as second:
+        train(served(tiny(), f"[{first.url}, {second.url}]", "iterations=1"), tmp_path)
+    assert min(first.count, second.count) > PROOF_REQUESTS
+    assert first.adapters == second.adapters == {}
+
+
+def test_collectors_share_out_the_servers():
+    urls = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
+    adapter = LanguageConfig(model="m", vllm={"url": urls})
+    whole = LanguageConfig(model="m", vllm={"url": urls}, lora_rank=None)
+    assert [urls_of_collector(whole, rank, 2) for rank in (0, 1)] == [urls[::2], urls[1:2]]
+    assert urls_of_collector(adapter, 3, 4) == urls
+    with pytest.raises(InputError, match="each of the 4 collectors needs a vLLM server"):
+        urls_of_collector(whole, 3, 4)
 
 
 @pytest.mark.slow
-def test_a_run_learns_through_a_real_server_that_is_killed_on_the_way(tmp_path):
+@pytest.mark.parametrize("whole_weights", [False, True], ids=["adapter", "all weights"])
+def test_a_run_learns_through_a_real_server_that_is_killed_on_the_way(tmp_path, whole_weights):
     model = load_config("bandit-llm").language.model
     huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.*"])
     (tmp_path / "judge.py").write_text(
         "def questions(): return [{'prompt': f'Is {n} a lucky number?'} for n in range(48)]\n"
         "def denies(answer, problem): return answer.startswith('No')\n"
     )
-    server, run = Real(model, tmp_path / "vllm.log"), tmp_path / "run"
+    server = Real(model, tmp_path / "vllm.log", whole_weights=whole_weights)
+    run = tmp_path / "run"
     settings = {
         "iterations": 8,
         "env": {"id": "rllib_lite.envs.text.prompts:Prompts", "problems": "judge:questions"},
@@ -138,12 +206,16 @@ def test_a_run_learns_through_a_real_server_that_is_killed_on_the_way(tmp_path):
     }
     (tmp_path / "run.yaml").write_text(json.dumps(settings))
     own = "env.kwargs.reward=judge:denies", f"language.vllm.url={server.url}"
+    if whole_weights:
+        own += ("language.lora_rank=null", "algorithm.learning_rate=3e-5")
+        own += ("learner.sharding=fsdp", "learner.workers=2")
     server.start()
     command = [*COMMAND, "train", "run.yaml", *own, "--run-dir", run, "--json"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as training:
         try:
             eventually(lambda: (run / "rollouts/000002.arrow").exists() or training.poll(), 600)
-            eventually(lambda: len(server.cards()) > 1 or training.poll(), 120)  # It is collecting.
+            if not whole_weights:  # Wait until it is collecting.
+                eventually(lambda: len(server.cards()) > 1 or training.poll(), 120)
             server.kill()
             server.start()
             summary = json.loads(training.communicate(timeout=900)[0])
@@ -155,9 +227,9 @@ def test_a_run_learns_through_a_real_server_that_is_killed_on_the_way(tmp_path):
     print(f"held out: {before:.0%} to {summary['eval_success']:.0%}; gaps {gaps}")
     assert (summary["status"], summary["iteration"]) == ("finished", 8)
     assert summary["eval_success"] >= max(before + 0.3, 0.8)
-    # The server rounds to bfloat16. Before the first update, that is all that differs.
+    # With an adapter the server rounds to bfloat16. Before the first update, that is all that differs.
     assert gaps[0] < 0.06
-    assert max(gaps) < 0.25
+    assert max(gaps) < (0.001 if whole_weights else 0.25)
 
 
 @pytest.mark.slow

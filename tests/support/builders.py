@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rllib_lite import load_config
-from rllib_lite.algorithms.learner import Peers
 from rllib_lite.algorithms.trainer import Trainer
+from rllib_lite.base.peers import Peers
 from rllib_lite.data import Batch, DataProto
 from rllib_lite.data.fields import leaves, nest, offsets_of
 from rllib_lite.envs.factory import EnvFactory

@@ -11,6 +11,7 @@ from torch import nn
 
 from rllib_lite.algorithms.off_policy.dqn import DQN
 from rllib_lite.algorithms.off_policy.sac import SAC
+from rllib_lite.algorithms.ppo import PPO
 
 
 class Hoarder(A2C):
@@ -84,3 +85,22 @@ class MarkedSAC(SAC):
 class MarkedDQN(DQN):
     def _step(self, steps, rate):
         return super()._step(steps, rate) | {"mark": torch.ones(())}
+
+
+class TorchAdam(PPO):
+    """One step of torch's own Adam on each batch, whose state exists only after the first."""
+
+    def __init__(self, settings, learner):
+        self.settings = settings
+        self.learner = learner
+        self.optimizer = torch.optim.Adam(learner.policy.parameters(), 1e-3, eps=1e-5)
+
+    def update(self, experience, iteration):
+        steps = self.learner.prepare(experience.latest())
+        for minibatch in self.learner.minibatches(steps):
+            metrics = self.learner.backward(self.loss, minibatch, self.optimizer)
+            self.optimizer.step()
+        return metrics
+
+    def loss(self, prediction, columns):
+        return {"loss": -prediction.log_probs}

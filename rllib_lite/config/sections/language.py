@@ -3,6 +3,7 @@
 Such a run also has other defaults in the remaining sections: see `with_language_defaults`.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -22,6 +23,7 @@ _PROMPTS = "rllib_lite.envs.text.prompts:Prompts"
 """The default environment of a language run that has `env.problems`."""
 _PROGRAM = "rllib_lite.envs.text.programs:Program"
 """The default environment instead, if `env.kwargs` names a function or a command."""
+_URL = r"https?://[^@\s,]+"
 _LORA_LEARNING_RATE = 5e-4
 _FULL_LEARNING_RATE = 1e-5
 
@@ -63,13 +65,31 @@ class ProgramConfig(Section):
 class VLLMConfig(Section):
     """The `language.vllm` section: the server that generates answers with `engine: vllm`."""
 
-    url: str = Field("http://127.0.0.1:8000", pattern=r"^https?://[^@\s]+$")
-    """The URL of the vLLM server. Its API key, if it has one, is read from `VLLM_API_KEY`."""
+    url: str | tuple[str, ...] = "http://127.0.0.1:8000"
+    """The URL of the vLLM server, or a list of several that share the work. Any API key is read
+    from `VLLM_API_KEY`."""
     adapter_dir: str | None = None
-    """A folder for adapters, which collectors and the server see at the same path. By default a
-    temporary one, for a server on the collectors' machine."""
+    """A folder for adapters or whole weights, which collectors and servers see at the same path. By
+    default a temporary one, for servers on the collectors' machine."""
     wait_seconds: float = Field(600, gt=0)
     """How long to wait for a vLLM server that cannot be reached."""
+
+    @property
+    def urls(self) -> list[str]:
+        """The address of each server, without the `/v1` that OpenAI's clients add."""
+        urls = [self.url] if isinstance(self.url, str) else self.url
+        return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
+
+    @field_validator("url", mode="before")
+    @classmethod
+    def _are_urls(cls, value: object) -> object:
+        urls = value if isinstance(value, list | tuple) and value else [value]
+        if not all(isinstance(url, str) and re.fullmatch(_URL, url) for url in urls):
+            raise ValueError(
+                "give a URL such as http://127.0.0.1:8000, with no password in it, or a list of "
+                "them in brackets"
+            )
+        return value
 
 
 class LanguageConfig(Section):
@@ -174,9 +194,9 @@ class LanguageConfig(Section):
     def _agree(self) -> Self:
         if self.tools and self.legal_only:
             raise ValueError("language.legal_only leaves no way to call language.tools; drop one")
-        if not self.lora_rank and (self.is_served or self.adapter or self.dtype == "bfloat16"):
+        if not self.lora_rank and (self.adapter or self.dtype == "bfloat16"):
             raise ValueError(
-                "language.lora_rank is null, but vLLM, language.adapter and language.dtype are "
+                "language.lora_rank is null, but language.adapter and language.dtype are "
                 "for training an adapter; leave language.lora_rank out"
             )
         reserved = _TEMPLATE_CALL & self.chat_template_kwargs.keys()

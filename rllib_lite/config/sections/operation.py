@@ -16,9 +16,15 @@ class LearnerConfig(Section):
     workers: WorkerCount = "auto"
     """The number of learners on Ray, which divide each minibatch among them. auto is one, which
     runs where the collectors do. 0 trains in the flow's own process."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """fsdp divides a language model's weights, gradients and optimiser among the learners. On GPUs
+    they then compute in bfloat16."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The device to train on. auto takes a GPU for each learner if the cluster has enough, else the
     CPU."""
+    gpu_gib: float = Field(79, gt=0)
+    """The memory of one GPU in GiB, which `--dry-run` compares its estimate with. The default is
+    that of an 80 GB card."""
     bf16: bool = False
     """Run the network under bfloat16 autocast while training."""
     micro_batch_size: int | None = Field(None, ge=1)
@@ -36,6 +42,11 @@ class LearnerConfig(Section):
         """Among how many learners `workers` divides a minibatch."""
         return 1 if self.workers == "auto" else max(self.workers, 1)
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each learner holds only a part of the model. A single one holds all of it."""
+        return self.sharding == "fsdp" and self.learners > 1
+
 
 class StorageConfig(Section):
     """The `storage` section: what the run directory keeps."""
@@ -44,6 +55,9 @@ class StorageConfig(Section):
     """How many of the latest checkpoints to keep. Pinned ones are kept as well."""
     keep_rollouts: int | None = Field(None, ge=1)
     """Keep the batches of only this many latest iterations. null keeps all."""
+    checkpoint_share: float = Field(0.1, gt=0, le=1)
+    """The most of a run's time that writing a large optimiser state may take. When it is not
+    written, a new learner rebuilds it from the stored batches. 1 writes it in every iteration."""
     compression: Literal["auto", "zstd", "none"] = "auto"
     """How stored batches are compressed. auto compresses those in which an observation has 1,024
     values or more, such as images."""

@@ -23,6 +23,9 @@ class RolloutConfig(Section):
     workers: Operating[WorkerCount] = "auto"
     """The number of collectors on Ray. auto takes as many as shorten the run, and no Ray for a
     cheap environment. 0 collects in the flow's own process, where a debugger reaches."""
+    gpus: Operating[Literal["shared", "own"]] = "shared"
+    """Whether a language model generates on the learners' GPUs, in turns with them, or on GPUs of
+    its own: one for each collector or vLLM server."""
     envs: int = Field(8, ge=1)
     """The number of parallel environments, over all collectors together."""
     steps: int = Field(128, ge=1)

@@ -1,6 +1,6 @@
 """The `Engine` seam: given the token ids of prompts, sample the tokens that come next.
 
-An engine knows nothing of episodes or messages. `in_process.py` and `vllm.py` implement it.
+An engine knows nothing of episodes or messages. `in_process.py` and `vllm/` implement it.
 """
 
 from collections.abc import Sequence

@@ -15,7 +15,8 @@ from rllib_lite.language.chat.template import Chat
 from rllib_lite.language.engines.base import Answer, Request
 from rllib_lite.language.engines.cache import Contexts
 from rllib_lite.language.engines.drafts import Draft
-from rllib_lite.language.model.network import LanguageNetwork, restricted
+from rllib_lite.language.model.logits import restricted
+from rllib_lite.language.model.network import LanguageNetwork
 
 _GREEDY = -1.0
 """Stands in place of a random draw, to ask for the likeliest token."""

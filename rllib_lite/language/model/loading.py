@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from rllib_lite.config import Config
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.errors import InputError
 
@@ -33,6 +34,12 @@ def dtype_on(device: str, config: LanguageConfig) -> torch.dtype:
     return torch.bfloat16 if is_half and config.lora_rank else torch.float32
 
 
+def plays_in_bfloat16(config: Config, language: LanguageConfig, device: str) -> bool:
+    """Whether a collector on `device` holds a model whose weights are all trained in bfloat16."""
+    is_chosen = device == "cuda" and language.dtype == "auto" and not language.lora_rank
+    return is_chosen and config.computes_in_bfloat16(device)
+
+
 def longrope_switch(settings: Any) -> int | None:
     """For a model with LongRoPE, the length beyond which it encodes positions in another way."""
     rope = getattr(settings.get_text_config(), "rope_parameters", None) or {}
@@ -47,13 +54,12 @@ def context_limit(settings: Any, asked: int | None) -> int:
     return min(limits, default=_NO_CONTEXT_LIMIT)
 
 
-def load_model(
-    name: str, dtype: torch.dtype = torch.float32, max_context: int | None = None
-) -> Any:
+def load_model(name: str, dtype: torch.dtype | None, max_context: int | None = None) -> Any:
     """Load a model so that its output for a context is the same in sampling as in training.
 
     Dropout is turned off. `max_context` is `language.max_context`, which decides the position
-    encoding of a model with LongRoPE.
+    encoding of a model with LongRoPE. Without a `dtype`, the weights have that of their files, and
+    are only mapped from them.
     """
     # On H100 and later, torch prefers cuDNN for masked attention. That is reported to corrupt
     # generation, and to give NaN gradients at some lengths (pytorch #193893 and #196678).
@@ -67,13 +73,14 @@ def load_model(
     for key, value in config.to_dict().items():
         if "drop" in key and isinstance(value, float):
             setattr(config, key, 0.0)
-    model = _from_pretrained(transformers.AutoModelForCausalLM, name, config=config, dtype=dtype)
+    auto_class = transformers.AutoModelForCausalLM
+    model = _from_pretrained(auto_class, name, config=config, dtype=dtype or "auto")
     return model.eval()
 
 
 def check_room_beside_vllm(model: torch.nn.Module) -> None:
     """Refuse a GPU that is too full for `model`. Ray does not know what a server has taken."""
-    needed = sum(weight.nbytes for weight in model.parameters())
+    needed = sum(weight.nbytes for weight in model.parameters() if not weight.is_cuda)
     free, total = torch.cuda.mem_get_info()
     if free < needed:
         raise InputError(

@@ -1,7 +1,8 @@
 """Laying out rows of tokens for one forward pass: side by side, or as a prefix tree.
 
 The answers of a group begin with the same prompt. In a tree that prompt is computed once, and the
-attention mask keeps the branches from seeing each other.
+attention mask keeps the branches from seeing each other. That mask has an entry for each pair of
+tokens, so long rows go side by side, where they need none.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,9 @@ import torch
 from torch import Tensor
 
 from rllib_lite.language.chat.template import Tokens, common_length
+
+LARGEST_TREE = 4096
+"""The most tokens in a prefix tree. Its mask then takes 64 MiB."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,28 @@ def packs(rows: Sequence[Tokens], budget: int, shared: bool) -> Iterator[list[in
     Args:
         rows: The tokens of each row.
         budget: The most tokens in a pass. A row that is longer than this still gets one.
-        shared: Whether the rows will be laid out by `as_tree`, and not by `side_by_side`.
+        shared: Whether the model can share prefixes, as for `laid_out`.
     """
+    longest_in_tree = LARGEST_TREE if shared else -1
+    in_trees = [index for index, row in enumerate(rows) if len(row) <= longest_in_tree]
+    others = [index for index, row in enumerate(rows) if len(row) > longest_in_tree]
     # In a tree neighbours should have long common prefixes, and side by side similar lengths.
-    if shared:
-        order = sorted(range(len(rows)), key=lambda index: rows[index])
-    else:
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+    in_trees.sort(key=lambda index: rows[index])
+    others.sort(key=lambda index: len(rows[index]))
+    yield from _filled(rows, in_trees, min(budget, LARGEST_TREE), shared=True)
+    yield from _filled(rows, others, budget, shared=False)
 
+
+def laid_out(rows: Sequence[Tokens], shared: bool) -> PackedTokens:
+    """One of the `packs` as a tree, if the model can share prefixes and the rows are short."""
+    is_short = max(len(row) for row in rows) <= LARGEST_TREE
+    return as_tree(rows) if shared and is_short else side_by_side(rows)
+
+
+def _filled(
+    rows: Sequence[Tokens], order: list[int], budget: int, shared: bool
+) -> Iterator[list[int]]:
+    """Fill one pack after another with the `rows` that `order` names."""
     pack: list[int] = []
     size = 0
     for index in order:
@@ -56,16 +74,15 @@ def packs(rows: Sequence[Tokens], budget: int, shared: bool) -> Iterator[list[in
 
 
 def side_by_side(rows: Sequence[Tokens]) -> PackedTokens:
-    """Lay `rows` out as a batch, padded on the right, where a causal model does not see it."""
+    """Lay `rows` out as a batch, padded on the right. A causal model needs no mask for that."""
     lengths = [len(row) for row in rows]
     width = max(lengths)
     input_ids = torch.tensor([row + (0,) * (width - len(row)) for row in rows])
-    is_real = torch.arange(width) < torch.tensor(lengths)[:, None]
     cells = []
     for index, length in enumerate(lengths):
         start = index * width
         cells.append(list(range(start, start + length)))
-    return PackedTokens({"input_ids": input_ids, "attention_mask": is_real.long()}, cells)
+    return PackedTokens({"input_ids": input_ids}, cells)
 
 
 def as_tree(rows: Sequence[Tokens]) -> PackedTokens:

@@ -6,6 +6,7 @@ It starts no cluster, and writes nothing to the run directory.
 import tempfile
 from typing import TypedDict
 
+from rllib_lite.agents.memory_plan import MemoryPlan, fullest
 from rllib_lite.config import Config
 from rllib_lite.errors import BusyError, redacting_errors
 from rllib_lite.loggers import Loggers
@@ -42,7 +43,9 @@ class DryRun(TypedDict):
     workers: dict[str, object]
     """The counts `collectors` and `learners`, `uses_ray`, and the texts `where` and `reason`."""
     memory: dict[str, int]
-    """Estimated bytes on a language model's device, by what takes them."""
+    """Estimated bytes on a language model's fullest device, by what takes them."""
+    memory_plan: MemoryPlan | None
+    """The same for each of its devices, and whether that fits."""
     paths: dict[str, dict[str, str]]
     """For acting and for updates, the `method` that computes them, and the `reason` for it."""
 
@@ -91,6 +94,7 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
     agent = agent_for(config)
     progress = history.progress() if history.has_begun else None
     placement = placement_of_run(config, trial.traits, step_cost, progress)
+    memory_plan = agent.checks.memory()
     return DryRun(
         config=config.model_dump(mode="json"),
         run_dir=str(run_dir.absolute()),
@@ -105,7 +109,8 @@ def dry_run(config: Config, run_dir: Place, origin: Place | None, is_named: bool
             "where": str(placement),
             "reason": placement.reason,
         },
-        memory=agent.checks.memory(),
+        memory=fullest(memory_plan) if memory_plan else {},
+        memory_plan=memory_plan,
         paths={
             work: {"method": path.method.value, "reason": path.reason}
             for work, path in agent.checks.compute_paths(trial.traits).items()

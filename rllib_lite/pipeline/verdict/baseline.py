@@ -4,7 +4,6 @@ It is either a rule (a function from an observation to an action) or another run
 file checks it before training starts, finds its code, and keeps a copy of its weights.
 """
 
-import hashlib
 from pathlib import Path
 
 from rllib_lite.agents.base import Traits
@@ -13,12 +12,17 @@ from rllib_lite.base.import_strings import import_callable, is_import_string
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.pipeline.identity import fingerprint
-from rllib_lite.pipeline.origins import starting_weights, weights_at
+from rllib_lite.pipeline.origins import weights_at
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import baseline_weights_name
 from rllib_lite.storage.places import place
 from rllib_lite.storage.records import Baseline
-from rllib_lite.storage.state_files import read_policy_spec
+from rllib_lite.storage.state_files import (
+    copy_weights,
+    digest_of_copy,
+    first_damage,
+    read_policy_spec,
+)
 from rllib_lite.user_code.definitions import Definitions, is_in_a_notebook
 from rllib_lite.user_code.modules import Code, code_of, digests_of
 from rllib_lite.workers.agents import agent_for
@@ -129,12 +133,12 @@ def store_baseline(
         return Baseline(name=name, digest=_rule_digest(name, code))
     if _is_only_copy(stored, name):
         return stored
-    content = starting_weights(place(name))
-    digest = fingerprint(hashlib.sha256(content).hexdigest(), digests_of(code))
-    if stored and stored.digest == digest and stored.weights and not storage.damage(stored.weights):
-        return stored.model_copy(update={"name": name})
-    weights = storage.write(baseline_weights_name(digest), content)
-    return Baseline(name=name, digest=digest, weights=weights)
+    source, weights = weights_at(place(name))
+    digest = fingerprint(digest_of_copy(source, weights), digests_of(code))
+    copy = stored.weights if stored and stored.digest == digest else None
+    if copy is None or first_damage(storage, copy):
+        copy = copy_weights(source, weights, storage, baseline_weights_name(digest))
+    return Baseline(name=name, digest=digest, weights=copy)
 
 
 def _is_only_copy(stored: Baseline | None, name: str) -> bool:

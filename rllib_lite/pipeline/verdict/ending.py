@@ -15,6 +15,7 @@ from rllib_lite.pipeline.verdict import diagnosis
 from rllib_lite.pipeline.verdict.judge import Judge, Reference, references_for
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Cause, Evaluation, File, Verdict
+from rllib_lite.storage.state_files import first_damage
 
 if TYPE_CHECKING:
     from rllib_lite.pipeline.run import Run
@@ -53,7 +54,7 @@ def keep_as_start(run: Run, plan: Plan, evaluation: Evaluation) -> None:
 def sound_weights(history: History, iteration: int) -> File | None:
     """The weights after `iteration`, unless they have been deleted or damaged."""
     progress = history.progress(iteration)
-    if not progress or history.storage.damage(progress.checkpoint.weights):
+    if not progress or first_damage(history.storage, progress.checkpoint.weights):
         return None
     return progress.checkpoint.weights
 

@@ -45,6 +45,8 @@ class File(Record):
     """The SHA-256 of the contents, in hexadecimal."""
     size: int
     """The size in bytes."""
+    shards: tuple["File", ...] = Field((), exclude_if=lambda shards: not shards, repr=False)
+    """If sharded learners wrote this checkpoint file, the files that have the rows of each."""
     original: str | None = Field(None, exclude=True, repr=False)
     """Where the same bytes lie while a copy to `path` may still be under way."""
     content: bytes | None = Field(None, exclude=True, repr=False)
@@ -56,6 +58,11 @@ class File(Record):
 
     def __hash__(self) -> int:
         return hash((self.path, self.digest))
+
+    @property
+    def parts(self) -> tuple["File", ...]:
+        """This file and its shards."""
+        return (self, *self.shards)
 
     def without_content(self) -> "File":
         """A reference that keeps no bytes in memory."""
@@ -155,6 +162,39 @@ class RunInputs(Record):
         return observation_space, action_space
 
 
+class Update(Record):
+    """What one iteration's update read."""
+
+    batches: tuple[File, ...]
+    verdicts: File | None = None
+    """Which groups of the batches the filter kept."""
+
+
+class Rebuild(Record):
+    """How to make a learner's state that was not written: repeat the updates since one that was."""
+
+    iteration: int
+    """The iteration of the last checkpoint that has the learner's state."""
+    state: tuple[File, ...]
+    """That checkpoint's weights and learner's state."""
+    updates: tuple[Update, ...] = ()
+    """The update of each iteration since."""
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """All that the rebuilding reads, each file once, and the large ones last."""
+        files: list[File] = []
+        for update in self.updates:
+            files += update.batches
+            if update.verdicts:
+                files.append(update.verdicts)
+        return (*dict.fromkeys(files), *_with_shards(self.state))
+
+
+def _with_shards(files: Sequence[File]) -> tuple[File, ...]:
+    return tuple(part for file in files for part in file.parts)
+
+
 class Checkpoint(Record):
     """The manifest of a run's state after `iteration` iterations: which files hold what."""
 
@@ -163,6 +203,8 @@ class Checkpoint(Record):
     """The policy with its observation statistics. Acting needs no other file."""
     learner: tuple[File, ...] = ()
     """The algorithm's state, such as optimisers and critics, which only training reads."""
+    rebuild: Rebuild | None = Field(None, exclude_if=lambda rebuild: rebuild is None)
+    """Stands in for `learner`, if that is large and was not due to be written."""
     open_episodes: tuple[File, ...] = ()
     """The episodes that are still under way: one file for each collector, in steps mode."""
     weights_digest: str
@@ -185,12 +227,22 @@ class Checkpoint(Record):
         return (self.weights, *self.learner)
 
     @property
-    def files(self) -> tuple[File, ...]:
-        """All files of the checkpoint."""
+    def own_files(self) -> tuple[File, ...]:
+        """The files that were written for this checkpoint."""
         files = self.state + self.open_episodes
         if self.behind:
             files += (self.behind,)
-        return files
+        return _with_shards(files)
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """All files that a run needs in order to go on from this checkpoint."""
+        return self.own_files + (self.rebuild.files if self.rebuild else ())
+
+    def rebuild_after(self, update: Update) -> Rebuild:
+        """How to make the learner's state that `update` leads to from this checkpoint."""
+        earlier = self.rebuild or Rebuild(iteration=self.iteration, state=self.state)
+        return earlier.model_copy(update={"updates": (*earlier.updates, update)})
 
     def for_collectors(self) -> "Checkpoint":
         """This checkpoint, reduced to what the collection of the next batch depends on."""
@@ -207,6 +259,7 @@ class Checkpoint(Record):
         changes = {
             "weights": trained.weights,
             "learner": trained.learner,
+            "rebuild": trained.rebuild,
             "weights_digest": trained.weights_digest,
         }
         return self.model_copy(update=changes)
@@ -369,12 +422,18 @@ class Trained(Measured):
 
     weights: File
     learner: tuple[File, ...] = ()
+    rebuild: Rebuild | None = Field(None, exclude_if=lambda rebuild: rebuild is None)
     weights_digest: str
 
     @property
-    def files(self) -> tuple[File, ...]:
+    def state(self) -> tuple[File, ...]:
         """The weights and the learner's state."""
         return (self.weights, *self.learner)
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """The files of `state`, with their shards."""
+        return _with_shards(self.state)
 
 
 class Imagined(Measured):

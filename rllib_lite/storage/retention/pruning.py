@@ -4,11 +4,13 @@
 """
 
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 from rllib_lite.config.sections.operation import StorageConfig
 from rllib_lite.storage import layout
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.lock import LOCK
+from rllib_lite.storage.records import Rebuild
 from rllib_lite.storage.retention.pins import FIRST
 
 
@@ -30,6 +32,7 @@ def prune(
     keep: StorageConfig,
     reread: int,
     pins: Mapping[int, list[str]],
+    rebuild: Rebuild | None,
 ) -> None:
     """Delete the old files of a run.
 
@@ -39,6 +42,7 @@ def prune(
         keep: How many checkpoints and batches to keep.
         reread: How many earlier iterations' batches training reads again.
         pins: The iterations whose checkpoints stay, as `pin_reasons` gives them.
+        rebuild: That of the latest checkpoint, whose batches are still needed.
     """
     iteration = finished[-1]
     needless = _files_until(storage, layout.SCRATCH, iteration)
@@ -47,22 +51,46 @@ def prune(
     # Listing thousands of batches takes longer than a quick iteration, so it is done less often
     # the more of them are kept.
     if iterations_kept and any(number % (iterations_kept // 100 + 1) == 0 for number in finished):
-        needless += _files_until(storage, layout.ROLLOUTS, iteration - iterations_kept)
+        last_needless = iteration - iterations_kept
+        if rebuild:
+            last_needless = min(last_needless, rebuild.iteration)
+        needless += _files_until(storage, layout.ROLLOUTS, last_needless)
+    latest = latest_checkpoints(storage, iteration, keep)
     folders = []
     for name in storage.names(layout.CHECKPOINTS):
         number = layout.iteration_of(name)
-        if number is None or number > iteration - keep.keep_checkpoints:
+        if number is None or number > iteration or number in latest:
             continue
         folder = layout.checkpoint_folder(number)
         if number not in pins:
             needless += _run_files(storage, folder)
             folders.append(folder)
         elif pins[number] == [FIRST]:  # Of that checkpoint, the weights alone are kept.
-            weights = layout.weights_name(number)
-            needless += [file for file in _run_files(storage, folder) if file != weights]
+            needless += [file for file in _run_files(storage, folder) if not _is_weights(file)]
     storage.remove(*needless)
     for folder in folders:
         storage.remove_if_empty(folder)
+
+
+def latest_checkpoints(storage: Storage, iteration: int, keep: StorageConfig) -> set[int]:
+    """The iterations whose checkpoints stay without a pin, while the run stands at `iteration`.
+
+    Those are the last `keep_checkpoints`. A large learner's state is not written in every
+    iteration, so as many of the last checkpoints that have one stay too.
+    """
+    latest = range(iteration - keep.keep_checkpoints + 1, iteration + 1)
+    with_learner = []
+    for name in storage.files(layout.CHECKPOINTS):
+        folder, _, file = name.removeprefix(f"{layout.CHECKPOINTS}/").partition("/")
+        number = layout.iteration_of(folder)
+        if file == layout.LEARNER and number is not None and number <= iteration:
+            with_learner.append(number)
+    return {*latest, *sorted(with_learner)[-keep.keep_checkpoints :]}
+
+
+def _is_weights(name: str) -> bool:
+    """Whether `name` is a checkpoint's weights file, or one of its shards."""
+    return PurePosixPath(name).name.startswith(layout.WEIGHTS.removesuffix("safetensors"))
 
 
 def remove_uncommitted(storage: Storage, last: int) -> None:

@@ -1,6 +1,7 @@
 """On the import path of a run under test: kills it at the write that the file $BOUNDARY names.
 
 The file holds a pattern for a path, "before" or "after", and the id of the flow's process.
+With no id, only the process that writes is killed, and only once.
 """
 
 import contextlib
@@ -23,7 +24,9 @@ def kill_at_boundary(event, arguments):
         with contextlib.suppress(FileNotFoundError), open(ORDER) as file:  # noqa: PTH123
             pattern, when, flow = json.load(file)
             if fnmatch.fnmatch(str(arguments[event == "os.rename"]), pattern):
-                reached.append(flow)
+                reached.append(flow or os.getpid())
+                if not flow:
+                    os.unlink(ORDER)  # noqa: PTH108
                 if when == "after":  # At the next file that this process opens.
                     return
     for pid in (*reached, os.getpid()) if reached else ():

@@ -15,7 +15,7 @@ import torch
 
 from rllib_lite.errors import InputError
 from rllib_lite.language.chat.template import Chat, Tokens
-from rllib_lite.language.engines.vllm_server import VLLMServer
+from rllib_lite.language.engines.vllm.adapter_slot import AdapterSlot
 from rllib_lite.language.model.adapters import Lora, Weights, layer_kind, write_adapter
 
 _ROOTS = ("model", "model.language_model")
@@ -30,20 +30,21 @@ _OUTPUT_SIZE = 2.0
 """A trial layer's output, in units of its input."""
 
 
-def proven_root(server: VLLMServer, chat: Chat, lora: Lora, weights: Weights) -> str:
-    """The name of the module under which `server` knows the model's layers.
+def proven_root(slot: AdapterSlot, chat: Chat, lora: Lora, weights: Weights) -> str:
+    """The name of the module under which the server of `slot` knows the model's layers.
 
     Raises `InputError` unless the server applies every kind of layer of an adapter that has the
     settings `lora` and the shapes of `weights`.
     """
+    server = slot.server
     tokens = chat.encode(_TEXT)
     prompts = [tokens[: len(tokens) - cut] for cut in range(min(_PROMPTS, len(tokens)))]
     kinds = sorted({layer_kind(name) for name in weights if ".lora_B." in name})
 
     def log_probs(root: str, kind: str | None) -> np.ndarray:
         """Serve an adapter that changes the layers of `kind`, or none, and ask the prompts."""
-        server.load(partial(write_adapter, lora, _trial_weights(lora, weights, kind), root=root))
-        return _likeliest_log_probs(server, prompts)
+        slot.load(partial(write_adapter, lora, _trial_weights(lora, weights, kind), root=root))
+        return _likeliest_log_probs(slot, prompts)
 
     try:
         unchanged = log_probs(_ROOTS[0], None)
@@ -61,7 +62,7 @@ def proven_root(server: VLLMServer, chat: Chat, lora: Lora, weights: Weights) ->
                     f"with language.lora_modules=[{', '.join(applied)}]"
                 )
     finally:
-        server.unload()
+        slot.unload()
     raise InputError(
         f"vLLM at {server.url} loads an adapter and then ignores it, so it would sample from the "
         "untrained model. It may know this model's layers under other names. Set "
@@ -84,9 +85,9 @@ def _trial_weights(lora: Lora, like: Weights, kind: str | None) -> Weights:
     return weights
 
 
-def _likeliest_log_probs(server: VLLMServer, prompts: Sequence[Tokens]) -> np.ndarray:
+def _likeliest_log_probs(slot: AdapterSlot, prompts: Sequence[Tokens]) -> np.ndarray:
     def first_log_prob(prompt: Tokens) -> float:
-        _, log_probs = server.complete(
+        _, log_probs = slot.complete(
             prompt=prompt,
             max_tokens=1,
             allowed_token_ids=None,
