@@ -54,7 +54,7 @@ learning-llm: $(VENV)/.language-peers
 
 # Needs iproute2, and permission to make a network namespace.
 programs: install
-	$(BIN)/pytest -m slow -s tests/programs/test_on_loopback.py
+	$(BIN)/pytest -m slow -s tests/programs
 
 bench-programs: install
 	$(LANGUAGE)/programs.py

@@ -217,7 +217,7 @@ class Learner(Generic[PolicyT]):
         fillers = 0
         if peers.mesh is not None:
             listed = list(own_pieces)
-            fillers = peers.most(len(listed)) - len(listed)
+            fillers = peers.max_over_ranks(len(listed)) - len(listed)
             own_pieces = iter(listed)
         for piece in own_pieces:
             yield piece, True

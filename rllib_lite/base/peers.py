@@ -29,7 +29,7 @@ class Peers:
     mesh: DeviceMesh | None = None
     """What the model is sharded over. None if each learner holds all of it."""
 
-    def most(self, count: int) -> int:
+    def max_over_ranks(self, count: int) -> int:
         """The largest `count` of any learner that shares a sharded model with this one.
 
         Such learners fetch weights from each other in every pass through the model, so each must

@@ -67,7 +67,8 @@ def stored_baseline(history: History, storage: Storage, folder: str) -> Baseline
     baseline = history.inputs.baseline
     try:
         if baseline and baseline.weights:
-            history.storage.fetch(baseline.weights)  # Raises if they are damaged.
+            for file in baseline.weights.parts:
+                history.storage.fetch(file)  # Raises if it is damaged.
             weights = within(storage, history, baseline.weights, f"{folder}/baseline")
             return baseline.model_copy(update={"weights": weights})
         if baseline and rule_of(history.config):

@@ -38,8 +38,9 @@ def unpin(run_dir: Location, choice: Choice) -> Unpinned:
                 f"Pinned in {storage.root}: {listed}"
             )
         journal.append("unpin", iteration=iteration)
-        last = history.checkpoint().iteration
-        is_old = iteration not in latest_checkpoints(storage, last, history.config.storage)
+        last = history.checkpoint()
+        latest = latest_checkpoints(storage, last.iteration, history.config.storage, last.rebuild)
+        is_old = iteration not in latest
         if is_old:
             remove_run_files(storage, checkpoint_folder(iteration))
             storage.remove_if_empty(checkpoint_folder(iteration))

@@ -178,7 +178,7 @@ def assess_all(
         passes.append([rows[index] for index in pack])
         for index in pack:
             row_of_token += [index] * len(rows[index].tokens)
-    passes += [[_FILLER]] * (max(peers.most(len(passes)), 1) - len(passes))
+    passes += [[_FILLER]] * (max(peers.max_over_ranks(len(passes)), 1) - len(passes))
     parts = [network.assess(pass_rows, entropy_gradient=entropy_gradient) for pass_rows in passes]
 
     # Packing has reordered the rows. The fillers are left out, but the backward pass visits them.

@@ -24,7 +24,7 @@ from rllib_lite.envs.text.prompts import Prompts, is_plain_prompts
 from rllib_lite.envs.text.session import Session
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.fast_paths import ComputePath, Method
-from rllib_lite.language.engine_kinds import EngineKind
+from rllib_lite.language.engine_kinds import EngineKind, engine_for
 from rllib_lite.language.model.finding import adapter_digest, check_adapter, find_model
 from rllib_lite.language.tools.box import Toolbox
 from rllib_lite.problems.table import Problem, ProblemTable
@@ -136,7 +136,7 @@ class LanguageChecks:
 
     def check_start(self, spec: PolicySpec, traits: Traits) -> None:
         """Refuse to start from weights whose adapter has another shape than this run's."""
-        self.check_rival(spec, traits)
+        self._check_base_model(spec)
         stored = spec["language"]
         if self._language.adapter not in (None, stored.get("adapter")):
             raise StartingWeightsError("language.adapter gives first weights too. Leave one out")
@@ -152,6 +152,17 @@ class LanguageChecks:
         return self._language.model_dump(mode="json") | {"bf16": self._config.learner.bf16}
 
     def check_rival(self, spec: PolicySpec, traits: Traits) -> None:
+        """Refuse another run's weights that cannot be played beside this run's."""
+        self._check_base_model(spec)
+        rival = LanguageConfig(**spec["language"])
+        are_served = not (self._engine.runs_in_collector or engine_for(rival).runs_in_collector)
+        if are_served and bool(rival.lora_rank) != bool(self._language.lora_rank):
+            raise StartingWeightsError(
+                "one vLLM server cannot play both an adapter and a model with all weights trained. "
+                "Leave the baseline out, and evaluate that run on a server of its own"
+            )
+
+    def _check_base_model(self, spec: PolicySpec) -> None:
         """Refuse another run's weights that are no language model's, or whose base is missing."""
         if "language" not in spec:
             raise StartingWeightsError("they are no language model's. Give a run of this kind")

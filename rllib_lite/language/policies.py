@@ -103,7 +103,7 @@ class LanguagePolicies:
             return None
         from rllib_lite.language.model.sharding import Sharding
 
-        return Sharding(peers.mesh, self._config.computes_in_bfloat16(device))
+        return Sharding(peers, self._config.computes_in_bfloat16(device))
 
     def _settings_for(self, state: State) -> LanguageConfig:
         """The checkpoint's defining settings, with the others as they are now."""

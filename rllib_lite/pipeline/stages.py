@@ -245,9 +245,11 @@ def train(
     """
     inputs = (*_learner_inputs(checkpoint), *batches, *selection.files)
     key = cache.key("train", inputs, iterations, checkpoint.first_batch)
-    make = partial(
-        _new_state, learners, lambda learner: learner.train(checkpoint, batches, selection)
-    )
+
+    def make() -> Trained:
+        _catch_up(learners, checkpoint)
+        return _new_state(learners, lambda learner: learner.train(checkpoint, batches, selection))
+
     return cache.once(Trained, key, iteration, make)
 
 
@@ -256,8 +258,19 @@ def save_learner(
 ) -> Trained:
     """Write the learner's state of a `checkpoint` that so far only says how to rebuild it."""
     key = cache.key("save_learner", _learner_inputs(checkpoint))
-    make = partial(_new_state, learners, lambda learner: learner.complete(checkpoint))
+
+    def make() -> Trained:
+        _catch_up(learners, checkpoint)
+        return _new_state(learners, lambda learner: learner.save_learner(checkpoint))
+
     return cache.once(Trained, key, iteration, make)
+
+
+def _catch_up(learners: Handle[LearnerRole], checkpoint: Checkpoint) -> None:
+    """Have new learners rebuild the state that `checkpoint` lacks, an update at a time."""
+    is_there = checkpoint.rebuild is None
+    while not is_there:
+        is_there = all(learners.all(lambda learner: learner.catch_up(checkpoint)))
 
 
 def _learner_inputs(checkpoint: Checkpoint) -> tuple[File, ...]:

@@ -116,7 +116,9 @@ class RunStore:
         self.status = self.status | {"status": "running"}
 
     def recover(self, history: History | None = None, *, trains_on: bool = True) -> None:
-        """Go to the last intact checkpoint, and find the damaged batches, which never cost one.
+        """Go to the last intact checkpoint, and find the damaged batches.
+
+        Those cost a checkpoint only if its learner's state is to be rebuilt from them.
 
         Args:
             history: The journal as just read. Leave it out when damage has just been met: the

@@ -30,6 +30,7 @@ from rllib_lite.storage.records import (
     File,
     Metrics,
     Notices,
+    Rebuild,
     RunInputs,
     Selection,
     Trained,
@@ -84,6 +85,8 @@ class LearnerRole:
         self._trainer: Trainer | None = None
         self._state: tuple[File, ...] = ()
         """The files that `_trainer` equals, the weights first. Empty if it has changed since."""
+        self._repeated: tuple[Rebuild, int] | None = None
+        """While `catch_up` is under way, what it follows and how many updates it has repeated."""
         self._notices: Notices | None = None
         """The warnings about the hardware, which are the same in every iteration."""
         self._helpers: dict[object, object] = {}
@@ -130,14 +133,39 @@ class LearnerRole:
             self._notices = thread_notices(self.config, torch.get_num_threads())
             self._notices |= device_notices(self.config, self._device, trainer.learner.policy)
         changes: dict[str, object] = {"work_seconds": seconds, "notices": self._notices}
-        omits_learner = self._has_large_state() and self._can_wait_after(checkpoint)
+        omits_learner = self._has_large_state() and self._may_omit_learner_after(checkpoint)
         trained = self.save(state_names(iteration), iteration, metrics, omits_learner=omits_learner)
         if omits_learner:
             update = Update(batches=tuple(batches), verdicts=selection.verdicts)
             changes["rebuild"] = checkpoint.rebuild_after(update)
         return trained.model_copy(update=changes)
 
-    def complete(self, checkpoint: Checkpoint) -> Trained | None:
+    def catch_up(self, checkpoint: Checkpoint) -> bool:
+        """Repeat one more of the updates that lead to a `checkpoint` without the learner's state.
+
+        Returns whether nothing is left to repeat. A call for each lets each have its own deadline.
+        """
+        rebuild = checkpoint.rebuild
+        if rebuild is None or checkpoint.state == self._state:
+            return True
+        followed, count = self._repeated or (None, 0)
+        self._repeated = None
+        if followed != rebuild:
+            self.change(rebuild.state)
+            count = 0
+        assert self._trainer is not None
+        update = rebuild.updates[count]
+        earlier = checkpoint.model_copy(update={"iteration": rebuild.iteration + count})
+        self._update(self._trainer, earlier, update.batches, Selection(verdicts=update.verdicts))
+        if count + 1 < len(rebuild.updates):
+            self._repeated = (rebuild, count + 1)
+            return False
+        # A GPU does not round in the same way twice, and the stored weights are those that count.
+        self._trainer.load(read_weights(self.storage, checkpoint.weights, self._peers).tensors)
+        self._state = checkpoint.state
+        return True
+
+    def save_learner(self, checkpoint: Checkpoint) -> Trained | None:
         """Write the learner's state that `checkpoint` has so far only the means to rebuild."""
         self._trainer_at(checkpoint)
         if not self._writes:
@@ -160,6 +188,7 @@ class LearnerRole:
         Until then it counts as equal to no file, so a failure in between causes a reload.
         """
         is_loaded = state == self._state
+        self._repeated = None
         self._state = ()
         if self._trainer is not None and is_loaded:
             return self._trainer
@@ -169,6 +198,7 @@ class LearnerRole:
             policy = self._trainer.learner.policy
             self._trainer = None
             gc.collect()  # There may be no room for two optimisers.
+            policy.load_state_dict(stored.weights)  # An algorithm may copy it when it is made.
         else:
             policy = self.agent.policies.stored_policy(stored, self._device.type, self._peers)
         # A new algorithm, since a failed update may have left attributes that no file has.
@@ -235,16 +265,9 @@ class LearnerRole:
 
     def _trainer_at(self, checkpoint: Checkpoint) -> Trainer:
         """Like `change`. If the checkpoint lacks the learner's state, that is rebuilt."""
-        rebuild = checkpoint.rebuild
-        if rebuild is None or checkpoint.state == self._state:
-            return self.change(checkpoint.state)
-        trainer = self.change(rebuild.state)
-        for iteration, update in enumerate(rebuild.updates, rebuild.iteration):
-            earlier = checkpoint.model_copy(update={"iteration": iteration})
-            self._update(trainer, earlier, update.batches, Selection(verdicts=update.verdicts))
-        # A GPU does not round in the same way twice, and the stored weights are those that count.
-        trainer.load(read_weights(self.storage, checkpoint.weights, self._peers).tensors)
-        return trainer
+        while not self.catch_up(checkpoint):
+            pass
+        return self.change(checkpoint.state)
 
     def _update(
         self,
@@ -267,15 +290,17 @@ class LearnerRole:
         return metrics, time.perf_counter() - started
 
     def _has_large_state(self) -> bool:
-        """Whether the algorithm's state takes long to write. A sharded one is taken to."""
+        """Whether the algorithm's state takes long to write. A sharded one always counts so."""
         assert self._trainer is not None
         return self._peers.mesh is not None or self._trainer.algorithm_bytes > LARGE_BYTES
 
-    def _can_wait_after(self, checkpoint: Checkpoint) -> bool:
+    def _may_omit_learner_after(self, checkpoint: Checkpoint) -> bool:
         """Whether the learner's state need not be written after the update from `checkpoint`."""
         # A source such as DYNA trains from a state of its own, which no checkpoint keeps.
         is_kept = checkpoint.weights.path == weights_name(checkpoint.iteration)
         can_rebuild = is_kept and self.config.algorithm.reads != "replay buffer"
         is_last = checkpoint.next_iteration >= self.config.iterations
-        is_due = self._peers.most(int(self._pacing.is_due))  # Sharded learners must agree.
+        is_due = self._peers.max_over_ranks(
+            int(self._pacing.is_due)
+        )  # Sharded learners must agree.
         return can_rebuild and not (is_last or is_due)

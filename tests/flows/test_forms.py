@@ -98,6 +98,7 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
     package = Path(rllib_lite.__file__).parent
     only_of_commands = {"--port", "--dry-run", "--adapter", "--force", "--checkpoint"}
     only_of_commands |= {
+        "--dtype",
         "--enable-lora",
         "--max-lora-rank",
         "--max-loras",

@@ -2,11 +2,12 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import huggingface_hub
 import pytest
-from below_flow import train
+from below_flow import train, train_to
 from program_runs import QUICK, program_config
 from runs import COMMAND, IN_PROCESS, eventually, metrics
 from tiny_models import text_config
@@ -16,7 +17,11 @@ from rllib_lite import load_config, load_policy
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.config.sections.rollout import RolloutConfig
 from rllib_lite.errors import InputError, RunError
+from rllib_lite.language.engines.base import Request
 from rllib_lite.language.engines.vllm.settings import serve_command, urls_of_collector
+from rllib_lite.storage.checkpoints import read_weights
+from rllib_lite.storage.history import History
+from rllib_lite.workers.agents import agent_for
 
 SHORT = (*IN_PROCESS, "iterations=2", "evaluation.every=null", "evaluation.final_episodes=1")
 PROGRAMS = Path(__file__).parents[2] / "examples/programs"
@@ -139,7 +144,7 @@ def test_whole_weights_reach_several_servers_and_one_that_restarts(tiny, tmp_pat
         # The probe, then the weights of two collections and of two evaluations.
         assert (first.reloads, second.reloads) == (5, 6)
         assert min(first.count, second.count) > 7
-        assert not any((tmp_path / "weights").iterdir())
+        assert {path.suffix for path in (tmp_path / "weights").iterdir()} <= {".lock"}
         with pytest.raises(InputError, match="an adapter needs the base model's"):
             train(served(tiny(), first.url), tmp_path / "b")
     # The restart comes in the second collection, where the base model would be far off.
@@ -158,6 +163,34 @@ def test_whole_weights_that_do_not_arrive_are_found_out(tiny, tmp_path, server_s
     with StandIn(tiny(), **server_settings) as server, pytest.raises(InputError, match=message):
         train(served(tiny(), server.url, *ALL_WEIGHTS), tmp_path)
     assert not (tmp_path / "rollouts").exists()
+
+
+def test_two_users_of_a_server_take_turns(tiny, tmp_path):
+    def policy():
+        history = History.of(tmp_path)
+        state = read_weights(history.storage, history.checkpoint().weights)
+        return agent_for(config).policies.playing_policy(state, "cpu", 0)
+
+    request = Request(prompt=(5, 6), max_tokens=2)
+    with StandIn(tiny(), dev_mode=True) as server, ThreadPoolExecutor(1) as pool:
+        config = served(tiny(), server.url, *ALL_WEIGHTS)
+        train_to(0, config, tmp_path)
+        first, second = policy().engine, policy().engine
+        expected = first.generate([request])
+        reloads = server.reloads
+        waiting = pool.submit(second.generate, [request])
+        assert wait([waiting], 0.5).not_done
+        assert server.reloads == reloads
+        first.forget()
+        assert waiting.result(60) == expected
+        pool.submit(second.forget)
+
+
+def test_a_baseline_that_the_runs_server_cannot_play_is_refused_at_the_start(tiny, tmp_path):
+    train_to(0, served(tiny(), "http://127.0.0.1:1"), tmp_path / "adapter")
+    baseline = f"evaluation.baseline={tmp_path / 'adapter'}"
+    with pytest.raises(InputError, match="one vLLM server cannot play both"):
+        train(served(tiny(), "http://127.0.0.1:1", *ALL_WEIGHTS, baseline), tmp_path / "run")
 
 
 def test_a_server_and_its_learner_round_whole_weights_alike(tiny, tmp_path):
@@ -227,7 +260,7 @@ def test_a_run_learns_through_a_real_server_that_is_killed_on_the_way(tmp_path, 
     print(f"held out: {before:.0%} to {summary['eval_success']:.0%}; gaps {gaps}")
     assert (summary["status"], summary["iteration"]) == ("finished", 8)
     assert summary["eval_success"] >= max(before + 0.3, 0.8)
-    # With an adapter the server rounds to bfloat16. Before the first update, that is all that differs.
+    # With an adapter the server rounds to bfloat16. At first, that is all that differs.
     assert gaps[0] < 0.06
     assert max(gaps) < (0.001 if whole_weights else 0.25)
 

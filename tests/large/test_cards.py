@@ -101,6 +101,12 @@ def test_collectors_share_the_learners_cards_or_have_their_own(recipe):
     assert "a collector's weights" in fullest(plan_of(shared))
 
 
+def test_a_server_on_the_learners_card_counts_with_all_that_it_reserves(recipe):
+    parts = fullest(plan_of(recipe("countdown-7b", "rollout.gpus=shared")))
+    server = parts["the server's weights"] + parts["its key-value cache, at the least"]
+    assert server == pytest.approx(0.4 * 79 * GIB)
+
+
 def visible_gpus(role):
     return os.environ["CUDA_VISIBLE_DEVICES"]
 

@@ -13,7 +13,10 @@ from runs import IN_PROCESS, small
 from rllib_lite import load_config
 from rllib_lite.errors import DamagedFileError
 from rllib_lite.jobs.unpinning import unpin
+from rllib_lite.pipeline.loop import advance
+from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.origins import weights_at
+from rllib_lite.pipeline.stages import directly
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.checkpoints import (
     State,
@@ -81,6 +84,18 @@ def test_a_state_that_batches_cannot_make_up_is_always_written(tmp_path, all_is_
     config = config or load_config(recipe, *IN_PROCESS, *SELDOM, "rollout.steps=4")
     train_to(2, config, tmp_path)
     assert with_learner(tmp_path) == [2]
+
+
+def test_a_stale_file_does_not_displace_the_state_that_is_rebuilt_from(tmp_path, all_is_large):
+    def go_on_to(iteration):
+        while run.iteration < iteration:
+            advance(run, directly)
+
+    with open_run(small(*SELDOM), tmp_path) as run:
+        go_on_to(2)
+        (tmp_path / "checkpoints/000002/learner.safetensors").write_text("from before a fall-back")
+        go_on_to(4)
+    assert 1 in with_learner(tmp_path)
 
 
 def test_unpinning_keeps_the_state_that_the_run_rebuilds_from(tmp_path, all_is_large):

@@ -91,7 +91,7 @@ def test_sharded_learners_clone_like_a_plain_one(tiny, tmp_path):
     assert lines[-1]["held_out_loss"] == pytest.approx(metrics(run)[-1]["held_out_loss"], 1e-4)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "toy_algorithms:TorchAdam"])
+@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("toy_algorithms:TorchAdam", marks=SLOW)])
 def test_a_checkpoint_goes_on_with_any_number_of_learners(tiny, tmp_path, algorithm):
     config = text_config(tiny(), *SHORT, *FULL, "iterations=4", f"algorithm.type={algorithm}")
     run, storage = plain_run(config, tmp_path)
@@ -145,6 +145,7 @@ def test_each_learner_holds_and_scores_only_its_share(tiny, tmp_path):
         assert tokens < 0.65 * all_tokens
 
 
+@SLOW
 def test_bfloat16_keeps_float32_master_weights(tiny, tmp_path):
     config = text_config(tiny(), *SHORT, *FULL, "language.kl_coef=0.1")
     run, storage = plain_run(config, tmp_path)

@@ -43,7 +43,10 @@ def check_that_the_advice_helps(folder, config, cause, start=None):
     assert cured["diagnosis"] == []
 
 
-@pytest.mark.parametrize("cause", AILMENTS)
+@pytest.mark.parametrize(
+    "cause",
+    [pytest.param(c, marks=[pytest.mark.slow] if c == "still_rising" else []) for c in AILMENTS],
+)
 def test_following_the_advice_helps(tmp_path, cause):
     task, *overrides = AILMENTS[cause]
     check_that_the_advice_helps(tmp_path, config_for(f"{TASKS}:{task}", *QUICK, *overrides), cause)

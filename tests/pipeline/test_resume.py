@@ -17,7 +17,8 @@ from rllib_lite.errors import DiskFullError, InputError, NonFiniteError, RunErro
 from rllib_lite.pipeline.evaluation import Scorer
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
-from rllib_lite.storage import checkpoints, state_files
+from rllib_lite.storage import state_files
+from rllib_lite.storage.checkpoints import writing
 from rllib_lite.storage.history import History, read_entries
 
 CONSTANT = ("algorithm.learning_rate_schedule=constant", "algorithm.clip_schedule=constant")
@@ -151,7 +152,7 @@ def test_torn_lines_are_passed_over(tmp_path, train_until, digest):
 
 def test_newer_formats_are_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        for module in (checkpoints, state_files):
+        for module in (writing, state_files):
             patch.setattr(module, "CHECKPOINT_VERSION", 9)
         train(small("iterations=1"), tmp_path)
     with pytest.raises(InputError, match="checkpoint format version 9"):

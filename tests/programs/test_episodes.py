@@ -147,6 +147,7 @@ def test_without_exactness_no_program_waits_for_another(tiny):
     assert rounds_of(engine)[-2:] == ["c", "c"]
 
 
+@pytest.mark.slow
 def test_a_run_trains_on_what_it_sampled_and_resumes_on_the_same_weights(tiny, tmp_path):
     train(warm_up(tiny()), start := tmp_path / "start")
     settings = (*IN_PROCESS, "language.lora_rank=null", "iterations=2", "rollout.envs=4")

@@ -118,6 +118,7 @@ def test_a_finished_search_trains_nothing_and_refuses_other_settings(searched, t
     assert changed <= {".lock"}
 
 
+@pytest.mark.slow
 def test_a_stopped_trial_is_a_prefix_of_the_full_run(tmp_path):
     config = small("iterations=9", "algorithm.learning_rate=0.02", "algorithm.epochs=4")
     space = {"algorithm.learning_rate": "log(1e-8, 1e-7)"}
@@ -138,6 +139,7 @@ def test_a_search_ranks_by_the_users_metric_and_ends_when_all_values_are_tried(t
     assert result["confirmed"]["result"] == "better"
 
 
+@pytest.mark.slow
 def test_time_ends_the_trials_and_a_setting_without_effect_changes_nothing(tmp_path):
     space = {"env.kwargs.unused": "linear(0, 1)"}
     result = tune(hill(), space, tmp_path, minutes=0.001)

@@ -50,6 +50,11 @@ class RolloutConfig(Section):
             return 1
         return min(max(self.workers, 1), self.most_collectors)
 
+    @property
+    def server_gpu_share(self) -> float:
+        """How much of its GPU a vLLM server should take. A learner may need the rest."""
+        return 0.4 if self.gpus == "shared" else 0.92
+
     def policy_version(self, iteration: int) -> int:
         """The checkpoint whose weights collect the batch of `iteration`."""
         lag = 2 if self.overlap else 1

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from rllib_lite.agents.memory_plan import Card
+from rllib_lite.agents.memory_plan import GIB, Card
 from rllib_lite.config import Config
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.language.model import adapters, loading
@@ -142,9 +142,16 @@ class Estimate:
 
     def server(self) -> dict[str, int]:
         """The least memory of one vLLM server. It takes more for its cache, if it is let."""
+        weight_bytes = self._shape.whole.all * _BFLOAT16_BYTES
         cache_bytes = _SERVED_EPISODES * self._episode_cache_bytes(_BFLOAT16_BYTES)
+        if self._device == "cuda" and self._config.rollout.gpus == "shared":
+            # The command that we suggest reserves this much, which the learner then lacks.
+            reserved = int(
+                self._config.rollout.server_gpu_share * self._config.learner.gpu_gib * GIB
+            )
+            cache_bytes = max(cache_bytes, reserved - weight_bytes)
         return {
-            "the server's weights": self._shape.whole.all * _BFLOAT16_BYTES,
+            "the server's weights": weight_bytes,
             "its key-value cache, at the least": cache_bytes,
         }
 

@@ -159,6 +159,8 @@ class LanguageNetwork:
         tolerance = 1e-4 if hidden.dtype == torch.float32 else 4e-2
         difference = (tree_logits - plain_logits).abs().max()
         is_same = bool(difference <= tolerance * plain_logits.abs().max())
+        if self._sharded is not None:  # Learners on different cards may round differently.
+            is_same = not self._sharded.peers.max_over_ranks(int(not is_same))
         return is_same and all(_key_value_layers(cache))
 
     def _run_to_the_ends(self, packed: PackedTokens, use_cache: bool) -> tuple[Tensor, Tensor, Any]:

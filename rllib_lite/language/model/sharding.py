@@ -13,15 +13,18 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rllib_lite.base.peers import Peers
+
 T = TypeVar("T")
 
 
 class ShardedModel(nn.Module):
     """FSDP2's root module. Whatever uses the model must do so inside a call of this one."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, peers: Peers) -> None:
         super().__init__()
         self.model = model
+        self.peers = peers
 
     def forward(self, compute: Callable[[], T]) -> T:
         """Return `compute()`, during which the embeddings are whole. All learners must call this.
@@ -33,10 +36,16 @@ class ShardedModel(nn.Module):
 
 @dataclass(frozen=True)
 class Sharding:
-    """How the learners on `mesh` shard a model, and whether they then compute in bfloat16."""
+    """How the learners `peers` shard a model, and whether they then compute in bfloat16."""
 
-    mesh: DeviceMesh
+    peers: Peers
     in_bfloat16: bool
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        """The devices of the learners."""
+        assert self.peers.mesh is not None
+        return self.peers.mesh
 
     def apply(self, model: Any, frozen_dtype: torch.dtype) -> ShardedModel:
         """Shard `model` in place, and move it to the mesh's device.
@@ -49,7 +58,7 @@ class Sharding:
         precision = MixedPrecisionPolicy()
         if self.in_bfloat16:
             precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-        root: Any = ShardedModel(model)
+        root: Any = ShardedModel(model, self.peers)
         for unit in [*blocks_of(model), root]:
             self._read_weights(unit, frozen_dtype)
             # Left to itself the root stays whole after a pass, and an update would miss it.

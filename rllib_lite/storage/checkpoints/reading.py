@@ -64,7 +64,7 @@ def _opened_state(storage: Storage, files: Sequence[File], peers: Peers) -> Stat
 class _StoredFile:
     """One file of a checkpoint with its shards. Each is checked when it is first needed.
 
-    They stay open, so reading can go on after the run has pruned them.
+    It then stays open, so reading can go on after the run or a bucket's cache has deleted it.
     """
 
     def __init__(self, storage: Storage, file: File, peers: Peers) -> None:

@@ -95,7 +95,7 @@ class StateWriter:
         manifest = None
         if self._peers.rank == 0:
             manifest = self._storage.write(name, partial(_stream, whole, description))
-        digest, size = self._told_by_each(manifest)[0]
+        digest, size = self._gather_digests(manifest)[0]
         return File(path=name, digest=digest, size=size, shards=shards)
 
     def _write_shards(self, name: str, sharded: dict[str, Tensor]) -> tuple[File, ...]:
@@ -105,10 +105,10 @@ class StateWriter:
         own_shard = self._storage.write(shard_name(name, self._peers.rank), write)
         return tuple(
             File(path=shard_name(name, rank), digest=digest, size=size)
-            for rank, (digest, size) in enumerate(self._told_by_each(own_shard))
+            for rank, (digest, size) in enumerate(self._gather_digests(own_shard))
         )
 
-    def _told_by_each(self, file: File | None) -> list[tuple[str, int]]:
+    def _gather_digests(self, file: File | None) -> list[tuple[str, int]]:
         """The digest and the size of each learner's `file`."""
         message = bytes(_DIGEST_AND_SIZE.size)
         if file:

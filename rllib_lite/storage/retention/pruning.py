@@ -55,7 +55,7 @@ def prune(
         if rebuild:
             last_needless = min(last_needless, rebuild.iteration)
         needless += _files_until(storage, layout.ROLLOUTS, last_needless)
-    latest = latest_checkpoints(storage, iteration, keep)
+    latest = latest_checkpoints(storage, iteration, keep, rebuild)
     folders = []
     for name in storage.names(layout.CHECKPOINTS):
         number = layout.iteration_of(name)
@@ -72,13 +72,18 @@ def prune(
         storage.remove_if_empty(folder)
 
 
-def latest_checkpoints(storage: Storage, iteration: int, keep: StorageConfig) -> set[int]:
+def latest_checkpoints(
+    storage: Storage, iteration: int, keep: StorageConfig, rebuild: Rebuild | None
+) -> set[int]:
     """The iterations whose checkpoints stay without a pin, while the run stands at `iteration`.
 
     Those are the last `keep_checkpoints`. A large learner's state is not written in every
-    iteration, so as many of the last checkpoints that have one stay too.
+    iteration, so as many of the last checkpoints that have one stay too, and always the one from
+    which the present checkpoint is to `rebuild` its own.
     """
-    latest = range(iteration - keep.keep_checkpoints + 1, iteration + 1)
+    latest = set(range(iteration - keep.keep_checkpoints + 1, iteration + 1))
+    if rebuild:
+        latest.add(rebuild.iteration)
     with_learner = []
     for name in storage.files(layout.CHECKPOINTS):
         folder, _, file = name.removeprefix(f"{layout.CHECKPOINTS}/").partition("/")

@@ -48,7 +48,7 @@ class AdapterDelivery:
         """One completion by the server with this index."""
         return self._slots[server].complete(**request)
 
-    def has_held(self) -> bool:
+    def has_stayed_loaded(self) -> bool:
         """Always, since each request names the adapter."""
         return True
 

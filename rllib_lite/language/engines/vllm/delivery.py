@@ -1,7 +1,8 @@
 """The `Delivery` protocol: how a policy's weights get to the servers that sample from them."""
 
+import contextlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,7 +25,7 @@ class Delivery(Protocol):
     def complete(self, server: int, **request: Any) -> Completion:
         """One completion by the server with this index. Threads may call it side by side."""
 
-    def has_held(self) -> bool:
+    def has_stayed_loaded(self) -> bool:
         """Whether all completions since `deliver` have come from our weights."""
 
     def withdraw(self) -> None:
@@ -34,13 +35,20 @@ class Delivery(Protocol):
 def new_folder(config: LanguageConfig, name: str) -> Path:
     """Make a folder called `name` where the servers can read it."""
     folder = shared_folder(config) / name
-    try:
+    with explaining_shared_folder(folder.parent):
         folder.mkdir(parents=True)
+    return folder
+
+
+@contextlib.contextmanager
+def explaining_shared_folder(folder: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into an error that names `folder` and its setting."""
+    try:
+        yield
     except OSError as error:
         raise InputError(
-            f"cannot write to {folder.parent}: {error.strerror}; set language.vllm.adapter_dir"
+            f"cannot write to {folder}: {error.strerror}; set language.vllm.adapter_dir"
         ) from None
-    return folder
 
 
 def shared_folder(config: LanguageConfig) -> Path:

@@ -44,13 +44,13 @@ class VLLMEngine:
             for _ in range(_MOST_ATTEMPTS):
                 self._delivery.deliver()
                 answers = list(pool.map(self._answer, requests, servers))
-                if self._delivery.has_held():
+                if self._delivery.has_stayed_loaded():
                     return answers
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         raise RunError(
-            "vLLM keeps losing this run's weights. A run that trains all of them needs servers of "
-            "its own, each under its own address in language.vllm.url"
+            "vLLM keeps losing this run's weights. Give each server's own address in "
+            "language.vllm.url, and the same language.vllm.adapter_dir to all runs that use it"
         )
 
     def _answer(self, request: Request, server: int) -> Answer:

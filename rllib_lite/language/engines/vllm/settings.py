@@ -17,8 +17,6 @@ _RANK_LIMITS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The only values that the server takes for its largest LoRA rank."""
 _LEAST_TEMPERATURE = 0.01
 """The server raises a lower one to this, and would then sample another policy than ours."""
-_GPU_SHARES = {"shared": 0.4, "own": 0.92}
-"""How much of its GPU the server should take, by `rollout.gpus`. A learner needs the rest."""
 _UNSERVED_FEATURES = ("use_dora", "modules_to_save", "bias", "lora_bias", "trainable_token_indices")
 
 
@@ -74,5 +72,5 @@ def serve_command(config: LanguageConfig, spec: PolicySpec, rollout: RolloutConf
     return (
         f"{variable} vllm serve {shlex.quote(config.model)} --host 127.0.0.1 {options} "
         f"--max-model-len {spec['max_context']} "
-        f"--gpu-memory-utilization {_GPU_SHARES[rollout.gpus]} --logprobs-mode processed_logprobs"
+        f"--gpu-memory-utilization {rollout.server_gpu_share} --logprobs-mode processed_logprobs"
     )

@@ -4,9 +4,11 @@ The weights are written to a folder, from which vLLM's `reload_weights` reads th
 call, and the other routes used here, need a server that was started with VLLM_SERVER_DEV_MODE=1.
 
 A server that restarts has the base model again, under the same name. So ours get a version, and a
-round of sampling counts only if the server still has that version afterwards.
+round of sampling counts only if the server still has that version afterwards. Several users of a
+server, such as a run and an `evaluate` of it, take turns by a lock file.
 """
 
+import contextlib
 import hashlib
 import math
 import secrets
@@ -17,13 +19,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import filelock
 import tenacity
 import torch
 from torch import Tensor
 
 from rllib_lite.config.sections.language import LanguageConfig
 from rllib_lite.errors import InputError, RunError
-from rllib_lite.language.engines.vllm.delivery import new_folder, shared_folder
+from rllib_lite.language.engines.vllm.delivery import (
+    explaining_shared_folder,
+    new_folder,
+    shared_folder,
+)
 from rllib_lite.language.engines.vllm.server import OUR_WEIGHTS, Completion, Refused, VLLMServer
 from rllib_lite.language.model.assembly import assemble, check_base
 from rllib_lite.language.model.writing import share_weights, write_model
@@ -36,7 +43,7 @@ _PROBE_TOLERANCE = 0.1
 
 
 class WholeWeightsDelivery:
-    """Gives `servers` the weights of the policy `spec`. Nobody else may use them meanwhile."""
+    """Gives `servers` the weights of the policy `spec`. It has them to itself until `withdraw`."""
 
     def __init__(
         self, config: LanguageConfig, servers: Sequence[VLLMServer], spec: PolicySpec
@@ -54,17 +61,24 @@ class WholeWeightsDelivery:
         self._weights: Mapping[str, Tensor] = {}
         self._version = ""
         """The version of `_weights`. Empty until the servers have passed the probe."""
+        self._turn: contextlib.ExitStack | None = None
+        """Holds the servers' locks."""
 
     def adopt(self, weights: Mapping[str, Tensor]) -> None:
         """Serve these weights from now on. The first call proves that all of them arrive."""
         self._weights = section(weights, "model")
         version = f"{OUR_WEIGHTS}-{secrets.token_hex(8)}"
         if not self._version:
-            self._probe(version)
+            try:
+                self._take_turn()
+                self._probe(version)
+            finally:
+                self.withdraw()
         self._version = version
 
     def deliver(self) -> None:
         """Give the weights to each server that has others."""
+        self._take_turn()
         lacking = [server for server in self._servers if server.weights_version() != self._version]
         if lacking:
             self._send(self._weights.__getitem__, self._version, lacking)
@@ -73,12 +87,25 @@ class WholeWeightsDelivery:
         """One completion by the server with this index."""
         return self._servers[server].complete(None, **request)
 
-    def has_held(self) -> bool:
+    def has_stayed_loaded(self) -> bool:
         """Whether no server has restarted since `deliver`, or been given other weights."""
         return all(server.weights_version() == self._version for server in self._servers)
 
     def withdraw(self) -> None:
-        """Do nothing: the next weights replace these."""
+        """Leave the servers to any other user. The weights stay until the next replace them."""
+        if self._turn:
+            self._turn.close()
+            self._turn = None
+
+    def _take_turn(self) -> None:
+        """Wait until no other process that shares our folder is using any of the servers."""
+        if self._turn:
+            return
+        self._turn = contextlib.ExitStack()
+        folder = shared_folder(self._config)
+        for name in sorted(_name_of(server) for server in self._servers):
+            with explaining_shared_folder(folder):
+                self._turn.enter_context(filelock.FileLock(folder / f"{name}.lock"))
 
     def _probe(self, version: str) -> None:
         """Refuse a server that passes over any of our tensors, or samples from other ones.
@@ -124,8 +151,7 @@ class WholeWeightsDelivery:
     ) -> None:
         """Write the weights once, have all `servers` read them, and delete them."""
         # Always the same folder for these servers, so that the next attempt clears up after a kill.
-        addresses = " ".join(server.url for server in self._servers)
-        name = f"{OUR_WEIGHTS}-{hashlib.sha256(addresses.encode()).hexdigest()[:16]}"
+        name = _name_of(self._servers[0])
         shutil.rmtree(shared_folder(self._config) / name, ignore_errors=True)
         folder = new_folder(self._config, name)
         try:
@@ -171,6 +197,11 @@ class WholeWeightsDelivery:
             ) from None
 
 
+def _name_of(server: VLLMServer) -> str:
+    """The name of the server's lock file, and of the folder from which it reads weights."""
+    return f"{OUR_WEIGHTS}-{hashlib.sha256(server.url.encode()).hexdigest()[:16]}"
+
+
 def _check_suits(server: VLLMServer, learners_dtype: torch.dtype) -> None:
     """Refuse a server that takes no weights, or that would round them more than the learners do."""
     if server.weights_version() is None:
@@ -184,15 +215,20 @@ def _check_suits(server: VLLMServer, learners_dtype: torch.dtype) -> None:
     served_dtype = settings["model_config"]["dtype"].removeprefix("torch.")
     if served_dtype != "float32":
         raise InputError(
-            f"vLLM at {server.url} holds its weights as {served_dtype}, which would round away most "
-            "of the updates of a learner that computes in float32. Set learner.bf16=true, or start "
-            f"it with\n{server.command}"
+            f"vLLM at {server.url} holds its weights as {served_dtype}, which would round away "
+            "most of the updates of a learner that computes in float32. Set learner.bf16=true, or "
+            f"start it with\n{server.command}"
         )
 
 
 def _checksums(server: VLLMServer) -> dict[str, str]:
-    """A digest of each of the server's weights, by its name there."""
-    return server.ask("weight_checker", {"action": "checksum"})["checksums"]
+    """A digest of each of the server's weights, by its name there.
+
+    On a CPU, vLLM may move a weight into a kernel's own buffer. Such an empty one is left out.
+    """
+    checksums = server.ask("weight_checker", {"action": "checksum"})["checksums"]
+    of_nothing = hashlib.sha256().hexdigest()
+    return {name: digest for name, digest in checksums.items() if digest != of_nothing}
 
 
 def _not_applied(server: VLLMServer, what_it_does: str) -> InputError:
