@@ -92,5 +92,4 @@ if __name__ == "__main__":
         share_of_plain(f"language.gradient_checkpointing={is_on}")
         for is_on in sys.argv[1:] or ("true", "false")
     ]
-    # Sharding does not divide activations, so the target is for a run that keeps few of them.
-    sys.exit(results[0][0] >= 0.45 or not all(is_estimated for _, is_estimated in results))
+    sys.exit(not all(share < 0.45 and is_estimated for share, is_estimated in results))

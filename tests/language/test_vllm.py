@@ -7,6 +7,8 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
+import transformers
 from below_flow import train, train_to
 from program_runs import QUICK, program_config
 from runs import COMMAND, IN_PROCESS, eventually, metrics
@@ -156,7 +158,7 @@ def test_whole_weights_reach_several_servers_and_one_that_restarts(tiny, tmp_pat
     [
         ({}, r"(?s)cannot be given new weights.*VLLM_SERVER_DEV_MODE=1"),
         ({"dev_mode": True, "ignores": ["up_proj"]}, r"keeps 2 of its own, such as \S*up_proj"),
-        ({"dev_mode": True, "offset": -1}, "then samples from others"),
+        ({"dev_mode": True, "ignores": ["lm_head"]}, "then samples from others"),
     ],
 )
 def test_whole_weights_that_do_not_arrive_are_found_out(tiny, tmp_path, server_settings, message):
@@ -218,6 +220,28 @@ def test_collectors_share_out_the_servers():
         urls_of_collector(whole, 3, 4)
 
 
+def untied_copy(name, folder):
+    """On a CPU, vLLM does not reload an output layer that is tied to the embeddings."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    model.config.tie_word_embeddings = False
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.slow
+def test_the_probe_finds_the_stale_output_layer_of_a_real_server(tmp_path):
+    settings = ("bandit-llm", *SHORT, "language.engine=vllm", "language.lora_rank=null")
+    server = Real(load_config(*settings).language.model, tmp_path / "vllm.log", whole_weights=True)
+    server.start()
+    try:
+        with pytest.raises(InputError, match="tied to the embeddings"):
+            train(load_config(*settings, f"language.vllm.url={server.url}"), tmp_path / "run")
+    finally:
+        server.kill()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("whole_weights", [False, True], ids=["adapter", "all weights"])
 def test_a_run_learns_through_a_real_server_that_is_killed_on_the_way(tmp_path, whole_weights):
@@ -227,6 +251,8 @@ def test_a_run_learns_through_a_real_server_that_is_killed_on_the_way(tmp_path, 
         "def questions(): return [{'prompt': f'Is {n} a lucky number?'} for n in range(48)]\n"
         "def denies(answer, problem): return answer.startswith('No')\n"
     )
+    if whole_weights:
+        model = untied_copy(model, tmp_path / "model")
     server = Real(model, tmp_path / "vllm.log", whole_weights=whole_weights)
     run = tmp_path / "run"
     settings = {

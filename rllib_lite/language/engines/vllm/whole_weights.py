@@ -37,8 +37,10 @@ from rllib_lite.language.model.writing import share_weights, write_model
 from rllib_lite.storage.checkpoints import section
 from rllib_lite.storage.state_files import PolicySpec
 
-_PROBE_VALUE = 2**-7
-"""Every weight of the probe has this value. All tokens are then equally likely."""
+# The probe's weights are constant, so all tokens are equally likely. Its norms are large, so that
+# they would not be if any other output layer were used.
+_PROBE_MATRIX_VALUE = 2**-7
+_PROBE_VECTOR_VALUE = 0.75
 _PROBE_TOLERANCE = 0.1
 
 
@@ -116,7 +118,8 @@ class WholeWeightsDelivery:
 
         def constant(name: str) -> Tensor:
             parameter = self._model.get_parameter(name)
-            return torch.full(parameter.shape, _PROBE_VALUE, dtype=self._dtype)
+            value = _PROBE_MATRIX_VALUE if parameter.ndim > 1 else _PROBE_VECTOR_VALUE
+            return torch.full(parameter.shape, value, dtype=self._dtype)
 
         self._send(constant, f"{version}-probe", self._servers)
         probe_checksums = []
@@ -143,8 +146,17 @@ class WholeWeightsDelivery:
             stop_token_ids=[],
         )
         vocabulary_size = self._model.config.get_text_config().vocab_size
-        if not abs(log_prob + math.log(vocabulary_size)) < _PROBE_TOLERANCE:
-            raise _not_applied(server, "then samples from others")
+        if abs(log_prob + math.log(vocabulary_size)) < _PROBE_TOLERANCE:
+            return
+        embeddings = self._model.get_input_embeddings().weight
+        if embeddings is self._model.get_output_embeddings().weight:
+            raise InputError(
+                f"vLLM at {server.url} takes new weights and then samples from others. On a CPU it "
+                "keeps an old copy of an output layer that is tied to the embeddings, as this "
+                "model's is. Serve it on a GPU, or train and serve a copy of the model that was "
+                "saved with tie_word_embeddings=False"
+            )
+        raise _not_applied(server, "then samples from others")
 
     def _send(
         self, weight_of: Callable[[str], Tensor], version: str, servers: Sequence[VLLMServer]
