@@ -50,14 +50,13 @@ def unset_keys(config: BaseModel, user_settings: Mapping[str, Any]) -> Iterator[
 
 
 def value_at(settings: Mapping[str, Any], key: str) -> Any:
-    """Return the value of a dotted key in settings as JSON, or `...` if there is none.
-
-    The key has one or two parts, such as `seed` or `rollout.envs`.
-    """
-    name, _, field = key.partition(".")
-    if not field:
-        return settings.get(name, ...)
-    return (settings.get(name) or {}).get(field, ...)
+    """Return the value of a dotted key in settings as JSON, or `...` if there is none."""
+    value: Any = settings
+    for name in key.split("."):
+        if not isinstance(value, Mapping) or name not in value:
+            return ...
+        value = value[name]
+    return value
 
 
 def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,12 +31,12 @@ def column_errors(model: LogModel, observations: FlatSpace) -> list[ColumnError]
             naive_error=_root_mean_square(steps.rewards - steps.rewards.mean()),
         )
     ]
-    known = ~steps.is_final
-    if not known.any():
+    goes_on = ~steps.is_final
+    if not goes_on.any():
         return errors
-    actual = steps.next_obs[known]
-    misses = outcome.next_obs.mean(0)[known] - actual
-    changes = actual - steps.obs[known]
+    actual = steps.next_obs[goes_on]
+    misses = outcome.next_obs.mean(0)[goes_on] - actual
+    changes = actual - steps.obs[goes_on]
     for index, name in enumerate(observations.names):
         from_mean = _root_mean_square(actual[:, index] - actual[:, index].mean())
         naive_error = min(_root_mean_square(changes[:, index]), from_mean)

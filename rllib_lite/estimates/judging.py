@@ -5,16 +5,15 @@ unclear, and a lead must outlast the model's own error on the held-out episodes.
 """
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rllib_lite.base.intervals import t_bound
-from rllib_lite.storage.records import Compared
+from rllib_lite.storage.records import Compared, ComparisonResult
 from rllib_lite.storage.records.estimates import Estimate, Fitted
 
 Interval = tuple[float, float]
-Result = Literal["better", "worse", "unclear"]
 MOST_OUTSIDE_LOG = 0.1
 """An estimate is not trusted if a larger share of its steps, or of its episodes, leaves the log."""
 _MODEL_TOLERANCE = 0.05
@@ -119,7 +118,7 @@ def lead_over_log(
     return low + min(model_error - noise, 0), high + max(model_error + noise, 0)
 
 
-def result_of(lead: Interval, returns: np.ndarray) -> Result:
+def result_of(lead: Interval, returns: np.ndarray) -> ComparisonResult:
     """What the interval of a lead shows. `returns` give the size below which it is rounding."""
     low, high = lead
     rounding = _ROUNDING * np.abs(returns).mean()

@@ -43,8 +43,8 @@ class Targets(NamedTuple):
     @classmethod
     def of(cls, **given: Tensor) -> Targets:
         """The targets with the `given` fields, each [n, ...], and with nothing in the others."""
-        some = next(iter(given.values()))
-        nothing = some.new_zeros(len(some), 0, dtype=torch.float32)
+        any_field = next(iter(given.values()))
+        nothing = any_field.new_zeros(len(any_field), 0, dtype=torch.float32)
         at_bound = torch.zeros_like(given.get("numbers", nothing))
         return cls(nothing, at_bound, nothing, nothing.long())._replace(**given)
 
@@ -163,8 +163,10 @@ class Ensemble(nn.Module):
         is_usable = ~numbers.isnan() & (targets.at_bound == 0)
         ridge = _RIDGE * torch.eye(design.shape[1])
         for number, rows in enumerate(is_usable.T):
-            known = design[rows]
-            solution = torch.linalg.solve(known.T @ known + ridge, known.T @ numbers[rows, number])
+            usable = design[rows]
+            solution = torch.linalg.solve(
+                usable.T @ usable + ridge, usable.T @ numbers[rows, number]
+            )
             self.linear_part[member, :, number] = solution
         self.weights[-1].data[member, :, : numbers.shape[1]] = 0
 

@@ -7,7 +7,7 @@ from rllib_lite.storage.records import Compared, EstimateSummary
 
 
 def estimated_return(estimate: EstimateSummary) -> str | None:
-    """Such as "estimated return 912 (95% interval 880 to 944)". None if there is no model."""
+    """The estimated return and its interval in words. None if the log could not be modelled."""
     if estimate["return"] is None or not estimate["interval"]:
         return None
     low, high = estimate["interval"]

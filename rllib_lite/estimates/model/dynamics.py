@@ -150,8 +150,8 @@ def fit_dynamics(
     obs_and_actions = torch.cat([steps.obs, steps.actions], 1)
     features = Features.of(obs_and_actions, is_label)
     # If every step is terminal, the next observations are never used, and any will do.
-    known = steps.has_next_obs if steps.has_next_obs.any() else ~steps.has_next_obs
-    columns = Columns.of(features, obs_and_actions[known], steps.next_obs[known], is_label)
+    usable = steps.has_next_obs if steps.has_next_obs.any() else ~steps.has_next_obs
+    columns = Columns.of(features, obs_and_actions[usable], steps.next_obs[usable], is_label)
     ends_early = bool((steps.lengths[steps.is_whole] < horizon).any())
     ensemble = Ensemble(
         features.size + 1 if ends_early else features.size,

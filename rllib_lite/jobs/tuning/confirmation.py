@@ -8,7 +8,6 @@ winner and the user's own settings are then trained on five more, and only those
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
 
 import numpy as np
 
@@ -17,12 +16,12 @@ from rllib_lite.estimates import judging
 from rllib_lite.jobs.tuning.record import Trial
 from rllib_lite.jobs.tuning.scores import Scores
 from rllib_lite.pipeline.verdict.pairing import paired
+from rllib_lite.storage.records import ComparisonResult
 
 _FINALISTS = 3
 _SEEDS_TO_CHOOSE = 2
 _SEEDS_TO_CONFIRM = 5
 MOST_RUNS = _FINALISTS * _SEEDS_TO_CHOOSE + 2 * _SEEDS_TO_CONFIRM
-Result = Literal["better", "worse", "unclear"]
 Retrain = Callable[[Sequence[tuple[Trial, int]]], list[Scores]]
 """Trains each trial's settings with the seed beside it, and returns their scores in that order."""
 
@@ -42,8 +41,8 @@ class Retrained:
     @property
     def mean(self) -> float | None:
         """The mean over the seeds that have a score."""
-        known = [mean for mean in self.means if mean is not None]
-        return fmean(known) if known else None
+        scored = [mean for mean in self.means if mean is not None]
+        return fmean(scored) if scored else None
 
     def standing(self, sign: int) -> tuple[int, float]:
         """A sort key in which higher is better: fewer runs without a score, then a better mean."""
@@ -61,7 +60,7 @@ class Confirmation:
     users_own: Retrained
     interval: tuple[float, float] | None
     """The 95% interval of the winner's score minus that of the user's own settings."""
-    result: Result
+    result: ComparisonResult
     best: Retrained
     """The winner, unless it did no better than the user's own settings."""
 
@@ -122,15 +121,15 @@ def _lead_interval(winner: Retrained, users_own: Retrained, sign: int) -> judgin
     worst = min(sign * mean for mean in winner.means + users_own.means if mean is not None)
     lead_by_seed = []
     leads_on_shared_cases = []
-    for ours, theirs in zip(winner.by_seed.values(), users_own.by_seed.values(), strict=True):
-        if ours.mean is None or theirs.mean is None:
-            our_mean = worst if ours.mean is None else sign * ours.mean
-            their_mean = worst if theirs.mean is None else sign * theirs.mean
-            lead_by_seed.append(our_mean - their_mean)
+    for of_winner, of_user in zip(winner.by_seed.values(), users_own.by_seed.values(), strict=True):
+        if of_winner.mean is None or of_user.mean is None:
+            winners_mean = worst if of_winner.mean is None else sign * of_winner.mean
+            users_mean = worst if of_user.mean is None else sign * of_user.mean
+            lead_by_seed.append(winners_mean - users_mean)
             continue
-        leads = _leads(ours, theirs, sign)
+        leads = _leads(of_winner, of_user, sign)
         lead_by_seed.append(float(np.nanmean(leads)))
-        if ours.has_shared_cases:
+        if of_winner.has_shared_cases:
             leads_on_shared_cases.append(leads)
 
     over_seeds = mean_interval(np.array(lead_by_seed))
@@ -159,7 +158,7 @@ def _interval_over_cases(leads_by_seed: Sequence[np.ndarray]) -> judging.Interva
     return mean_interval(by_problem.compressed())
 
 
-def _result_by_failures(winner: Retrained, users_own: Retrained) -> Result:
+def _result_by_failures(winner: Retrained, users_own: Retrained) -> ComparisonResult:
     """Without an interval, settings that always give a score beat those that never do."""
     if _is_in_doubt(winner, users_own):
         return "unclear"

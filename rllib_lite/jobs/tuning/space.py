@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from rllib_lite.config import Config, load_config
+from rllib_lite.config.defaults import value_at
 from rllib_lite.config.explaining import walk_fields
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.errors import InputError
@@ -158,7 +159,7 @@ def warn_of_other_environments(config: Config, space: Space) -> None:
     overridden = config.evaluation.env.model_dump(mode="json", exclude_defaults=True)
     for key in space:
         section, _, inner_key = key.partition(".")
-        if section == "env" and _value_in(overridden, inner_key) is ...:
+        if section == "env" and value_at(overridden, inner_key) is ...:
             _log.warning(
                 "%s may also change how the trials are scored, so that the easiest environment "
                 "wins. If so, give it one value for evaluations under evaluation.env.",
@@ -169,17 +170,8 @@ def warn_of_other_environments(config: Config, space: Space) -> None:
 def values_in(config: Config, space: Space) -> dict[str, Any]:
     """The value that `config` has for each key of `space`, or None where it has none."""
     settings = config.model_dump(mode="json")
-    values = {key: _value_in(settings, key) for key in space}
+    values = {key: value_at(settings, key) for key in space}
     return {key: None if value is ... else value for key, value in values.items()}
-
-
-def _value_in(settings: Any, key: str) -> Any:
-    """The value of a dotted `key` of any depth, or `...` if there is none."""
-    for name in key.split("."):
-        if not isinstance(settings, Mapping) or name not in settings:
-            return ...
-        settings = settings[name]
-    return settings
 
 
 def _refuse_fixed(config: Config, key: str) -> None:
@@ -235,7 +227,7 @@ def _takes_whole_numbers(config: Config, key: str, low: float, high: float) -> b
         types = set(_types_in(fields[key].annotation))
         return int in types and float not in types
     # An argument of the user's code has no declared type, so how its values are written decides.
-    own_value = _value_in(config.model_dump(mode="json"), key)
+    own_value = value_at(config.model_dump(mode="json"), key)
     if any(isinstance(value, float) for value in (low, high, own_value)):
         return False
     return high - low > 1  # linear(0, 1) means a share. For two values there is the list [0, 1].

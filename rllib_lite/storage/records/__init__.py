@@ -16,6 +16,8 @@ from rllib_lite.base.spaces import Spaces, space_from_json
 from rllib_lite.config.sections.evaluation import Yardstick
 
 Status = Literal["running", "interrupted", "finished", "stopped", "failed"]
+ComparisonResult = Literal["better", "worse", "unclear"]
+"""How a policy or a setting did against another."""
 Metrics = dict[str, int | float | bool | None]
 Notices = dict[str, str]
 """Warnings by their subject. A process gives only the first warning on each subject."""
@@ -475,7 +477,7 @@ class Compared(TypedDict):
     """The reference's mean."""
     difference_interval: list[float] | None
     """The 95% interval for our mean less the reference's. None if the episodes are too few."""
-    result: Literal["better", "worse", "unclear"]
+    result: ComparisonResult
     """How our policy did against the reference."""
 
 
@@ -589,7 +591,7 @@ EstimateSummary = TypedDict(
         "interval": list[float] | None,
         "logged_return": float | None,
         "outside_log": float | None,
-        "result": Literal["better", "worse", "unclear"],
+        "result": ComparisonResult,
         "difference_interval": list[float] | None,
         "episodes": int,
         "trusted": bool,

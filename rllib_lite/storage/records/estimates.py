@@ -1,11 +1,9 @@
 """The records of an estimate from a log, which pass between stages and into the journal."""
 
-from typing import Literal
-
 from pydantic import Field
 from typing_extensions import TypedDict  # Pydantic refuses typing's before Python 3.12.
 
-from rllib_lite.storage.records import Compared, EstimateSummary, File, Result
+from rllib_lite.storage.records import Compared, ComparisonResult, EstimateSummary, File, Result
 
 ESTIMATED_RETURN = "estimated return"
 """What is compared and ranked where there is no environment to play in."""
@@ -72,7 +70,7 @@ class Estimate(Result):
     """The table of the returns in the model."""
     episodes: int = 0
     """The number of held-out episodes from whose starts the policy was played."""
-    result: Literal["better", "worse", "unclear"] = "unclear"
+    result: ComparisonResult = "unclear"
     doubt: str | None = None
     """Why the estimate is not to be trusted, and what data would help. None if it passed."""
     baseline: Compared | None = None
