@@ -18,7 +18,7 @@ from rllib_lite.pipeline.evaluation import Scorer
 from rllib_lite.pipeline.opening import open_run
 from rllib_lite.pipeline.run import Run
 from rllib_lite.storage import state_files
-from rllib_lite.storage.checkpoints import writing
+from rllib_lite.storage.checkpoints import weights_digest, writing
 from rllib_lite.storage.history import History, read_entries
 
 CONSTANT = ("algorithm.learning_rate_schedule=constant", "algorithm.clip_schedule=constant")
@@ -128,7 +128,7 @@ def test_a_finished_run_with_a_damaged_last_checkpoint_is_finished_again(tmp_pat
     with pytest.raises(RunError, match="does not match its digest"):
         load_policy(tmp_path)
     assert train(small(), tmp_path)["weights_digest"] == digest
-    assert checkpoints.weights_digest(load_policy(tmp_path).state_dict()) == digest
+    assert weights_digest(load_policy(tmp_path).state_dict()) == digest
 
 
 def test_an_old_batch_that_is_gone_is_reported_and_costs_nothing(tmp_path, train_until, caplog):
