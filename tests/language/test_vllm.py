@@ -233,6 +233,7 @@ def untied_copy(name, folder):
 @pytest.mark.slow
 def test_the_probe_finds_the_stale_output_layer_of_a_real_server(tmp_path):
     settings = ("bandit-llm", *SHORT, "language.engine=vllm", "language.lora_rank=null")
+    settings += ("language.max_new_tokens=8",)
     server = Real(load_config(*settings).language.model, tmp_path / "vllm.log", whole_weights=True)
     server.start()
     try:
