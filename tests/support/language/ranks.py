@@ -1,4 +1,4 @@
-"""Several real learners over gloo, without Ray: forks of one process that has loaded torch."""
+"""Several real learners without Ray, which are forks of one process that has loaded torch."""
 
 import contextlib
 import multiprocessing
@@ -35,7 +35,10 @@ def _as_learner(config, storage, port, rank, work, arguments):
 
     torch.set_num_threads(1)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    assignment = Assignment(config, storage, EnvFactory.of_run(config), False, "key", {})
+    # NCCL lets two learners share a GPU only if it takes them to be on different machines.
+    os.environ["NCCL_HOSTID"] = f"learner-{rank}"
+    uses_gpu = config.learner.device == "cuda"
+    assignment = Assignment(config, storage, EnvFactory.of_run(config), uses_gpu, "key", {})
     return work(LearnerRole(assignment, rank, config.learner.learners), *arguments)
 
 
@@ -55,6 +58,12 @@ def repeat_updates(learner, source, checkpoint, until):
         checkpoint = checkpoint.after([]).with_state(trained)
         lines.append(trained.metrics)
     return checkpoint, lines
+
+
+def repeat_update(learner, source, checkpoint):
+    """Make the update after `checkpoint`, on the batches of the run in `source`."""
+    batches = History.of(source).progress(checkpoint.next_iteration).batches
+    return learner.train(checkpoint, batches, Selection())
 
 
 class Trapped(PPO):
