@@ -12,6 +12,7 @@ import pytest
 from runs import eventually
 from victims import is_alive
 
+from rllib_lite import kernels
 from rllib_lite.errors import ClusterError
 from rllib_lite.workers.hosts.forks import Fork, LoadedProcesses
 
@@ -30,6 +31,7 @@ def test_each_run_gets_a_clean_fork_of_one_child_until_that_is_lost():
         simulator = psutil.Process(
             call(first, lambda: int(subprocess.check_output(ORPHAN, shell=True)))
         )
+        call(first, lambda: kernels.why_unavailable("acting"))
         first.close()
         eventually(lambda: not is_alive(simulator), 10)
 
@@ -38,6 +40,7 @@ def test_each_run_gets_a_clean_fork_of_one_child_until_that_is_lost():
             child.pid,
             False,
         )
+        assert call(second, lambda: "rllib_lite.kernels.acting" in sys.modules)
         first.close()  # Each role of a run closes the process.
         with pytest.raises(ClusterError, match="signal 15"):
             call(second, lambda: signal.raise_signal(signal.SIGTERM))

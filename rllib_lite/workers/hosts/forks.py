@@ -3,25 +3,31 @@
 Loading takes seconds, which is as long as a short run trains. So a loaded child is kept, and each
 run gets a fork of it. The fork answers on the child's socket while the child waits for it to end.
 Nothing that a user's code does can reach the next run, since the child itself never runs any.
+After each run it loads the compiled kernels that the fork needed, so that later forks have them.
 """
 
 import contextlib
 import faulthandler
+import functools
 import os
 import pickle
 import queue
 import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import psutil
 
+from rllib_lite import kernels
 from rllib_lite.errors import ClusterError, Error
 from rllib_lite.workers.hosts.base import CLOSE_SECONDS
 from rllib_lite.workers.hosts.child_process import ChildProcess
 
 _ENDED_ON_REQUEST = 93
 """The exit status of a fork that was asked to end. A user's code is unlikely to exit with it."""
+_LOAD_SECONDS = 600
+"""The limit for loading kernels. Without a cache on disk, Numba compiles them again."""
 
 
 class LoadedProcesses(contextlib.AbstractContextManager["LoadedProcesses"]):
@@ -77,7 +83,10 @@ class Fork:
             if child.is_idle:
                 with contextlib.suppress(Error, TimeoutError):
                     child.check_stop = lambda: None
+                    modules = child.start(pickle.dumps(_kernels_in_use), CLOSE_SECONDS)()
                     child.start(pickle.dumps(_end_fork), CLOSE_SECONDS)()
+                    load = functools.partial(_load_kernels, modules)
+                    child.start(pickle.dumps(load), _LOAD_SECONDS)  # Nothing waits for it yet.
                     unless_kept.pop_all()
                     self._loaded.put_back(child)
 
@@ -101,6 +110,17 @@ def _begin_fork(state: object) -> None:
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     os._exit(status)
+
+
+def _kernels_in_use(state: object) -> list[str]:
+    """The names of the modules of `kernels` that this process has loaded."""
+    prefix = f"{kernels.__name__}."
+    return [name.removeprefix(prefix) for name in list(sys.modules) if name.startswith(prefix)]
+
+
+def _load_kernels(modules: list[str], state: object) -> None:
+    for module in modules:
+        kernels.why_unavailable(module)
 
 
 def _end_fork(state: object) -> None:
