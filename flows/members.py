@@ -45,6 +45,7 @@ class MemberTrainer:
         self._loaded = loaded
         self._parallel = parallel
         self._has_warned_of_room = False
+        self._shared_results: dict[str, bytes] = {}
         self.has_trained = False
         """Whether any member had something left to do."""
 
@@ -95,6 +96,7 @@ class MemberTrainer:
             if not run.is_over:
                 self.has_trained = True
                 run.early_stopping = early_stopping
+                run.shared_results = self._shared_results
                 train_open_run(run, name=name)
 
     def check_stop(self) -> None:

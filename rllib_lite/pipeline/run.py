@@ -116,6 +116,8 @@ class Run:
         self.listeners: list[Callable[[Metrics], None]] = []
         """Functions that get the metrics of each finished iteration, durable or not yet."""
         self.early_stopping: EarlyStopping | None = None
+        self.shared_results: dict[str, bytes] | None = None
+        """The references' results that the runs of this sweep or search have played."""
         self._is_cut_short = False
         self._loggers = loggers
         self._unlogged: dict[int, Metrics] = {}

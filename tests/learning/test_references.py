@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from below_flow import evaluate, retrain, train
+from below_flow import evaluate, finish, retrain, train
 from builders import config_for
 from runs import IN_PROCESS
 from small_tasks.rules import Pay
@@ -13,6 +13,7 @@ from small_tasks.rules import Pay
 from rllib_lite.cli.printing import history_text, summary_text
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.champions import Job
+from rllib_lite.pipeline.opening import open_run
 from rllib_lite.reports import artifacts
 from rllib_lite.reports.headlines import Headline
 from rllib_lite.reports.html.comparison import write_report
@@ -66,6 +67,25 @@ def test_a_reference_plays_once_unless_its_results_are_damaged(tmp_path):
     played = {path: path.stat().st_mtime_ns for path in tmp_path.glob("evaluations/[rs]*")}
     train(pay("iterations=5", baseline="three"), tmp_path)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("evaluations/[rs]*")} == played
+
+
+def test_runs_of_one_search_play_a_reference_once_for_each_seed(tmp_path):
+    shared = {}
+
+    def member(name, *overrides):
+        """The run's comparisons, and how many episodes it played."""
+        before = Pay.resets
+        with open_run(pay(*overrides), tmp_path / name) as run:
+            run.shared_results = shared
+            return finish(run)["compared_with"], Pay.resets - before
+
+    _, first_episodes = member("first")
+    second, second_episodes = member("second", "algorithm.learning_rate=0.01")
+    _, episodes_of_another_seed = member("third", "seed=1")
+    assert (second_episodes, episodes_of_another_seed) == (first_episodes - 200, first_episodes)
+    alone = train(pay("algorithm.learning_rate=0.01"), tmp_path / "alone")
+    assert second == alone["compared_with"]
+    assert len(list(tmp_path.glob("second/evaluations/[rs]*"))) == 2
 
 
 def test_a_rule_that_reads_a_file_is_judged_by_what_that_holds_now(tmp_path, monkeypatch, caplog):

@@ -60,7 +60,7 @@ def sound_weights(history: History, iteration: int) -> File | None:
 
 
 def _judge_of(run: Run) -> Judge:
-    return Judge(run.config, run.storage, run.scorer, run.user_files)
+    return Judge(run.config, run.storage, run.scorer, run.user_files, run.shared_results)
 
 
 def _fall_from_best(

@@ -67,12 +67,22 @@ class Judge:
         storage: Where the results are stored.
         scorer: Plays the episodes.
         user_files: A digest of the code and the files that the environment depends on.
+        shared: The contents of such files by name, which the runs of a sweep or a search share.
+            What one of them has played, the others copy.
     """
 
-    def __init__(self, config: Config, storage: Storage, scorer: Scorer, user_files: str) -> None:
+    def __init__(
+        self,
+        config: Config,
+        storage: Storage,
+        scorer: Scorer,
+        user_files: str,
+        shared: dict[str, bytes] | None = None,
+    ) -> None:
         self._settings = config.evaluation
         self._storage = storage
         self._scorer = scorer
+        self._shared = shared
         # The problems count by their digest, and not by where they lie.
         env = config.env.model_dump(mode="json", exclude={"problems"})
         self._conditions = fingerprint(
@@ -145,9 +155,12 @@ class Judge:
         if stored and self._still_holds(name, reference, plan, stored):
             return stored
         try:
-            return self._scorer.score(plan).results
+            results = self._scorer.score(plan).results
         except EnvError:  # It may be transient. A second try plays only what is left.
-            return self._scorer.score(plan).results
+            results = self._scorer.score(plan).results
+        if self._shared is not None:
+            self._shared[plan.results] = self._storage.read(results)
+        return results
 
     def keep(self, name: str, reference: Reference, plan: Plan, results: File) -> None:
         """Store `results`, which playing `plan` gave, as those of the reference called `name`."""
@@ -181,7 +194,9 @@ class Judge:
         return reference_name(name, key)
 
     def _stored(self, name: str) -> File | None:
-        """The file of results called `name`, if it exists and can be read."""
+        """The file of results called `name`, if it can be read or another run has shared it."""
+        if self._shared and name in self._shared:
+            return self._storage.write(name, self._shared[name])
         if not (self._storage.root / name).is_file():
             return None
         file = file_in(self._storage, name)
