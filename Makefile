@@ -13,7 +13,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt \
-		-e '.[atari,box2d,kubernetes,llm,minari,mlflow,mujoco,onnx,s3,tensorboard,wandb,dev]'
+		-e '.[atari,box2d,kubernetes,llm,minari,mlflow,mujoco,onnx,pettingzoo,s3,tensorboard,wandb,dev]'
 	# On all cores, where pip takes one. Some packages ship files that do not compile.
 	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib rllib_lite flows tasks || true
 	touch $@
@@ -95,7 +95,7 @@ packaging: install
 
 chaos: install
 	$(BIN)/pytest -m slow -s tests/algorithms tests/chaos tests/cli tests/envs tests/hosting tests/flows \
-		tests/keeping tests/large tests/learning tests/pipeline tests/tuning tests/workers tests/test_docs.py \
+		tests/keeping tests/large tests/learning tests/multi_agent tests/pipeline tests/tuning tests/workers tests/test_docs.py \
 		tests/cluster/test_lost_ray.py tests/cluster/test_many_nodes.py
 
 # Needs kube-apiserver and etcd. If they are not on the PATH, micromamba fetches them.

@@ -33,6 +33,22 @@ def prediction_error(run: dict[str, Any]) -> float:
     return 100 * max(abs(predicted - after).mean(0) / abs(before - after).mean(0))
 
 
+def lower_agent_return(run: dict[str, Any]) -> float:
+    """The return of the agent that has earned the least."""
+    return min(mean for name, mean in run["eval_info"].items() if ".agent_return." in name)
+
+
+def losses_at_worse_seat(run: dict[str, Any]) -> float:
+    """The percentage of games against random play that are lost, from the seat that loses more."""
+    info = run["eval_info"]
+    return 100 * max(info[f"info.vs_random.as_player_{seat}.losses"] for seat in (1, 2))
+
+
+def least_sure_lead(run: dict[str, Any]) -> float:
+    """The lowest end of the intervals against the references. Above 0, it is better than all."""
+    return min(each["difference_interval"][0] for each in run["compared_with"].values())
+
+
 @dataclass(frozen=True)
 class Target:
     """For the median over the seeds."""
@@ -65,6 +81,9 @@ TARGETS = {
     "cartpole-dqn": Target(475, 50_000),
     "lunarlander-dqn": Target(150, 100_000),
     TD3: Target(-200, 20_000),
+    "speaker-listener-mappo": Target(-13, np.inf, "return of each agent", lower_agent_return),
+    "tictactoe-self-play": Target(1, np.inf, "losses in %", losses_at_worse_seat, below=True),
+    "spread-mappo": Target(0, np.inf, "least lead over start and random", least_sure_lead),
 }
 
 

@@ -25,6 +25,7 @@ _FOLDERS = [
         "benchmarks/language",
         "examples",
         "examples/business",
+        "examples/games",
         "examples/programs",
     )
 ]

@@ -63,6 +63,16 @@ _PLAIN_DQN = (  # As the peers compute it.
     "algorithm.learning_rate_schedule=constant",
     "evaluation.every=null",
 )
+_SPREAD = (  # Each agent's critic sees its own observation, as the peer's does.
+    "spread-mappo",
+    "multi_agent.critic=own",
+    "iterations=40",
+    "rollout={envs: 20, steps: 100}",
+    "model.normalize_observations=false",
+    "algorithm={epochs: 8, minibatch_size: 500, gamma: 0.95, entropy_coef: 0.01, "
+    "learning_rate: 1e-3, learning_rate_schedule: constant, normalize_rewards: false}",
+    "evaluation.every=null",
+)
 _ON_ENVPOOL = {"on EnvPool": "env.backend=envpool"} if importlib.util.find_spec("envpool") else {}
 WORKLOADS = {
     "wide": Workload(
@@ -78,6 +88,7 @@ WORKLOADS = {
     "busy": Workload(("cartpole-wide",), {SB3: 5}),
     "sac": Workload(("pendulum-sac", "iterations=100", "evaluation.every=null"), {SB3: 2, SBX: 1}),
     "dqn": Workload(_PLAIN_DQN, {SB3: 2, SBX: 1}),
+    "spread": Workload(_SPREAD, {RLLIB: 3}),
     "pong": Workload(("pong-ppo", "iterations=98", "evaluation.final_episodes=2"), {SB3: 1}),
     "recurrent": Workload(("cartpole-novel-lstm",), {SB3: 1}),
 }
@@ -142,7 +153,7 @@ def measure(python: str, workload: Workload, peers: list[str], seeds: int) -> di
 
 
 def speed(run: Run) -> float:
-    """Environment steps for each second of training."""
+    """Environment steps for each second of training. With several agents, each one's count."""
     return run["env_steps"] / run["train_seconds"]
 
 

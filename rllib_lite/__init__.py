@@ -19,12 +19,17 @@ __all__ = ["load_config", "load_policy"]
 
 
 def load_policy(
-    run_dir: str | os.PathLike[str], *, best: bool = False, checkpoint: str | int | None = None
+    run_dir: str | os.PathLike[str],
+    policy: str | None = None,
+    *,
+    best: bool = False,
+    checkpoint: str | int | None = None,
 ) -> Policy | LanguagePolicy:
     """Load the policy of a run. Its `act(obs)` needs neither Ray, Prefect nor the environment.
 
     Args:
         run_dir: The run directory.
+        policy: The name of the policy, if the run has trained several.
         best: Short for `checkpoint="best"`.
         checkpoint: "first", "best", "last" or an iteration. By default the last.
     """
@@ -37,4 +42,4 @@ def load_policy(
     history = History.of(run_dir)
     weights = history.checkpoint(checkpoint_choice(checkpoint, best)).weights
     state = read_weights(history.storage, weights)
-    return agent_for(history.config).policies.stored_policy(state)
+    return agent_for(history.config).policies.users_policy(state, policy)

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from below_flow import train
 from runs import GROUPS, IN_PROCESS, metrics, small
+from small_tasks.games import game_config
 
 from rllib_lite import load_config
 from rllib_lite.cluster.manifests import manifest
@@ -95,6 +96,11 @@ def test_real_bars_become_orders(run_examples, tmp_path):
 def test_examples_on_a_stored_run(run_examples, page, sample, name):
     stored_run(sample, name)
     assert run_examples(page).keys() & {"policy", "kept"}
+
+
+def test_playing_against_a_trained_game(run_examples):
+    train(game_config("Stones", "iterations=1"), "runs/stones")
+    assert run_examples("multi-agent.md")["taken"] in (1, 2, 3)
 
 
 def test_the_exported_policy_acts(run_examples):

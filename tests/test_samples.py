@@ -114,10 +114,12 @@ def test_the_released_surface_is_all_there(release):
         if name not in now and name.endswith("= PydanticUndefined"):  # It was required.
             name = name.replace("PydanticUndefined", "None")
         assert name in now
-        assert len(now[name]) >= len(before), name
-        for was, stands in zip(before, now[name], strict=False):
+        added = {parameter[0]: parameter for parameter in now[name]}
+        for position, was in enumerate(before):
+            stands = added.pop(was[0])
             assert was in (stands, [*stands[:2], None]), name  # It may have become optional.
-        for _, kind, default in now[name][len(before) :]:  # What has been added must be optional.
+            assert was[1] == "KEYWORD_ONLY" or now[name][position] == stands, name
+        for _, kind, default in added.values():  # What has been added must be optional.
             assert default is not None or kind == "VAR_POSITIONAL", name
 
 
@@ -179,6 +181,21 @@ def test_a_stored_warm_up_and_a_run_with_chat_data_and_tools_go_on(tmp_path, mon
     for name in ("warm-up", "run"):
         assert train(load_config(f"{name}/config.yaml", "iterations=3"), name)["iteration"] == 3
     assert "Be brief." in Batch.read(Path("run/rollouts/000003.arrow")).text["transcript"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "policy", "steps", "score"),
+    [("self-play", None, 21, 0.4), ("team", "listener", 56, -92.8132)],
+)
+def test_a_stored_run_of_several_agents_goes_on_in_mid_episode(
+    tmp_path, name, policy, steps, score
+):
+    run_dir = shutil.copytree(SAMPLES / "agents-v1" / name, tmp_path / "run")
+    assert sum(Batch.read(path).num_steps for path in run_dir.glob("rollouts/*")) == steps
+    assert load_policy(run_dir, policy).action_space.n in (5, 9)
+    assert evaluate(run_dir, episodes=5)["mean_return"] == pytest.approx(score, 1e-4)
+    assert train(load_config(run_dir / "config.yaml", "iterations=3"), run_dir)["iteration"] == 3
+    assert History.of(run_dir).metrics()[-1]["restarted_episodes"] == 0
 
 
 def test_a_run_as_its_owner_left_it_in_a_bucket_goes_on_in_either(bucket, tmp_path, monkeypatch):

@@ -33,8 +33,12 @@ SOURCE = {
             ("pipeline/sources/__init__",),
         ),
         (
+            r"(config|requested)\.multi_agent\b",
+            ("workers/agents", "pipeline/checks/defaults", "envs/factory", "offline/runs"),
+        ),
+        (
             r"PPOSettings|\.estimator\b(?! without)",
-            ("algorithms/ppo", "algorithms/advantages", "migrations"),
+            ("algorithms/ppo", "algorithms/advantages", "multi_agent/training/", "migrations"),
         ),
         (r"is(instance|subclass)\([^)]*Settings\)|algorithm\.type [=!]=", ()),
         (r"\.is_served\b|\.engine [=!]=", ("language/engine_kinds",)),

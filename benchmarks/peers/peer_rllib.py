@@ -20,10 +20,11 @@ def build(config: dict[str, Any], runners: int) -> Any:
     network = DefaultModelConfig(
         fcnet_hiddens=config["model"]["hidden"], fcnet_activation="tanh", vf_share_layers=False
     )
+    peer = PPOConfig().environment(config["env"]["id"], disable_env_checking=True)
+    if config["multi_agent"]:
+        peer = with_one_shared_policy(peer, config["env"]["id"])
     return (
-        PPOConfig()
-        .environment(config["env"]["id"], disable_env_checking=True)
-        .env_runners(
+        peer.env_runners(
             num_env_runners=runners,
             num_envs_per_env_runner=rollout["envs"] // max(runners, 1),
             num_cpus_per_env_runner=0,
@@ -38,6 +39,7 @@ def build(config: dict[str, Any], runners: int) -> Any:
             lambda_=algorithm["gae_lambda"],
             clip_param=algorithm["clip_low"],
             vf_loss_coeff=algorithm["value_coef"],
+            entropy_coeff=algorithm["entropy_coef"],
             vf_clip_param=1e9,
             use_kl_loss=False,
             grad_clip=algorithm["max_grad_norm"],
@@ -46,6 +48,42 @@ def build(config: dict[str, Any], runners: int) -> Any:
         .debugging(seed=config["seed"], log_sys_usage=False)
         .build_algo()
     )
+
+
+def make_game(env_id: str) -> Any:
+    import mpe2  # noqa: F401 - It registers its games.
+    import pettingzoo
+
+    return pettingzoo.make("parallel", env_id)
+
+
+def with_one_shared_policy(peer: Any, env_id: str) -> Any:
+    from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
+    from ray.tune.registry import register_env
+
+    register_env("game", lambda _: ParallelPettingZooEnv(make_game(env_id)))
+    return peer.environment("game").multi_agent(
+        policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared"
+    )
+
+
+def greedy_return_of_agents(module: Any, env_id: str) -> float:
+    """The mean over the agents and over 100 episodes."""
+    import numpy as np
+    import torch
+
+    env = make_game(env_id)
+    total = 0.0
+    for episode in range(100):
+        observations, _ = env.reset(seed=2**30 + episode)
+        while env.agents:
+            obs = torch.from_numpy(np.stack(list(observations.values())))
+            actions = module.forward_inference({"obs": obs})["action_dist_inputs"].argmax(1)
+            observations, rewards, *_ = env.step(
+                dict(zip(env.agents, actions.tolist(), strict=True))
+            )
+            total += float(np.mean(list(rewards.values())))
+    return total / 100
 
 
 def greedy_return(module: Any, env_id: str) -> float:
@@ -78,11 +116,15 @@ def main(home: Path) -> None:
     started = time.perf_counter()
     for _ in range(config["iterations"]):
         result = algorithm.train()
-    facts = {
-        "train_seconds": time.perf_counter() - started,
-        "env_steps": int(result["num_env_steps_sampled_lifetime"]),
-        "eval_return": greedy_return(algorithm.get_module(), config["env"]["id"]),
-    }
+    seconds = time.perf_counter() - started
+    env_id = config["env"]["id"]
+    steps = int(result["num_env_steps_sampled_lifetime"])
+    if config["multi_agent"]:
+        steps *= len(make_game(env_id).possible_agents)
+        score = greedy_return_of_agents(algorithm.get_module("shared"), env_id)
+    else:
+        score = greedy_return(algorithm.get_module(), env_id)
+    facts = {"train_seconds": seconds, "env_steps": steps, "eval_return": score}
     algorithm.stop()
     ray.shutdown()
     print(json.dumps(facts))

@@ -1,27 +1,32 @@
 """The `Agent` seam: the protocols that a kind of agent implements.
 
 An agent is all that depends on the kind of policy: a network from observations to actions
-(`control`), or a language model (`language`). `Agent`, at the end of this file, holds its four
-parts. The flow's process holds an agent too, so only the methods that need torch import it.
+(`control`), a set of those (`multi_agent`), or a language model (`language`). `Agent`, at the end
+of this file, holds its four parts. The flow's process holds an agent too, so only the methods that
+need torch import it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+import contextlib
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+from rllib_lite.errors import InputError
 
 if TYPE_CHECKING:
     import torch
     from gymnasium import Space
 
+    from rllib_lite.agents.chunks import Chunk
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.agents.feeds import Feed
     from rllib_lite.agents.memory_plan import MemoryPlan
-    from rllib_lite.agents.stand_ins import Rule, StandIn
-    from rllib_lite.algorithms.backend import Backend
+    from rllib_lite.agents.stand_ins import Others, Rule, StandIn
     from rllib_lite.algorithms.learner import Learner
+    from rllib_lite.algorithms.trainer import Training
     from rllib_lite.base.peers import Peers
     from rllib_lite.base.spaces import Spaces
     from rllib_lite.data.batch import Batch
@@ -66,6 +71,12 @@ class Traits:
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
     is_recurrent: bool = False
+
+    @classmethod
+    def of_env(cls, factory: EnvFactory) -> Traits:
+        """The spaces of a new Gymnasium environment, as far as it has any."""
+        with contextlib.closing(factory.make()) as env:
+            return cls(getattr(env, "observation_space", None), getattr(env, "action_space", None))
 
 
 @dataclass(frozen=True)
@@ -119,12 +130,21 @@ class Player(Protocol):
         """Close the environments."""
 
 
-class Collector(Protocol):
-    """Collects one worker's share of the training data, by choosing what its player plays."""
+class Evaluator(Protocol):
+    """Scores a policy on given episodes, which are all sure to end."""
 
-    @property
-    def player(self) -> Player:
-        """The player, which holds the policy and the environments."""
+    def play(self, episodes: Iterable[Episode], noise_key: int | None, others: Others) -> Chunk:
+        """Play all `episodes`, and return their results in the order of their ids.
+
+        Without a `noise_key`, the policy acts greedily. `finished_episodes` lists the columns.
+        """
+
+    def close(self) -> None:
+        """Close the environments."""
+
+
+class Collector(Protocol):
+    """Collects one worker's share of the training data, in environments of its own."""
 
     def restore(self, open_episodes: Batch | None) -> int:
         """Go back to the `open_episodes` that `save` returned, or with None to the run's start.
@@ -132,17 +152,24 @@ class Collector(Protocol):
         Returns how many episodes could not be brought back, and were replaced by new ones.
         """
 
-    def collect(self, iteration: int, round: int) -> Batch:
+    def collect(self, iteration: int, round: int, others: Others) -> Batch:
         """Play this worker's share of one round of collection.
 
         Args:
             iteration: The iteration that is to train on the batch, from 1.
             round: Counts all of the run's rounds of collection, from 0. An iteration has several
                 if its filter keeps too little of the first.
+            others: The opponents of self-play, if the run has any.
         """
+
+    def finished(self, batch: Batch) -> Chunk:
+        """The results of the episodes that have ended in `batch`, the last to be collected."""
 
     def save(self) -> Batch | None:
         """The episodes that are still open, or None if this collector never leaves any."""
+
+    def close(self) -> None:
+        """Close the environments."""
 
 
 class Checks(Protocol):
@@ -154,6 +181,9 @@ class Checks(Protocol):
 
     has_stand_ins: bool
     """Whether random actions and a user's rule can play in the policy's place."""
+
+    def look_at(self, factory: EnvFactory) -> Traits:
+        """What `check_start` needs to know of the environment that `factory` makes."""
 
     def try_out(self, factory: EnvFactory) -> Traits:
         """Refuse the model, or the environment that `factory` makes, if it breaks its contract."""
@@ -260,13 +290,16 @@ class Policies(Protocol[PolicyT]):
     def playing_policy(self, state: State, device: str, rank: int) -> PolicyT:
         """As much of the policy in `state` as the collector `rank` needs to act on `device`."""
 
+    def users_policy(self, state: State, name: str | None) -> Any:
+        """What `load_policy` gives for `state`. `name` chooses among several trained policies."""
+
     def spec(self, policy: PolicyT) -> PolicySpec:
         """The policy spec: the JSON that is stored with the weights, to build `policy` again."""
 
-    def backend(self, policy: PolicyT, device: torch.device, peers: Peers | None = None) -> Backend:
-        """The back end that computes the updates of `policy` on `device`, among its `peers`."""
+    def trainer(self, policy: PolicyT, device: torch.device, peers: Peers) -> Training:
+        """What makes the updates of `policy`, which is on `device`, among its `peers`."""
 
-    def player(
+    def evaluator(
         self,
         policy: PolicyT,
         factory: EnvFactory,
@@ -274,8 +307,8 @@ class Policies(Protocol[PolicyT]):
         limit: int | None = None,
         stand_in: StandIn | None = None,
         training_problems: int = 0,
-    ) -> Player:
-        """A player of whole episodes, which are all sure to end.
+    ) -> Evaluator:
+        """What plays the episodes of an evaluation.
 
         Args:
             policy: The policy that acts.
@@ -301,20 +334,23 @@ class Policies(Protocol[PolicyT]):
     def decoder(self, spec: PolicySpec) -> Callable[[list[int]], str] | None:
         """What turns the stored actions of the policy `spec` into text, if they are tokens."""
 
-    def export(self, state: State, form: str, draft: Path) -> dict[str, object]:
+    def export(
+        self, state: State, form: str, draft: Path, name: str | None = None
+    ) -> dict[str, object]:
         """Write a policy for use without this package. Returns what the command is to report.
 
         Args:
             state: The spec and the weights of the policy.
             form: `ADAPTER`, or the ending of the path that the user gave, such as .onnx.
             draft: Where to write. The caller then moves that to the user's path.
+            name: Which policy to write, if the run has trained several.
         """
 
-    def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:
+    def film(self, others: Others, factory: EnvFactory, episode: Episode, path: Path) -> None:
         """Save a video of one episode.
 
         Args:
-            state: The spec and the weights of the policy that plays.
+            others: Its `own_weights` are those that play.
             factory: Makes the environment.
             episode: The seed and the problem to play.
             path: Where to write the video.
@@ -396,3 +432,11 @@ class Agent(Generic[PolicyT]):
     """Whether collecting, like learning, is worth a GPU or several threads."""
     step_name: str
     """What messages call the steps that are learned from."""
+    pool_size: int = 0
+    """How many earlier weights a run keeps as opponents. 0 unless it is competitive."""
+
+
+def refuse_policy_name(name: str | None) -> None:
+    """Refuse a policy's `name` for a run of a single agent, whose policy has none."""
+    if name is not None:
+        raise InputError(f"this run has a single agent, and so no policy {name}; leave that out")

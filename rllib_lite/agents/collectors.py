@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from rllib_lite.agents.base import Player
-from rllib_lite.agents.episodes import Episode
+from rllib_lite.agents.chunks import Chunk
+from rllib_lite.agents.episodes import Episode, finished_episodes
+from rllib_lite.agents.stand_ins import Others
 from rllib_lite.base.seeds import derive_seed, shuffled_problem, training_seed
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
@@ -68,7 +70,7 @@ class GroupCollector:
         """Do nothing, since no episode is ever left open."""
         return 0
 
-    def collect(self, iteration: int, round: int) -> Batch:
+    def collect(self, iteration: int, round: int, others: Others | None = None) -> Batch:
         """Play this collector's groups of the run's round number `round` to their ends."""
         waiting = fill_slots(self.player, self._episodes(round))
         key = noise_key(self._config, round)
@@ -78,6 +80,14 @@ class GroupCollector:
     def save(self) -> None:
         """Save nothing, since no episode is ever left open."""
         return None
+
+    def finished(self, batch: Batch) -> Chunk:
+        """The results of the episodes that end in `batch`."""
+        return finished_episodes(batch)
+
+    def close(self) -> None:
+        """Close the environments."""
+        self.player.close()
 
     def _episodes(self, round: int) -> Iterator[Episode]:
         rollout = self._config.rollout

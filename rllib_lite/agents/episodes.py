@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rllib_lite.agents.chunks import KEYS_LEFT_OUT, info_keys_kept
+from rllib_lite.agents.chunks import INFO, KEYS_LEFT_OUT, TEXTS, Chunk, info_keys_kept
+from rllib_lite.data.batch import Batch
 from rllib_lite.data.fields import End, Key
 from rllib_lite.envs.contract import Info, as_number
 from rllib_lite.envs.slots import CUT_OFF
@@ -82,6 +83,11 @@ def _scalars(info: Info, prefix: str, depth_left: int) -> Iterator[tuple[str, fl
             yield f"{prefix}{name}", number
 
 
+def scalars_of(info: Info) -> dict[str, float]:
+    """The numbers in `info`, by their dotted paths."""
+    return dict(_scalars(info, "", _MAX_INFO_DEPTH)) if info else {}
+
+
 def row_info(
     info: Info, episode: Episode, end: End, success_return: float | None
 ) -> dict[str, float]:
@@ -94,7 +100,7 @@ def row_info(
         success_return: The return from which an episode is a success, if `info` has neither
             `success` nor `is_success`.
     """
-    scalars = dict(_scalars(info, "", _MAX_INFO_DEPTH)) if info else {}
+    scalars = scalars_of(info)
     if end == End.CUT:
         return scalars
     if "is_success" in scalars:
@@ -102,3 +108,29 @@ def row_info(
     elif success_return is not None:
         scalars.setdefault("success", float(episode.total >= success_return))
     return scalars
+
+
+def finished_episodes(batch: Batch) -> Chunk:
+    """The results of the episodes that end in `batch`. Success is NaN where it is unknown."""
+    rows = batch.rows
+    ended = rows["end"].numpy() != End.CUT
+    columns = {
+        "episode_id": rows["episode_id"].numpy()[ended],
+        "problem_id": batch.text["problem_id"][ended],
+        "seed": rows["seed"].numpy()[ended],
+        "return": rows["episode_return"].numpy()[ended],
+        "length": rows["episode_length"].numpy()[ended],
+        "success": np.full(ended.sum(), np.nan),
+        "cut_off": np.zeros(ended.sum(), bool),
+    }
+    for name in TEXTS:
+        if name in batch.text:
+            columns[name] = batch.text[name][ended]
+    for name, values in rows.get("info", {}).items():
+        if name == CUT_OFF:
+            columns["cut_off"] = values.numpy()[ended] == 1
+        else:
+            columns[INFO + name] = values.numpy()[ended]
+        if name == "success":
+            columns["success"] = values.numpy()[ended]
+    return columns

@@ -5,17 +5,16 @@ parallel environments would favour the short ones.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
 from rllib_lite.agents.base import Player
-from rllib_lite.agents.chunks import INFO, TEXTS, concat_chunks
+from rllib_lite.agents.chunks import Chunk, concat_chunks
 from rllib_lite.agents.collectors import fill_slots
-from rllib_lite.agents.episodes import Episode
+from rllib_lite.agents.episodes import Episode, finished_episodes
+from rllib_lite.agents.stand_ins import Others
 from rllib_lite.base.seeds import evaluation_seed, problem_seed
-from rllib_lite.data.batch import Batch
-from rllib_lite.data.fields import End
-from rllib_lite.envs.slots import CUT_OFF
 from rllib_lite.problems.table import ProblemTable
 
 _STEPS_PER_CALL = 256
@@ -33,32 +32,6 @@ def evaluation_episode(seed: int, problems: ProblemTable | None, number: int) ->
     return Episode(number, number, problem_seed(seed, problem.id), problem)
 
 
-def finished_episodes(batch: Batch) -> dict[str, np.ndarray]:
-    """The results of the episodes that end in `batch`. Success is NaN where it is unknown."""
-    rows = batch.rows
-    ended = rows["end"].numpy() != End.CUT
-    columns = {
-        "episode_id": rows["episode_id"].numpy()[ended],
-        "problem_id": batch.text["problem_id"][ended],
-        "seed": rows["seed"].numpy()[ended],
-        "return": rows["episode_return"].numpy()[ended],
-        "length": rows["episode_length"].numpy()[ended],
-        "success": np.full(ended.sum(), np.nan),
-        "cut_off": np.zeros(ended.sum(), bool),
-    }
-    for name in TEXTS:
-        if name in batch.text:
-            columns[name] = batch.text[name][ended]
-    for name, values in rows.get("info", {}).items():
-        if name == CUT_OFF:
-            columns["cut_off"] = values.numpy()[ended] == 1
-        else:
-            columns[INFO + name] = values.numpy()[ended]
-        if name == "success":
-            columns["success"] = values.numpy()[ended]
-    return columns
-
-
 def play_to_the_end(
     player: Player, episodes: Iterable[Episode], noise_key: int | None
 ) -> dict[str, np.ndarray]:
@@ -74,3 +47,18 @@ def play_to_the_end(
     columns = concat_chunks(chunks)
     order = np.argsort(columns["episode_id"])
     return {name: values[order] for name, values in columns.items()}
+
+
+@dataclass(frozen=True)
+class WholeEpisodes:
+    """The `Evaluator` of a single agent, which has its `player` play each episode to the end."""
+
+    player: Player
+
+    def play(self, episodes: Iterable[Episode], noise_key: int | None, others: Others) -> Chunk:
+        """Play all `episodes`, and return their results in the order of their ids."""
+        return play_to_the_end(self.player, episodes, noise_key)
+
+    def close(self) -> None:
+        """Close the environments."""
+        self.player.close()

@@ -98,7 +98,7 @@ class PPO:
         warmup = min(iteration / (settings.warmup_iterations or 1), 1)
         learning_rate = scheduled["learning_rate"] * warmup
 
-        steps = self.learner.prepare(experience.latest())
+        steps = self._prepare(experience.latest())
         if not steps.batch.num_steps:
             return {"updates": 0, "learning_rate": learning_rate}
         steps, metrics = self._with_advantages(steps)
@@ -123,10 +123,18 @@ class PPO:
             max_grad_norm=settings.max_grad_norm,
             max_kl=_KL_MARGIN * settings.target_kl if settings.target_kl else None,
         )
-        history = self.learner.descend(loss, steps, self.optimizer, rules)
+        history = self._descend(loss, steps, rules)
 
         metrics |= mean_terms(history)
         return metrics | {"updates": len(history), "learning_rate": learning_rate}
+
+    def _prepare(self, batch: Batch) -> Steps:
+        """The steps of `batch`, with the critic's values. MAPPO takes those from another critic."""
+        return self.learner.prepare(batch)
+
+    def _descend(self, loss: ClippedLoss, steps: Steps, rules: Descent) -> list[dict[str, float]]:
+        """Make all updates of an iteration, and return the terms of each."""
+        return self.learner.descend(loss, steps, self.optimizer, rules)
 
     @torch.no_grad()
     def _with_advantages(self, steps: Steps) -> tuple[Steps, dict[str, float]]:

@@ -7,9 +7,9 @@ date, saves and restores its state, and checks that state and its metrics after 
 import contextlib
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from rllib_lite.base.sharding import is_sharded, local_part
 from rllib_lite.config import Config
 from rllib_lite.data.batch import Batch
 from rllib_lite.errors import FAILURES, Error, InputError, NonFiniteError, RunError, own_traceback
+from rllib_lite.fast_paths import Method
 from rllib_lite.policies.policy import seeded
 from rllib_lite.storage.checkpoints import section
 
@@ -59,13 +60,38 @@ def _sum(tensor: Tensor) -> float:
     return float(tensor.sum())
 
 
+class Training(Protocol):
+    """What a learner needs of a `Trainer`, or of the several that train several agents."""
+
+    policy: Any
+    method: Method
+    """Whether the updates take the plain path, or which fast one."""
+    threads: int | None
+    """How many threads torch is to use in an update, if not the learner's share."""
+    algorithm_bytes: int
+    """The size of the algorithm's own tensors when it is new, such as its optimiser's."""
+
+    def update(
+        self, batch: Batch | None, iteration: int, stored: Experience | None = None
+    ) -> dict[str, float]:
+        """Run one iteration's update, and return its metrics."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything that the next update depends on. The policy's tensors are under `policy.`."""
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Restore the policy, and what `tensors` has of the algorithm, from an earlier `state`."""
+
+
 class Trainer:
-    """Builds the configured algorithm, and runs its updates.
+    """The `Training` of one policy. It builds the configured algorithm, and runs its updates.
 
     Args:
         policy: The policy to train, which is on `device` already.
         backend: Computes the predictions and gradients of `policy`.
         peers: This learner's place among the data-parallel learners.
+        make_algorithm: Builds the algorithm from its settings and a `Learner`, if that is not the
+            class that the back end names.
     """
 
     def __init__(
@@ -75,19 +101,23 @@ class Trainer:
         backend: Backend,
         device: torch.device,
         peers: Peers,
+        make_algorithm: Callable[..., Algorithm] | None = None,
     ) -> None:
         self._config = config
         self._peers = peers
+        self.policy = policy
         self.backend = backend
+        self.method = backend.method
+        self.threads = backend.threads
         self.learner: Learner[Any] = Learner(config, policy, backend, device, peers)
         # On a CPU the default device is left alone, since setting it slows every call to torch.
         on_device = contextlib.nullcontext() if device.type == "cpu" else device
         with self._running(derive_seed(config.seed, "algorithm")), on_device:
             settings = _with_secrets(config.algorithm)
-            self.algorithm: Algorithm = backend.algorithm_class(settings, self.learner)
+            make_algorithm = make_algorithm or backend.algorithm_class
+            self.algorithm: Algorithm = make_algorithm(settings, self.learner)
         self._state = AlgorithmState(self.algorithm, saved_elsewhere=(self.learner, policy))
         self.algorithm_bytes = sum(tensor.nbytes for tensor in self._state.save().values())
-        """The size of the algorithm's own tensors when it is new, such as its optimiser's."""
         self._checked_state: dict[str, Tensor] | None = None
         """The state that was checked after the last update, until `state` has returned it."""
 
@@ -136,8 +166,12 @@ class Trainer:
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         """Restore the policy, and what `tensors` has of the algorithm, from an earlier `state`."""
-        self._checked_state = None
         self.learner.policy.load_state_dict(section(tensors, "policy"))
+        self.load_algorithm(tensors)
+
+    def load_algorithm(self, tensors: Mapping[str, Tensor]) -> None:
+        """Like `load`, but leave the policy as it is."""
+        self._checked_state = None
         self._state.load(tensors, self.learner.device)
 
     @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rllib_lite.base.spaces import option_counts
+from rllib_lite.base.spaces import is_maskable, option_counts
 from rllib_lite.errors import InputError
 
 MASK = "action_mask"
@@ -14,7 +14,7 @@ MASK = "action_mask"
 
 def mask_length(space: Space[Any]) -> int:
     """The number of entries in a flat mask for the action space `space`."""
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+    if not is_maskable(space):
         raise InputError(
             f"env.action_mask is for Discrete and MultiDiscrete actions, but action_space is "
             f"{space}; set env.action_mask=false"
@@ -38,6 +38,12 @@ def flat_mask(raw_mask: object, space: Space[Any], rows: tuple[int, ...] = ()) -
     Raises:
         ValueError: The mask has the wrong shape or values, or leaves no legal action.
     """
+    # The common case, which comes at every step, and needs only a fifth of the time of the rest.
+    if type(raw_mask) is np.ndarray and type(space) is spaces.Discrete and not rows:
+        mask = raw_mask == 1
+        if mask.shape == (space.n,) and 0 < np.count_nonzero(mask) == np.count_nonzero(raw_mask):
+            return mask
+
     counts = option_counts(space)
     advice = f"give a true or false for each of the {sum(counts)} options of {space}"
     try:

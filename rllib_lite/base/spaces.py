@@ -188,6 +188,11 @@ def option_counts(space: Any) -> list[int]:
     return np.ravel(space.nvec if space.shape else space.n).tolist()
 
 
+def is_maskable(action_space: Space[Any]) -> bool:
+    """Whether an action mask can rule out actions of `action_space`."""
+    return isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete)
+
+
 def stack_actions(actions: Sequence[Any]) -> np.ndarray:
     """Stack the actions of the environment slots. Dicts and tuples go into an array of objects."""
     if isinstance(actions[0], dict | tuple):

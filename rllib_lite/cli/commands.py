@@ -268,13 +268,16 @@ def export(
     ] = False,
     checkpoint: CheckpointName = None,
     force: Force = False,
+    policy: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which one, if the run has trained several.")
+    ] = None,
 ) -> None:
     """Write a run's policy as a program that needs no rllib-lite, or its rollouts for Minari."""
     with terminal(as_json) as out:
-        if minari and (best or checkpoint or adapter):
+        if minari and (best or checkpoint or adapter or policy):
             raise InputError(
-                "--best, --checkpoint and --adapter are of a policy, and --minari writes rollouts; "
-                "give one"
+                "--best, --checkpoint, --policy and --adapter are of a policy, and --minari writes "
+                "rollouts; give one"
             )
         choice = checkpoint_choice(checkpoint, best)
         with out.waiting("exporting"):
@@ -283,7 +286,9 @@ def export(
             if minari:
                 exported = export_rollouts(run_dir, str(path))
             else:
-                exported = export_run(run_dir, path, choice, adapter=adapter, force=force)
+                exported = export_run(
+                    run_dir, path, choice, policy=policy, adapter=adapter, force=force
+                )
         out.result(exported, minari_text if minari else export_text)
 
 

@@ -16,13 +16,14 @@ from rllib_lite.config.schedules import Schedule
 from rllib_lite.config.yaml_text import dump_yaml
 from rllib_lite.errors import counted
 from rllib_lite.reports import wording
+from rllib_lite.reports.games import GAME_LABELS
 from rllib_lite.storage.history import History
 from rllib_lite.storage.layout import CONFIG, CURVE
 from rllib_lite.storage.places import Place, inside, place
 from rllib_lite.storage.records import EvaluationSummary, Summary
 from rllib_lite.workers.agents import agent_for
 
-_PROSE = ("verdict", "baseline", "why", "result", "trials", "diagnosis", "columns")
+_PROSE = ("verdict", "baseline", "why", "result", "trials", "diagnosis", "columns", *GAME_LABELS)
 """The rows that are wrapped. Others stay on one line, so that they can be copied whole."""
 _LABEL_WIDTH = 12
 _PROSE_WIDTH = 88

@@ -18,6 +18,7 @@ from rllib_lite.config.sections.algorithms import (
 
 def check_agreement(config: ConfigFields) -> None:
     """Raise `ValueError` at the first conflict between sections, as a pydantic validator does."""
+    _check_multi_agent(config)
     _check_sampling_algorithm(config)
     _check_offline_data(config)
     _check_rollout(config)
@@ -34,6 +35,28 @@ def _refuse_unused(is_set_by_key: Mapping[str, object], ignored_by: str) -> None
     for key, is_set in is_set_by_key.items():
         if is_set:
             raise ValueError(f"{key} does not apply to {ignored_by}; leave it out")
+
+
+def _check_multi_agent(config: ConfigFields) -> None:
+    if not config.multi_agent:
+        return
+    if config.algorithm.type != "ppo":
+        raise ValueError(
+            f"algorithm.type is {config.algorithm.type}, but only ppo trains the agents of a "
+            "PettingZoo environment; leave it out"
+        )
+    unused = {
+        "language": config.language,
+        "offline": config.offline,
+        "dynamics": config.dynamics,
+        "filter": config.filter,
+        "rollout.mode=groups": config.rollout.mode == "groups",
+        "algorithm.estimator": not config.algorithm.has_critic,
+        "env.problems": config.env.problems,
+        "evaluation.problems": config.evaluation.problems,
+        "env.backend=envpool": config.env.backend == "envpool",
+    }
+    _refuse_unused(unused, "a PettingZoo environment")
 
 
 def _check_sampling_algorithm(config: ConfigFields) -> None:

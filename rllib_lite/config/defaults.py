@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-_OPEN_SECTIONS = ("model", "algorithm", "language")
+_OPEN_SECTIONS = ("model", "algorithm", "language", "multi_agent")
 """The sections in which a run may choose every setting that is unset."""
 _OPEN_KEYS = (
     "iterations",
@@ -32,6 +32,7 @@ def unset_keys(config: BaseModel, user_settings: Mapping[str, Any]) -> Iterator[
     `user_settings` is the unvalidated input from which `config` was made.
     """
     keys = [key for key in _OPEN_KEYS if getattr(config, key.partition(".")[0]) is not None]
+    keys.append("multi_agent")  # Only the environment can tell whether there are several agents.
     for name in _OPEN_SECTIONS:
         section = getattr(config, name)
         if section is not None:
@@ -40,7 +41,7 @@ def unset_keys(config: BaseModel, user_settings: Mapping[str, Any]) -> Iterator[
         name, _, field = key.partition(".")
         section = user_settings.get(name)
         if not field:
-            is_set = name in user_settings
+            is_set = section is not None
         elif isinstance(section, BaseModel):
             is_set = field in section.model_fields_set
         else:
@@ -62,7 +63,8 @@ def value_at(settings: Mapping[str, Any], key: str) -> Any:
 def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `settings` with `values` at their dotted keys. A value of `...` removes its key."""
     changed = copy.deepcopy(dict(settings))
-    for key, value in values.items():
+    # A section's keys come before the section, which may be removed as a whole.
+    for key, value in sorted(values.items(), key=lambda item: -item[0].count(".")):
         *path, field = key.split(".")
         section = changed
         for name in path:

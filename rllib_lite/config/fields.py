@@ -15,10 +15,11 @@ from rllib_lite.config.sections.algorithms import (
 )
 from rllib_lite.config.sections.cluster import ClusterConfig
 from rllib_lite.config.sections.environment import EnvConfig
-from rllib_lite.config.sections.evaluation import EvaluationConfig, StopConfig
+from rllib_lite.config.sections.evaluation import EvaluationConfig, StopConfig, Yardstick
 from rllib_lite.config.sections.filtering import FilterConfig
 from rllib_lite.config.sections.language import FailedReward, LanguageConfig
 from rllib_lite.config.sections.model import DynamicsConfig, ModelConfig
+from rllib_lite.config.sections.multi_agent import MultiAgentConfig
 from rllib_lite.config.sections.offline import OfflineConfig
 from rllib_lite.config.sections.operation import FaultsConfig, LearnerConfig, StorageConfig
 from rllib_lite.config.sections.rollout import RolloutConfig
@@ -49,6 +50,8 @@ class ConfigFields(Section):
     """The policy's network."""
     language: LanguageConfig | None = None
     """A language model as the policy, in place of the network that `model` describes."""
+    multi_agent: MultiAgentConfig | None = None
+    """Who plays which agents of a PettingZoo environment. A run of one gets this by itself."""
     algorithm: SerializeAsAny[AlgorithmSettings] = PPOSettings()
     """The learning algorithm and its hyperparameters."""
     dynamics: DynamicsConfig | None = None
@@ -101,6 +104,18 @@ class ConfigFields(Section):
         serves_all_weights = bool(language and language.is_served and not language.lora_rank)
         is_usual_on_a_gpu = self.learner.is_sharded or serves_all_weights
         return self.learner.bf16 or (device == "cuda" and is_usual_on_a_gpu)
+
+    @property
+    def is_competitive(self) -> bool:
+        """Whether the policy is trained and scored against opponents."""
+        return bool(self.multi_agent and self.multi_agent.opponents)
+
+    @property
+    def yardstick(self) -> Yardstick:
+        """The settings that decide a periodic score. Scores compare only where these are equal."""
+        if self.is_competitive and self.evaluation.baseline:  # It is one of the opponents.
+            return self.evaluation.yardstick | {"baseline": self.evaluation.baseline}
+        return self.evaluation.yardstick
 
     @property
     def failed_reward(self) -> FailedReward:

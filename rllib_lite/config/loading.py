@@ -60,7 +60,7 @@ def with_defaults(config: Config, values: Mapping[str, Any]) -> Config:
     if not changes:
         return config
     changed = _validated(with_values(settings, changes), None)
-    changed.leave_unset(unset)
+    changed.leave_unset([*unset, *changed.unset()])  # The latter are those of a new section.
     return changed
 
 

@@ -39,6 +39,10 @@ class ControlChecks:
     def __init__(self, config: Config) -> None:
         self._config = config
 
+    def look_at(self, factory: EnvFactory) -> Traits:
+        """The spaces of the environment."""
+        return Traits.of_env(factory)
+
     def try_out(self, factory: EnvFactory) -> Traits:
         """Refuse spaces that the settings do not suit, and a user's model that fails its trial."""
         config = self._config

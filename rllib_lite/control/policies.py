@@ -9,8 +9,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from rllib_lite.agents.base import Player
-from rllib_lite.agents.stand_ins import StandIn
+from rllib_lite.agents.base import Player, refuse_policy_name
+from rllib_lite.agents.stand_ins import Others, StandIn
 from rllib_lite.arguments.placeholders import with_placeholders_of
 from rllib_lite.config import Config
 from rllib_lite.config.sections.rollout import LONGEST_EPISODE
@@ -24,9 +24,10 @@ from rllib_lite.storage.records import RunInputs
 if TYPE_CHECKING:
     import torch
 
-    from rllib_lite.agents.base import Collector
+    from rllib_lite.agents.base import Collector, Evaluator
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.algorithms.backend import Backend
+    from rllib_lite.algorithms.trainer import Training
     from rllib_lite.base.peers import Peers
     from rllib_lite.policies.policy import Policy
     from rllib_lite.storage.checkpoints import State
@@ -92,6 +93,11 @@ class ControlPolicies:
         """The whole stored policy. A control policy always acts on the CPU."""
         return self.stored_policy(state)
 
+    def users_policy(self, state: State, name: str | None) -> Policy:
+        """The policy of a checkpoint. It has no name."""
+        refuse_policy_name(name)
+        return self.stored_policy(state)
+
     def spec(self, policy: Policy) -> PolicySpec:
         """The JSON from which `Policy.from_spec` builds `policy` again."""
         return policy.spec()
@@ -102,7 +108,13 @@ class ControlPolicies:
 
         return backend_for(policy, self._config, device)
 
-    def player(
+    def trainer(self, policy: Policy, device: torch.device, peers: Peers) -> Training:
+        """The trainer of the configured algorithm, on the back end that suits `device`."""
+        from rllib_lite.algorithms.trainer import Trainer
+
+        return Trainer(self._config, policy, self.backend(policy, device, peers), device, peers)
+
+    def evaluator(
         self,
         policy: Policy,
         factory: EnvFactory,
@@ -110,6 +122,19 @@ class ControlPolicies:
         limit: int | None = None,
         stand_in: StandIn | None = None,
         training_problems: int = 0,
+    ) -> Evaluator:
+        """What has a `player` play the episodes of an evaluation."""
+        from rllib_lite.agents.evaluation import WholeEpisodes
+
+        return WholeEpisodes(self.player(policy, factory, slots, limit, stand_in))
+
+    def player(
+        self,
+        policy: Policy,
+        factory: EnvFactory,
+        slots: int,
+        limit: int | None = None,
+        stand_in: StandIn | None = None,
     ) -> Player:
         """A player of whole episodes, with `slots` environments of its own."""
         return self._player(policy, factory, limit, self._config.rollout.envs, slots, stand_in)
@@ -155,11 +180,13 @@ class ControlPolicies:
         """No decoder, since a control policy's actions are not tokens."""
         return None
 
-    def export(self, state: State, form: str, draft: Path) -> dict[str, object]:
+    def export(
+        self, state: State, form: str, draft: Path, name: str | None = None
+    ) -> dict[str, object]:
         """Write the policy to `draft` as an .onnx or .pt2 program, and describe its signature."""
         from rllib_lite.control.exporting import export_policy
 
-        policy = self.stored_policy(state)
+        policy = self.users_policy(state, name)
         content, description = export_policy(policy, form)
         draft.write_bytes(content)
         return {
@@ -168,11 +195,11 @@ class ControlPolicies:
             "columns": policy.columns,
         }
 
-    def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:
-        """Play `episode` greedily with the weights of `state`, and save it as a GIF at `path`."""
+    def film(self, others: Others, factory: EnvFactory, episode: Episode, path: Path) -> None:
+        """Play `episode` greedily with the run's own weights, and save it as a GIF at `path`."""
         from rllib_lite.control.video import film
 
-        film(factory, self.stored_policy(state), episode, path)
+        film(factory, self.stored_policy(others.read(others.own_weights)), episode, path)
 
     def _acting_method(self, policy: Policy) -> Method:
         return choose_path("acting", self._config, policy.config, policy.spaces).loaded()

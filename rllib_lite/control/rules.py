@@ -1,7 +1,7 @@
 """Calling a user's rule: a function from an observation to an action.
 
-`evaluation.baseline` names it, and it plays the evaluation episodes so that the policy's score can
-be compared with its score. Each action is checked, so that a mistake gets a clear message.
+It is a baseline that the policy is compared with, or plays some agents of a game with several.
+Each action is checked, so that a mistake gets a clear message.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rllib_lite.agents.stand_ins import BASELINE_SETTING, Rule
+from rllib_lite.agents.stand_ins import Rule
 from rllib_lite.base.masks import MASK, mask_length
 from rllib_lite.base.spaces import SpaceTree, option_counts
 from rllib_lite.envs.factory import EnvFactory
@@ -25,35 +25,43 @@ class CheckedRule:
     """Calls a user's rule with what the environment observed, and refuses an invalid action."""
 
     def __init__(self, rule: Rule, observations: SpaceTree, action_space: Space[Any]) -> None:
-        self._name = rule.name
+        self._description = f"{rule.setting}, {rule.name}"
         self._function = rule.function()
         self._observations = observations
         self._action_space = action_space
         self._actions = SpaceTree(action_space)
         self._is_masked = len(observations.leaves) > len(observations.observed)
-        self._takes_mask = self._is_masked and MASK in inspect.signature(self._function).parameters
+        parameters = inspect.signature(self._function).parameters
+        self._takes_mask = self._is_masked and MASK in parameters
+        self._takes_agent = "agent" in parameters
 
-    def act(self, obs_leaves: list[np.ndarray]) -> list[np.ndarray]:
-        """The leaves of the action for one observation. A mask is the last of `obs_leaves`."""
-        obs = self._observations.unflatten([leaf.copy() for leaf in obs_leaves])
-        keywords = {MASK: obs_leaves[-1].copy()} if self._takes_mask else {}
+    def act(self, obs_leaves: list[np.ndarray], agent: str | None = None) -> list[np.ndarray]:
+        """The leaves of the action for one observation. A mask is the last of `obs_leaves`.
+
+        `agent` says whose turn it is, if the environment has several agents.
+        """
+        # The empty index turns an array without dimensions into a number, which can be a key.
+        obs = self._observations.unflatten([leaf.copy()[()] for leaf in obs_leaves])
+        keywords: dict[str, Any] = {MASK: obs_leaves[-1].copy()} if self._takes_mask else {}
+        if agent is not None and self._takes_agent:
+            keywords["agent"] = agent
         try:
             action = self._function(obs, **keywords)
         except FAILURES as error:
             raise InputError(
-                f"{BASELINE_SETTING}, {self._name}, raised an error. It is to take one "
+                f"{self._description}, raised an error. It is to take one "
                 f"observation and return an action:\n{own_traceback(error)}"
             ) from error
         try:
             leaves = [_checked(leaf.space, leaf.pick(action)) for leaf in self._actions.leaves]
         except (TypeError, ValueError, LookupError):
             raise InputError(
-                f"{BASELINE_SETTING}, {self._name}, returned {action!r:.120}; return an action of "
+                f"{self._description}, returned {action!r:.120}; return an action of "
                 f"{self._action_space}"
             ) from None
-        if self._is_masked and not _is_legal(leaves[0], self._action_space, obs_leaves[-1]):
+        if self._is_masked and not is_legal(leaves[0], self._action_space, obs_leaves[-1]):
             raise InputError(
-                f"{BASELINE_SETTING}, {self._name}, returned {action!r:.120}, which the action "
+                f"{self._description}, returned {action!r:.120}, which the action "
                 f"mask rules out. Give it a parameter {MASK}, and it gets the mask"
             )
         return leaves
@@ -75,7 +83,7 @@ def _checked(space: Any, action: Any) -> np.ndarray:
     return whole
 
 
-def _is_legal(action: np.ndarray, space: Any, mask: np.ndarray) -> bool:
+def is_legal(action: np.ndarray, space: Any, mask: np.ndarray) -> bool:
     """Whether the flat `mask` allows the option that each entry of `action` takes."""
     first_options = np.cumsum([0, *option_counts(space)[:-1]])
     chosen_options = first_options + np.ravel(action - space.start)

@@ -33,22 +33,24 @@ _CORE_GATES = 3
 
 def control_sizes(config: Config, traits: Traits) -> Sizes:
     """The bytes that the batch and each network take at least, by the settings that decide them."""
-    obs_leaves = _leaves(traits.observation_space)
-    outputs = sum(_width(leaf) for leaf in _leaves(traits.action_space))
+    return batch_sizes(config, traits) | network_sizes(config, traits)
+
+
+def network_sizes(config: Config, traits: Traits) -> Sizes:
+    """The memory of the policy and of any other networks, with what an update keeps of them."""
     has_cnn = False
     inputs = 0
-    for leaf in obs_leaves:
+    for leaf in _leaves(traits.observation_space):
         if config.model.channels and len(leaf.space.shape) == 3:
             has_cnn = True
         else:
             inputs += _width(leaf)
     inputs = max(inputs, 1)
 
-    sizes = _batch_sizes(config, obs_leaves, outputs)
-    sizes |= _critic_sizes(config, inputs)
+    sizes = _critic_sizes(config, inputs)
     if not config.model.id:  # Nothing is known of a user's model.
         sizes |= _activation_sizes(config, "model.hidden", config.model.hidden)
-        sizes |= _policy_sizes(config, inputs, outputs, has_cnn)
+        sizes |= _policy_sizes(config, inputs, _outputs(traits), has_cnn)
     return sizes
 
 
@@ -58,13 +60,18 @@ def _leaves(space: spaces.Space[Any] | None) -> Sequence[Leaf]:
     return SpaceTree(space).leaves
 
 
-def _batch_sizes(config: Config, obs_leaves: Sequence[Leaf], outputs: int) -> Sizes:
+def _outputs(traits: Traits) -> int:
+    return sum(_width(leaf) for leaf in _leaves(traits.action_space))
+
+
+def batch_sizes(config: Config, traits: Traits) -> Sizes:
     """The memory of the environments and their steps, if a batch has a fixed number of those."""
     rollout = config.rollout
     if rollout.mode != "steps":
         return {}
+    obs_leaves = _leaves(traits.observation_space)
     obs_bytes = sum(math.prod(leaf.space.shape) * leaf.space.dtype.itemsize for leaf in obs_leaves)
-    step_bytes = _STEP_BYTES + _FLOAT_BYTES * outputs + obs_bytes
+    step_bytes = _STEP_BYTES + _FLOAT_BYTES * _outputs(traits) + obs_bytes
     slot_bytes = _SLOT_BYTES + _BATCH_COPIES * rollout.steps * step_bytes
     cause = f"rollout.envs is {rollout.envs:,} and rollout.steps is {rollout.steps:,}"
     return {cause: rollout.envs * slot_bytes}

@@ -31,7 +31,7 @@ _NETWORK_SETTINGS = ("hidden", "activation", "channels", "cnn", "memory", "memor
 
 def inherited_settings(config: Config, spec: PolicySpec) -> dict[str, Any]:
     """By dotted key, the settings with which a run of `config` can start from `spec`'s weights."""
-    if "model" not in spec:  # A language model's, which `check_start` refuses.
+    if "model" not in spec:  # That of another kind of run, which `check_start` refuses.
         return {}
     stored = ModelConfig(**spec["model"]).model_dump(mode="json")
     unset = config.unset()
@@ -59,7 +59,8 @@ def check_start(model: ModelConfig, spec: PolicySpec, traits: Traits) -> None:
     The tensors' shapes are compared later, once a learner has built the policy.
     """
     if "model" not in spec:
-        raise StartingWeightsError("they are a language model's. Give a run of this kind")
+        whose = "those of several agents" if "members" in spec else "a language model's"
+        raise StartingWeightsError(f"they are {whose}. Give a run of this kind")
     stored_model = ModelConfig(**spec["model"])
     _check_same_network(stored_model, model)
     _warn_of_other_user_model(stored_model, model)

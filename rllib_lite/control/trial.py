@@ -39,10 +39,15 @@ _WrapperStates = dict[tuple[str, str], object]
 def checked_spaces(factory: EnvFactory, model: ModelConfig) -> Spaces:
     """The environment's spaces. Refuses those that `model` or `evaluation.env` does not suit."""
     spaces = factory.spaces()
-    observation_space = spaces[0]
-    tree = SpaceTree(observation_space)
     if factory.for_evaluation:
         check_same_meaning(spaces, factory.for_evaluation.spaces())
+    check_observations(spaces[0], model)
+    return spaces
+
+
+def check_observations(observation_space: Space[Any], model: ModelConfig) -> None:
+    """Refuse images that `model` cannot take, and warn of parts that no network can use."""
+    tree = SpaceTree(observation_space)
     left_out = [f"{leaf.name} ({type(leaf.space).__name__})" for leaf in tree.left_out]
     if left_out:
         _log.warning("The policy does not see %s, which no network can use.", ", ".join(left_out))
@@ -51,7 +56,6 @@ def checked_spaces(factory: EnvFactory, model: ModelConfig) -> Spaces:
             f"model.cnn is nature, which takes images of {_NATURE_SIDE} pixels a side or more, "
             f"but observation_space is {observation_space}; set model.cnn=small"
         )
-    return spaces
 
 
 def _shortest_image_side(tree: SpaceTree) -> int:

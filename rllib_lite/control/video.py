@@ -20,7 +20,7 @@ from rllib_lite.envs.masking import mask_of
 from rllib_lite.errors import FAILURES, InputError
 from rllib_lite.policies.policy import Policy
 
-_MOST_STEPS = 1000
+MOST_STEPS = 1000
 _LONGEST_SIDE = 480
 """Larger frames are shrunk to this many pixels."""
 _DEFAULT_FPS = 30
@@ -30,6 +30,12 @@ _SHORTEST_FRAME_MS = 20
 
 def film(factory: EnvFactory, policy: Policy, episode: Episode, path: Path) -> None:
     """Play `episode` greedily, for at most 1,000 steps, and save its frames at `path`."""
+    with contextlib.closing(rendering(factory).make()) as env:
+        save_gif(factory, env.metadata, _frames(env, policy, episode), path)
+
+
+def rendering(factory: EnvFactory) -> EnvFactory:
+    """A factory of the same environments, whose `render` returns a picture."""
     # Rendering to an array needs no screen or speaker, but pygame looks for both.
     for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(name, "dummy")
@@ -38,17 +44,21 @@ def film(factory: EnvFactory, policy: Policy, episode: Episode, path: Path) -> N
         # Before it is made, since a class that cannot render may not take `render_mode`.
         _check_renders(factory, getattr(source, "metadata", None))
     kwargs = factory.config.kwargs | {"render_mode": "rgb_array"}
-    config = factory.config.model_copy(update={"kwargs": kwargs})
-    with contextlib.closing(dataclasses.replace(factory, config=config).make()) as env:
-        _check_renders(factory, env.metadata)
-        try:
-            images = [_shrunk(frame) for frame in _frames(env, policy, episode)]
-        except gym.error.DependencyNotInstalled as error:
-            raise InputError(f"a video of {config.id} needs a package: {error}") from None
-        except FAILURES as error:
-            raise env_error("being filmed", error) from error
-        fps = env.metadata.get("render_fps") or _DEFAULT_FPS
-    frame_ms = max(1000 / fps, _SHORTEST_FRAME_MS)
+    return dataclasses.replace(factory, config=factory.config.model_copy(update={"kwargs": kwargs}))
+
+
+def save_gif(
+    factory: EnvFactory, metadata: dict[str, Any], frames: Iterator[np.ndarray], path: Path
+) -> None:
+    """Save the `frames` of an environment of `factory`, at the speed that its `metadata` gives."""
+    _check_renders(factory, metadata)
+    try:
+        images = [_shrunk(frame) for frame in frames]
+    except gym.error.DependencyNotInstalled as error:
+        raise InputError(f"a video of {factory.config.id} needs a package: {error}") from None
+    except FAILURES as error:
+        raise env_error("being filmed", error) from error
+    frame_ms = max(1000 / (metadata.get("render_fps") or _DEFAULT_FPS), _SHORTEST_FRAME_MS)
     images[0].save(path, "GIF", save_all=True, append_images=images[1:], duration=frame_ms, loop=0)
 
 
@@ -65,7 +75,7 @@ def _frames(env: Any, policy: Policy, episode: Episode) -> Iterator[np.ndarray]:
     options = {"problem": episode.problem.row} if episode.problem else None
     obs, info = env.reset(seed=episode.seed, options=options)
     yield env.render()
-    for _ in range(_MOST_STEPS):
+    for _ in range(MOST_STEPS):
         mask = mask_of(env, obs, info or {}) if policy.is_masked else None
         action = policy.act(obs, action_mask=mask)
         obs, _, terminated, truncated, info = env.step(action)

@@ -4,8 +4,8 @@ Training makes them with `factory.py` and steps them through the environment slo
 The names exported here are for users who step environments over a finite data set themselves.
 """
 
-from rllib_lite.envs.finite import FiniteVectorEnv, LogWriter
-from rllib_lite.envs.members import Exhausted
+from rllib_lite.envs.finite.members import Exhausted
+from rllib_lite.envs.finite.vector_env import FiniteVectorEnv, LogWriter
 from rllib_lite.envs.sentinels import check_nan_observation, generate_nan_observation
 
 __all__ = [

@@ -9,9 +9,9 @@ import dataclasses
 import inspect
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -29,10 +29,22 @@ from rllib_lite.config import Config
 from rllib_lite.config.sections.environment import EnvConfig, WrapperConfig
 from rllib_lite.envs.absent import AbsentEnv
 from rllib_lite.envs.action_bounds import with_inner_action_bounds
+from rllib_lite.envs.games import SeveralAgentsError, is_game, registered_game
 from rllib_lite.errors import FAILURES, EnvError, InputError, did_you_mean, own_traceback
 
 _ATARI_LIMIT = "max_num_frames_per_episode"
 """The argument by which an Atari game ends long episodes, in place of a `TimeLimit` wrapper."""
+
+
+class _Api(NamedTuple):
+    """A kind of environment: what messages call it, and how to tell one."""
+
+    name: str
+    is_env: Callable[[object], bool]
+
+
+_GYMNASIUM = _Api("a gymnasium.Env", lambda env: isinstance(env, gym.Env))
+_PETTINGZOO = _Api("a PettingZoo environment", is_game)
 
 
 @dataclass(frozen=True)
@@ -48,15 +60,20 @@ class EnvFactory:
     wrappers: tuple[Callable[..., Any], ...] = ()
     for_evaluation: "EnvFactory | None" = None
     """Set if evaluation has an environment of its own."""
+    script_rules: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    """By name, the functions of the user's script or notebook that play agents of a game."""
 
     @classmethod
     def of_run(cls, config: Config) -> "EnvFactory":
         """The factory of a run's training environment, with `for_evaluation` if that differs."""
         evaluation_config = config.evaluation.env.applied_to(config.env)
+        rules = _script_rules(config)
         for_evaluation = None
         if evaluation_config != config.env:
             for_evaluation = cls.find(evaluation_config, "evaluation.env")
-        return dataclasses.replace(cls.find(config.env), for_evaluation=for_evaluation)
+            for_evaluation = dataclasses.replace(for_evaluation, script_rules=rules)
+        factory = cls.find(config.env)
+        return dataclasses.replace(factory, for_evaluation=for_evaluation, script_rules=rules)
 
     @classmethod
     def find(cls, config: EnvConfig, key: str = "env") -> "EnvFactory":
@@ -68,7 +85,7 @@ class EnvFactory:
             return cls(config, AbsentEnv)
         if is_import_string(config.id):
             return cls(config, import_callable(config.id, f"{key}.id"), wrappers)
-        return cls(config, _registered_spec(config.id, key), wrappers)
+        return cls(config, _registered(config.id, key), wrappers)
 
     @property
     def modules(self) -> list[str]:
@@ -93,9 +110,17 @@ class EnvFactory:
             load_env_creator(self.source.entry_point)
 
     def make(self) -> gym.Env[Any, Any]:
-        """A new environment inside its wrappers."""
+        """A new Gymnasium environment inside its wrappers."""
+        env = self._wrapped(self._make, _GYMNASIUM)
+        return with_inner_action_bounds(env) if self.config.inner_action_bounds else env
+
+    def make_game(self) -> Any:
+        """A new PettingZoo environment inside its wrappers."""
+        return self._wrapped(self._make_game, _PETTINGZOO)
+
+    def _wrapped(self, make_bare: Callable[[], Any], api: _Api) -> Any:
         try:
-            env = self._make()
+            env = make_bare()
         except InputError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -107,9 +132,9 @@ class EnvFactory:
         with contextlib.ExitStack() as undo:
             undo.callback(env.close)
             for wrap, wrapper_config in zip(self.wrappers, self.config.wrappers, strict=False):
-                env = _wrapped(env, wrap, wrapper_config)
+                env = _with_wrapper(env, wrap, wrapper_config, api)
             undo.pop_all()
-        return with_inner_action_bounds(env) if self.config.inner_action_bounds else env
+        return env
 
     def with_first_wrappers(self, count: int) -> "EnvFactory":
         """A factory that applies only the first `count` wrappers, and expects no action mask."""
@@ -162,11 +187,32 @@ class EnvFactory:
                 warnings.simplefilter("ignore", DeprecationWarning)
                 return gym.make(self.source, config.max_episode_steps, True, **kwargs)
         env = self.source(**kwargs)
+        if is_game(env):
+            env.close()
+            raise SeveralAgentsError(
+                f"{config.id} is a PettingZoo environment, but this run has a single agent; give "
+                "a gymnasium.Env, or start a new run"
+            )
         if not isinstance(env, gym.Env):
             kind = "the class " + env.__name__ if inspect.isclass(env) else type(env).__name__
-            raise InputError(f"env.id {config.id} returned {kind}; return a gymnasium.Env")
+            raise InputError(
+                f"env.id {config.id} returned {kind}; return a gymnasium.Env or a PettingZoo "
+                "environment"
+            )
         limit = config.max_episode_steps
         return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+    def _make_game(self) -> Any:
+        """A new PettingZoo environment, without the configured wrappers."""
+        env = None
+        if not isinstance(self.source, EnvSpec):
+            env = self.source(**resolved(self.config.kwargs))
+        if not is_game(env):
+            raise InputError(
+                f"multi_agent is for a PettingZoo environment, and {self.config.id} is none; give "
+                "a ParallelEnv or an AECEnv, or leave multi_agent out"
+            )
+        return env
 
     @property
     def has_vector_form(self) -> bool:
@@ -242,31 +288,46 @@ class _Borrowed(gym.Wrapper[Any, Any, Any, Any]):
         """Leave the environment open for its next user."""
 
 
-def _registered_spec(env_id: str, key: str) -> EnvSpec:
-    """Gymnasium's registration of `env_id`, after importing whatever registers it."""
+def _script_rules(config: Config) -> dict[str, Callable[..., Any]]:
+    """The opponents and fixed policies that are functions of `__main__`, which no worker has."""
+    players_by_key = config.multi_agent.fixed_players if config.multi_agent else {}
+    return {
+        name: import_callable(name, key)
+        for key, players in players_by_key.items()
+        for name in players
+        if name.startswith("__main__:")
+    }
+
+
+def _registered(env_id: str, key: str) -> EnvSpec | Callable[..., Any]:
+    """Gymnasium's or PettingZoo's registration of `env_id`, after importing what registers it."""
     module, _, name = env_id.rpartition(":")
     if module:  # Gymnasium's own form, `module:Name-v0`: importing registers the id.
         import_module(module, f"{key}.id")
     elif name not in gym.registry and re.match(r"ALE/|\w+NoFrameskip-", name):
         require_extra("atari", "ale_py")
         import_module("ale_py", f"{key}.id")
-    if name not in gym.registry:
-        versions = [
-            spec.id for spec in gym.registry.values() if name == spec.id.rpartition("-v")[0]
-        ]
-        raise InputError(
-            f"{key}.id is {env_id}, which Gymnasium does not know."
-            f"{did_you_mean(name, versions[-1:] or gym.registry)} "
-            "For an environment of your own, give module:callable, and for one that a "
-            f"package registers, package:{name}."
-        )
-    return gym.registry[name]
+    if name in gym.registry:
+        return gym.registry[name]
+    game = registered_game(name, key)
+    if game:
+        return game
+    versions = [spec.id for spec in gym.registry.values() if name == spec.id.rpartition("-v")[0]]
+    raise InputError(
+        f"{key}.id is {env_id}, which Gymnasium does not know."
+        f"{did_you_mean(name, versions[-1:] or gym.registry)} "
+        "For an environment of your own, give module:callable, and for one that a "
+        f"package registers, package:{name}. PettingZoo's have ids such as classic/tictactoe-v3."
+    )
 
 
-def _wrapped(
-    env: gym.Env[Any, Any], wrap: Callable[..., Any], config: WrapperConfig
-) -> gym.Env[Any, Any]:
+def _with_wrapper(env: Any, wrap: Callable[..., Any], config: WrapperConfig, api: _Api) -> Any:
     """Apply one wrapper. A failure lies in its arguments, so it is an error that is not retried."""
+    if api is _PETTINGZOO and inspect.isclass(wrap) and issubclass(wrap, gym.Wrapper):
+        raise InputError(
+            f"the wrapper {config.id} is Gymnasium's, and takes no PettingZoo environment; give "
+            "one of PettingZoo's or SuperSuit's"
+        )
     try:
         wrapped = wrap(env, **resolved(config.kwargs))
     except InputError:
@@ -276,9 +337,9 @@ def _wrapped(
             f"the wrapper {config.id} cannot be made from the environment and the arguments "
             f"{config.kwargs}:\n{own_traceback(error)}"
         ) from None
-    if not isinstance(wrapped, gym.Env):
+    if not api.is_env(wrapped):
         raise InputError(
-            f"the wrapper {config.id} returned {type(wrapped).__name__}; return a gymnasium.Env"
+            f"the wrapper {config.id} returned {type(wrapped).__name__}; return {api.name}"
         )
     return wrapped
 

@@ -1,6 +1,7 @@
 """Whether a retraining job's candidate beats its champion: a paired, one-sided t-test.
 
-The two are compared on the same episodes, or without an environment in the same model of a log.
+The two are compared on the same episodes, or without an environment in the same model of a log. In
+a competitive game they play against each other.
 """
 
 from pathlib import Path
@@ -11,8 +12,14 @@ import numpy as np
 from rllib_lite.base.intervals import mean_interval
 from rllib_lite.config.sections.evaluation import EvaluationConfig
 from rllib_lite.errors import InputError, RunError
-from rllib_lite.pipeline.verdict.pairing import paired, read_scores
+from rllib_lite.pipeline.verdict.pairing import head_to_head, paired, read_scores
+from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Record
+
+CANDIDATE = "candidate"
+"""What a champion's results call the candidate, if the two have played against each other."""
+HEAD_TO_HEAD = "head-to-head return"
+"""The metric of a comparison that goes by such games."""
 
 
 class Comparison(Record):
@@ -51,6 +58,9 @@ def compare_by(
         champion: The champion's results for the same episodes in the same order, if there is one.
         confidence: The level of the one-sided test.
     """
+    of_champion = head_to_head(champion, CANDIDATE) if champion else None
+    if of_champion:
+        return _of_games(of_champion.theirs, of_champion.ours, confidence)
     metric = settings.best_by
     sign = -1 if settings.lower_is_better else 1  # `compare` takes higher for better.
     champion_scores = sign * read_scores(champion, metric) if champion else None
@@ -69,6 +79,21 @@ def compare_by(
     if comparison.champion_return is not None:
         changes["champion_return"] = sign * comparison.champion_return
     return comparison.model_copy(update=changes)
+
+
+def compare_with_baseline(history: History, confidence: float) -> Comparison:
+    """Compare the candidate of `history` with its baseline, as its verdict has done."""
+    assert history.final_evaluation
+    results = history.storage.fetch(history.final_evaluation.results)
+    games = head_to_head(results, "baseline")
+    if games:
+        return _of_games(games.ours, games.theirs, confidence)
+    baseline_results = history.storage.fetch(history.verdict.results["baseline"])
+    return compare_by(history.config.evaluation, results, baseline_results, confidence)
+
+
+def _of_games(candidate: np.ndarray, opponent: np.ndarray, confidence: float) -> Comparison:
+    return compare(candidate, opponent, confidence).model_copy(update={"figure": HEAD_TO_HEAD})
 
 
 def compare(

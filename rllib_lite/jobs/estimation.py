@@ -187,7 +187,8 @@ def _without_environment(config: Config, log: OfflineConfig | None) -> Config:
 
 def _spaces_of(spec: PolicySpec) -> Spaces:
     if "action_space" not in spec:
-        raise InputError("a language model cannot be estimated from a log; leave data out")
+        whose = "several agents" if "members" in spec else "a language model"
+        raise InputError(f"{whose} cannot be estimated from a log; leave data out")
     if spec["action_mask"]:
         raise InputError("a policy with env.action_mask cannot be estimated from a log")
     return space_from_json(spec["observation_space"]), space_from_json(spec["action_space"])

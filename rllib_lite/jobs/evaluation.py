@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rllib_lite.agents.stand_ins import Others, Reference
 from rllib_lite.cluster.providers import Provider
 from rllib_lite.config import Config
 from rllib_lite.envs.factory import EnvFactory
@@ -24,14 +25,15 @@ from rllib_lite.errors import (
     redacting_errors,
 )
 from rllib_lite.jobs import scoring
+from rllib_lite.jobs.comparison import CANDIDATE
 from rllib_lite.jobs.estimation import open_estimation, other_log
 from rllib_lite.pipeline.checks.limits import RESULT_BYTES, WORKER_BYTES, check_total
 from rllib_lite.pipeline.checks.trial import Trial, look_at_environment
 from rllib_lite.pipeline.datasets import import_problems, warn_of_overlap
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
-from rllib_lite.pipeline.evaluation import Plan, Scorer
+from rllib_lite.pipeline.evaluation import Plan, Scorer, references_for
 from rllib_lite.pipeline.verdict.ending import sound_weights
-from rllib_lite.pipeline.verdict.judge import Judge, Reference, references_for
+from rllib_lite.pipeline.verdict.judge import Judge
 from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
@@ -110,12 +112,8 @@ class EvaluationJob:
         problems = self._scorer.problems
         table = ProblemTable(storage.fetch(problems.file)) if problems else None
         episode = evaluation_episode(self.config.seed, table, plan.numbers[0])
-        draw = partial(
-            agent_for(self.config).policies.film,
-            read_weights(storage, plan.weights),
-            factory,
-            episode,
-        )
+        others = Others(partial(read_weights, storage), plan.weights)
+        draw = partial(agent_for(self.config).policies.film, others, factory, episode)
         gif = storage.write(plan.results.removesuffix(".parquet") + ".gif", draw)
         self._video = str(storage.root / gif.path)
 
@@ -151,7 +149,8 @@ def open_evaluation(
         checkpoint: "first", "best", "last" or an iteration. By default the last.
         data: A log to estimate the policy from, in place of playing it.
         columns: The `offline.columns` of `data`, also as YAML. By default those of the run.
-        rival: A retraining job's champion, whose weights then play this run's episodes.
+        rival: A retraining job's champion, whose weights then play this run's episodes. If
+            the run is competitive, they play them against its last weights.
         cluster: A cluster that the caller already has, to run the workers on.
     """
     _check_arguments(episodes, problems, workers, samples)
@@ -214,6 +213,13 @@ def open_evaluation(
 
         judge = Judge(config, storage, scorer, dependencies.whole_fingerprint(history.storage))
         references = {} if rival else _references(history, config, storage, scratch)
+        opponents = dict(references)
+        if rival:
+            own = scoring.within(storage, history, history.checkpoint().weights, f"{scratch}/own")
+            plan = dataclasses.replace(plan, own_weights=own)
+            opponents = {CANDIDATE: Reference(own.digest, own)}
+        if agent_for(config).pool_size:
+            plan = dataclasses.replace(plan, opponents=opponents)
         if played.iteration == 0:
             references.pop("start", None)  # These are the first weights.
         owner = scoring.owner_of(policy_run.storage.root, named)

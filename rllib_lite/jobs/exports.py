@@ -24,6 +24,7 @@ def export_run(
     out: Path,
     choice: Choice = "last",
     *,
+    policy: str | None = None,
     adapter: bool = False,
     force: bool = False,
 ) -> dict[str, Any]:
@@ -33,6 +34,7 @@ def export_run(
         run_dir: The run to export from.
         out: A local .onnx or .pt2 file, or a folder for a language model.
         choice: The checkpoint: "first", "best", "last" or an iteration.
+        policy: The name of the policy, if the run has trained several.
         adapter: Write only a language model's LoRA adapter.
         force: Replace `out` even if rllib-lite did not write it.
     """
@@ -51,7 +53,7 @@ def export_run(
     state = read_weights(history.storage, checkpoint.weights)
     export_format = ADAPTER if adapter else out.suffix.lower()
     with replacing(out.absolute(), force) as draft:
-        description = agent.policies.export(state, export_format, draft)
+        description = agent.policies.export(state, export_format, draft, policy)
     return {"iteration": checkpoint.iteration, "path": str(out.absolute()), **description}
 
 

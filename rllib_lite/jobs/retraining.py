@@ -22,7 +22,7 @@ from rllib_lite.errors import (
 )
 from rllib_lite.errors.redaction import redacted
 from rllib_lite.jobs.champions import Event, Job, Tick
-from rllib_lite.jobs.comparison import Comparison, compare_by
+from rllib_lite.jobs.comparison import Comparison, compare_by, compare_with_baseline
 from rllib_lite.jobs.estimated_comparison import EstimatedCandidate
 from rllib_lite.jobs.evaluation import open_evaluation
 from rllib_lite.jobs.scoring import ScoringJob
@@ -299,13 +299,10 @@ class _Retraining:
                 storage, champion_results = file_at(summary["results"])
                 return compare_by(settings, results, storage.fetch(champion_results), confidence)
 
-        baseline_file = candidate.verdict.results.get("baseline")
-        if not baseline_file:
+        if "baseline" not in candidate.verdict.compared_with:
             return compare_by(settings, results, None, confidence)
         # At least as sure as the candidate's own verdict, so that the two cannot disagree.
-        confidence = max(confidence, _CONFIDENCE_OF_A_VERDICT)
-        baseline_results = candidate.storage.fetch(baseline_file)
-        comparison = compare_by(settings, results, baseline_results, confidence)
+        comparison = compare_with_baseline(candidate, max(confidence, _CONFIDENCE_OF_A_VERDICT))
         changes: dict[str, object] = {"against": "baseline"}
         if candidate.verdict.compared_with["baseline"]["result"] != "better":
             changes["lower_bound"] = min(comparison.lower_bound or 0, 0)

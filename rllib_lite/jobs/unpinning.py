@@ -37,8 +37,13 @@ def unpin(run_dir: Location, choice: Choice) -> Unpinned:
                 f"the checkpoint of iteration {iteration} is not pinned. "
                 f"Pinned in {storage.root}: {listed}"
             )
-        journal.append("unpin", iteration=iteration)
         last = history.checkpoint()
+        if iteration in last.pool:
+            raise InputError(
+                f"the weights of iteration {iteration} are in the pool of opponents, without which "
+                "the run could neither go on nor be evaluated; unpin another checkpoint"
+            )
+        journal.append("unpin", iteration=iteration)
         latest = latest_checkpoints(storage, last.iteration, history.config.storage, last.rebuild)
         is_old = iteration not in latest
         if is_old:

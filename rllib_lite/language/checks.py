@@ -51,6 +51,10 @@ class LanguageChecks:
         self._language = language
         self._engine = engine
 
+    def look_at(self, factory: EnvFactory) -> Traits:
+        """The spaces of the environment."""
+        return Traits.of_env(factory)
+
     def try_out(self, factory: EnvFactory) -> Traits:
         """Refuse a model, an adapter, a tool or an environment that cannot be used."""
         find_model(self._language.model)

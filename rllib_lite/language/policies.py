@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rllib_lite.agents.base import ADAPTER, Player
-from rllib_lite.agents.stand_ins import StandIn
+from rllib_lite.agents.base import ADAPTER, Player, refuse_policy_name
+from rllib_lite.agents.stand_ins import Others, StandIn
 from rllib_lite.base.import_strings import require_extra
 from rllib_lite.config import Config
 from rllib_lite.config.kinds import Kind, kind_of
@@ -28,9 +28,10 @@ from rllib_lite.storage.records import RunInputs
 if TYPE_CHECKING:
     import torch
 
-    from rllib_lite.agents.base import Collector
+    from rllib_lite.agents.base import Collector, Evaluator
     from rllib_lite.agents.episodes import Episode
     from rllib_lite.algorithms.backend import Backend
+    from rllib_lite.algorithms.trainer import Training
     from rllib_lite.base.peers import Peers
     from rllib_lite.language.model.sharding import Sharding
     from rllib_lite.language.policy import LanguagePolicy
@@ -117,6 +118,11 @@ class LanguagePolicies:
         settings["model"] = locate(state.spec["language"]["model"])
         return LanguageConfig(**settings)
 
+    def users_policy(self, state: State, name: str | None) -> LanguagePolicy:
+        """The policy of a checkpoint. It has no name."""
+        refuse_policy_name(name)
+        return self.stored_policy(state)
+
     def spec(self, policy: LanguagePolicy) -> PolicySpec:
         """The policy spec that is stored with a checkpoint's weights."""
         is_half = self._config.computes_in_bfloat16(policy.device.type)
@@ -131,7 +137,13 @@ class LanguagePolicies:
 
         return TokenBackend(policy, self._config, device, peers or ALONE)
 
-    def player(
+    def trainer(self, policy: LanguagePolicy, device: torch.device, peers: Peers) -> Training:
+        """The trainer of the configured algorithm, on the back end that suits `device`."""
+        from rllib_lite.algorithms.trainer import Trainer
+
+        return Trainer(self._config, policy, self.backend(policy, device, peers), device, peers)
+
+    def evaluator(
         self,
         policy: LanguagePolicy,
         factory: EnvFactory,
@@ -139,8 +151,16 @@ class LanguagePolicies:
         limit: int | None = None,
         stand_in: StandIn | None = None,
         training_problems: int = 0,
+    ) -> Evaluator:
+        """What plays an evaluation. `language.max_turns` ends its episodes, and not `limit`."""
+        from rllib_lite.agents.evaluation import WholeEpisodes
+
+        return WholeEpisodes(self.player(policy, factory, slots, training_problems))
+
+    def player(
+        self, policy: LanguagePolicy, factory: EnvFactory, slots: int, training_problems: int = 0
     ) -> Player:
-        """A player of whole episodes. It ignores `limit`, since `language.max_turns` ends them."""
+        """A player of whole episodes, for a run that trains on so many `training_problems`."""
         # Every evaluation is told that the run is at its end, so that their rewards compare.
         iterations = self._config.iterations
         at_the_end = TrainerState(
@@ -195,15 +215,18 @@ class LanguagePolicies:
         tokenizer = load_tokenizer(locate(spec["language"]["model"]))
         return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
-    def export(self, state: State, form: str, draft: Path) -> dict[str, object]:
+    def export(
+        self, state: State, form: str, draft: Path, name: str | None = None
+    ) -> dict[str, object]:
         """Write the adapter alone, or the merged model, into the folder `draft`."""
+        refuse_policy_name(name)
         require_extra("llm", "transformers", "peft")
         from rllib_lite.language.model.writing import export_model
 
         export_model(self._settings_for(state), state, draft, merged=form != ADAPTER)
         return {}
 
-    def film(self, state: State, factory: EnvFactory, episode: Episode, path: Path) -> None:
+    def film(self, others: Others, factory: EnvFactory, episode: Episode, path: Path) -> None:
         """Refuse, since text has no video."""
         raise InputError("a text environment has no video; see `rllib-lite transcripts`")
 

@@ -61,6 +61,8 @@ class RunLogs:
     def spaces(self) -> Spaces:
         """The spaces that the run recorded, or else those in its checkpoint's policy spec."""
         history = self.history
+        if history.config.multi_agent:
+            raise InputError(f"{self.root} holds the steps of several agents; give a run of one")
         recorded = history.inputs.env_spaces
         if recorded:
             return recorded

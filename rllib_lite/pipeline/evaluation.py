@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from rllib_lite.agents.chunks import (
     has_no_model_calls,
     info_columns,
 )
-from rllib_lite.agents.stand_ins import StandIn
+from rllib_lite.agents.stand_ins import RandomActions, Reference, Rule, StandIn
 from rllib_lite.agents.unanswered import unanswered_text
 from rllib_lite.base.intervals import mean_interval, pass_at
 from rllib_lite.config import Config
@@ -37,7 +37,7 @@ from rllib_lite.config.sections.rollout import LONGEST_EPISODE
 from rllib_lite.errors import EnvError, InputError
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import results_name
-from rllib_lite.storage.records import Evaluation, File, Notices, ProblemSet
+from rllib_lite.storage.records import Baseline, Evaluation, File, Notices, ProblemSet
 from rllib_lite.workers.agents import agent_for
 from rllib_lite.workers.handles import Handle
 
@@ -58,6 +58,31 @@ class Plan:
     """The name of the file that the results are written to."""
     stand_in: StandIn | None = None
     """A rule or random actions to play in place of `weights`, which then give only the spaces."""
+    own_weights: File | None = None
+    """The run's own weights, if `weights` are a reference's."""
+    opponents: Mapping[str, Reference] = field(default_factory=dict)
+    """Whom a competitive run is scored against, by name."""
+
+    @property
+    def opponent_digests(self) -> list[object]:
+        """What the opponents add to a key of these results. Nothing, if there are none."""
+        return [(name, opponent.digest) for name, opponent in self.opponents.items()]
+
+
+def references_for(
+    config: Config, first_weights: File | None, baseline: Baseline | None
+) -> dict[str, Reference]:
+    """Return the references that apply to a run, by their names in `compared_with`."""
+    references = {}
+    if first_weights:
+        references["start"] = Reference(first_weights.digest, first_weights)
+    if agent_for(config).checks.has_stand_ins:
+        references["random"] = Reference("random", stand_in=RandomActions())
+    if baseline and baseline.weights:
+        references["baseline"] = Reference(baseline.digest, baseline.weights)
+    elif baseline:
+        references["baseline"] = Reference(baseline.digest, stand_in=Rule.named(baseline.name))
+    return references
 
 
 class Scorer:
@@ -72,6 +97,7 @@ class Scorer:
         config: The run's settings.
         files_digest: A digest of the user's files that only evaluation reads.
         training_problems: How many problems the run trains on, which gives a reward its `epoch`.
+        opponents_of: Given the weights to be scored, whom a competitive run scores them against.
     """
 
     def __init__(
@@ -82,7 +108,9 @@ class Scorer:
         config: Config,
         files_digest: str = "",
         training_problems: int = 0,
+        opponents_of: Callable[[File], Mapping[str, Reference]] = lambda weights: {},
     ) -> None:
+        self._opponents_of = opponents_of
         self._evaluators = evaluators
         self._training_problems = training_problems
         self._storage = storage
@@ -120,8 +148,8 @@ class Scorer:
         samples_suffix = f"-times-{self._samples}" if self._samples > 1 else ""
         problems = self.problems
         if problems is None:
-            label = f"{episodes}-episodes{samples_suffix}"
-            return Plan(weights, range(episodes), results_name(iteration, label))
+            name = results_name(iteration, f"{episodes}-episodes{samples_suffix}")
+            return Plan(weights, range(episodes), name, opponents=self._opponents_of(weights))
         episodes = min(episodes, problems.count)
         numbers = [index * problems.count // episodes for index in range(episodes)]
         label = f"{episodes}-problems-{problems.file.digest[:8]}{samples_suffix}"
@@ -149,13 +177,17 @@ class Scorer:
 
     def _call(self, plan: Plan, start: int) -> Callable[[CollectorRole], Chunk]:
         """The call that has a worker play the chunk of `plan` that begins at `start`."""
-        weights = plan.weights
         numbers = plan.numbers[start : start + EPISODES_PER_CHUNK]
         problems = self.problems.file if self.problems else None
-        stand_in = plan.stand_in
         trained_on = self._training_problems
         return lambda collector: collector.evaluate(
-            weights, numbers, problems, stand_in, trained_on
+            plan.weights,
+            numbers,
+            problems,
+            plan.stand_in,
+            trained_on,
+            plan.own_weights,
+            plan.opponents,
         )
 
 

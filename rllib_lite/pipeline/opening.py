@@ -23,7 +23,6 @@ from rllib_lite.pipeline.datasets import prepare_data, training_table
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
 from rllib_lite.pipeline.folders import default_run_dir
 from rllib_lite.pipeline.identity import fingerprint
-from rllib_lite.pipeline.origins import weights_at
 from rllib_lite.pipeline.run import Run
 from rllib_lite.pipeline.sources import source_for
 from rllib_lite.pipeline.steering import steering_after
@@ -32,6 +31,7 @@ from rllib_lite.pipeline.verdict.baseline import baseline_code, check_baseline, 
 from rllib_lite.storage import Storage, layout, storage_at
 from rllib_lite.storage.history import History
 from rllib_lite.storage.inputs import read_listing, read_outputs, record_output, write_listing
+from rllib_lite.storage.named_weights import weights_at
 from rllib_lite.storage.places import Location, Place, followed, place
 from rllib_lite.storage.records import File, RunInputs
 from rllib_lite.storage.retention.pruning import batches_kept, remove_run

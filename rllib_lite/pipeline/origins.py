@@ -7,22 +7,10 @@ checkpoint's folder, or a weights file.
 import contextlib
 
 from rllib_lite.errors import Error
-from rllib_lite.storage import Storage, file_at
 from rllib_lite.storage.history import History
-from rllib_lite.storage.layout import WEIGHTS
+from rllib_lite.storage.named_weights import weights_at
 from rllib_lite.storage.places import Place, followed, place
-from rllib_lite.storage.records import File
-from rllib_lite.storage.state_files import PolicySpec, digest_of_copy, read_policy_spec, with_shards
-
-
-def weights_at(origin: Place) -> tuple[Storage, File]:
-    """Return the weights file that `origin` stands for, with the storage that holds it."""
-    for path in (origin, origin / WEIGHTS):
-        if path.is_file():
-            storage, weights = file_at(path)
-            return storage, with_shards(storage, weights)
-    history = History.of(origin)
-    return history.storage, history.checkpoint().weights
+from rllib_lite.storage.state_files import PolicySpec, digest_of_copy, read_policy_spec
 
 
 def starting_spec(history: History, origin: Place | None) -> PolicySpec | None:

@@ -9,13 +9,14 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from rllib_lite.agents.stand_ins import Reference
 from rllib_lite.config import Config
 from rllib_lite.errors import DamagedFileError, Error, InputError, RunError, StartingWeightsError
 from rllib_lite.errors.redaction import redacted
 from rllib_lite.loggers import Loggers
 from rllib_lite.pipeline.cache import StageCache
 from rllib_lite.pipeline.clock import Clock
-from rllib_lite.pipeline.evaluation import Scorer
+from rllib_lite.pipeline.evaluation import Scorer, references_for
 from rllib_lite.pipeline.identity import identity_of
 from rllib_lite.pipeline.outcome import Outcome, evaluation_metrics, metrics_of, progress_after
 from rllib_lite.pipeline.steering import config_at
@@ -44,6 +45,7 @@ from rllib_lite.storage.records import (
     Verdict,
 )
 from rllib_lite.storage.records.estimates import Estimate
+from rllib_lite.storage.retention.pool import pool_after
 from rllib_lite.storage.state_files import copy_with_shards, first_damage, renamed
 from rllib_lite.storage.store import RunStore
 from rllib_lite.workers.agents import agent_for
@@ -112,6 +114,7 @@ class Run:
             config,
             inputs.judged_with,
             self.data.training_count,
+            self._opponents_of,
         )
         self.listeners: list[Callable[[Metrics], None]] = []
         """Functions that get the metrics of each finished iteration, durable or not yet."""
@@ -221,8 +224,17 @@ class Run:
             behind = renamed(last.weights, behind_name(last.next_iteration))
             if behind.content is None and first_damage(self.storage, behind):
                 copy_with_shards(self.storage, last.weights, self.storage, behind.path)
-        checkpoint = last.after(collected, behind=behind)
+        checkpoint = last.after(
+            collected, behind=behind, pool=pool_after(last, self.agent.pool_size)
+        )
         return checkpoint.with_state(trained) if trained else checkpoint
+
+    def _opponents_of(self, weights: File) -> dict[str, Reference]:
+        """Whom `weights` are scored against. Before the first commit they are the first weights."""
+        if not self.agent.pool_size:
+            return {}
+        first_weights = self.checkpoint.first_opponent if self.store.progress else weights
+        return references_for(self.config, first_weights, self.inputs.baseline)
 
     def begin(self, trained: Trained, evaluation: Evaluation | None) -> None:
         """Commit the first weights as iteration 0.
@@ -370,9 +382,8 @@ class Run:
             # An earlier evaluation may have had the same notice.
             if notice not in self._logged_notices.values():
                 _log.warning("%s", notice)
-        settings = self.config.evaluation
-        unscored = why_unscored(evaluation, settings)
-        if unscored and not self.progress.best_under(settings.yardstick):
+        unscored = why_unscored(evaluation, self.config.evaluation)
+        if unscored and not self.progress.best_under(self.config.yardstick):
             raise InputError(f"{unscored} Give one of those, and the same run is finished with it")
         stuck_reason = self.progress.stop_reason
         self.store.set_status(

@@ -282,6 +282,6 @@ def evaluate(
     iteration: int, cache: StageCache, scorer: Scorer, weights: File, episodes: int
 ) -> Evaluation:
     """Score `weights` on the held-out problems, or on episodes whose seeds training never uses."""
-    key = cache.key("evaluate", [weights], episodes, scorer.rules)
     plan = scorer.plan(iteration, weights, episodes)
+    key = cache.key("evaluate", [weights], episodes, scorer.rules, *plan.opponent_digests)
     return cache.once(Evaluation, key, iteration, lambda: scorer.score(plan))

@@ -60,31 +60,31 @@ def with_evaluation(progress: Progress, evaluation: Evaluation, config: Config) 
             "last info, or set env.success_return"
         )
     score = _metrics_of(evaluation).get(settings.best_by)
-    best = _best_after(progress.best_under(settings.yardstick), score, progress.iteration, settings)
-    bests = [other for other in progress.bests if other.yardstick != settings.yardstick]
+    best = _best_after(progress.best_under(config.yardstick), score, progress.iteration, config)
+    bests = [other for other in progress.bests if other.yardstick != config.yardstick]
     if best:
         bests.append(best)
     changes = {
         "eval_return": evaluation.mean_return,
         "eval_success": evaluation.success_rate,
         "eval_seconds": progress.eval_seconds + evaluation.seconds,
-        "yardstick": settings.yardstick,
+        "yardstick": config.yardstick,
         "bests": tuple(bests),
     }
     return progress.model_copy(update=changes)
 
 
 def _best_after(
-    best: Best | None, score: float | None, iteration: int, settings: EvaluationConfig
+    best: Best | None, score: float | None, iteration: int, config: Config
 ) -> Best | None:
     """The best so far, once `iteration` has scored `score`. Of two equal ones, the later wins."""
     if best is None:
         if score is None:
             return None
-        return Best(yardstick=settings.yardstick, iteration=iteration, score=score)
+        return Best(yardstick=config.yardstick, iteration=iteration, score=score)
     changes: dict[str, float] = {"stale_evaluations": best.stale_evaluations + 1}
     if score is not None:
-        gain = best.score - score if settings.lower_is_better else score - best.score
+        gain = best.score - score if config.evaluation.lower_is_better else score - best.score
         if gain >= 0:
             changes |= {"iteration": iteration, "score": score}
         if gain > 0:
@@ -104,14 +104,14 @@ def why_finished(progress: Progress, config: Config, ending: Ending | None) -> s
     spent = progress.train_seconds + progress.eval_seconds
     if stop.seconds and spent >= stop.seconds:
         return f"it has taken {spent:.1f} s, and stop.seconds is {stop.seconds:g}"
-    if progress.yardstick != config.evaluation.yardstick:
+    if progress.yardstick != config.yardstick:
         return None  # The last evaluation was scored in another way.
     for name in ("eval_return", "eval_success"):
         target = getattr(stop, name)
         value = getattr(progress, name)
         if target is not None and value is not None and value >= target:
             return f"an evaluation gave {value:.5g}, and stop.{name} is {target:g}"
-    best = progress.best_under(config.evaluation.yardstick)
+    best = progress.best_under(config.yardstick)
     if stop.patience and best and best.stale_evaluations >= stop.patience:
         return (
             f"{counted(best.stale_evaluations, 'evaluation')} in a row did not beat that of "

@@ -128,17 +128,23 @@ class Policy(nn.Module):
         seed: int = 0,
         scaling: Scaling | None = None,
         columns: Columns | None = None,
+        *,
+        critic: bool | None = None,
+        is_masked: bool | None = None,
     ) -> Policy:
-        """A new policy for a run of `config`, on an observation space and an action space."""
+        """A new policy for a run of `config`, on an observation space and an action space.
+
+        `critic` and `is_masked` are as the config says, unless they are given.
+        """
         observation_space, action_space = env_spaces
         policy = cls(
             observation_space,
             action_space,
             config.model,
-            critic=config.algorithm.has_critic,
+            critic=config.algorithm.has_critic if critic is None else critic,
             seed=seed,
             dynamics=config.dynamics,
-            is_masked=config.env.action_mask,
+            is_masked=config.env.action_mask if is_masked is None else is_masked,
             head=config.algorithm.head,
             scaling=scaling,
             columns=columns,

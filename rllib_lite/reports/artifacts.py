@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rllib_lite.agents.game_metrics import policies_in
 from rllib_lite.jobs.transcripts import best_and_worst
 from rllib_lite.reports import headlines, links, markdown, transcripts, wording
 from rllib_lite.reports.comparing import Setting, Standing, by_task, standings
@@ -92,6 +93,10 @@ def policy_section(history: History) -> str:
     out = agent_for(history.config).checks.export_example()
     command = ["rllib-lite", "export", run_dir, out]
     arguments = json.dumps(run_dir, ensure_ascii=False)
+    policies = policies_in(name for line in history.metrics()[-1:] for name in line)
+    if policies:
+        command += ["--policy", policies[0]]
+        arguments += f", {json.dumps(policies[0], ensure_ascii=False)}"
     if history.ending:
         command += ["--checkpoint", str(checkpoint.iteration)]
         arguments += f", checkpoint={checkpoint.iteration}"
@@ -103,6 +108,8 @@ def policy_section(history: History) -> str:
         "To load it in Python:",
         markdown.block(f"import rllib_lite\n\npolicy = rllib_lite.load_policy({arguments})"),
     ]
+    if policies:
+        parts.append(markdown.plain(f"The run has trained the policies {', '.join(policies)}."))
     return "\n\n".join(parts)
 
 

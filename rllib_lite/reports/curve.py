@@ -81,9 +81,6 @@ def _draw_groups(axes: Any, history: History) -> None:
 
 def _draw_reference_returns(axes: Any, verdict: Verdict) -> None:
     """A line at the score of each reference, if they were compared by the return."""
-    if verdict.figure != "return":
-        return
-    for name, compared in verdict.compared_with.items():
-        score = compared["score"]
+    for name, score in verdict.reference_returns.items():
         label = f"{REFERENCE_NAMES[name]}: {short_number(score)}"
         axes.axhline(score, label=label, linewidth=1, zorder=1, **REFERENCE_LINES[name])

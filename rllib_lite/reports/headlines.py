@@ -54,7 +54,9 @@ def of_ended_run(summary: Summary) -> Headline:
     mean = summary["eval_return"]
     loss = summary["held_out_loss"]
     if mean is not None:
-        score = wording.score(mean, summary["eval_interval"], summary["eval_success"])
+        score = wording.score(
+            mean, summary["eval_interval"], summary["eval_success"], summary["eval_info"]
+        )
         sentences.append(f"Final {score}.")
         tags.append(f"return {mean:.5g}")
     elif loss is not None:
@@ -105,7 +107,9 @@ def of_evaluation(evaluation: EvaluationSummary, owner: str) -> Headline:
         opening = f"For {owner}, at iteration {evaluation['iteration']:,}, from the log alone"
         return _of_estimate(evaluation["estimate"], evaluation["compared_with"], opening)
     mean = evaluation["mean_return"]
-    score = wording.score(mean, evaluation["return_interval"], evaluation["success_rate"])
+    score = wording.score(
+        mean, evaluation["return_interval"], evaluation["success_rate"], evaluation["info"]
+    )
     episodes = counted(evaluation["episodes"], "episode")
     sentence = (
         f"Score of {owner}, at iteration {evaluation['iteration']:,}, on {episodes}: {score}."

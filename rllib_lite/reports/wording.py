@@ -5,6 +5,7 @@ from typing import Any
 
 from rllib_lite.errors import counted
 from rllib_lite.reports.estimates import estimate_lines
+from rllib_lite.reports.games import game_lines, meaning_of_return, without_game_metrics
 from rllib_lite.reports.verdicts import advice, verdict_sentence
 from rllib_lite.storage.records import EvaluationSummary, Pin, Summary
 from rllib_lite.storage.records.estimates import ESTIMATED_RETURN
@@ -15,13 +16,22 @@ _MOST_INFO_METRICS = 12
 _MOST_RIVALS_NAMED = 3
 
 
-def score(mean: float | None, interval: list[float] | None, success: float | None) -> str | None:
-    """A mean return, with its 95% interval and the success rate if those are known."""
+def score(
+    mean: float | None,
+    interval: list[float] | None,
+    success: float | None,
+    info: Mapping[str, float] | None = None,
+) -> str | None:
+    """A mean return, with its 95% interval and the success rate if those are known.
+
+    `info` has the evaluation's other means, which show whether there were several agents.
+    """
     if mean is None:
         return None
     text = f"return {mean:.5g}"
     if interval:
         text += f" (95% interval {interval[0]:.5g} to {interval[1]:.5g})"
+    text += meaning_of_return(info or {})
     if success is not None:
         text += f", {success:.0%} success"
     return text
@@ -29,7 +39,8 @@ def score(mean: float | None, interval: list[float] | None, success: float | Non
 
 def _info_metrics(info: Mapping[str, float]) -> str:
     """The means of the environment's own metrics. Success is shown beside the return instead."""
-    parts = [f"{name} {mean:.5g}" for name, mean in info.items() if name != "info.success"]
+    own = without_game_metrics(info)
+    parts = [f"{name} {mean:.5g}" for name, mean in own.items() if name != "info.success"]
     text = ", ".join(parts[:_MOST_INFO_METRICS])
     if len(parts) > _MOST_INFO_METRICS:
         text += f", and {len(parts) - _MOST_INFO_METRICS} more"
@@ -48,8 +59,12 @@ def run_lines(summary: Summary) -> Lines:
         "iteration": f"{summary['iteration']} of {summary['iterations']}",
         "steps": f"{steps:,}{speed}",
         "evaluation": score(
-            summary["eval_return"], summary["eval_interval"], summary["eval_success"]
+            summary["eval_return"],
+            summary["eval_interval"],
+            summary["eval_success"],
+            summary["eval_info"],
         ),
+        **game_lines(summary["eval_info"]),
         "failed": _failed(summary["failed_episodes"]),
         "info": _info_metrics(summary["eval_info"]),
         **_verdict_lines(summary),
@@ -107,8 +122,12 @@ def evaluation_lines(evaluation: EvaluationSummary) -> Lines:
         "checkpoint": f"iteration {evaluation['iteration']}",
         "episodes": None if evaluation["estimate"] else f"{evaluation['episodes']:,}",
         "mean": score(
-            evaluation["mean_return"], evaluation["return_interval"], evaluation["success_rate"]
+            evaluation["mean_return"],
+            evaluation["return_interval"],
+            evaluation["success_rate"],
+            evaluation["info"],
         ),
+        **game_lines(evaluation["info"]),
         "failed": _failed(evaluation["failed_episodes"]),
         "info": _info_metrics(evaluation["info"]),
         **_verdict_lines(evaluation),

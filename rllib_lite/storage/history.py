@@ -410,7 +410,7 @@ class History:
 
     def _best_iteration(self, last: Progress) -> int:
         """The best by the run's present way of evaluating, or else by the latest that was used."""
-        best = last.best_under(self.config.evaluation.yardstick)
+        best = last.best_under(self.config.yardstick)
         if best:
             return best.iteration
         if not last.bests:

@@ -186,8 +186,8 @@ _LATER_FILES = rf"""
     | {ROLLOUTS}/\d{{6,}}(-\d+)?\.arrow | {IMAGINED}/\d{{6,}}\.arrow | groups/\d{{6,}}\.parquet
     | {EVALUATIONS}/(evaluate-)?\d{{6,}}-\d+-(episodes|problems)[-\w]*\.(parquet|gif)
     | {EVALUATIONS}/champion-\d{{6,}}\.parquet
-    | {EVALUATIONS}/\.[0-9a-f]{{16}}/(problems|(weights|start|baseline)({_TENSORS})?)
-    | {EVALUATIONS}/(start|random|baseline|best)-[0-9a-f]{{16}}\.parquet
+    | {EVALUATIONS}/\.[0-9a-f]{{16}}/(problems|(weights|start|baseline|own)({_TENSORS})?)
+    | {EVALUATIONS}/(start|random|baseline|best|pool)-[0-9a-f]{{16}}\.parquet
     | {ESTIMATES}/(model\.safetensors|(evaluate-|champion-)?\d{{6,}}(-[0-9a-f]{{8}})?\.parquet)
     | {ESTIMATES}/\.[0-9a-f]{{16}}/(weights|baseline|model|{OFFLINE}/[-\w]+\.arrow)
     | \.scratch/\d{{6,}}(-\d+)*\.(arrow|safetensors)

@@ -9,7 +9,7 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -27,7 +27,7 @@ from rllib_lite.storage.recovery import (
     last_sound_iteration,
     with_its_checkpoint,
 )
-from rllib_lite.storage.retention.pins import pin_reasons
+from rllib_lite.storage.retention.pins import OPPONENT, pin_reasons
 from rllib_lite.storage.retention.pruning import batches_kept, prune, remove_uncommitted
 
 _log = logging.getLogger(__name__)
@@ -70,6 +70,8 @@ class RunStore:
         """The entries of the latest finished stages, by cache key."""
         self._finished_at: set[int] = set()
         self._unpinned: set[int] = set()
+        self._recent_pools: deque[Collection[int]] = deque(maxlen=keep.keep_checkpoints)
+        """The pools of the kept checkpoints, from any of which the run may have to go on."""
         self._committed_at = time.monotonic()
         self._pruned_after = -1
         """The iteration at which the run was last pruned."""
@@ -141,6 +143,10 @@ class RunStore:
         self.ending = history.results.get(iteration)
         self._finished_at = {ending.iteration for ending in history.endings}
         self._unpinned = history.unpinned
+        self._recent_pools.clear()
+        for number in range(iteration - self._keep.keep_checkpoints + 1, iteration + 1):
+            earlier = history.progress(number)
+            self._recent_pools.append(list(earlier.checkpoint.pool) if earlier else ())
         self._read_stages(iteration)
         # The stages of the next iteration may be recorded, and their files are then used again.
         remove_uncommitted(self.storage, history.furthest + 1)
@@ -256,6 +262,7 @@ class RunStore:
         entry = entry_of(
             "iteration", iteration=iteration, progress=progress.model_dump(), metrics=metrics
         )
+        self._recent_pools.append(list(progress.checkpoint.pool))
         group = self._journal.group
         group.add_iteration(entry, progress)
         group.forget(iteration - self._keep.keep_checkpoints, self._pins(progress))
@@ -284,7 +291,8 @@ class RunStore:
         self._stages = {entry["key"]: entry for entry in entries}
 
     def _pins(self, progress: Progress) -> dict[int, list[str]]:
-        return pin_reasons(progress, self._finished_at, self._unpinned)
+        former = {iteration: [OPPONENT] for pool in self._recent_pools for iteration in pool}
+        return former | pin_reasons(progress, self._finished_at, self._unpinned)
 
     def _pruning(self, progress: Progress) -> Callable[[], None]:
         """The work of deleting what is needless once `progress` is durable."""

@@ -6,18 +6,18 @@ with references to files, and get references to files back.
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from torch import nn
 
-from rllib_lite.agents.base import Collector, Player
-from rllib_lite.agents.chunks import KEYS_LEFT_OUT, KEYS_LEFT_OUT_NOTICE, info_columns
+from rllib_lite.agents.base import Collector, Evaluator
+from rllib_lite.agents.chunks import KEYS_LEFT_OUT, KEYS_LEFT_OUT_NOTICE, Chunk, info_columns
 from rllib_lite.agents.collectors import share_of
-from rllib_lite.agents.evaluation import evaluation_episode, finished_episodes, play_to_the_end
-from rllib_lite.agents.stand_ins import StandIn
+from rllib_lite.agents.evaluation import evaluation_episode
+from rllib_lite.agents.stand_ins import Others, Reference, StandIn
 from rllib_lite.base.seeds import derive_seed
 from rllib_lite.data.batch import Batch
 from rllib_lite.envs.factory import OneInstance
@@ -45,6 +45,7 @@ class CollectorRole:
         self._config = assignment.config
         self._storage = assignment.storage
         self._rank = rank
+        self._read_weights = partial(read_weights, self._storage)
 
         factory = assignment.factory
         # With one environment to a process, evaluation borrows it: there may be no room for two.
@@ -71,7 +72,7 @@ class CollectorRole:
         self._collector: Collector | None = None
         self._open_episodes: File | None = None
         """The file that the unfinished episodes in `_collector` equal."""
-        self._evaluator: Player | None = None
+        self._evaluator: Evaluator | None = None
         self._evaluator_built_for: tuple[int, StandIn | None] = (0, None)
         """The evaluator's number of environment slots, and what acts in the policy's place."""
         self._tables: dict[File, ProblemTable] = {}
@@ -93,7 +94,9 @@ class CollectorRole:
             collector, restarted = self._collector_at(checkpoint, policy, problems)
             started = time.perf_counter()
             with seeded(self._model_seed(iteration, round)):
-                played = collector.collect(iteration, checkpoint.rounds + round)
+                played = collector.collect(
+                    iteration, checkpoint.rounds + round, self._pool(checkpoint)
+                )
             seconds = time.perf_counter() - started
 
             batch = _without_unscored(played)
@@ -104,7 +107,8 @@ class CollectorRole:
             files = list(self._storage.each(lambda name: self._write(name, batches[name]), batches))
             self._open_episodes = None if left_open is None else files[1]
 
-        statistics = _statistics_of(batch, restarted, self._agent.monitor.counts(policy, played))
+        counts = self._agent.monitor.counts(policy, played)
+        statistics = _statistics_of(batch, collector.finished(batch), restarted, counts)
         notices = self._agent.monitor.notices(policy, played)
         if played.rows.get(("info", KEYS_LEFT_OUT), None) is not None:
             notices["info keys"] = KEYS_LEFT_OUT_NOTICE
@@ -120,7 +124,9 @@ class CollectorRole:
         ):
             collector, _ = self._collector_at(checkpoint, policy, problems)
             with seeded(self._model_seed(iteration, round)):
-                batch = collector.collect(iteration, checkpoint.rounds + round)
+                batch = collector.collect(
+                    iteration, checkpoint.rounds + round, self._pool(checkpoint)
+                )
             batch = _without_unscored(batch)
             self._close_collector()  # Its open episodes now equal no file.
         return self._write(part_name(iteration, round, self._rank), batch)
@@ -136,7 +142,9 @@ class CollectorRole:
         problems: File | None,
         stand_in: StandIn | None = None,
         training_problems: int = 0,
-    ) -> dict[str, np.ndarray]:
+        own_weights: File | None = None,
+        opponents: Mapping[str, Reference] | None = None,
+    ) -> Chunk:
         """Play evaluation episodes to their end. The outcome does not depend on the worker.
 
         The model stays on its device for the next episodes, until `end_evaluation`.
@@ -147,6 +155,8 @@ class CollectorRole:
             problems: The data set that `numbers` refer to, if there is one.
             stand_in: What acts in the policy's place, to play a reference.
             training_problems: How many problems the run trains on, if it has a data set.
+            own_weights: The run's own weights, if `weights` are a reference's.
+            opponents: Whom a competitive run is scored against.
         """
         config = self._config
         policy = self._load_policy(weights)
@@ -160,10 +170,11 @@ class CollectorRole:
         )
         is_greedy = config.evaluation.deterministic and samples == 1 and not stand_in
         noise_key = None if is_greedy else derive_seed(config.seed, "evaluation sampling")
+        others = Others(self._read_weights, own_weights or weights, opponents or {})
         with self._closing_on_failure(), taking_turns(self._device, policy, stays=True):
             evaluator = self._evaluator_for(policy, slots, stand_in, training_problems)
             with seeded(derive_seed(config.seed, "model in evaluation", numbers[0])):
-                return play_to_the_end(evaluator, episodes, noise_key)
+                return evaluator.play(episodes, noise_key, others)
 
     def end_evaluation(self) -> None:
         """Leave a shared GPU to the learner."""
@@ -177,7 +188,7 @@ class CollectorRole:
         return Estimator(
             self._config,
             self._storage,
-            lambda weights: policies.stored_policy(read_weights(self._storage, weights)),
+            lambda weights: policies.stored_policy(self._read_weights(weights)),
         )
 
     def close(self) -> None:
@@ -187,6 +198,14 @@ class CollectorRole:
                 closing.callback(self._single_env.close)
             closing.callback(self._close_collector)
             closing.callback(self._close_evaluator)
+
+    def _pool(self, checkpoint: Checkpoint) -> Others:
+        """The opponents with which the batch after `checkpoint` is collected."""
+        pool = {
+            str(iteration): Reference(weights.digest, weights)
+            for iteration, weights in checkpoint.pool.items()
+        }
+        return Others(self._read_weights, checkpoint.weights, pool)
 
     def _model_seed(self, iteration: int, round: int) -> int:
         """The seed of whatever the model itself draws from torch during a collection."""
@@ -201,7 +220,7 @@ class CollectorRole:
         if self._collector is not None and is_current:
             return self._collector, 0
         self._close_collector()
-        if self._single_env and self._evaluation_factory:
+        if self._single_env:
             self._close_evaluator()
         table = self._table(problems)
         self._collector = self._agent.policies.collector(policy, self._factory, self._rank, table)
@@ -214,8 +233,8 @@ class CollectorRole:
 
     def _evaluator_for(
         self, policy: nn.Module, slots: int, stand_in: StandIn | None, training_problems: int
-    ) -> Player:
-        """A player with that many environment slots: the last one, if it was built alike."""
+    ) -> Evaluator:
+        """An evaluator with that many environment slots: the last one, if it was built alike."""
         if self._single_env:
             self._close_collector()
             if self._evaluation_factory:
@@ -224,7 +243,7 @@ class CollectorRole:
             self._close_evaluator()
             limit = self._config.evaluation.max_episode_steps
             factory = self._evaluation_factory or self._factory
-            self._evaluator = self._agent.policies.player(
+            self._evaluator = self._agent.policies.evaluator(
                 policy, factory, slots, limit, stand_in, training_problems
             )
             self._evaluator_built_for = (slots, stand_in)
@@ -247,7 +266,7 @@ class CollectorRole:
         collector = self._collector
         self._collector = None
         if collector:
-            collector.player.close()
+            collector.close()
 
     def _close_evaluator(self) -> None:
         evaluator = self._evaluator
@@ -265,7 +284,7 @@ class CollectorRole:
     def _load_policy(self, weights: File) -> nn.Module:
         if self._policy is not None and weights == self._weights:
             return self._policy
-        state = read_weights(self._storage, weights)
+        state = self._read_weights(weights)
         if self._policy is not None and state.spec == self._spec:
             self._policy.load_state_dict(state.weights)
         else:  # Another run's weights may be of another model.
@@ -284,9 +303,13 @@ def _without_unscored(batch: Batch) -> Batch:
     return batch[~is_unscored] if is_unscored.any() else batch
 
 
-def _statistics_of(batch: Batch, restarted: int, counts: dict[str, float]) -> RolloutStatistics:
-    """Sums and counts, rather than means, so that those of several collectors can be added up."""
-    episodes = finished_episodes(batch)
+def _statistics_of(
+    batch: Batch, episodes: Chunk, restarted: int, counts: dict[str, float]
+) -> RolloutStatistics:
+    """Sums and counts, rather than means, so that those of several collectors can be added up.
+
+    `episodes` has the results of those that have ended in `batch`.
+    """
     successes = episodes["success"][~np.isnan(episodes["success"])]
     info_totals = {}
     for name, values in info_columns(episodes).items():

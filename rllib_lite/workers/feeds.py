@@ -6,11 +6,12 @@ so a learner that starts in the middle of a run gives the same data as one that 
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from rllib_lite.agents.feeds import Feed, UpdateData
 from rllib_lite.algorithms.learner import Learner
 from rllib_lite.algorithms.off_policy.replay import ReplayBuffer, StoredSteps
+from rllib_lite.algorithms.trainer import Trainer, Training
 from rllib_lite.base.seeds import derive_seed
 from rllib_lite.config import Config
 from rllib_lite.config.sections.algorithms import ReplaySettings
@@ -29,15 +30,14 @@ _READ_BYTES = 2**20
 _READ_FILES = 128
 
 
-def feed_for(config: Config, storage: Storage, learner: Learner[Any]) -> Feed:
+def feed_for(config: Config, storage: Storage, trainer: Training) -> Feed:
     """The feed for what the algorithm says that it reads."""
-    match config.algorithm.reads:
-        case "latest batch":
-            return _LatestBatchFeed(storage)
-        case "replay buffer":
-            return _ReplayFeed(config, cast(ReplaySettings, config.algorithm), storage, learner)
-        case "offline data":
-            return agent_for(config).offline_data.feed(storage, learner)
+    if config.algorithm.reads == "latest batch":
+        return _LatestBatchFeed(storage)
+    assert isinstance(trainer, Trainer)  # Several agents learn only from the latest batch.
+    if config.algorithm.reads == "replay buffer":
+        return _ReplayFeed(config, cast(ReplaySettings, config.algorithm), storage, trainer.learner)
+    return agent_for(config).offline_data.feed(storage, trainer.learner)
 
 
 class _LatestBatchFeed(NamedTuple):

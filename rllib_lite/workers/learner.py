@@ -13,7 +13,7 @@ from typing import Self, TypeVar, cast
 import torch
 from torch import nn
 
-from rllib_lite.algorithms.trainer import Trainer
+from rllib_lite.algorithms.trainer import Training
 from rllib_lite.base.seeds import derive_seed
 from rllib_lite.fast_paths import UPDATE_PATH
 from rllib_lite.storage.checkpoints import (
@@ -82,7 +82,7 @@ class LearnerRole:
         self._writes = shards or rank == 0
         self._pacing = Pacing(self.config.storage.checkpoint_share)
         self._hardware = learner_hardware(self.config, self._device, world_size)
-        self._trainer: Trainer | None = None
+        self._trainer: Training | None = None
         self._state: tuple[File, ...] = ()
         """The files that `_trainer` equals, the weights first. Empty if it has changed since."""
         self._repeated: tuple[Rebuild, int] | None = None
@@ -131,7 +131,7 @@ class LearnerRole:
 
         if self._notices is None:
             self._notices = thread_notices(self.config, torch.get_num_threads())
-            self._notices |= device_notices(self.config, self._device, trainer.learner.policy)
+            self._notices |= device_notices(self.config, self._device, trainer.policy)
         changes: dict[str, object] = {"work_seconds": seconds, "notices": self._notices}
         omits_learner = self._has_large_state() and self._may_omit_learner_after(checkpoint)
         trained = self.save(state_names(iteration), iteration, metrics, omits_learner=omits_learner)
@@ -182,7 +182,7 @@ class LearnerRole:
         """Note that this learner equals the files `state`, which rank 0 has written."""
         self._state = state
 
-    def change(self, state: tuple[File, ...]) -> Trainer:
+    def change(self, state: tuple[File, ...]) -> Training:
         """The trainer as the files `state` have it, for the caller to change and then `save`.
 
         Until then it counts as equal to no file, so a failure in between causes a reload.
@@ -195,7 +195,7 @@ class LearnerRole:
 
         stored = read_state(self.storage, state, self._peers)
         if self._trainer:
-            policy = self._trainer.learner.policy
+            policy = self._trainer.policy
             self._trainer = None
             gc.collect()  # There may be no room for two optimisers.
             policy.load_state_dict(stored.weights)  # An algorithm may copy it when it is made.
@@ -230,7 +230,7 @@ class LearnerRole:
         self._state = (weights, *learner)
         resolved = self._hardware | {
             "learner threads": self.threads,
-            UPDATE_PATH: self._trainer.backend.method,
+            UPDATE_PATH: self._trainer.method,
         }
         return Trained(
             weights=weights,
@@ -249,21 +249,20 @@ class LearnerRole:
             self._helpers[kind] = kind(self)
         return cast(T, self._helpers[kind])
 
-    def _new_trainer(self, policy: nn.Module) -> Trainer:
+    def _new_trainer(self, policy: nn.Module) -> Training:
         """Build a trainer, and a feed with it: the old feed's data belongs to the old state."""
         if self._peers.mesh is None:  # A sharded policy has been made on the device.
             policy.to(self._device)
-        backend = self.agent.policies.backend(policy, self._device, self._peers)
-        trainer = Trainer(self.config, policy, backend, self._device, self._peers)
-        self._feed = feed_for(self.config, self.storage, trainer.learner)
+        trainer = self.agent.policies.trainer(policy, self._device, self._peers)
+        self._feed = feed_for(self.config, self.storage, trainer)
         return trainer
 
     def _current_state(self) -> State:
         assert self._trainer is not None
-        spec = self.agent.policies.spec(self._trainer.learner.policy)
+        spec = self.agent.policies.spec(self._trainer.policy)
         return State(self._trainer.state(), spec)
 
-    def _trainer_at(self, checkpoint: Checkpoint) -> Trainer:
+    def _trainer_at(self, checkpoint: Checkpoint) -> Training:
         """Like `change`. If the checkpoint lacks the learner's state, that is rebuilt."""
         while not self.catch_up(checkpoint):
             pass
@@ -271,14 +270,14 @@ class LearnerRole:
 
     def _update(
         self,
-        trainer: Trainer,
+        trainer: Training,
         checkpoint: Checkpoint,
         batches: Sequence[File],
         selection: Selection,
     ) -> tuple[Metrics, float]:
         """Make the update after `checkpoint`. Returns its metrics, and the seconds it computed."""
-        if trainer.backend.threads:
-            torch.set_num_threads(trainer.backend.threads)
+        if trainer.threads:
+            torch.set_num_threads(trainer.threads)
         batch, stored, metrics = self._feed.read(checkpoint, batches, selection)
         started = time.perf_counter()
         # A small network's CUDA graphs and cached blocks are in nobody's way, so they stay.
@@ -300,7 +299,6 @@ class LearnerRole:
         is_kept = checkpoint.weights.path == weights_name(checkpoint.iteration)
         can_rebuild = is_kept and self.config.algorithm.reads != "replay buffer"
         is_last = checkpoint.next_iteration >= self.config.iterations
-        is_due = self._peers.max_over_ranks(
-            int(self._pacing.is_due)
-        )  # Sharded learners must agree.
+        # Sharded learners must agree, though each has a clock of its own.
+        is_due = self._peers.max_over_ranks(int(self._pacing.is_due))
         return can_rebuild and not (is_last or is_due)

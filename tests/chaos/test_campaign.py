@@ -28,6 +28,7 @@ from victims import Victim
 
 from rllib_lite import load_config
 from rllib_lite.config.loading import config_text
+from rllib_lite.data import Batch
 from rllib_lite.hosting.embedded_server import HEADLESS, EmbeddedServer
 from rllib_lite.storage.history import History
 
@@ -228,6 +229,26 @@ def test_an_agent_programs_run_is_killed_and_leaves_no_process(tmp_path, survive
         summary, _ = survives(faults, *arguments, place, run_dir=tmp_path / place)
         assert summary["eval_info"]["info.tool_calls"] == 1
         eventually(lambda: not processes_of_programs(), 10)
+
+
+GAMES = {
+    "a team": ("spread-mappo", "rollout.envs=4", "rollout.steps=37"),
+    "self-play": ("tictactoe-self-play", "rollout.envs=8", "rollout.steps=101"),
+}
+"""Their batches end in the middle of episodes, from which each new process has to go on."""
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_several_agents_are_killed_in_mid_episode(tmp_path, survives, name):
+    arguments = (*GAMES[name], "evaluation={every: 5, episodes: 2, final_episodes: 4}")
+    here = ["kill -9", "kill -9 inside a group", "collector killed", "kill -9 while pruning"]
+    on_ray = ["collector killed", "learner killed", "kill -9"]
+    for place, faults in (("rollout.workers=auto", here), ("rollout.workers=2", on_ray)):
+        survives(faults, *arguments, place, at_least=12, run_dir=tmp_path / place)
+        history = History.of(tmp_path / place)
+        assert not any(line["restarted_episodes"] for line in history.metrics())
+        (first, *_) = history.checkpoint().open_episodes
+        assert Batch.read(history.storage.fetch(first)).num_steps
 
 
 SIMULATORS = {

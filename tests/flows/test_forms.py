@@ -96,7 +96,7 @@ def test_advice_for_a_form_names_no_flag(runs_folder):
         in_a_forms_words(advice) == "give another `name` and `from_run` a/champion, not --from-here"
     )
     package = Path(rllib_lite.__file__).parent
-    only_of_commands = {"--port", "--dry-run", "--adapter", "--force", "--checkpoint"}
+    only_of_commands = {"--port", "--dry-run", "--adapter", "--force", "--checkpoint", "--policy"}
     only_of_commands |= {
         "--dtype",
         "--enable-lora",
@@ -206,7 +206,8 @@ def test_every_field_is_described_and_shows_its_default():
     fields = deployments.retrain.parameters.properties
     assert fields["from_champion"]["description"].endswith("weights. Default: on.")
     assert fields["keep_runs"]["description"].endswith(" Default: 0.")
-    assert "cartpole-grpo" in deployments.train.parameters.properties["recipe"]["enum"]
+    recipes = set(deployments.train.parameters.properties["recipe"]["enum"])
+    assert {"cartpole-grpo", "tictactoe-self-play", "speaker-listener-mappo"} <= recipes
 
 
 def test_a_models_text_stays_text_on_the_page_and_in_the_report(tmp_path, tiny):

@@ -15,7 +15,6 @@ from rllib_lite.errors import DamagedFileError
 from rllib_lite.jobs.unpinning import unpin
 from rllib_lite.pipeline.loop import advance
 from rllib_lite.pipeline.opening import open_run
-from rllib_lite.pipeline.origins import weights_at
 from rllib_lite.pipeline.stages import directly
 from rllib_lite.storage import storage_at
 from rllib_lite.storage.checkpoints import (
@@ -27,6 +26,7 @@ from rllib_lite.storage.checkpoints import (
     writing,
 )
 from rllib_lite.storage.history import History
+from rllib_lite.storage.named_weights import weights_at
 from rllib_lite.storage.state_files import copy_weights
 from rllib_lite.workers import learner
 

@@ -59,8 +59,8 @@ class EnvConfig(Section):
     """The `env` section: how to make the environment, and which problems it plays."""
 
     id: str = Field(min_length=1)
-    """A Gymnasium id, or module:callable importable from the working directory. With `offline`
-    it may be left out."""
+    """A Gymnasium or PettingZoo id, or module:callable importable from the working directory. With
+    `offline` it may be left out."""
     kwargs: dict[str, JsonValue] = Field({})
     """Keyword arguments for the environment."""
     problems: str | None = Field(None, min_length=1)

@@ -11,7 +11,7 @@ from rllib_lite.config.section import Section
 from rllib_lite.config.sections.environment import Encoding, EnvOverrides
 
 Yardstick = dict[str, Any]
-"""The settings that decide a periodic evaluation's score: see `EvaluationConfig.yardstick`."""
+"""The settings that decide a periodic evaluation's score: see `Config.yardstick`."""
 EPISODES_PER_CHUNK = 25
 """An evaluation is shared out among the collectors in chunks of this many episodes. It is fixed,
 because a forward pass can round differently in a batch of another size, and results must not depend
@@ -85,7 +85,7 @@ class EvaluationConfig(Section):
 
     @property
     def yardstick(self) -> Yardstick:
-        """The settings that decide a periodic score. Scores compare only where these are equal."""
+        """This section's part of `Config.yardstick`."""
         names = {"best_by", "lower_is_better", "episodes", "samples"}
         names |= {"deterministic", "max_episode_steps"}
         env = self.env.model_dump(mode="json", exclude_defaults=True)

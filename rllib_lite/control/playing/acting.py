@@ -15,9 +15,9 @@ from rllib_lite.policies.noise import uniform_noise
 from rllib_lite.policies.policy import Policy
 
 
-@dataclass(frozen=True)
+@dataclass
 class Positions:
-    """Where each environment slot stands. The player updates both arrays in place."""
+    """Where each environment slot stands. The player updates or replaces both arrays."""
 
     episode_ids: np.ndarray
     start_times: np.ndarray

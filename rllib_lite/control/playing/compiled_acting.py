@@ -70,9 +70,8 @@ class _SamplingActor:
         self._positions = positions
         self._probabilities = np.zeros(policy.distribution.size, np.float32)
         space: Any = policy.action_space
-        slots = len(positions.episode_ids)
-        self._actions = np.zeros((slots, math.prod(space.shape)), np.float32)
-        self._action_shape = (slots, *space.shape)
+        self._action_entries = math.prod(space.shape)
+        self._action_shape = (-1, *space.shape)
         self._first_choice = getattr(space, "start", None)
 
     def begin(self, noise_key: int | None) -> None:
@@ -83,18 +82,21 @@ class _SamplingActor:
             self._network.packed.starts,
             self._probabilities,
             kernel.GREEDY if noise_key is None else noise_key,
-            self._positions.episode_ids,
-            self._positions.start_times,
         )
 
     def act(self, obs: list[np.ndarray], time: int, notes: np.ndarray) -> np.ndarray:
         """An action for each slot. `notes` gets its log-probability and the entropy."""
         features = self._network.features(obs)
         masks = self._network.packed.masks(obs)
-        kernel.act(*self._arguments, time, features, masks, self._actions, notes)
+        episode_ids = self._positions.episode_ids
+        start_times = self._positions.start_times
+        actions = np.empty((len(notes), self._action_entries), np.float32)
+        kernel.act(
+            *self._arguments, episode_ids, start_times, time, features, masks, actions, notes
+        )
         if self._first_choice is None:  # A Box: from -1 to 1 into the environment's units.
-            return self._distribution.choose(self._actions)
-        choices = self._actions.reshape(self._action_shape)
+            return self._distribution.choose(actions)
+        choices = actions.reshape(self._action_shape)
         return np.add(choices, self._first_choice, dtype=np.int64, casting="unsafe")
 
     def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +111,6 @@ class _ForwardActor:
         self._distribution = policy.distribution
         self._network = _CompiledNetwork(policy)
         self._positions = positions
-        self._noise = np.zeros((len(positions.episode_ids), policy.distribution.noise_size))
         self._noise_key: int | None = None
         self.width = policy.distribution.size
 
@@ -127,8 +128,9 @@ class _ForwardActor:
             return self._distribution.choose(notes)
         episode_ids = self._positions.episode_ids
         start_times = self._positions.start_times
-        kernel.fill_noise(self._noise_key, episode_ids, start_times, time, self._noise)
-        return self._distribution.choose(notes, self._noise)
+        noise = np.empty((len(notes), self._distribution.noise_size))
+        kernel.fill_noise(self._noise_key, episode_ids, start_times, time, noise)
+        return self._distribution.choose(notes, noise)
 
     def assess(self, notes: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probabilities and entropies, from the network's outputs in `notes`."""

@@ -30,7 +30,7 @@ def stand_in_actor(
     """The actor for `stand_in`. The player keeps `positions` and `episodes` up to date, by slot."""
     if isinstance(stand_in, Rule):
         return _RuleActor(policy, stand_in, episodes)
-    return _RandomActor(policy, positions)
+    return RandomActor(policy, positions)
 
 
 class _StandInActor:
@@ -49,16 +49,17 @@ class _StandInActor:
         """Nothing is learned from these steps, so they need no probabilities."""
         return torch.zeros(len(actions)), torch.zeros(len(actions))
 
-    def _joined(self, leaves: list[np.ndarray]) -> np.ndarray:
-        """The leaves of each slot's action, in the form that the policy's distribution gives."""
-        if is_nested(self._policy.action_space):
-            rows = [leaf.reshape(len(leaf), -1) for leaf in leaves]
-            return np.concatenate(rows, 1, dtype=np.float64)
-        is_box = isinstance(self._policy.action_space, spaces.Box)
-        return leaves[0].astype(np.float64 if is_box else np.int64)
+
+def joined_actions(policy: Policy, leaves: list[np.ndarray]) -> np.ndarray:
+    """The `leaves` of some actions, in the form that the policy's distribution gives."""
+    if is_nested(policy.action_space):
+        rows = [leaf.reshape(len(leaf), -1) for leaf in leaves]
+        return np.concatenate(rows, 1, dtype=np.float64)
+    is_box = isinstance(policy.action_space, spaces.Box)
+    return leaves[0].astype(np.float64 if is_box else np.int64)
 
 
-class _RandomActor(_StandInActor):
+class RandomActor(_StandInActor):
     """Takes random legal actions, which depend only on the noise key, the episode and the step."""
 
     def __init__(self, policy: Policy, positions: Positions) -> None:
@@ -78,7 +79,7 @@ class _RandomActor(_StandInActor):
             _random_actions(space, leaf_noise, masks).reshape(len(noise), *space.shape)
             for space, leaf_noise in zip(self._spaces, noise_by_leaf, strict=True)
         ]
-        return self._joined(leaves)
+        return joined_actions(self._policy, leaves)
 
 
 def _random_actions(space: Any, noise: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
@@ -132,5 +133,5 @@ class _RuleActor(_StandInActor):
         for slot, episode in enumerate(self._episodes):
             if episode:
                 leaves = self._rule.act([leaf[slot] for leaf in obs])
-                actions[slot] = self._joined([leaf[None] for leaf in leaves])[0]
+                actions[slot] = joined_actions(self._policy, [leaf[None] for leaf in leaves])[0]
         return actions

@@ -1,7 +1,9 @@
 """Collecting a fixed number of steps, with episodes that go on from one batch to the next."""
 
+from rllib_lite.agents.chunks import Chunk
 from rllib_lite.agents.collectors import noise_key, share_of, training_episode
-from rllib_lite.agents.episodes import Episode
+from rllib_lite.agents.episodes import Episode, finished_episodes
+from rllib_lite.agents.stand_ins import Others
 from rllib_lite.config import Config
 from rllib_lite.control.playing.open_episodes import restore_open_episodes, save_open_episodes
 from rllib_lite.control.playing.player import ControlPlayer
@@ -53,7 +55,7 @@ class StepCollector:
             self.player.start(slot, self._episode(next_id))
         return len(lost_slots)
 
-    def collect(self, iteration: int, round: int) -> Batch:
+    def collect(self, iteration: int, round: int, others: Others | None = None) -> Batch:
         """Play `rollout.steps` steps in each slot, with the exploration noise of this `round`."""
         rollout = self._config.rollout
         return self.player.play(
@@ -66,6 +68,14 @@ class StepCollector:
     def save(self) -> Batch:
         """The episodes that are still open, in the form that `restore` takes."""
         return save_open_episodes(self.player)
+
+    def finished(self, batch: Batch) -> Chunk:
+        """The results of the episodes that end in `batch`."""
+        return finished_episodes(batch)
+
+    def close(self) -> None:
+        """Close the environments."""
+        self.player.close()
 
     def _episode(self, number: int) -> Episode:
         episode = training_episode(self._config, self._problems, number, group=number)

@@ -13,11 +13,12 @@ from rllib_lite.errors import InputError
 from rllib_lite.errors.redaction import redacted
 from rllib_lite.pipeline.checks.trial import Trial
 from rllib_lite.pipeline.dependencies import Dependencies, in_words
-from rllib_lite.pipeline.origins import has_start_of, is_origin, weights_at
+from rllib_lite.pipeline.origins import has_start_of, is_origin
 from rllib_lite.pipeline.steering import changes_of, differences
 from rllib_lite.pipeline.stopping import has_iterations_left, why_finished
 from rllib_lite.storage import Storage
 from rllib_lite.storage.history import History
+from rllib_lite.storage.named_weights import weights_at
 from rllib_lite.storage.ownership import check_lock_file, foreign_file
 from rllib_lite.storage.places import Place
 from rllib_lite.storage.recovery import check_journal, last_sound_iteration
@@ -220,8 +221,8 @@ def _warn_of_stretched_schedules(history: History, config: Config) -> None:
 
 
 def _warn_of_other_scoring(history: History, config: Config) -> None:
-    before = history.config.evaluation.yardstick
-    now = config.evaluation.yardstick
+    before = history.config.yardstick
+    now = config.yardstick
     progress = history.progress()
     best = progress.best_under(before) if progress else None
     if best and before != now:

@@ -14,6 +14,7 @@ from rllib_lite.config import Config
 from rllib_lite.config.defaults import value_at
 from rllib_lite.config.kinds import Kind, kind_at
 from rllib_lite.config.loading import with_defaults
+from rllib_lite.envs.games import SeveralAgentsError
 from rllib_lite.pipeline.checks.trial import Trial, try_out
 from rllib_lite.pipeline.origins import starting_spec
 from rllib_lite.pipeline.steering import differences
@@ -58,6 +59,23 @@ def settle_and_try_out(
         return config, trial
 
     start_spec = starting_spec(history, origin)
+    try:
+        return _settle_new(requested, start_spec, strict)
+    except SeveralAgentsError:
+        if requested.multi_agent:
+            raise
+    return _settle_new(_with_several_agents(requested), start_spec, strict)
+
+
+def _with_several_agents(config: Config) -> Config:
+    """`config` with the section `multi_agent`, if the user has not written one."""
+    return with_defaults(config, {"multi_agent": {}})
+
+
+def _settle_new(
+    requested: Config, start_spec: PolicySpec | None, strict: bool
+) -> tuple[Config, Trial]:
+    """Like `settle_and_try_out`, for a new run. `start_spec` is that of its starting weights."""
     inherited = {}
     columns = None
     spaces = None
@@ -67,7 +85,8 @@ def settle_and_try_out(
         spaces = _inherited_spaces(requested, start_spec)
     config = with_defaults(requested, inherited)
     config = with_defaults(config, agent_for(config).checks.defaults(Traits()) | inherited)
-    trial = try_out(config, spaces, columns, strict=strict)
+    # Without its trial, nobody could tell whether a game is competitive.
+    trial = try_out(config, spaces, columns, strict=strict or bool(config.multi_agent))
     # Choose again, since only the trial has shown what the environment observes.
     config = with_defaults(config, agent_for(config).checks.defaults(trial.traits) | inherited)
     return config, trial
@@ -88,6 +107,10 @@ def _inherited_spaces(config: Config, start_spec: PolicySpec) -> Spaces | None:
 
 
 def _warn_of_old_defaults(requested: Config, config: Config, traits: Traits) -> None:
+    if config.multi_agent:
+        if traits.observation_space is None:  # The trial has failed, and the defaults go by it.
+            return
+        requested = _with_several_agents(requested)
     with_current_defaults = with_defaults(requested, agent_for(requested).checks.defaults(traits))
     changes = differences(
         config.model_dump(mode="json"), with_current_defaults.model_dump(mode="json")

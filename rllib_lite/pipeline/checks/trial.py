@@ -74,12 +74,8 @@ def look_at_environment(config: Config) -> Trial:
     """Make the evaluation's environment, to catch a wrong id or argument and read its spaces."""
     factory = EnvFactory.of_run(config)
     traits = Traits()
-    with (
-        _trying(config),
-        contextlib.suppress(EnvError),
-        contextlib.closing((factory.for_evaluation or factory).make()) as env,
-    ):
-        traits = Traits(getattr(env, "observation_space", None), getattr(env, "action_space", None))
+    with _trying(config), contextlib.suppress(EnvError):
+        traits = agent_for(config).checks.look_at(factory.for_evaluation or factory)
     return Trial(factory, traits)
 
 

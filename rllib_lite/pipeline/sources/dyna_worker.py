@@ -28,7 +28,7 @@ class DynaWorker:
     def fit(self, iteration: int, state: tuple[File, ...], real: Sequence[File]) -> Trained:
         """Fit the ensemble in the learner's `state` to the `real` batches, and save the state."""
         config = self._config
-        policy = self._learner.change(state).learner.policy
+        policy = self._learner.change(state).policy
         assert config.dynamics and policy.dynamics_model
         transitions = self._read(real, policy)
         seed = derive_seed(config.seed, "fit", iteration)

@@ -12,9 +12,9 @@ from rllib_lite.base.import_strings import import_callable, is_import_string
 from rllib_lite.config import Config
 from rllib_lite.errors import InputError, StartingWeightsError
 from rllib_lite.pipeline.identity import fingerprint
-from rllib_lite.pipeline.origins import weights_at
 from rllib_lite.storage import Storage
 from rllib_lite.storage.layout import baseline_weights_name
+from rllib_lite.storage.named_weights import weights_at
 from rllib_lite.storage.places import place
 from rllib_lite.storage.records import Baseline
 from rllib_lite.storage.state_files import (

@@ -125,6 +125,8 @@ class _Symptoms:
 
     def same_returns(self) -> Cause | None:
         """All training episodes had the same return."""
+        if self.config.is_competitive:  # The two sides of self-play may always add up to zero.
+            return None
         means = self._series("episode_return")
         stds = self._series("episode_return_std")
         if not len(stds) or self._series("episodes").sum() < FEWEST_EPISODES:
@@ -193,7 +195,9 @@ class _Symptoms:
 
     def still_rising(self) -> Cause | None:
         """A line fitted to the last half of the training returns clearly rises."""
-        all_returns = self._series("episode_return")
+        # The opponents of self-play grow stronger too, so only the fixed ones show its progress.
+        where = "evaluation" if self.config.is_competitive else "training"
+        all_returns = self._series("eval_return" if where == "evaluation" else "episode_return")
         returns = _last_half(all_returns)
         if len(returns) < 4 or self.config.evaluation.best_by != "return":
             return None
@@ -203,7 +207,7 @@ class _Symptoms:
             return None
         if slope * len(returns) < _RISING_SHARE * np.ptp(all_returns):
             return None
-        text = "The return in training was still rising at the end."
+        text = f"The return in {where} was still rising at the end."
         return Cause(cause="still_rising", text=text, setting=self._longer())
 
     def collapsed_entropy(self) -> Cause | None:

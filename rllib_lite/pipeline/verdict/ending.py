@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rllib_lite.pipeline.evaluation import Plan
+from rllib_lite.agents.stand_ins import Reference
+from rllib_lite.pipeline.evaluation import Plan, references_for
 from rllib_lite.pipeline.verdict import diagnosis
-from rllib_lite.pipeline.verdict.judge import Judge, Reference, references_for
+from rllib_lite.pipeline.verdict.judge import Judge
+from rllib_lite.pipeline.verdict.pool import tournament
 from rllib_lite.storage.history import History
 from rllib_lite.storage.records import Cause, Evaluation, File, Verdict
 from rllib_lite.storage.state_files import first_damage
@@ -37,7 +39,7 @@ def judge(iteration: int, run: Run, plan: Plan, final: Evaluation) -> Verdict:
     fall = _fall_from_best(run, history, referee, plan, final, verdict)
     has_time_limit = run.workers.factory.has_time_limit
     causes = diagnosis.diagnose(run.config, history.metrics(), verdict, fall, has_time_limit)
-    return verdict.model_copy(update={"diagnosis": causes})
+    return verdict.model_copy(update={"diagnosis": causes, "tournament": tournament(run, referee)})
 
 
 def keep_as_start(run: Run, plan: Plan, evaluation: Evaluation) -> None:
@@ -46,7 +48,7 @@ def keep_as_start(run: Run, plan: Plan, evaluation: Evaluation) -> None:
     That saves playing them again at the end, and applies only if `plan` has the episodes of the
     final evaluation.
     """
-    if len(plan.numbers) == run.scorer.final_count:
+    if len(plan.numbers) == run.scorer.final_count and not plan.opponents:
         start = Reference(plan.weights.digest, plan.weights)
         _judge_of(run).keep("start", start, plan, evaluation.results)
 
@@ -72,7 +74,7 @@ def _fall_from_best(
     ahead, it plays all episodes of the final evaluation before that is believed.
     """
     settings = run.config.evaluation
-    best = run.progress.best_under(settings.yardstick)
+    best = run.progress.best_under(run.config.yardstick)
     untrained = verdict.against_untrained
     if not best or not untrained or best.iteration == run.iteration:
         return None

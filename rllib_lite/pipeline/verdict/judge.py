@@ -1,59 +1,32 @@
 """Compares a trained policy with references that play the same evaluation episodes.
 
 The references are the run's first weights, random actions and the user's baseline. pairing.py has
-the statistics of the comparison.
+the statistics of the comparison. A competitive run has played against them in its evaluation.
 """
 
 import dataclasses
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 
-from rllib_lite.agents.stand_ins import RandomActions, Rule, StandIn
+from rllib_lite.agents.stand_ins import Reference, Rule
 from rllib_lite.arguments.placeholders import comparable
 from rllib_lite.config import Config
 from rllib_lite.errors import EnvError, InputError, in_brief
 from rllib_lite.pipeline.evaluation import Plan, Scorer
 from rllib_lite.pipeline.identity import fingerprint
 from rllib_lite.pipeline.stopping import why_unscored
-from rllib_lite.pipeline.verdict.pairing import compare_scores, read_scores
+from rllib_lite.pipeline.verdict.pairing import compare_scores, head_to_head, read_scores
 from rllib_lite.storage import Storage, file_in
 from rllib_lite.storage.layout import reference_name
-from rllib_lite.storage.records import Baseline, Compared, Evaluation, File, Verdict
+from rllib_lite.storage.records import Compared, Evaluation, File, Verdict
 from rllib_lite.workers.agents import agent_for
 
 _log = logging.getLogger(__name__)
 _EPISODES_CHECKED = 5
 """How many episodes a rule plays again, to check that its stored results still hold."""
-
-
-@dataclass(frozen=True)
-class Reference:
-    """A policy that plays the evaluation's episodes, to be compared with the trained one."""
-
-    digest: str
-    """A digest of whatever decides how the reference acts."""
-    weights: File | None = None
-    stand_in: StandIn | None = None
-    """A rule or random actions, for a reference that has no weights."""
-
-
-def references_for(
-    config: Config, first_weights: File | None, baseline: Baseline | None
-) -> dict[str, Reference]:
-    """Return the references that apply to a run, by their names in `compared_with`."""
-    references = {}
-    if first_weights:
-        references["start"] = Reference(first_weights.digest, first_weights)
-    if agent_for(config).checks.has_stand_ins:
-        references["random"] = Reference("random", stand_in=RandomActions())
-    if baseline and baseline.weights:
-        references["baseline"] = Reference(baseline.digest, baseline.weights)
-    elif baseline:
-        references["baseline"] = Reference(baseline.digest, stand_in=Rule.named(baseline.name))
-    return references
 
 
 class Judge:
@@ -106,6 +79,8 @@ class Judge:
         A reference that cannot play is left out with a warning. With `needs_baseline`, a baseline
         that cannot play is an error instead.
         """
+        if plan.opponents:
+            return self._verdict_of_games(evaluation, references)
         metric = self._metric_of(evaluation)
         compared_with = {}
         results = {}
@@ -123,6 +98,15 @@ class Judge:
                 continue
             compared_with[name] = self.compare(evaluation, results[name])
         return Verdict(figure=metric, compared_with=compared_with, results=results)
+
+    def _verdict_of_games(self, evaluation: Evaluation, opponents: Iterable[str]) -> Verdict:
+        """Compare our return with that of each of the `opponents`, in the games against it."""
+        compared_with = {}
+        for name in opponents:
+            returns = head_to_head(self._storage.fetch(evaluation.results), name)
+            assert returns is not None
+            compared_with[name] = compare_scores(returns.ours, returns.theirs)
+        return Verdict(compared_with=compared_with)
 
     def _metric_of(self, evaluation: Evaluation) -> str:
         """The metric to compare by: `evaluation.best_by`, or the return if no episode has that."""
@@ -149,6 +133,7 @@ class Judge:
             policy_plan,
             weights=reference.weights or policy_plan.weights,
             stand_in=reference.stand_in,
+            own_weights=policy_plan.weights,
             results=self._results_name(name, reference, policy_plan),
         )
         stored = self._stored(plan.results)
@@ -190,6 +175,7 @@ class Judge:
             reference.digest,
             problems.file.digest if problems else None,
             len(plan.numbers),
+            *plan.opponent_digests,
         )
         return reference_name(name, key)
 

@@ -4,10 +4,13 @@ Pairing takes out the luck that both had, so it tells much smaller leads from no
 """
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
 
+from rllib_lite.agents import game_metrics
+from rllib_lite.agents.chunks import INFO
 from rllib_lite.base.intervals import mean_interval
 from rllib_lite.storage.records import Compared
 
@@ -35,6 +38,22 @@ def read_scores(results: Path, metric: str = "return") -> np.ndarray:
     samples = table["sample"].to_numpy().max() + 1
     by_problem = np.ma.masked_invalid(values).reshape(-1, samples)
     return by_problem.mean(1).filled(np.nan)
+
+
+class HeadToHead(NamedTuple):
+    """For each episode, the mean returns of both sides in its games against one opponent."""
+
+    ours: np.ndarray
+    theirs: np.ndarray
+
+
+def head_to_head(results: Path, opponent: str) -> HeadToHead | None:
+    """The returns against `opponent` in an evaluation's results, or None if it did not play."""
+    ours = read_scores(results, INFO + game_metrics.against(opponent, game_metrics.OUR_RETURN))
+    if np.isnan(ours).all():
+        return None
+    their_metric = INFO + game_metrics.against(opponent, game_metrics.OPPONENT_RETURN)
+    return HeadToHead(ours, read_scores(results, their_metric))
 
 
 def _successes(reported: np.ndarray, returns: np.ndarray) -> np.ndarray:

@@ -117,13 +117,12 @@ def _draw_mean_and_range(axes: Any, curve: Curve, style: Mapping[str, Any]) -> N
 
 def _draw_mean_reference_returns(axes: Any, settings: Sequence[Setting]) -> None:
     """A line for each reference, at its mean return over the runs that were compared with it."""
-    verdicts = [run.verdict for setting in settings for run in setting.runs]
-    comparisons = [verdict.compared_with for verdict in verdicts if verdict.figure == "return"]
+    returns = [run.verdict.reference_returns for setting in settings for run in setting.runs]
     for name, label in REFERENCE_NAMES.items():
-        scores = [by_name[name]["score"] for by_name in comparisons if name in by_name]
+        scores = [by_name[name] for by_name in returns if name in by_name]
         if scores:
             axes.axhline(np.mean(scores), label=label, linewidth=1, **REFERENCE_LINES[name])
-    if any(comparisons):
+    if any(returns):
         axes.legend(edgecolor="none", framealpha=0.9)
 
 

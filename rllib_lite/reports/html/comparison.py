@@ -18,7 +18,9 @@ from rllib_lite.reports.comparing import (
     winners,
 )
 from rllib_lite.reports.estimates import estimate_lines
+from rllib_lite.reports.games import without_game_metrics
 from rllib_lite.reports.html import charts
+from rllib_lite.reports.html.games import agents_and_games
 from rllib_lite.reports.html.page import picture, table, tag, write_page
 from rllib_lite.reports.verdicts import advice, verdict_sentence
 from rllib_lite.storage.places import Place
@@ -89,6 +91,7 @@ def _results(task: str, settings: Sequence[Setting]) -> Iterator[str]:
     )
     yield picture(charts.curves(settings, _CURVES), "Learning curves")
     yield from _verdicts(settings)
+    yield from agents_and_games(settings)
     yield from _info_metrics(settings)
 
 
@@ -195,9 +198,9 @@ def _info_metrics(settings: Sequence[Setting]) -> Iterator[str]:
     for setting in settings:
         for run in setting.runs:
             for line in run.metrics():
-                metrics.update(line)
+                metrics.update(without_game_metrics(line))
             if run.final_evaluation:
-                metrics.update(run.final_evaluation.info)
+                metrics.update(without_game_metrics(run.final_evaluation.info))
     metrics.discard("info.success")
     names = sorted(name for name in metrics if name.startswith(INFO))
     if not names:

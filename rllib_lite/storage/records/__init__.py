@@ -215,6 +215,8 @@ class Checkpoint(Record):
     """Rounds collected so far, and so in groups mode the position in the data."""
     behind: File | None = None
     """With `rollout.overlap`, the weights before these, which collect the next batch."""
+    pool: dict[int, File] = Field({}, exclude_if=lambda pool: not pool)
+    """In a competitive run, the earlier weights that are kept as opponents, by their iterations."""
     first_batch: int = 1
     """Training reads no batch of an earlier iteration than this, because one of them was lost."""
 
@@ -222,6 +224,11 @@ class Checkpoint(Record):
     def next_iteration(self) -> int:
         """The iteration that starts from this checkpoint."""
         return self.iteration + 1
+
+    @property
+    def first_opponent(self) -> File:
+        """A competitive run's first weights, which never leave its pool."""
+        return self.pool[0] if self.iteration else self.weights
 
     @property
     def state(self) -> tuple[File, ...]:
@@ -239,7 +246,8 @@ class Checkpoint(Record):
     @property
     def files(self) -> tuple[File, ...]:
         """All files that a run needs in order to go on from this checkpoint."""
-        return self.own_files + (self.rebuild.files if self.rebuild else ())
+        files = self.own_files + tuple(self.pool.values())
+        return files + (self.rebuild.files if self.rebuild else ())
 
     def rebuild_after(self, update: Update) -> Rebuild:
         """How to make the learner's state that `update` leads to from this checkpoint."""
@@ -254,6 +262,7 @@ class Checkpoint(Record):
             open_episodes=self.open_episodes,
             weights_digest="",
             rounds=self.rounds,
+            pool=self.pool,
         )
 
     def with_state(self, trained: "Trained") -> "Checkpoint":
@@ -492,6 +501,16 @@ class Cause(TypedDict):
     """An override to try, as KEY=VALUE."""
 
 
+class Tournament(Record):
+    """How the members of a competitive run's pool, and its last weights, do against each other."""
+
+    iterations: list[int]
+    episodes: int
+    """The episodes that each pair has played, every one from all sides."""
+    leads: list[list[float]]
+    """How far the mean return of each member, by row, lies above that of each other one."""
+
+
 class Verdict(Result):
     """Whether a policy is better than its references: `start`, `random` and `baseline`."""
 
@@ -500,9 +519,17 @@ class Verdict(Result):
     compared_with: dict[str, Compared] = {}
     """The comparison with each reference, by the reference's name."""
     results: dict[str, File] = {}
-    """Each reference's episodes."""
+    """Each reference's episodes. An opponent has none, since it plays in the run's evaluation."""
     diagnosis: list[Cause] = []
     """The likely reasons, if the run did not learn."""
+    tournament: Tournament | None = Field(None, exclude_if=lambda tournament: tournament is None)
+
+    @property
+    def reference_returns(self) -> dict[str, float]:
+        """The mean return of each reference that has played in the policy's place."""
+        if self.figure != "return":
+            return {}
+        return {name: self.compared_with[name]["score"] for name in self.results}
 
     @property
     def against_untrained(self) -> Compared | None:

@@ -1,7 +1,8 @@
 """Which checkpoints are pinned, so that pruning keeps them, and how a user names a checkpoint.
 
 The first weights, the best checkpoints and those at which the run ended are pinned, until the user
-unpins them. Pins follow from the journal, and have no record of their own.
+unpins them. So are the weights in a competitive run's pool, while they are in it. Pins follow
+from the journal, and have no record of their own.
 """
 
 from collections.abc import Collection, Iterable
@@ -15,6 +16,10 @@ Choice = Literal["first", "best", "last"] | int
 """A checkpoint, by what it is or by its iteration."""
 FIRST = "first weights"
 """The reason for which iteration 0 is pinned."""
+OPPONENT = "opponent"
+"""The reason for which the members of a competitive run's pool are pinned."""
+WEIGHTS_ONLY = {FIRST, OPPONENT}
+"""A checkpoint that is pinned for no other reasons keeps only its weights."""
 FINISHED = "finished here"
 """The reason for which a checkpoint is pinned when the run ended there."""
 
@@ -47,7 +52,10 @@ def pin_reasons(
         reasons.setdefault(best.iteration, []).append(f"best {describe_yardstick(best.yardstick)}")
     for iteration in finished_at:
         reasons.setdefault(iteration, []).append(FINISHED)
-    return {iteration: reasons[iteration] for iteration in reasons if iteration not in unpinned}
+    reasons = {iteration: reasons[iteration] for iteration in reasons if iteration not in unpinned}
+    for iteration in progress.checkpoint.pool:
+        reasons.setdefault(iteration, []).append(OPPONENT)
+    return reasons
 
 
 def describe_yardstick(yardstick: Yardstick) -> str:
@@ -62,4 +70,6 @@ def describe_yardstick(yardstick: Yardstick) -> str:
         text += f" of at most {yardstick['max_episode_steps']} steps"
     if yardstick["env"]:
         text += " on evaluation.env"
+    if "baseline" in yardstick:
+        text += f" that include {yardstick['baseline']} as an opponent"
     return text

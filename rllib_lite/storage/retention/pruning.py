@@ -11,7 +11,7 @@ from rllib_lite.storage import layout
 from rllib_lite.storage.base import Storage
 from rllib_lite.storage.lock import LOCK
 from rllib_lite.storage.records import Rebuild
-from rllib_lite.storage.retention.pins import FIRST
+from rllib_lite.storage.retention.pins import WEIGHTS_ONLY
 
 
 def batches_kept(keep: StorageConfig, reread: int) -> int | None:
@@ -65,7 +65,7 @@ def prune(
         if number not in pins:
             needless += _run_files(storage, folder)
             folders.append(folder)
-        elif pins[number] == [FIRST]:  # Of that checkpoint, the weights alone are kept.
+        elif WEIGHTS_ONLY.issuperset(pins[number]):
             needless += [file for file in _run_files(storage, folder) if not _is_weights(file)]
     storage.remove(*needless)
     for folder in folders:

@@ -14,8 +14,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, utils
 
-from rllib_lite.envs.backends import Calls, Inline, Subprocesses
-from rllib_lite.envs.members import EnvFn, EnvRunner, StepReply
+from rllib_lite.envs.finite.backends import Calls, Inline, Subprocesses
+from rllib_lite.envs.finite.members import EnvFn, EnvRunner, StepReply
 from rllib_lite.errors import InputError, did_you_mean
 
 _BACKENDS = ("inline", "subprocess", "shared_memory")

@@ -15,7 +15,7 @@ from typing import Any
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from rllib_lite.envs.factory import env_error
-from rllib_lite.envs.members import EnvRunner
+from rllib_lite.envs.finite.members import EnvRunner
 from rllib_lite.errors import EnvError
 
 Calls = Mapping[int, Sequence[Any]]

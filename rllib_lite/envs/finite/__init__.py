@@ -1,0 +1,1 @@
+"""`FiniteVectorEnv`, whose environments run out of data, and what runs those environments."""
