@@ -72,15 +72,15 @@ def evaluate(
     """
     with open_evaluation(
         run_dir,
-        episodes,
-        problems,
-        best,
-        workers,
-        video,
-        encoding,
-        samples,
-        checkpoint,
-        data,
-        columns,
+        episodes=episodes,
+        problems=problems,
+        best=best,
+        workers=workers,
+        video=video,
+        encoding=encoding,
+        samples=samples,
+        checkpoint=checkpoint,
+        data=data,
+        columns=columns,
     ) as job:
         return supervised_evaluation(job)

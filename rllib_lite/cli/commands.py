@@ -7,7 +7,7 @@ import contextlib
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -217,34 +217,34 @@ def evaluate(
                 f"training it: rllib-lite train {shlex.quote(str(run_dir))} iterations=0"
             )
         History.of(run_dir)  # A mistyped folder need not wait for Prefect's import.
-        # `open_evaluation` and the flow take the same arguments, in this order.
-        request = (
-            str(place(run_dir)),
-            episodes,
-            problems,
-            best,
-            workers,
-            video,
-            encoding,
-            samples,
-            checkpoint,
-            data,
-            columns,
-        )
+        # `open_evaluation` and the flow take the same arguments.
+        request: dict[str, Any] = {
+            "run_dir": str(place(run_dir)),
+            "episodes": episodes,
+            "problems": problems,
+            "best": best,
+            "workers": workers,
+            "video": video,
+            "encoding": encoding,
+            "samples": samples,
+            "checkpoint": checkpoint,
+            "data": data,
+            "columns": columns,
+        }
         from rllib_lite.cli.progress import showing_runs
 
         with out.waiting("evaluating"), showing_runs(out), launched_early() as server:
             from rllib_lite.jobs.evaluation import open_evaluation
 
             with (
-                open_evaluation(*request) as job,
+                open_evaluation(**request) as job,
                 running_flow(server, lambda starting: job.workers.provision()),
             ):
                 from rllib_lite.flows.evaluation import evaluate, supervised_evaluation
 
                 # The flow records the request, but plays the job that is open already.
                 flow = evaluate.doing(partial(supervised_evaluation, job))
-                evaluation = flow(*request)
+                evaluation = flow(**request)
         out.result(evaluation, evaluation_text)
 
 

@@ -309,13 +309,15 @@ class TokenBackend:
         """A score for each sampled token of `rows`. Each learner assesses only its share."""
         peers = self._peers
         all_packs = list(packs([row.context for row in rows], self._budget, network.shares))
-        own = sorted(index for pack in all_packs[peers.rank :: peers.size] for index in pack)
-        assessed = assess_all(network, [rows[index] for index in own], self._budget, peers)
+        local_packs = all_packs[peers.rank :: peers.size]
+        local_indices = sorted(index for pack in local_packs for index in pack)
+        local_rows = [rows[index] for index in local_indices]
+        assessed = assess_all(network, local_rows, self._budget, peers)
 
-        is_own_row = np.isin(np.arange(len(rows)), own)
-        is_own_token = np.repeat(is_own_row, [len(row.tokens) for row in rows])
-        scores = torch.zeros(len(is_own_token), device=self._device)
-        scores[torch.from_numpy(is_own_token).to(self._device)] = score_of(assessed)
+        is_local_row = np.isin(np.arange(len(rows)), local_indices)
+        is_local_token = np.repeat(is_local_row, [len(row.tokens) for row in rows])
+        scores = torch.zeros(len(is_local_token), device=self._device)
+        scores[torch.from_numpy(is_local_token).to(self._device)] = score_of(assessed)
         peers.all_reduce(scores)
         return scores
 

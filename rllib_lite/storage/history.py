@@ -25,11 +25,8 @@ from rllib_lite.errors.redaction import redacted
 from rllib_lite.migrations import JOURNAL_VERSION, current_entries
 from rllib_lite.storage import Storage, storage_at
 from rllib_lite.storage.layout import (
-    CHECKPOINTS,
     JOURNAL,
     JOURNAL_PART,
-    WEIGHTS,
-    iteration_of,
     weights_name,
 )
 from rllib_lite.storage.places import Location, followed, place
@@ -48,6 +45,7 @@ from rllib_lite.storage.records import (
 )
 from rllib_lite.storage.records.estimates import ESTIMATED_RETURN, Estimate
 from rllib_lite.storage.retention.pins import Choice, describe_yardstick, pin_reasons
+from rllib_lite.storage.retention.pruning import stored_iterations
 
 _log = logging.getLogger(__name__)
 Entry = dict[str, Any]
@@ -132,17 +130,6 @@ def batches_since(storage: Storage, first: int, until: int) -> list[File]:
     for iteration in range(first, until):
         batches += batches_by_iteration[iteration]
     return batches
-
-
-def stored_iterations(storage: Storage) -> list[int]:
-    """The iterations whose weights are there, in order, whatever the journal says."""
-    iterations = []
-    for name in storage.files(CHECKPOINTS):
-        folder, _, file = name.removeprefix(f"{CHECKPOINTS}/").partition("/")
-        iteration = iteration_of(folder)
-        if iteration is not None and file == WEIGHTS:
-            iterations.append(iteration)
-    return sorted(iterations)
 
 
 def damaged_journal(storage: Storage, how: str) -> InputError:

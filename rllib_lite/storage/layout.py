@@ -115,6 +115,11 @@ def shard_name(name: str, rank: int) -> str:
     return f"{name.removesuffix('.safetensors')}.shard-{rank}.safetensors"
 
 
+def is_weights(name: str) -> bool:
+    """Whether the file `name` in a checkpoint holds its weights, or a shard of them."""
+    return name.rpartition("/")[2].startswith(WEIGHTS.removesuffix("safetensors"))
+
+
 def behind_name(iteration: int) -> str:
     """The weights before a checkpoint's, which collect the next batch with `rollout.overlap`."""
     return f"{CHECKPOINTS}/{iteration:06}/behind.safetensors"

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rllib_lite.errors import InputError
-from rllib_lite.storage.history import History, damaged_journal, stored_iterations
+from rllib_lite.storage.history import History, damaged_journal
 from rllib_lite.storage.layout import METRICS, ROLLOUTS
 from rllib_lite.storage.records import Checkpoint, File
+from rllib_lite.storage.retention.pruning import stored_iterations
 from rllib_lite.storage.state_files import first_damage
 
 

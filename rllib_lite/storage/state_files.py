@@ -116,10 +116,10 @@ def renamed(file: File, name: str) -> File:
 
 def copy_weights(source: Storage, weights: File, target: Storage, name: str) -> File:
     """Like `copy_with_shards`, less any credential that an earlier release wrote into the file."""
-    redacted = _redacted(source.fetch(weights))
-    if redacted:  # No such release had shards.
-        return target.write(name, redacted)
-    return copy_with_shards(source, weights, target, name)
+    if weights.shards:  # No such release had shards.
+        return copy_with_shards(source, weights, target, name)
+    path = source.fetch(weights)
+    return target.write(name, _redacted(path) or partial(shutil.copyfile, path))
 
 
 def digest_of_copy(storage: Storage, weights: File) -> str:

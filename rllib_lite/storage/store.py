@@ -18,7 +18,7 @@ from rllib_lite.errors import DamagedFileError, Error, counted
 from rllib_lite.migrations import JOURNAL_VERSION
 from rllib_lite.storage import layout
 from rllib_lite.storage.base import Storage
-from rllib_lite.storage.history import Entry, History, read_entries, stored_iterations
+from rllib_lite.storage.history import Entry, History, read_entries
 from rllib_lite.storage.journal import Journal, entry_of
 from rllib_lite.storage.records import Ending, File, Metrics, Progress, Result, Status, line_of
 from rllib_lite.storage.recovery import (
@@ -28,7 +28,12 @@ from rllib_lite.storage.recovery import (
     with_its_checkpoint,
 )
 from rllib_lite.storage.retention.pins import OPPONENT, pin_reasons
-from rllib_lite.storage.retention.pruning import batches_kept, prune, remove_uncommitted
+from rllib_lite.storage.retention.pruning import (
+    batches_kept,
+    prune,
+    remove_uncommitted,
+    stored_iterations,
+)
 
 _log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Result)

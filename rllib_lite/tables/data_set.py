@@ -9,6 +9,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,7 @@ class DataSet:
             f"{key} is {name}, and {path.absolute()} does not exist.{did_you_mean(name, siblings)}"
         )
 
-    @property
+    @cached_property
     def is_folder(self) -> bool:
         """Whether it is a folder, to which files may be added."""
         return Path(self.name).expanduser().is_dir()

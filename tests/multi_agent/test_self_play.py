@@ -15,7 +15,8 @@ from rllib_lite.cli.printing import summary_text
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.unpinning import unpin
 from rllib_lite.reports.html.comparison import write_report
-from rllib_lite.storage.history import History, stored_iterations
+from rllib_lite.storage.history import History
+from rllib_lite.storage.retention.pruning import stored_iterations
 
 PERFECT = "small_tasks.games:perfect"
 FIRST_WINS = {"movers": ["p_0", "p_1"], "rewards": [{}, {"p_0": 3, "p_1": -3}]}
@@ -117,6 +118,7 @@ def test_a_fixed_opponent_really_plays(tmp_path):
             assert after == stones - taken - ((stones - taken) % 4 or 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     ["opponents=__main__:rule", "policies={bot: {agents: player_1, fixed: __main__:rule}}"],

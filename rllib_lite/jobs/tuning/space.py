@@ -113,20 +113,20 @@ def split_lines(lines: Sequence[str]) -> dict[str, str]:
     return texts
 
 
-def space_of(config: Config, given: GivenSpace | None) -> Space:
-    """Read and check the `given` space, or else the default one of the config's algorithm."""
-    given = given or config.default_space
-    if not given:
+def space_of(config: Config, ranges: GivenSpace | None) -> Space:
+    """Read and check the `ranges` by setting, or else the algorithm's default ones."""
+    ranges = ranges or config.default_space
+    if not ranges:
         raise InputError(
             f"{config.algorithm.type} has no default space; give one, such as "
             "--space 'algorithm.learning_rate=log(1e-5, 1e-2)'"
         )
-    if len(given) > _MOST_SETTINGS:
-        raise InputError(f"the space has {len(given):,} settings; give at most {_MOST_SETTINGS}")
+    if len(ranges) > _MOST_SETTINGS:
+        raise InputError(f"the space has {len(ranges):,} settings; give at most {_MOST_SETTINGS}")
     space = {}
-    for key in sorted(given):  # The order in which they were typed must not change the trials.
+    for key in sorted(ranges):  # The order in which they were typed must not change the trials.
         _refuse_fixed(config, key)
-        space[key] = _range_of(config, key, given[key])
+        space[key] = _range_of(config, key, ranges[key])
     for key, values in space.items():
         for value in values.examples:
             _check_value(config, space, key, value)
@@ -182,16 +182,16 @@ def _refuse_fixed(config: Config, key: str) -> None:
             raise InputError(f"{key} is in the space, but {why}; leave it out")
 
 
-def _range_of(config: Config, key: str, given: object) -> Range:
-    values = given
-    if isinstance(given, str):
-        interval = _INTERVAL.fullmatch(given.strip())
+def _range_of(config: Config, key: str, written: object) -> Range:
+    values = written
+    if isinstance(written, str):
+        interval = _INTERVAL.fullmatch(written.strip())
         if interval:
             scale, bounds = interval.groups()
             return _interval(config, key, bounds, is_log=scale.lower() == "log")
-        values = parse_yaml(given.strip(), f"the range of {key}")
+        values = parse_yaml(written.strip(), f"the range of {key}")
     if not isinstance(values, list | tuple) or not values:
-        raise InputError(f"the range of {key} is {str(given)[:80]!r}; {_FORMS}")
+        raise InputError(f"the range of {key} is {str(written)[:80]!r}; {_FORMS}")
     if len(values) > _MOST_CHOICES:
         raise InputError(f"{key} has {len(values):,} values; give at most {_MOST_CHOICES:,}")
     # As JSON, a value is the same before and after it has been stored.

@@ -45,7 +45,7 @@ class DryRun(TypedDict):
     memory: dict[str, int]
     """Estimated bytes on a language model's fullest device, by what takes them."""
     memory_plan: MemoryPlan | None
-    """The same for each of its devices, and whether that fits."""
+    """For a language model, the estimated bytes on each device, and whether they fit there."""
     paths: dict[str, dict[str, str]]
     """For acting and for updates, the `method` that computes them, and the `reason` for it."""
 

@@ -178,7 +178,7 @@ class Rebuild(Record):
     iteration: int
     """The iteration of the last checkpoint that has the learner's state."""
     state: tuple[File, ...]
-    """That checkpoint's weights and learner's state."""
+    """The weights and the learner's state that were written after `iteration`."""
     updates: tuple[Update, ...] = ()
     """The update of each iteration since."""
 

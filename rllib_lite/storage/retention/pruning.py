@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Mapping
-from pathlib import PurePosixPath
 
 from rllib_lite.config.sections.operation import StorageConfig
 from rllib_lite.storage import layout
@@ -42,7 +41,8 @@ def prune(
         keep: How many checkpoints and batches to keep.
         reread: How many earlier iterations' batches training reads again.
         pins: The iterations whose checkpoints stay, as `pin_reasons` gives them.
-        rebuild: That of the latest checkpoint, whose batches are still needed.
+        rebuild: How to make the learner's state, if the latest checkpoint lacks it. The batches
+            that this needs are kept.
     """
     iteration = finished[-1]
     needless = _files_until(storage, layout.SCRATCH, iteration)
@@ -66,7 +66,9 @@ def prune(
             needless += _run_files(storage, folder)
             folders.append(folder)
         elif WEIGHTS_ONLY.issuperset(pins[number]):
-            needless += [file for file in _run_files(storage, folder) if not _is_weights(file)]
+            needless += [
+                file for file in _run_files(storage, folder) if not layout.is_weights(file)
+            ]
     storage.remove(*needless)
     for folder in folders:
         storage.remove_if_empty(folder)
@@ -84,18 +86,21 @@ def latest_checkpoints(
     latest = set(range(iteration - keep.keep_checkpoints + 1, iteration + 1))
     if rebuild:
         latest.add(rebuild.iteration)
-    with_learner = []
+    with_learner = [
+        number for number in stored_iterations(storage, layout.LEARNER) if number <= iteration
+    ]
+    return {*latest, *with_learner[-keep.keep_checkpoints :]}
+
+
+def stored_iterations(storage: Storage, having: str = layout.WEIGHTS) -> list[int]:
+    """The iterations whose checkpoint has the file `having`, whatever the journal says."""
+    iterations = []
     for name in storage.files(layout.CHECKPOINTS):
         folder, _, file = name.removeprefix(f"{layout.CHECKPOINTS}/").partition("/")
-        number = layout.iteration_of(folder)
-        if file == layout.LEARNER and number is not None and number <= iteration:
-            with_learner.append(number)
-    return {*latest, *sorted(with_learner)[-keep.keep_checkpoints :]}
-
-
-def _is_weights(name: str) -> bool:
-    """Whether `name` is a checkpoint's weights file, or one of its shards."""
-    return PurePosixPath(name).name.startswith(layout.WEIGHTS.removesuffix("safetensors"))
+        iteration = layout.iteration_of(folder)
+        if iteration is not None and file == having:
+            iterations.append(iteration)
+    return sorted(iterations)
 
 
 def remove_uncommitted(storage: Storage, last: int) -> None:
