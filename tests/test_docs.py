@@ -113,6 +113,7 @@ def test_the_worker_group(run_examples, ray_cluster):
     assert run_examples("worker-groups.md")["group"].world_size == 2
 
 
+@pytest.mark.slow
 def test_the_readme_trains(run_examples, prefect):
     assert run_examples("README.md")["summary"]["eval_return"] >= 475
 

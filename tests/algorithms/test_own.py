@@ -20,6 +20,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 A2C = "algorithm={type: a2c:A2C}"
 
 
+@pytest.mark.slow
 def test_the_example_is_short_and_learns(tmp_path):
     assert len((EXAMPLES / "a2c.py").read_text().splitlines()) < 80
     config = load_config(EXAMPLES / "a2c.yaml", *IN_PROCESS, "iterations=100")

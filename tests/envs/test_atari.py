@@ -9,6 +9,7 @@ from rllib_lite.envs.native import make_slots
 from rllib_lite.envs.slots import SeparateSlots
 
 
+@pytest.mark.slow
 def test_a_vector_form_with_other_spaces_gives_way_to_separate_copies():
     slots = make_slots(EnvFactory.find(load_config("cartpole-ppo", "env.id=ALE/Pong-v5").env), 2)
     assert (type(slots), slots.obs[0].shape) == (SeparateSlots, (2, 210, 160, 3))

@@ -95,6 +95,7 @@ def test_the_details_show_what_is_predictable_and_where_the_policy_differs(run_d
     assert [difference["stretches"][end]["policy"] for end in (0, -1)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_evaluate_gives_the_runs_own_estimate_and_scores_other_checkpoints(run_dir):
     evaluation = evaluate(run_dir)
     assert evaluation["estimate"] == History.of(run_dir).summary()["estimate"]

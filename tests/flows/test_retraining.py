@@ -33,6 +33,7 @@ def test_a_failure_is_announced_and_blocks_no_corrected_config(tmp_path):
     assert events_of(job_dir) == expected
 
 
+@pytest.mark.slow
 def test_each_promotion_is_announced(tmp_path):
     job_dir = tmp_path / "better"
     flipped = tmp_path / "flipped"

@@ -135,6 +135,7 @@ def test_the_bootstrap_sees_both_seeds_and_episodes():
     assert bootstrap_interval([episodes]) == pytest.approx((-0.0196, 0.0196), abs=0.002)
 
 
+@pytest.mark.slow
 def test_the_report_command(tmp_path):
     samples = Path(__file__).parents[1] / "samples/v1"
     assert cli("report", samples, "--out", tmp_path / "all.html").returncode == 0

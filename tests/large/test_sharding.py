@@ -135,6 +135,7 @@ def held_and_scored(learner, source):
     return held, sum(tokens)
 
 
+@pytest.mark.slow
 def test_each_learner_holds_and_scores_only_its_share(tiny, tmp_path):
     settings = (*FULL, *WITH_EVERYTHING, "rollout.groups=6", "language.token_budget=150")
     config = text_config(tiny(), *SHORT, "iterations=1", *settings)

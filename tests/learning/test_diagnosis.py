@@ -52,6 +52,7 @@ def test_following_the_advice_helps(tmp_path, cause):
     check_that_the_advice_helps(tmp_path, config_for(f"{TASKS}:{task}", *QUICK, *overrides), cause)
 
 
+@pytest.mark.slow
 def test_a_policy_that_has_learned_to_play_safe_needs_an_entropy_bonus(tmp_path):
     task = f"{TASKS}:Combination"
     train(config_for(task, *QUICK, "iterations=3", prize=0), tmp_path / "safe")

@@ -45,8 +45,9 @@ def test_a_central_critic_sees_what_an_agent_does_not(tmp_path, has_state, path)
 
 
 def test_the_defaults_find_the_best_moves_of_a_turn_based_game(tmp_path):
-    # The defaults train for longer, which this small game does not need.
-    config = load_config({}, "env.id=games.stones:Stones", "iterations=30", *IN_PROCESS)
+    # The defaults train and evaluate for longer, which this small game does not need.
+    shorter = ("iterations=30", "evaluation={every: null, episodes: 2}")
+    config = load_config({}, "env.id=games.stones:Stones", *shorter, *IN_PROCESS)
     summary = train(config, tmp_path)
     policy = load_policy(tmp_path)
     for stones in range(1, 22):

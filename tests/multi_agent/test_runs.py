@@ -48,6 +48,7 @@ def test_a_run_that_is_left_in_mid_episode_ends_on_the_same_weights(tmp_path, se
     assert not any(line["restarted_episodes"] for line in metrics(tmp_path / "parts"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "workers", [AUTO, pytest.param(("rollout.workers=2",), marks=pytest.mark.slow)]
 )
@@ -111,6 +112,7 @@ def test_a_run_starts_from_all_networks_of_another(team, tmp_path):
     assert summary["weights_digest"] == History.of(team).summary()["weights_digest"]
 
 
+@pytest.mark.slow
 def test_a_team_is_retrained(tmp_path):
     config = game_config("Signals", "evaluation.final_episodes=60", "seed=1")
     assert retrain(load_config(config, "iterations=0"), tmp_path)["event"] == "promoted"
@@ -119,6 +121,7 @@ def test_a_team_is_retrained(tmp_path):
     assert (tick["event"], tick["verdict"]["candidate_return"]) == ("promoted", 1)
 
 
+@pytest.mark.slow
 def test_a_sweep_finds_its_members_again(tmp_path):
     request = (game_config("Stones"), {"algorithm.epochs": [1]}, [0], tmp_path)
     (member,) = members_of(*request)

@@ -155,6 +155,7 @@ def test_bad_data_leaves_no_run_directory(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_example_beats_twap_on_held_out_orders(tmp_path):
     config = load_config(
         "order-execution-ppo", "iterations=8", "rollout.workers=0", "learner.workers=0"

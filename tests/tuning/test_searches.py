@@ -131,6 +131,7 @@ def test_a_stopped_trial_is_a_prefix_of_the_full_run(tmp_path):
     assert train(run.config, stopped["run_dir"])["weights_digest"] == full["weights_digest"]
 
 
+@pytest.mark.slow
 def test_a_search_ranks_by_the_users_metric_and_ends_when_all_values_are_tried(tmp_path):
     config = hill("evaluation.best_by=info.distance", "evaluation.lower_is_better=true")
     result = tune(config, {"env.kwargs.x": [0.0, 2.0, 7.0]}, tmp_path)
@@ -149,6 +150,7 @@ def test_time_ends_the_trials_and_a_setting_without_effect_changes_nothing(tmp_p
     assert len(tune(hill(), space, tmp_path, trials=3, minutes=60)["trials"]) == 3
 
 
+@pytest.mark.slow
 def test_failures_that_are_all_alike_stop_the_search_until_their_cause_is_fixed(
     tmp_path, monkeypatch
 ):

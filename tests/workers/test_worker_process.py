@@ -88,6 +88,7 @@ ChildProcess().start(pickle.dumps(functools.partial(exec, freeze)), 600)()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it ends after its present call")
 def test_a_frozen_worker_process_and_its_children_end_when_the_flow_is_killed():
     with subprocess.Popen([sys.executable, "-c", FREEZING], stdout=subprocess.PIPE) as flow:
