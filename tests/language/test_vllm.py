@@ -300,7 +300,9 @@ def test_the_lookup_program_learns_through_a_real_server(tmp_path):
 
     start, run = tmp_path / "start", tmp_path / "run"
     trained("lookup-warmup", "--run-dir", start)
-    server = Real(load_config("lookup-llm").language.model, tmp_path / "vllm.log")
+    # Without these two, a CPU that lacks AVX-512 takes hours.
+    options = ("--dtype float32", "--block-size 32")
+    server = Real(load_config("lookup-llm").language.model, tmp_path / "vllm.log", *options)
     own = ("language.engine=vllm", f"language.vllm.url={server.url}", "iterations=12")
     server.start()
     try:

@@ -154,7 +154,8 @@ class _Routes(BaseHTTPRequestHandler):
 class Real:
     """vLLM on the CPU, from the environment that `make vllm` installs."""
 
-    def __init__(self, model, log, *, whole_weights=False):
+    def __init__(self, model, log, *more_options, whole_weights=False):
+        self.more_options = more_options
         self.whole_weights = whole_weights
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
@@ -169,6 +170,7 @@ class Real:
             " --no-enable-chunked-prefill"
         )
         options += " --dtype float32" if self.whole_weights else " --enable-lora --max-lora-rank 8"
+        options = " ".join([options, *self.more_options])
         variables = dict(
             pair.split("=")
             for pair in (
