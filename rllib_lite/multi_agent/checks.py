@@ -203,5 +203,5 @@ class MultiAgentChecks:
 
 @functools.cache
 def _say_once(sentence: str) -> None:
-    """Show `sentence` in the terminal and the UI, but not again for each run of a sweep."""
-    _log.info("%s", sentence, extra={"news": True, "progress": True})
+    """Warn of a guess that decides what is learned, but not again for each run of a sweep."""
+    _log.warning("%s", sentence)

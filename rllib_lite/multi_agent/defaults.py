@@ -57,7 +57,7 @@ def how_it_is_played(settings: MultiAgentConfig, game: GameTraits, defaults: dic
     """A sentence for the user on whether `defaults` make the game a competition, and of whom."""
     if not defaults["multi_agent.opponents"]:
         return (
-            "The agents are trained and scored together, as one team. If they compete, set "
+            "Going by random play, the agents are one team. If they compete, set "
             "multi_agent.opponents=[current,pool]."
         )
     teams = defaults.get("multi_agent.teams") or [
@@ -66,8 +66,8 @@ def how_it_is_played(settings: MultiAgentConfig, game: GameTraits, defaults: dic
     sides = listed([f"[{listed(agents)}]" for agents in teams])
     doubt = "" if game.has_rewards else " That is a guess, since random play has earned no reward."
     return (
-        f"The game is trained by self-play, with the sides {sides}.{doubt} multi_agent.teams names "
-        "other sides, and multi_agent.opponents=none makes all agents one team."
+        f"This game is taken for self-play, with the sides {sides}.{doubt} If that is wrong, give "
+        "multi_agent.teams, or multi_agent.opponents=none for one team."
     )
 
 

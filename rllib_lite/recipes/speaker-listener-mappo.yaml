@@ -3,5 +3,6 @@ env:
   id: mpe/simple_speaker_listener-v4
 multi_agent:
   critic: central
+  opponents: none
 evaluation:
   final_episodes: 300

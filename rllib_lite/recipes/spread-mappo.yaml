@@ -4,3 +4,4 @@ env:
   id: mpe/simple_spread-v4
 multi_agent:
   critic: central
+  opponents: none

@@ -2,5 +2,7 @@
 # It needs the extra pettingzoo. All else is as a run chooses for this game by itself.
 env:
   id: classic/tictactoe-v3
+multi_agent:
+  opponents: [current, pool]
 evaluation:
   final_episodes: 1000

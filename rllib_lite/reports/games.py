@@ -35,7 +35,7 @@ def meaning_of_return(info: Mapping[str, float]) -> str:
     if not has_several_agents(info):
         return ""
     if INFO + OUTCOMES[0] in info:
-        return ", the mean over opponents and seats"
+        return ", the mean over opponents and sides"
     return f", the mean over agents; their sum is {info[INFO + game_metrics.SUMMED_RETURN]:.5g}"
 
 

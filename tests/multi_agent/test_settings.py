@@ -81,7 +81,6 @@ def test_a_game_that_outlasts_its_trial_is_not_short(tmp_path):
 
 
 def test_a_run_says_what_it_takes_the_game_for(tmp_path, caplog):
-    caplog.set_level("INFO", "rllib_lite")
     settled(game_config("Scripted", movers=["up", "down"], rewards=[{}, {}]), tmp_path)
     assert "self-play, with the sides [down], [up]. That is a guess" in caplog.text
 

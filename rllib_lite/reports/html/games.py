@@ -59,7 +59,7 @@ def _pool(setting: Setting) -> Iterator[str]:
     yield tag(
         "p",
         "How far the mean return of the weights in each row lies above that of those in each "
-        f"column, over {counted(tournament.episodes, 'episode')} from every seat. Both sides "
+        f"column, over {counted(tournament.episodes, 'episode')} from every side. Both players "
         "sample. If later weights lose to earlier ones, training goes round in circles.",
     )
     rows = []
