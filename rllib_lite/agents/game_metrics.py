@@ -14,7 +14,7 @@ POLICY_MEAN_RETURN = "policy_mean_return."
 SUMMED_RETURN = "summed_return"
 """The sum of the returns of which the episode's `return` is the mean."""
 OUTCOMES = ("wins", "draws", "losses")
-"""Each is 1 if the game ended so for our side, and otherwise 0."""
+"""How a game can end for our side. The metric of its outcome is 1, and the other two are 0."""
 OUR_RETURN = "return"
 OPPONENT_RETURN = "opponent_return"
 """The mean return of the agents on our side, and of those that the opponent played."""

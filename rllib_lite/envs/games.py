@@ -32,9 +32,9 @@ def registered_game(env_id: str, key: str) -> Callable[..., Any] | None:
 
     The parallel form is taken where there is one. `key` names the setting in messages.
     """
-    known = _KNOWN_ID.fullmatch(env_id)
-    if known:
-        family, name = known.groups()
+    id_parts = _KNOWN_ID.fullmatch(env_id)
+    if id_parts:
+        family, name = id_parts.groups()
         family = family.removesuffix("2")  # The package mpe2 registers its games under mpe.
         env_id = f"{family}/{name}"
         _import_family(family, key)
@@ -50,7 +50,7 @@ def registered_game(env_id: str, key: str) -> Callable[..., Any] | None:
             return partial(_make, form, pettingzoo.spec(form, env_id))
         except PettingZooRegistryError:
             continue
-    if known:
+    if id_parts:
         hint = did_you_mean(env_id, pettingzoo.aec_registry)
         raise InputError(f"{key}.id is {env_id}, which PettingZoo does not know.{hint}")
     return None

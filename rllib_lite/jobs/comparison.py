@@ -60,7 +60,7 @@ def compare_by(
     """
     of_champion = head_to_head(champion, CANDIDATE) if champion else None
     if of_champion:
-        return _of_games(of_champion.theirs, of_champion.ours, confidence)
+        return _of_games(of_champion.their_returns, of_champion.our_returns, confidence)
     metric = settings.best_by
     sign = -1 if settings.lower_is_better else 1  # `compare` takes higher for better.
     champion_scores = sign * read_scores(champion, metric) if champion else None
@@ -87,7 +87,7 @@ def compare_with_baseline(history: History, confidence: float) -> Comparison:
     results = history.storage.fetch(history.final_evaluation.results)
     games = head_to_head(results, "baseline")
     if games:
-        return _of_games(games.ours, games.theirs, confidence)
+        return _of_games(games.our_returns, games.their_returns, confidence)
     baseline_results = history.storage.fetch(history.verdict.results["baseline"])
     return compare_by(history.config.evaluation, results, baseline_results, confidence)
 

@@ -215,9 +215,10 @@ def open_evaluation(
         references = {} if rival else _references(history, config, storage, scratch)
         opponents = dict(references)
         if rival:
-            own = scoring.within(storage, history, history.checkpoint().weights, f"{scratch}/own")
-            plan = dataclasses.replace(plan, own_weights=own)
-            opponents = {CANDIDATE: Reference(own.digest, own)}
+            last_weights = history.checkpoint().weights
+            candidate = scoring.within(storage, history, last_weights, f"{scratch}/own")
+            plan = dataclasses.replace(plan, own_weights=candidate)
+            opponents = {CANDIDATE: Reference(candidate.digest, candidate)}
         if agent_for(config).pool_size:
             plan = dataclasses.replace(plan, opponents=opponents)
         if played.iteration == 0:

@@ -22,12 +22,12 @@ def without_game_metrics(info: Mapping[str, Any]) -> dict[str, Any]:
     """The metrics among `info` that the environment itself has reported."""
     if not has_several_agents(info):
         return dict(info)
-    ours = {game_metrics.SUMMED_RETURN, *OUTCOMES}
-    return {
-        name: mean
-        for name, mean in info.items()
-        if name.removeprefix(INFO) not in ours and not name.removeprefix(INFO).startswith(_PREFIXES)
-    }
+    return {name: mean for name, mean in info.items() if not _is_game_metric(name)}
+
+
+def _is_game_metric(name: str) -> bool:
+    name = name.removeprefix(INFO)
+    return name in (game_metrics.SUMMED_RETURN, *OUTCOMES) or name.startswith(_PREFIXES)
 
 
 def meaning_of_return(info: Mapping[str, float]) -> str:

@@ -39,8 +39,8 @@ def score(
 
 def _info_metrics(info: Mapping[str, float]) -> str:
     """The means of the environment's own metrics. Success is shown beside the return instead."""
-    own = without_game_metrics(info)
-    parts = [f"{name} {mean:.5g}" for name, mean in own.items() if name != "info.success"]
+    reported = without_game_metrics(info)
+    parts = [f"{name} {mean:.5g}" for name, mean in reported.items() if name != "info.success"]
     text = ", ".join(parts[:_MOST_INFO_METRICS])
     if len(parts) > _MOST_INFO_METRICS:
         text += f", and {len(parts) - _MOST_INFO_METRICS} more"

@@ -46,7 +46,7 @@ class Departure(NamedTuple):
     is_terminated: bool
     """Whether the agent has reached a terminal state, as against being truncated."""
     obs: Leaves | None
-    """Its last observation, if the environment gave one."""
+    """The agent's last observation, if the environment gave one."""
     info: Info
 
 

@@ -101,11 +101,12 @@ class Judge:
 
     def _verdict_of_games(self, evaluation: Evaluation, opponents: Iterable[str]) -> Verdict:
         """Compare our return with that of each of the `opponents`, in the games against it."""
+        results = self._storage.fetch(evaluation.results)
         compared_with = {}
         for name in opponents:
-            returns = head_to_head(self._storage.fetch(evaluation.results), name)
-            assert returns is not None
-            compared_with[name] = compare_scores(returns.ours, returns.theirs)
+            games = head_to_head(results, name)
+            assert games is not None
+            compared_with[name] = compare_scores(games.our_returns, games.their_returns)
         return Verdict(compared_with=compared_with)
 
     def _metric_of(self, evaluation: Evaluation) -> str:

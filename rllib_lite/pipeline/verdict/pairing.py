@@ -43,17 +43,18 @@ def read_scores(results: Path, metric: str = "return") -> np.ndarray:
 class HeadToHead(NamedTuple):
     """For each episode, the mean returns of both sides in its games against one opponent."""
 
-    ours: np.ndarray
-    theirs: np.ndarray
+    our_returns: np.ndarray
+    their_returns: np.ndarray
 
 
 def head_to_head(results: Path, opponent: str) -> HeadToHead | None:
     """The returns against `opponent` in an evaluation's results, or None if it did not play."""
-    ours = read_scores(results, INFO + game_metrics.against(opponent, game_metrics.OUR_RETURN))
-    if np.isnan(ours).all():
+    our_metric = INFO + game_metrics.against(opponent, game_metrics.OUR_RETURN)
+    our_returns = read_scores(results, our_metric)
+    if np.isnan(our_returns).all():
         return None
     their_metric = INFO + game_metrics.against(opponent, game_metrics.OPPONENT_RETURN)
-    return HeadToHead(ours, read_scores(results, their_metric))
+    return HeadToHead(our_returns, read_scores(results, their_metric))
 
 
 def _successes(reported: np.ndarray, returns: np.ndarray) -> np.ndarray:

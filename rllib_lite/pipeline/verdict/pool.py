@@ -32,8 +32,8 @@ def tournament(run: Run, referee: Judge) -> Tournament | None:
             plan = dataclasses.replace(plan, opponents=dict(earlier))
             results = run.storage.fetch(referee.results_of("pool", member, plan))
             for column, name in enumerate(earlier):
-                returns = head_to_head(results, name)
-                assert returns is not None
-                leads[row, column] = np.mean(returns.ours - returns.theirs)
+                games = head_to_head(results, name)
+                assert games is not None
+                leads[row, column] = np.mean(games.our_returns - games.their_returns)
         earlier[str(iteration)] = member
     return Tournament(iterations=list(members), episodes=episodes, leads=(leads - leads.T).tolist())
