@@ -2,6 +2,7 @@
 
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.multi_agent.games.base import Game
+from rllib_lite.multi_agent.games.converted import ConvertedGame, is_converted
 from rllib_lite.multi_agent.games.parallel import ParallelGame
 from rllib_lite.multi_agent.games.turn_based import TurnBasedGame
 
@@ -12,9 +13,14 @@ def open_game(factory: EnvFactory, limit: int | None = None) -> Game:
     Its episodes are cut off after `limit` steps, unless `env.max_episode_steps` ends them sooner.
     """
     env = factory.make_game()
-    kind = TurnBasedGame if hasattr(env, "agent_iter") else ParallelGame
     try:
-        return kind(env, factory.config.max_episode_steps, limit)
+        return _game_class(env)(env, factory.config.max_episode_steps, limit)
     except BaseException:
         env.close()
         raise
+
+
+def _game_class(env: object) -> type[Game]:
+    if hasattr(env, "agent_iter"):
+        return TurnBasedGame
+    return ConvertedGame if is_converted(env) else ParallelGame

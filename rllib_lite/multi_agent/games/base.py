@@ -20,7 +20,7 @@ from rllib_lite.base.spaces import (
     is_maskable,
     option_counts,
 )
-from rllib_lite.envs.contract import ContractViolation, Info, number, observed
+from rllib_lite.envs.contract import PLAIN_NUMBERS, ContractViolation, Info, number, observed
 from rllib_lite.envs.factory import env_error
 from rllib_lite.envs.slots import episode_name
 from rllib_lite.errors import FAILURES, EnvError, Error, InputError
@@ -185,7 +185,8 @@ class Game:
         rewards = {}
         for agent_id, value in by_id.items():
             agent = self._name(agent_id)
-            reward = number(f"agent {agent} the reward", value)
+            is_plain = type(value) in PLAIN_NUMBERS
+            reward = float(value) if is_plain else number(f"agent {agent} the reward", value)
             if not math.isfinite(reward):
                 raise _NotFinite(f"{agent} the reward {reward}")
             rewards[agent] = reward

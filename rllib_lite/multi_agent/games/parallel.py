@@ -26,7 +26,7 @@ class ParallelGame(Game):
 
     def _step(self, actions: Sequence[Any]) -> Outcome:
         agent_ids = [self._ids[turn.agent] for turn in self.turns]
-        result = self.env.step(dict(zip(agent_ids, actions, strict=True)))
+        result = self._step_env(dict(zip(agent_ids, actions, strict=True)))
         observations, rewards, terminations, truncations, infos = _unpacked("step", result)
         self._seen = {agent: self._seen[agent] for agent in self._playing}
 
@@ -56,6 +56,10 @@ class ParallelGame(Game):
                 "the flag of each agent"
             )
         return Outcome(self._rewards(rewards), departures)
+
+    def _step_env(self, actions: dict[Any, Any]) -> object:
+        """What the environment's `step` returns for `actions`, which are by the agents' ids."""
+        return self.env.step(actions)
 
     def _set_turns(
         self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], done: set[Any]
