@@ -159,7 +159,7 @@ def _already_persisted(cache: StageCache, key: str) -> Collected | None:
     collected = cache.recorded(Collected, key)
     if not collected:
         return None
-    persisted = cache.recorded(Persisted, cache.key("persist", collected.parts))
+    persisted = cache.recorded(Persisted, _persist_key(cache, collected))
     if not persisted:
         return None
     files = (persisted.batch, *collected.open_episodes)
@@ -180,7 +180,14 @@ def persist(
             return Persisted(batch=copy_as(cache.storage, parts[0], name))
         return Persisted(batch=collectors.first(lambda collector: collector.merge(name, parts)))
 
-    return cache.once(Persisted, cache.key("persist", parts), iteration, make)
+    return cache.once(Persisted, _persist_key(cache, collected), iteration, make)
+
+
+def _persist_key(cache: StageCache, collected: Collected) -> str:
+    if collected.statistics.steps:
+        return cache.key("persist", collected.parts)
+    # All empty batches are alike, but each has a file of its own.
+    return cache.key("persist", collected.parts, collected.iteration, collected.round)
 
 
 def remake(

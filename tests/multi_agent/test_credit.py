@@ -90,6 +90,15 @@ def test_a_time_limit_truncates_all_agents(tmp_path):
     }
 
 
+def test_each_empty_batch_has_a_file_of_its_own(tmp_path, caplog):
+    # No step is complete before the third move.
+    script = {"movers": list("abcabc"), "rewards": [{}] * 6}
+    train(game_config("Scripted", TOGETHER, "rollout.steps=1", "iterations=9", **script), tmp_path)
+    assert [line["steps"] for line in metrics(tmp_path)] == [0, 0, 4, 4, 4, 12, 0, 0, 4]
+    assert len(list((tmp_path / "rollouts").iterdir())) == 9
+    assert "missing" not in caplog.text
+
+
 def test_a_narrower_policy_is_padded_and_its_observations_are_copied(tmp_path):
     train_to(1, game_config("Signals"), tmp_path)
     speaker, listener = rows_of(tmp_path)[:2]
