@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Discrete
 
 from rllib_lite.agents.stand_ins import Rule
 from rllib_lite.base.seeds import derive_seed
@@ -74,8 +75,11 @@ def blank_policy(spaces: Spaces) -> Policy:
 def env_actions(policy: Policy, actions: np.ndarray) -> list[Any]:
     """Each of `actions` as the environment takes it. A Discrete one becomes a plain int."""
     converted = policy.distribution.for_env(actions)
-    is_discrete = converted.ndim == 1 and converted.dtype.kind in "iu"
-    return converted.tolist() if is_discrete else list(converted)
+    if isinstance(policy.action_space, Discrete):
+        return converted.tolist()
+    if isinstance(policy.action_space, Box):  # One of shape () would else be a NumPy scalar.
+        return list(map(np.asarray, converted))
+    return list(converted)
 
 
 def stacked(policy: Policy, observations: Sequence[Leaves], masks: Sequence[Any]) -> Leaves:

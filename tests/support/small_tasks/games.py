@@ -301,6 +301,7 @@ class Motley(Timed):
     length = 5
     SPACES = {  # noqa: RUF012
         "pilot": (spaces.Box(-1, 1, (2, 3)), spaces.Box(0, 10, (2,))),
+        "judge": (spaces.Box(-1, 1, ()), spaces.Box(-1, 1, ())),
         "clerk": (spaces.Discrete(4, start=2), spaces.MultiDiscrete([2, 3])),
         "scout": (
             spaces.Tuple([spaces.MultiBinary(3), spaces.Box(0, 255, (8, 8, 1), np.uint8)]),
@@ -320,6 +321,7 @@ class Motley(Timed):
         return self.SPACES[agent][0].sample()
 
     def pay(self, actions):
+        assert isinstance(actions["judge"], np.ndarray)
         assert all(self.action_space(agent).contains(actions[agent]) for agent in actions)
         return {a: float(spaces.flatten(self.action_space(a), actions[a]).sum()) for a in actions}
 
