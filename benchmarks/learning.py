@@ -38,10 +38,10 @@ def lower_agent_return(run: dict[str, Any]) -> float:
     return min(mean for name, mean in run["eval_info"].items() if ".agent_return." in name)
 
 
-def losses_at_worse_seat(run: dict[str, Any]) -> float:
-    """The percentage of games against random play that are lost, from the seat that loses more."""
+def losses_at_worse_side(run: dict[str, Any]) -> float:
+    """The percentage of games against random play that are lost, from the side that loses more."""
     info = run["eval_info"]
-    return 100 * max(info[f"info.vs_random.as_player_{seat}.losses"] for seat in (1, 2))
+    return 100 * max(info[f"info.vs_random.as_player_{side}.losses"] for side in (1, 2))
 
 
 def least_sure_lead(run: dict[str, Any]) -> float:
@@ -82,7 +82,7 @@ TARGETS = {
     "lunarlander-dqn": Target(150, 100_000),
     TD3: Target(-200, 20_000),
     "speaker-listener-mappo": Target(-13, np.inf, "return of each agent", lower_agent_return),
-    "tictactoe-self-play": Target(1, np.inf, "losses in %", losses_at_worse_seat, below=True),
+    "tictactoe-self-play": Target(1, np.inf, "losses in %", losses_at_worse_side, below=True),
     "spread-mappo": Target(0, np.inf, "least lead over start and random", least_sure_lead),
 }
 

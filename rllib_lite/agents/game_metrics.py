@@ -19,14 +19,14 @@ OUR_RETURN = "return"
 OPPONENT_RETURN = "opponent_return"
 """The mean return of the agents on our side, and of those that the opponent played."""
 AGAINST = "vs_"
-SEAT = "as_"
+SIDE = "as_"
 
 
-def against(opponent: str, metric: str, seat: str | None = None) -> str:
-    """The name of a `metric` of the games against `opponent`, or of those played from `seat`."""
-    if seat is None:
+def against(opponent: str, metric: str, side: str | None = None) -> str:
+    """The name of a `metric` of the games against `opponent`, or of those played from `side`."""
+    if side is None:
         return f"{AGAINST}{opponent}.{metric}"
-    return f"{AGAINST}{opponent}.{SEAT}{seat}.{metric}"
+    return f"{AGAINST}{opponent}.{SIDE}{side}.{metric}"
 
 
 def of_policy(policy: str, metric: str) -> str:

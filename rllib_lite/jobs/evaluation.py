@@ -219,7 +219,7 @@ def open_evaluation(
             candidate = scoring.within(storage, history, last_weights, f"{scratch}/own")
             plan = dataclasses.replace(plan, own_weights=candidate)
             opponents = {CANDIDATE: Reference(candidate.digest, candidate)}
-        if agent_for(config).pool_size:
+        if config.is_competitive:
             plan = dataclasses.replace(plan, opponents=opponents)
         if played.iteration == 0:
             references.pop("start", None)  # These are the first weights.

@@ -133,7 +133,7 @@ class MultiAgentPolicies:
         return self._control.export(state_of(self.users_policy(state, name)), form, draft)
 
     def film(self, others: Others, factory: EnvFactory, episode: Episode, path: Path) -> None:
-        """Play `episode` greedily on all seats, and save it as a GIF at `path`."""
+        """Play `episode` greedily on all sides, and save it as a GIF at `path`."""
         from rllib_lite.multi_agent.playing.video import film
 
         film(self._config, self._settings, others, factory, episode, path)

@@ -231,7 +231,7 @@ class Run:
 
     def _opponents_of(self, weights: File) -> dict[str, Reference]:
         """Whom `weights` are scored against. Before the first commit they are the first weights."""
-        if not self.agent.pool_size:
+        if not self.config.is_competitive:
             return {}
         first_weights = self.checkpoint.first_opponent if self.store.progress else weights
         return references_for(self.config, first_weights, self.inputs.baseline)

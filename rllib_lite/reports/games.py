@@ -69,11 +69,11 @@ def _games_against(opponent: str, info: Mapping[str, float]) -> str | None:
     if INFO + against(opponent, OUTCOMES[0]) not in info:
         return None
     text = _shares(opponent, None, info)
-    by_seat = _named(info, against(opponent, game_metrics.SEAT))
-    seats = dict.fromkeys(name.rpartition(".")[0] for name in by_seat)
-    return ". ".join([text, *(f"As {seat}: {_shares(opponent, seat, info)}" for seat in seats)])
+    by_side = _named(info, against(opponent, game_metrics.SIDE))
+    sides = dict.fromkeys(name.rpartition(".")[0] for name in by_side)
+    return ". ".join([text, *(f"As {side}: {_shares(opponent, side, info)}" for side in sides)])
 
 
-def _shares(opponent: str, seat: str | None, info: Mapping[str, float]) -> str:
-    shares = {outcome: info[INFO + against(opponent, outcome, seat)] for outcome in OUTCOMES}
+def _shares(opponent: str, side: str | None, info: Mapping[str, float]) -> str:
+    shares = {outcome: info[INFO + against(opponent, outcome, side)] for outcome in OUTCOMES}
     return ", ".join(f"{100 * share:.3g}% {outcome}" for outcome, share in shares.items())

@@ -34,7 +34,7 @@ def trained(tmp_path_factory):
     return run
 
 
-def test_each_opponent_is_met_from_every_seat(tmp_path):
+def test_each_opponent_is_met_from_every_side(tmp_path):
     config = game_config("Scripted", "evaluation.baseline=small_tasks.games:zero", **FIRST_WINS)
     summary = train(config, tmp_path)
     info = summary["eval_info"]
@@ -42,7 +42,7 @@ def test_each_opponent_is_met_from_every_seat(tmp_path):
         assert info[f"info.vs_{opponent}.as_p_0.wins"] == 1
         assert info[f"info.vs_{opponent}.as_p_1.losses"] == 1
         assert (info[f"info.vs_{opponent}.wins"], info[f"info.vs_{opponent}.draws"]) == (0.5, 0)
-        # The seat decides this game, which is no merit of either side.
+        # The side decides this game, which is no merit of either side.
         expected = {"score": 0, "difference_interval": [0, 0], "result": "unclear"}
         assert summary["compared_with"][opponent] == expected
     assert "vs random   50% wins, 0% draws, 50% losses. As p_0: 100% wins" in summary_text(summary)
@@ -106,9 +106,9 @@ def test_the_report_shows_the_pool_against_itself(trained, tmp_path):
 @pytest.mark.parametrize("opponent", ["pool", "random", PERFECT])
 def test_only_the_learning_side_is_stored(tmp_path, opponent):
     train_to(3, game_config("Stones", f"multi_agent.opponents={opponent}"), tmp_path)
-    seats = {(row["episode_id"], row["agent"]) for row in rows_of(tmp_path)}
-    assert len(seats) == len({episode for episode, _ in seats})
-    assert {agent for _, agent in seats} == {"player_0", "player_1"}
+    sides = {(row["episode_id"], row["agent"]) for row in rows_of(tmp_path)}
+    assert len(sides) == len({episode for episode, _ in sides})
+    assert {agent for _, agent in sides} == {"player_0", "player_1"}
 
 
 def test_a_fixed_opponent_really_plays(tmp_path):

@@ -31,7 +31,7 @@ class GameCollector:
     """The `Collector` of a run of several agents. Its batches hold only the learning side's steps.
 
     The run's environment i plays the episodes i, i + envs, i + 2 envs and so on, whichever
-    collector holds it. An episode's opponent and seat derive from its number and the run's seed.
+    collector holds it. An episode's opponent and side derive from its number and the run's seed.
     """
 
     def __init__(

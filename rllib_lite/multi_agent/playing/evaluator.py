@@ -1,7 +1,7 @@
 """Scoring the policies of several agents: all together, or against fixed opponents.
 
-In a competitive run, an evaluation's episode is one game against each opponent from each seat, all
-with the same seed. Its result is their mean, in which the luck of the seat and the deal cancels.
+In a competitive run, an evaluation's episode is one game against each opponent from each side, all
+with the same seed. Its result is their mean, in which the luck of the side and the deal cancels.
 """
 
 import dataclasses

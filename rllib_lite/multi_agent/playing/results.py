@@ -18,7 +18,7 @@ from rllib_lite.multi_agent.roster import Roster
 
 _MOST_NAMED = 32
 """With more agents or policies than this, they get no metrics of their own."""
-_MOST_SEATS_NAMED = 8
+_MOST_SIDES_NAMED = 8
 
 
 class Result(NamedTuple):
@@ -128,6 +128,6 @@ def _outcome(match: Match, roster: Roster) -> dict[str, float]:
     for name, has_happened in zip(game_metrics.OUTCOMES, outcomes, strict=True):
         metrics[name] = float(has_happened)
         metrics[game_metrics.against(opponent, name)] = float(has_happened)
-        if len(roster.teams) <= _MOST_SEATS_NAMED:
+        if len(roster.teams) <= _MOST_SIDES_NAMED:
             metrics[game_metrics.against(opponent, name, team.name)] = float(has_happened)
     return metrics

@@ -137,7 +137,7 @@ class Judge:
             own_weights=policy_plan.weights,
             results=self._results_name(name, reference, policy_plan),
         )
-        stored = self._stored(plan.results)
+        stored = self._copy_of_shared(plan.results) or self._stored(plan.results)
         if stored and self._still_holds(name, reference, plan, stored):
             return stored
         try:
@@ -180,10 +180,14 @@ class Judge:
         )
         return reference_name(name, key)
 
+    def _copy_of_shared(self, name: str) -> File | None:
+        """Write the results called `name` into this run, if another run has shared them."""
+        if not self._shared or name not in self._shared:
+            return None
+        return self._storage.write(name, self._shared[name])
+
     def _stored(self, name: str) -> File | None:
-        """The file of results called `name`, if it can be read or another run has shared it."""
-        if self._shared and name in self._shared:
-            return self._storage.write(name, self._shared[name])
+        """The file of results called `name`, if it can be read."""
         if not (self._storage.root / name).is_file():
             return None
         file = file_in(self._storage, name)
