@@ -51,6 +51,11 @@ def _checked_value(tree: SpaceTree, leaf: Leaf, obs: Any) -> np.ndarray:
     try:
         value = np.array(_pick(tree, leaf, obs), leaf.space.dtype)
     except (TypeError, ValueError, LookupError):
+        if isinstance(tree.space, spaces.Dict) and not isinstance(obs, Mapping | list):
+            keys = ", ".join(map(str, tree.space))
+            raise InputError(
+                f"act takes a dict with the keys {keys}, and got {obs!r:.200}"
+            ) from None
         raise InputError(
             f"act takes one observation or a batch, where {leaf.name} is in {leaf.space}, and "
             f"got {obs!r:.200}"

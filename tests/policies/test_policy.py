@@ -102,6 +102,9 @@ def test_act_refuses_what_is_no_observation():
         InputError, match=r"act takes one observation or a batch, where obs is in Box"
     ):
         policy.act((np.zeros(4), {}))
+    by_name = spaces.Dict(price=spaces.Box(0, 1, (1,)), stock=spaces.Discrete(9))
+    with pytest.raises(InputError, match="act takes a dict with the keys price, stock, and got 7"):
+        Policy(by_name, spaces.Discrete(2), ModelConfig(), True).act(7)
 
 
 def test_a_space_with_nothing_to_observe_is_refused():
