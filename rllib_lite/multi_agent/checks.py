@@ -146,8 +146,9 @@ class MultiAgentChecks:
         if not isinstance(traits, GameTraits):
             return defaults
         of_game = game_defaults(self._config, self._settings, traits)
-        has_sides = len(Roster.of(self._settings, traits.spaces).teams) > 1
-        if has_sides and "multi_agent.opponents" in self._config.unset():
+        has_sides = len(Roster.of(self._settings, traits.spaces).sides) > 1
+        is_guessed = {"multi_agent.opponents", "multi_agent.teams"} <= set(self._config.unset())
+        if has_sides and is_guessed:
             _say_once(how_it_is_played(self._settings, traits, of_game))
         # A CNN or a user's model has cautious settings of PPO, which stay.
         return of_game | defaults

@@ -8,7 +8,7 @@ from typing import Any
 from rllib_lite.base.spaces import is_maskable
 from rllib_lite.config import Config
 from rllib_lite.config.sections.multi_agent import CURRENT, POOL, MultiAgentConfig
-from rllib_lite.multi_agent.competition import are_competing, with_allies_joined
+from rllib_lite.multi_agent.competition import are_competing, with_partners_joined
 from rllib_lite.multi_agent.games.trial import GameTraits
 from rllib_lite.multi_agent.roster import Roster, listed
 
@@ -45,8 +45,8 @@ def game_defaults(config: Config, settings: MultiAgentConfig, game: GameTraits) 
         defaults["algorithm.entropy_coef"] = _SELF_PLAY_ENTROPY if is_competitive else 0.01
     if is_competitive:
         defaults["algorithm.entropy_schedule"] = "linear"
-        sides = with_allies_joined(game, roster.teams)
-        if 1 < len(sides) < len(roster.teams):
+        sides = with_partners_joined(game, roster.sides)
+        if 1 < len(sides) < len(roster.sides):
             defaults["multi_agent.teams"] = sides
     elif len(game.spaces) > 1 and game.global_state_size <= _LARGEST_STATE:
         defaults["multi_agent.critic"] = "central"
@@ -55,19 +55,20 @@ def game_defaults(config: Config, settings: MultiAgentConfig, game: GameTraits) 
 
 def how_it_is_played(settings: MultiAgentConfig, game: GameTraits, defaults: dict[str, Any]) -> str:
     """A sentence for the user on whether `defaults` make the game a competition, and of whom."""
+    roster = Roster.of(settings, game.spaces)
+    names = [assignment.name for assignment in roster.trained]
+    policies = f" It trains the policies {listed(names)}." if len(names) > 1 else ""
     if not defaults["multi_agent.opponents"]:
         return (
             "Going by random play, the agents are one team. If they compete, set "
-            "multi_agent.opponents=[current,pool]."
+            f"multi_agent.opponents=[current,pool].{policies}"
         )
-    teams = defaults.get("multi_agent.teams") or [
-        team.agents for team in Roster.of(settings, game.spaces).teams
-    ]
-    sides = listed([f"[{listed(agents)}]" for agents in teams])
+    agents_by_side = defaults.get("multi_agent.teams") or [side.agents for side in roster.sides]
+    sides = listed([f"[{listed(agents)}]" for agents in agents_by_side])
     doubt = "" if game.has_rewards else " That is a guess, since random play has earned no reward."
     return (
         f"This game is taken for self-play, with the sides {sides}.{doubt} If that is wrong, give "
-        "multi_agent.teams, or multi_agent.opponents=none for one team."
+        f"multi_agent.teams, or multi_agent.opponents=none for one team.{policies}"
     )
 
 
@@ -78,4 +79,4 @@ def _is_competitive(
     if "multi_agent.opponents" not in unset:
         return bool(settings.opponents)
     has_named_teams = bool(settings.teams) and "multi_agent.teams" not in unset
-    return len(roster.teams) > 1 and (has_named_teams or are_competing(game, roster.teams))
+    return len(roster.sides) > 1 and (has_named_teams or are_competing(game, roster.sides))

@@ -25,8 +25,8 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Team:
-    """One side of a competitive game."""
+class Side:
+    """One agent of a competitive game, or several partners."""
 
     name: str
     agents: tuple[str, ...]
@@ -34,10 +34,10 @@ class Team:
 
 @dataclass(frozen=True)
 class Roster:
-    """The policies and the teams of a run."""
+    """The policies and the sides of a run."""
 
     assignments: list[Assignment]
-    teams: list[Team]
+    sides: list[Side]
     """The sides of the game, without the agents that fixed policies play."""
 
     @classmethod
@@ -55,15 +55,15 @@ class Roster:
         }
         learning = [agent for agent in spaces if agent not in fixed]
         if settings.teams:
-            teams = _named_teams(settings.teams, list(spaces), learning)
+            sides = _named_sides(settings.teams, list(spaces), learning)
         else:
-            teams = _default_teams(learning)
-        if settings.opponents and len(teams) < 2:
+            sides = _default_sides(learning)
+        if settings.opponents and len(sides) < 2:
             raise InputError(
                 f"multi_agent.opponents needs two sides that learn, but there is only "
-                f"{teams[0].name}; leave it out, or give multi_agent.teams two"
+                f"{sides[0].name}; leave it out, or give multi_agent.teams two"
             )
-        return cls(assignments, teams)
+        return cls(assignments, sides)
 
     @property
     def trained(self) -> list[Assignment]:
@@ -103,7 +103,7 @@ def _matching(patterns: Sequence[str], agents: Sequence[str], key: str) -> tuple
     return tuple(agent for agent in agents if agent in chosen)
 
 
-def _refuse_overlap(groups: Sequence[Assignment | Team], key: str) -> None:
+def _refuse_overlap(groups: Sequence[Assignment | Side], key: str) -> None:
     owners: dict[str, str] = {}
     for group in groups:
         for agent in group.agents:
@@ -168,16 +168,16 @@ def _check_count(assignments: Sequence[Assignment]) -> None:
         )
 
 
-def _named_teams(
+def _named_sides(
     named: Sequence[Sequence[str]], agents: Sequence[str], learning: Sequence[str]
-) -> list[Team]:
-    teams = []
+) -> list[Side]:
+    sides = []
     for patterns in named:
         members = [a for a in _matching(patterns, agents, "multi_agent.teams") if a in learning]
         if members:
-            teams.append(Team(members[0], tuple(members)))
-    _refuse_overlap(teams, "multi_agent.teams")
-    placed = {agent for team in teams for agent in team.agents}
+            sides.append(Side(members[0], tuple(members)))
+    _refuse_overlap(sides, "multi_agent.teams")
+    placed = {agent for side in sides for agent in side.agents}
     left_out = [agent for agent in learning if agent not in placed]
     if left_out or len(named) == 1:
         fault = f"leaves out {listed(left_out)}" if left_out else "needs two sides"
@@ -185,14 +185,14 @@ def _named_teams(
             f"multi_agent.teams {fault}; give each side as a list, as in [[north, south], [east, "
             "west]]. If all agents work together, set multi_agent.opponents=none instead"
         )
-    return teams
+    return sides
 
 
-def _default_teams(learning: Sequence[str]) -> list[Team]:
-    """A team for each stem. If all agents have the same one, each plays for itself."""
+def _default_sides(learning: Sequence[str]) -> list[Side]:
+    """A side for each stem. If all agents have the same one, each plays for itself."""
     agents_by_stem: dict[str, list[str]] = {}
     for agent in learning:
         agents_by_stem.setdefault(stem(agent), []).append(agent)
     if len(agents_by_stem) == 1:
-        return [Team(agent, (agent,)) for agent in learning]
-    return [Team(name, tuple(agents)) for name, agents in agents_by_stem.items()]
+        return [Side(agent, (agent,)) for agent in learning]
+    return [Side(name, tuple(agents)) for name, agents in agents_by_stem.items()]

@@ -50,7 +50,14 @@ def test_a_wrapper_round_the_adapter_is_never_skipped():
     assert not is_converted(BaseParallelWrapper(with_one_that_leaves()))
 
 
-def test_agents_that_move_out_of_turn_are_refused():
-    game = ConvertedGame(converted("aab", [{}, {}, {}]), None, None)
-    with pytest.raises(InputError, match=r"gave the turn to a where b was due.*aec_to_parallel"):
+@pytest.mark.parametrize(
+    ("movers", "leaves_after", "message"),
+    [
+        ("aab", {}, "gave the turn to a where b was due.*without aec_to_parallel"),
+        ("abc", {"a": 1}, "a, which is done, where b was due; let agents leave only when all"),
+    ],
+)
+def test_agents_that_move_out_of_turn_are_refused(movers, leaves_after, message):
+    game = ConvertedGame(converted(movers, [{}, {}, {}], leaves_after), None, None)
+    with pytest.raises(InputError, match=message):
         list(random_steps(game, seed=0))

@@ -42,7 +42,7 @@ def test_each_opponent_is_met_from_every_side(tmp_path):
         assert info[f"info.vs_{opponent}.as_p_0.wins"] == 1
         assert info[f"info.vs_{opponent}.as_p_1.losses"] == 1
         assert (info[f"info.vs_{opponent}.wins"], info[f"info.vs_{opponent}.draws"]) == (0.5, 0)
-        # The side decides this game, which is no merit of either side.
+        # Who begins decides this game, which is no merit of either player.
         expected = {"score": 0, "difference_interval": [0, 0], "result": "unclear"}
         assert summary["compared_with"][opponent] == expected
     assert "vs random   50% wins, 0% draws, 50% losses. As p_0: 100% wins" in summary_text(summary)

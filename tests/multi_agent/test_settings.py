@@ -7,7 +7,10 @@ from small_tasks.games import game_config
 
 from rllib_lite import load_config
 from rllib_lite.config.sections.multi_agent import MultiAgentConfig
+from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import EnvError, InputError
+from rllib_lite.multi_agent.competition import are_competing
+from rllib_lite.multi_agent.games.trial import try_game
 from rllib_lite.multi_agent.roster import Roster
 from rllib_lite.pipeline.checks.dry_run import dry_run
 from rllib_lite.pipeline.folders import default_run_dir
@@ -15,7 +18,13 @@ from rllib_lite.pipeline.folders import default_run_dir
 SMALL = (Box(0, 1, (2,)), Discrete(2))
 LARGE = (Box(0, 1, (3,)), Discrete(2))
 PENNIES = [[[1, -1], [-1, 1]], [[-1, 1], [1, -1]]]
+SHARED_UNTIL_ONE_LEAVES = {
+    "movers": list("abcb"),
+    "rewards": [dict.fromkeys("abc", 1)] * 4,
+    "leaves_after": {"a": 2},
+}
 SHARED_TURNS = {"movers": ["p_0", "p_1"], "rewards": [{}, {"p_0": 1, "p_1": 1}]}
+GHOST = ("env.kwargs={movers: [a, b, a], rewards: [{}, {}, {}], leaves_after: {a: 1}}",)
 STALE = ("env.kwargs.movers=[p_1, p_0]", "env.kwargs.rewards=[{}, {}]")
 
 
@@ -32,7 +41,7 @@ def test_agents_with_the_same_name_and_spaces_share_a_policy():
         "car0": ("car0",),
         "car1": ("car1",),
     }
-    assert [team.name for team in roster.teams] == ["red", "blue", "car"]
+    assert [side.name for side in roster.sides] == ["red", "blue", "car"]
     named = Roster.of(MultiAgentConfig(policies={"all": ["red_*", "blue-0"]}), spaces)
     assert [assignment.name for assignment in named.assignments] == ["all", "car0", "car1"]
 
@@ -42,6 +51,8 @@ def test_agents_with_the_same_name_and_spaces_share_a_policy():
     [
         ("Stones", {}, True),
         ("Scripted", SHARED_TURNS, False),
+        ("Scripted", SHARED_UNTIL_ONE_LEAVES, False),
+        ("Scripted", {"movers": list("ab"), "rewards": [{}, {"b": 1}]}, True),
         ("Matrix", {"payoffs": PENNIES}, True),
         ("Matrix", {"payoffs": [[[1, 0], [0, 1]], [[0, 1], [1, 0]]], "names": ["x", "o"]}, True),
         ("Matrix", {"payoffs": [[[2, 2], [0, 0]], [[0, 0], [1, 1]]]}, False),
@@ -50,12 +61,21 @@ def test_agents_with_the_same_name_and_spaces_share_a_policy():
         ("Signals", {}, False),
         ("classic/rps-v2", {}, True),
         ("mpe/simple_tag-v4", {}, True),
+        ("mpe/simple_push-v3", {}, True),
         ("mpe/simple_reference-v3", {}, False),
     ],
 )
 def test_random_play_shows_whether_a_game_is_competitive(tmp_path, game, kwargs, is_competitive):
     section = settled(game_config(game, **kwargs), tmp_path)["multi_agent"]
     assert section["opponents"] == (["current", "pool"] if is_competitive else [])
+
+
+@pytest.mark.parametrize(("length", "is_sparse"), [(25, False), (10, True), (1, True)])
+def test_agents_that_never_meet_do_not_compete_by_chance(length, is_sparse):
+    for salt in range(5):
+        config = game_config("Strangers", length=length, is_sparse=is_sparse, salt=salt)
+        game = try_game(EnvFactory.of_run(config))
+        assert not are_competing(game, Roster.of(MultiAgentConfig(), game.spaces).sides)
 
 
 def test_a_team_game_in_the_turn_based_api_is_no_self_play(tmp_path):
@@ -83,6 +103,7 @@ def test_a_game_that_outlasts_its_trial_is_not_short(tmp_path):
 def test_a_run_says_what_it_takes_the_game_for(tmp_path, caplog):
     settled(game_config("Scripted", movers=["up", "down"], rewards=[{}, {}]), tmp_path)
     assert "self-play, with the sides [down], [up]. That is a guess" in caplog.text
+    assert "It trains the policies down, up." in caplog.text
 
 
 def test_the_same_command_finds_its_run(tmp_path, monkeypatch):
@@ -107,6 +128,7 @@ def test_the_same_command_finds_its_run(tmp_path, monkeypatch):
         (("Doubles", "multi_agent.teams=[0, 2]"), "leaves out 1, 3"),
         (("Stones", "env.wrappers=[gymnasium.wrappers:FlattenObservation]"), "is Gymnasium's"),
         (("Stale", *STALE), r"1 in self.rewards since its last turn, but last\(\) says 0"),
+        (("Scripted", *GHOST), r"turn to a, which is not in self.agents.*_deads_step_first"),
         (("Broken", "env.kwargs.fault=info"), "gave speaker the info 'ok'; give a dict"),
         (("Broken", "env.kwargs.fault=all"), "ended '__all__', which is not in possible_agents"),
         (("Stones", "multi_agent.opponents=pol"), "does not exist. It takes current, pool"),

@@ -26,6 +26,8 @@ from rllib_lite.envs.slots import episode_name
 from rllib_lite.errors import FAILURES, EnvError, Error, InputError
 
 MOST_AGENTS = 4096
+DONE_AGENTS_FIRST = "end step with self._deads_step_first(), so that done agents move next"
+"""The advice for an AEC environment that gives turns to done agents at the wrong time."""
 Leaves = list[np.ndarray]
 """An observation, as one array for each leaf of its space."""
 
@@ -88,6 +90,12 @@ class Game:
         self.is_over = True
         self.is_cut_off = False
         self._episode_name = ""
+
+    @property
+    def agents(self) -> list[str]:
+        """The agents that are in the episode now."""
+        listed = set(self.env.agents)
+        return [name for agent_id, name in self._names.items() if agent_id in listed]
 
     def reset(self, seed: int) -> Outcome:
         """Begin an episode."""

@@ -8,6 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from rllib_lite.envs.contract import ContractViolation
+from rllib_lite.multi_agent.games.base import DONE_AGENTS_FIRST
 from rllib_lite.multi_agent.games.parallel import ParallelGame
 
 
@@ -39,10 +40,7 @@ def _play_cycle(aec_env: Any, actions: dict[Any, Any]) -> dict[Any, float]:
     rewards: defaultdict[Any, float] = defaultdict(float)
     for agent_id, action in actions.items():
         if aec_env.agent_selection != agent_id:
-            raise ContractViolation(
-                f"gave the turn to {aec_env.agent_selection} where {agent_id} was due, so its "
-                "agents do not act at once; give the AEC environment without aec_to_parallel"
-            )
+            raise _out_of_turn(aec_env, agent_id)
         aec_env.step(action)
         move_rewards = aec_env.rewards
         for receiver in aec_env.agents:
@@ -50,9 +48,23 @@ def _play_cycle(aec_env: Any, actions: dict[Any, Any]) -> dict[Any, float]:
     return rewards
 
 
+def _out_of_turn(aec_env: Any, due: Any) -> ContractViolation:
+    selected = aec_env.agent_selection
+    if selected not in aec_env.agents or _is_done(aec_env, selected):
+        return ContractViolation(
+            f"gave the turn to {selected}, which is done, where {due} was due; let agents leave "
+            f"only when all have moved, and {DONE_AGENTS_FIRST}"
+        )
+    return ContractViolation(
+        f"gave the turn to {selected} where {due} was due, so its agents do not act at once; give "
+        "the AEC environment without aec_to_parallel"
+    )
+
+
 def _remove_done_agents(aec_env: Any) -> None:
-    while aec_env.agents:
-        selected = aec_env.agent_selection
-        if not (aec_env.terminations[selected] or aec_env.truncations[selected]):
-            return
+    while aec_env.agents and _is_done(aec_env, aec_env.agent_selection):
         aec_env.step(None)
+
+
+def _is_done(aec_env: Any, agent_id: Any) -> bool:
+    return bool(aec_env.terminations.get(agent_id) or aec_env.truncations.get(agent_id))

@@ -39,7 +39,7 @@ class RandomEpisode:
 
     returns: dict[str, float] = field(default_factory=dict)
     rewards: list[dict[str, float]] = field(default_factory=list)
-    """The rewards of each step."""
+    """The rewards of each step, for the agents that were in the game or have got one."""
     turns: int = 0
     has_ended: bool = False
 
@@ -135,7 +135,10 @@ def _random_episodes(game: Game, masked: set[str]) -> list[RandomEpisode]:
 
 
 def random_steps(game: Game, seed: int) -> Iterator[tuple[list[Turn], Outcome]]:
-    """Play an episode with random legal actions. Yields the turns and the outcome of each step."""
+    """Play an episode with random legal actions. Yields the turns and the outcome of each step.
+
+    An outcome has a reward of zero for just those agents that were in the game and got none.
+    """
     rng = np.random.default_rng(seed)
     samplers: dict[str, Any] = {}
     game.reset(seed)
@@ -148,7 +151,10 @@ def random_steps(game: Game, seed: int) -> Iterator[tuple[list[Turn], Outcome]]:
                 samplers[turn.agent] = copy.deepcopy(game.spaces[turn.agent][1])
                 samplers[turn.agent].seed(int(rng.integers(2**31)))
             actions.append(_random_action(samplers[turn.agent], turn.mask))
-        yield turns, game.step(actions)
+        zeros = dict.fromkeys(game.agents, 0.0)
+        outcome = game.step(actions)
+        earned = {agent: reward for agent, reward in outcome.rewards.items() if reward}
+        yield turns, Outcome(zeros | earned, outcome.departures)
 
 
 def _random_action(space: Any, mask: np.ndarray | None) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rllib_lite.envs.contract import ContractViolation, number
-from rllib_lite.multi_agent.games.base import Departure, Game, Leaves, Outcome
+from rllib_lite.multi_agent.games.base import DONE_AGENTS_FIRST, Departure, Game, Leaves, Outcome
 
 
 class TurnBasedGame(Game):
@@ -44,6 +44,11 @@ class TurnBasedGame(Game):
                 self.is_over = True
                 return outcome
             selected = env.agent_selection
+            if selected not in agent_ids:
+                raise ContractViolation(
+                    f"gave the turn to {selected}, which is not in self.agents. If it has left, "
+                    f"{DONE_AGENTS_FIRST}"
+                )
             if selected not in done:
                 info = self._info(selected, env.infos)
                 self.turns = [self._turn(self._name(selected), env.observe(selected), info)]

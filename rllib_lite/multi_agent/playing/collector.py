@@ -22,7 +22,7 @@ from rllib_lite.multi_agent.playing.player import GamePlayer
 from rllib_lite.multi_agent.playing.recording import RecordedMatch, Segment
 from rllib_lite.multi_agent.playing.results import Result, as_columns, result_of
 from rllib_lite.multi_agent.policy_set import PolicySet
-from rllib_lite.multi_agent.roster import Team
+from rllib_lite.multi_agent.roster import Side
 
 T = TypeVar("T")
 
@@ -128,24 +128,24 @@ class GameCollector:
         """Who plays `episode`. Before the first `collect`, that says only which agents are ours."""
         roster = self._lineup_maker.roster
         opponent = self._drawn("opponent", episode, self._settings.opponents or (CURRENT,))
-        team = None if opponent == CURRENT else self._drawn("seat", episode, roster.teams)
+        side = None if opponent == CURRENT else self._drawn("seat", episode, roster.sides)
         if self._others is None:
-            return Lineup({}, team.agents if team else tuple(roster.learning_agents))
+            return Lineup({}, side.agents if side else tuple(roster.learning_agents))
         pool_entry = None
         if opponent == POOL and self._others.opponents:
             pool_entry = self._drawn("member", episode, list(self._others.opponents))
-        key = (opponent, team, pool_entry)
+        key = (opponent, side, pool_entry)
         if key not in self._lineups:
-            self._lineups[key] = self._new_lineup(opponent, team, pool_entry)
+            self._lineups[key] = self._new_lineup(opponent, side, pool_entry)
         return self._lineups[key]
 
-    def _new_lineup(self, opponent: str, team: Team | None, pool_entry: str | None) -> Lineup:
+    def _new_lineup(self, opponent: str, side: Side | None, pool_entry: str | None) -> Lineup:
         maker = self._lineup_maker
         our_policies = maker.mapping_of(self._policies)
-        if team is None:
+        if side is None:
             return maker.together(our_policies)
         label = opponent if opponent in (POOL, RANDOM) else "fixed"
-        return maker.against(our_policies, team, label, self._their_policies(opponent, pool_entry))
+        return maker.against(our_policies, side, label, self._their_policies(opponent, pool_entry))
 
     def _their_policies(self, opponent: str, pool_entry: str | None) -> PolicyMapping:
         assert self._others is not None

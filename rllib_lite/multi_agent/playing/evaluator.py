@@ -84,9 +84,9 @@ class GameEvaluator:
             # Against weights both sides sample. Two greedy ones may play one game over and over,
             # and one greedy side would beat its own copy.
             is_greedy = noise_key is None and not reference.weights
-            for team in maker.roster.teams:
+            for side in maker.roster.sides:
                 lineups.append(
-                    maker.against(our_policies, team, name, their_policies, is_greedy=is_greedy)
+                    maker.against(our_policies, side, name, their_policies, is_greedy=is_greedy)
                 )
         return lineups
 

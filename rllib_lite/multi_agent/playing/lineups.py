@@ -18,7 +18,7 @@ from rllib_lite.multi_agent.playing.controllers import (
     blank_policy,
 )
 from rllib_lite.multi_agent.policy_set import Networks, PolicySet, load_networks, policy_in
-from rllib_lite.multi_agent.roster import Roster, Team
+from rllib_lite.multi_agent.roster import Roster, Side
 from rllib_lite.policies.policy import Policy
 from rllib_lite.storage.records import File
 
@@ -33,8 +33,8 @@ class Lineup:
     controllers: Mapping[str, Controller]
     our_agents: tuple[str, ...]
     """The agents whose returns count, and whose steps are trained on."""
-    team: Team | None = None
-    """Our team, if an opponent plays the others."""
+    side: Side | None = None
+    """Our side, if an opponent plays the others."""
     opponent: str | None = None
     """What the metrics call the opponent."""
 
@@ -109,20 +109,20 @@ class LineupMaker:
     def against(
         self,
         our_policies: PolicyMapping,
-        team: Team,
+        side: Side,
         opponent: str,
         their_policies: PolicyMapping,
         *,
         is_greedy: bool = False,
     ) -> Lineup:
-        """The lineup in which `our_policies` plays `team`, and `their_policies` the other teams."""
+        """The lineup in which `our_policies` plays `side`, and `their_policies` the other sides."""
         controllers = self._fixed_controllers()
         for agent in self.roster.learning_agents:
-            if agent in team.agents:
+            if agent in side.agents:
                 controllers[agent] = self._controller(our_policies(agent), agent, is_greedy)
             else:
                 controllers[agent] = self._controller(their_policies(agent), agent, is_greedy=False)
-        return Lineup(controllers, team.agents, team, opponent)
+        return Lineup(controllers, side.agents, side, opponent)
 
     def _fixed_controllers(self) -> dict[str, Controller]:
         controllers = {}

@@ -112,13 +112,13 @@ def _returns_by_name(match: Match, roster: Roster) -> dict[str, float]:
 
 
 def _outcome(match: Match, roster: Roster) -> dict[str, float]:
-    """The metrics of a game against an opponent. We win if no other team has earned as much."""
-    team = match.lineup.team
+    """The metrics of a game against an opponent. We win if no other side has earned as much."""
+    side = match.lineup.side
     opponent = match.lineup.opponent
-    if not (team and opponent):
+    if not (side and opponent):
         return {}
-    our_return = _mean_return(match, team.agents)
-    their_returns = [_mean_return(match, other.agents) for other in roster.teams if other != team]
+    our_return = _mean_return(match, side.agents)
+    their_returns = [_mean_return(match, other.agents) for other in roster.sides if other != side]
     their_best = max(their_returns)
     metrics = {
         game_metrics.against(opponent, game_metrics.OUR_RETURN): our_return,
@@ -128,6 +128,6 @@ def _outcome(match: Match, roster: Roster) -> dict[str, float]:
     for name, has_happened in zip(game_metrics.OUTCOMES, outcomes, strict=True):
         metrics[name] = float(has_happened)
         metrics[game_metrics.against(opponent, name)] = float(has_happened)
-        if len(roster.teams) <= _MOST_SIDES_NAMED:
-            metrics[game_metrics.against(opponent, name, team.name)] = float(has_happened)
+        if len(roster.sides) <= _MOST_SIDES_NAMED:
+            metrics[game_metrics.against(opponent, name, side.name)] = float(has_happened)
     return metrics

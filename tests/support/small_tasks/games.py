@@ -269,6 +269,26 @@ class Harvest(Timed):
         return dict(zip(self.agents, self.fields, strict=True))
 
 
+class Strangers(Timed):
+    """Walkers that never meet. Each earns its own position, in every step or only in the last."""
+
+    def __init__(self, length, is_sparse, salt):
+        self.possible_agents = [f"walker_{number}" for number in range(8)]
+        self.length = length
+        self.is_sparse = is_sparse
+        self.salt = salt
+
+    def deal(self):
+        if not self.time:
+            self.rng = np.random.default_rng([self.salt, self.rng.integers(2**31)])
+            self.places = self.rng.uniform(-2, 2, 8)
+        self.places += self.rng.normal(0, 0.1, 8)
+
+    def pay(self, actions):
+        is_paid = not self.is_sparse or self.time == self.length - 1
+        return dict(zip(self.agents, self.places * is_paid, strict=True))
+
+
 class Doubles(Timed):
     """Players 0 and 2 together try to choose more ones than players 1 and 3."""
 
