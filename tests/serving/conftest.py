@@ -111,9 +111,8 @@ class Ui:
         self.visit(flow_run, "Artifacts")
         page.get_by_role("link").filter(has=page.get_by_role("heading", name=key)).click()
         page.get_by_text("Show Raw Data").wait_for()
-        page.get_by_role("cell").or_(page.locator("img[src^=data]")).or_(
-            page.get_by_role("link", name="All runs, ranked")
-        ).first.wait_for()
+        body = page.get_by_role("tabpanel")  # Markdown is drawn some time after the rest.
+        body.locator("td, img, p").first.wait_for()
         self.look(f"{self.served.api.flow_run(flow_run)['name']} {key}")
         return self.text()
 
