@@ -4,39 +4,57 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 
 from rllib_lite.agents.base import StepCost
 
-_USUAL_EPISODE_STEPS = 100
+T = TypeVar("T")
+USUAL_EPISODE_STEPS = 100
 """The guess at an episode's length, if none has ended in the trial."""
 
 
-class TimedEnv(gym.Wrapper[Any, Any, Any, Any]):
-    """Times an environment that plays the start of the same episode again and again.
+class LeastTimes:
+    """The least time that each step of an episode has taken, in all replays of it.
 
-    Each step counts with the least time that it has ever taken. That leaves out what a first call
-    loads, and the moments in which other processes had the core.
+    That leaves out what a first call loads, and the moments in which other processes had the core.
     """
+
+    def __init__(self) -> None:
+        # By the number of the step.
+        self.seconds: dict[int, float] = {}
+        self.cpu_seconds: dict[int, float] = {}
+
+    def timed(self, step: int, call: Callable[[], T]) -> T:
+        """Return `call()`, which plays `step`, and note how long it took."""
+        cpu_before = time.thread_time()
+        before = time.perf_counter()
+        result = call()
+        seconds = time.perf_counter() - before
+        cpu_seconds = min(time.thread_time() - cpu_before, seconds)
+        self.seconds[step] = min(self.seconds.get(step, math.inf), seconds)
+        self.cpu_seconds[step] = min(self.cpu_seconds.get(step, math.inf), cpu_seconds)
+        return result
+
+
+class TimedEnv(gym.Wrapper[Any, Any, Any, Any]):
+    """Times an environment that plays the start of the same episode again and again."""
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
         self._steps = 0
-        # By the number of the step, where 0 is the reset.
-        self._seconds: dict[int, float] = {}
-        self._cpu_seconds: dict[int, float] = {}
+        self._times = LeastTimes()
 
     def reset(self, **options: Any) -> Any:
-        """Reset the environment, and note how long that took."""
+        """Reset the environment, and note how long that took, as step 0."""
         self._steps = 0
-        return self._timed(partial(self.env.reset, **options))
+        return self._times.timed(0, partial(self.env.reset, **options))
 
     def step(self, action: Any) -> Any:
         """Step the environment, and note how long that took."""
         self._steps += 1
-        return self._timed(partial(self.env.step, action))
+        return self._times.timed(self._steps, partial(self.env.step, action))
 
     def step_cost(self, *, has_ended: bool, steps_per_call: int) -> StepCost:
         """The cost of one step, by all that has been played so far.
@@ -45,21 +63,11 @@ class TimedEnv(gym.Wrapper[Any, Any, Any, Any]):
             has_ended: Whether the last episode was played to its end.
             steps_per_call: How many environments a run is going to step with one call.
         """
-        episode_steps = self._steps if has_ended else _USUAL_EPISODE_STEPS
+        episode_steps = self._steps if has_ended else USUAL_EPISODE_STEPS
 
         def per_step(times: dict[int, float]) -> float:
             reset, *steps = times.values()
             return (sum(steps) / len(steps) + reset / episode_steps) / steps_per_call
 
-        return StepCost(per_step(self._seconds), per_step(self._cpu_seconds), episode_steps)
-
-    def _timed(self, call: Callable[[], Any]) -> Any:
-        cpu_before = time.thread_time()
-        before = time.perf_counter()
-        result = call()
-        seconds = time.perf_counter() - before
-        cpu_seconds = min(time.thread_time() - cpu_before, seconds)
-        step = self._steps
-        self._seconds[step] = min(self._seconds.get(step, math.inf), seconds)
-        self._cpu_seconds[step] = min(self._cpu_seconds.get(step, math.inf), cpu_seconds)
-        return result
+        times = self._times
+        return StepCost(per_step(times.seconds), per_step(times.cpu_seconds), episode_steps)

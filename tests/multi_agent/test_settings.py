@@ -10,7 +10,7 @@ from rllib_lite.config.sections.multi_agent import MultiAgentConfig
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import EnvError, InputError
 from rllib_lite.multi_agent.competition import are_competing
-from rllib_lite.multi_agent.games.trial import try_game
+from rllib_lite.multi_agent.games.trial import trial_episodes, try_game
 from rllib_lite.multi_agent.roster import Roster
 from rllib_lite.pipeline.checks.dry_run import dry_run
 from rllib_lite.pipeline.folders import default_run_dir
@@ -104,6 +104,12 @@ def test_a_run_says_what_it_takes_the_game_for(tmp_path, caplog):
     settled(game_config("Scripted", movers=["up", "down"], rewards=[{}, {}]), tmp_path)
     assert "self-play, with the sides [down], [up]. That is a guess" in caplog.text
     assert "It trains the policies down, up." in caplog.text
+
+
+def test_a_busy_machine_does_not_make_a_game_seem_to_wait():
+    episodes = trial_episodes(EnvFactory.of_run(game_config("Interrupted")))
+    first, _, third = (next(episodes).step_cost for _ in range(3))
+    assert third.seconds < first.seconds / 2
 
 
 def test_the_same_command_finds_its_run(tmp_path, monkeypatch):

@@ -7,9 +7,10 @@ import contextlib
 import copy
 import itertools
 import math
-import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gymnasium import Space, spaces
 from rllib_lite.agents.base import StepCost, Traits, TrialEpisode
 from rllib_lite.base.masks import is_in_observation
 from rllib_lite.base.spaces import Spaces, SpaceTree, is_maskable, option_counts
+from rllib_lite.control.step_timing import USUAL_EPISODE_STEPS, LeastTimes
 from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.errors import InputError
 from rllib_lite.multi_agent.games import open_game
@@ -30,7 +32,6 @@ FEWEST_EPISODES = 4
 _FEWEST_REWARDED_STEPS = 20
 """The steps with a reward that a trial waits for. They show which agents are on one side."""
 _REPLAYED_STEPS = 8
-_USUAL_EPISODE_STEPS = 100
 
 
 @dataclass
@@ -184,22 +185,22 @@ def _state_space(game: Game) -> Space[Any] | None:
 def trial_episodes(factory: EnvFactory) -> Generator[TrialEpisode, None, None]:
     """Play the same reset and random actions again and again, and yield what each showed."""
     with contextlib.closing(open_game(factory)) as game:
-        costs = []
+        times = LeastTimes()
         while True:
-            cpu_before = time.thread_time()
-            before = time.perf_counter()
-            played = list(itertools.islice(random_steps(game, 0), _REPLAYED_STEPS))
-            seconds = (time.perf_counter() - before) / len(played)
-            cpu_seconds = min((time.thread_time() - cpu_before) / len(played), seconds)
-            episode_steps = game.time if game.is_over else _USUAL_EPISODE_STEPS
-            costs.append(StepCost(seconds, cpu_seconds, episode_steps))
-
+            steps = random_steps(game, 0)
             shown: list[object] = []
-            for turns, outcome in played:
+            for number in range(_REPLAYED_STEPS):
+                turns, outcome = times.timed(number, partial(next, steps))
                 shown += [leaf.tobytes() for turn in turns for leaf in turn.obs]
                 shown.append(outcome.rewards)
-            # The quickest replay leaves out what a first call loads.
-            yield TrialEpisode(shown, min(costs, key=lambda cost: cost.seconds))
+                if game.is_over:
+                    break
+            cost = StepCost(
+                seconds=fmean(times.seconds.values()),
+                cpu_seconds=fmean(times.cpu_seconds.values()),
+                episode_steps=game.time if game.is_over else USUAL_EPISODE_STEPS,
+            )
+            yield TrialEpisode(shown, cost)
 
 
 def check_same_agents(training: dict[str, Spaces], evaluation: dict[str, Spaces]) -> None:

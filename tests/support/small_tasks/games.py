@@ -1,6 +1,7 @@
 """PettingZoo games whose returns and best moves are known by hand."""
 
 import random
+import time
 
 import numpy as np
 import pyarrow.dataset as ds
@@ -287,6 +288,17 @@ class Strangers(Timed):
     def pay(self, actions):
         is_paid = not self.is_sparse or self.time == self.length - 1
         return dict(zip(self.agents, self.places * is_paid, strict=True))
+
+
+class Interrupted(Harvest):
+    """In each episode, another step is held up, as if some process had taken the core."""
+
+    episodes = 0
+
+    def pay(self, actions):
+        self.episodes += not self.time
+        time.sleep(0.08 * (self.time == self.episodes))
+        return super().pay(actions)
 
 
 class Doubles(Timed):
