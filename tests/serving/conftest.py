@@ -15,6 +15,14 @@ from served import Served
 WIDE = {"width": 1200, "height": 1100}
 NARROW = {"width": 420, "height": 900}
 
+# A placeholder may come back after the body was first drawn, so look and read in one go.
+TEXT_OF_DRAWN_ARTIFACT = """() => {
+    const main = [...document.querySelectorAll("main")].at(-1);
+    const isDrawn = main?.innerText.includes("Show Raw Data")
+        && !main.querySelector("[data-slot=skeleton]");
+    return isDrawn && main.innerText;
+}"""
+
 
 class Ui:
     """What a person does in the Prefect UI."""
@@ -110,11 +118,9 @@ class Ui:
         page = self.page
         self.visit(flow_run, "Artifacts")
         page.get_by_role("link").filter(has=page.get_by_role("heading", name=key)).click()
-        page.get_by_text("Show Raw Data").wait_for()
-        body = page.get_by_role("tabpanel")  # Markdown is drawn some time after the rest.
-        body.locator("td, img, p").first.wait_for()
+        text = page.wait_for_function(TEXT_OF_DRAWN_ARTIFACT).json_value()
         self.look(f"{self.served.api.flow_run(flow_run)['name']} {key}")
-        return self.text()
+        return text
 
     def entry_in_list(self, flow_run):
         """The text of the flow run's entry in the list of runs."""
