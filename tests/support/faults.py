@@ -84,12 +84,25 @@ def springing(what, warning):
 
 
 def at_write(pattern, when):
-    def fault(victim):
-        if ".scratch" in pattern:  # Of quick iterations, only an attempt's first writes one.
-            victim.kill()
-            victim.start()
+    def order(victim):
         victim.descendants()
         victim.order("boundary", json.dumps([pattern, when, victim.process.pid]))
+
+    def strikes_new_attempt(victim):
+        victim.kill()
+        victim.start()
+        order(victim)
+        too_late = victim.started_at + 3
+        eventually(lambda: victim.process.poll() is not None or victim.iteration > too_late, 300)
+        return victim.process.poll() is not None
+
+    def fault(victim):
+        if ".scratch" in pattern:
+            # Of quick iterations, only an attempt's first writes one, and not even that if the
+            # attempt before has collected for it.
+            assert any(strikes_new_attempt(victim) for _ in range(3)), victim.said
+        else:
+            order(victim)
         assert victim.process.wait(300) == -signal.SIGKILL, victim.said
         (victim.folder / "boundary").unlink()
 
