@@ -148,6 +148,14 @@ def test_a_stop_text_is_trained_but_no_later_call_sees_it(tiny):
     assert model.trained() == model.sampled
 
 
+def test_empty_thoughts_that_the_template_drops_are_not_shown_again():
+    model = Model(chat_setup_with(tokenizer_with(THINKING)))
+    _, [(message, _)] = model.ask("<think>\n</think>Yes", messages=[user("Go")])
+    model.ask("No", messages=[user("Go"), message, user("On")])
+    assert ["<think>" in sequence.text for sequence in model.sequences] == [True, False]
+    assert model.trained() == model.sampled
+
+
 def test_thoughts_that_the_template_drops_begin_a_new_sequence():
     model = Model(chat_setup_with(tokenizer_with(THINKING)))
     _, [(message, _)] = model.ask("<think>Hm</think>Yes", messages=[user("Go")])

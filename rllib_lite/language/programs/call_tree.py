@@ -6,6 +6,7 @@ on gets the stored tokens, and only its new messages are tokenised. Any other ca
 sequence, in which earlier answers are mere context.
 """
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -126,16 +127,31 @@ class CallTree:
     ) -> Tokens:
         """The tokens of `continued` and of what follows it, if the template goes on from them."""
         shown, tools = self._shown(messages, tools)
-        if continued:
-            first_new += len(shown) - len(messages)  # A system prompt may have been put in.
-            *before, answer = shown[:first_new]
-            text = self._format.text_after_answer(before, answer, shown[first_new:], tools)
-            if text is not None:
-                stored = tuple(continued.sequence.tokens[: continued.end])
-                if stored[-1] in self._chat.stops:
-                    text = self._format.without_end(text)
-                return stored + self._chat.encode_more(continued.unstored_text + text)
+        if not continued:
+            return self._rendered(shown, tools)
+        first_new += len(shown) - len(messages)  # A system prompt may have been put in.
+        *before, answer = shown[:first_new]
+        after = shown[first_new:]
+        text = self._format.text_after_answer(before, answer, after, tools)
+        if text is None:
+            return self._rendered(shown, tools)
+
+        stored = tuple(continued.sequence.tokens[: continued.end])
+        if stored[-1] in self._chat.stops:
+            text = self._format.without_end(text)
+        tokens = stored + self._chat.encode_more(continued.unstored_text + text)
+        if after and all(message["role"] == "tool" for message in after):
+            return tokens
+        # A new turn may make the template rewrite any earlier answer, and not only the last.
+        rendered = self._rendered(shown, tools)
+        return tokens if self._letters(tokens) == self._letters(rendered) else rendered
+
+    def _rendered(self, shown: Sequence[Message], tools: Schemas) -> Tokens:
         return self._chat.encode(self._format.prompt(shown, tools))
+
+    def _letters(self, tokens: Tokens) -> str:
+        """The text of `tokens` without space and punctuation, which a template may spell anew."""
+        return re.sub(r"\W", "", self._chat.decode(tokens))
 
     def _shown(self, messages: Sequence[Message], tools: Schemas) -> tuple[list[Message], Schemas]:
         """The messages and the tools to hand to the template.
