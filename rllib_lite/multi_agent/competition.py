@@ -39,7 +39,9 @@ def with_partners_joined(game: GameTraits, sides: list[Side]) -> list[list[str]]
     for side, side_rewards in zip(sides, rewards.T, strict=True):
         times_ahead = np.count_nonzero(side_rewards > middle)
         times_behind = np.count_nonzero(side_rewards < middle)
-        partners = [agents for theirs, agents in joined if _are_equal(theirs, side_rewards)]
+        partners = [
+            agents for group_rewards, agents in joined if _are_equal(group_rewards, side_rewards)
+        ]
         # Two players that have only ever lost have earned the same, but are no partners for that.
         if partners and min(times_ahead, times_behind) >= _FEWEST_SHARED_RESULTS:
             partners[0].extend(side.agents)
