@@ -38,9 +38,9 @@ class ContractViolation(Exception):
         return InputError(f"the environment's {method} {self}. That was in {when} with {name}")
 
 
-def as_number(value: object) -> float | None:
+def as_number(value: Any) -> float | None:
     """The float in a scalar of any library, or in an array of one element. Otherwise None."""
-    if isinstance(value, numbers.Real | np.bool_):
+    if type(value) in PLAIN_NUMBERS or isinstance(value, numbers.Real):
         return float(value)
     if hasattr(value, "item") and set(getattr(value, "shape", [0])) <= {1}:
         return as_number(value.item())

@@ -98,8 +98,10 @@ def _are_opposed(game: GameTraits, sides: list[Side]) -> bool:
     changes = changes[:, changes.std(0) > 0]
     samples = np.count_nonzero(changes.any(1))
     pairs = math.comb(changes.shape[1], 2)
-    if not pairs or samples <= 3:
+    # Fisher's transformation, atanh, makes a correlation normal, with a variance of 1 / precision.
+    precision = samples - 3
+    if not pairs or precision <= 0:
         return False
-    # By Fisher's transformation. The more pairs there are, the lower the lowest is by chance.
-    by_chance = math.tanh(NormalDist().inv_cdf(_BY_CHANCE / pairs) / math.sqrt(samples - 3))
+    # The more pairs there are, the lower the lowest correlation is by chance.
+    by_chance = math.tanh(NormalDist().inv_cdf(_BY_CHANCE / pairs) / math.sqrt(precision))
     return bool(np.corrcoef(changes.T).min() < min(_OPPOSED, by_chance))

@@ -7,7 +7,7 @@ come through here.
 import ast
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rllib_lite.errors import InputError
@@ -60,6 +60,11 @@ def is_learned(message: Message) -> bool:
         if mark not in _ZERO_WEIGHTS + _UNIT_WEIGHTS:
             raise InputError(f"an answer's {key} is {mark:.40}; give 1 to learn it, or else 0")
     return not any(mark in _ZERO_WEIGHTS for mark in marks.values())
+
+
+def are_tool_results(messages: Sequence[Message]) -> bool:
+    """Whether there are `messages`, and each is the result of a tool."""
+    return {message["role"] for message in messages} == {"tool"}
 
 
 def without_nulls(value: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from rllib_lite.envs.text.messages import REASONING_KEYS, Message
+from rllib_lite.envs.text.messages import REASONING_KEYS, Message, are_tool_results
 from rllib_lite.errors import InputError
 from rllib_lite.language.chat import probes
 from rllib_lite.language.chat.layout import CLOSE_TAG, OPEN_TAG, AnswerLayout, WrittenAnswer
@@ -104,7 +104,7 @@ class ChatFormat:
 
         A trial answer is rendered in the place of `answer`, and the text is cut at its marker.
         """
-        if after and all(message["role"] == "tool" for message in after):
+        if are_tool_results(after):
             return self.text_after_calls(answer, after)
         marker = probes.ANSWER
         trial = probes.PLAIN_ANSWER

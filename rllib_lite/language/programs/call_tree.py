@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rllib_lite.envs.text.messages import Message
+from rllib_lite.envs.text.messages import Message, are_tool_results
 from rllib_lite.errors import InputError
 from rllib_lite.language.chat.template import Schemas, Tokens
 from rllib_lite.language.conversation.sequence import TokenSequence
@@ -140,7 +140,7 @@ class CallTree:
         if stored[-1] in self._chat.stops:
             text = self._format.without_end(text)
         tokens = stored + self._chat.encode_more(continued.unstored_text + text)
-        if after and all(message["role"] == "tool" for message in after):
+        if are_tool_results(after):
             return tokens
         # A new turn may make the template rewrite any earlier answer, and not only the last.
         rendered = self._rendered(shown, tools)

@@ -20,7 +20,7 @@ from rllib_lite.base.spaces import (
     is_maskable,
     option_counts,
 )
-from rllib_lite.envs.contract import PLAIN_NUMBERS, ContractViolation, Info, number, observed
+from rllib_lite.envs.contract import ContractViolation, Info, number, observed
 from rllib_lite.envs.factory import env_error
 from rllib_lite.envs.slots import episode_name
 from rllib_lite.errors import FAILURES, EnvError, Error, InputError
@@ -193,8 +193,7 @@ class Game:
         rewards = {}
         for agent_id, value in by_id.items():
             agent = self._name(agent_id)
-            is_plain = type(value) in PLAIN_NUMBERS
-            reward = float(value) if is_plain else number(f"agent {agent} the reward", value)
+            reward = number(f"agent {agent} the reward", value)
             if not math.isfinite(reward):
                 raise _NotFinite(f"{agent} the reward {reward}")
             rewards[agent] = reward
@@ -266,6 +265,13 @@ def _spaces_of(env: Any, agent_id: Any) -> Spaces:
     except InputError as error:
         raise InputError(f"for {agent_id}, {error}") from None
     return observation_space, action_space
+
+
+def done_agents(aec_env: Any) -> list[Any]:
+    """The ids of the agents that are terminated or truncated, and have not been removed yet."""
+    terminations: Mapping[Any, bool] = aec_env.terminations
+    truncations: Mapping[Any, bool] = aec_env.truncations
+    return [each for each in aec_env.agents if terminations.get(each) or truncations.get(each)]
 
 
 def all_legal(action_space: Space[Any]) -> np.ndarray:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from rllib_lite.envs.contract import ContractViolation
-from rllib_lite.multi_agent.games.base import DONE_AGENTS_FIRST
+from rllib_lite.multi_agent.games.base import DONE_AGENTS_FIRST, done_agents
 from rllib_lite.multi_agent.games.parallel import ParallelGame
 
 
@@ -50,7 +50,7 @@ def _play_cycle(aec_env: Any, actions: dict[Any, Any]) -> dict[Any, float]:
 
 def _out_of_turn(aec_env: Any, due: Any) -> ContractViolation:
     selected = aec_env.agent_selection
-    if selected not in aec_env.agents or _is_done(aec_env, selected):
+    if selected not in aec_env.agents or selected in done_agents(aec_env):
         return ContractViolation(
             f"gave the turn to {selected}, which is done, where {due} was due; let agents leave "
             f"only when all have moved, and {DONE_AGENTS_FIRST}"
@@ -62,9 +62,5 @@ def _out_of_turn(aec_env: Any, due: Any) -> ContractViolation:
 
 
 def _remove_done_agents(aec_env: Any) -> None:
-    while aec_env.agents and _is_done(aec_env, aec_env.agent_selection):
+    while aec_env.agents and aec_env.agent_selection in done_agents(aec_env):
         aec_env.step(None)
-
-
-def _is_done(aec_env: Any, agent_id: Any) -> bool:
-    return bool(aec_env.terminations.get(agent_id) or aec_env.truncations.get(agent_id))

@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rllib_lite.envs.contract import ContractViolation, number
-from rllib_lite.multi_agent.games.base import DONE_AGENTS_FIRST, Departure, Game, Leaves, Outcome
+from rllib_lite.multi_agent.games.base import (
+    DONE_AGENTS_FIRST,
+    Departure,
+    Game,
+    Leaves,
+    Outcome,
+    done_agents,
+)
 
 
 class TurnBasedGame(Game):
@@ -38,7 +45,7 @@ class TurnBasedGame(Game):
         outcome.departures.extend(self._removed_by_the_move())
         while True:
             agent_ids = list(env.agents)
-            done = self._done_among(agent_ids)
+            done = done_agents(env)
             if len(done) == len(agent_ids):
                 outcome.departures.extend(self._departure(agent_id) for agent_id in done)
                 self.is_over = True
@@ -91,11 +98,6 @@ class TurnBasedGame(Game):
                 f"says {reported:g}; in each step, clear self.rewards first, and end with "
                 "self._accumulate_rewards()"
             )
-
-    def _done_among(self, agent_ids: Sequence[Any]) -> list[Any]:
-        terminations: Mapping[Any, bool] = self.env.terminations
-        truncations: Mapping[Any, bool] = self.env.truncations
-        return [each for each in agent_ids if terminations.get(each) or truncations.get(each)]
 
     def _departure(self, agent_id: Any) -> Departure:
         agent = self._name(agent_id)
