@@ -2,10 +2,10 @@
 
 import pytest
 from mpe2 import simple_spread_v4
-from pettingzoo.utils import BaseParallelWrapper, aec_to_parallel
+from pettingzoo.utils import BaseParallelWrapper, OrderEnforcingWrapper, aec_to_parallel
 from small_tasks.games import Scripted
 
-from rllib_lite.errors import InputError
+from rllib_lite.errors import EnvError, InputError
 from rllib_lite.multi_agent.games.converted import ConvertedGame, is_converted
 from rllib_lite.multi_agent.games.parallel import ParallelGame
 from rllib_lite.multi_agent.games.trial import random_steps
@@ -48,6 +48,28 @@ def test_a_step_sums_the_rewards_of_its_moves():
 
 def test_a_wrapper_round_the_adapter_is_never_skipped():
     assert not is_converted(BaseParallelWrapper(with_one_that_leaves()))
+
+
+class StandsStill(OrderEnforcingWrapper):
+    def step(self, action):
+        super().step(None if action is None else 0)
+
+
+def test_a_wrapper_that_does_more_than_check_is_never_skipped():
+    def make():
+        return aec_to_parallel(OrderEnforcingWrapper(StandsStill(simple_spread_v4.env())))
+
+    episodes = played(ConvertedGame(make(), None, None))
+    assert episodes == played(ParallelGame(make(), None, None))
+    assert episodes != played(ConvertedGame(simple_spread_v4.parallel_env(), None, None))
+
+
+def test_a_trial_keeps_the_checks_of_pettingzoo():
+    game = ConvertedGame(simple_spread_v4.parallel_env(), None, None)
+    game.is_on_trial = True
+    game.reset(seed=0)
+    with pytest.raises(EnvError, match="action is not in action space"):
+        game.step([5, 0, 0])
 
 
 @pytest.mark.parametrize(

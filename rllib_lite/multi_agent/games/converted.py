@@ -1,7 +1,8 @@
 """The fast path for a parallel game that is an AEC environment inside PettingZoo's adapter.
 
-Most of PettingZoo's own parallel games are. The adapter computes each observation twice, which
-takes much of a step. tests/multi_agent/test_converted.py holds this path equal to the adapter.
+Most of PettingZoo's own parallel games are. The adapter computes each observation twice, and
+the wrappers inside it repeat our checks, which together take much of a step.
+tests/multi_agent/test_converted.py holds this path equal to the adapter.
 """
 
 from collections import defaultdict
@@ -22,8 +23,12 @@ def is_converted(env: object) -> bool:
 class ConvertedGame(ParallelGame):
     """Steps the AEC environment itself, and leaves all else to the adapter."""
 
+    def __init__(self, env: Any, time_limit: int | None, cut_off: int | None) -> None:
+        super().__init__(env, time_limit, cut_off)
+        self._unchecked_env = _without_checks(env.aec_env)
+
     def _step_env(self, actions: dict[Any, Any]) -> object:
-        aec_env = self.env.aec_env
+        aec_env = self.env.aec_env if self.is_on_trial else self._unchecked_env
         rewards = _play_cycle(aec_env, actions)
         observations = {agent_id: aec_env.observe(agent_id) for agent_id in aec_env.agents}
         # These are copies, since an agent's entries go when it is removed.
@@ -33,6 +38,18 @@ class ConvertedGame(ParallelGame):
         _remove_done_agents(aec_env)
         self.env.agents = aec_env.agents
         return observations, rewards, terminations, truncations, infos
+
+
+def _without_checks(aec_env: Any) -> Any:
+    """`aec_env` less those of its outer wrappers that check the caller and change nothing.
+
+    They see to it that `reset` comes first and that each action is in its space. We do both.
+    """
+    from pettingzoo.utils.wrappers import AssertOutOfBoundsWrapper, OrderEnforcingWrapper
+
+    while type(aec_env) in (OrderEnforcingWrapper, AssertOutOfBoundsWrapper):
+        aec_env = aec_env.env
+    return aec_env
 
 
 def _play_cycle(aec_env: Any, actions: dict[Any, Any]) -> dict[Any, float]:
