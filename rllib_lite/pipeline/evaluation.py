@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -177,17 +177,18 @@ class Scorer:
 
     def _call(self, plan: Plan, start: int) -> Callable[[CollectorRole], Chunk]:
         """The call that has a worker play the chunk of `plan` that begins at `start`."""
-        numbers = plan.numbers[start : start + EPISODES_PER_CHUNK]
+        # All that the call refers to is sent with it, so it must not refer to the whole plan.
+        part = replace(plan, numbers=plan.numbers[start : start + EPISODES_PER_CHUNK])
         problems = self.problems.file if self.problems else None
         trained_on = self._training_problems
         return lambda collector: collector.evaluate(
-            plan.weights,
-            numbers,
+            part.weights,
+            part.numbers,
             problems,
-            plan.stand_in,
+            part.stand_in,
             trained_on,
-            plan.own_weights,
-            plan.opponents,
+            part.own_weights,
+            part.opponents,
         )
 
 
