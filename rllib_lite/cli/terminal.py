@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 import typer
 from rich.console import Console
 
+from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.errors import Error, InputError, harmless
 from rllib_lite.errors.redaction import redacted
 from rllib_lite.hosting.embedded_server import EmbeddedServer
@@ -198,7 +199,8 @@ def _stopping_on_signals(say_last_words: Callable[[], None]) -> Iterator[list[in
         speaker = threading.Thread(target=say_last_words, daemon=True)
         speaker.start()
         speaker.join(_LAST_WORDS_SECONDS)
-        # Ray and the embedded server end by themselves after this.
+        EMBEDDED.kill()  # Left to themselves, Ray's agents would stay for up to a minute.
+        # The worker process and the embedded server end by themselves after this.
         os._exit(_SIGNAL_STATUS_BASE + number)
 
     for number in _STOP_SIGNALS:

@@ -56,20 +56,33 @@ def machine_memory() -> int:
     return min(limits)
 
 
+def _processes_of(home: Path) -> list[psutil.Process]:
+    """The daemons that were started with the temporary folder `home` as HOME, and their workers.
+
+    They are not looked for among our descendants alone, since Ray's agents outlive their parent.
+    """
+    family = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("HOME") == str(home):
+                family += [process, *process.children()]
+    return family
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
 def _shut_down(home: Path) -> None:
     """End the cluster whose daemons were started with the temporary folder `home` as HOME.
 
     After an interrupted start, Ray's agents would outlive its shutdown by up to a minute.
     """
-    family = []
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if child.environ().get("HOME") == str(home):
-                family += [child, *child.children()]
+    family = _processes_of(home)
     shutdown()
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    _kill(family)
 
 
 class EmbeddedRay:
@@ -78,6 +91,8 @@ class EmbeddedRay:
     def __init__(self) -> None:
         self._undo: contextlib.ExitStack | None = None
         """The steps that stop the cluster, or None if it is not started."""
+        self._folder: Path | None = None
+        """The temporary folder of the cluster that was started last."""
         # Ray keeps the first token that it sees for the life of the process.
         self._token = secrets.token_hex(32)
 
@@ -100,11 +115,12 @@ class EmbeddedRay:
             temp_root = tempfile.gettempdir()
             if len(temp_root) > _LONGEST_TEMP_ROOT:
                 temp_root = "/tmp"
-            folder = tempfile.mkdtemp(prefix="rl-", dir=temp_root)
+            folder = Path(tempfile.mkdtemp(prefix="rl-", dir=temp_root))
+            self._folder = folder
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             token = os.environ.get("RAY_AUTH_TOKEN", self._token)
             undo.enter_context(environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}))
-            self._init(Path(folder), cpus, gpus, undo)
+            self._init(folder, cpus, gpus, undo)
         except BaseException:
             self.stop()
             raise
@@ -167,6 +183,15 @@ class EmbeddedRay:
         self._undo = None
         if undo:
             undo.close()
+
+    def kill(self) -> None:
+        """Kill the cluster's processes and remove its folder, just before this process exits.
+
+        Unlike `stop`, it asks nothing of Ray, so it works while another thread is stuck in there.
+        """
+        if self._folder:
+            _kill(_processes_of(self._folder))
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _lost_part(self) -> str | None:
         """The name of a vital part of the cluster that has ended, if any has."""

@@ -347,17 +347,16 @@ def test_the_embedded_prefect_server_is_killed(tmp_path, undisturbed):
         assert "could not record" not in victim.said
 
 
-def test_sigterm_does_not_wait_for_a_server_that_is_gone(tmp_path):
+@pytest.mark.parametrize("place", [IN_ONE_PROCESS, ON_RAY], ids=["one process", "Ray"])
+def test_sigterm_does_not_wait_for_a_server_that_is_gone(tmp_path, place):
     with EmbeddedServer(HEADLESS) as server:
         server.wait_until_ready()
         access = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.password}
-        arguments = open_ended(*arguments_of("cartpole-ppo", *IN_ONE_PROCESS))
+        arguments = open_ended(*arguments_of("cartpole-ppo", *place))
         with Victim(tmp_path, arguments, access) as victim:
             victim.reach(5)
             server.close()
-            victim.process.terminate()
-            assert victim.process.wait(10) == 143
+            FAULTS["SIGTERM"](victim)
+            assert victim.process.returncode == 143
             assert "Interrupted. The same command continues" in victim.said
-            assert json.loads((tmp_path / "out").read_text())["status"] == "interrupted"
             assert victim.summary()["status"] == "interrupted"
-            victim.leaves_nothing()

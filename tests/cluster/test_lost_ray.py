@@ -1,9 +1,13 @@
-"""Noticing that the embedded Ray has died."""
+"""Noticing that the embedded Ray has died, and ending it when its process cannot unwind."""
 
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
+from runs import eventually
+from victims import is_alive
 
 SCRIPT = """
 import psutil, pytest, ray
@@ -61,3 +65,31 @@ print("alive")
 def test_a_call_with_held_files_does_not_end_the_process_that_has_lost_its_raylet():
     ended = subprocess.run([sys.executable, "-c", LARGE_CALL], capture_output=True, text=True)
     assert (ended.returncode, ended.stdout) == (0, "alive\n"), ended.stderr
+
+
+DEAF_COMMAND = """
+import contextlib, time
+from rllib_lite.cli.terminal import _stopping_on_signals
+from rllib_lite.cluster.embedded import EMBEDDED
+
+with _stopping_on_signals(lambda: None):
+    EMBEDDED.start(cpus=1, gpus=0)
+    print("started", flush=True)
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):
+            time.sleep(60)
+"""
+
+
+@pytest.mark.slow
+def test_a_command_that_is_ended_by_force_leaves_nothing_of_its_ray():
+    command = [sys.executable, "-c", DEAF_COMMAND]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "started\n"
+        family = psutil.Process(process.pid).children(recursive=True)
+        (raylet,) = (child for child in family if child.name() == "raylet")
+        rays_folder = Path(raylet.environ()["HOME"])
+        process.terminate()
+        assert process.wait(30) == 143
+    eventually(lambda: not any(map(is_alive, family)), 1)
+    assert not rays_folder.exists()
