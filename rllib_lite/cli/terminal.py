@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 import typer
 from rich.console import Console
 
+from rllib_lite.base.interrupts import MAIN_THREAD
 from rllib_lite.cluster.embedded import EMBEDDED
 from rllib_lite.errors import Error, InputError, harmless
 from rllib_lite.errors.redaction import redacted
@@ -113,7 +114,8 @@ def terminal(as_json: bool) -> Iterator[Terminal]:
         logger.addHandler(out)
         logger.propagate = False
         try:
-            yield out
+            with MAIN_THREAD.interruptible(KeyboardInterrupt):
+                yield out
         except BaseException as error:
             if signals or isinstance(error, KeyboardInterrupt):
                 code = _SIGNAL_STATUS_BASE + signals[0] if signals else 1

@@ -8,9 +8,10 @@ import logging
 import os
 import signal
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from rllib_lite.base.interrupts import MAIN_THREAD, in_main_thread
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -46,7 +47,8 @@ def _keeping_sigterm() -> Iterator[None]:
     """
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        with MAIN_THREAD.interruptible(SystemExit):
+            yield
     except SystemExit as stop:
         if stop.code == signal.SIGTERM and callable(handler):
             handler(signal.SIGTERM, None)
@@ -74,7 +76,7 @@ def init(address: str, *, loopback: bool, **options: Any) -> None:
             undo.callback(setattr, ray_constants, name, getattr(ray_constants, name))
             setattr(ray_constants, name, value)
         # Ray replaces the handler by which Prefect cancels a flow.
-        if threading.current_thread() is threading.main_thread():
+        if in_main_thread():
             undo.enter_context(_keeping_sigterm())
         undo.enter_context(environment(variables))
         ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)

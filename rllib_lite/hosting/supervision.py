@@ -8,7 +8,6 @@ record, and interrupts the flow as Ctrl-C would.
 import contextlib
 import contextvars
 import functools
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec
@@ -21,6 +20,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import Abort, CancelledRun, ObjectNotFound, Pause, TerminationSignal
 from prefect.states import Cancelled, Completed
 
+from rllib_lite.base.interrupts import MAIN_THREAD, in_main_thread
 from rllib_lite.cluster.stopping import StopFlag
 from rllib_lite.errors import Error
 from rllib_lite.hosting.abandoned import close_dead_flow_run, marked_alive
@@ -58,7 +58,8 @@ def whole_flow_run(function: Callable[P, Any]) -> Callable[P, Any]:
         keep_log_about_the_run()
         with marked_alive():
             try:
-                return function(*args, **kwargs)
+                with MAIN_THREAD.interruptible(*STOPS):
+                    return function(*args, **kwargs)
             except Cancellation:
                 return cancelled()
             except TerminationSignal:
@@ -149,8 +150,7 @@ def obeying_the_ui(stop_flag: StopFlag | None = None) -> Iterator[None]:
     """
     flow_run = current_flow_run()
     finished = threading.Event()
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    interrupt = _MAIN_THREAD.interrupt if is_main_thread else (stop_flag or StopFlag()).set
+    interrupt = MAIN_THREAD.interrupt if in_main_thread() else (stop_flag or StopFlag()).set
 
     def watch() -> None:
         while not finished.wait(_POLL_SECONDS):
@@ -163,7 +163,7 @@ def obeying_the_ui(stop_flag: StopFlag | None = None) -> Iterator[None]:
                     interrupt(request)
                 return
 
-    with _MAIN_THREAD.interruptible() if is_main_thread else contextlib.nullcontext():
+    with MAIN_THREAD.interruptible(*STOPS):
         threading.Thread(target=contextvars.copy_context().run, args=[watch], daemon=True).start()
         try:
             yield
@@ -185,33 +185,3 @@ def _request_to_stop(client: SyncPrefectClient, flow_run: FlowRun) -> BaseExcept
         keep_from_expiring(client, flow_run.id)
         return Pause(state=state)
     return None  # Its runner acts on a Cancel.
-
-
-class _MainThread:
-    """Raises an exception in the main thread on behalf of another, by way of SIGUSR2."""
-
-    def __init__(self) -> None:
-        self._requested: BaseException | None = None
-
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """Let `interrupt` reach the block. A subflow's block lies inside its parent's."""
-        previous_handler = signal.signal(signal.SIGUSR2, self._raise_requested)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGUSR2, previous_handler)
-
-    def interrupt(self, exception: BaseException) -> None:
-        """Raise `exception` in the main thread, wherever that is."""
-        self._requested = exception
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
-
-    def _raise_requested(self, number: int, frame: object) -> None:
-        requested = self._requested
-        self._requested = None
-        if requested:
-            raise requested
-
-
-_MAIN_THREAD = _MainThread()

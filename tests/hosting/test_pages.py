@@ -45,6 +45,18 @@ def test_a_cancel_just_after_a_promotion_names_the_new_champion(tmp_path, monkey
     assert "no candidate left to judge. The champion is that of tick 1." in summary_of(state)
 
 
+def test_a_cancel_that_arrives_in_a_finalizer_still_cancels_the_flow_run():
+    class Dropped:
+        def __del__(self):
+            raise Cancellation
+
+    def work():
+        Dropped()
+
+    state = train.doing(work)(brief("toy_envs:Counter"), return_state=True)
+    assert state.is_cancelled()
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small disk")
 def test_the_page_of_a_run_on_a_full_disk_does_not_say_that_it_is_training(tmp_path):

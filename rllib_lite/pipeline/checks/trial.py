@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rllib_lite.agents.base import StepCost, Traits, TrialEpisode
+from rllib_lite.base.interrupts import in_main_thread
 from rllib_lite.base.spaces import Spaces, space_to_json
 from rllib_lite.cluster.waiting import DeadlineError
 from rllib_lite.config import Config
@@ -27,7 +28,7 @@ from rllib_lite.problems.table import ProblemTable
 from rllib_lite.storage import Storage
 from rllib_lite.storage.records import RunData
 from rllib_lite.workers.agents import agent_for
-from rllib_lite.workers.hosts.deadlines import in_main_thread, signal_deadline
+from rllib_lite.workers.hosts.deadlines import signal_deadline
 
 _log = logging.getLogger(__name__)
 _REPEATS = 3

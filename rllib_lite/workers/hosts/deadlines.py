@@ -30,11 +30,6 @@ class _Overdue(BaseException):
     """Raised by the signal handler. Not an `Exception`, so it passes the user's own handlers."""
 
 
-def in_main_thread() -> bool:
-    """Whether the caller is in the main thread, the only one that a signal can interrupt."""
-    return threading.current_thread() is threading.main_thread()
-
-
 @contextlib.contextmanager
 def signal_deadline(seconds: float, who: str) -> Iterator[None]:
     """Raise `DeadlineError`, naming `who`, if the block takes too long. Main thread only."""

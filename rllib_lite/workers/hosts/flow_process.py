@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Generic
 
+from rllib_lite.base.interrupts import in_main_thread
 from rllib_lite.errors import Error
 from rllib_lite.workers.assignment import Assignment
 from rllib_lite.workers.hosts.base import CLOSE_SECONDS, Pending
-from rllib_lite.workers.hosts.deadlines import RoleThread, in_main_thread, signal_deadline
+from rllib_lite.workers.hosts.deadlines import RoleThread, signal_deadline
 from rllib_lite.workers.roles import MakeRole, R, RoleT, RoleWorker
 
 
