@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rllib_lite.base.import_strings import look_in_working_directory
+from rllib_lite.base.python_text import parse_statements
 
 _NOT_USER_CODE = {"rllib_lite", "gymnasium", *sys.stdlib_module_names} - {"__main__"}
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
@@ -162,7 +163,7 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
     """Every name that may be a module which `source` imports, also inside a function."""
     nodes: Iterable[ast.AST] = ()
     with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        nodes = ast.walk(ast.parse(source))
+        nodes = ast.walk(parse_statements(source))
     for node in nodes:
         if isinstance(node, ast.Import):
             for alias in node.names:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import tenacity
 
+from rllib_lite.base.interrupts import in_main_thread
 from rllib_lite.config.sections.language import CallsConfig
 from rllib_lite.errors import FAILURES
 from rllib_lite.user_code.alarms import can_set_alarm
@@ -251,7 +252,7 @@ def _install_signal_guard() -> None:
     def guarded(*arguments: Any) -> Any:
         attempt = _current_attempt.get()
         # A process that a call forks inherits the attempt, but has a main thread of its own.
-        if attempt is None or threading.current_thread() is threading.main_thread():
+        if attempt is None or in_main_thread():
             return set_handler(*arguments)
         attempt.was_aborted = True
         raise _Aborted

@@ -6,6 +6,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
+from rllib_lite.base.python_text import parse_expression
 from rllib_lite.envs.text.base import TextEnv
 from rllib_lite.errors import InputError
 
@@ -58,7 +59,7 @@ class Countdown(TextEnv):
         try:
             if not _ARITHMETIC.fullmatch(text):
                 raise ValueError(text)
-            value = _evaluate(ast.parse(text, mode="eval").body, used)
+            value = _evaluate(parse_expression(text), used)
         except (ValueError, SyntaxError, ZeroDivisionError):
             info = {"success": False, "unreadable": True}
             return "That is no expression.", 0.0, True, False, info

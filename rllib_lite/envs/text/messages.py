@@ -4,12 +4,12 @@ A message is a dict with a `role` and a `content` of text. Prompts and example c
 come through here.
 """
 
-import ast
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rllib_lite.base.python_text import parse_literal
 from rllib_lite.errors import InputError
 
 Message = dict[str, Any]
@@ -24,7 +24,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 def unquoted(cell: object) -> object:
     """The messages that a CSV cell holds as JSON or as pandas prints them. Else the cell itself."""
     if isinstance(cell, str) and cell.lstrip().startswith("[") and "role" in cell:
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, parse_literal):
             with contextlib.suppress(ValueError, SyntaxError, RecursionError):
                 parsed = parse(cell.strip())
                 if isinstance(parsed, list) and all(isinstance(item, dict) for item in parsed):

@@ -5,7 +5,6 @@ tokenizers ship one, so others are derived from how the chat template writes a t
 first that reads the trial back is taken.
 """
 
-import ast
 import contextlib
 import json
 import re
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rllib_lite.base.python_text import parse_literal
 from rllib_lite.errors import InputError
 from rllib_lite.language.chat import probes
 from rllib_lite.language.chat.layout import AnswerLayout
@@ -102,7 +102,7 @@ def _read_python_literals(call: ToolCall, tools: Schemas) -> None:
         types = {str(option.get("type")) for option in schema.get("anyOf", [schema])} - {"null"}
         if isinstance(value, str) and types and types <= {"array", "object"}:
             with contextlib.suppress(*UNREADABLE):
-                call.arguments[name] = json.loads(json.dumps(ast.literal_eval(value)))
+                call.arguments[name] = json.loads(json.dumps(parse_literal(value)))
 
 
 def form_of_template(chat: Chat, layout: AnswerLayout) -> TemplateForm | None:

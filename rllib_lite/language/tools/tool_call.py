@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rllib_lite.base.python_text import parse_statements
+
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 """What Python's parser and `ast.literal_eval` may raise for a model's text."""
@@ -77,7 +79,7 @@ class _WithJsonConstants(ast.NodeTransformer):
 def python_calls(source: str) -> Parsed:
     """Read calls in Python's notation, a line for each or in a list. They are never run."""
     try:
-        statements = _WithJsonConstants().visit(ast.parse(source.strip())).body
+        statements = _WithJsonConstants().visit(parse_statements(source.strip())).body
     except UNREADABLE:
         return [None]
     nodes: list[ast.AST] = []
