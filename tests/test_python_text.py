@@ -62,7 +62,7 @@ def test_garbage_is_collected_again_after_bad_text(parse):
     assert gc.isenabled()
 
 
-def test_a_collector_that_was_off_stays_off():
+def test_garbage_collection_that_was_off_stays_off():
     gc.disable()
     try:
         parse_literal("1")

@@ -11,31 +11,31 @@ import gc
 import threading
 from collections.abc import Iterator
 
-_COLLECTOR_LOCK = threading.Lock()
+_PAUSE_LOCK = threading.Lock()
 
 
 def parse_statements(source: str | bytes) -> ast.Module:
     """The syntax tree of a file's text, or of some lines of code."""
-    with _collector_paused():
+    with _garbage_collection_paused():
         return ast.parse(source)
 
 
 def parse_expression(text: str) -> ast.expr:
     """The syntax tree of one expression."""
-    with _collector_paused():
+    with _garbage_collection_paused():
         return ast.parse(text, mode="eval").body
 
 
 def parse_literal(text: str) -> object:
     """The value of a literal, such as a list or a dict as Python prints it."""
-    with _collector_paused():
+    with _garbage_collection_paused():
         return ast.literal_eval(text)
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _garbage_collection_paused() -> Iterator[None]:
     """Collect no garbage in the block. Threads take turns, or one would end another's pause."""
-    with _COLLECTOR_LOCK:
+    with _PAUSE_LOCK:
         was_enabled = gc.isenabled()
         try:
             gc.disable()
