@@ -7,6 +7,7 @@ Each action is checked, so that a mistake gets a clear message.
 import contextlib
 import copy
 import inspect
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from rllib_lite.envs.factory import EnvFactory
 from rllib_lite.envs.slots import SeparateSlots
 from rllib_lite.errors import FAILURES, InputError, own_traceback
 from rllib_lite.problems.table import Problem
+
+_MOST_OBS_CHARACTERS = 400
+_MOST_PRINTED_NUMBERS = 64
 
 
 class CheckedRule:
@@ -40,8 +44,7 @@ class CheckedRule:
 
         `agent` says whose turn it is, if the environment has several agents.
         """
-        # The empty index turns an array without dimensions into a number, which can be a key.
-        obs = self._observations.unflatten([leaf.copy()[()] for leaf in obs_leaves])
+        obs = self._observation(obs_leaves)
         keywords: dict[str, Any] = {MASK: obs_leaves[-1].copy()} if self._takes_mask else {}
         if agent is not None and self._takes_agent:
             keywords["agent"] = agent
@@ -49,22 +52,42 @@ class CheckedRule:
             action = self._function(obs, **keywords)
         except FAILURES as error:
             raise InputError(
-                f"{self._description}, raised an error. It is to take one "
-                f"observation and return an action:\n{own_traceback(error)}"
+                f"{self._description}, raised an error. It is to take one observation and return "
+                f"an action. {self._situation(obs_leaves, agent)}:\n{own_traceback(error)}"
             ) from error
         try:
             leaves = [_checked(leaf.space, leaf.pick(action)) for leaf in self._actions.leaves]
         except (TypeError, ValueError, LookupError):
             raise InputError(
                 f"{self._description}, returned {action!r:.120}; return an action of "
-                f"{self._action_space}"
+                f"{self._action_space}. {self._situation(obs_leaves, agent)}"
             ) from None
         if self._is_masked and not is_legal(leaves[0], self._action_space, obs_leaves[-1]):
+            if self._takes_mask:
+                way_out = f"Return an action whose entry in {MASK} is true"
+            else:
+                way_out = f"Give it a parameter {MASK}, and it gets the mask"
             raise InputError(
-                f"{self._description}, returned {action!r:.120}, which the action "
-                f"mask rules out. Give it a parameter {MASK}, and it gets the mask"
+                f"{self._description}, returned {action!r:.120}, which the action mask rules out. "
+                f"{way_out}. {self._situation(obs_leaves, agent)}"
             )
         return leaves
+
+    def _observation(self, obs_leaves: list[np.ndarray]) -> Any:
+        """A copy of the observation, in the form that the environment gave it."""
+        # The empty index turns an array without dimensions into a number, which can be a key.
+        return self._observations.unflatten([leaf.copy()[()] for leaf in obs_leaves])
+
+    def _situation(self, obs_leaves: list[np.ndarray], agent: str | None) -> str:
+        """A sentence that says what the rule was asked, so that its user can repeat the call."""
+        with np.printoptions(threshold=_MOST_PRINTED_NUMBERS):
+            obs = textwrap.shorten(str(self._observation(obs_leaves)), _MOST_OBS_CHARACTERS)
+            sentence = f"It was given the observation {obs}"
+            if agent is not None:
+                sentence += f" of {agent}"
+            if self._is_masked:
+                sentence += f", whose mask is {obs_leaves[-1].astype(int)}"
+        return sentence
 
 
 def _checked(space: Any, action: Any) -> np.ndarray:

@@ -167,3 +167,12 @@ def test_scores_against_another_baseline_are_not_compared(tmp_path, caplog):
     train(load_config(config, "iterations=4", f"evaluation.baseline={PERFECT}"), tmp_path)
     assert History.of(tmp_path).checkpoint("best").iteration == 4
     assert "compared only with those that are scored this way" in caplog.text
+
+
+def test_an_illegal_move_of_a_rule_is_reported_with_its_position(tmp_path):
+    rule = "small_tasks.games:three_whatever_is_left"
+    config = game_config("Stones", f"evaluation.baseline={rule}", "evaluation.final_episodes=50")
+    with pytest.raises(InputError, match="whose entry in action_mask is true") as raised:
+        train(config, tmp_path)
+    position = r"observation (1 of player_\d.*\[1 0 0\]|2 of player_\d.*\[1 1 0\])"
+    assert re.search(position, str(raised.value))

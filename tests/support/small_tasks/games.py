@@ -44,6 +44,10 @@ def by_name(obs, agent):
     return int(agent == "listener")
 
 
+def three_whatever_is_left(stones, action_mask):
+    return 3
+
+
 def zero(obs):
     return 0
 
