@@ -6,7 +6,7 @@ suggestion of the nearest real one.
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import get_args
+from typing import get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -56,12 +56,17 @@ def walk_fields(
     for name, field in model.model_fields.items():
         yield prefix + name, field
         chosen_class = sections.get(name) if sections else None
-        candidates = [chosen_class, type(field.default), field.annotation]
-        candidates += get_args(field.annotation)  # Finds the section in `SomeSection | None`.
-        for candidate in candidates:
+        for candidate in [chosen_class, type(field.default), *types_in(field.annotation)]:
             if isinstance(candidate, type) and issubclass(candidate, BaseModel):
                 yield from walk_fields(candidate, f"{prefix}{name}.")
                 break
+
+
+def types_in(annotation: object) -> Iterator[object]:
+    """`annotation` and all that it is made of, such as the section in `SomeSection | None`."""
+    yield annotation
+    for argument in get_args(annotation):
+        yield from types_in(argument)
 
 
 def explain(
@@ -89,6 +94,7 @@ def _line(details: ErrorDetails, fields: dict[str, FieldInfo], subject: str) -> 
     error_type = details["type"]
     value = details["input"]
     context = details.get("ctx", {})
+    fields = _named_after_entry(fields, key)
     if error_type in ("extra_forbidden", "invalid_key"):
         return f"{key} is not a setting.{_suggestion(key, value, fields, subject)}"
     if error_type == "missing":
@@ -110,6 +116,23 @@ def _line(details: ErrorDetails, fields: dict[str, FieldInfo], subject: str) -> 
         return f"{key} is a {type(value).__name__}; {way_out}"
     value_text = json.dumps(value, default=str, ensure_ascii=False)
     return f"{key} is {value_text[:80]}; {way_out}"
+
+
+def _named_after_entry(fields: dict[str, FieldInfo], key: str) -> dict[str, FieldInfo]:
+    """`fields`, with the entry's name in their keys if `key` lies in an entry of a list or a dict.
+
+    So for the key `env.wrappers.0.kwargs`, the field `env.wrappers.id` becomes `env.wrappers.0.id`.
+    """
+    for name, field in fields.items():
+        prefix = f"{name}."
+        has_entries = any(get_origin(each) in (dict, tuple) for each in types_in(field.annotation))
+        if has_entries and key.startswith(prefix):
+            entry, _, _ = key.rpartition(".")
+            return {
+                f"{entry}.{each.removeprefix(prefix)}" if each.startswith(prefix) else each: value
+                for each, value in fields.items()
+            }
+    return fields
 
 
 def _int_if_whole(bound: object) -> object:

@@ -7,11 +7,11 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from rllib_lite.config import Config, load_config
 from rllib_lite.config.defaults import value_at
-from rllib_lite.config.explaining import walk_fields
+from rllib_lite.config.explaining import types_in, walk_fields
 from rllib_lite.config.yaml_text import parse_yaml
 from rllib_lite.errors import InputError
 from rllib_lite.jobs.sweeps import check_any_can_train, overrides_of
@@ -224,21 +224,13 @@ def _takes_whole_numbers(config: Config, key: str, low: float, high: float) -> b
     """Whether the setting `key` is a count, and not a real number."""
     fields = dict(walk_fields(Config, sections={"algorithm": type(config.algorithm)}))
     if key in fields:
-        types = set(_types_in(fields[key].annotation))
+        types = list(types_in(fields[key].annotation))
         return int in types and float not in types
     # An argument of the user's code has no declared type, so how its values are written decides.
     own_value = value_at(config.model_dump(mode="json"), key)
     if any(isinstance(value, float) for value in (low, high, own_value)):
         return False
     return high - low > 1  # linear(0, 1) means a share. For two values there is the list [0, 1].
-
-
-def _types_in(annotation: object) -> Iterator[object]:
-    """The types that an annotation such as `int | None` is made of, at any depth."""
-    if isinstance(annotation, type):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _types_in(argument)
 
 
 def _check_value(config: Config, space: Space, key: str, value: object) -> None:
