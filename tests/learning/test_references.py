@@ -164,7 +164,11 @@ def test_actions_with_every_kind_of_part(tmp_path):
         (f"{RULES}:five", r"returned 5; return an action of Discrete\(4, start=1\)"),
         (f"{RULES}:forgets_to_return", "returned None"),
         (f"{RULES}:raises", r'(?s)raised an error.*return obs\["price"\]'),
-        (f"{RULES}:two", r"mask rules out. Give it a parameter action_mask.*mask is \[1 0 1 1\]"),
+        (
+            f"{RULES}:two",
+            r"which the action mask rules out. Give it a parameter action_mask.*"
+            r"mask is \[1 0 1 1\]",
+        ),
         (f"{RULES}:thre", "Did you mean three"),
         ("runs/nowhere", "does not exist; give a run directory, or a function"),
         ("rules.py", "write rules:NAME"),
