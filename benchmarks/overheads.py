@@ -107,16 +107,28 @@ def synthetic(rows: int, length: int) -> Batch:
     return Batch(nest(ids, rows), nest(steps, count), torch.arange(rows + 1) * length)
 
 
-def batches() -> bool:
-    def cost(steps: int) -> tuple[float, float]:
-        with peak_memory() as peak:
-            run = train("cartpole-wide", *BRIEF, f"rollout.steps={steps}", "iterations=3")
-        return typical(run, "seconds"), peak[0]
+def train_on_batches_of(steps: int) -> dict[str, Any]:
+    """Three iterations of `cartpole-wide`, in which each environment makes `steps` steps."""
+    return train("cartpole-wide", *BRIEF, f"rollout.steps={steps}", "iterations=3")
 
+
+def iteration_seconds(steps: int) -> float:
+    return typical(train_on_batches_of(steps), "seconds")
+
+
+def peak_bytes(steps: int) -> int:
+    # Looking often enough to catch the peak of a short run would slow the timed ones.
+    with peak_memory(every_seconds=0.2) as peak:
+        train_on_batches_of(steps)
+    return peak[0]
+
+
+def batches() -> bool:
     # In turns, since the machine's speed drifts by more than the margin.
-    ratios = [np.divide(cost(12800), cost(1280)) for _ in range(5)]
-    longer, larger = np.median(ratios, axis=0)
-    low, *_, high = sorted(ratio[0] for ratio in ratios)
+    ratios = [iteration_seconds(12800) / iteration_seconds(1280) for _ in range(5)]
+    longer = statistics.median(ratios)
+    low, high = min(ratios), max(ratios)
+    larger = peak_bytes(12800) / peak_bytes(1280)
     figure = f"{longer:.1f} times the time ({low:.1f} to {high:.1f}), {larger:.1f} times the memory"
     met = check(
         "819,200 steps a batch against 81,920", figure, "at most 10", max(longer, larger) <= 10
